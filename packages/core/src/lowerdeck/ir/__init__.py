@@ -1,0 +1,44 @@
+"""The graph IR: types, values, operators, and ways to build, print, check and run them."""
+
+from lowerdeck.ir import dims, ops
+from lowerdeck.ir.builder import Builder
+from lowerdeck.ir.checker import check_graph, types_agree
+from lowerdeck.ir.dims import Dim, Expr, Shape, Symbol
+from lowerdeck.ir.graph import Graph, Method, Module, Node, Port, State, Value
+from lowerdeck.ir.interpreter import bind_symbols, run_graph
+from lowerdeck.ir.op import Op, Trait, operator
+from lowerdeck.ir.ops.movement import with_size
+from lowerdeck.ir.origin import Origin
+from lowerdeck.ir.text import format_graph, format_module
+from lowerdeck.ir.types import TensorType, dtype_name, raw_bytes
+
+__all__ = [
+    "Builder",
+    "Dim",
+    "Expr",
+    "Graph",
+    "Method",
+    "Module",
+    "Node",
+    "Op",
+    "Origin",
+    "Port",
+    "Shape",
+    "State",
+    "Symbol",
+    "TensorType",
+    "Trait",
+    "Value",
+    "bind_symbols",
+    "check_graph",
+    "dims",
+    "dtype_name",
+    "format_graph",
+    "format_module",
+    "operator",
+    "ops",
+    "raw_bytes",
+    "run_graph",
+    "types_agree",
+    "with_size",
+]

@@ -1,0 +1,198 @@
+"""Adds nodes to a graph: `b.add(x, 1.0)`, `b.amax(x, axes=(1,))`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from lowerdeck.errors import InvalidGraphError
+from lowerdeck.ir import dims, ops
+from lowerdeck.ir.dims import Dim, Expr
+from lowerdeck.ir.graph import Graph, Node, Value
+from lowerdeck.ir.interpreter import apply
+from lowerdeck.ir.op import REGISTRY, Attrs, Op, Trait
+from lowerdeck.ir.ops.movement import Padding, with_size
+from lowerdeck.ir.origin import UNKNOWN, Origin
+from lowerdeck.ir.types import TensorType
+
+Operand = Value | float | Expr
+
+SMALL_CONSTANT_BYTES = 1 << 16
+"""Folding may always create a constant of this size."""
+
+
+def fold(
+    op: Op, inputs: Sequence[Value], attrs: Attrs, types: Sequence[TensorType], limit: int
+) -> list[Value] | None:
+    """An operator's results as constants, unless they outgrow both its operands and `limit`."""
+    if all(0 in type.shape and type.is_static for type in types):
+        return [Value.constant(torch.empty(type.max_shape, dtype=type.dtype)) for type in types]
+    operands = [value.data for value in inputs if value.data is not None]
+    if len(operands) < len(inputs) or _is_dynamic(
+        (*vars(attrs).values(), *(t.shape for t in types))
+    ):
+        return None
+    grows = sum(t.max_elements for t in types) > sum(operand.numel() for operand in operands)
+    if grows and sum(type.max_bytes for type in types) > limit:
+        return None
+    with torch.no_grad():
+        results = apply(op, operands, attrs, {})
+    name = next((value.name for value in inputs if value.name), "")
+    return [Value.constant(result, name) for result in results]
+
+
+def _is_dynamic(attribute: Any) -> bool:
+    return (
+        any(map(_is_dynamic, attribute))
+        if isinstance(attribute, tuple)
+        else isinstance(attribute, Expr)
+    )
+
+
+class Builder:
+    """Inserts nodes at one place in a graph, all with one origin.
+
+    Every operator is a method. Elementwise ones take numbers as operands, and align ranks as
+    NumPy does. Operators on constants are folded, and the helpers here emit no node for a no-op.
+    """
+
+    def __init__(self, graph: Graph, before: Node | None = None, origin: Origin = UNKNOWN) -> None:
+        self.graph = graph
+        self.before = before or graph.end
+        self.origin = origin
+        self.created: list[Node] = []
+
+    def __getattr__(self, name: str) -> Callable[..., Value]:
+        if name not in REGISTRY:
+            raise AttributeError(f"there is no operator {name}")
+        return functools.partial(self.apply, REGISTRY[name])
+
+    def emit(self, op: Op, inputs: Sequence[Value], **attributes: Any) -> Sequence[Value]:
+        """Apply an operator to exactly these inputs, and return all of its results."""
+        attrs = Attrs(attributes)
+        try:
+            inferred = op.infer(*(value.type for value in inputs), **vars(attrs))
+        except InvalidGraphError as error:
+            operands = ", ".join(str(value.type) for value in inputs)
+            raise InvalidGraphError(f"{op.name}({operands}): {error}, at {self.origin}") from None
+        types = (inferred,) if isinstance(inferred, TensorType) else inferred
+        if folded := fold(op, inputs, attrs, types, SMALL_CONSTANT_BYTES):
+            return folded
+        node = Node(op, inputs, attrs, types, self.origin)
+        self.graph.insert(node, self.before)
+        self.created.append(node)
+        return node.outputs
+
+    def apply(self, op: Op, *operands: Operand, **attributes: Any) -> Value:
+        """Apply an operator and return its first result."""
+        tensors = [operand for operand in operands if isinstance(operand, Value)]
+        if Trait.ELEMENTWISE in op.traits and len(operands) > 1:
+            dtype, rank = tensors[-1].dtype, max(tensor.rank for tensor in tensors)
+            tensors = [self.with_rank(self.tensor(operand, dtype), rank) for operand in operands]
+        return self.emit(op, tensors, **attributes)[0]
+
+    def like(self, node: Node, *inputs: Value, **changes: Any) -> Value:
+        """Apply a node's operator again, to other inputs and with some attributes changed."""
+        return self.apply(node.op, *inputs, **(vars(node.attrs) | changes))
+
+    def constant(self, data: Any, dtype: torch.dtype | None = None) -> Value:
+        return Value.constant(torch.as_tensor(data, dtype=dtype))
+
+    def tensor(self, operand: Operand, dtype: torch.dtype) -> Value:
+        """A value as it is, or a number or size as a tensor of rank 0."""
+        if isinstance(operand, Value):
+            return operand
+        if isinstance(operand, Expr):
+            return self.cast(self.size_value(size=operand), dtype)
+        widest = torch.float64 if isinstance(operand, float) else None
+        return Value.constant(torch.tensor(operand, dtype=widest).to(dtype))
+
+    def full(self, shape: Sequence[Dim], fill: Operand, dtype: torch.dtype) -> Value:
+        return self.broadcast(self.cast(self.tensor(fill, dtype), dtype), shape)
+
+    def zero_bias(self, weight: Value) -> Value:
+        """A bias of zeros for a layer's weight."""
+        if isinstance(weight.shape[0], int):
+            return self.constant(torch.zeros(weight.shape[0], dtype=weight.dtype))
+        return self.full(weight.shape[:1], 0, weight.dtype)
+
+    def cast(self, x: Value, dtype: torch.dtype) -> Value:
+        return x if x.dtype == dtype else self.apply(ops.cast, x, dtype=dtype)
+
+    def reshape(self, x: Value, shape: Iterable[Dim]) -> Value:
+        shape = tuple(shape)
+        return x if x.shape == shape else self.apply(ops.reshape, x, shape=shape)
+
+    def with_rank(self, x: Value, rank: int) -> Value:
+        """Add leading axes of size 1."""
+        return self.reshape(x, (1,) * (rank - x.rank) + x.shape)
+
+    def unsqueeze(self, x: Value, axis: int) -> Value:
+        return self.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+    def squeeze(self, x: Value, *axes: int) -> Value:
+        return self.reshape(x, (size for axis, size in enumerate(x.shape) if axis not in axes))
+
+    def flatten(self, x: Value, start: int = 0, stop: int | None = None) -> Value:
+        """Merge the axes from `start` up to, but without, `stop`."""
+        stop = x.rank if stop is None else stop
+        return self.reshape(
+            x, (*x.shape[:start], dims.product(x.shape[start:stop]), *x.shape[stop:])
+        )
+
+    def transpose(self, x: Value, order: Iterable[int]) -> Value:
+        order = tuple(order)
+        return x if order == tuple(range(x.rank)) else self.apply(ops.transpose, x, order=order)
+
+    def swap_axes(self, x: Value, first: int, second: int) -> Value:
+        order = list(range(x.rank))
+        order[first], order[second] = order[second], order[first]
+        return self.transpose(x, order)
+
+    def broadcast(self, x: Value, shape: Iterable[Dim]) -> Value:
+        shape = tuple(shape)
+        x = self.with_rank(x, len(shape))
+        return x if x.shape == shape else self.apply(ops.broadcast, x, shape=shape)
+
+    def narrow(self, x: Value, axis: int, start: Dim, size: Dim, step: int = 1) -> Value:
+        """A slice along one axis."""
+        if start == 0 and size == x.shape[axis]:
+            return x
+        starts, steps = with_size((0,) * x.rank, axis, start), with_size((1,) * x.rank, axis, step)
+        return self.apply(
+            ops.slice, x, starts=starts, sizes=with_size(x.shape, axis, size), steps=steps
+        )
+
+    def select(self, x: Value, axis: int, index: Dim) -> Value:
+        """One slice along an axis, without that axis."""
+        return self.squeeze(self.narrow(x, axis, index, 1), axis)
+
+    def concat(self, *parts: Value, axis: int) -> Value:
+        filled = [part for part in parts if part.shape[axis] != 0] or parts[:1]
+        return filled[0] if len(filled) == 1 else self.apply(ops.concat, *filled, axis=axis)
+
+    def stack(self, parts: Iterable[Value], axis: int = 0) -> Value:
+        return self.concat(*(self.unsqueeze(part, axis) for part in parts), axis=axis)
+
+    def pad(self, x: Value, padding: Padding, value: float = 0) -> Value:
+        if all(side == 0 for pair in padding for side in pair):
+            return x
+        return self.apply(ops.pad, x, padding=padding, value=value)
+
+    def pad_axis(self, x: Value, axis: int, before: int, after: int, value: float = 0) -> Value:
+        return self.pad(x, [(before, after) if a == axis else (0, 0) for a in range(x.rank)], value)
+
+    def clamp(self, x: Value, low: float | None = None, high: float | None = None) -> Value:
+        return x if low is None and high is None else self.apply(ops.clamp, x, low=low, high=high)
+
+    def matmul(self, a: Value, b: Value, transpose_b: bool = False) -> Value:
+        rank = max(a.rank, b.rank)
+        return self.apply(
+            ops.matmul, self.with_rank(a, rank), self.with_rank(b, rank), transpose_b=transpose_b
+        )
+
+    def linear(self, x: Value, weight: Value, bias: Value | None = None) -> Value:
+        return self.apply(ops.linear, x, weight, bias or self.zero_bias(weight))

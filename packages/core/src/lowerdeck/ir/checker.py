@@ -1,0 +1,48 @@
+"""Checks that a graph keeps the rules of the IR."""
+
+from lowerdeck.errors import InvalidGraphError
+from lowerdeck.ir import dims
+from lowerdeck.ir.graph import Graph, Node, Value
+from lowerdeck.ir.op import require
+from lowerdeck.ir.types import TensorType
+
+
+def types_agree(left: TensorType, right: TensorType) -> bool:
+    """Whether two types can describe one tensor. A dynamic size can be written in several ways."""
+    if left == right:
+        return True
+    is_alike = (left.dtype, left.rank) == (right.dtype, right.rank)
+    return is_alike and all(map(dims.may_equal, left.shape, right.shape))
+
+
+def check_graph(graph: Graph) -> None:
+    """Raise `InvalidGraphError` at the first broken rule."""
+    defined = {*graph.inputs, *graph.states}
+    for node in (*graph, graph.end):
+        try:
+            _check_node(node, defined)
+        except InvalidGraphError as error:
+            raise InvalidGraphError(f"{node.op.name} at {node.origin}: {error}") from None
+        defined.update(node.outputs)
+    for target, value in graph.updates.items():
+        require(target in graph.inputs or target in graph.states, "an update has no target")
+        require(
+            types_agree(target.type, value.type), f"the update of {target.name} changes its type"
+        )
+
+
+def _check_node(node: Node, defined: set[Value]) -> None:
+    for value in node.inputs:
+        require(node in value.users, "it is missing from an operand's users")
+        if value.data is None:
+            require(value in defined, "it reads a value that is not defined before it")
+        else:
+            require(value.type.shape == tuple(value.data.shape), "a constant misfits its type")
+    inferred = node.op.infer(*(value.type for value in node.inputs), **vars(node.attrs))
+    types = (inferred,) if isinstance(inferred, TensorType) else inferred
+    require(len(types) == len(node.outputs), "it has the wrong number of results")
+    for value, type in zip(node.outputs, types, strict=True):
+        require(types_agree(value.type, type), f"its result is {value.type}, but should be {type}")
+        require(all(value in user.inputs for user in value.users), "a result has a stale user")
+    if node.body:
+        check_graph(node.body)

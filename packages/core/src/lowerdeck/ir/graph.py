@@ -1,0 +1,243 @@
+"""The graph: SSA values that know their producer and their users, and nodes in running order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from lowerdeck.ir.dims import Shape
+from lowerdeck.ir.op import Attrs, Op, Trait
+from lowerdeck.ir.origin import UNKNOWN, Origin
+from lowerdeck.ir.types import TensorType
+
+
+class Value:
+    """A tensor: the result of a node, a constant (it has `data`), or an input of the graph."""
+
+    __slots__ = ("data", "name", "producer", "type", "users")
+
+    def __init__(
+        self,
+        type: TensorType,
+        producer: Node | None = None,
+        data: torch.Tensor | None = None,
+        name: str = "",
+    ) -> None:
+        self.type = type
+        self.producer = producer
+        self.data = data
+        self.name = name
+        # A dict, not a set, so that every walk over users is repeatable.
+        self.users: dict[Node, None] = {}
+
+    @staticmethod
+    def constant(data: torch.Tensor, name: str = "") -> Value:
+        """A constant that shares memory with `data`, which may have any strides."""
+        return Value(TensorType.of(data), data=data, name=name)
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.type.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.data is not None
+
+    @property
+    def only_user(self) -> Node | None:
+        return next(iter(self.users)) if len(self.users) == 1 else None
+
+    def made_by(self, *ops: Op) -> Node | None:
+        """The producer, if its operator is one of `ops`."""
+        return self.producer if self.producer and self.producer.op in ops else None
+
+    def __repr__(self) -> str:
+        return f"<{self.name or self.producer or 'value'}: {self.type}>"
+
+
+class Node:
+    """One application of an operator."""
+
+    __slots__ = ("attrs", "inputs", "is_erased", "next", "op", "origin", "outputs", "previous")
+
+    def __init__(
+        self,
+        op: Op,
+        inputs: Sequence[Value],
+        attrs: Attrs,
+        types: Iterable[TensorType],
+        origin: Origin = UNKNOWN,
+    ) -> None:
+        self.op = op
+        self.inputs = tuple(inputs)
+        self.attrs = attrs
+        self.outputs = tuple(Value(type, self) for type in types)
+        self.origin = origin
+        self.is_erased = False
+        self.previous = self.next = self
+        for value in self.inputs:
+            value.users[self] = None
+
+    @property
+    def output(self) -> Value:
+        """The first result, which for most operators is the only one."""
+        return self.outputs[0]
+
+    @property
+    def body(self) -> Graph | None:
+        """The graph that a loop repeats."""
+        body: Graph | None = vars(self.attrs).get("body")
+        return body
+
+    @property
+    def arithmetic(self) -> int:
+        """Multiply-accumulates, or elementwise steps, at the largest shapes."""
+        if Trait.MOVEMENT in self.op.traits or not self.outputs:
+            return 0
+        steps = self.op.steps_per_element(self) if self.op.steps_per_element else 1
+        return steps * self.output.type.max_elements
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name}>"
+
+
+HOLD = Op("hold", "Keeps its operands alive.", lambda *types: (), lambda *tensors: ())
+
+
+@dataclass(eq=False)
+class State:
+    """A tensor that keeps its value from one call to the next."""
+
+    name: str
+    initial: torch.Tensor
+
+
+class Graph:
+    """A pure function. Only builders and rewriters edit it.
+
+    `inputs` are the caller's tensors, and `states` maps each value that holds state on entry to
+    that state. The function returns `outputs`, and `updates` gives the value that each written
+    input or state holds afterwards.
+    """
+
+    def __init__(self, inputs: Iterable[Value] = ()) -> None:
+        self.inputs = list(inputs)
+        self.states: dict[Value, State] = {}
+        self._updated: tuple[Value, ...] = ()
+        # Results are operands of this node, which closes the ring of nodes, so that a rewrite
+        # treats them as it does any other use.
+        self.end = Node(HOLD, (), Attrs({}), ())
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return self.end.inputs[: len(self.end.inputs) - len(self._updated)]
+
+    @property
+    def updates(self) -> dict[Value, Value]:
+        return dict(zip(self._updated, self.end.inputs[len(self.outputs) :], strict=True))
+
+    def set_results(
+        self, outputs: Iterable[Value], updates: dict[Value, Value] | None = None
+    ) -> None:
+        self._updated = tuple(updates or ())
+        self._set_inputs(self.end, (*outputs, *(updates or {}).values()))
+
+    def __iter__(self) -> Iterator[Node]:
+        """The nodes in running order. Nodes may be added and erased during the walk."""
+        nodes = []
+        node = self.end.next
+        while node is not self.end:
+            nodes.append(node)
+            node = node.next
+        return (node for node in nodes if not node.is_erased)
+
+    def constants(self) -> list[Value]:
+        operands = (value for node in (*self, self.end) for value in node.inputs)
+        return list(dict.fromkeys(value for value in operands if value.is_constant))
+
+    def insert(self, node: Node, before: Node) -> None:
+        node.previous, node.next = before.previous, before
+        before.previous.next = node
+        before.previous = node
+
+    def replace_uses(self, old: Value, new: Value, users: Iterable[Node] | None = None) -> None:
+        """Make `users`, by default all of them, read `new` where they read `old`."""
+        if old is new:
+            return
+        for user in list(old.users if users is None else users):
+            user.inputs = tuple(new if value is old else value for value in user.inputs)
+            del old.users[user]
+            new.users[user] = None
+
+    def erase_if_unused(self, node: Node) -> None:
+        """Erase a node that nothing reads, and then whatever only it read."""
+        pending = [node]
+        while pending:
+            node = pending.pop()
+            if node.is_erased or any(value.users for value in node.outputs):
+                continue
+            pending.extend(value.producer for value in node.inputs if value.producer)
+            self._set_inputs(node, ())
+            node.previous.next, node.next.previous = node.next, node.previous
+            node.is_erased = True
+
+    def erase_unused(self) -> None:
+        for node in self:
+            self.erase_if_unused(node)
+
+    @staticmethod
+    def _set_inputs(node: Node, inputs: tuple[Value, ...]) -> None:
+        for value in node.inputs:
+            value.users.pop(node, None)
+        node.inputs = inputs
+        for value in inputs:
+            value.users[node] = None
+
+
+@dataclass(frozen=True)
+class Port:
+    """One of a method's flat inputs or outputs, as the caller sees it.
+
+    A tensor port stands for the graph's next input or output. Any other port is a `literal`: a
+    number, string or None that was fixed at export, or for an output, a dynamic size.
+    """
+
+    name: str
+    type: TensorType | None = None
+    channels_last: bool = False
+    """The caller's NCHW tensor is stored as NHWC, which is the shape of the graph's value."""
+    literal: object = None
+
+
+@dataclass
+class Method:
+    graph: Graph
+    inputs: list[Port]
+    outputs: list[Port]
+
+
+@dataclass
+class Module:
+    """A whole model: one graph per method, over shared constants and state."""
+
+    methods: dict[str, Method] = field(default_factory=dict)
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return [method.graph for method in self.methods.values()]
+
+    @property
+    def states(self) -> list[State]:
+        return list(
+            dict.fromkeys(state for graph in self.graphs for state in graph.states.values())
+        )

@@ -1,0 +1,81 @@
+"""The reference interpreter: runs a graph on torch's kernels, one node at a time."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from lowerdeck.ir import dims
+from lowerdeck.ir.dims import Bindings, Expr, Symbol
+from lowerdeck.ir.graph import Graph, Node, State, Value
+from lowerdeck.ir.op import Attrs, Op
+from lowerdeck.ir.types import TensorType
+
+
+def bind_symbols(types: Iterable[TensorType], tensors: Iterable[torch.Tensor]) -> dict[Symbol, int]:
+    """The value of each symbol, read from the first tensor that shows it."""
+    bindings: dict[Symbol, int] = {}
+    for type, tensor in zip(types, tensors, strict=True):
+        for size, actual in zip(type.shape, tensor.shape, strict=False):
+            if linear := dims.as_linear(size):
+                symbol, scale, offset = linear
+                bindings.setdefault(symbol, (actual - offset) // scale)
+    return bindings
+
+
+def apply(
+    op: Op, operands: Sequence[torch.Tensor], attrs: Attrs, bindings: Bindings
+) -> list[torch.Tensor]:
+    """One operator's results, by its reference semantics."""
+
+    def concrete(attribute: Any) -> Any:
+        if isinstance(attribute, tuple):
+            return tuple(map(concrete, attribute))
+        return dims.evaluate(attribute, bindings) if isinstance(attribute, Expr) else attribute
+
+    results = op.reference(
+        *operands, **{name: concrete(value) for name, value in vars(attrs).items()}
+    )
+    return [results] if isinstance(results, torch.Tensor) else list(results)
+
+
+@torch.no_grad()
+def run_graph(
+    graph: Graph,
+    inputs: Sequence[torch.Tensor],
+    state: dict[State, torch.Tensor] | None = None,
+    observe: Callable[[Node, list[torch.Tensor]], None] | None = None,
+) -> list[torch.Tensor]:
+    """Run the graph once and return its outputs.
+
+    `state` is read and updated; state that it lacks starts from its initial value. Inputs that
+    the graph updates are written in place. `observe` sees each node's results.
+    """
+    state = {} if state is None else state
+    bindings = bind_symbols((value.type for value in graph.inputs), inputs)
+    given = dict(zip(graph.inputs, inputs, strict=True))
+    live = given | {value: state.get(held, held.initial) for value, held in graph.states.items()}
+    unread = {value: len(value.users) for node in graph for value in node.outputs}
+
+    def read(value: Value) -> torch.Tensor:
+        return live[value] if value.data is None else value.data
+
+    for node in graph:
+        results = apply(node.op, [read(value) for value in node.inputs], node.attrs, bindings)
+        live.update(zip(node.outputs, results, strict=True))
+        if observe:
+            observe(node, results)
+        for value in unread.keys() & node.inputs:
+            unread[value] -= 1
+            if not unread[value]:
+                del live[value]
+
+    # Results may be views of an input that is about to be written.
+    outputs = [read(value).clone() for value in graph.outputs]
+    updates = {target: read(value).clone() for target, value in graph.updates.items()}
+    for target, tensor in updates.items():
+        if target in graph.states:
+            state[graph.states[target]] = tensor
+        else:
+            given[target].copy_(tensor)
+    return outputs

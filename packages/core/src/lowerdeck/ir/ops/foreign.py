@@ -1,0 +1,44 @@
+"""A PyTorch operator that the IR has no operator for. Only a runtime's own kernel can run it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from lowerdeck.ir.op import operator
+from lowerdeck.ir.types import TensorType
+
+T = TypeVar("T")
+Arguments = Sequence[tuple[str, Any]]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Stands, among an `aten` node's arguments, for one of the node's inputs."""
+
+    index: int
+
+
+def fill_operands(arguments: Arguments, operands: Sequence[T]) -> dict[str, Any]:
+    """The arguments by name, with each `Operand` replaced by what it stands for."""
+
+    def fill(argument: Any) -> Any:
+        if isinstance(argument, tuple):
+            return [fill(item) for item in argument]
+        return operands[argument.index] if isinstance(argument, Operand) else argument
+
+    return {name: fill(argument) for name, argument in arguments}
+
+
+@operator(lambda *operands, overload, arguments, types: types)
+def aten(
+    *operands: torch.Tensor,
+    overload: torch._ops.OpOverload,
+    arguments: Arguments,
+    types: Sequence[TensorType],
+) -> Any:
+    """Any other PyTorch operator."""
+    values = fill_operands(arguments, operands)
+    positional = [values.pop(a.name) for a in overload._schema.arguments if not a.kwarg_only]
+    return overload(*positional, **values)

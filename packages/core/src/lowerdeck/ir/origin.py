@@ -1,0 +1,67 @@
+"""Where in the user's model a node came from."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import PurePath
+
+_FRAME = re.compile(
+    r'File "(?P<file>.+)", line (?P<line>\d+), in .*(?:\n(?!\s*File ")(?P<code>.*))?'
+)
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    code: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+def user_frame(stack_trace: str) -> Frame | None:
+    """The innermost frame of a formatted traceback that belongs to neither torch nor us."""
+    for found in reversed(list(_FRAME.finditer(stack_trace))):
+        if not _is_framework(found["file"]):
+            return Frame(found["file"], int(found["line"]), (found["code"] or "").strip())
+    return None
+
+
+def _is_framework(file: str) -> bool:
+    return file.startswith("<eval_with_key") or bool(
+        re.search(r"(-packages/torch|/torch/(nn|fx|export|_\w+))/", PurePath(file).as_posix())
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """The PyTorch operator that a node implements, and the place that called it."""
+
+    op: str = ""
+    module: str = ""
+    stack_trace: str = ""
+    is_piece: bool = False
+    """True when a decomposition made the node, as one part of that operator."""
+    identity: object = field(default_factory=object)
+    """Shared by all the nodes that one call in the model became."""
+
+    def as_piece(self) -> Origin:
+        return self if self.is_piece else replace(self, is_piece=True)
+
+    @property
+    def frame(self) -> Frame | None:
+        return user_frame(self.stack_trace)
+
+    @property
+    def source(self) -> str:
+        """`file:line`, or the module path for a model made only of `torch.nn` layers."""
+        return str(self.frame or (f"module {self.module}" if self.module else "the model"))
+
+    def __str__(self) -> str:
+        frame = self.frame
+        return f"{self.source}: {frame.code}" if frame and frame.code else self.source
+
+
+UNKNOWN = Origin()
