@@ -1,0 +1,16 @@
+"""From `torch.export` to the IR. Nothing else in Lowerdeck reads ATen graphs."""
+
+from lowerdeck.frontend.export import Examples, Model, to_exported
+from lowerdeck.frontend.importer import import_program
+from lowerdeck.frontend.reference import Reference
+from lowerdeck.frontend.registry import CallBuilder, Converter
+
+__all__ = [
+    "CallBuilder",
+    "Converter",
+    "Examples",
+    "Model",
+    "Reference",
+    "import_program",
+    "to_exported",
+]

@@ -1,0 +1,82 @@
+"""Matrix products, softmax and attention."""
+
+import math
+from typing import Any
+
+from lowerdeck.frontend.converters.elementwise import scaled
+from lowerdeck.frontend.registry import CallBuilder, axis_of, converts
+from lowerdeck.ir import Op, Value, ops
+
+
+@converts("linear")
+def linear(b: CallBuilder, x: Value, weight: Value, bias: Value | None) -> Value:
+    x, weight = b.promote(x), b.promote(weight)
+    if bias and weight.rank == 2 and bias.shape == weight.shape[:1]:
+        return b.linear(x, weight, b.promote(bias))
+    product = b.reshape(b.linear(x, b.with_rank(weight, 2)), b.result.shape)
+    return b.add(product, b.promote(bias)) if bias else product
+
+
+@converts("matmul", "mm", "bmm", "mv", "dot")
+def matmul(b: CallBuilder, left: Value, right: Value) -> Value:
+    left, right = b.promote(left), b.promote(right)
+    right = b.unsqueeze(right, 1) if right.rank == 1 else right
+    is_matrix = right.rank == 2
+    product = b.linear(left, b.swap_axes(right, 0, 1)) if is_matrix else b.matmul(left, right)
+    return b.reshape(product, b.result.shape)
+
+
+@converts("addmm", "baddbmm", "addmv")
+def addmm(
+    b: CallBuilder, addend: Value, left: Value, right: Value, beta: float, alpha: float
+) -> Value:
+    product = scaled(b, matmul(b, left, right), alpha)
+    # With a beta of 0, PyTorch ignores even a NaN in the addend.
+    return product if beta == 0 else b.add(product, scaled(b, addend, beta))
+
+
+def _register_softmax(op: Op, *names: str) -> None:
+    @converts(*names)
+    def softmax(b: CallBuilder, x: Value, axis: int, *type_options: Any) -> Value:
+        rows = b.with_rank(b.promote(x), max(x.rank, 1))
+        axis, last = axis_of(rows, axis), rows.rank - 1
+        # Moving the axis, unlike swapping it, cancels against channels-last layers around.
+        order = [*range(axis), *range(axis + 1, rows.rank), axis]
+        restored = [*range(axis), last, *range(axis, last)]
+        return b.reshape(b.transpose(b.apply(op, b.transpose(rows, order)), restored), x.shape)
+
+
+_register_softmax(ops.softmax, "softmax", "_softmax")
+_register_softmax(ops.log_softmax, "log_softmax", "_log_softmax")
+
+
+@converts("scaled_dot_product_attention")
+def attention(
+    b: CallBuilder,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None,
+    dropout: float,
+    causal: bool,
+    scale: float | Value | None,
+    enable_gqa: bool,
+) -> Value:
+    rank = max(b.result.rank, 3)
+    query, key, value = (b.with_rank(b.promote(x), rank) for x in (query, key, value))
+    depth = query.shape[-1]
+    if scale is None:
+        scale = 1 / math.sqrt(depth) if isinstance(depth, int) else b.rsqrt(b.promote(depth))
+    if isinstance(scale, Value):
+        query, scale = b.mul(query, b.promote(scale)), 1.0
+    if query.shape[-3] == 1:
+        heads = (1, *b.result.shape)[-3]
+        query = b.broadcast(query, (*query.shape[:-3], heads, *query.shape[-2:]))
+    masks = (
+        [b.with_rank(b.promote(mask) if mask.dtype.is_floating_point else mask, rank)]
+        if mask
+        else []
+    )
+    return b.reshape(
+        b.attention(query, key, value, *masks, scale=scale, causal=causal), b.result.shape
+    )

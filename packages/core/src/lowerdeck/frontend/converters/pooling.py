@@ -1,0 +1,135 @@
+"""Pools. Torch's decompositions bring the one-dimensional ones here as two-dimensional ones."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from lowerdeck.frontend.converters.convolution import Sizes, in_channels_last
+from lowerdeck.frontend.converters.resampling import resample
+from lowerdeck.frontend.registry import CallBuilder, converts, decline_unless, per_axis
+from lowerdeck.ir import Dim, Value, ops
+from lowerdeck.ir.ops.spatial import window_counts
+
+
+def _overhang(
+    b: CallBuilder, x: Value, window: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes
+) -> list[int]:
+    """How far past the padding the extra window of `ceil_mode` reaches, on each axis."""
+    space = x.shape[-len(window) :]
+    whole_windows = window_counts(space, tuple(window), stride, [(p, p) for p in padding], dilation)
+    overhang = []
+    for axis, count in enumerate(b.result.shape[-len(window) :]):
+        reach = (count - 1) * stride[axis] + (window[axis] - 1) * dilation[axis] + 1
+        excess = 0 if count == whole_windows[axis] else reach - space[axis] - 2 * padding[axis]
+        decline_unless(isinstance(excess, int))
+        assert isinstance(excess, int)
+        overhang.append(excess)
+    return overhang
+
+
+@converts("max_pool2d")
+def max_pool(
+    b: CallBuilder,
+    x: Value,
+    window: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    ceil_mode: bool,
+) -> Value:
+    window, stride, padding, dilation = (
+        per_axis(s, 2) for s in (window, stride or window, padding, dilation)
+    )
+    overhang = _overhang(b, x, window, stride, padding, dilation) if ceil_mode else (0, 0)
+    pairs = [(side, side + extra) for side, extra in zip(padding, overhang, strict=True)]
+    return in_channels_last(
+        b,
+        x,
+        2,
+        lambda x: b.max_pool(x, window=window, stride=stride, padding=pairs, dilation=dilation),
+    )
+
+
+@converts("max_pool2d_with_indices")
+def max_pool_with_indices(b: CallBuilder, x: Value, *geometry: Sizes) -> tuple[Value, Value]:
+    """Decomposed programs have only this form, and seldom read the indices."""
+    overload = torch.ops.aten.max_pool2d_with_indices.default
+    return max_pool(b, x, *geometry), b.keep(overload, x, *geometry)[1]  # type: ignore[arg-type]
+
+
+@converts("avg_pool2d")
+def avg_pool(
+    b: CallBuilder,
+    x: Value,
+    window: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor: int | None,
+) -> Value:
+    decline_unless(x.dtype.is_floating_point)
+    window, stride, padding = (per_axis(s, 2) for s in (window, stride or window, padding))
+    overhang = _overhang(b, x, window, stride, padding, (1, 1)) if ceil_mode else (0, 0)
+    margins = [(side, side + extra) for side, extra in zip(padding, overhang, strict=True)]
+    # Whatever the divisor counts becomes real zeros; the rest stays the pool's own padding.
+    if divisor:
+        counted, uncounted = margins, [(0, 0), (0, 0)]
+    elif count_include_pad:
+        counted, uncounted = [(side, side) for side in padding], [(0, extra) for extra in overhang]
+    else:
+        counted, uncounted = [(0, 0), (0, 0)], margins
+
+    def pool(x: Value) -> Value:
+        mean = b.avg_pool(
+            b.pad(x, [(0, 0), *counted, (0, 0)]), window=window, stride=stride, padding=uncounted
+        )
+        return b.mul(mean, math.prod(window) / divisor) if divisor else mean
+
+    return in_channels_last(b, x, 2, pool)
+
+
+def _even_windows(x: Value, sizes: Sequence[Dim]) -> list[int] | None:
+    """The window of an adaptive pool whose output sizes divide its input's."""
+    windows = []
+    for whole, size in zip(x.shape[-len(sizes) :], sizes, strict=True):
+        window = whole // size if size != 0 else 0
+        if not isinstance(window, int) or window * size != whole:
+            return None
+        windows.append(window)
+    return windows
+
+
+@converts("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
+@converts("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
+def adaptive_avg_pool(b: CallBuilder, x: Value, sizes: Sequence[Dim]) -> Value:
+    axes = range(x.rank - len(sizes), x.rank)
+    if len(sizes) == 2 and any(size != 1 for size in sizes) and (window := _even_windows(x, sizes)):
+        return avg_pool(b, x, window, window, [0], False, False, None)
+    if collapsed := [axis for axis in axes if b.result.shape[axis] == 1]:
+        x = b.mean(x, axes=collapsed)
+    for axis in axes:
+        size = b.result.shape[axis]
+        if x.shape[axis] != size:
+            x = resample(b, x, axis, lambda rows, size=size: torch.adaptive_avg_pool1d(rows, size))  # type: ignore[misc]
+    return x
+
+
+@converts("adaptive_max_pool2d")
+def adaptive_max_pool(b: CallBuilder, x: Value, sizes: Sequence[Dim]) -> tuple[Value, Value]:
+    indices = b.keep(torch.ops.aten.adaptive_max_pool2d.default, x, sizes)[1]
+    for axis, size in zip((x.rank - 2, x.rank - 1), b.result.shape[-2:], strict=True):
+        whole = x.shape[axis]
+        if size == 1:
+            x = b.amax(x, axes=[axis])
+        elif size != whole:
+            decline_unless(isinstance(size, int) and isinstance(whole, int))
+            assert isinstance(size, int)
+            spans = [(i * whole // size, -(-(i + 1) * whole // size)) for i in range(size)]
+            peaks = [
+                b.apply(ops.amax, b.narrow(x, axis, start, stop - start), axes=[axis])
+                for start, stop in spans
+            ]
+            x = b.concat(*peaks, axis=axis)
+    return x, indices

@@ -1,0 +1,152 @@
+"""Turns an exported program into an IR module: its inputs, weights, state and outputs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._guards import detect_fake_mode
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
+
+from lowerdeck.errors import LowerdeckError, UnsupportedError
+from lowerdeck.frontend import converters as _converters  # noqa: F401  (fills CONVERTERS)
+from lowerdeck.frontend import schemas
+from lowerdeck.frontend.aliases import Tensor
+from lowerdeck.frontend.calls import CallImporter
+from lowerdeck.frontend.registry import CONVERTERS, Converter
+from lowerdeck.frontend.scalars import Scalar
+from lowerdeck.frontend.sizes import UNBOUNDED, SizeReader
+from lowerdeck.frontend.stored import StoredTensors
+from lowerdeck.frontend.training import refuse_training
+from lowerdeck.frontend.walker import Walker, all_calls
+from lowerdeck.ir import Builder, Graph, Method, Module, Origin, Port, Value, dims
+from lowerdeck.ir.ops.spatial import channels_first_order, channels_last_order
+
+_MUTATIONS = (
+    OutputKind.BUFFER_MUTATION,
+    OutputKind.USER_INPUT_MUTATION,
+    OutputKind.PARAMETER_MUTATION,
+)
+
+
+def import_program(
+    program: ExportedProgram, converters: Mapping[str, Converter] | None = None
+) -> Module:
+    """The program as a module with one method, `forward`. `converters` add to the built-in ones."""
+    return Module({"forward": _Importer(program, CONVERTERS | dict(converters or {})).run()})
+
+
+def _is_channels_last(fake: Any) -> bool:
+    from torch._prims_common import is_contiguous_for_memory_format_or_false as has_format
+
+    return (
+        isinstance(fake, torch.Tensor)
+        and fake.dim() == 4
+        and has_format(fake, memory_format=torch.channels_last)
+        and not has_format(fake, memory_format=torch.contiguous_format)
+    )
+
+
+class _Importer:
+    def __init__(self, program: ExportedProgram, converters: Mapping[str, Converter]) -> None:
+        self._program = program
+        self._graph = Graph()
+        self._sizes = SizeReader(program.range_constraints)
+        self._stored = StoredTensors(program)
+        self._fakes = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+        self._calls = list(all_calls(program.graph_module))
+        self._input_ports: list[Port] = []
+        self._inputs: dict[Value, tuple[Tensor, Port]] = {}
+
+        fake_mode = detect_fake_mode(self._fakes) or FakeTensorMode(allow_non_fake_inputs=True)
+        targets = {node.target for node in self._calls}
+        has_writes = any(
+            isinstance(op, OpOverload) and schemas.written_arguments(op) for op in targets
+        )
+        calls = CallImporter(self._graph, self._sizes, fake_mode, converters, has_writes)
+        self._walker = Walker(self._graph, self._sizes, calls)
+
+    def run(self) -> Method:
+        refuse_training(self._calls)
+        signature = self._program.graph_signature
+        operands = list(map(self._placeholder, signature.input_specs, self._fakes))
+        results = self._walker.run(self._program.graph_module, operands)
+
+        b = Builder(self._graph, origin=Origin("output"))
+        nodes: Any = self._program.graph.output_node().args[0]
+        ports: list[Port] = []
+        outputs, mutations = [], []
+        for spec, result, node in zip(signature.output_specs, results, nodes, strict=True):
+            if spec.kind in _MUTATIONS:
+                mutations.append((spec.target, result.read(b)))
+            elif spec.kind == OutputKind.USER_OUTPUT:
+                port, value = self._output(b, f"output_{len(ports)}", result, node)
+                ports.append(port)
+                outputs += [value] if value else []
+        # A program that was made functional lists its writes here instead.
+        by_name = {
+            spec.target or spec.arg.name: operand
+            for spec, operand in zip(signature.input_specs, operands, strict=True)
+        }
+        for target, value in mutations:
+            by_name[target or ""].write(b, value)
+
+        updates = {
+            value: b.transpose(tensor.read(b), channels_last_order(4))
+            if port.channels_last
+            else tensor.read(b)
+            for value, (tensor, port) in self._inputs.items()
+            if tensor.writes
+        }
+        self._graph.set_results(outputs, updates | self._stored.settle(b))
+        self._graph.erase_unused()
+        return Method(self._graph, self._input_ports, ports)
+
+    def _placeholder(self, spec: InputSpec, fake: Any) -> Any:
+        if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
+            return self._stored.tensor(spec.target or "", fake)
+        if isinstance(fake, torch.Tensor):
+            return self._input(spec.arg.name, fake)
+        if spec.kind != InputKind.USER_INPUT or not hasattr(spec.arg, "value"):
+            raise UnsupportedError(
+                f"The input `{spec.arg.name}` is neither a tensor nor a fixed number or string. "
+                "Pass it as a tensor."
+            )
+        self._input_ports.append(Port(spec.arg.name, literal=spec.arg.value))
+        return spec.arg.value
+
+    def _input(self, name: str, fake: torch.Tensor) -> Tensor:
+        type = self._sizes.type_of(fake)
+        for axis, size in enumerate(type.shape):
+            if dims.upper(size) >= UNBOUNDED:
+                raise LowerdeckError(
+                    f"Axis {axis} of the input `{name}` is dynamic but has no upper bound, and "
+                    'memory is planned at the bound. Give one: `Dim("length", max=512)`.'
+                )
+        port = Port(name, type, _is_channels_last(fake))
+        stored_order = channels_last_order(4) if port.channels_last else range(type.rank)
+        value = Value(type.with_shape(type.shape[axis] for axis in stored_order), name=name)
+        b = Builder(self._graph, origin=Origin("input"))
+        tensor = Tensor(
+            b.transpose(value, channels_first_order(4)) if port.channels_last else value, fake
+        )
+        self._graph.inputs.append(value)
+        self._input_ports.append(port)
+        self._inputs[value] = tensor, port
+        return tensor
+
+    def _output(self, b: Builder, name: str, result: Any, node: Any) -> tuple[Port, Value | None]:
+        value = result.read(b) if isinstance(result, Tensor | Scalar) else result
+        if not isinstance(value, Value):
+            return Port(name, literal=value), None
+        port = Port(name, value.type, self._returns_channels_last(node))
+        return port, b.transpose(value, channels_last_order(4)) if port.channels_last else value
+
+    def _returns_channels_last(self, node: torch.fx.Node) -> bool:
+        """Strides that only come from a `permute` do not count: ExecuTorch's permutes copy."""
+        if not _is_channels_last(node.meta.get("val")) or "permute" in str(node.target):
+            return False
+        formats: Sequence[Any] = [call.kwargs.get("memory_format") for call in self._calls]
+        return torch.channels_last in formats or any(map(_is_channels_last, self._fakes))

@@ -1,0 +1,49 @@
+"""Runs an exported program on PyTorch, without touching the model that it came from."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from lowerdeck.frontend.stored import placement, stored_tensor
+from lowerdeck.ir import State
+
+
+class Reference:
+    """The right answers: the exported operators as PyTorch runs them, from the initial state."""
+
+    def __init__(self, program: ExportedProgram, states: Sequence[State]) -> None:
+        self._program = program
+        copies = {}
+        for state in states:
+            original = stored_tensor(program, state.name)
+            # Strides decide which operators alias, so the copy keeps them.
+            copies[placement(original)] = torch.empty_like(original).copy_(state.initial)
+        self._stored: dict[str, torch.Tensor] = {}
+        for spec in program.graph_signature.input_specs:
+            if spec.kind != InputKind.USER_INPUT and spec.target:
+                tensor = stored_tensor(program, spec.target)
+                self._stored[spec.target] = copies.get(placement(tensor), tensor)
+
+    @torch.no_grad()
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        """One call on flat inputs. State carries over, and written inputs change in place."""
+        signature = self._program.graph_signature
+        given = iter(inputs)
+        operands = {
+            spec.target or spec.arg.name: self._stored[spec.target] if spec.target else next(given)
+            for spec in signature.input_specs
+        }
+        results = self._program.graph_module(*operands.values())
+        copies = [
+            result.clone() if isinstance(result, torch.Tensor) else result for result in results
+        ]
+        outputs = []
+        for spec, result in zip(signature.output_specs, copies, strict=True):
+            if spec.kind == OutputKind.USER_OUTPUT:
+                outputs.append(result)
+            elif spec.target:
+                operands[spec.target].copy_(result)
+        return outputs

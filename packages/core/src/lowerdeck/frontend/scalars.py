@@ -1,0 +1,99 @@
+"""Numbers that are known only at run time: dynamic sizes, `.item()`, and arithmetic on them."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lowerdeck.errors import UnsupportedError
+from lowerdeck.frontend.aliases import Tensor
+from lowerdeck.frontend.sizes import SizeReader
+from lowerdeck.ir import Builder, Dim, Origin, Value, dims
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_ARITHMETIC: dict[Any, Callable[..., Value]] = {
+    operator.add: lambda b, x, y: b.add(x, y),
+    operator.sub: lambda b, x, y: b.sub(x, y),
+    operator.mul: lambda b, x, y: b.mul(x, y),
+    operator.truediv: lambda b, x, y: b.div(x, y),
+    operator.floordiv: lambda b, x, y: b.floor_div(x, y),
+    operator.mod: lambda b, x, y: b.remainder(x, y),
+    operator.pow: lambda b, x, y: b.pow(x, y),
+    operator.neg: lambda b, x: b.neg(x),
+    operator.eq: lambda b, x, y: b.equal(x, y),
+    operator.ne: lambda b, x, y: b.not_equal(x, y),
+    operator.lt: lambda b, x, y: b.less(x, y),
+    operator.le: lambda b, x, y: b.less_equal(x, y),
+    operator.gt: lambda b, x, y: b.less(y, x),
+    operator.ge: lambda b, x, y: b.less_equal(y, x),
+    math.trunc: lambda b, x: x,
+    math.floor: lambda b, x: b.floor(x),
+    math.ceil: lambda b, x: b.ceil(x),
+    torch.sym_float: lambda b, x: x,
+    torch.sym_min: lambda b, x, y: b.minimum(x, y),
+    torch.sym_max: lambda b, x, y: b.maximum(x, y),
+    torch.sym_sqrt: lambda b, x: b.sqrt(x),
+}
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A symbolic number. It reads as a size where it is one, and else as a tensor of rank 0."""
+
+    fake: Any
+    read: Callable[[Builder], Dim | Value]
+
+    @staticmethod
+    def of(number: Any, sizes: SizeReader, origin: Origin) -> Any:
+        """A scalar for a symbolic number of unknown making; anything else as it is."""
+        if isinstance(number, torch.SymInt):
+            return Scalar(number, lambda b: sizes.size(number))
+        return (
+            Scalar(number, lambda b: _refuse(number, origin))
+            if isinstance(number, SYMBOLIC)
+            else number
+        )
+
+
+def import_scalar(
+    function: Any, args: Sequence[Any], fake: Any, sizes: SizeReader, b: Builder
+) -> Any:
+    """The result of a call that returns a number."""
+    if function in (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default):
+        value = b.reshape(args[0].read(b), ())
+        return Scalar(fake, lambda _: b.cast(value, _dtype([fake])))
+    is_size = isinstance(fake, torch.SymInt) and not any(
+        symbol.from_data for symbol in dims.symbols(sizes.size(fake))
+    )
+    if is_size or function not in _ARITHMETIC or any(isinstance(arg, Tensor) for arg in args):
+        return Scalar.of(fake, sizes, b.origin)
+
+    def compute(_: Builder) -> Value:
+        dtype = _dtype([fake, *(arg.fake if isinstance(arg, Scalar) else arg for arg in args)])
+        numbers = [arg.read(b) if isinstance(arg, Scalar) else arg for arg in args]
+        result = _ARITHMETIC[function](
+            b, *(b.cast(b.tensor(number, dtype), dtype) for number in numbers)
+        )
+        return b.cast(result, _dtype([fake]))
+
+    return Scalar(fake, compute)
+
+
+def _dtype(numbers: Sequence[Any]) -> torch.dtype:
+    if any(isinstance(number, float | torch.SymFloat) for number in numbers):
+        return torch.float64
+    return torch.bool if all(isinstance(n, bool | torch.SymBool) for n in numbers) else torch.int64
+
+
+def _refuse(number: Any, origin: Origin) -> Value:
+    raise UnsupportedError(
+        f"The number {number} is computed in Python at run time, in a way that import cannot "
+        "follow.\n"
+        f"  {origin}\n  Compute it with tensor operators, or make the sizes that it uses static."
+    )
