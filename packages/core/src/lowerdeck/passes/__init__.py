@@ -1,0 +1,23 @@
+"""Passes and rewrites: the manager, the driver, and what all targets share."""
+
+from lowerdeck.passes.constants import own_constants, uniform
+from lowerdeck.passes.decompositions import DECOMPOSITIONS
+from lowerdeck.passes.manager import Pass, Pipeline
+from lowerdeck.passes.ranges import value_range
+from lowerdeck.passes.rewriting import Replacement, Rewrite, apply_rewrites, rewrite, rewrites_in
+from lowerdeck.passes.simplify import simplify
+
+__all__ = [
+    "DECOMPOSITIONS",
+    "Pass",
+    "Pipeline",
+    "Replacement",
+    "Rewrite",
+    "apply_rewrites",
+    "own_constants",
+    "rewrite",
+    "rewrites_in",
+    "simplify",
+    "uniform",
+    "value_range",
+]

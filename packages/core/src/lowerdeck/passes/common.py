@@ -1,0 +1,32 @@
+"""Common-subexpression elimination."""
+
+from collections.abc import Hashable
+
+import torch
+
+from lowerdeck.ir import Graph, Node, Value
+from lowerdeck.ir.types import raw_bytes
+
+_COMPARED_ELEMENTS = 4096
+"""Constants up to this size are compared by content, and larger ones by where they lie."""
+
+
+def merge_common(graph: Graph) -> None:
+    """Keep one of each set of equal constants, and of nodes that compute the same."""
+    constants: dict[Hashable, Value] = {}
+    for value in graph.constants():
+        assert value.data is not None
+        graph.replace_uses(value, constants.setdefault(_identity(value.data), value))
+    nodes: dict[Hashable, Node] = {}
+    for node in graph:
+        first = nodes.setdefault((node.op, node.inputs, node.attrs.key()), node)
+        if first is not node:
+            for old, new in zip(node.outputs, first.outputs, strict=True):
+                graph.replace_uses(old, new)
+            graph.erase_if_unused(node)
+
+
+def _identity(data: torch.Tensor) -> Hashable:
+    if data.numel() > _COMPARED_ELEMENTS:
+        return data.dtype, data.shape, data.data_ptr(), data.stride()
+    return data.dtype, data.shape, bytes(raw_bytes(data))

@@ -1,0 +1,49 @@
+"""Passes and questions about constants."""
+
+import torch
+
+from lowerdeck.ir import Builder, Graph, Node, Value, ops
+from lowerdeck.ir.builder import fold
+from lowerdeck.ir.op import REGISTRY
+from lowerdeck.passes.rewriting import Replacement, Rewrite
+
+
+def folding(limit_bytes: int) -> Rewrite:
+    """The rewrite that computes operators on constants, where that adds at most `limit_bytes`."""
+
+    def fold_constants(b: Builder, node: Node) -> Replacement:
+        return fold(
+            node.op, node.inputs, node.attrs, [value.type for value in node.outputs], limit_bytes
+        )
+
+    return Rewrite(tuple(REGISTRY.values()), fold_constants)
+
+
+def uniform(value: Value) -> float | None:
+    """The number that fills a constant, if one does."""
+    while repeated := value.made_by(ops.broadcast):
+        value = repeated.inputs[0]
+    data = value.data
+    if data is None or not data.numel() or data.is_complex():
+        return None
+    first, last = data[(0,) * data.dim()].item(), data[(-1,) * data.dim()].item()
+    return first if first == last and (data.numel() == 1 or bool((data == first).all())) else None
+
+
+def integers(value: Value) -> list[int] | None:
+    """The elements of a constant of indices."""
+    return None if value.data is None else value.data.flatten().tolist()
+
+
+def own_constants(graph: Graph) -> None:
+    """Give each constant dense memory of its own, so that the model may change after compiling.
+
+    Up to here constants are views of the model's tensors. Each copy frees what it replaces, so
+    memory grows by one set of weights at most.
+    """
+    for value in graph.constants():
+        assert value.data is not None
+        value.data = value.data.clone(memory_format=torch.contiguous_format)
+    for node in graph:
+        if body := node.body:
+            own_constants(body)

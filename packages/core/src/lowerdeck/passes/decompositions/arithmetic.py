@@ -1,0 +1,111 @@
+"""Norms, activations and reductions from simpler arithmetic."""
+
+import math
+
+from lowerdeck.ir import Builder, Node, Value, ops
+from lowerdeck.passes.constants import uniform
+from lowerdeck.passes.rewriting import Replacement, rewrite
+
+_LARGEST_UNROLLED_EXPONENT = 16
+
+
+def _divide_by_rms(b: Builder, x: Value, eps: float) -> Value:
+    return b.mul(x, b.rsqrt(b.add(b.mean(b.mul(x, x), axes=[x.rank - 1]), eps)))
+
+
+@rewrite(ops.layer_norm)
+def layer_norm_by_means(b: Builder, node: Node) -> Replacement:
+    """Two means and elementwise arithmetic."""
+    x, weight, bias = node.inputs
+    centered = b.sub(x, b.mean(x, axes=[x.rank - 1]))
+    return b.add(b.mul(_divide_by_rms(b, centered, node.attrs.eps), weight), bias)
+
+
+@rewrite(ops.rms_norm)
+def rms_norm_by_mean(b: Builder, node: Node) -> Replacement:
+    """A mean and elementwise arithmetic."""
+    x, weight = node.inputs
+    return b.mul(_divide_by_rms(b, x, node.attrs.eps), weight)
+
+
+@rewrite(ops.log_softmax)
+def log_softmax_by_sum(b: Builder, node: Node) -> Replacement:
+    """The input less its maximum and the logarithm of a sum of exponentials."""
+    (x,) = node.inputs
+    shifted = b.sub(x, b.amax(x, axes=[x.rank - 1]))
+    return b.sub(shifted, b.log(b.sum(b.exp(shifted), axes=[x.rank - 1])))
+
+
+@rewrite(ops.gelu)
+def approximate_gelu_by_sigmoid(b: Builder, node: Node) -> Replacement:
+    """The tanh approximation is x times the sigmoid of a cubic."""
+    if node.attrs.approximate != "tanh":
+        return None
+    (x,), slope = node.inputs, 2 * math.sqrt(2 / math.pi)
+    return b.mul(x, b.sigmoid(b.mul(x, b.add(b.mul(b.mul(x, x), 0.044715 * slope), slope))))
+
+
+@rewrite(ops.pow)
+def pow_by_products(b: Builder, node: Node) -> Replacement:
+    """A constant exponent that is a half or a small integer becomes roots and products."""
+    x, exponent = node.inputs[0], uniform(node.inputs[1])
+    if (
+        exponent is None
+        or not x.dtype.is_floating_point
+        or abs(exponent) > _LARGEST_UNROLLED_EXPONENT
+    ):
+        return None
+    if abs(exponent) == 0.5:
+        result = b.sqrt(x) if exponent > 0 else b.rsqrt(x)
+    elif exponent == 0:
+        result = b.tensor(1, x.dtype)
+    elif exponent == int(exponent):
+        result = x
+        for bit in f"{abs(int(exponent)):b}"[1:]:
+            result = b.mul(b.mul(result, result), x) if bit == "1" else b.mul(result, result)
+        result = result if exponent > 0 else b.div(1.0, result)
+    else:
+        return None
+    return b.broadcast(result, node.output.shape)
+
+
+@rewrite(ops.pow)
+def pow_by_exp(b: Builder, node: Node) -> Replacement:
+    """With a constant base above 1, or a constant fractional exponent, it is an exponential."""
+    x, exponent = node.inputs
+    base, power = uniform(x), uniform(exponent)
+    is_defined = (base is not None and 1 < base < math.inf) or (power is not None and power % 1 > 0)
+    return b.exp(b.mul(b.log(x), exponent)) if is_defined and x.dtype.is_floating_point else None
+
+
+@rewrite(ops.amin)
+def amin_by_amax(b: Builder, node: Node) -> Replacement:
+    """The negated maximum of the negated input."""
+    (x,) = node.inputs
+    return b.neg(b.amax(b.neg(x), axes=node.attrs.axes)) if x.dtype.is_floating_point else None
+
+
+@rewrite(ops.argmin)
+def argmin_by_argmax(b: Builder, node: Node) -> Replacement:
+    """`argmax` of the negated input."""
+    (x,) = node.inputs
+    return b.argmax(b.neg(x), axes=node.attrs.axes) if x.dtype.is_floating_point else None
+
+
+@rewrite(ops.linear, ops.conv, ops.conv_transpose)
+def add_bias_separately(b: Builder, node: Node) -> Replacement:
+    """A bias that is computed at run time is added afterwards."""
+    x, weight, bias = node.inputs
+    if bias.is_constant or not isinstance(weight.shape[0], int):
+        return None
+    return b.add(b.like(node, x, weight, b.zero_bias(weight)), bias)
+
+
+@rewrite(ops.linear)
+def linear_by_matmul(b: Builder, node: Node) -> Replacement:
+    """With weights computed at run time, a matrix product and a sum."""
+    x, weight, bias = node.inputs
+    if weight.is_constant:
+        return None
+    product = b.reshape(b.matmul(x, weight, transpose_b=True), node.output.shape)
+    return product if uniform(bias) == 0 else b.add(product, bias)

@@ -1,0 +1,69 @@
+"""Attention as two matrix products around a softmax.
+
+A query that sees no key must give zeros, where a plain softmax gives NaN. That is worked out on
+the mask, never on the scores: such a row is left finite, and its result is multiplied by zero.
+Layers that share a mask share that work once duplicates are merged.
+"""
+
+import torch
+
+from lowerdeck.ir import Builder, Dim, Node, Value, ops
+from lowerdeck.passes.rewriting import Replacement, rewrite
+
+
+@rewrite(ops.attention)
+def attention_by_matmuls(b: Builder, node: Node) -> Replacement:
+    """Two matrix products around a softmax. Query heads that share a key head become its rows."""
+    query, key, value, *mask = node.inputs
+    heads, rows = query.shape[-3:-1]
+
+    def product(left: Value, right: Value, transpose_b: bool) -> Value:
+        groups = right.shape[-3]
+        if groups == heads:
+            return b.matmul(left, right, transpose_b)
+        stacked = b.reshape(
+            left, (*left.shape[:-3], groups, heads // groups * rows, left.shape[-1])
+        )
+        result = b.matmul(stacked, right, transpose_b)
+        return b.reshape(result, (*result.shape[:-3], heads, rows, result.shape[-1]))
+
+    scores = product(b.mul(query, node.attrs.scale), key, transpose_b=True)
+    sees_a_key = None
+    if node.attrs.causal:
+        scores = b.add(scores, _causal_bias(b, rows, key.shape[-2], query.dtype))
+    if mask:
+        prepare = _boolean_mask if mask[0].dtype == torch.bool else _additive_mask
+        bias, sees_a_key = prepare(b, mask[0], query.dtype)
+        scores = b.add(scores, bias)
+    result = product(b.softmax(scores), value, transpose_b=False)
+    return b.mul(result, sees_a_key) if sees_a_key else result
+
+
+def _hiding(dtype: torch.dtype) -> float:
+    """Subtracted from a score, this leaves it finite, but with a weight of exactly zero."""
+    return torch.finfo(dtype).max / 4
+
+
+def _causal_bias(b: Builder, rows: Dim, columns: Dim, dtype: torch.dtype) -> Value:
+    exact = torch.promote_types(dtype, torch.float32)
+    row, column = (b.cast(b.iota(size=size), exact) for size in (rows, columns))
+    is_later = b.clamp(b.sub(b.unsqueeze(row, 1), column), -1.0, 0.0)
+    return b.mul(b.cast(is_later, dtype), _hiding(dtype))
+
+
+def _boolean_mask(b: Builder, mask: Value, dtype: torch.dtype) -> tuple[Value, Value]:
+    """What to add to the scores, and 1 or 0 for whether each query sees any key."""
+    visible = b.cast(mask, dtype)
+    count = b.sum(visible, axes=[mask.rank - 1])
+    # A target may round the count, so anything from a half up stands for one.
+    return b.mul(b.sub(visible, 1.0), _hiding(dtype)), b.clamp(b.mul(count, 2.0), high=1.0)
+
+
+def _additive_mask(b: Builder, mask: Value, dtype: torch.dtype) -> tuple[Value, Value]:
+    """As `_boolean_mask`. Only minus infinity hides a key outright."""
+    # The least finite number minus a row's peak is positive only if that peak is minus infinity.
+    peak = b.amax(mask, axes=[mask.rank - 1])
+    is_blind = b.clamp(b.sub(torch.finfo(dtype).min, peak), 0.0, 1.0)
+    # This is 0 for a blind row, and minus infinity, which changes nothing, for any other.
+    floor = b.div(b.sub(is_blind, 1.0), b.abs(is_blind))
+    return b.maximum(mask, floor), b.sub(1.0, is_blind)

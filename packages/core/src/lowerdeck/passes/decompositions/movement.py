@@ -1,0 +1,107 @@
+"""Indexing as slices and joins, and high ranks as lower ones."""
+
+import itertools
+
+from lowerdeck.ir import Builder, Node, Trait, Value, dims, ops
+from lowerdeck.ir.ops.movement import with_size
+from lowerdeck.passes.constants import integers
+from lowerdeck.passes.orders import inverse
+from lowerdeck.passes.rewriting import Replacement, rewrite
+from lowerdeck.passes.rules.movement import as_range
+
+_MOST_RUNS = 64
+
+
+@rewrite(ops.slice)
+def strided_slice_by_reshape(b: Builder, node: Node) -> Replacement:
+    """A step above 1 becomes a reshape into rows of that length, and their first column."""
+    (x,), attrs = node.inputs, node.attrs
+    if all(step == 1 for step in attrs.steps):
+        return None
+    for axis, (start, size, step) in enumerate(
+        zip(attrs.starts, attrs.sizes, attrs.steps, strict=True)
+    ):
+        if step == 1 or size == 1:
+            x = b.narrow(x, axis, start, size)
+            continue
+        # The rows may begin a little early, which often saves padding the last one.
+        lead = dims.minimum(dims.maximum(start + size * step - x.shape[axis], 0), start)
+        available = dims.minimum(size * step, x.shape[axis] - start + lead)
+        if not isinstance(missing := size * step - available, int):
+            return None
+        rows = b.pad_axis(b.narrow(x, axis, start - lead, available), axis, 0, missing)
+        x = b.select(b.reshape(rows, with_size(x.shape, axis, size, step)), axis + 1, lead)
+    return x
+
+
+@rewrite(ops.take)
+def take_by_slices(b: Builder, node: Node) -> Replacement:
+    """Constant indices that form at most 64 runs become slices, joined."""
+    (x, indices), axis = node.inputs, node.attrs.axis
+    listed = integers(indices)
+    if not listed or min(listed) < 0 or max(listed) >= dims.lower(x.shape[axis]):
+        return None
+    runs = [
+        list(run) for _, run in itertools.groupby(enumerate(listed), lambda item: item[1] - item[0])
+    ]
+    if len(runs) > _MOST_RUNS:
+        return None
+    parts = [b.narrow(x, axis, run[0][1], len(run)) for run in runs]
+    return b.reshape(b.concat(*parts, axis=axis), node.output.shape)
+
+
+@rewrite(ops.put)
+def put_by_concat(b: Builder, node: Node) -> Replacement:
+    """Assigning to a constant range joins the new slices to the rest. State is written in place."""
+    (x, indices, values), axis = node.inputs, node.attrs.axis
+    span = as_range(indices)
+    if (
+        not span
+        or span.step != 1
+        or (x in b.graph.states and 2 * len(span) < dims.lower(x.shape[axis]))
+    ):
+        return None
+    before, after = (
+        b.narrow(x, axis, 0, span.start),
+        b.narrow(x, axis, span.stop, x.shape[axis] - span.stop),
+    )
+    return b.concat(before, values, after, axis=axis)
+
+
+@rewrite(ops.transpose)
+def transpose_fewer_axes(b: Builder, node: Node) -> Replacement:
+    """Axes of size 1 are dropped, and axes that move together are merged."""
+    (x,) = node.inputs
+    filled = [axis for axis, size in enumerate(x.shape) if size != 1]
+    order = [filled.index(axis) for axis in node.attrs.order if axis in filled]
+    runs = [
+        [axis for _, axis in run]
+        for _, run in itertools.groupby(enumerate(order), lambda item: item[1] - item[0])
+    ]
+    if len(runs) == x.rank:
+        return None
+    stored = sorted(range(len(runs)), key=runs.__getitem__)
+    merged = b.reshape(
+        x, (dims.product(x.shape[filled[axis]] for axis in runs[run]) for run in stored)
+    )
+    return b.reshape(b.transpose(merged, inverse(stored)), node.output.shape)
+
+
+@rewrite(Trait.ELEMENTWISE)
+def elementwise_fewer_axes(b: Builder, node: Node) -> Replacement:
+    """Neighbouring axes that broadcast alike are merged."""
+    shape = node.output.shape
+    filled = [axis for axis, size in enumerate(shape) if size != 1]
+    runs = [
+        list(run)
+        for _, run in itertools.groupby(
+            filled, lambda axis: [x.shape[axis] == 1 for x in node.inputs]
+        )
+    ]
+    if len(runs) == len(shape):
+        return None
+
+    def merged(x: Value) -> Value:
+        return b.reshape(x, (dims.product(x.shape[axis] for axis in run) for run in runs))
+
+    return b.reshape(b.like(node, *map(merged, node.inputs)), shape)

@@ -1,0 +1,98 @@
+"""Recurrent layers as one product over all inputs, and a small step that repeats."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from lowerdeck.ir import Builder, Graph, Node, Value, ops
+from lowerdeck.passes.rewriting import Replacement, rewrite
+
+# From one step's projected input, the carried state and the weights to the next state.
+Step = Callable[[Builder, Value, Sequence[Value], Sequence[Value]], Sequence[Value]]
+
+
+@dataclass
+class _Recurrence:
+    projected: Value
+    carried: Sequence[Value]
+    weights: Sequence[Value]
+    step: Step
+
+
+def _gates(b: Builder, stacked: Value, count: int) -> list[Value]:
+    width = stacked.shape[1] // count
+    return [b.narrow(stacked, 1, index * width, width) for index in range(count)]
+
+
+def _lstm_step(
+    b: Builder, x: Value, carried: Sequence[Value], weights: Sequence[Value]
+) -> Sequence[Value]:
+    (hidden, cell), (hidden_weight, *projection) = carried, weights
+    admit, forget, candidate, emit = _gates(b, b.add(x, b.linear(hidden, hidden_weight)), 4)
+    cell = b.add(b.mul(b.sigmoid(forget), cell), b.mul(b.sigmoid(admit), b.tanh(candidate)))
+    hidden = b.mul(b.sigmoid(emit), b.tanh(cell))
+    return b.linear(hidden, *projection) if projection else hidden, cell
+
+
+def _gru_step(
+    b: Builder, x: Value, carried: Sequence[Value], weights: Sequence[Value]
+) -> Sequence[Value]:
+    (hidden,) = carried
+    from_input, from_hidden = _gates(b, x, 3), _gates(b, b.linear(hidden, *weights), 3)
+    reset, keep = (b.sigmoid(b.add(from_input[gate], from_hidden[gate])) for gate in (0, 1))
+    candidate = b.tanh(b.add(from_input[2], b.mul(reset, from_hidden[2])))
+    return [b.add(candidate, b.mul(keep, b.sub(hidden, candidate)))]
+
+
+def _recurrence(b: Builder, node: Node) -> _Recurrence:
+    if node.op is ops.lstm:
+        xs, hidden, cell, input_weight, hidden_weight, bias, *projection = node.inputs
+        projected = b.linear(xs, input_weight, bias)
+        return _Recurrence(projected, [hidden, cell], [hidden_weight, *projection], _lstm_step)
+
+    def rnn_step(
+        b: Builder, x: Value, carried: Sequence[Value], weights: Sequence[Value]
+    ) -> Sequence[Value]:
+        total = b.add(x, b.linear(carried[0], *weights))
+        return [b.clamp(total, low=0.0) if node.attrs.relu else b.tanh(total)]
+
+    xs, hidden, input_weight, hidden_weight, input_bias, hidden_bias = node.inputs
+    step = _gru_step if node.op is ops.gru else rnn_step
+    return _Recurrence(
+        b.linear(xs, input_weight, input_bias), [hidden], [hidden_weight, hidden_bias], step
+    )
+
+
+@rewrite(ops.lstm, ops.gru, ops.rnn)
+def recurrence_by_scan(b: Builder, node: Node) -> Replacement:
+    """One `linear` over all steps, then a `scan` that reuses one copy of the hidden weights."""
+    if node.inputs[0].shape[0] == 1:
+        return None
+    parts = _recurrence(b, node)
+    weights = [
+        Value.constant(weight.data, weight.name)
+        for weight in parts.weights
+        if weight.data is not None
+    ]
+    if len(weights) < len(parts.weights):
+        return None
+    x = Value(parts.projected.type.with_shape(parts.projected.shape[1:]))
+    carried = [Value(value.type) for value in parts.carried]
+    body = Graph([x, *carried])
+    body.set_results(parts.step(Builder(body, origin=b.origin), x, carried, weights))
+    return b.emit(
+        ops.scan, [parts.projected, *parts.carried], body=body, reverse=node.attrs.reverse
+    )
+
+
+@rewrite(ops.lstm, ops.gru, ops.rnn)
+def recurrence_by_unrolling(b: Builder, node: Node) -> Replacement:
+    """Otherwise one `linear` over all steps, then each step written out."""
+    steps = node.inputs[0].shape[0]
+    if not isinstance(steps, int):
+        return None
+    parts = _recurrence(b, node)
+    carried, history = parts.carried, {}
+    for index in reversed(range(steps)) if node.attrs.reverse else range(steps):
+        carried = parts.step(b, b.select(parts.projected, 0, index), carried, parts.weights)
+        history[index] = carried[0]
+    return b.stack(history[index] for index in range(steps)), *carried[1:]

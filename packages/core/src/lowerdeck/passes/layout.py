@@ -1,0 +1,137 @@
+"""Removes transposes by choosing an axis order for each stretch of order-blind operators.
+
+Elementwise operators, reductions, joins and the like work in any axis order. A connected region
+of them is given the order that leaves the fewest bytes to transpose at its edge. Between two
+convolutions that is channels-last, and nothing is left.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lowerdeck.ir import Builder, Graph, Node, Trait, Value, ops
+from lowerdeck.passes.orders import Order, compose, inverse, moves_data
+from lowerdeck.passes.rewriting import replace_node
+
+_PER_AXIS_ATTRS = ("shape", "starts", "sizes", "steps", "padding")
+_MOVERS = (ops.concat, ops.pad, ops.slice, ops.broadcast, ops.cumsum, ops.put)
+
+
+def choose_layouts(graph: Graph) -> int:
+    """Reorder each region that gains by it, and return how many did.
+
+    The transposes inside a reordered region come in pairs, which the shared rewrites cancel.
+    """
+    choices = [(region, _best_order(region)) for region in _regions(graph)]
+    for region, order in choices:
+        for node in region if order else ():
+            assert order
+            _reorder(graph, node, order)
+    return sum(order is not None for _, order in choices)
+
+
+def _is_order_blind(node: Node) -> bool:
+    if not node.outputs or node.output.rank < 2:
+        return False
+    if node.op is ops.take:
+        return node.inputs[1].rank == 1
+    return bool(node.op.traits & (Trait.ELEMENTWISE | Trait.REDUCTION)) or node.op in _MOVERS
+
+
+def _data(node: Node) -> list[Value]:
+    """The operands that share the result's axes; indices do not."""
+    return [value for value in node.inputs if value.rank == node.output.rank]
+
+
+def _regions(graph: Graph) -> list[list[Node]]:
+    leader = {node: node for node in graph if _is_order_blind(node)}
+
+    def find(node: Node) -> Node:
+        while leader[node] is not node:
+            leader[node] = leader[leader[node]]
+            node = leader[node]
+        return node
+
+    for node in leader:
+        for value in _data(node):
+            if value.producer in leader:
+                assert value.producer
+                leader[find(node)] = find(value.producer)
+    regions: dict[Node, list[Node]] = {}
+    for node in leader:
+        regions.setdefault(find(node), []).append(node)
+    return list(regions.values())
+
+
+def _best_order(region: Sequence[Node]) -> Order | None:
+    """The order to transpose all of a region's values by, or None to leave them."""
+    members = set(region)
+    identity = tuple(range(region[0].output.rank))
+    entries = dict.fromkeys(
+        value
+        for node in region
+        for value in _data(node)
+        if value.producer not in members and not value.is_constant
+    )
+    exits = {
+        node.output: orders for node in region if (orders := _orders_read(node.output, members))
+    }
+    sinking = [
+        inverse(source.attrs.order) for value in entries if (source := value.made_by(ops.transpose))
+    ]
+    hoisting = [order for orders in exits.values() for order in orders]
+    # On a tie the first wins: moving transposes later lets layers fuse with what follows them.
+    candidates = list(dict.fromkeys([*sinking, identity, *hoisting]))
+    if len(candidates) == 1:
+        return None
+
+    def cost(order: Order) -> int:
+        entering = sum(_entry_cost(value, order, members) for value in entries)
+        leaving = sum(
+            _cost(value, order, wanted) for value, orders in exits.items() for wanted in orders
+        )
+        return entering + leaving
+
+    best = min(candidates, key=cost)
+    return None if best == identity else best
+
+
+def _orders_read(value: Value, members: set[Node]) -> list[Order]:
+    """The orders in which nodes outside a region read a value."""
+    identity = tuple(range(value.rank))
+    outside = (user for user in value.users if user not in members)
+    return list(
+        dict.fromkeys(
+            user.attrs.order if user.op is ops.transpose else identity for user in outside
+        )
+    )
+
+
+def _cost(value: Value, have: Order, want: Order) -> int:
+    """Bytes moved to get from one order of a value to another."""
+    held = tuple(value.shape[axis] for axis in have)
+    return value.type.max_bytes if moves_data(held, compose(inverse(have), want)) else 0
+
+
+def _entry_cost(value: Value, order: Order, members: set[Node]) -> int:
+    if order in _orders_read(value, members):
+        return 0
+    source = value.made_by(ops.transpose)
+    return _cost(value, inverse(source.attrs.order) if source else tuple(range(value.rank)), order)
+
+
+def _reorder(graph: Graph, node: Node, order: Order) -> None:
+    changes: dict[str, Any] = {}
+    for name, attribute in vars(node.attrs).items():
+        if name in _PER_AXIS_ATTRS:
+            changes[name] = [attribute[axis] for axis in order]
+        elif name == "axes":
+            changes[name] = sorted(map(order.index, attribute))
+        elif name == "axis":
+            changes[name] = order.index(attribute)
+    b = Builder(graph, node, node.origin)
+    inputs = [
+        b.transpose(value, order) if value.rank == len(order) else value for value in node.inputs
+    ]
+    replace_node(
+        graph, node, [b.transpose(b.like(node, *inputs, **changes), inverse(order))], "layout"
+    )

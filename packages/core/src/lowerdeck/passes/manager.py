@@ -1,0 +1,80 @@
+"""The pass manager: runs named passes in order, and times, checks and dumps each."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, Protocol, TypeVar
+
+from lowerdeck.errors import InvalidGraphError, LowerdeckError
+from lowerdeck.ir import Module, check_graph, format_module
+
+
+class HasModule(Protocol):
+    module: Module
+
+
+Context = TypeVar("Context", bound=HasModule)
+
+
+@dataclass(frozen=True)
+class Pass(Generic[Context]):
+    name: str
+    run: Callable[[Context], object]
+    dump: Callable[[Context], str] | None = None
+    """The pass's product as text, where that is not the module."""
+
+
+class Pipeline(Generic[Context]):
+    """Passes in running order. Plugins edit it by name."""
+
+    def __init__(self, passes: Iterable[Pass[Context]]) -> None:
+        self._passes = list(passes)
+
+    def __iter__(self) -> Iterator[Pass[Context]]:
+        return iter(self._passes)
+
+    def insert_before(self, name: str, new: Pass[Context]) -> None:
+        self._passes.insert(self._position(name), new)
+
+    def insert_after(self, name: str, new: Pass[Context]) -> None:
+        self._passes.insert(self._position(name) + 1, new)
+
+    def remove(self, name: str) -> None:
+        del self._passes[self._position(name)]
+
+    def _position(self, name: str) -> int:
+        names = [each.name for each in self._passes]
+        if name not in names:
+            raise LowerdeckError(f"There is no pass `{name}`. The passes are: {', '.join(names)}.")
+        return names.index(name)
+
+    def run(
+        self, context: Context, *, check: bool = False, dump_to: Path | None = None
+    ) -> dict[str, float]:
+        """Run every pass, and return the seconds that each took.
+
+        `check` verifies the IR after each pass, and `dump_to` is a folder for each pass's result.
+        """
+        seconds: dict[str, float] = {}
+        for number, each in enumerate(self._passes):
+            start = time.perf_counter()
+            each.run(context)
+            seconds[each.name] = seconds.get(each.name, 0.0) + time.perf_counter() - start
+            if dump_to:
+                text = each.dump(context) if each.dump else format_module(context.module)
+                _write_dump(dump_to / f"{number:02}-{each.name}.txt", text)
+            for graph in context.module.graphs if check else ():
+                try:
+                    check_graph(graph)
+                except InvalidGraphError as error:
+                    raise InvalidGraphError(f"After the pass `{each.name}`: {error}") from None
+        return seconds
+
+
+def _write_dump(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text + "\n", encoding="utf-8")
+    except OSError as error:
+        raise LowerdeckError(f"Cannot write the dump {path}: {error.strerror}.") from error

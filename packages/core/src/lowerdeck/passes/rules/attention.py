@@ -1,0 +1,42 @@
+"""Trims what models do to the operands of attention."""
+
+import torch
+
+from lowerdeck.ir import Builder, Node, Value, ops
+from lowerdeck.ir.ops.movement import with_size
+from lowerdeck.passes.constants import uniform
+from lowerdeck.passes.rewriting import Replacement, rewrite
+from lowerdeck.passes.rules.movement import without_broadcast
+
+
+@rewrite(ops.attention)
+def shrink_mask(b: Builder, node: Node) -> Replacement:
+    """Drop a mask that hides nothing, and let any other broadcast by itself."""
+    if len(node.inputs) < 4:
+        return None
+    *operands, mask = node.inputs
+    if uniform(mask) == (True if mask.dtype == torch.bool else 0):
+        return b.like(node, *operands)
+    return b.like(node, *operands, without_broadcast(mask)) if mask.made_by(ops.broadcast) else None
+
+
+@rewrite(ops.attention)
+def share_repeated_heads(b: Builder, node: Node) -> Replacement:
+    """Keys and values that were copied for each query head are grouped-query attention."""
+    query, key, value, *mask = node.inputs
+    single_key, single_value = _before_repeating(b, key), _before_repeating(b, value)
+    if not single_key or not single_value or single_key.shape[-3] != single_value.shape[-3]:
+        return None
+    return b.like(node, query, single_key, single_value, *mask)
+
+
+def _before_repeating(b: Builder, heads: Value) -> Value | None:
+    merged = heads.made_by(ops.reshape)
+    repeated = merged and merged.inputs[0].made_by(ops.broadcast)
+    if not repeated or repeated.output.rank != heads.rank + 1:
+        return None
+    (source,), axis, shape = repeated.inputs, heads.rank - 3, repeated.output.shape
+    is_per_head = source.shape == with_size(shape, axis + 1, 1)
+    if not is_per_head or with_size(heads.shape, axis) != (*shape[:axis], *shape[axis + 2 :]):
+        return None
+    return b.squeeze(source, axis + 1)

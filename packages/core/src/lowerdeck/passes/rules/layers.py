@@ -1,0 +1,102 @@
+"""Folds a layer's neighbours into its weights and attributes. Batch norms vanish here."""
+
+import torch
+
+from lowerdeck.ir import Builder, Node, Value, ops
+from lowerdeck.passes.orders import inverse
+from lowerdeck.passes.rewriting import Replacement, rewrite
+
+_LARGEST_DUPLICATED_BYTES = 1 << 20
+
+
+def _layer_and_channels(node: Node) -> tuple[Node, torch.Tensor] | None:
+    """The layer whose result only `node` reads, and `node`'s constant as one number per channel."""
+    x, operand = node.inputs
+    layer = x.made_by(ops.conv, ops.conv_transpose, ops.linear, ops.layer_norm)
+    if not layer or not x.only_user or operand.data is None or x.shape != node.output.shape:
+        return None
+    is_per_channel = all(size == 1 for size in operand.shape[:-1])
+    if not (is_per_channel and x.dtype.is_floating_point and layer.inputs[2].is_constant):
+        return None
+    return layer, operand.data.reshape(-1)
+
+
+def _again(b: Builder, layer: Node, weight: Value, bias: torch.Tensor) -> Value:
+    b.origin = layer.origin
+    return b.like(layer, layer.inputs[0], weight, Value.constant(bias, layer.inputs[2].name))
+
+
+@rewrite(ops.add, ops.sub)
+def fold_shift(b: Builder, node: Node) -> Replacement:
+    if not (found := _layer_and_channels(node)):
+        return None
+    layer, shift = found
+    return _again(b, layer, layer.inputs[1], node.op.reference(layer.inputs[2].data, shift))
+
+
+@rewrite(ops.mul, ops.div)
+def fold_scale(b: Builder, node: Node) -> Replacement:
+    if not (found := _layer_and_channels(node)):
+        return None
+    layer, scale = found
+    _, weight, bias = layer.inputs
+    if weight.data is None or not bool(
+        (scale if node.op is ops.mul else 1 / scale).isfinite().all()
+    ):
+        return None
+    if not weight.only_user and weight.type.max_bytes > _LARGEST_DUPLICATED_BYTES:
+        return None
+    scaled = node.op.reference(weight.data, scale.reshape(-1, *[1] * (weight.rank - 1)))
+    return _again(
+        b, layer, Value.constant(scaled, weight.name), node.op.reference(bias.data, scale)
+    )
+
+
+@rewrite(ops.conv)
+def fold_padding(b: Builder, node: Node) -> Replacement:
+    x, weight, bias = node.inputs
+    padded = x.made_by(ops.pad)
+    if not padded or padded.attrs.value != 0:
+        return None
+    batch, *space, channels = padded.attrs.padding
+    is_static = all(isinstance(side, int) for pair in space for side in pair)
+    if not is_static or batch != (0, 0) or channels != (0, 0):
+        return None
+    padding = [(a + c, z + d) for (a, z), (c, d) in zip(space, node.attrs.padding, strict=True)]
+    return b.like(node, padded.inputs[0], weight, bias, padding=padding)
+
+
+@rewrite(ops.linear)
+def fold_flattened_transpose(b: Builder, node: Node) -> Replacement:
+    """Reorder a classifier's weights, so that it reads channels-last features as they are."""
+    x, weight, bias = node.inputs
+    flattened = x.made_by(ops.reshape)
+    moved = flattened and flattened.inputs[0].made_by(ops.transpose)
+    if not moved or not weight.is_constant or not weight.only_user:
+        return None
+    kept, order, shape = x.rank - 1, moved.attrs.order, moved.output.shape
+    if order[:kept] != tuple(range(kept)) or shape[:kept] != x.shape[:kept]:
+        return None
+    if not all(isinstance(size, int) for size in shape[kept:]):
+        return None
+    columns = b.reshape(weight, (weight.shape[0], *shape[kept:]))
+    restored = b.transpose(columns, (0, *(axis + 1 - kept for axis in inverse(order)[kept:])))
+    return b.linear(b.reshape(moved.inputs[0], x.shape), b.reshape(restored, weight.shape), bias)
+
+
+@rewrite(ops.matmul)
+def fold_transposed_operand(b: Builder, node: Node) -> Replacement:
+    left, right = node.inputs
+    moved = right.made_by(ops.transpose)
+    if not moved or moved.attrs.order != (*range(right.rank - 2), right.rank - 1, right.rank - 2):
+        return None
+    return b.matmul(left, moved.inputs[0], not node.attrs.transpose_b)
+
+
+@rewrite(ops.matmul)
+def matmul_as_linear(b: Builder, node: Node) -> Replacement:
+    left, right = node.inputs
+    if not right.is_constant or any(size != 1 for size in right.shape[:-2]):
+        return None
+    matrix = b.reshape(right, right.shape[-2:])
+    return b.linear(left, matrix if node.attrs.transpose_b else b.swap_axes(matrix, 0, 1))

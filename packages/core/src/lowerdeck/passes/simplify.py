@@ -1,0 +1,35 @@
+"""The clean-up that all targets share."""
+
+from lowerdeck.ir import Builder, Graph, Node, ops
+from lowerdeck.passes.common import merge_common
+from lowerdeck.passes.constants import folding
+from lowerdeck.passes.layout import choose_layouts
+from lowerdeck.passes.orders import moves_data
+from lowerdeck.passes.rewriting import Replacement, apply_rewrites, rewrite, rewrites_in
+from lowerdeck.passes.rules import algebra, attention, layers, movement
+
+_RULES = rewrites_in(movement, algebra, layers, attention)
+
+# A transpose crosses one reshape in each round, and real blocks have few.
+_MOST_LAYOUT_ROUNDS = 6
+
+
+def simplify(graph: Graph, fold_limit_bytes: int) -> None:
+    """Fold constants, apply the shared rewrites, merge duplicates and remove transposes."""
+    rules = [folding(fold_limit_bytes), *_RULES]
+    apply_rewrites(graph, rules)
+    merge_common(graph)
+    for _ in range(_MOST_LAYOUT_ROUNDS):
+        if not choose_layouts(graph):
+            break
+        apply_rewrites(graph, rules)
+        merge_common(graph)
+    apply_rewrites(graph, [*rules, transpose_as_reshape])
+    merge_common(graph)
+
+
+@rewrite(ops.transpose)
+def transpose_as_reshape(b: Builder, node: Node) -> Replacement:
+    """Moving axes of size 1 moves no data. This comes last, as it hides the order from layout."""
+    (x,) = node.inputs
+    return None if moves_data(x.shape, node.attrs.order) else b.reshape(x, node.output.shape)
