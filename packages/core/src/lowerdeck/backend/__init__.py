@@ -1,0 +1,43 @@
+"""What backends build on: targets, support rules, lowerings, partitions, memory and runners."""
+
+from lowerdeck.backend import flatbuffer
+from lowerdeck.backend.artifact import Artifact, Description, Memory, Session
+from lowerdeck.backend.memory import Buffer, align, peak_internal_bytes, plan_arena
+from lowerdeck.backend.partition import Region, Step, partition
+from lowerdeck.backend.support import (
+    Lowering,
+    LoweringTable,
+    SupportRule,
+    lowering,
+    lowerings_in,
+    support_rule,
+)
+from lowerdeck.backend.target import Compilation, Fallback, Runner, Serializer, Target
+from lowerdeck.backend.worker import Remote
+
+__all__ = [
+    "Artifact",
+    "Buffer",
+    "Compilation",
+    "Description",
+    "Fallback",
+    "Lowering",
+    "LoweringTable",
+    "Memory",
+    "Region",
+    "Remote",
+    "Runner",
+    "Serializer",
+    "Session",
+    "Step",
+    "SupportRule",
+    "Target",
+    "align",
+    "flatbuffer",
+    "lowering",
+    "lowerings_in",
+    "partition",
+    "peak_internal_bytes",
+    "plan_arena",
+    "support_rule",
+]

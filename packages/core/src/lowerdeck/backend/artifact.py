@@ -1,0 +1,84 @@
+"""The compiled file: in memory, on disk, and loaded."""
+
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO, Protocol
+
+from lowerdeck.errors import LowerdeckError
+from lowerdeck.ir import Port
+
+
+@dataclass(frozen=True)
+class Memory:
+    arena_bytes: int
+    """Planned memory for activations and state."""
+    scratch_bytes: int
+    """Working memory of the target itself, beside the arena."""
+    constant_bytes: int
+
+
+@dataclass(frozen=True)
+class Artifact:
+    chunks: Sequence[bytes | memoryview]
+    """The file's bytes in pieces, so that weights are not copied once more."""
+    memory: Memory
+    delegate_calls: int = 0
+    kernel_calls: Mapping[str, int] = field(default_factory=dict)
+    """How often each of the runtime's own kernels is called."""
+
+    @property
+    def size(self) -> int:
+        return sum(len(chunk) for chunk in self.chunks)
+
+    def save(self, path: Path) -> None:
+        with replacing(path) as file:
+            file.writelines(self.chunks)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole, or else leaves no trace."""
+    destination = path.resolve()
+    if destination.exists() and not destination.is_file():
+        raise LowerdeckError(f"Cannot write {path}: it is a folder or a device. Name a file.")
+    partial = destination.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        try:
+            with partial.open("xb") as file:
+                yield file
+            if destination.exists():
+                shutil.copymode(destination, partial)
+            partial.replace(destination)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise LowerdeckError(
+            f"Cannot write {path}: {error.strerror}. Choose a folder that exists, is writable and "
+            "has room."
+        ) from error
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a saved file says of itself."""
+
+    format: str
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    details: Mapping[str, Any]
+    """Further facts for `lowerdeck inspect`, ready for JSON."""
+
+
+class Session(Protocol):
+    """A loaded file. State starts from its initial value, and carries over between runs."""
+
+    @property
+    def is_alive(self) -> bool:
+        """False once the process that held it has crashed."""
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        """Flat inputs to flat outputs. Inputs that the model writes are updated in place."""

@@ -1,0 +1,65 @@
+"""Rewrites what a target refuses into what it takes."""
+
+import math
+from collections.abc import Sequence
+
+from lowerdeck.backend.target import Compilation
+from lowerdeck.ir import Builder, Graph, Node, Value
+from lowerdeck.ir.graph import HOLD
+from lowerdeck.ir.op import Attrs
+from lowerdeck.passes import DECOMPOSITIONS, Rewrite
+from lowerdeck.passes.rewriting import as_values, discard_unused, index_by_root, replace_node
+
+
+def legalize(compilation: Compilation) -> None:
+    """Decompose each refused node, if its pieces leave less work off the target than it does."""
+    for graph in compilation.module.graphs:
+        legalizer = _Legalizer(compilation, graph)
+        for node in graph:
+            legalizer.visit(node, ())
+        graph.erase_unused()
+
+
+class _Legalizer:
+    def __init__(self, compilation: Compilation, graph: Graph) -> None:
+        self._graph, self._lowerings, self._fallback = (
+            graph,
+            compilation.lowerings,
+            compilation.target.fallback,
+        )
+        self._decompositions = index_by_root([*compilation.target.decompositions, *DECOMPOSITIONS])
+
+    def visit(self, node: Node, enclosing: Sequence[Rewrite]) -> float:
+        """Legalize a node, and return the cost of what stays off the target.
+
+        That is infinite if nothing can run it.
+        """
+        if self._lowerings.find(node):
+            return 0.0
+        fallback = self._fallback
+        cost = fallback.cost(node) if fallback and fallback.kernels.find(node) else math.inf
+        for decomposition in self._decompositions[node.op] if cost else ():
+            # No decomposition applies to its own pieces, which bounds the recursion.
+            if decomposition not in enclosing:
+                pieces_cost = self._try(decomposition, node, cost, (*enclosing, decomposition))
+                if pieces_cost < cost:
+                    return pieces_cost
+        return cost
+
+    def _try(
+        self, decomposition: Rewrite, node: Node, to_beat: float, enclosing: Sequence[Rewrite]
+    ) -> float:
+        b = Builder(self._graph, node, node.origin.as_piece())
+        values: Sequence[Value] = as_values(decomposition.function(b, node))
+        # Pieces get rewritten in turn; this node follows what becomes of the results.
+        results = Node(HOLD, values, Attrs({}), ())
+        self._graph.insert(results, node)
+        discard_unused(self._graph, b.created)
+        cost = 0.0 if values else math.inf
+        for piece in b.created:
+            if cost < to_beat and not piece.is_erased:
+                cost += self.visit(piece, enclosing)
+        if cost < to_beat:
+            replace_node(self._graph, node, results.inputs, decomposition.name)
+        self._graph.erase_if_unused(results)
+        return cost

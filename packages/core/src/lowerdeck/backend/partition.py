@@ -1,0 +1,76 @@
+"""Splits a graph into the regions that a target runs and the nodes between them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from lowerdeck.ir import Graph, Node, Value, ops
+
+
+@dataclass(frozen=True)
+class Region:
+    """Nodes that run as one unit. Constants are not among its inputs."""
+
+    nodes: Sequence[Node]
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+
+    @staticmethod
+    def around(nodes: Sequence[Node]) -> "Region":
+        members = set(nodes)
+        read = dict.fromkeys(value for node in nodes for value in node.inputs)
+        inputs = [
+            value for value in read if value.producer not in members and not value.is_constant
+        ]
+        outputs = [
+            value for node in nodes for value in node.outputs if not members.issuperset(value.users)
+        ]
+        return Region(nodes, inputs, outputs)
+
+
+Step = Region | Node
+"""A region for the target, a loop whose body it runs, or a node that is left off it."""
+
+
+def partition(graph: Graph, is_accepted: Callable[[Node], object], max_ports: int) -> list[Step]:
+    """The graph as steps in running order, with as few regions as its dependencies allow.
+
+    Nodes are sorted into stages as early as they can run. Odd stages are regions, and even ones
+    hold the nodes that run alone. No region has more than `max_ports` inputs and outputs.
+    """
+    stage_of: dict[Node, int] = {}
+    stages: dict[int, list[Node]] = {}
+    for node in graph:
+        before = [value.producer for value in node.inputs if value.producer]
+        if node.op is ops.put:
+            # After the other readers of the old value, it can write in place.
+            before += [user for user in node.inputs[0].users if user in stage_of]
+        earliest = max((stage_of[other] for other in before), default=0)
+        in_region = bool(is_accepted(node)) and not node.body
+        if (
+            node.op is ops.reshape
+            and _feeds_only_lone_nodes(node, is_accepted)
+            and earliest % 2 == 0
+        ):
+            in_region = False
+        stage_of[node] = earliest + (earliest % 2 != in_region)
+        stages.setdefault(stage_of[node], []).append(node)
+
+    steps: list[Step] = []
+    for number, nodes in sorted(stages.items()):
+        # Between other steps a reshape is a free alias, while a region would copy the data.
+        only_reshapes = len(stages) > 1 and all(node.op is ops.reshape for node in nodes)
+        steps += nodes if number % 2 == 0 or only_reshapes else _bounded_regions(nodes, max_ports)
+    return steps
+
+
+def _feeds_only_lone_nodes(node: Node, is_accepted: Callable[[Node], object]) -> bool:
+    return all(user.outputs and (user.body or not is_accepted(user)) for user in node.output.users)
+
+
+def _bounded_regions(nodes: Sequence[Node], max_ports: int) -> Iterator[Region]:
+    region = Region.around(nodes)
+    if len(region.inputs) + len(region.outputs) <= max_ports or len(nodes) == 1:
+        yield region
+    else:
+        yield from _bounded_regions(nodes[: len(nodes) // 2], max_ports)
+        yield from _bounded_regions(nodes[len(nodes) // 2 :], max_ports)

@@ -1,0 +1,74 @@
+"""A target, and the state of one compilation for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from lowerdeck.backend.artifact import Artifact, Description, Session
+from lowerdeck.backend.support import LoweringTable, SupportRule
+from lowerdeck.ir import Module, Node, Op
+from lowerdeck.passes import Pass, Rewrite
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """Where operators run that a target refuses."""
+
+    kernels: LoweringTable
+    cost: Callable[[Node], float]
+    """The time that a kernel takes, in any one unit; 0 for a node that needs none."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """Something to compile for. Its lowerings are registered apart, so others can add to them."""
+
+    name: str
+    summary: str
+    serializer: str
+    runner: str
+    rules: Sequence[SupportRule] = ()
+    """General rules, which bind every operator whose lowering is not exempt."""
+    decompositions: Sequence[Rewrite] = ()
+    """The target's own, which are tried before the shared ones."""
+    fallback: Fallback | None = None
+    advice: Mapping[Op, str] = field(default_factory=dict)
+    """What a user can do about an operator that is left off the target."""
+
+
+@dataclass
+class Compilation:
+    """What the passes of one compile work on."""
+
+    target: Target
+    lowerings: LoweringTable
+    optimize: Literal["speed", "size"] = "speed"
+    strict: bool = False
+    module: Module = field(default_factory=Module)
+    kernels_of: dict[Node, list[str]] = field(default_factory=dict)
+    """The runtime's kernels that each node left off the target calls; the serializer fills it."""
+    artifact: Artifact | None = None
+
+
+@dataclass(frozen=True)
+class Serializer:
+    """A file format."""
+
+    name: str
+    suffix: str
+    passes: Callable[[], Sequence[Pass[Compilation]]]
+    """Fresh passes that take a legal module to `Compilation.artifact`."""
+    describe: Callable[[Path], Description | None]
+    """What a saved file holds, or None if it is of another format."""
+
+
+@dataclass(frozen=True)
+class Runner:
+    """A way to execute saved files."""
+
+    name: str
+    open: Callable[[Path], Session]
+    accepts: Callable[[Description], bool]

@@ -1,0 +1,159 @@
+"""Keeps native runtimes in a worker process, so that a crash becomes an error.
+
+One worker serves the whole process, since starting it imports torch and takes seconds.
+"""
+
+from __future__ import annotations
+
+import atexit
+import io
+import itertools
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable
+from typing import IO, Any
+
+import torch
+
+from lowerdeck.errors import LowerdeckError
+from lowerdeck.ir import raw_bytes
+
+_LOG_LINES = 8
+_START = (
+    "import sys; sys.path[:] = sys.argv[1:]; from lowerdeck.backend.worker import serve; serve()"
+)
+
+
+def _rebuild_tensor(
+    data: bytearray, dtype: torch.dtype, shape: list[int], order: list[int]
+) -> torch.Tensor:
+    # XNNPACK and its kind read a little past the end of their inputs.
+    flat = torch.frombuffer(data + bytes(16), dtype=torch.uint8)[: len(data)]
+    return flat.view(dtype).view(shape).permute(order)
+
+
+class _Pickler(pickle.Pickler):
+    """Sends only a tensor's own elements, and keeps channels-last tensors so."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if not isinstance(obj, torch.Tensor):
+            return NotImplemented
+        is_channels_last = not obj.is_contiguous() and obj.is_contiguous(
+            memory_format=torch.channels_last
+        )
+        stored = obj.detach().permute(0, 2, 3, 1) if is_channels_last else obj.detach()
+        order = [0, 3, 1, 2] if is_channels_last else list(range(obj.dim()))
+        return _rebuild_tensor, (bytearray(raw_bytes(stored)), obj.dtype, list(stored.shape), order)
+
+
+def _send(pipe: IO[bytes], message: object) -> None:
+    # Pickled whole first, so that a failure leaves nothing half-written in the pipe.
+    buffer = io.BytesIO()
+    _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(message)
+    pipe.write(buffer.getbuffer())
+    pipe.flush()
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.owner = os.getpid()
+        self.released: list[int] = []
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (open for the worker's life)
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _START, *sys.path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+        )
+        atexit.register(self.stop)
+
+    @property
+    def is_alive(self) -> bool:
+        return self.owner == os.getpid() and self._process.poll() is None
+
+    def stop(self) -> None:
+        if self.owner == os.getpid() and not self._log.closed:
+            self._process.kill()
+            self._process.communicate()
+            self._log.close()
+
+    def request(self, handle: int, action: Callable[..., Any] | str, args: tuple[Any, ...]) -> Any:
+        assert self._process.stdin
+        assert self._process.stdout
+        released, self.released = self.released, []
+        self._log.truncate(0)
+        try:
+            _send(self._process.stdin, (released, handle, action, args))
+            failure, result = pickle.load(self._process.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            message = f"The runtime crashed (exit status {self._process.wait()}).{self._log_tail()}"
+            self.stop()
+            raise LowerdeckError(message) from None
+        except KeyboardInterrupt:
+            # Its reply would else be taken for the next request's.
+            self.stop()
+            raise
+        if failure:
+            raise LowerdeckError(f"{failure}{self._log_tail()}")
+        return result
+
+    def _log_tail(self) -> str:
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        return "".join(f"\n  {line}" for line in lines[-_LOG_LINES:])
+
+
+_lock = threading.Lock()
+_handles = itertools.count()
+_shared: _Worker | None = None
+
+
+class Remote:
+    """An object that lives in the worker. `factory` must be importable there."""
+
+    def __init__(self, factory: Callable[..., object], *args: Any) -> None:
+        global _shared
+        with _lock:
+            if _shared is None or not _shared.is_alive:
+                _shared = _Worker()
+            self._worker, self._handle = _shared, next(_handles)
+            self._worker.request(self._handle, factory, args)
+        weakref.finalize(
+            self, lambda worker, handle: worker.released.append(handle), self._worker, self._handle
+        )
+
+    @property
+    def is_alive(self) -> bool:
+        return self._worker.is_alive
+
+    def call(self, method: str, *args: Any) -> Any:
+        with _lock:
+            if not self.is_alive:
+                raise LowerdeckError("The runtime's process has ended. Load the file again.")
+            return self._worker.request(self._handle, method, args)
+
+
+def serve() -> None:
+    """The worker's main loop."""
+    # Whatever the runtime prints goes to the log, and not among the replies.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    objects: dict[int, object] = {}
+    reply: tuple[str | None, Any]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
+        released, handle, action, args = pickle.load(sys.stdin.buffer)
+        for old in released:
+            objects.pop(old, None)
+        try:
+            if isinstance(action, str):
+                reply = None, getattr(objects[handle], action)(*args)
+            else:
+                objects[handle], reply = action(*args), (None, None)
+        except Exception as error:
+            reply = f"The runtime failed: {error}", None
+        _send(replies, reply)
