@@ -1,0 +1,18 @@
+"""ExecuTorch's `.pte` container and its fallback kernels, for every backend that emits one."""
+
+from lowerdeck.pte.build import pte_serializer
+from lowerdeck.pte.data import DataSegments
+from lowerdeck.pte.fallback import RUNTIME_KERNELS
+from lowerdeck.pte.loops import scan_by_repeated_calls
+from lowerdeck.pte.method import Delegate
+from lowerdeck.pte.reader import describe, read_program
+
+__all__ = [
+    "RUNTIME_KERNELS",
+    "DataSegments",
+    "Delegate",
+    "describe",
+    "pte_serializer",
+    "read_program",
+    "scan_by_repeated_calls",
+]

@@ -1,0 +1,115 @@
+"""The passes that take a legal module to a `.pte`."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from lowerdeck.backend import (
+    Artifact,
+    Compilation,
+    Memory,
+    Region,
+    Serializer,
+    Step,
+    align,
+    flatbuffer,
+    partition,
+    peak_internal_bytes,
+)
+from lowerdeck.errors import UnsupportedError
+from lowerdeck.ir import dtype_name
+from lowerdeck.passes import Pass
+from lowerdeck.pte import schema
+from lowerdeck.pte.data import DataSegments
+from lowerdeck.pte.method import Delegate, MethodEmitter
+from lowerdeck.pte.plan import Plan
+from lowerdeck.pte.reader import describe
+
+_SEGMENT_ALIGNMENT = 128
+
+
+def pte_serializer(name: str, delegate: Delegate) -> Serializer:
+    """A serializer whose regions become calls of one delegate."""
+    return Serializer(name, ".pte", lambda: _Build(delegate).passes(), describe)
+
+
+class _Build:
+    def __init__(self, delegate: Delegate) -> None:
+        self._delegate = delegate
+        self._data = DataSegments()
+        self._steps: dict[str, list[Step]] = {}
+        self._plans: list[Plan] = []
+
+    def passes(self) -> Sequence[Pass[Compilation]]:
+        return [
+            Pass("partition", self._partition, self._format_steps),
+            Pass("emit", self._emit, lambda _: "\n\n".join(map(Plan.format_calls, self._plans))),
+            Pass(
+                "plan-memory",
+                self._plan_memory,
+                lambda _: "\n\n".join(map(Plan.format_memory, self._plans)),
+            ),
+            Pass(
+                "serialize",
+                self._serialize,
+                lambda done: f"{done.artifact and done.artifact.size} bytes",
+            ),
+        ]
+
+    def _partition(self, compilation: Compilation) -> None:
+        for name, method in compilation.module.methods.items():
+            for port in (*method.inputs, *method.outputs):
+                if port.type and port.type.dtype not in schema.SCALAR_TYPES:
+                    raise UnsupportedError(
+                        f"`{port.name}` is {dtype_name(port.type.dtype)}, which a .pte cannot "
+                        "hold. "
+                        "Convert it to a real or integer type inside the model."
+                    )
+            self._steps[name] = partition(
+                method.graph, compilation.lowerings.find, self._delegate.max_ports
+            )
+
+    def _format_steps(self, compilation: Compilation) -> str:
+        return "\n".join(
+            f"{name}: region of {', '.join(node.op.name for node in step.nodes)}"
+            if isinstance(step, Region)
+            else f"{name}: {step.op.name}"
+            for name, steps in self._steps.items()
+            for step in steps
+        )
+
+    def _emit(self, compilation: Compilation) -> None:
+        for name, steps in self._steps.items():
+            self._plans.append(
+                MethodEmitter(compilation, self._delegate, self._data, name, steps).run()
+            )
+
+    def _plan_memory(self, compilation: Compilation) -> None:
+        for plan in self._plans:
+            plan.plan_memory()
+
+    def _serialize(self, compilation: Compilation) -> None:
+        fields, chunks = self._data.lay_out()
+        program = {
+            "methods": [plan.as_table() for plan in self._plans],
+            "inline_constants": [],
+            "inline_payloads": [],
+            **fields,
+        }
+        head = flatbuffer.write(schema.PROGRAM, program, schema.IDENTIFIER, schema.HEADER.size)
+        start = align(len(head), _SEGMENT_ALIGNMENT)
+        sizes = schema.HEADER.size, len(head), start, sum(map(len, chunks))
+        schema.HEADER.pack_into(head, schema.HEADER_OFFSET, schema.HEADER_MAGIC, *sizes)
+
+        regions = [
+            step for steps in self._steps.values() for step in steps if isinstance(step, Region)
+        ]
+        compilation.artifact = Artifact(
+            [bytes(head.ljust(start, b"\0")), *chunks],
+            Memory(
+                arena_bytes=sum(plan.arena_bytes for plan in self._plans),
+                scratch_bytes=max(map(peak_internal_bytes, regions), default=0),
+                constant_bytes=self._data.constant_bytes,
+            ),
+            delegate_calls=sum(plan.delegate_calls for plan in self._plans),
+            kernel_calls=dict(sum((plan.kernel_calls for plan in self._plans), Counter[str]())),
+        )

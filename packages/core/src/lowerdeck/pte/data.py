@@ -1,0 +1,110 @@
+"""Everything in a `.pte` after its flatbuffer: constants, initial state and delegate payloads."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import xxhash
+
+from lowerdeck.backend import align
+from lowerdeck.ir import raw_bytes
+
+ALIGNMENT = 64
+OVERREAD_BYTES = 16
+"""Vectorised kernels may read this far past the end of a tensor."""
+
+
+@dataclass(eq=False)
+class _Blob:
+    data: memoryview
+    digest: str
+    offset: int = 0
+
+    @property
+    def padded_size(self) -> int:
+        return len(self.data) + OVERREAD_BYTES
+
+
+class DataSegments:
+    """Stores each distinct run of bytes once, however many tensors and delegates use it."""
+
+    def __init__(self) -> None:
+        self._blobs: dict[str, _Blob] = {}
+        self._by_tensor: dict[int, tuple[torch.Tensor, _Blob]] = {}
+        self._constants: dict[_Blob, int] = {}
+        self._states: dict[_Blob, int] = {}
+        self._payloads: dict[_Blob, int] = {}
+        self._named: dict[str, _Blob] = {}
+
+    def constant(self, tensor: torch.Tensor) -> int:
+        """The index of a constant that kernels read. Index 0 is reserved."""
+        return self._constants.setdefault(self._of_tensor(tensor), len(self._constants) + 1)
+
+    def initial_state(self, tensor: torch.Tensor) -> int:
+        return self._states.setdefault(self._of_tensor(tensor), len(self._states) + 1)
+
+    def payload(self, data: bytes | bytearray) -> int:
+        """The segment that holds a delegate's payload."""
+        return self._payloads.setdefault(self._of_bytes(memoryview(data)), len(self._payloads))
+
+    def named(self, tensor: torch.Tensor, use: str) -> str:
+        """The key under which a delegate finds a constant.
+
+        Runtimes cache packed weights by key, across all loaded models. So a key stands for the
+        bytes, and for `use`, which must cover whatever else decides how they are packed.
+        """
+        blob = self._of_tensor(tensor)
+        key = xxhash.xxh3_128_hexdigest(f"{blob.digest} {use}".encode())
+        self._named[key] = blob
+        return key
+
+    @property
+    def constant_bytes(self) -> int:
+        return sum(len(blob.data) for blob in {*self._constants, *self._named.values()})
+
+    def lay_out(self) -> tuple[dict[str, Any], list[bytes | memoryview]]:
+        """The program's fields that describe the segments, and their bytes."""
+        chunks: list[bytes | memoryview] = []
+        end = 0
+        # Constants lie together in one segment. One that a delegate uses too, such as a tied
+        # embedding, gets a second segment inside that one.
+        for blob in dict.fromkeys(
+            [*self._constants, *self._states, *self._payloads, *self._named.values()]
+        ):
+            blob.offset, end = end, align(end + blob.padded_size, ALIGNMENT)
+            chunks += [blob.data, bytes(end - blob.offset - len(blob.data))]
+        segments = [{"offset": blob.offset, "size": len(blob.data)} for blob in self._payloads]
+
+        def segment(blobs: list[_Blob]) -> int:
+            start = min((blob.offset for blob in blobs), default=0)
+            stop = max((blob.offset + blob.padded_size for blob in blobs), default=0)
+            segments.append({"offset": start, "size": stop - start})
+            return len(segments) - 1
+
+        def subsegments(blobs: list[_Blob]) -> dict[str, Any]:
+            index = segment(blobs)
+            return {
+                "segment": index,
+                "offsets": [0, *(blob.offset - segments[index]["offset"] for blob in blobs)],
+            }
+
+        constants, states = subsegments(list(self._constants)), subsegments(list(self._states))
+        own_segment = {blob: segment([blob]) for blob in dict.fromkeys(self._named.values())}
+        fields = {
+            "segments": segments,
+            "constants": constants,
+            "initial_states": [states] if self._states else [],
+            "named_data": [
+                {"key": key, "segment": own_segment[blob]} for key, blob in self._named.items()
+            ],
+        }
+        return fields, chunks
+
+    def _of_tensor(self, tensor: torch.Tensor) -> _Blob:
+        if id(tensor) not in self._by_tensor:
+            self._by_tensor[id(tensor)] = tensor, self._of_bytes(raw_bytes(tensor))
+        return self._by_tensor[id(tensor)][1]
+
+    def _of_bytes(self, data: memoryview) -> _Blob:
+        digest = xxhash.xxh3_128_hexdigest(data)
+        return self._blobs.setdefault(digest, _Blob(data, digest))

@@ -1,0 +1,137 @@
+"""Gives each value of a graph its tensor in a plan, and writes kernel calls on them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lowerdeck.backend import Buffer, Step
+from lowerdeck.ir import Expr, Graph, TensorType, Value
+from lowerdeck.pte import schema
+from lowerdeck.pte.data import DataSegments
+from lowerdeck.pte.plan import Plan, Slot, TensorSlot
+
+Tensor = Value | TensorSlot
+
+
+class TypedList:
+    """A list argument whose kind its items do not show."""
+
+    def __init__(self, kind: str, items: Sequence[Any]) -> None:
+        self.kind, self.items = kind, items
+
+
+class KernelEmitter:
+    """What a fallback kernel's lowering is given.
+
+    It tracks the last step that needs each buffer, so that updates happen in place where that is
+    safe, and so that the new value of a state is computed straight into that state's memory.
+    """
+
+    def __init__(self, plan: Plan, data: DataSegments, graph: Graph, steps: Sequence[Step]) -> None:
+        self.plan, self._data = plan, data
+        self.step = -1
+        self._slots: dict[Value, TensorSlot] = {}
+        self._needed_until: dict[Buffer, float] = {}
+        self._last_read: dict[Value, float] = {
+            v: number for number, step in enumerate(steps) for v in step.inputs
+        }
+        self._last_read |= dict.fromkeys(graph.end.inputs, math.inf)
+        self._state_to_become = {
+            value: target for target, value in graph.updates.items() if target in graph.states
+        }
+
+    def slot(self, tensor: Tensor) -> TensorSlot:
+        if isinstance(tensor, TensorSlot):
+            return tensor
+        if tensor not in self._slots:
+            assert tensor.data is not None
+            self._slots[tensor] = self.plan.tensor(
+                tensor.type, data_index=self._data.constant(tensor.data)
+            )
+        return self._slots[tensor]
+
+    def bind(self, value: Value, slot: TensorSlot) -> TensorSlot:
+        """Make a slot hold a value from now on."""
+        self._slots[value] = slot
+        if slot.buffer:
+            known = self._needed_until.get(slot.buffer, -1)
+            self._needed_until[slot.buffer] = max(known, self._last_read.get(value, self.step))
+        return slot
+
+    def result(self, result: Value | TensorType) -> TensorSlot:
+        """Memory for a value that the current step computes, or for a temporary of some type."""
+        if isinstance(result, TensorType):
+            return self.plan.new_tensor(result)
+        if state := self._state_to_become.get(result):
+            held = self._slots[state]
+            assert held.buffer
+            if self._needed_until[held.buffer] < self.step:
+                return self.bind(result, held)
+        return self.bind(result, self.plan.new_tensor(result.type))
+
+    def call(
+        self, kernel: str, *arguments: Any, into: Value | TensorType | Sequence[Value | TensorType]
+    ) -> TensorSlot:
+        """Call an ATen out variant with its schema's arguments, and return its first result."""
+        slots = [self._argument(argument) for argument in arguments]
+        results = [self.result(each) for each in (into if isinstance(into, Sequence) else [into])]
+        returned = results[0] if len(results) == 1 else self.plan.sequence("tensor_list", results)
+        self.plan.call_kernel(f"aten::{kernel}", [*slots, *results, returned])
+        return results[0]
+
+    def call_in_place(self, kernel: str, target: TensorSlot, *arguments: Any) -> None:
+        self.plan.call_kernel(f"aten::{kernel}", [target, *map(self._argument, arguments), target])
+
+    def copy(self, source: Tensor, into: Value | TensorType) -> TensorSlot:
+        return self.call("alias_copy.out", source, into=into)
+
+    def overwritable(self, x: Value, result: Value, also_read: Sequence[Value]) -> TensorSlot:
+        """A slot for `result` that holds `x`: the memory of `x` if no later step needs it."""
+        slot = self.slot(x)
+        is_shared = any(self.slot(other).buffer is slot.buffer for other in also_read)
+        if slot.buffer and not is_shared and self._needed_until[slot.buffer] <= self.step:
+            return self.bind(result, slot)
+        return self.copy(x, into=result)
+
+    def view(
+        self, source: Tensor, type: TensorType, channels_last: bool = False, offset: int = 0
+    ) -> TensorSlot:
+        """The same memory under another shape. Only a dynamic shape takes a call, to resize it."""
+        base = self.slot(source)
+        data_index = 0 if base.buffer else base.data_index
+        view = self.plan.tensor(
+            type,
+            base.buffer,
+            base.offset + offset,
+            data_index=data_index,
+            channels_last=channels_last,
+        )
+        if not type.is_static:
+            self.point_at(base, view)
+        return view
+
+    def point_at(self, base: TensorSlot, view: TensorSlot) -> None:
+        """Give `view` its size, and the address of `base`, at run time."""
+        self.plan.call_kernel(
+            "executorch_prim::et_view.default", [base, self._argument(view.type.shape), view]
+        )
+
+    def _argument(self, argument: Any) -> Slot:
+        match argument:
+            case Value() | TensorSlot():
+                return self.slot(argument)
+            case Expr():
+                return self.plan.size(argument)
+            case torch.dtype():
+                return self.plan.literal(schema.SCALAR_TYPES[argument])
+            case TypedList(kind="float_list" | "bool_list"):
+                return self.plan.sequence(argument.kind, argument.items)
+            case TypedList():
+                return self.plan.sequence(
+                    argument.kind, [item and self.slot(item) for item in argument.items]
+                )
+            case list() | tuple() | range():
+                return self.plan.sequence("int_list", [self.plan.size(size) for size in argument])
+        return self.plan.literal(argument)

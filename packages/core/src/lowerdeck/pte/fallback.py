@@ -1,0 +1,20 @@
+"""The runtime's own kernels, as the place for whatever a delegate refuses."""
+
+from lowerdeck.backend import Fallback, LoweringTable, lowerings_in
+from lowerdeck.ir import Node, ops
+from lowerdeck.pte import aten_kernels, kernel_rules, kernels, spatial_kernels
+
+_CALL_OVERHEAD_STEPS = 20
+
+
+def _cost(node: Node) -> float:
+    """Most kernels are scalar loops, so their time follows the elements that they handle."""
+    if node.op is ops.reshape:
+        return 0
+    written = node.inputs[2] if node.op is ops.put else node.output
+    return _CALL_OVERHEAD_STEPS + max(node.arithmetic, written.type.max_elements)
+
+
+RUNTIME_KERNELS = Fallback(
+    LoweringTable(kernel_rules.GENERAL, lowerings_in(kernels, spatial_kernels, aten_kernels)), _cost
+)

@@ -1,0 +1,53 @@
+"""What the runtime's own kernels take. Whatever passes these rules loads and runs."""
+
+import torch
+
+from lowerdeck.backend import SupportRule, support_rule
+from lowerdeck.ir import Node, dims, dtype_name
+from lowerdeck.pte import schema
+
+_MOST_AXES = 16
+
+
+@support_rule
+def storable_types(node: Node) -> str | None:
+    """Elements are booleans, real floats, or integers that a `.pte` can hold."""
+    for value in (*node.inputs, *node.outputs):
+        if value.dtype not in schema.SCALAR_TYPES:
+            return f"one tensor is {dtype_name(value.dtype)}"
+    return None
+
+
+@support_rule
+def few_axes(node: Node) -> str | None:
+    """Tensors have at most 16 axes."""
+    rank = max(value.rank for value in (*node.inputs, *node.outputs))
+    return None if rank <= _MOST_AXES else f"one has {rank}"
+
+
+@support_rule
+def sizes_from_inputs(node: Node) -> str | None:
+    """Sizes follow from the shapes of the model's inputs."""
+    sizes = [size for value in node.outputs for size in value.shape]
+    if any(symbol.from_data for size in sizes for symbol in dims.symbols(size)):
+        return (
+            "this result's size depends on a tensor's values (mask with `torch.where` to keep it "
+            "fixed)"
+        )
+    return None
+
+
+@support_rule
+def floating_point(node: Node) -> str | None:
+    """The data is floating-point."""
+    dtype = node.inputs[0].dtype
+    return None if dtype.is_floating_point else f"it is {dtype_name(dtype)}"
+
+
+@support_rule
+def not_boolean(node: Node) -> str | None:
+    """The data is not boolean."""
+    return "it is" if node.inputs[0].dtype == torch.bool else None
+
+
+GENERAL: list[SupportRule] = [storable_types, few_axes, sizes_from_inputs]

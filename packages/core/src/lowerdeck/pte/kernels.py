@@ -1,0 +1,241 @@
+"""Lowerings from the IR to the kernels that the stock ExecuTorch runtime registers."""
+
+import math
+
+import torch
+
+from lowerdeck.backend import lowering
+from lowerdeck.ir import Node, TensorType, Value, dims, ops
+from lowerdeck.ir.ops.movement import with_size
+from lowerdeck.pte.emitter import KernelEmitter, TypedList
+from lowerdeck.pte.kernel_rules import floating_point, not_boolean
+from lowerdeck.pte.plan import TensorSlot
+
+# Kernels that take exactly the node's inputs.
+_PLAIN = {
+    ops.abs: "abs.out",
+    ops.neg: "neg.out",
+    ops.sqrt: "sqrt.out",
+    ops.rsqrt: "rsqrt.out",
+    ops.exp: "exp.out",
+    ops.log: "log.out",
+    ops.sin: "sin.out",
+    ops.cos: "cos.out",
+    ops.tanh: "tanh.out",
+    ops.sigmoid: "sigmoid.out",
+    ops.erf: "erf.out",
+    ops.floor: "floor.out",
+    ops.ceil: "ceil.out",
+    ops.round: "round.out",
+    ops.mul: "mul.out",
+    ops.div: "div.out",
+    ops.remainder: "remainder.Tensor_out",
+    ops.pow: "pow.Tensor_Tensor_out",
+    ops.minimum: "minimum.out",
+    ops.maximum: "maximum.out",
+    ops.equal: "eq.Tensor_out",
+    ops.not_equal: "ne.Tensor_out",
+    ops.less: "lt.Tensor_out",
+    ops.less_equal: "le.Tensor_out",
+    ops.logical_not: "logical_not.out",
+    ops.logical_and: "logical_and.out",
+    ops.logical_or: "logical_or.out",
+    ops.where: "where.self_out",
+}
+
+
+@lowering(*_PLAIN)
+def plain(out: KernelEmitter, node: Node) -> None:
+    out.call(_PLAIN[node.op], *node.inputs, into=node.output)
+
+
+@lowering(ops.add, ops.sub, rules=[not_boolean])
+def add_or_sub(out: KernelEmitter, node: Node) -> None:
+    out.call(f"{node.op.name}.out", *node.inputs, 1, into=node.output)
+
+
+@lowering(ops.floor_div)
+def floor_div(out: KernelEmitter, node: Node) -> None:
+    out.call("div.out_mode", *node.inputs, "floor", into=node.output)
+
+
+@lowering(ops.cast)
+def cast(out: KernelEmitter, node: Node) -> None:
+    out.call("_to_copy.out", node.inputs[0], False, None, into=node.output)
+
+
+@lowering(ops.clamp)
+def clamp(out: KernelEmitter, node: Node) -> None:
+    dtype = node.output.dtype
+    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    # The kernel refuses limits that the type cannot hold.
+    low, high = (
+        limit if limit is None or math.isinf(limit) else min(max(limit, limits.min), limits.max)
+        for limit in (node.attrs.low, node.attrs.high)
+    )
+    out.call("clamp.out", node.inputs[0], low, high, into=node.output)
+
+
+@lowering(ops.gelu, rules=[floating_point])
+def gelu(out: KernelEmitter, node: Node) -> None:
+    out.call("gelu.out", node.inputs[0], node.attrs.approximate, into=node.output)
+
+
+@lowering(ops.elu, rules=[floating_point])
+def elu(out: KernelEmitter, node: Node) -> None:
+    out.call("elu.out", node.inputs[0], node.attrs.alpha, 1, 1, into=node.output)
+
+
+@lowering(ops.leaky_relu, rules=[floating_point])
+def leaky_relu(out: KernelEmitter, node: Node) -> None:
+    out.call("leaky_relu.out", node.inputs[0], node.attrs.slope, into=node.output)
+
+
+@lowering(ops.sum, ops.mean)
+def sum_or_mean(out: KernelEmitter, node: Node) -> None:
+    kernel = "sum.IntList_out" if node.op is ops.sum else "mean.out"
+    out.call(kernel, node.inputs[0], node.attrs.axes, True, node.output.dtype, into=node.output)
+
+
+@lowering(ops.amax, ops.amin)
+def extreme(out: KernelEmitter, node: Node) -> None:
+    out.call(f"{node.op.name}.out", node.inputs[0], node.attrs.axes, True, into=node.output)
+
+
+@lowering(ops.argmax, ops.argmin)
+def index_of_extreme(out: KernelEmitter, node: Node) -> None:
+    out.call(f"{node.op.name}.out", node.inputs[0], node.attrs.axes[0], True, into=node.output)
+
+
+@lowering(ops.cumsum)
+def cumsum(out: KernelEmitter, node: Node) -> None:
+    out.call("cumsum.out", node.inputs[0], node.attrs.axis, node.output.dtype, into=node.output)
+
+
+@lowering(ops.reshape)
+def reshape(out: KernelEmitter, node: Node) -> None:
+    out.bind(node.output, out.view(node.inputs[0], node.output.type))
+
+
+@lowering(ops.transpose)
+def transpose(out: KernelEmitter, node: Node) -> None:
+    out.call("permute_copy.out", node.inputs[0], node.attrs.order, into=node.output)
+
+
+@lowering(ops.broadcast)
+def broadcast(out: KernelEmitter, node: Node) -> None:
+    out.call("expand_copy.out", node.inputs[0], node.output.shape, False, into=node.output)
+
+
+@lowering(ops.slice)
+def slice_(out: KernelEmitter, node: Node) -> None:
+    (x,), attrs = node.inputs, node.attrs
+    axes = [axis for axis in range(x.rank) if attrs.sizes[axis] != x.shape[axis]] or [0]
+    current = out.slot(x)
+    for axis in axes:
+        start, size, step = attrs.starts[axis], attrs.sizes[axis], attrs.steps[axis]
+        partial = x.type.with_shape((*attrs.sizes[: axis + 1], *x.shape[axis + 1 :]))
+        into = node.output if axis == axes[-1] else partial
+        current = out.call(
+            "slice_copy.Tensor_out", current, axis, start, start + size * step, step, into=into
+        )
+
+
+@lowering(ops.concat)
+def concat(out: KernelEmitter, node: Node) -> None:
+    out.call("cat.out", TypedList("tensor_list", node.inputs), node.attrs.axis, into=node.output)
+
+
+@lowering(ops.pad)
+def pad(out: KernelEmitter, node: Node) -> None:
+    sides = [side for pair in reversed(node.attrs.padding) for side in pair]
+    value = torch.tensor(node.attrs.value, dtype=torch.float64).to(node.output.dtype).item()
+    out.call("constant_pad_nd.out", node.inputs[0], sides, value, into=node.output)
+
+
+@lowering(ops.take)
+def take(out: KernelEmitter, node: Node) -> None:
+    (x, indices), axis = node.inputs, node.attrs.axis
+    if x.rank == 2 and axis == 0 and x.dtype.is_floating_point:
+        out.call("embedding.out", x, indices, -1, False, False, into=node.output)
+        return
+    count = dims.product(indices.shape)
+    vector = out.view(indices, indices.type.with_shape([count]))
+    taken = out.call(
+        "index_select.out", x, axis, vector, into=x.type.with_shape(with_size(x.shape, axis, count))
+    )
+    out.bind(node.output, out.view(taken, node.output.type))
+
+
+@lowering(ops.put)
+def put(out: KernelEmitter, node: Node) -> None:
+    x, indices, values = node.inputs
+    target = out.overwritable(x, node.output, also_read=[indices, values])
+    per_axis = TypedList("optional_tensor_list", [*[None] * node.attrs.axis, indices])
+    out.call_in_place("index_put_", target, per_axis, values, False)
+
+
+@lowering(ops.iota)
+def iota(out: KernelEmitter, node: Node) -> None:
+    out.call("arange.start_out", 0, node.attrs.size, 1, into=node.output)
+
+
+@lowering(ops.size_value)
+def size_value(out: KernelEmitter, node: Node) -> None:
+    out.call("scalar_tensor.out", node.attrs.size, into=node.output)
+
+
+@lowering(ops.softmax, ops.log_softmax, rules=[floating_point])
+def softmax(out: KernelEmitter, node: Node) -> None:
+    out.call(f"_{node.op.name}.out", node.inputs[0], node.output.rank - 1, False, into=node.output)
+
+
+@lowering(ops.layer_norm, rules=[floating_point])
+def layer_norm(out: KernelEmitter, node: Node) -> None:
+    x, weight, bias = node.inputs
+    statistic = x.type.with_shape((*x.shape[:-1], 1))
+    results: list[Value | TensorType] = [node.output, statistic, statistic]
+    out.call(
+        "native_layer_norm.out", x, x.shape[-1:], weight, bias, float(node.attrs.eps), into=results
+    )
+
+
+@lowering(ops.linear, rules=[not_boolean])
+def linear(out: KernelEmitter, node: Node) -> None:
+    x, weight, bias = node.inputs
+    rows = dims.product(x.shape[:-1])
+    matrix = out.view(x, x.type.with_shape((rows, x.shape[-1])))
+    columns = out.call(
+        "permute_copy.out", weight, (1, 0), into=weight.type.with_shape(weight.shape[::-1])
+    )
+    product = out.call(
+        "addmm.out", bias, matrix, columns, 1, 1, into=x.type.with_shape((rows, weight.shape[0]))
+    )
+    out.bind(node.output, out.view(product, node.output.type))
+
+
+@lowering(ops.matmul, rules=[not_boolean])
+def matmul(out: KernelEmitter, node: Node) -> None:
+    batch = node.output.shape[:-2]
+
+    def stacked(x: Value) -> TensorSlot:
+        full = x.type.with_shape((*batch, *x.shape[-2:]))
+        slot = x if full == x.type else out.call("expand_copy.out", x, full.shape, False, into=full)
+        return out.view(slot, x.type.with_shape((dims.product(batch), *x.shape[-2:])))
+
+    left, right = map(stacked, node.inputs)
+    if node.attrs.transpose_b:
+        count, columns, depth = right.type.shape
+        right = out.call(
+            "permute_copy.out",
+            right,
+            (0, 2, 1),
+            into=right.type.with_shape((count, depth, columns)),
+        )
+    product = out.call(
+        "bmm.out",
+        left,
+        right,
+        into=left.type.with_shape((*left.type.shape[:2], right.type.shape[2])),
+    )
+    out.bind(node.output, out.view(product, node.output.type))

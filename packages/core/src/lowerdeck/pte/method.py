@@ -1,0 +1,142 @@
+"""Turns a partitioned method into a plan: inputs, state, delegate and kernel calls, outputs."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from lowerdeck.backend import Compilation, LoweringTable, Region, Step
+from lowerdeck.ir import Expr, Method, Node, Value
+from lowerdeck.pte.data import DataSegments
+from lowerdeck.pte.emitter import KernelEmitter
+from lowerdeck.pte.loops import LoopEmitter
+from lowerdeck.pte.plan import Plan, Slot, TensorSlot
+
+
+@dataclass(frozen=True)
+class Delegate:
+    """A backend of the ExecuTorch runtime."""
+
+    id: str
+    encode: Callable[[Region, LoweringTable, DataSegments], bytes | bytearray]
+    """A region's payload. A call's arguments are the region's inputs, then its outputs."""
+    max_ports: int
+    """The most inputs and outputs that one payload may have."""
+
+
+class MethodEmitter:
+    def __init__(
+        self,
+        compilation: Compilation,
+        delegate: Delegate,
+        data: DataSegments,
+        name: str,
+        steps: Sequence[Step],
+    ) -> None:
+        self._compilation, self._delegate, self._data, self._steps = (
+            compilation,
+            delegate,
+            data,
+            steps,
+        )
+        self._method: Method = compilation.module.methods[name]
+        self._graph = self._method.graph
+        self._plan = Plan(name)
+        self._out = KernelEmitter(self._plan, data, self._graph, steps)
+        self._written_in_place: dict[Value, TensorSlot] = {}
+
+    def run(self) -> Plan:
+        self._declare_inputs()
+        self._declare_states()
+        for number, step in enumerate(self._steps):
+            self._out.step = number
+            if isinstance(step, Region):
+                slots = [*map(self._out.slot, step.inputs), *map(self._out.result, step.outputs)]
+                self._plan.call_delegate(self._delegate.id, self._payload(step), slots)
+            elif step.body:
+                region = Region(list(step.body), step.body.inputs, step.body.outputs)
+                loop = LoopEmitter(self._out, self._delegate.id, self._payload(region))
+                self._compilation.lowerings.emit(loop, step)
+            else:
+                self._kernel(step)
+        self._declare_outputs()
+        self._write_back()
+        return self._plan
+
+    def _declare_inputs(self) -> None:
+        values, updates = iter(self._graph.inputs), self._graph.updates
+        tensors = []
+        for port in self._method.inputs:
+            if port.type is None:
+                self._plan.inputs.append(self._plan.literal(port.literal))
+                continue
+            value = next(values)
+            # An input that the model writes stays in the caller's memory, where the caller sees it.
+            buffer = None if value in updates else self._plan.buffer(port.type.max_bytes)
+            slot = self._plan.tensor(port.type, buffer, channels_last=port.channels_last)
+            self._plan.inputs.append(slot)
+            tensors.append((value, slot))
+        # Calls begin only now, so that all inputs count as alive from the start.
+        for value, slot in tensors:
+            if not slot.buffer:
+                stored = self._plan.tensor(value.type)
+                self._out.point_at(slot, stored)
+                self._written_in_place[value] = stored
+                slot = self._out.copy(stored, into=value.type)
+            self._out.bind(value, self._out.view(slot, value.type) if slot.channels_last else slot)
+
+    def _declare_states(self) -> None:
+        for value, state in self._graph.states.items():
+            buffer = self._plan.buffer(value.type.max_bytes, is_persistent=True)
+            slot = self._plan.tensor(
+                value.type, buffer, data_index=self._data.initial_state(state.initial)
+            )
+            self._written_in_place[value] = self._out.bind(value, slot)
+
+    def _payload(self, region: Region) -> int:
+        return self._data.payload(
+            self._delegate.encode(region, self._compilation.lowerings, self._data)
+        )
+
+    def _kernel(self, node: Node) -> None:
+        fallback = self._compilation.target.fallback
+        assert fallback
+        before = Counter(self._plan.kernel_calls)
+        fallback.kernels.emit(self._out, node)
+        called = self._plan.kernel_calls - before
+        self._compilation.kernels_of[node] = [
+            name for name in called if name.startswith("aten::") and name != "aten::sym_size.int"
+        ]
+
+    def _detached(self, value: Value) -> TensorSlot:
+        """The value in memory that is neither a constant nor state."""
+        slot = self._out.slot(value)
+        is_transient = slot.buffer and not slot.buffer.is_persistent
+        return slot if is_transient else self._out.copy(slot, into=value.type)
+
+    def _declare_outputs(self) -> None:
+        values = iter(self._graph.outputs)
+        for port in self._method.outputs:
+            slot: Slot
+            if isinstance(port.literal, Expr):
+                slot = self._plan.size(port.literal)
+            elif port.type is None:
+                slot = self._plan.literal(port.literal)
+            else:
+                slot = self._detached(next(values))
+                slot = (
+                    self._out.view(slot, port.type, channels_last=True)
+                    if port.channels_last
+                    else slot
+                )
+            self._plan.outputs.append(slot)
+
+    def _write_back(self) -> None:
+        """Store each update that is not in place yet. All are read first, as states may swap."""
+        pending = [
+            (target, self._detached(value))
+            for written, value in self._graph.updates.items()
+            if (target := self._written_in_place[written]).buffer is None
+            or self._out.slot(value).buffer is not target.buffer
+        ]
+        for target, source in pending:
+            self._out.call_in_place("copy_", target, source, False)

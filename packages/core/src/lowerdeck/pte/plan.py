@@ -1,0 +1,248 @@
+"""One method of a `.pte` in the making: its table of values, and the calls that it makes."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lowerdeck.backend import Buffer, plan_arena
+from lowerdeck.errors import InvalidGraphError
+from lowerdeck.ir import Dim, Expr, Symbol, TensorType, dims
+from lowerdeck.pte import schema
+from lowerdeck.pte.data import ALIGNMENT, OVERREAD_BYTES
+
+_ARENA = 1
+_SIZE_KERNELS = {"floordiv": "floordiv", "min": "sym_min", "max": "sym_max"}
+
+
+@dataclass(eq=False)
+class Slot:
+    """An entry in the method's table of values."""
+
+    index: int
+
+
+@dataclass(eq=False)
+class ListSlot(Slot):
+    items: Sequence[object]
+
+
+@dataclass(eq=False)
+class TensorSlot(Slot):
+    """A tensor: in a buffer of the arena, a constant, or with neither, in the caller's memory."""
+
+    type: TensorType
+    buffer: Buffer | None = None
+    offset: int = 0
+    data_index: int = 0
+    """Of the constant, or with a buffer, of the state's initial value."""
+    channels_last: bool = False
+
+
+class Plan:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.inputs: list[Slot] = []
+        self.outputs: list[Slot] = []
+        self.kernel_calls: Counter[str] = Counter()
+        self.delegate_calls = 0
+        self.arena_bytes = 0
+        self._values: list[TensorSlot | tuple[str, dict[str, Any]]] = []
+        self._instructions: list[tuple[str, str | int, list[Slot]]] = []
+        self._buffers: list[Buffer] = []
+        self._literals: dict[tuple[str, str], Slot] = {}
+        self._sizes: dict[Dim, Slot] = {}
+        self._delegates: dict[tuple[str, int], int] = {}
+
+    def buffer(self, size: int, is_persistent: bool = False) -> Buffer:
+        """Arena memory that the next call is the first to use."""
+        self._buffers.append(
+            Buffer(size, len(self._instructions), len(self._instructions), is_persistent)
+        )
+        return self._buffers[-1]
+
+    def tensor(
+        self, type: TensorType, buffer: Buffer | None = None, offset: int = 0, **details: Any
+    ) -> TensorSlot:
+        if buffer:
+            # The bound of a dynamic view's shape can be looser than that of its base.
+            buffer.size = max(buffer.size, offset + type.max_bytes)
+        slot = TensorSlot(len(self._values), type, buffer, offset, **details)
+        self._values.append(slot)
+        return slot
+
+    def new_tensor(self, type: TensorType) -> TensorSlot:
+        return self.tensor(type, self.buffer(type.max_bytes))
+
+    def literal(self, value: object) -> Slot:
+        kind = "none" if value is None else type(value).__name__
+        if (kind, repr(value)) not in self._literals:
+            self._literals[kind, repr(value)] = self._add(
+                kind, {} if value is None else {"value": value}
+            )
+        return self._literals[kind, repr(value)]
+
+    def sequence(self, kind: str, items: Sequence[Any]) -> Slot:
+        """A list of one of the schema's kinds. Slots and None among the items become references."""
+        listed = [
+            item.index if isinstance(item, Slot) else -1 if item is None else item for item in items
+        ]
+        return ListSlot(self._add(kind, {"items": listed}).index, items)
+
+    def call_kernel(self, name: str, arguments: Sequence[Slot]) -> None:
+        self.kernel_calls[name] += 1
+        self._call("kernel", name, arguments)
+
+    def call_delegate(self, backend: str, payload: int, arguments: Sequence[Slot]) -> None:
+        """Calls with one payload share one delegate, and so one copy of its packed weights."""
+        self.delegate_calls += 1
+        self._call(
+            "delegate",
+            self._delegates.setdefault((backend, payload), len(self._delegates)),
+            arguments,
+        )
+
+    def size(self, size: Dim) -> Slot:
+        """An integer that holds a size, with the calls that compute it if it is dynamic."""
+        if isinstance(size, int):
+            return self.literal(size)
+        if size not in self._sizes:
+            self._sizes[size] = self._compute_size(size)
+        return self._sizes[size]
+
+    def plan_memory(self) -> None:
+        self._touch(self.outputs)
+        used = plan_arena(self._buffers, ALIGNMENT)
+        self.arena_bytes = used + OVERREAD_BYTES
+
+    def as_table(self) -> dict[str, Any]:
+        kernels = {name: index for index, name in enumerate(self.kernel_calls)}
+        inputs, outputs = ([slot.index for slot in slots] for slots in (self.inputs, self.outputs))
+        instructions = [
+            {
+                "call": (
+                    kind,
+                    {
+                        "index": kernels[callee] if isinstance(callee, str) else callee,
+                        "args": [slot.index for slot in slots],
+                    },
+                )
+            }
+            for kind, callee, slots in self._instructions
+        ]
+        return {
+            "name": self.name,
+            "containers": {"inputs": "", "outputs": ""},
+            "values": [
+                {"value": _tensor_value(v) if isinstance(v, TensorSlot) else v}
+                for v in self._values
+            ],
+            "inputs": inputs,
+            "outputs": outputs,
+            "chains": [{"inputs": inputs, "outputs": outputs, "instructions": instructions}],
+            "operators": [
+                {"name": name.partition(".")[0], "overload": name.partition(".")[2]}
+                for name in kernels
+            ],
+            "delegates": [
+                {
+                    "id": backend,
+                    "payload": {"location": schema.IN_SEGMENT, "index": payload},
+                    "compile_specs": [],
+                }
+                for backend, payload in self._delegates
+            ],
+            "arena_sizes": [0, self.arena_bytes],
+        }
+
+    def format_calls(self) -> str:
+        def name(slot: Slot) -> str:
+            return (
+                f"${slot.index}: {slot.type}" if isinstance(slot, TensorSlot) else f"${slot.index}"
+            )
+
+        return "\n".join(
+            f"{kind} {callee}({', '.join(map(name, slots))})"
+            for kind, callee, slots in self._instructions
+        )
+
+    def format_memory(self) -> str:
+        rows = (
+            f"{b.offset:>10} {b.size:>10} bytes, calls {b.first} to {b.last}" for b in self._buffers
+        )
+        return "\n".join([f"arena of {self.arena_bytes} bytes", *rows])
+
+    def _add(self, kind: str, fields: dict[str, Any]) -> Slot:
+        self._values.append((kind, fields))
+        return Slot(len(self._values) - 1)
+
+    def _call(self, kind: str, callee: str | int, arguments: Sequence[Slot]) -> None:
+        self._touch(arguments)
+        self._instructions.append((kind, callee, list(arguments)))
+
+    def _touch(self, slots: Sequence[object]) -> None:
+        for slot in slots:
+            if isinstance(slot, ListSlot):
+                self._touch(slot.items)
+            elif isinstance(slot, TensorSlot) and slot.buffer:
+                slot.buffer.last = len(self._instructions)
+
+    def _integer(self, kernel: str, *operands: Slot) -> Slot:
+        result = self._add("int", {"value": 0})
+        self.call_kernel(kernel, [*operands, result])
+        return result
+
+    def _arithmetic(self, name: str, *operands: Slot) -> Slot:
+        return functools.reduce(
+            functools.partial(self._integer, f"executorch_prim::{name}.Scalar"), operands
+        )
+
+    def _compute_size(self, size: Expr) -> Slot:
+        match size.terms:
+            case (((Symbol() as symbol,), 1),):
+                return self._read_symbol(symbol)
+            case (((dims.Call() as call,), 1),):
+                return self._arithmetic(
+                    _SIZE_KERNELS[call.function], self.size(call.left), self.size(call.right)
+                )
+        terms = []
+        for monomial, coefficient in size.terms:
+            factors = [self.size(dims.of(atom)) for atom in monomial]
+            factors += [self.literal(coefficient)] if coefficient != 1 or not factors else []
+            terms.append(self._arithmetic("mul", *factors))
+        return self._arithmetic("add", *terms)
+
+    def _read_symbol(self, symbol: Symbol) -> Slot:
+        for slot in self.inputs:
+            for axis, size in enumerate(slot.type.shape if isinstance(slot, TensorSlot) else ()):
+                match dims.as_linear(size):
+                    case (found, scale, offset) if found == symbol:
+                        value = self._integer("aten::sym_size.int", slot, self.literal(axis))
+                        value = (
+                            self._arithmetic("sub", value, self.literal(offset))
+                            if offset
+                            else value
+                        )
+                        return (
+                            value
+                            if scale == 1
+                            else self._arithmetic("floordiv", value, self.literal(scale))
+                        )
+        raise InvalidGraphError(f"No input's shape gives the size {symbol}.")
+
+
+def _tensor_value(slot: TensorSlot) -> tuple[str, dict[str, Any]]:
+    fields: dict[str, Any] = {
+        "scalar_type": schema.SCALAR_TYPES[slot.type.dtype],
+        "sizes": slot.type.max_shape,
+        "dim_order": schema.CHANNELS_LAST if slot.channels_last else range(slot.type.rank),
+        "data_index": slot.data_index,
+        "dynamism": schema.STATIC if slot.type.is_static else schema.BOUNDED,
+    }
+    if slot.buffer:
+        high, low = divmod(slot.buffer.offset + slot.offset, 1 << 32)
+        fields["allocation"] = {"arena": _ARENA, "offset_low": low, "offset_high": high}
+    return "tensor", fields

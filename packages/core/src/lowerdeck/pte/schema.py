@@ -1,0 +1,100 @@
+"""The ExecuTorch program format, `ET12`, as far as Lowerdeck writes and reads it."""
+
+import struct
+
+import torch
+
+from lowerdeck.backend.flatbuffer import (
+    BOOL,
+    F64,
+    I8,
+    I32,
+    I64,
+    STRING,
+    U8,
+    U32,
+    U64,
+    Table,
+    Union,
+    Vector,
+)
+
+IDENTIFIER = b"ET12"
+
+HEADER = struct.Struct("<4sIQQQ")
+"""Magic, own size, size of the flatbuffer, and start and size of the segments."""
+HEADER_MAGIC = b"eh00"
+HEADER_OFFSET = 8
+
+SCALAR_TYPES = {
+    torch.uint8: 0,
+    torch.int8: 1,
+    torch.int16: 2,
+    torch.int32: 3,
+    torch.int64: 4,
+    torch.float16: 5,
+    torch.float32: 6,
+    torch.float64: 7,
+    torch.bool: 11,
+    torch.bfloat16: 15,
+}
+STATIC, BOUNDED = 0, 1
+IN_SEGMENT = 1
+CHANNELS_LAST = [0, 2, 3, 1]
+
+_TENSOR = Table(
+    scalar_type=I8,
+    storage_offset=None,
+    sizes=Vector(I32),
+    dim_order=Vector(U8),
+    requires_grad=None,
+    data_index=U32,
+    allocation=Table(arena=U32, offset_low=U32, offset_high=U32),
+    layout=None,
+    dynamism=I8,
+)
+_VALUE = Union(
+    {
+        "none": Table(),
+        "int": Table(value=I64),
+        "bool": Table(value=BOOL),
+        "float": Table(value=F64),
+        "tensor": _TENSOR,
+        "str": Table(value=STRING),
+        "int_list": Table(items=Vector(I64)),
+        "float_list": Table(items=Vector(F64)),
+        "bool_list": Table(items=Vector(BOOL)),
+        "tensor_list": Table(items=Vector(I32)),
+        "optional_tensor_list": Table(items=Vector(I32)),
+    }
+)
+_CALL = Table(index=I32, args=Vector(I32))
+_INSTRUCTION = Union({"kernel": _CALL, "delegate": _CALL, "move": None, "jump": None, "free": None})
+_METHOD = Table(
+    name=STRING,
+    containers=Table(inputs=STRING, outputs=STRING),
+    values=Vector(Table(value=_VALUE)),
+    inputs=Vector(I32),
+    outputs=Vector(I32),
+    chains=Vector(
+        Table(
+            inputs=Vector(I32), outputs=Vector(I32), instructions=Vector(Table(call=_INSTRUCTION))
+        )
+    ),
+    operators=Vector(Table(name=STRING, overload=STRING)),
+    delegates=Vector(
+        Table(id=STRING, payload=Table(location=I8, index=U32), compile_specs=Vector(Table()))
+    ),
+    arena_sizes=Vector(I64),
+)
+_SUBSEGMENTS = Table(segment=U32, offsets=Vector(U64))
+PROGRAM = Table(
+    version=U32,
+    methods=Vector(_METHOD),
+    inline_constants=Vector(Table()),
+    inline_payloads=Vector(Table()),
+    segments=Vector(Table(offset=U64, size=U64)),
+    constants=_SUBSEGMENTS,
+    initial_states=Vector(_SUBSEGMENTS),
+    named_data=Vector(Table(key=STRING, segment=U32)),
+)
