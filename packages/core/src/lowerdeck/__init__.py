@@ -1,0 +1,25 @@
+"""Lowerdeck compiles PyTorch models for edge hardware. Start with `compile`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from lowerdeck.errors import LowerdeckError, UnsupportedError
+
+if TYPE_CHECKING:
+    from lowerdeck.compiler import compile
+    from lowerdeck.program import Program
+
+__all__ = ["LowerdeckError", "Program", "UnsupportedError", "compile"]
+
+# Loaded on first use, since they import torch and the command line must start without it.
+_LAZY = {"compile": "lowerdeck.compiler", "Program": "lowerdeck.program"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'lowerdeck' has no attribute '{name}'")
+    return getattr(importlib.import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

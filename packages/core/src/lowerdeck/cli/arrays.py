@@ -1,0 +1,94 @@
+"""Tensors in NumPy files, as people save them."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from lowerdeck.backend.artifact import replacing
+from lowerdeck.errors import FormatError, LowerdeckError
+from lowerdeck.inputs import check_inputs
+from lowerdeck.ir import Port, TensorType, dtype_name
+
+_PREVIEW_ELEMENTS = 6
+
+
+def load_inputs(paths: Sequence[Path], ports: Sequence[Port]) -> list[Any]:
+    """One value for each port. Arrays fill the tensor ports by name, or else in order."""
+    arrays = [entry for path in paths for entry in _read(path)]
+    wanted = [port for port in ports if port.type]
+    if len(arrays) != len(wanted):
+        needs = ", ".join(port.type.with_ranges() for port in wanted if port.type)
+        raise LowerdeckError(
+            f"The model takes {len(wanted)} tensors ({needs}), but the files hold {len(arrays)}."
+        )
+    by_name = dict(arrays)
+    if set(by_name) != {port.name for port in wanted}:
+        by_name = {port.name: array for port, (_, array) in zip(wanted, arrays, strict=True)}
+    inputs = [
+        _convert(port.name, by_name[port.name], port.type.dtype) if port.type else port.literal
+        for port in ports
+    ]
+    check_inputs(ports, inputs)
+    return inputs
+
+
+def _read(path: Path) -> list[tuple[str, NDArray[Any]]]:
+    try:
+        loaded = np.load(path, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return [(path.stem, loaded)]
+        with loaded:
+            return [(name, np.asarray(array)) for name, array in loaded.items()]
+    except Exception as error:
+        raise FormatError(
+            f"{path} is not a readable .npy or .npz file of plain arrays. Save tensors with "
+            "`numpy.save` or `numpy.savez`."
+        ) from error
+
+
+def _convert(name: str, array: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:
+    """Floats may round to the model's precision; any other conversion must be exact."""
+    if array.dtype.kind not in "biuf":
+        raise LowerdeckError(f"The array for `{name}` holds {array.dtype}, not real numbers.")
+    given = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+    converted = given.to(dtype)
+    if not dtype.is_floating_point and not torch.equal(converted.double(), given.double()):
+        raise LowerdeckError(
+            f"`{name}` is {dtype_name(dtype)}, which cannot hold the values of the given "
+            f"{array.dtype} array."
+        )
+    return converted
+
+
+def _as_array(result: Any) -> NDArray[Any]:
+    is_bfloat = isinstance(result, torch.Tensor) and result.dtype == torch.bfloat16
+    return np.asarray(result.float() if is_bfloat else result)
+
+
+def save_outputs(path: Path, outputs: Mapping[str, Any]) -> None:
+    arrays: dict[str, Any] = {
+        name: _as_array(result) for name, result in outputs.items() if result is not None
+    }
+    with replacing(path) as file:
+        np.savez(file, **arrays)
+
+
+def as_lists(outputs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _as_array(result).tolist() for name, result in outputs.items()}
+
+
+def preview(outputs: Mapping[str, Any]) -> list[tuple[str, str, str]]:
+    return [
+        (
+            name,
+            str(TensorType.of(result))
+            if isinstance(result, torch.Tensor)
+            else type(result).__name__,
+            np.array2string(_as_array(result).ravel(), precision=4, threshold=_PREVIEW_ELEMENTS),
+        )
+        for name, result in outputs.items()
+    ]

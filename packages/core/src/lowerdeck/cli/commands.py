@@ -1,0 +1,155 @@
+"""The `lowerdeck` command and its subcommands."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+import click
+
+from lowerdeck import plugins
+from lowerdeck.errors import LowerdeckError
+
+_EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_PATH = click.Path(path_type=Path)
+
+_target_option = click.option("--target", "-t", required=True, help="See `lowerdeck targets`.")
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+class _Commands(click.Group):
+    """Adds the plugins' commands, and turns our errors into a message and exit status 1."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted({*self.commands, *plugins.commands()})
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return self.commands.get(cmd_name) or plugins.commands().get(cmd_name)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except LowerdeckError as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(cls=_Commands)
+@click.version_option(package_name="lowerdeck")
+def main() -> None:
+    """Compile PyTorch models for edge hardware."""
+
+
+@main.command("compile")
+@click.argument("model", type=_EXISTING_FILE)
+@_target_option
+@click.option("--output", "-o", type=_PATH, help="By default, MODEL with the target's suffix.")
+@click.option(
+    "--optimize", type=click.Choice(["speed", "size"]), default="speed", show_default=True
+)
+@click.option("--strict", is_flag=True, help="Fail if any operator is left off the target.")
+@click.option(
+    "--verify", is_flag=True, help="Compare with PyTorch, and write the file only if it matches."
+)
+@click.option("--timings", is_flag=True, help="Print the time of each pass.")
+@click.option("--dump-to", type=_PATH, help="A folder for the result of each pass.")
+@_json_option
+def compile_(
+    model: Path,
+    target: str,
+    output: Path | None,
+    optimize: Literal["speed", "size"],
+    strict: bool,
+    verify: bool,
+    timings: bool,
+    dump_to: Path | None,
+    as_json: bool,
+) -> None:
+    """Compile MODEL, a .pt2 file from torch.export.save."""
+    from lowerdeck.compiler import compile
+
+    output = output or model.with_suffix(
+        plugins.serializers()[plugins.find_target(target).serializer].suffix
+    )
+    if output.exists() and output.samefile(model):
+        raise click.UsageError(
+            f"The output would overwrite the model, {model}. Name another with -o."
+        )
+    program = compile(model, target=target, optimize=optimize, strict=strict, dump_to=dump_to)
+    document, sections = program.report.to_dict(), [str(program.report)]
+    if timings:
+        document["pass_seconds"] = seconds = program.report.pass_seconds
+        sections.append(
+            _table([(name, f"{value * 1000:.1f} ms") for name, value in seconds.items()])
+        )
+    result = program.verify() if verify else None
+    if result is not None:
+        document["verification"] = result.to_dict()
+        sections.append(str(result))
+    is_right = result is None or result.ok
+    if is_right:
+        program.save(output)
+        sections.append(f"Wrote {output}")
+    click.echo(json.dumps(document, indent=2) if as_json else "\n".join(sections))
+    if not is_right:
+        raise LowerdeckError(
+            f"The compiled model does not match PyTorch, so {output} was not written."
+        )
+
+
+@main.command()
+@click.argument("file", type=_EXISTING_FILE)
+@click.argument("inputs", type=_EXISTING_FILE, nargs=-1)
+@click.option("--output", "-o", type=_PATH, help="An .npz file for the outputs.")
+@_json_option
+def run(file: Path, inputs: tuple[Path, ...], output: Path | None, as_json: bool) -> None:
+    """Run a compiled FILE once. INPUTS are .npy or .npz files, in the model's order."""
+    from lowerdeck.cli import arrays, files
+
+    if output and output.exists() and any(map(output.samefile, (file, *inputs))):
+        raise click.UsageError(f"The output would overwrite {output}. Name another with -o.")
+    description = files.describe(file)
+    given = arrays.load_inputs(inputs, description.inputs)
+    results = files.find_runner(file, description).open(file).run(given)
+    named = {port.name: result for port, result in zip(description.outputs, results, strict=True)}
+    if output:
+        arrays.save_outputs(output, named)
+    click.echo(json.dumps(arrays.as_lists(named)) if as_json else _table(arrays.preview(named)))
+
+
+@main.command()
+@click.argument("file", type=_EXISTING_FILE)
+@_json_option
+def inspect(file: Path, as_json: bool) -> None:
+    """Show what a compiled FILE takes, gives and calls."""
+    from lowerdeck.cli import files
+
+    description = files.describe(file)
+    click.echo(
+        json.dumps(files.to_dict(description), indent=2)
+        if as_json
+        else _table(files.to_rows(description))
+    )
+
+
+@main.command()
+@_json_option
+def targets(as_json: bool) -> None:
+    """List the installed targets."""
+    summaries = {name: target.summary for name, target in plugins.targets().items()}
+    text = _table(list(summaries.items())) or "No backend is installed."
+    click.echo(json.dumps(summaries, indent=2) if as_json else text)
+
+
+@main.command()
+@_target_option
+def ops(target: str) -> None:
+    """Print a target's operators and their limits, as Markdown."""
+    from lowerdeck.report import operator_page
+
+    chosen = plugins.find_target(target)
+    click.echo(operator_page(chosen, plugins.lowerings(chosen)), nl=False)
+
+
+def _table(rows: Any) -> str:
+    from tabulate import tabulate
+
+    return tabulate(rows, tablefmt="plain", disable_numparse=True)

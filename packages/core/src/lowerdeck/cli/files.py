@@ -1,0 +1,52 @@
+"""Finds out what a compiled file is, and who can run it."""
+
+from pathlib import Path
+from typing import Any
+
+from lowerdeck import plugins
+from lowerdeck.backend import Description, Runner
+from lowerdeck.errors import FormatError, LowerdeckError
+from lowerdeck.report.ports import format_port, port_to_dict
+
+
+def describe(path: Path) -> Description:
+    serializers = plugins.serializers().values()
+    for serializer in serializers:
+        if description := serializer.describe(path):
+            return description
+    known = ", ".join(sorted({serializer.suffix for serializer in serializers})) or "none"
+    raise FormatError(
+        f"{path} is not in a format of any installed backend ({known}). "
+        "If it is an exported model, compile it first with `lowerdeck compile`."
+    )
+
+
+def find_runner(path: Path, description: Description) -> Runner:
+    for runner in plugins.runners().values():
+        if runner.accepts(description):
+            return runner
+    raise LowerdeckError(
+        f"No installed backend can run {path}. Install the one that it was compiled for."
+    )
+
+
+def to_dict(description: Description) -> dict[str, Any]:
+    return {
+        "format": description.format,
+        "inputs": list(map(port_to_dict, description.inputs)),
+        "outputs": list(map(port_to_dict, description.outputs)),
+        **description.details,
+    }
+
+
+def to_rows(description: Description) -> list[tuple[str, str]]:
+    def text(detail: Any) -> str:
+        if isinstance(detail, dict):
+            return "\n".join(f"{key}: {value}" for key, value in detail.items()) or "none"
+        return ", ".join(map(str, detail)) if isinstance(detail, list) else str(detail)
+
+    return [
+        ("format", description.format),
+        *((port.name, format_port(port)) for port in (*description.inputs, *description.outputs)),
+        *((name.replace("_", " "), text(detail)) for name, detail in description.details.items()),
+    ]

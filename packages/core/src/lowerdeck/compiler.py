@@ -1,0 +1,88 @@
+"""`compile`: the flow from a model to a program."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from torch.export import ExportedProgram
+
+from lowerdeck import plugins
+from lowerdeck.backend import Compilation
+from lowerdeck.backend.legalize import legalize
+from lowerdeck.errors import LowerdeckError
+from lowerdeck.frontend import Model, import_program, to_exported
+from lowerdeck.passes import Pass, Pipeline, own_constants, simplify
+from lowerdeck.program import Program
+from lowerdeck.report import build_report, refuse_unsupported
+
+# Folding computes an operator ahead even if its result outgrows its operands, up to this size.
+_FOLD_LIMIT_BYTES = {"speed": 4 << 20, "size": 0}
+
+
+def compile(
+    model: Model,
+    inputs: tuple[Any, ...] | None = None,
+    target: str = "",
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    quantize: None = None,
+    dynamic_shapes: Any = None,
+    optimize: Literal["speed", "size"] = "speed",
+    strict: bool = False,
+    dump_to: str | os.PathLike[str] | None = None,
+) -> Program:
+    """Compile a model for a target.
+
+    Args:
+        model: A `torch.nn.Module`, an `ExportedProgram`, or the path of a `.pt2` file.
+        inputs: Example arguments. Optional for a model that is already exported.
+        target: The name of an installed target; `lowerdeck targets` lists them.
+        kwargs: Example keyword arguments.
+        quantize: Must be None: models compile in their own floating-point type.
+        dynamic_shapes: As `torch.export.export` takes it. Every `Dim` needs a `max`.
+        optimize: "size" leaves out rewrites that grow the file.
+        strict: Raise `UnsupportedError` if any operator would be left off the target.
+        dump_to: A folder that gets the result of each pass as text. The IR is then checked
+            after each pass too, as it is when the environment sets `LOWERDECK_CHECK`.
+    """
+    chosen = plugins.find_target(target)
+    if optimize not in _FOLD_LIMIT_BYTES:
+        raise LowerdeckError(f'`optimize` is "speed" or "size", not {optimize!r}.')
+    if quantize is not None:
+        raise LowerdeckError(
+            f"The target {chosen.name} has no quantization scheme. Leave `quantize` out."
+        )
+    exported, examples = to_exported(model, inputs, kwargs, dynamic_shapes)
+
+    compilation = Compilation(chosen, plugins.lowerings(chosen), optimize, strict)
+    pipeline = Pipeline(
+        [*_shared_passes(exported), *plugins.serializers()[chosen.serializer].passes()]
+    )
+    plugins.manager().hook.edit_pipeline(target=chosen, pipeline=pipeline)
+    check = bool(dump_to or os.environ.get("LOWERDECK_CHECK"))
+    seconds = pipeline.run(compilation, check=check, dump_to=Path(dump_to) if dump_to else None)
+    return Program(compilation, build_report(compilation, seconds), exported, examples)
+
+
+def _shared_passes(exported: ExportedProgram) -> list[Pass[Compilation]]:
+    def import_(compilation: Compilation) -> None:
+        compilation.module = import_program(exported, plugins.converters())
+
+    def simplify_(compilation: Compilation) -> None:
+        for graph in compilation.module.graphs:
+            simplify(graph, _FOLD_LIMIT_BYTES[compilation.optimize])
+
+    def own_constants_(compilation: Compilation) -> None:
+        for graph in compilation.module.graphs:
+            own_constants(graph)
+
+    return [
+        Pass("import", import_),
+        Pass("simplify", simplify_),
+        Pass("decompose", legalize),
+        Pass("tidy", simplify_),
+        Pass("legalize", legalize),
+        Pass("check-support", refuse_unsupported),
+        Pass("own-constants", own_constants_),
+    ]

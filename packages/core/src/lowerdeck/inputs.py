@@ -1,0 +1,60 @@
+"""Checks a call's inputs against what a program was compiled for."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lowerdeck.errors import LowerdeckError
+from lowerdeck.ir import Port, TensorType, bind_symbols, dims
+
+
+def check_inputs(ports: Sequence[Port], inputs: Sequence[Any]) -> None:
+    if len(inputs) != len(ports):
+        names = ", ".join(port.name for port in ports)
+        raise LowerdeckError(
+            f"The program takes {len(ports)} inputs ({names}), but got {len(inputs)}."
+        )
+    tensors = []
+    for port, given in zip(ports, inputs, strict=True):
+        if port.type is None:
+            if isinstance(given, torch.Tensor) or given != port.literal:
+                raise LowerdeckError(
+                    f"The input `{port.name}` was fixed to {port.literal!r} at export, but got "
+                    f"{given!r}. "
+                    "To vary it, make it a tensor and compile again."
+                )
+        elif (
+            not isinstance(given, torch.Tensor)
+            or given.device.type != "cpu"
+            or given.layout != torch.strided
+        ):
+            raise LowerdeckError(
+                f"The input `{port.name}` must be a dense tensor on the CPU, but got a "
+                f"{type(given).__name__}."
+            )
+        else:
+            tensors.append((port.name, port.type, given))
+    bindings = bind_symbols((type for _, type, _ in tensors), (tensor for _, _, tensor in tensors))
+    for name, expected, tensor in tensors:
+        if problem := _misfit(expected, tensor, bindings):
+            raise LowerdeckError(
+                f"The input `{name}` must be {expected.with_ranges()}, but got "
+                f"{TensorType.of(tensor)}. {problem}"
+            )
+
+
+def _misfit(expected: TensorType, tensor: torch.Tensor, bindings: dims.Bindings) -> str | None:
+    if tensor.dtype != expected.dtype:
+        return f"Convert it with `.to({expected.dtype})`."
+    if tensor.dim() != expected.rank:
+        return "Reshape it."
+    for axis, (size, actual) in enumerate(zip(expected.shape, tensor.shape, strict=True)):
+        low, high = dims.bounds(size)
+        if not low <= actual <= high:
+            return (
+                f"For that size on axis {axis}, compile again, with `dynamic_shapes` that allow it."
+            )
+        if actual != (required := dims.evaluate(size, bindings)):
+            return f"Given the other sizes, axis {axis} must be {required}."
+    return None

@@ -1,0 +1,143 @@
+"""The operators that are left off a target: where they are, why, and what to do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lowerdeck.backend import Compilation
+from lowerdeck.errors import UnsupportedError
+from lowerdeck.ir import Node, ops
+
+# These are seldom what the user wrote; mostly import adds them around another operator.
+_HELPERS = (ops.cast, ops.transpose, ops.broadcast, ops.iota, ops.size_value)
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """One operator that the target does not run."""
+
+    op: str
+    source: str
+    """`file:line`, or the module path where the model has no code of the user's."""
+    reasons: Sequence[str]
+    module: str
+    code: str
+    part_of: str
+    """The model's operator that this one was made for, if that is another."""
+    kernels: Sequence[str]
+    """The runtime's kernels that run it."""
+    advice: str
+
+
+def left_off(compilation: Compilation) -> list[Node]:
+    """The nodes that the target refuses, less those that need no kernel, such as reshapes."""
+    fallback = compilation.target.fallback
+    return [
+        node
+        for graph in compilation.module.graphs
+        for node in graph
+        if not compilation.lowerings.find(node)
+        and not (fallback and fallback.kernels.find(node) and fallback.cost(node) == 0)
+    ]
+
+
+def _label(node: Node) -> str:
+    return (
+        node.op.name
+        if node.origin.is_piece or node.op in _HELPERS or not node.origin.op
+        else node.origin.op
+    )
+
+
+def describe_fallbacks(compilation: Compilation, nodes: Sequence[Node]) -> list[Fallback]:
+    """One entry for each operator of the model, however many nodes it became."""
+    groups: dict[object, list[Node]] = {}
+    for node in nodes:
+        groups.setdefault((node.origin.identity, _label(node)), []).append(node)
+    entries = []
+    for group in groups.values():
+        origin, label = group[0].origin, _label(group[0])
+        advice = (compilation.target.advice.get(node.op) for node in group)
+        entries.append(
+            Fallback(
+                op=label,
+                source=origin.source,
+                reasons=list(
+                    dict.fromkeys(
+                        reason for node in group for reason in _reasons(compilation, node)
+                    )
+                ),
+                module=origin.module,
+                code=origin.frame.code if origin.frame else "",
+                part_of="" if origin.op == label else origin.op,
+                kernels=list(
+                    dict.fromkeys(
+                        name for node in group for name in compilation.kernels_of.get(node, ())
+                    )
+                ),
+                advice=next(filter(None, advice), ""),
+            )
+        )
+    return entries
+
+
+def _reasons(compilation: Compilation, node: Node) -> list[str]:
+    target = compilation.target
+    name = node.attrs.overload if node.op is ops.aten else node.op.name
+    reasons = [f"On {target.name}: {reason}" for reason in compilation.lowerings.refusals(node)]
+    if node.op not in compilation.lowerings.by_op or not reasons:
+        reasons.insert(0, f"{target.name} has no `{name}`, and no rewrite applies.")
+    if target.fallback and not target.fallback.kernels.find(node):
+        refusals = target.fallback.kernels.refusals(node) or [
+            f"The runtime has no kernel for `{name}`."
+        ]
+        reasons += [f"Off the target: {reason}" for reason in refusals]
+    return reasons
+
+
+def format_fallbacks(entries: Sequence[Fallback]) -> list[str]:
+    """Entries from one line of code, as in every layer of a model, are printed once."""
+    alike: dict[object, list[Fallback]] = {}
+    for entry in entries:
+        alike.setdefault((entry.op, entry.source, tuple(entry.reasons)), []).append(entry)
+    lines = []
+    for first, *others in alike.values():
+        name = f"{first.op} (for {first.part_of})" if first.part_of else first.op
+        module = first.module if first.source != f"module {first.module}" else ""
+        place = [
+            name,
+            module,
+            f"and {len(others)} more" if others else "",
+            first.source,
+            first.code,
+        ]
+        lines.append("  " + "   ".join(filter(None, place)))
+        lines += [f"    {reason}" for reason in first.reasons]
+        outcome = f"Runs on the CPU as {', '.join(first.kernels)}." if first.kernels else ""
+        if closing := f"{outcome} {first.advice}".strip():
+            lines.append(f"    {closing}")
+    return lines
+
+
+def refuse_unsupported(compilation: Compilation) -> None:
+    """Raise for all operators that nothing can run, or under `strict`, that the target cannot."""
+    target, nodes = compilation.target, left_off(compilation)
+    stranded = [
+        node for node in nodes if not (target.fallback and target.fallback.kernels.find(node))
+    ]
+    offenders = describe_fallbacks(compilation, nodes if compilation.strict else stranded)
+    if not offenders:
+        return
+    count = f"{len(offenders)} operator{'s' if len(offenders) > 1 else ''}"
+    if stranded:
+        heading = f"{count} cannot be compiled for {target.name}:"
+        way_out = (
+            f"Write them with operators that `lowerdeck ops --target {target.name}` lists, or "
+            "move them out of the model."
+        )
+    else:
+        heading = f"{count} would be left off {target.name}, and `strict` is set:"
+        way_out = (
+            "Change them in the model, or turn `strict` off to run them on the runtime's own "
+            "kernels."
+        )
+    raise UnsupportedError("\n".join([heading, *format_fallbacks(offenders), way_out]))

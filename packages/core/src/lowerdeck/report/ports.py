@@ -1,0 +1,33 @@
+"""How inputs, outputs and sizes are shown."""
+
+import functools
+from typing import Any
+
+import humanize
+
+from lowerdeck.ir import Expr, Port, dtype_name
+
+format_bytes = functools.partial(humanize.naturalsize, format="%.1f")
+
+
+def format_port(port: Port) -> str:
+    if port.type is None:
+        return "a size" if isinstance(port.literal, Expr) else f"always {port.literal!r}"
+    return port.type.with_ranges() + (", channels-last" if port.channels_last else "")
+
+
+def port_to_dict(port: Port) -> dict[str, Any]:
+    if port.type is None:
+        return {
+            "name": port.name,
+            "value": str(port.literal) if isinstance(port.literal, Expr) else port.literal,
+        }
+    return {
+        "name": port.name,
+        "dtype": dtype_name(port.type.dtype),
+        "shape": list(port.type.max_shape),
+        "dynamic_axes": [
+            axis for axis, size in enumerate(port.type.shape) if isinstance(size, Expr)
+        ],
+        "channels_last": port.channels_last,
+    }

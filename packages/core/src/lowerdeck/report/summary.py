@@ -1,0 +1,110 @@
+"""The report of one compile."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tabulate import tabulate
+
+from lowerdeck.backend import Compilation, Memory
+from lowerdeck.ir import Port, TensorType
+from lowerdeck.report.fallbacks import Fallback, describe_fallbacks, format_fallbacks, left_off
+from lowerdeck.report.ports import format_bytes, format_port, port_to_dict
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Report:
+    """What runs where and why, memory, inputs and outputs."""
+
+    target: str
+    fallbacks: Sequence[Fallback]
+    operators: int
+    """The model's operators that are left after simplification."""
+    arithmetic: int
+    """Multiply-accumulates and elementwise steps of one call, at the largest shapes."""
+    fallback_arithmetic: int
+    delegate_calls: int
+    kernel_calls: Mapping[str, int]
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    state: Sequence[Port]
+    memory: Memory
+    file_bytes: int
+    pass_seconds: Mapping[str, float]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The same report, ready for JSON."""
+        return {
+            "version": _VERSION,
+            "target": self.target,
+            "operators": self.operators,
+            "arithmetic": self.arithmetic,
+            "fallback_arithmetic": self.fallback_arithmetic,
+            "fallbacks": [asdict(entry) for entry in self.fallbacks],
+            "delegate_calls": self.delegate_calls,
+            "kernel_calls": dict(self.kernel_calls),
+            "inputs": list(map(port_to_dict, self.inputs)),
+            "outputs": list(map(port_to_dict, self.outputs)),
+            "state": list(map(port_to_dict, self.state)),
+            "memory": asdict(self.memory),
+            "file_bytes": self.file_bytes,
+        }
+
+    def __str__(self) -> str:
+        rows = [("input", port.name, format_port(port)) for port in self.inputs]
+        rows += [("output", port.name, format_port(port)) for port in self.outputs]
+        if self.state:
+            size = sum(port.type.max_bytes for port in self.state if port.type)
+            rows.append(("state", f"{len(self.state)} tensors", format_bytes(size)))
+        memory = self.memory
+        lines = [
+            f"Compiled for {self.target}: {format_bytes(self.file_bytes)}; "
+            f"delegate calls: {self.delegate_calls}, kernel calls: "
+            f"{sum(self.kernel_calls.values())}",
+            *(
+                f"  {line}"
+                for line in tabulate(rows, tablefmt="plain", disable_numparse=True).splitlines()
+            ),
+            f"Memory: arena {format_bytes(memory.arena_bytes)}, scratch about "
+            f"{format_bytes(memory.scratch_bytes)}, constants "
+            f"{format_bytes(memory.constant_bytes)}",
+        ]
+        if not self.fallbacks:
+            return "\n".join([*lines, f"All {self.operators} operators are on {self.target}."])
+        share = self.fallback_arithmetic / max(self.arithmetic, 1)
+        percentage = "under 1%" if share < 0.01 else f"{share:.0%}"
+        verb = "is" if len(self.fallbacks) == 1 else "are"
+        heading = (
+            f"{len(self.fallbacks)} of {self.operators} operators {verb} not on {self.target} "
+            f"({percentage} of the arithmetic):"
+        )
+        return "\n".join([*lines, heading, *format_fallbacks(self.fallbacks)])
+
+
+def build_report(compilation: Compilation, pass_seconds: Mapping[str, float]) -> Report:
+    artifact, method = compilation.artifact, compilation.module.methods["forward"]
+    assert artifact
+    nodes, refused = list(method.graph), left_off(compilation)
+    fallbacks = describe_fallbacks(compilation, refused)
+    on_target = {node.origin.identity for node in nodes} - {
+        node.origin.identity for node in refused
+    }
+    return Report(
+        target=compilation.target.name,
+        fallbacks=fallbacks,
+        operators=len(on_target) + len(fallbacks),
+        arithmetic=sum(node.arithmetic for node in nodes),
+        fallback_arithmetic=sum(node.arithmetic for node in refused),
+        delegate_calls=artifact.delegate_calls,
+        kernel_calls=artifact.kernel_calls,
+        inputs=method.inputs,
+        outputs=method.outputs,
+        state=[
+            Port(state.name, TensorType.of(state.initial)) for state in compilation.module.states
+        ],
+        memory=artifact.memory,
+        file_bytes=artifact.size,
+        pass_seconds=pass_seconds,
+    )

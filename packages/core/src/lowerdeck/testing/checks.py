@@ -1,0 +1,72 @@
+"""One line of intent for an operator test, which asserts both the numbers and the delegation."""
+
+import copy
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from lowerdeck.compiler import compile
+from lowerdeck.program import Program
+from lowerdeck.verification import TOLERANCE, relative_error
+
+
+class _Function(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.function(*inputs)
+
+
+def as_module(model: Callable[..., Any]) -> torch.nn.Module:
+    """A module in eval mode, from a module or a plain function."""
+    return (model if isinstance(model, torch.nn.Module) else _Function(model)).eval()
+
+
+def assert_close(actual: Any, expected: Any, tolerance: float = TOLERANCE) -> None:
+    """Assert equal structure, shapes and types; floats within a relative L2 error, others exact."""
+    actual_leaves, expected_leaves = pytree.tree_leaves(actual), pytree.tree_leaves(expected)
+    assert len(actual_leaves) == len(expected_leaves), "the results differ in number"
+    for position, (ours, theirs) in enumerate(zip(actual_leaves, expected_leaves, strict=True)):
+        is_float = isinstance(theirs, torch.Tensor) and theirs.is_floating_point()
+        error = relative_error(ours, theirs)
+        assert error <= (tolerance if is_float else 0), (
+            f"result {position} is off by {error:.2e}:\n{ours}\nPyTorch gives:\n{theirs}"
+        )
+
+
+def check(
+    model: Callable[..., Any],
+    *inputs: Any,
+    target: str,
+    fallbacks: Collection[str] | None = (),
+    then: Sequence[Sequence[Any]] = (),
+    tolerance: float = TOLERANCE,
+    **options: Any,
+) -> Program:
+    """Compile a module or function, run the emitted file, and compare it with eager PyTorch.
+
+    `fallbacks` names exactly the operators that stay off the target: by default none, and None
+    allows any. `then` holds the inputs of further calls, for other shapes or for state. Inputs
+    that the model writes are compared too. `options` go to `compile`.
+    """
+    module = as_module(model)
+    if isinstance(module, _Function) and options.get("dynamic_shapes"):
+        options["dynamic_shapes"] = (tuple(options["dynamic_shapes"]),)
+    program = compile(module, inputs, target=target, **options)
+    if fallbacks is not None:
+        left_off = {entry.op for entry in program.report.fallbacks}
+        assert left_off == set(fallbacks), (
+            f"expected {sorted(fallbacks)} off the target:\n{program.report}"
+        )
+    reference = copy.deepcopy(module)
+    for call in (inputs, *then):
+        ours, theirs = (
+            pytree.tree_map_only(torch.Tensor, torch.clone, tuple(call)) for _ in range(2)
+        )
+        with torch.no_grad():
+            assert_close((program.run(*ours), ours), (reference(*theirs), theirs), tolerance)
+    return program
