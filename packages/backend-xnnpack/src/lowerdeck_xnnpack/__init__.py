@@ -1,0 +1,1 @@
+"""The XNNPACK backend. Lowerdeck finds it through its entry point."""

@@ -1,0 +1,128 @@
+"""Encodes one region as the payload of an XNNPACK delegate."""
+
+import math
+from typing import Any
+
+import torch
+
+from lowerdeck.backend import LoweringTable, Region, align, flatbuffer
+from lowerdeck.ir import Dim, Node, TensorType, Value, dims, ops
+from lowerdeck.pte import DataSegments
+from lowerdeck_xnnpack import schema
+
+_GRAPH_ALIGNMENT = 16
+_NAMED = 2**64 - 1
+"""The offset of a constant that is found by its key."""
+
+
+def encode(region: Region, lowerings: LoweringTable, data: DataSegments) -> bytearray:
+    out = GraphEmitter(region, data)
+    for node in region.nodes:
+        if node not in out.fused:
+            lowerings.emit(out, node)
+    graph = flatbuffer.write(schema.GRAPH, out.as_table(), schema.IDENTIFIER)
+    start = align(schema.HEADER.size, _GRAPH_ALIGNMENT)
+    header = schema.HEADER.pack(
+        schema.HEADER_MAGIC, schema.HEADER.size, start, len(graph), start + len(graph), 0
+    )
+    return bytearray(header.ljust(start, b"\0")) + graph
+
+
+def _largest(size: Dim) -> int:
+    """With every symbol at its bound. Unlike each size's own bound, these agree with each other."""
+    return dims.evaluate(size, {symbol: symbol.high for symbol in dims.symbols(size)})
+
+
+class GraphEmitter:
+    """What a lowering is given: it defines values and appends nodes."""
+
+    def __init__(self, region: Region, data: DataSegments) -> None:
+        self.fused: set[Node] = set()
+        self._data = data
+        self._members = set(region.nodes)
+        self._nodes: list[dict[str, Any]] = []
+        self._values: list[dict[str, Any]] = []
+        # Entry 0 stands for "no constant".
+        self._constants: list[dict[str, Any]] = [{"offset": 0, "size": 0}]
+        self._ids: dict[Value, int] = {}
+        self._inputs = [self._external(value, schema.IS_INPUT) for value in region.inputs]
+        self._outputs = [self._external(value, schema.IS_OUTPUT) for value in region.outputs]
+
+    def id(self, value: Value) -> int:
+        if value not in self._ids:
+            self._ids[value] = (
+                self.temporary(value.type) if value.data is None else self.constant(value.data)
+            )
+        return self._ids[value]
+
+    def temporary(self, type: TensorType, **fields: int) -> int:
+        shape = type.shape if type.is_static else [_largest(size) for size in type.shape]
+        # The delegate widens 32-bit indices itself when the caller's tensor is int64.
+        datatype = schema.DATATYPES[torch.int32 if type.dtype == torch.int64 else type.dtype]
+        tensor = {
+            "datatype": datatype,
+            "rank": type.rank,
+            "shape": shape,
+            "external_id": schema.INTERNAL,
+        }
+        self._values.append({"value": ("tensor", tensor | fields | {"id": len(self._values)})})
+        return len(self._values) - 1
+
+    def constant(self, data: torch.Tensor, packed_for: object = None) -> int:
+        """A new value for a constant. `packed_for` is whatever decides how a layer packs it.
+
+        Each layer gets values of its own: the runtime frees a packed constant's bytes after
+        loading, which would leave another user of the same value reading freed memory.
+        """
+        type = TensorType.of(data)
+        key = self._data.named(data, f"{type} {packed_for}")
+        # Inline constants would crash the runtime when it loads from a file.
+        self._constants.append({"offset": _NAMED, "size": type.max_bytes, "key": key})
+        return self.temporary(type, constant=len(self._constants) - 1)
+
+    def node(self, kind: str, limits: tuple[float, float] | None = None, **fields: Any) -> None:
+        entry: dict[str, Any] = {"node": (kind, fields), "debug_handle": len(self._nodes)}
+        self._nodes.append(
+            entry | {"limits": {"low": limits[0], "high": limits[1]}} if limits else entry
+        )
+
+    def node_with_clamp(self, kind: str, result: Value, **fields: Any) -> None:
+        """A node that computes `result`, and takes over a clamp that is the only use of it."""
+        clamp = result.only_user
+        if (
+            clamp in self._members
+            and clamp
+            and clamp.op is ops.clamp
+            and (limits := clamp_limits(clamp))[0] < limits[1]
+        ):
+            self.fused.add(clamp)
+            self.node(kind, limits, **fields, output=self.id(clamp.output))
+        else:
+            self.node(kind, **fields, output=self.id(result))
+
+    def as_table(self) -> dict[str, Any]:
+        return {
+            "version": "0",
+            "nodes": self._nodes,
+            "values": self._values,
+            "external_count": len(self._inputs) + len(self._outputs),
+            "inputs": self._inputs,
+            "outputs": self._outputs,
+            "constants": self._constants,
+        }
+
+    def _external(self, value: Value, flags: int) -> int:
+        self._ids[value] = self.temporary(value.type, external_id=len(self._values), flags=flags)
+        return self._ids[value]
+
+
+def as_float32(number: float) -> float:
+    """Rounded as PyTorch rounds it, which takes a number beyond the range to infinity."""
+    return torch.tensor(number, dtype=torch.float64).float().item()
+
+
+def clamp_limits(node: Node) -> tuple[float, float]:
+    low, high = node.attrs.low, node.attrs.high
+    return -math.inf if low is None else as_float32(low), math.inf if high is None else as_float32(
+        high
+    )

@@ -1,0 +1,118 @@
+"""Elementwise nodes. One that needs no parameter is a row in a table."""
+
+import torch
+
+from lowerdeck.backend import lowering, support_rule
+from lowerdeck.ir import Node, dtype_name, ops
+from lowerdeck.passes import value_range
+from lowerdeck_xnnpack.encoder import GraphEmitter, as_float32, clamp_limits
+from lowerdeck_xnnpack.rules import float32, float32_or_int32
+
+UNARY = {
+    ops.abs: "abs",
+    ops.ceil: "ceiling",
+    ops.cos: "cos",
+    ops.exp: "exp",
+    ops.floor: "floor",
+    ops.hardswish: "hardswish",
+    ops.log: "log",
+    ops.neg: "negate",
+    ops.sigmoid: "sigmoid",
+    ops.sin: "sin",
+    ops.tanh: "tanh",
+}
+BINARY = {ops.minimum: "minimum", ops.maximum: "maximum", ops.prelu: "prelu"}
+CLAMPING_BINARY = {ops.add: "add", ops.sub: "subtract", ops.mul: "multiply", ops.div: "divide"}
+
+
+def _unary(out: GraphEmitter, node: Node, kind: str, **fields: float) -> None:
+    out.node(kind, None, **fields, input=out.id(node.inputs[0]), output=out.id(node.output))
+
+
+@lowering(*UNARY)
+def unary(out: GraphEmitter, node: Node) -> None:
+    _unary(out, node, UNARY[node.op])
+
+
+@lowering(*BINARY)
+def binary(out: GraphEmitter, node: Node) -> None:
+    left, right = map(out.id, node.inputs)
+    out.node(BINARY[node.op], left=left, right=right, output=out.id(node.output))
+
+
+@lowering(ops.sub, ops.div)
+def clamping_binary(out: GraphEmitter, node: Node) -> None:
+    left, right = map(out.id, node.inputs)
+    out.node_with_clamp(CLAMPING_BINARY[node.op], node.output, left=left, right=right)
+
+
+@lowering(ops.add, ops.mul, rules=[float32_or_int32], exempt_from=[float32])
+def add_or_mul(out: GraphEmitter, node: Node) -> None:
+    if (
+        node.op is ops.mul
+        and node.inputs[0] is node.inputs[1]
+        and node.output.dtype == torch.float32
+    ):
+        _unary(out, node, "square")
+    else:
+        clamping_binary.emit(out, node)
+
+
+@lowering(ops.clamp)
+def clamp(out: GraphEmitter, node: Node) -> None:
+    out.node("clamp", clamp_limits(node), input=out.id(node.inputs[0]), output=out.id(node.output))
+
+
+@support_rule
+def exact_gelu(node: Node) -> str | None:
+    """It is the exact GELU."""
+    return (
+        None
+        if node.attrs.approximate == "none"
+        else f"it is the {node.attrs.approximate} approximation"
+    )
+
+
+@lowering(ops.gelu, rules=[exact_gelu])
+def gelu(out: GraphEmitter, node: Node) -> None:
+    _unary(out, node, "gelu")
+
+
+@lowering(ops.elu)
+def elu(out: GraphEmitter, node: Node) -> None:
+    _unary(out, node, "elu", parameter=as_float32(node.attrs.alpha))
+
+
+@lowering(ops.leaky_relu)
+def leaky_relu(out: GraphEmitter, node: Node) -> None:
+    _unary(out, node, "leaky_relu", parameter=as_float32(node.attrs.slope))
+
+
+@lowering(ops.sqrt)
+def sqrt(out: GraphEmitter, node: Node) -> None:
+    _unary(out, node, "square_root")
+
+
+@support_rule
+def above_zero(node: Node) -> str | None:
+    """The input is provably above zero, as after adding an epsilon; on x86, zero gives NaN."""
+    least = value_range(node.inputs[0])[0]
+    return None if least >= torch.finfo(torch.float32).tiny else "it may be zero"
+
+
+@lowering(ops.rsqrt, rules=[above_zero])
+def rsqrt(out: GraphEmitter, node: Node) -> None:
+    _unary(out, node, "reciprocal_square_root")
+
+
+@support_rule
+def int32_to_float32(node: Node) -> str | None:
+    """It converts int32 to float32. The other way, XNNPACK rounds where PyTorch truncates."""
+    source, result = node.inputs[0].dtype, node.output.dtype
+    is_allowed = (source, result) == (torch.int32, torch.float32)
+    return None if is_allowed else f"it converts {dtype_name(source)} to {dtype_name(result)}"
+
+
+@lowering(ops.cast, rules=[int32_to_float32], exempt_from=[float32])
+def cast(out: GraphEmitter, node: Node) -> None:
+    _unary(out, node, "convert")

@@ -1,0 +1,30 @@
+"""Matrix products and softmax."""
+
+from lowerdeck.backend import lowering
+from lowerdeck.ir import Node, ops
+from lowerdeck_xnnpack import schema
+from lowerdeck_xnnpack.encoder import GraphEmitter
+from lowerdeck_xnnpack.rules import constant_bias, constant_weights
+
+
+@lowering(ops.linear, rules=[constant_weights, constant_bias])
+def linear(out: GraphEmitter, node: Node) -> None:
+    x, weight, bias = node.inputs
+    assert weight.data is not None
+    assert bias.data is not None
+    filter, offsets = out.constant(weight.data, "linear"), out.constant(bias.data, "linear")
+    out.node_with_clamp(
+        "fully_connected", node.output, input=out.id(x), filter=filter, bias=offsets
+    )
+
+
+@lowering(ops.matmul)
+def matmul(out: GraphEmitter, node: Node) -> None:
+    left, right = map(out.id, node.inputs)
+    flags = schema.TRANSPOSE_B if node.attrs.transpose_b else 0
+    out.node("batch_matmul", left=left, right=right, output=out.id(node.output), flags=flags)
+
+
+@lowering(ops.softmax)
+def softmax(out: GraphEmitter, node: Node) -> None:
+    out.node("softmax", input=out.id(node.inputs[0]), output=out.id(node.output))

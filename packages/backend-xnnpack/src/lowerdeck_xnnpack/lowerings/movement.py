@@ -1,0 +1,107 @@
+"""Nodes that move data. To XNNPACK a size of 0 means "work it out at run time"."""
+
+from lowerdeck.backend import lowering, support_rule
+from lowerdeck.ir import Node, ops, with_size
+from lowerdeck_xnnpack import schema
+from lowerdeck_xnnpack.encoder import GraphEmitter, as_float32
+from lowerdeck_xnnpack.rules import float32, float32_or_int32
+
+
+def _ends(out: GraphEmitter, node: Node) -> dict[str, int]:
+    return {"input": out.id(node.inputs[0]), "output": out.id(node.output)}
+
+
+@support_rule
+def one_dynamic_size(node: Node) -> str | None:
+    """The result has at most one dynamic size."""
+    count = sum(not isinstance(size, int) for size in node.output.shape)
+    return None if count <= 1 else f"it has {count}"
+
+
+@lowering(ops.reshape, rules=[float32_or_int32, one_dynamic_size], exempt_from=[float32])
+def reshape(out: GraphEmitter, node: Node) -> None:
+    shape = [size if isinstance(size, int) else 0 for size in node.output.shape]
+    out.node("reshape", None, rank=len(shape), shape=shape, **_ends(out, node))
+
+
+@lowering(ops.transpose, rules=[float32_or_int32], exempt_from=[float32])
+def transpose(out: GraphEmitter, node: Node) -> None:
+    out.node("transpose", None, rank=node.output.rank, order=node.attrs.order, **_ends(out, node))
+
+
+@support_rule
+def unit_steps(node: Node) -> str | None:
+    """Every step is 1."""
+    return (
+        None
+        if all(step == 1 for step in node.attrs.steps)
+        else f"they are {list(node.attrs.steps)}"
+    )
+
+
+@support_rule
+def static_or_whole(node: Node) -> str | None:
+    """Along each axis the slice has a static start and size, or is the whole axis."""
+    for axis, (whole, start, size) in enumerate(
+        zip(node.inputs[0].shape, node.attrs.starts, node.attrs.sizes, strict=True)
+    ):
+        if not isinstance(start, int) or not (
+            isinstance(size, int) or (start == 0 and size == whole)
+        ):
+            return f"along axis {axis} it depends on a dynamic size"
+    return None
+
+
+@lowering(ops.slice, rules=[unit_steps, static_or_whole])
+def slice_(out: GraphEmitter, node: Node) -> None:
+    sizes = [size if isinstance(size, int) else 0 for size in node.attrs.sizes]
+    out.node(
+        "slice", None, rank=len(sizes), offsets=node.attrs.starts, sizes=sizes, **_ends(out, node)
+    )
+
+
+@support_rule
+def static_padding(node: Node) -> str | None:
+    """The amounts are static."""
+    return (
+        None
+        if all(isinstance(side, int) for pair in node.attrs.padding for side in pair)
+        else "one is dynamic"
+    )
+
+
+@lowering(ops.pad, rules=[static_padding])
+def pad(out: GraphEmitter, node: Node) -> None:
+    before, after = zip(*node.attrs.padding, strict=True)
+    out.node(
+        "pad",
+        None,
+        before=before,
+        after=after,
+        value=as_float32(node.attrs.value),
+        **_ends(out, node),
+    )
+
+
+@lowering(ops.concat)
+def concat(out: GraphEmitter, node: Node) -> None:
+    """One node joins at most five tensors, so more are joined as a tree."""
+    axis, most = node.attrs.axis, schema.MAX_CONCAT_INPUTS
+
+    def join(ids: list[int], result: int) -> None:
+        inputs = {f"input{number}": id for number, id in enumerate(ids, start=1)}
+        out.node(f"concat{len(ids)}", None, axis=axis, **inputs, output=result)
+
+    parts = [(out.id(part), part.shape[axis]) for part in node.inputs]
+    while len(parts) > most:
+        groups, parts = [parts[start : start + most] for start in range(0, len(parts), most)], []
+        for group in groups:
+            if len(group) > 1:
+                size = sum(size for _, size in group)
+                joined = out.temporary(
+                    node.output.type.with_shape(with_size(node.output.shape, axis, size))
+                )
+                join([id for id, _ in group], joined)
+                group = [(joined, size)]
+            parts += group
+    join([id for id, _ in parts], out.id(node.output))

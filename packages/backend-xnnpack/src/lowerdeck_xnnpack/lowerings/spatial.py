@@ -1,0 +1,170 @@
+"""Convolutions, pools and resizing, and the reductions that pools can do."""
+
+from collections.abc import Sequence
+
+import torch
+
+from lowerdeck.backend import lowering, support_rule
+from lowerdeck.ir import Dim, Node, dtype_name, ops
+from lowerdeck_xnnpack import schema
+from lowerdeck_xnnpack.encoder import GraphEmitter
+from lowerdeck_xnnpack.rules import constant_bias, constant_weights, float32
+
+
+def _geometry(node: Node, window: Sequence[Dim]) -> dict[str, Dim]:
+    (top, bottom), (left, right) = node.attrs.padding
+    fields = {
+        "pad_top": top,
+        "pad_right": max(right, 0),
+        "pad_bottom": max(bottom, 0),
+        "pad_left": left,
+    }
+    dilation = vars(node.attrs).get("dilation", (1, 1))
+    for name, (height, width) in {
+        "window": window,
+        "stride": node.attrs.stride,
+        "dilation": dilation,
+    }.items():
+        fields |= {f"{name}_height": height, f"{name}_width": width}
+    return fields
+
+
+@support_rule
+def two_dimensional(node: Node) -> str | None:
+    """It has two spatial axes."""
+    return None if node.output.rank == 4 else f"it has {node.output.rank - 2}"
+
+
+@support_rule
+def extends_less_than_stride(node: Node) -> str | None:
+    """It extends its result by less than its stride."""
+    pairs = zip(node.attrs.padding, node.attrs.stride, strict=True)
+    return next(
+        (
+            f"it adds {-after} at stride {stride}"
+            for (_, after), stride in pairs
+            if -after >= stride
+        ),
+        None,
+    )
+
+
+def _convolution(
+    out: GraphEmitter, node: Node, kind: str, filters: torch.Tensor, **extra: int
+) -> None:
+    x, weight, bias = node.inputs
+    assert bias.data is not None
+    packing = kind, node.attrs.groups, node.attrs.stride, node.attrs.dilation, node.attrs.padding
+    out.node_with_clamp(
+        kind,
+        node.output,
+        **_geometry(node, weight.shape[1:3]),
+        **extra,
+        group_inputs=weight.shape[3],
+        group_outputs=weight.shape[0] // node.attrs.groups,
+        groups=node.attrs.groups,
+        input=out.id(x),
+        filter=out.constant(filters, packing),
+        bias=out.constant(bias.data, packing),
+    )
+
+
+@lowering(ops.conv, rules=[two_dimensional, constant_weights, constant_bias])
+def conv(out: GraphEmitter, node: Node) -> None:
+    filters = node.inputs[1].data
+    assert filters is not None
+    if node.attrs.groups > 1 and filters.shape[3] == 1:
+        _convolution(out, node, "depthwise_conv", filters.permute(3, 1, 2, 0))
+    else:
+        _convolution(out, node, "conv", filters)
+
+
+@lowering(
+    ops.conv_transpose,
+    rules=[two_dimensional, constant_weights, constant_bias, extends_less_than_stride],
+)
+def conv_transpose(out: GraphEmitter, node: Node) -> None:
+    filters = node.inputs[1].data
+    assert filters is not None
+    height, width = (max(-after, 0) for _, after in node.attrs.padding)
+    _convolution(out, node, "conv_transpose", filters, extra_height=height, extra_width=width)
+
+
+@lowering(ops.max_pool, ops.avg_pool)
+def pool(out: GraphEmitter, node: Node) -> None:
+    kind = "max_pool" if node.op is ops.max_pool else "average_pool"
+    out.node_with_clamp(
+        kind, node.output, **_geometry(node, node.attrs.window), input=out.id(node.inputs[0])
+    )
+
+
+@support_rule
+def static_size(node: Node) -> str | None:
+    """The result's height and width are static."""
+    return None if all(isinstance(size, int) for size in node.attrs.size) else "they are dynamic"
+
+
+@lowering(ops.resize_bilinear, rules=[static_size])
+def resize_bilinear(out: GraphEmitter, node: Node) -> None:
+    (height, width), flags = (
+        node.attrs.size,
+        schema.ALIGN_CORNERS if node.attrs.align_corners else 0,
+    )
+    out.node(
+        "resize_bilinear",
+        height=height,
+        width=width,
+        input=out.id(node.inputs[0]),
+        output=out.id(node.output),
+        flags=flags,
+    )
+
+
+@support_rule
+def over_image(node: Node) -> str | None:
+    """It reduces the height and width of a channels-last image."""
+    shape = node.inputs[0].shape
+    is_image = len(shape) == 4 and all(
+        (axis in node.attrs.axes) == (axis in (1, 2)) or shape[axis] == 1 for axis in range(4)
+    )
+    return (
+        None
+        if is_image
+        else f"it reduces axes {list(node.attrs.axes)} of {node.inputs[0].type.with_ranges()}"
+    )
+
+
+@lowering(ops.mean, rules=[over_image])
+def mean(out: GraphEmitter, node: Node) -> None:
+    out.node(
+        "global_average_pool",
+        input=out.id(node.inputs[0]),
+        output=out.id(node.output),
+        flags=schema.KEEP_AXES,
+    )
+
+
+@support_rule
+def along_static_width(node: Node) -> str | None:
+    """It reduces the static width of a float32 channels-last image, and that is above 1."""
+    (x,) = node.inputs
+    if x.dtype != torch.float32:
+        return f"it is {dtype_name(x.dtype)}"
+    is_width = (
+        x.rank == 4 and node.attrs.axes == (2,) and isinstance(x.shape[2], int) and x.shape[2] > 1
+    )
+    return None if is_width else f"it reduces axis {node.attrs.axes[0]} of {x.type.with_ranges()}"
+
+
+@lowering(ops.argmax, rules=[along_static_width], exempt_from=[float32])
+def argmax(out: GraphEmitter, node: Node) -> None:
+    (x,) = node.inputs
+    peaks = out.temporary(x.type.with_shape(node.output.shape))
+    out.node(
+        "argmax_pool",
+        window_height=1,
+        window_width=x.shape[2],
+        input=out.id(x),
+        output=peaks,
+        indices=out.id(node.output),
+    )

@@ -1,0 +1,61 @@
+"""Support rules that several of XNNPACK's operators share."""
+
+import torch
+
+from lowerdeck.backend import support_rule
+from lowerdeck.ir import Node, dims, dtype_name
+from lowerdeck_xnnpack import schema
+
+
+def other_type(node: Node, *allowed: torch.dtype) -> str | None:
+    for value in (*node.inputs, *node.outputs):
+        if value.dtype not in allowed:
+            return f"one is {dtype_name(value.dtype)}"
+    return None
+
+
+@support_rule
+def float32(node: Node) -> str | None:
+    """Tensors are float32."""
+    return other_type(node, torch.float32)
+
+
+@support_rule
+def float32_or_int32(node: Node) -> str | None:
+    """Tensors are float32 or int32."""
+    return other_type(node, torch.float32, torch.int32)
+
+
+@support_rule
+def rank_fits(node: Node) -> str | None:
+    """Tensors have at most 6 axes."""
+    rank = max(value.rank for value in (*node.inputs, *node.outputs))
+    return None if rank <= schema.MAX_RANK else f"one has {rank}"
+
+
+@support_rule
+def sizes_are_usable(node: Node) -> str | None:
+    """No tensor is always empty, and no size depends on a tensor's values."""
+    for value in (*node.inputs, *node.outputs):
+        if 0 in value.shape:
+            return f"one is {value.type}"
+        if not value.type.is_static and any(
+            symbol.from_data for size in value.shape for symbol in dims.symbols(size)
+        ):
+            return "one size does"
+    return None
+
+
+@support_rule
+def constant_bias(node: Node) -> str | None:
+    """The bias is a constant."""
+    return None if node.inputs[2].is_constant else "it is computed at run time"
+
+
+@support_rule
+def constant_weights(node: Node) -> str | None:
+    """The weights are a constant."""
+    return None if node.inputs[1].is_constant else "they are computed at run time"
+
+
+GENERAL = [float32, rank_fits, sizes_are_usable]

@@ -1,0 +1,31 @@
+"""The `xnnpack` target."""
+
+from lowerdeck.backend import Target, lowerings_in
+from lowerdeck.ir import ops
+from lowerdeck.passes import rewrites_in
+from lowerdeck.pte import RUNTIME_KERNELS, Delegate, pte_serializer, scan_by_repeated_calls
+from lowerdeck_xnnpack import decompositions, rules, schema
+from lowerdeck_xnnpack.encoder import encode
+from lowerdeck_xnnpack.lowerings import elementwise, layers, movement, spatial
+from lowerdeck_xnnpack.runner import RUNNER
+
+SERIALIZER = pte_serializer(
+    "xnnpack-pte", Delegate(schema.DELEGATE_ID, encode, schema.MAX_EXTERNAL_VALUES)
+)
+
+LOWERINGS = [*lowerings_in(elementwise, layers, movement, spatial), scan_by_repeated_calls]
+
+TARGET = Target(
+    name="xnnpack",
+    summary="Phone and laptop CPUs, through the XNNPACK delegate of the ExecuTorch runtime.",
+    serializer=SERIALIZER.name,
+    runner=RUNNER.name,
+    rules=rules.GENERAL,
+    decompositions=rewrites_in(decompositions),
+    fallback=RUNTIME_KERNELS,
+    advice={
+        ops.take: "A lookup only copies the rows that it finds, so this is cheap.",
+        ops.put: "State is written in place, so a cache write is cheap.",
+        ops.where: "If both sides are finite, multiply by a float mask instead.",
+    },
+)
