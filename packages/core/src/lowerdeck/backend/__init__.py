@@ -4,6 +4,7 @@ from lowerdeck.backend import flatbuffer
 from lowerdeck.backend.artifact import Artifact, Description, Memory, Session
 from lowerdeck.backend.memory import Buffer, align, peak_internal_bytes, plan_arena
 from lowerdeck.backend.partition import Region, Step, partition
+from lowerdeck.backend.scheme import Scheme
 from lowerdeck.backend.support import (
     Lowering,
     LoweringTable,
@@ -27,6 +28,7 @@ __all__ = [
     "Region",
     "Remote",
     "Runner",
+    "Scheme",
     "Serializer",
     "Session",
     "Step",

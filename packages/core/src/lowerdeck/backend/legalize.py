@@ -51,6 +51,9 @@ class _Legalizer:
     ) -> float:
         b = Builder(self._graph, node, node.origin.as_piece())
         values: Sequence[Value] = as_values(decomposition.function(b, node))
+        if any(old.quant != new.quant for old, new in zip(node.outputs, values, strict=False)):
+            # A decomposition that was written for real numbers has no scales for its pieces.
+            values = ()
         # Pieces get rewritten in turn; this node follows what becomes of the results.
         results = Node(HOLD, values, Attrs({}), ())
         self._graph.insert(results, node)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from lowerdeck.backend.artifact import Artifact, Description, Session
+from lowerdeck.backend.scheme import Scheme
 from lowerdeck.backend.support import LoweringTable, SupportRule
 from lowerdeck.ir import Module, Node, Op
 from lowerdeck.passes import Pass, Rewrite
@@ -37,6 +38,8 @@ class Target:
     fallback: Fallback | None = None
     advice: Mapping[Op, str] = field(default_factory=dict)
     """What a user can do about an operator that is left off the target."""
+    schemes: Sequence[Scheme] = ()
+    """The ways in which it takes quantized models."""
 
 
 @dataclass
@@ -51,6 +54,8 @@ class Compilation:
     kernels_of: dict[Node, list[str]] = field(default_factory=dict)
     """The runtime's kernels that each node left off the target calls; the serializer fills it."""
     artifact: Artifact | None = None
+    scheme: Scheme | None = None
+    """How the model is quantized, but for the layers that the user set apart."""
 
 
 @dataclass(frozen=True)

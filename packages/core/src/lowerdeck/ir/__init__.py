@@ -5,10 +5,12 @@ from lowerdeck.ir.builder import Builder
 from lowerdeck.ir.checker import check_graph, types_agree
 from lowerdeck.ir.dims import Dim, Expr, Shape, Symbol
 from lowerdeck.ir.graph import Graph, Method, Module, Node, Port, State, Value
+from lowerdeck.ir.inference import selects
 from lowerdeck.ir.interpreter import bind_symbols, run_graph
 from lowerdeck.ir.op import Op, Trait, operator
 from lowerdeck.ir.ops.movement import with_size
 from lowerdeck.ir.origin import Origin
+from lowerdeck.ir.quantization import Quantization
 from lowerdeck.ir.text import format_graph, format_module
 from lowerdeck.ir.types import TensorType, dtype_name, raw_bytes
 
@@ -23,6 +25,8 @@ __all__ = [
     "Op",
     "Origin",
     "Port",
+    "Quantization",
+    "selects",
     "Shape",
     "State",
     "Symbol",

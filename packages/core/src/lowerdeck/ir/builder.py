@@ -12,10 +12,12 @@ from lowerdeck.errors import InvalidGraphError
 from lowerdeck.ir import dims, ops
 from lowerdeck.ir.dims import Dim, Expr
 from lowerdeck.ir.graph import Graph, Node, Value
-from lowerdeck.ir.interpreter import apply
+from lowerdeck.ir.inference import INFERRED, Default, infer_types, selects
+from lowerdeck.ir.interpreter import apply_typed
 from lowerdeck.ir.op import REGISTRY, Attrs, Op, Trait
 from lowerdeck.ir.ops.movement import Padding, with_size
 from lowerdeck.ir.origin import UNKNOWN, Origin
+from lowerdeck.ir.quantization import Quantization
 from lowerdeck.ir.types import TensorType
 
 Operand = Value | float | Expr
@@ -29,7 +31,7 @@ def fold(
 ) -> list[Value] | None:
     """An operator's results as constants, unless they outgrow both its operands and `limit`."""
     if all(0 in type.shape and type.is_static for type in types):
-        return [Value.constant(torch.empty(type.max_shape, dtype=type.dtype)) for type in types]
+        return [Value(type, data=torch.empty(type.max_shape, dtype=type.dtype)) for type in types]
     operands = [value.data for value in inputs if value.data is not None]
     if len(operands) < len(inputs) or _is_dynamic(
         (*vars(attrs).values(), *(t.shape for t in types))
@@ -39,9 +41,9 @@ def fold(
     if grows and sum(type.max_bytes for type in types) > limit:
         return None
     with torch.no_grad():
-        results = apply(op, operands, attrs, {})
+        results = apply_typed(op, operands, attrs, {}, (value.type for value in inputs), types)
     name = next((value.name for value in inputs if value.name), "")
-    return [Value.constant(result, name) for result in results]
+    return [Value.constant(result, name, type.quant) for result, type in zip(results, types, strict=True)]
 
 
 def _is_dynamic(attribute: Any) -> bool:
@@ -57,6 +59,7 @@ class Builder:
 
     Every operator is a method. Elementwise ones take numbers as operands, and align ranks as
     NumPy does. Operators on constants are folded, and the helpers here emit no node for a no-op.
+    `quant=` gives the quantization of a result; see `inference` for the default.
     """
 
     def __init__(self, graph: Graph, before: Node | None = None, origin: Origin = UNKNOWN) -> None:
@@ -70,15 +73,14 @@ class Builder:
             raise AttributeError(f"there is no operator {name}")
         return functools.partial(self.apply, REGISTRY[name])
 
-    def emit(self, op: Op, inputs: Sequence[Value], **attributes: Any) -> Sequence[Value]:
+    def emit(self, op: Op, inputs: Sequence[Value], quant: Quantization | Default | None = INFERRED, **attributes: Any) -> Sequence[Value]:
         """Apply an operator to exactly these inputs, and return all of its results."""
         attrs = Attrs(attributes)
         try:
-            inferred = op.infer(*(value.type for value in inputs), **vars(attrs))
+            types = infer_types(op, [value.type for value in inputs], attrs, quant)
         except InvalidGraphError as error:
             operands = ", ".join(str(value.type) for value in inputs)
             raise InvalidGraphError(f"{op.name}({operands}): {error}, at {self.origin}") from None
-        types = (inferred,) if isinstance(inferred, TensorType) else inferred
         if folded := fold(op, inputs, attrs, types, SMALL_CONSTANT_BYTES):
             return folded
         node = Node(op, inputs, attrs, types, self.origin)
@@ -90,12 +92,14 @@ class Builder:
         """Apply an operator and return its first result."""
         tensors = [operand for operand in operands if isinstance(operand, Value)]
         if Trait.ELEMENTWISE in op.traits and len(operands) > 1:
-            dtype, rank = tensors[-1].dtype, max(tensor.rank for tensor in tensors)
+            dtype, rank = tensors[-1].type.real.dtype, max(tensor.rank for tensor in tensors)
             tensors = [self.with_rank(self.tensor(operand, dtype), rank) for operand in operands]
         return self.emit(op, tensors, **attributes)[0]
 
     def like(self, node: Node, *inputs: Value, **changes: Any) -> Value:
         """Apply a node's operator again, to other inputs and with some attributes changed."""
+        if node.output.quant and not selects(node.op):
+            changes.setdefault("quant", node.output.quant)
         return self.apply(node.op, *inputs, **(vars(node.attrs) | changes))
 
     def constant(self, data: Any, dtype: torch.dtype | None = None) -> Value:
@@ -116,11 +120,17 @@ class Builder:
     def zero_bias(self, weight: Value) -> Value:
         """A bias of zeros for a layer's weight."""
         if isinstance(weight.shape[0], int):
-            return self.constant(torch.zeros(weight.shape[0], dtype=weight.dtype))
-        return self.full(weight.shape[:1], 0, weight.dtype)
+            return self.constant(torch.zeros(weight.shape[0], dtype=weight.type.real.dtype))
+        return self.full(weight.shape[:1], 0, weight.type.real.dtype)
 
     def cast(self, x: Value, dtype: torch.dtype) -> Value:
         return x if x.dtype == dtype else self.apply(ops.cast, x, dtype=dtype)
+
+    def convert(self, x: Value, quant: Quantization | None) -> Value:
+        """The same real numbers, quantized in another way or not at all."""
+        if x.quant == quant:
+            return x
+        return self.apply(ops.quantize, x, to=quant) if quant else self.apply(ops.dequantize, x)
 
     def reshape(self, x: Value, shape: Iterable[Dim]) -> Value:
         shape = tuple(shape)

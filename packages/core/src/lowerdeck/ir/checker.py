@@ -3,6 +3,7 @@
 from lowerdeck.errors import InvalidGraphError
 from lowerdeck.ir import dims
 from lowerdeck.ir.graph import Graph, Node, Value
+from lowerdeck.ir.inference import infer_types
 from lowerdeck.ir.op import require
 from lowerdeck.ir.types import TensorType
 
@@ -11,7 +12,7 @@ def types_agree(left: TensorType, right: TensorType) -> bool:
     """Whether two types can describe one tensor. A dynamic size can be written in several ways."""
     if left == right:
         return True
-    is_alike = (left.dtype, left.rank) == (right.dtype, right.rank)
+    is_alike = (left.dtype, left.rank, left.quant) == (right.dtype, right.rank, right.quant)
     return is_alike and all(map(dims.may_equal, left.shape, right.shape))
 
 
@@ -38,8 +39,8 @@ def _check_node(node: Node, defined: set[Value]) -> None:
             require(value in defined, "it reads a value that is not defined before it")
         else:
             require(value.type.shape == tuple(value.data.shape), "a constant misfits its type")
-    inferred = node.op.infer(*(value.type for value in node.inputs), **vars(node.attrs))
-    types = (inferred,) if isinstance(inferred, TensorType) else inferred
+    quant = node.output.quant if node.outputs else None
+    types = infer_types(node.op, [value.type for value in node.inputs], node.attrs, quant)
     require(len(types) == len(node.outputs), "it has the wrong number of results")
     for value, type in zip(node.outputs, types, strict=True):
         require(types_agree(value.type, type), f"its result is {value.type}, but should be {type}")

@@ -10,6 +10,7 @@ import torch
 from lowerdeck.ir.dims import Shape
 from lowerdeck.ir.op import Attrs, Op, Trait
 from lowerdeck.ir.origin import UNKNOWN, Origin
+from lowerdeck.ir.quantization import Quantization
 from lowerdeck.ir.types import TensorType
 
 
@@ -33,9 +34,9 @@ class Value:
         self.users: dict[Node, None] = {}
 
     @staticmethod
-    def constant(data: torch.Tensor, name: str = "") -> Value:
+    def constant(data: torch.Tensor, name: str = "", quant: Quantization | None = None) -> Value:
         """A constant that shares memory with `data`, which may have any strides."""
-        return Value(TensorType.of(data), data=data, name=name)
+        return Value(TensorType.of(data).quantized(quant), data=data, name=name)
 
     @property
     def shape(self) -> Shape:
@@ -44,6 +45,15 @@ class Value:
     @property
     def dtype(self) -> torch.dtype:
         return self.type.dtype
+
+    @property
+    def quant(self) -> Quantization | None:
+        return self.type.quant
+
+    @property
+    def real_data(self) -> torch.Tensor | None:
+        """The numbers that a constant stands for."""
+        return self.quant.dequantize(self.data) if self.quant and self.data is not None else self.data
 
     @property
     def rank(self) -> int:
@@ -120,6 +130,7 @@ class State:
 
     name: str
     initial: torch.Tensor
+    """In the model's own type, even where a graph stores the state quantized."""
 
 
 class Graph:

@@ -8,7 +8,7 @@ import torch
 from lowerdeck.ir import dims
 from lowerdeck.ir.dims import Bindings, Expr, Symbol
 from lowerdeck.ir.graph import Graph, Node, State, Value
-from lowerdeck.ir.op import Attrs, Op
+from lowerdeck.ir.op import Attrs, Op, Trait
 from lowerdeck.ir.types import TensorType
 
 
@@ -39,6 +39,29 @@ def apply(
     return [results] if isinstance(results, torch.Tensor) else list(results)
 
 
+def apply_typed(
+    op: Op,
+    operands: Sequence[torch.Tensor],
+    attrs: Attrs,
+    bindings: Bindings,
+    operand_types: Iterable[TensorType],
+    result_types: Iterable[TensorType],
+) -> list[torch.Tensor]:
+    """As `apply`, but quantized operands are dequantized first, and results quantized after."""
+    if Trait.STORED in op.traits:
+        return apply(op, operands, attrs, bindings)
+    results = apply(op, list(map(to_real, operand_types, operands)), attrs, bindings)
+    return list(map(to_stored, result_types, results))
+
+
+def to_real(type: TensorType, stored: torch.Tensor) -> torch.Tensor:
+    return type.quant.dequantize(stored) if type.quant else stored
+
+
+def to_stored(type: TensorType, real: torch.Tensor) -> torch.Tensor:
+    return type.quant.quantize(real) if type.quant else real
+
+
 @torch.no_grad()
 def run_graph(
     graph: Graph,
@@ -49,19 +72,20 @@ def run_graph(
     """Run the graph once and return its outputs.
 
     `state` is read and updated; state that it lacks starts from its initial value. Inputs that
-    the graph updates are written in place. `observe` sees each node's results.
+    the graph updates are written in place. `observe` sees each node's results. Quantized
+    tensors are given and returned as they are stored.
     """
     state = {} if state is None else state
     bindings = bind_symbols((value.type for value in graph.inputs), inputs)
     given = dict(zip(graph.inputs, inputs, strict=True))
-    live = given | {value: state.get(held, held.initial) for value, held in graph.states.items()}
+    live = given | {value: state[held] if held in state else to_stored(value.type, held.initial) for value, held in graph.states.items()}
     unread = {value: len(value.users) for node in graph for value in node.outputs}
 
     def read(value: Value) -> torch.Tensor:
         return live[value] if value.data is None else value.data
 
     for node in graph:
-        results = apply(node.op, [read(value) for value in node.inputs], node.attrs, bindings)
+        results = apply_typed(node.op, [read(value) for value in node.inputs], node.attrs, bindings, (value.type for value in node.inputs), (value.type for value in node.outputs))
         live.update(zip(node.outputs, results, strict=True))
         if observe:
             observe(node, results)

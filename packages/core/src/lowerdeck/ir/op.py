@@ -22,6 +22,8 @@ class Trait(enum.Flag):
     """It moves elements and does no arithmetic."""
     REDUCTION = enum.auto()
     """It collapses the axes in `attrs.axes` to size 1."""
+    STORED = enum.auto()
+    """Its type rule and reference see quantized tensors as stored, and not as real numbers."""
 
 
 class Attrs:

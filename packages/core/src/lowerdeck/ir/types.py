@@ -10,6 +10,7 @@ import torch
 
 from lowerdeck.ir import dims
 from lowerdeck.ir.dims import Dim, Shape
+from lowerdeck.ir.quantization import Quantization
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -28,6 +29,8 @@ class TensorType:
 
     dtype: torch.dtype
     shape: Shape
+    quant: Quantization | None = None
+    """How the elements, which are stored as `dtype`, stand for float32 numbers."""
 
     @staticmethod
     def of(tensor: torch.Tensor) -> TensorType:
@@ -35,6 +38,14 @@ class TensorType:
 
     def with_shape(self, shape: Iterable[Dim]) -> TensorType:
         return replace(self, shape=tuple(shape))
+
+    def quantized(self, quant: Quantization | None) -> TensorType:
+        return TensorType(quant.dtype, self.shape, quant) if quant else self.real
+
+    @property
+    def real(self) -> TensorType:
+        """The type of the numbers that the elements stand for."""
+        return TensorType(torch.float32, self.shape) if self.quant else self
 
     @property
     def rank(self) -> int:
@@ -66,4 +77,5 @@ class TensorType:
         return f"{dtype_name(self.dtype)}[{', '.join(map(str, sizes))}]"
 
     def __str__(self) -> str:
-        return f"{dtype_name(self.dtype)}[{', '.join(map(str, self.shape))}]"
+        quant = f"<{self.quant}>" if self.quant else ""
+        return f"{dtype_name(self.dtype)}[{', '.join(map(str, self.shape))}]{quant}"

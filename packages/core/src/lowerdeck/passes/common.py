@@ -16,10 +16,10 @@ def merge_common(graph: Graph) -> None:
     constants: dict[Hashable, Value] = {}
     for value in graph.constants():
         assert value.data is not None
-        graph.replace_uses(value, constants.setdefault(_identity(value.data), value))
+        graph.replace_uses(value, constants.setdefault((value.quant, _identity(value.data)), value))
     nodes: dict[Hashable, Node] = {}
     for node in graph:
-        first = nodes.setdefault((node.op, node.inputs, node.attrs.key()), node)
+        first = nodes.setdefault((node.op, node.inputs, node.attrs.key(), node.output.quant), node)
         if first is not node:
             for old, new in zip(node.outputs, first.outputs, strict=True):
                 graph.replace_uses(old, new)

@@ -23,7 +23,7 @@ def uniform(value: Value) -> float | None:
     """The number that fills a constant, if one does."""
     while repeated := value.made_by(ops.broadcast):
         value = repeated.inputs[0]
-    data = value.data
+    data = value.real_data
     if data is None or not data.numel() or data.is_complex():
         return None
     first, last = data[(0,) * data.dim()].item(), data[(-1,) * data.dim()].item()

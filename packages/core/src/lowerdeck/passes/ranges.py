@@ -18,6 +18,8 @@ _KEEP_RANGE = (
 
 def value_range(value: Value, depth: int = _SEARCH_DEPTH) -> Range:
     """Bounds on the elements that are not NaN."""
+    if value.quant:
+        return ANY
     if value.data is not None:
         is_ordered = value.data.numel() and not value.data.is_complex()
         return (value.data.min().item(), value.data.max().item()) if is_ordered else ANY

@@ -15,7 +15,13 @@ _MOST_LAYOUT_ROUNDS = 6
 
 
 def simplify(graph: Graph, fold_limit_bytes: int) -> None:
-    """Fold constants, apply the shared rewrites, merge duplicates and remove transposes."""
+    """Fold constants, apply the shared rewrites, merge duplicates and remove transposes.
+
+    The rewrites are identities of real numbers, so a quantized graph only has duplicates merged.
+    """
+    if any(value.quant for node in graph for value in (*node.inputs, *node.outputs)):
+        merge_common(graph)
+        return
     rules = [folding(fold_limit_bytes), *_RULES]
     apply_rewrites(graph, rules)
     merge_common(graph)

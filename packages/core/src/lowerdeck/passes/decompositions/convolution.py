@@ -67,7 +67,7 @@ def conv_transpose_by_conv(b: Builder, node: Node) -> Replacement:
             spread, axis, max(-before, 0), spread.shape[axis] + min(before, 0) + min(after, 0)
         )
         padding.append((max(before, 0), max(after, 0)))
-    mirrored = b.constant(weight.data.flip(list(range(1, weight.rank - 1))))
+    mirrored = Value.constant(weight.data.flip(list(range(1, weight.rank - 1))), weight.name, weight.quant)
     ones = [1] * len(padding)
     return b.conv(
         x,
@@ -77,4 +77,5 @@ def conv_transpose_by_conv(b: Builder, node: Node) -> Replacement:
         padding=padding,
         dilation=attrs.dilation,
         groups=attrs.groups,
+        quant=node.output.quant,
     )

@@ -1,0 +1,160 @@
+"""Builds the quantized twin of a float graph, with conversions only where data really converts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from lowerdeck.backend import LoweringTable, Scheme
+from lowerdeck.ir import Builder, Graph, Node, Origin, Quantization, Value, ops, selects
+from lowerdeck.quantize import weights
+from lowerdeck.quantize.ranges import Ranges
+from lowerdeck.quantize.selection import Selection, accepts, dynamic_input, is_exact, is_real
+
+
+class Assignment:
+    def __init__(
+        self,
+        source: Graph,
+        selection: Selection,
+        ranges: Ranges,
+        lowerings: LoweringTable,
+        search_scales: bool,
+        bodies: Mapping[Node, Graph],
+    ) -> None:
+        self._source, self._selection, self._ranges = source, selection, ranges
+        self._lowerings, self._search_scales, self._bodies = lowerings, search_scales, bodies
+        self._graph = Graph()
+        self._b = Builder(self._graph)
+        self._twins: dict[Value, Value] = {}
+        self._converted: dict[tuple[Value, Quantization | None], Value] = {}
+        self._scales: dict[tuple[Value, Quantization], torch.Tensor] = {}
+
+    def run(self) -> Graph:
+        source, graph = self._source, self._graph
+        for value in (*source.inputs, *source.states):
+            dtype = self._selection.ends.get(value)
+            type = value.type.quantized(self._ranges.quantization(value, dtype)) if dtype else value.type
+            self._twins[value] = Value(type, name=value.name)
+        graph.inputs = [self._twins[value] for value in source.inputs]
+        graph.states = {self._twins[value]: state for value, state in source.states.items()}
+        for node in source:
+            self._b.origin = node.origin
+            self._twins.update(zip(node.outputs, self._twin_of(node), strict=True))
+        self._b.origin = Origin("output")
+        updates = {
+            self._twins[target]: self._as(value, self._twins[target].quant)
+            for target, value in source.updates.items()
+        }
+        graph.set_results([self._output(value) for value in source.outputs], updates)
+        graph.erase_unused()
+        return graph
+
+    def _output(self, value: Value) -> Value:
+        dtype = self._selection.ends.get(value)
+        return self._quantized(value, dtype, exactly=True) if dtype else self._as(value, None)
+
+    def _twin_of(self, node: Node) -> Sequence[Value]:
+        attrs = vars(node.attrs) | ({"body": self._bodies[node]} if node.body else {})
+        if node.op is ops.fake_quantize:
+            return [self._as(node.inputs[0], node.attrs.to)]
+        if scheme := self._selection.static.get(node):
+            operands, result = self._static(node, scheme)
+            # Only now are the scales known, and a target's rules may limit their ratios.
+            quants = [x.quant for x in operands]
+            if scheme.is_integer_only or accepts(self._lowerings, node, quants, result):
+                return self._b.emit(node.op, operands, result, **attrs)
+        elif form := self._selection.weights.get(node):
+            if node.op is ops.take:
+                return self._b.emit(node.op, [self._weight(node.inputs[0], form), self._twin(node.inputs[1])], **attrs)
+            x, weight, bias = node.inputs
+            data = self._as(x, None)
+            if node in self._selection.dynamic:
+                data = self._convert(data, dynamic_input(node))
+            return self._b.emit(node.op, [data, self._weight(weight, form), self._twin(bias)], None, **attrs)
+        return self._b.emit(node.op, [self._as(x, None) for x in node.inputs], **attrs)
+
+    def _static(self, node: Node, scheme: Scheme) -> tuple[list[Value], Quantization | None]:
+        """The operands of a quantized node, and the quantization of its results."""
+        narrow, inside = scheme.activations, self._selection.inside_chains
+        assert narrow
+        real = [x for x in node.inputs if is_real(x)]
+        dtype = torch.int16 if scheme.is_wide(node) else self._ranges.dtype(node.output, narrow)
+
+        def own_range() -> Quantization | None:
+            has_range = is_real(node.output) and node.output not in inside
+            return self._ranges.quantization(node.output, dtype) if has_range else None
+
+        if not inside.isdisjoint((*node.inputs, node.output)):
+            return [
+                self._twin(x) if x in inside or x.is_constant else self._quantized(x, narrow)
+                for x in node.inputs
+            ], own_range()
+        if node in self._selection.weights:
+            return self._static_layer(node, narrow, own_range())
+        if selects(node.op) and real:
+            quant = self._quantized(real[0], dtype).quant if is_exact(node) else own_range()
+            return [self._as(x, quant) if is_real(x) else self._twin(x) for x in node.inputs], quant
+        if node.op is ops.matmul:
+            return [self._quantized(x, narrow, exactly=True) for x in node.inputs], own_range()
+        return [self._operand(node, x, narrow, dtype) for x in node.inputs], own_range()
+
+    def _operand(self, node: Node, x: Value, narrow: torch.dtype, result: torch.dtype) -> Value:
+        if not x.is_constant or not is_real(x):
+            return self._quantized(x, narrow)
+        if node.op is ops.pow and x is node.inputs[1]:
+            return self._twin(x)
+        depth = self._ranges.hiding_depth(node.output) if is_real(node.output) else None
+        return weights.quantized_operand(x, result, depth)
+
+    def _static_layer(
+        self, node: Node, narrow: torch.dtype, result: Quantization | None
+    ) -> tuple[list[Value], Quantization]:
+        x, form = self._quantized(node.inputs[0], narrow, exactly=True), self._selection.weights[node]
+        assert x.quant
+        assert result
+        bias = weights.effective_bias(node, x.quant, result)
+        weight = self._weight(node.inputs[1], form, weights.least_scales(bias, x.quant, result))
+        assert weight.quant
+        seen = self._ranges.observations.means.get(node.inputs[0])
+        means = seen.estimate() if seen and node.op is not ops.conv_transpose else None
+        if means is not None:
+            bias = bias - weights.mean_rounding_error(node, weight, means)
+        return [x, weight, weights.quantized_bias(bias, node.inputs[2].name, x.quant, weight.quant)], result
+
+    def _weight(self, weight: Value, form: Quantization, least: torch.Tensor | None = None) -> Value:
+        assert weight.data is not None
+        quant = form
+        if not form.dtype.is_floating_point:
+            if (weight, form) not in self._scales:
+                self._scales[weight, form] = weights.weight_scales(weight.data, form, self._search_scales)
+            scales = self._scales[weight, form]
+            quant = weights.with_scales(form, scales if least is None else scales.maximum(least))
+        if (weight, quant) not in self._converted:
+            self._converted[weight, quant] = weights.quantized_weight(weight, quant)
+        return self._converted[weight, quant]
+
+    def _quantized(self, value: Value, dtype: torch.dtype, exactly: bool = False) -> Value:
+        """A value in the quantized form that it has, or else, or if `exactly` asks, in `dtype`."""
+        twin = self._twin(value)
+        if not is_real(value) or (twin.quant and (twin.dtype == dtype or not exactly)):
+            return twin
+        if value.is_constant:
+            return weights.quantized_operand(value, dtype)
+        if twin.quant and twin.dtype.itemsize == dtype.itemsize:
+            shift = Quantization(dtype).limits[0] - twin.quant.limits[0]
+            return self._convert(twin, replace(twin.quant, dtype=dtype, zero_point=twin.quant.zero_point + shift))
+        return self._convert(twin, self._ranges.quantization(value, dtype))
+
+    def _as(self, value: Value, quant: Quantization | None) -> Value:
+        return self._convert(self._twin(value), quant)
+
+    def _convert(self, twin: Value, quant: Quantization | None) -> Value:
+        if (twin, quant) not in self._converted:
+            self._converted[twin, quant] = self._b.convert(twin, quant)
+        return self._converted[twin, quant]
+
+    def _twin(self, value: Value) -> Value:
+        if value not in self._twins:
+            self._twins[value] = Value(value.type, data=value.data, name=value.name)
+        return self._twins[value]

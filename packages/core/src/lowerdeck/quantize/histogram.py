@@ -1,0 +1,112 @@
+"""What calibration remembers of one value, and the ranges that follow from it."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+_BINS_PER_SIDE = 2048
+_CANDIDATES = 96
+_TAIL_SAMPLES = 16
+_HUGE = 1e30
+"""Numbers beyond this stand for infinity, as `finfo.min` does in a mask."""
+
+
+class Histogram:
+    """Counts on both sides of zero. Its reach is a power of two, so that bins merge exactly."""
+
+    def __init__(self, floor: float = -_HUGE) -> None:
+        self.low = self.high = 0.0
+        """The extremes, with zero included."""
+        self.hides = False
+        """Whether a number at or below `floor` was seen. Those count for no range."""
+        self._floor = floor
+        self._reach = 0.0
+        self._counts = np.zeros(2 * _BINS_PER_SIDE)
+
+    def add(self, tensor: torch.Tensor) -> None:
+        if not tensor.numel():
+            return
+        # In the order of memory, a transposed tensor needs no copy.
+        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+        low, high = map(float, torch.aminmax(tensor))
+        if not (low > self._floor and high < _HUGE):
+            self.hides |= bool((tensor <= self._floor).any())
+            self.add(tensor[(tensor > self._floor) & (tensor < _HUGE)])
+            return
+        self.low, self.high = min(self.low, low), max(self.high, high)
+        if (peak := max(-low, high)) > 1 / _HUGE:
+            self._grow(2.0 ** math.ceil(math.log2(peak)))
+            self._counts += torch.histc(tensor, len(self._counts), -self._reach, self._reach).numpy()
+
+    def percentile(self, percent: float) -> tuple[float, float]:
+        ignored = self._counts.sum() * (1 - percent / 100)
+        low, high = (
+            np.count_nonzero(np.cumsum(side[::-1]) > ignored) * self._bin for side in self._sides
+        )
+        return max(-float(low), self.low), min(float(high), self.high)
+
+    def least_error(self, steps: int, is_symmetric: bool, may_clip: bool) -> tuple[float, float]:
+        """The range with the least expected squared error, from rounding and clipping together.
+
+        It may reach past the extremes: after few samples, the next input is likely to.
+        """
+        (below, below_cost), (above, above_cost) = (
+            _clipping_costs(side, self._bin, extreme, may_clip)
+            for side, extreme in zip(self._sides, (-self.low, self.high), strict=True)
+        )
+        span = 2 * np.maximum.outer(below, above) if is_symmetric else np.add.outer(below, above)
+        # The bin at zero is mostly what a ReLU left, which is stored exactly.
+        rounded = max(self._counts.sum() - self._counts[_BINS_PER_SIDE], 1)
+        cost = np.add.outer(below_cost, above_cost) + rounded * (span / steps) ** 2 / 12
+        row, column = np.unravel_index(cost.argmin(), cost.shape)
+        return -float(below[row]), float(above[column])
+
+    @property
+    def _bin(self) -> float:
+        return self._reach / _BINS_PER_SIDE
+
+    @property
+    def _sides(self) -> tuple[Floats, Floats]:
+        """The counts of negative and of positive numbers, each from zero outwards."""
+        return self._counts[_BINS_PER_SIDE - 1 :: -1], self._counts[_BINS_PER_SIDE:]
+
+    def _grow(self, reach: float) -> None:
+        if reach > self._reach > 0:
+            merged = min(round(reach / self._reach), _BINS_PER_SIDE)
+            counts = self._counts.reshape(-1, merged).sum(1)
+            self._counts = np.pad(counts, _BINS_PER_SIDE - len(counts) // 2)
+        self._reach = max(reach, self._reach)
+
+
+def _clipping_costs(
+    counts: Floats, bin: float, extreme: float, may_clip: bool
+) -> tuple[Floats, Floats]:
+    """Places where one side of a range could end, and the squared error of clipping at each."""
+    filled = np.flatnonzero(counts)
+    if not len(filled) or extreme == 0:
+        return np.array([extreme]), np.zeros(1)
+    counts, centers = counts[filled], np.minimum((filled + 0.5) * bin, extreme)
+    centers[-1] = extreme
+    # For each bin, the count, sum and sum of squares of all that lies at or beyond it.
+    count, total, squares = (
+        np.append(np.cumsum((counts * centers**power)[::-1])[::-1], 0) for power in range(3)
+    )
+
+    # The unseen tail is taken to be exponential, with the mass of one sample, and to fall off as
+    # the outermost samples do. Where those pile up at a limit, there is none.
+    start = max(np.count_nonzero(count > _TAIL_SAMPLES) - 1, 0)
+    threshold = centers[start] if count[0] > _TAIL_SAMPLES else 0
+    outermost = start + (count[0] > _TAIL_SAMPLES)
+    decay = (total[outermost] - threshold * count[outermost]) / min(count[0], _TAIL_SAMPLES)
+
+    inner = np.linspace(0, extreme, _CANDIDATES + 1)[1 if may_clip else -1 :]
+    beyond = np.searchsorted(centers, inner, side="right")
+    seen = squares[beyond] - 2 * inner * total[beyond] + inner**2 * count[beyond]
+    inner_cost = seen + (extreme - inner + decay) ** 2 + decay**2
+    decays = np.linspace(0, 8, 33)[1:]
+    outer, outer_cost = extreme + decays * decay, 2 * decay**2 * np.exp(-decays)
+    return np.append(inner, outer), np.append(inner_cost, outer_cost)

@@ -1,0 +1,52 @@
+"""What the user asks of quantization."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, get_args
+
+from lowerdeck.errors import LowerdeckError
+
+RangeMethod = Literal["mse", "minmax", "percentile"]
+EndType = Literal["float", "int8", "uint8", "int16"]
+
+
+@dataclass(frozen=True)
+class Quantize:
+    """How to quantize a model: `ld.Quantize("int8", calibration=batches)`."""
+
+    scheme: str
+    """`int8`, `uint8`, `int16x8`, `dynamic-int8`, `dynamic-int4` or `fp16`, if the target has it."""
+    calibration: Iterable[Any] | None = field(default=None, repr=False)
+    """Batches of typical inputs for a static scheme, each a tuple shaped as the examples are.
+
+    A model's state carries over from each batch to the next.
+    """
+    _: KW_ONLY
+    ranges: RangeMethod = "mse"
+    """Choose ranges for the least squared error, from the extremes, or from a percentile."""
+    percentile: float = 99.99
+    """With `ranges="percentile"`, the share of values below the top, and above the bottom."""
+    precision: Mapping[str, str] = field(default_factory=dict)
+    """Exceptions: from a module path, a pattern of paths or an operator, to `float` or a scheme.
+
+    Where several match, the last one counts.
+    """
+    io: EndType | None = None
+    """The type of the file's inputs and outputs that are float in the model.
+
+    By default they stay float wherever the target can convert.
+    """
+
+    def __post_init__(self) -> None:
+        for name, allowed in (("ranges", get_args(RangeMethod)), ("io", (None, *get_args(EndType)))):
+            if getattr(self, name) not in allowed:
+                raise LowerdeckError(
+                    f"`{name}` is one of {', '.join(filter(None, allowed))}, not "
+                    f"{getattr(self, name)!r}."
+                )
+        if not 50 < self.percentile <= 100:
+            raise LowerdeckError(
+                f"`percentile` is above 50 and at most 100, such as 99.9, not {self.percentile}."
+            )
+        if not isinstance(self.precision, Mapping):
+            raise LowerdeckError('`precision` maps layers to schemes: `{"head": "float"}`.')

@@ -1,0 +1,73 @@
+"""Which scheme each node falls under."""
+
+import difflib
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from lowerdeck.backend import Scheme, Target
+from lowerdeck.errors import LowerdeckError, UnsupportedError
+from lowerdeck.ir import Graph, Node
+from lowerdeck.quantize.options import Quantize
+
+
+def find_scheme(target: Target, name: str) -> Scheme:
+    for scheme in target.schemes:
+        if scheme.name == name:
+            return scheme
+    known = ", ".join(scheme.name for scheme in target.schemes)
+    way_out = f"Its schemes are: {known}." if known else "It has none: leave `quantize` out."
+    raise UnsupportedError(f"The target {target.name} has no scheme `{name}`. {way_out}")
+
+
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    """A graph's nodes, with those of its loops."""
+    for node in graph:
+        yield node
+        if node.body:
+            yield from all_nodes(node.body)
+
+
+class Precisions:
+    """The model's scheme, and the user's exceptions to it. None stands for float."""
+
+    def __init__(self, target: Target, options: Quantize) -> None:
+        self.default = find_scheme(target, options.scheme)
+        self._exceptions = {
+            key: None if name == "float" else find_scheme(target, name)
+            for key, name in options.precision.items()
+        }
+
+    def of(self, node: Node) -> Scheme | None:
+        if key := self._last_match(node):
+            return self._exceptions[key]
+        return None if self.default.stays_float(node) else self.default
+
+    def is_exception(self, node: Node) -> bool:
+        return self._last_match(node) is not None
+
+    def check_keys(self, graphs: list[Graph]) -> None:
+        """A key that names nothing is most likely misspelt, and must not pass in silence."""
+        nodes = [node for graph in graphs for node in all_nodes(graph)]
+        for key in self._exceptions:
+            if not any(_matches(key, node) for node in nodes):
+                names = sorted({name for node in nodes for name in _names(node) if name})
+                close = difflib.get_close_matches(str(key), names, n=5, cutoff=0.3) or names[:5]
+                raise LowerdeckError(
+                    f"`precision` names `{key}`, which is no module path or operator of the "
+                    "compiled model; a batch norm, for one, is folded into the layer before it. "
+                    f"The nearest names are: {', '.join(close)}."
+                )
+
+    def _last_match(self, node: Node) -> str | None:
+        return next((key for key in reversed(self._exceptions) if _matches(key, node)), None)
+
+
+def _names(node: Node) -> list[str]:
+    """The operator in the IR and in PyTorch, and each module around it."""
+    path = node.origin.module.split(".")
+    modules = [".".join(path[: depth + 1]) for depth in range(len(path))]
+    return [node.op.name, node.origin.op.removesuffix("_"), *modules]
+
+
+def _matches(key: str, node: Node) -> bool:
+    return any(name and fnmatchcase(name, str(key)) for name in _names(node))

@@ -1,0 +1,111 @@
+"""The two passes that quantize a module."""
+
+from dataclasses import replace
+
+import torch
+
+from lowerdeck.backend import Compilation, Target
+from lowerdeck.errors import LowerdeckError, UnsupportedError
+from lowerdeck.ir import Builder, Graph, Method, Node, Port, Value, dtype_name
+from lowerdeck.passes import Replacement, Rewrite, apply_rewrites
+from lowerdeck.passes.decompositions.recurrent import recurrence_by_unrolling
+from lowerdeck.quantize.assignment import Assignment
+from lowerdeck.quantize.calibration import calibrate
+from lowerdeck.quantize.options import Quantize
+from lowerdeck.quantize.precision import Precisions, all_nodes
+from lowerdeck.quantize.ranges import Ranges
+from lowerdeck.quantize.selection import LAYERS, is_real, select
+
+
+class Quantizer:
+    def __init__(self, target: Target, options: Quantize) -> None:
+        if not isinstance(options, Quantize):
+            raise LowerdeckError(
+                f'`quantize` takes `ld.Quantize("int8", calibration=batches)`, not {options!r}.'
+            )
+        self._options = options
+        self._precisions = Precisions(target, options)
+        self.scheme = scheme = self._precisions.default
+        if scheme.activations and options.calibration is None:
+            raise LowerdeckError(
+                f"The scheme `{scheme.name}` needs typical inputs to choose its ranges: "
+                f'`ld.Quantize("{scheme.name}", calibration=batches)`.'
+            )
+        self._ends = _end_type(target, self._precisions, options)
+
+    def split(self, compilation: Compilation) -> None:
+        """Decompose what the scheme wants in pieces, whether or not the target takes it whole."""
+        compilation.scheme = scheme = self.scheme
+        rewrites = [*scheme.decompositions, *[recurrence_by_unrolling] * scheme.is_integer_only]
+        for graph in compilation.module.graphs:
+            _refuse_other_floats(graph)
+            apply_rewrites(graph, [self._unless_float(each) for each in rewrites])
+
+    def quantize(self, compilation: Compilation) -> None:
+        self._precisions.check_keys(compilation.module.graphs)
+        for method in compilation.module.methods.values():
+            method.graph = graph = self._quantized(compilation, method.graph, method)
+            method.inputs = _ports(method.inputs, graph.inputs)
+            method.outputs = _ports(method.outputs, list(graph.outputs))
+
+    def _quantized(self, compilation: Compilation, graph: Graph, method: Method | None) -> Graph:
+        """The twin of a method's graph, or with no method, of a loop's body."""
+        ends = self._quantized_ends(graph) if method else {}
+        selection = select(graph, self._precisions, compilation.lowerings, ends)
+        if not method:
+            # A loop is one node to calibration, so its steps have no ranges.
+            selection.weights = {n: f for n, f in selection.weights.items() if n not in selection.static}
+            selection.static = {}
+        ranges = Ranges(graph, selection, self._options)
+        if method and (selection.static or self.scheme.activations):
+            if self._options.calibration is None:
+                raise LowerdeckError("A static scheme in `precision` needs `calibration` too.")
+            calibrate(method, self._options.calibration, ranges.observations)
+        bodies = {n: self._quantized(compilation, n.body, None) for n in graph if n.body}
+        search_scales = self._options.ranges == "mse"
+        return Assignment(graph, selection, ranges, compilation.lowerings, search_scales, bodies).run()
+
+    def _quantized_ends(self, graph: Graph) -> dict[Value, torch.dtype]:
+        ends: dict[Value, torch.dtype] = {}
+        if self.scheme.is_integer_only and self.scheme.activations:
+            ends |= dict.fromkeys(graph.states, self.scheme.activations)
+        if self._ends:
+            ends |= dict.fromkeys((*graph.inputs, *graph.outputs), self._ends)
+        return {value: dtype for value, dtype in ends.items() if is_real(value)}
+
+    def _unless_float(self, decomposition: Rewrite) -> Rewrite:
+        def split(b: Builder, node: Node) -> Replacement:
+            b.origin = node.origin.as_piece()
+            return decomposition.function(b, node) if self._precisions.of(node) else None
+
+        return Rewrite(decomposition.roots, split)
+
+
+def _end_type(target: Target, precisions: Precisions, options: Quantize) -> torch.dtype | None:
+    scheme = precisions.default
+    if options.io in (None, "float"):
+        return scheme.activations if scheme.has_integer_ends and options.io is None else None
+    dtype: torch.dtype = getattr(torch, str(options.io))
+    if not scheme.activations:
+        raise LowerdeckError(
+            f"Integer inputs and outputs need fixed scales, and `{scheme.name}` has none. Use a "
+            "static scheme such as `int8`, or leave `io` out."
+        )
+    if all(not s.activations or s.activations.itemsize != dtype.itemsize for s in target.schemes):
+        raise UnsupportedError(f"The target {target.name} has no {options.io} tensors to use for `io`.")
+    return dtype
+
+
+def _refuse_other_floats(graph: Graph) -> None:
+    for node in all_nodes(graph):
+        if node.op in LAYERS and node.output.dtype.is_floating_point and not is_real(node.output):
+            raise UnsupportedError(
+                f"Quantization starts from float32, but this layer is "
+                f"{dtype_name(node.output.dtype)}.\n  {node.origin}\n"
+                "  Call `model.float()` before compiling or exporting."
+            )
+
+
+def _ports(ports: list[Port], values: list[Value]) -> list[Port]:
+    quants = (value.quant for value in values)
+    return [replace(p, type=p.type.quantized(next(quants))) if p.type else p for p in ports]

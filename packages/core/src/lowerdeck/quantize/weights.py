@@ -1,0 +1,104 @@
+"""Quantizes constants: weights, biases, and the operands of arithmetic."""
+
+from dataclasses import replace
+
+import torch
+
+from lowerdeck.ir import Node, Quantization, Value, ops
+from lowerdeck.passes import uniform
+from lowerdeck.quantize.ranges import from_range
+from lowerdeck.quantize.selection import bias_form
+
+# A row's largest weight is put at each of these steps in turn, and the best is kept.
+_PEAK_STEPS = {8: (127.0, 127.25, 127.5, 129.0), 4: (7.0, 7.5, 8.0, 8.5)}
+_ELEMENTS_IN_CACHE = 1 << 16
+_SMALLEST_SCALE = 1e-30
+_SMALLEST_GAIN = 2.0**-14
+"""What one step of a weight must do to the result, in steps, at the largest input."""
+
+
+def weight_scales(weight: torch.Tensor, form: Quantization, search: bool) -> torch.Tensor:
+    """One scale for each block, each output channel, or the whole tensor."""
+    rows = weight.reshape(-1, form.block or weight.numel() // (1 if form.axis is None else len(weight)))
+    chunks = rows.split(max(1, _ELEMENTS_IN_CACHE // rows.shape[1]))
+    return torch.cat([_best_scales(chunk, form, search) for chunk in chunks])
+
+
+def _step_limits(form: Quantization) -> tuple[int, int]:
+    # Kernels add two 8-bit products in 16 bits, which -128 would overflow.
+    most = (1 << form.width - 1) - 1
+    return -most - (form.width < 8), most
+
+
+def _best_scales(rows: torch.Tensor, form: Quantization, search: bool) -> torch.Tensor:
+    steps = torch.tensor(_PEAK_STEPS[form.width][: None if search else 1])
+    scales = (rows.abs().amax(1) / steps[:, None]).clamp_(min=_SMALLEST_SCALE)
+    if form.block:
+        # Block scales are kept in bfloat16, or they would outweigh a sixth of the weights.
+        scales = scales.bfloat16().float()
+    exact = rows / scales[..., None]
+    errors = exact.round().clamp_(*_step_limits(form)).sub_(exact).norm(dim=2) * scales
+    return scales.gather(0, errors.min(0, keepdim=True).indices)[0]
+
+
+def with_scales(form: Quantization, scales: torch.Tensor) -> Quantization:
+    return replace(form, scale=float(scales.max())) if form.axis is None else form.with_scales(scales)
+
+
+def quantized_weight(weight: Value, quant: Quantization) -> Value:
+    assert weight.data is not None
+    stored = quant.quantize(weight.data)
+    if not quant.dtype.is_floating_point:
+        stored.clamp_(min=_step_limits(quant)[0] + quant.zero_point)
+    return Value.constant(stored, weight.name, quant)
+
+
+def effective_bias(layer: Node, x: Quantization, y: Quantization) -> torch.Tensor:
+    """The bias, cut down to what saturates the result whatever the input is."""
+    weight, bias = (value.data for value in layer.inputs[1:])
+    assert weight is not None
+    assert bias is not None
+    if bias.abs().max() <= _span(y):
+        return bias
+    limit = weight.abs().flatten(1).sum(1) * _span(x) + _span(y)
+    return bias.clamp(-limit, limit)
+
+
+def least_scales(bias: torch.Tensor, x: Quantization, y: Quantization) -> torch.Tensor:
+    """The finest weight scales at which the bias fits, and a kernel can still rescale the sum."""
+    room = bias_form(x.dtype).limits[1] / 2
+    return (bias.abs() / room).clamp(min=y.scale * _SMALLEST_GAIN / 2**x.width) / x.scale
+
+
+def mean_rounding_error(layer: Node, weight: Value, means: torch.Tensor) -> torch.Tensor:
+    """How far rounding the weights moves each output on average, which the bias can undo."""
+    exact, rounded = layer.inputs[1].data, weight.real_data
+    assert exact is not None
+    assert rounded is not None
+    groups = 1 if layer.op is ops.linear else layer.attrs.groups
+    per_input = (rounded - exact).reshape(groups, len(exact) // groups, -1, exact.shape[-1]).sum(2)
+    return (per_input @ means.reshape(groups, -1, 1)).flatten()
+
+
+def quantized_bias(bias: torch.Tensor, name: str, x: Quantization, weight: Quantization) -> Value:
+    quant = replace(bias_form(x.dtype), axis=weight.axis)
+    quant = with_scales(quant, weight.scales * x.scale)
+    return Value.constant(quant.quantize(bias), name, quant)
+
+
+def quantized_operand(constant: Value, dtype: torch.dtype, limit: float | None = None) -> Value:
+    """A constant on a scale of its own, after cutting it down to `limit`. One number is exact."""
+    assert constant.data is not None
+    finite = constant.data[constant.data.isfinite()]
+    limit = limit or (float(finite.abs().max()) if finite.numel() else 1.0)
+    data = constant.data.nan_to_num().clamp(-limit, limit)
+    if number := uniform(Value.constant(data)):
+        middle = 0 if dtype.is_signed else 128
+        quant = Quantization(dtype, max(abs(number) / (256**dtype.itemsize / 4), _SMALLEST_SCALE), middle)
+    else:
+        quant = from_range(*(map(float, data.aminmax()) if data.numel() else (0, 0)), dtype)
+    return Value.constant(quant.quantize(data), constant.name, quant)
+
+
+def _span(quant: Quantization) -> float:
+    return float(quant.scale * 2**quant.width)
