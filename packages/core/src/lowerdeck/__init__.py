@@ -8,11 +8,16 @@ from lowerdeck.errors import LowerdeckError, UnsupportedError
 if TYPE_CHECKING:
     from lowerdeck.compiler import compile
     from lowerdeck.program import Program
+    from lowerdeck.quantize import Quantize
 
-__all__ = ["LowerdeckError", "Program", "UnsupportedError", "compile"]
+__all__ = ["LowerdeckError", "Program", "Quantize", "UnsupportedError", "compile"]
 
 # Loaded on first use, since they import torch and the command line must start without it.
-_LAZY = {"compile": "lowerdeck.compiler", "Program": "lowerdeck.program"}
+_LAZY = {
+    "compile": "lowerdeck.compiler",
+    "Program": "lowerdeck.program",
+    "Quantize": "lowerdeck.quantize",
+}
 
 
 def __getattr__(name: str) -> Any:

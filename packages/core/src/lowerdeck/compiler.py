@@ -14,6 +14,7 @@ from lowerdeck.errors import LowerdeckError
 from lowerdeck.frontend import Model, import_program, to_exported
 from lowerdeck.passes import Pass, Pipeline, own_constants, simplify
 from lowerdeck.program import Program
+from lowerdeck.quantize import Quantize, Quantizer
 from lowerdeck.report import build_report, refuse_unsupported
 
 # Folding computes an operator ahead even if its result outgrows its operands, up to this size.
@@ -26,7 +27,7 @@ def compile(
     target: str = "",
     *,
     kwargs: Mapping[str, Any] | None = None,
-    quantize: None = None,
+    quantize: Quantize | None = None,
     dynamic_shapes: Any = None,
     optimize: Literal["speed", "size"] = "speed",
     strict: bool = False,
@@ -39,7 +40,7 @@ def compile(
         inputs: Example arguments. Optional for a model that is already exported.
         target: The name of an installed target; `lowerdeck targets` lists them.
         kwargs: Example keyword arguments.
-        quantize: Must be None: models compile in their own floating-point type.
+        quantize: A scheme and its calibration data. Without it, a model keeps its own types.
         dynamic_shapes: As `torch.export.export` takes it. Every `Dim` needs a `max`.
         optimize: "size" leaves out rewrites that grow the file.
         strict: Raise `UnsupportedError` if any operator would be left off the target.
@@ -49,15 +50,12 @@ def compile(
     chosen = plugins.find_target(target)
     if optimize not in _FOLD_LIMIT_BYTES:
         raise LowerdeckError(f'`optimize` is "speed" or "size", not {optimize!r}.')
-    if quantize is not None:
-        raise LowerdeckError(
-            f"The target {chosen.name} has no quantization scheme. Leave `quantize` out."
-        )
+    quantizer = None if quantize is None else Quantizer(chosen, quantize)
     exported, examples = to_exported(model, inputs, kwargs, dynamic_shapes)
 
     compilation = Compilation(chosen, plugins.lowerings(chosen), optimize, strict)
     pipeline = Pipeline(
-        [*_shared_passes(exported), *plugins.serializers()[chosen.serializer].passes()]
+        [*_shared_passes(exported, quantizer), *plugins.serializers()[chosen.serializer].passes()]
     )
     plugins.manager().hook.edit_pipeline(target=chosen, pipeline=pipeline)
     check = bool(dump_to or os.environ.get("LOWERDECK_CHECK"))
@@ -65,7 +63,9 @@ def compile(
     return Program(compilation, build_report(compilation, seconds), exported, examples)
 
 
-def _shared_passes(exported: ExportedProgram) -> list[Pass[Compilation]]:
+def _shared_passes(
+    exported: ExportedProgram, quantizer: Quantizer | None
+) -> list[Pass[Compilation]]:
     def import_(compilation: Compilation) -> None:
         compilation.module = import_program(exported, plugins.converters())
 
@@ -80,9 +80,15 @@ def _shared_passes(exported: ExportedProgram) -> list[Pass[Compilation]]:
     return [
         Pass("import", import_),
         Pass("simplify", simplify_),
+        Pass("split", quantizer.split if quantizer else _skip),
         Pass("decompose", legalize),
         Pass("tidy", simplify_),
+        Pass("quantize", quantizer.quantize if quantizer else _skip),
         Pass("legalize", legalize),
         Pass("check-support", refuse_unsupported),
         Pass("own-constants", own_constants_),
     ]
+
+
+def _skip(compilation: Compilation) -> None:
+    """Every pipeline has the same passes, so that a plugin can place its own by name."""

@@ -14,6 +14,7 @@ from lowerdeck.backend import Compilation, Session
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.frontend import Examples, Reference
 from lowerdeck.inputs import check_inputs
+from lowerdeck.quantize import ConvertingSession
 from lowerdeck.report import Report
 from lowerdeck.verification import Verification, compare_runs
 
@@ -38,7 +39,9 @@ class Program:
         self._artifact, self._target = compilation.artifact, compilation.target
         self._exported, self._examples = exported, examples
         method = compilation.module.methods["forward"]
-        self._inputs, self._outputs = method.inputs, method.outputs
+        self._inputs, self._outputs = (
+            [port.real for port in ports] for ports in (method.inputs, method.outputs)
+        )
         self._states = compilation.module.states
         self._session: Session | None = None
         self._folder: tempfile.TemporaryDirectory[str] | None = None
@@ -106,4 +109,5 @@ class Program:
             folder = tempfile.TemporaryDirectory(prefix="lowerdeck-")
             self.save(Path(folder.name, name))
             self._folder = folder
-        return plugins.runners()[self._target.runner].open(Path(self._folder.name, name))
+        session = plugins.runners()[self._target.runner].open(Path(self._folder.name, name))
+        return ConvertingSession(session, self.report.inputs, self.report.outputs)

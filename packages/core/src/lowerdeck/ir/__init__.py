@@ -26,7 +26,6 @@ __all__ = [
     "Origin",
     "Port",
     "Quantization",
-    "selects",
     "Shape",
     "State",
     "Symbol",
@@ -43,6 +42,7 @@ __all__ = [
     "ops",
     "raw_bytes",
     "run_graph",
+    "selects",
     "types_agree",
     "with_size",
 ]

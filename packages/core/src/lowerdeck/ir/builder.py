@@ -12,7 +12,7 @@ from lowerdeck.errors import InvalidGraphError
 from lowerdeck.ir import dims, ops
 from lowerdeck.ir.dims import Dim, Expr
 from lowerdeck.ir.graph import Graph, Node, Value
-from lowerdeck.ir.inference import INFERRED, Default, infer_types, selects
+from lowerdeck.ir.inference import INFERRED, infer_types, selects
 from lowerdeck.ir.interpreter import apply_typed
 from lowerdeck.ir.op import REGISTRY, Attrs, Op, Trait
 from lowerdeck.ir.ops.movement import Padding, with_size
@@ -43,7 +43,10 @@ def fold(
     with torch.no_grad():
         results = apply_typed(op, operands, attrs, {}, (value.type for value in inputs), types)
     name = next((value.name for value in inputs if value.name), "")
-    return [Value.constant(result, name, type.quant) for result, type in zip(results, types, strict=True)]
+    return [
+        Value.constant(result, name, type.quant)
+        for result, type in zip(results, types, strict=True)
+    ]
 
 
 def _is_dynamic(attribute: Any) -> bool:
@@ -73,8 +76,9 @@ class Builder:
             raise AttributeError(f"there is no operator {name}")
         return functools.partial(self.apply, REGISTRY[name])
 
-    def emit(self, op: Op, inputs: Sequence[Value], quant: Quantization | Default | None = INFERRED, **attributes: Any) -> Sequence[Value]:
+    def emit(self, op: Op, inputs: Sequence[Value], **attributes: Any) -> Sequence[Value]:
         """Apply an operator to exactly these inputs, and return all of its results."""
+        quant = attributes.pop("quant", INFERRED)
         attrs = Attrs(attributes)
         try:
             types = infer_types(op, [value.type for value in inputs], attrs, quant)

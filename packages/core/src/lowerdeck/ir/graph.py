@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -53,7 +53,9 @@ class Value:
     @property
     def real_data(self) -> torch.Tensor | None:
         """The numbers that a constant stands for."""
-        return self.quant.dequantize(self.data) if self.quant and self.data is not None else self.data
+        return (
+            self.quant.dequantize(self.data) if self.quant and self.data is not None else self.data
+        )
 
     @property
     def rank(self) -> int:
@@ -228,6 +230,11 @@ class Port:
     channels_last: bool = False
     """The caller's NCHW tensor is stored as NHWC, which is the shape of the graph's value."""
     literal: object = None
+
+    @property
+    def real(self) -> Port:
+        """The port as the model has it, where the file's is quantized."""
+        return replace(self, type=self.type.real) if self.type else self
 
 
 @dataclass

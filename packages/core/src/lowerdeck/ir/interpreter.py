@@ -78,14 +78,24 @@ def run_graph(
     state = {} if state is None else state
     bindings = bind_symbols((value.type for value in graph.inputs), inputs)
     given = dict(zip(graph.inputs, inputs, strict=True))
-    live = given | {value: state[held] if held in state else to_stored(value.type, held.initial) for value, held in graph.states.items()}
+    live = given | {
+        value: state[held] if held in state else to_stored(value.type, held.initial)
+        for value, held in graph.states.items()
+    }
     unread = {value: len(value.users) for node in graph for value in node.outputs}
 
     def read(value: Value) -> torch.Tensor:
         return live[value] if value.data is None else value.data
 
     for node in graph:
-        results = apply_typed(node.op, [read(value) for value in node.inputs], node.attrs, bindings, (value.type for value in node.inputs), (value.type for value in node.outputs))
+        results = apply_typed(
+            node.op,
+            [read(value) for value in node.inputs],
+            node.attrs,
+            bindings,
+            (value.type for value in node.inputs),
+            (value.type for value in node.outputs),
+        )
         live.update(zip(node.outputs, results, strict=True))
         if observe:
             observe(node, results)

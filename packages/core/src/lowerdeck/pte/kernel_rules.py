@@ -19,6 +19,13 @@ def storable_types(node: Node) -> str | None:
 
 
 @support_rule
+def not_quantized(node: Node) -> str | None:
+    """No tensor is quantized: the stock runtime has no kernels for that."""
+    quantized = (value.type for value in (*node.inputs, *node.outputs) if value.quant)
+    return next((f"one is {type}" for type in quantized), None)
+
+
+@support_rule
 def few_axes(node: Node) -> str | None:
     """Tensors have at most 16 axes."""
     rank = max(value.rank for value in (*node.inputs, *node.outputs))
@@ -50,4 +57,4 @@ def not_boolean(node: Node) -> str | None:
     return "it is" if node.inputs[0].dtype == torch.bool else None
 
 
-GENERAL: list[SupportRule] = [storable_types, few_axes, sizes_from_inputs]
+GENERAL: list[SupportRule] = [storable_types, not_quantized, few_axes, sizes_from_inputs]

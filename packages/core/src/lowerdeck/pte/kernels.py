@@ -8,7 +8,7 @@ from lowerdeck.backend import lowering
 from lowerdeck.ir import Node, TensorType, Value, dims, ops
 from lowerdeck.ir.ops.movement import with_size
 from lowerdeck.pte.emitter import KernelEmitter, TypedList
-from lowerdeck.pte.kernel_rules import floating_point, not_boolean
+from lowerdeck.pte.kernel_rules import floating_point, not_boolean, not_quantized
 from lowerdeck.pte.plan import TensorSlot
 
 # Kernels that take exactly the node's inputs.
@@ -112,7 +112,7 @@ def cumsum(out: KernelEmitter, node: Node) -> None:
     out.call("cumsum.out", node.inputs[0], node.attrs.axis, node.output.dtype, into=node.output)
 
 
-@lowering(ops.reshape)
+@lowering(ops.reshape, exempt_from=[not_quantized])
 def reshape(out: KernelEmitter, node: Node) -> None:
     out.bind(node.output, out.view(node.inputs[0], node.output.type))
 
@@ -153,7 +153,7 @@ def pad(out: KernelEmitter, node: Node) -> None:
     out.call("constant_pad_nd.out", node.inputs[0], sides, value, into=node.output)
 
 
-@lowering(ops.take)
+@lowering(ops.take, exempt_from=[not_quantized])
 def take(out: KernelEmitter, node: Node) -> None:
     (x, indices), axis = node.inputs, node.attrs.axis
     if x.rank == 2 and axis == 0 and x.dtype.is_floating_point:

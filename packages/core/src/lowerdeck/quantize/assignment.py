@@ -34,7 +34,11 @@ class Assignment:
         source, graph = self._source, self._graph
         for value in (*source.inputs, *source.states):
             dtype = self._selection.ends.get(value)
-            type = value.type.quantized(self._ranges.quantization(value, dtype)) if dtype else value.type
+            type = (
+                value.type.quantized(self._ranges.quantization(value, dtype))
+                if dtype
+                else value.type
+            )
             self._twins[value] = Value(type, name=value.name)
         graph.inputs = [self._twins[value] for value in source.inputs]
         graph.states = {self._twins[value]: state for value, state in source.states.items()}
@@ -63,15 +67,21 @@ class Assignment:
             # Only now are the scales known, and a target's rules may limit their ratios.
             quants = [x.quant for x in operands]
             if scheme.is_integer_only or accepts(self._lowerings, node, quants, result):
-                return self._b.emit(node.op, operands, result, **attrs)
+                return self._b.emit(node.op, operands, quant=result, **attrs)
         elif form := self._selection.weights.get(node):
             if node.op is ops.take:
-                return self._b.emit(node.op, [self._weight(node.inputs[0], form), self._twin(node.inputs[1])], **attrs)
+                return self._b.emit(
+                    node.op,
+                    [self._weight(node.inputs[0], form), self._twin(node.inputs[1])],
+                    **attrs,
+                )
             x, weight, bias = node.inputs
             data = self._as(x, None)
             if node in self._selection.dynamic:
                 data = self._convert(data, dynamic_input(node))
-            return self._b.emit(node.op, [data, self._weight(weight, form), self._twin(bias)], None, **attrs)
+            return self._b.emit(
+                node.op, [data, self._weight(weight, form), self._twin(bias)], **attrs
+            )
         return self._b.emit(node.op, [self._as(x, None) for x in node.inputs], **attrs)
 
     def _static(self, node: Node, scheme: Scheme) -> tuple[list[Value], Quantization | None]:
@@ -110,7 +120,10 @@ class Assignment:
     def _static_layer(
         self, node: Node, narrow: torch.dtype, result: Quantization | None
     ) -> tuple[list[Value], Quantization]:
-        x, form = self._quantized(node.inputs[0], narrow, exactly=True), self._selection.weights[node]
+        x, form = (
+            self._quantized(node.inputs[0], narrow, exactly=True),
+            self._selection.weights[node],
+        )
         assert x.quant
         assert result
         bias = weights.effective_bias(node, x.quant, result)
@@ -120,14 +133,22 @@ class Assignment:
         means = seen.estimate() if seen and node.op is not ops.conv_transpose else None
         if means is not None:
             bias = bias - weights.mean_rounding_error(node, weight, means)
-        return [x, weight, weights.quantized_bias(bias, node.inputs[2].name, x.quant, weight.quant)], result
+        return [
+            x,
+            weight,
+            weights.quantized_bias(bias, node.inputs[2].name, x.quant, weight.quant),
+        ], result
 
-    def _weight(self, weight: Value, form: Quantization, least: torch.Tensor | None = None) -> Value:
+    def _weight(
+        self, weight: Value, form: Quantization, least: torch.Tensor | None = None
+    ) -> Value:
         assert weight.data is not None
         quant = form
         if not form.dtype.is_floating_point:
             if (weight, form) not in self._scales:
-                self._scales[weight, form] = weights.weight_scales(weight.data, form, self._search_scales)
+                self._scales[weight, form] = weights.weight_scales(
+                    weight.data, form, self._search_scales
+                )
             scales = self._scales[weight, form]
             quant = weights.with_scales(form, scales if least is None else scales.maximum(least))
         if (weight, quant) not in self._converted:
@@ -143,7 +164,9 @@ class Assignment:
             return weights.quantized_operand(value, dtype)
         if twin.quant and twin.dtype.itemsize == dtype.itemsize:
             shift = Quantization(dtype).limits[0] - twin.quant.limits[0]
-            return self._convert(twin, replace(twin.quant, dtype=dtype, zero_point=twin.quant.zero_point + shift))
+            return self._convert(
+                twin, replace(twin.quant, dtype=dtype, zero_point=twin.quant.zero_point + shift)
+            )
         return self._convert(twin, self._ranges.quantization(value, dtype))
 
     def _as(self, value: Value, quant: Quantization | None) -> Value:

@@ -11,7 +11,8 @@ class ConvertingSession:
     def __init__(self, session: Session, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
         self._session = session
         self._inputs, self._outputs = (
-            [port.type.quant if port.type else None for port in ports] for ports in (inputs, outputs)
+            [port.type.quant if port.type else None for port in ports]
+            for ports in (inputs, outputs)
         )
 
     @property
@@ -19,7 +20,9 @@ class ConvertingSession:
         return self._session.is_alive
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
-        stored = [q.quantize(x.detach()) if q else x for q, x in zip(self._inputs, inputs, strict=True)]
+        stored = [
+            q.quantize(x.detach()) if q else x for q, x in zip(self._inputs, inputs, strict=True)
+        ]
         before = [x.clone() if q else x for q, x in zip(self._inputs, stored, strict=True)]
         results = self._session.run(stored)
         for quant, given, old, new in zip(self._inputs, inputs, before, stored, strict=True):

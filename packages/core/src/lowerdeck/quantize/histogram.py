@@ -40,7 +40,9 @@ class Histogram:
         self.low, self.high = min(self.low, low), max(self.high, high)
         if (peak := max(-low, high)) > 1 / _HUGE:
             self._grow(2.0 ** math.ceil(math.log2(peak)))
-            self._counts += torch.histc(tensor, len(self._counts), -self._reach, self._reach).numpy()
+            self._counts += torch.histc(
+                tensor, len(self._counts), -self._reach, self._reach
+            ).numpy()
 
     def percentile(self, percent: float) -> tuple[float, float]:
         ignored = self._counts.sum() * (1 - percent / 100)

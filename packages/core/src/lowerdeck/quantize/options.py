@@ -15,7 +15,7 @@ class Quantize:
     """How to quantize a model: `ld.Quantize("int8", calibration=batches)`."""
 
     scheme: str
-    """`int8`, `uint8`, `int16x8`, `dynamic-int8`, `dynamic-int4` or `fp16`, if the target has it."""
+    """`int8`, `uint8`, `int16x8`, `dynamic-int8`, `dynamic-int4` or `fp16`, as the target has."""
     calibration: Iterable[Any] | None = field(default=None, repr=False)
     """Batches of typical inputs for a static scheme, each a tuple shaped as the examples are.
 
@@ -38,7 +38,10 @@ class Quantize:
     """
 
     def __post_init__(self) -> None:
-        for name, allowed in (("ranges", get_args(RangeMethod)), ("io", (None, *get_args(EndType)))):
+        for name, allowed in (
+            ("ranges", get_args(RangeMethod)),
+            ("io", (None, *get_args(EndType))),
+        ):
             if getattr(self, name) not in allowed:
                 raise LowerdeckError(
                     f"`{name}` is one of {', '.join(filter(None, allowed))}, not "

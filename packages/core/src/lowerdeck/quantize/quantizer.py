@@ -54,7 +54,9 @@ class Quantizer:
         selection = select(graph, self._precisions, compilation.lowerings, ends)
         if not method:
             # A loop is one node to calibration, so its steps have no ranges.
-            selection.weights = {n: f for n, f in selection.weights.items() if n not in selection.static}
+            selection.weights = {
+                n: f for n, f in selection.weights.items() if n not in selection.static
+            }
             selection.static = {}
         ranges = Ranges(graph, selection, self._options)
         if method and (selection.static or self.scheme.activations):
@@ -63,7 +65,9 @@ class Quantizer:
             calibrate(method, self._options.calibration, ranges.observations)
         bodies = {n: self._quantized(compilation, n.body, None) for n in graph if n.body}
         search_scales = self._options.ranges == "mse"
-        return Assignment(graph, selection, ranges, compilation.lowerings, search_scales, bodies).run()
+        return Assignment(
+            graph, selection, ranges, compilation.lowerings, search_scales, bodies
+        ).run()
 
     def _quantized_ends(self, graph: Graph) -> dict[Value, torch.dtype]:
         ends: dict[Value, torch.dtype] = {}
@@ -92,7 +96,9 @@ def _end_type(target: Target, precisions: Precisions, options: Quantize) -> torc
             "static scheme such as `int8`, or leave `io` out."
         )
     if all(not s.activations or s.activations.itemsize != dtype.itemsize for s in target.schemes):
-        raise UnsupportedError(f"The target {target.name} has no {options.io} tensors to use for `io`.")
+        raise UnsupportedError(
+            f"The target {target.name} has no {options.io} tensors to use for `io`."
+        )
     return dtype
 
 

@@ -113,8 +113,9 @@ def consider(
     elif static:
         if scheme.is_integer_only or accepts(lowerings, node, [static] * len(node.inputs), static):
             selection.static[node] = scheme
-    elif node.op is ops.take and forms[0].dtype.is_floating_point:
-        if node.inputs[0].is_constant and _can_hold(forms[0], node.inputs[0]):
+    elif node.op is ops.take and node.inputs[0].is_constant:
+        is_narrow_float = forms[0].dtype.is_floating_point
+        if is_narrow_float and _can_hold(forms[0], node.inputs[0]):
             selection.weights[node] = forms[0]
 
 
@@ -139,7 +140,9 @@ def keep_worthwhile(graph: Graph, selection: Selection, anchors: set[Node]) -> N
         kept: set[Node] = set()
         for node in filter(wanted.__contains__, nodes):
             operands = [x for x in node.inputs if is_real(x) and not x.is_constant]
-            is_fed = all(x.producer in kept if x.producer else x in selection.ends for x in operands)
+            is_fed = all(
+                x.producer in kept if x.producer else x in selection.ends for x in operands
+            )
             if node in anchors or (operands and is_fed):
                 kept.add(node)
         return kept

@@ -19,7 +19,9 @@ _SMALLEST_GAIN = 2.0**-14
 
 def weight_scales(weight: torch.Tensor, form: Quantization, search: bool) -> torch.Tensor:
     """One scale for each block, each output channel, or the whole tensor."""
-    rows = weight.reshape(-1, form.block or weight.numel() // (1 if form.axis is None else len(weight)))
+    rows = weight.reshape(
+        -1, form.block or weight.numel() // (1 if form.axis is None else len(weight))
+    )
     chunks = rows.split(max(1, _ELEMENTS_IN_CACHE // rows.shape[1]))
     return torch.cat([_best_scales(chunk, form, search) for chunk in chunks])
 
@@ -42,7 +44,9 @@ def _best_scales(rows: torch.Tensor, form: Quantization, search: bool) -> torch.
 
 
 def with_scales(form: Quantization, scales: torch.Tensor) -> Quantization:
-    return replace(form, scale=float(scales.max())) if form.axis is None else form.with_scales(scales)
+    return (
+        replace(form, scale=float(scales.max())) if form.axis is None else form.with_scales(scales)
+    )
 
 
 def quantized_weight(weight: Value, quant: Quantization) -> Value:
@@ -94,9 +98,12 @@ def quantized_operand(constant: Value, dtype: torch.dtype, limit: float | None =
     data = constant.data.nan_to_num().clamp(-limit, limit)
     if number := uniform(Value.constant(data)):
         middle = 0 if dtype.is_signed else 128
-        quant = Quantization(dtype, max(abs(number) / (256**dtype.itemsize / 4), _SMALLEST_SCALE), middle)
+        quant = Quantization(
+            dtype, max(abs(number) / (256**dtype.itemsize / 4), _SMALLEST_SCALE), middle
+        )
     else:
-        quant = from_range(*(map(float, data.aminmax()) if data.numel() else (0, 0)), dtype)
+        low, high = map(float, data.aminmax()) if data.numel() else (0.0, 0.0)
+        quant = from_range(low, high, dtype)
     return Value.constant(quant.quantize(data), constant.name, quant)
 
 

@@ -13,7 +13,8 @@ format_bytes = functools.partial(humanize.naturalsize, format="%.1f")
 def format_port(port: Port) -> str:
     if port.type is None:
         return "a size" if isinstance(port.literal, Expr) else f"always {port.literal!r}"
-    return port.type.with_ranges() + (", channels-last" if port.channels_last else "")
+    details = [port.type.with_ranges(), "channels-last" * port.channels_last, port.type.quant]
+    return ", ".join(map(str, filter(None, details)))
 
 
 def port_to_dict(port: Port) -> dict[str, Any]:
@@ -22,6 +23,7 @@ def port_to_dict(port: Port) -> dict[str, Any]:
             "name": port.name,
             "value": str(port.literal) if isinstance(port.literal, Expr) else port.literal,
         }
+    quant = port.type.quant
     return {
         "name": port.name,
         "dtype": dtype_name(port.type.dtype),
@@ -30,4 +32,4 @@ def port_to_dict(port: Port) -> dict[str, Any]:
             axis for axis, size in enumerate(port.type.shape) if isinstance(size, Expr)
         ],
         "channels_last": port.channels_last,
-    }
+    } | ({"scale": quant.scale, "zero_point": quant.zero_point} if quant else {})

@@ -67,7 +67,9 @@ def conv_transpose_by_conv(b: Builder, node: Node) -> Replacement:
             spread, axis, max(-before, 0), spread.shape[axis] + min(before, 0) + min(after, 0)
         )
         padding.append((max(before, 0), max(after, 0)))
-    mirrored = Value.constant(weight.data.flip(list(range(1, weight.rank - 1))), weight.name, weight.quant)
+    mirrored = Value.constant(
+        weight.data.flip(list(range(1, weight.rank - 1))), weight.name, weight.quant
+    )
     ones = [1] * len(padding)
     return b.conv(
         x,
