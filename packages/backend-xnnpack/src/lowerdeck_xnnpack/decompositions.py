@@ -4,6 +4,7 @@ import torch
 
 from lowerdeck.ir import Builder, Node, Value, dims, ops
 from lowerdeck.passes import Replacement, rewrite, uniform
+from lowerdeck_xnnpack.operators import argmax_pool
 
 _HIDING_FILL = -1e4
 
@@ -70,9 +71,12 @@ def amax_by_pool(b: Builder, node: Node) -> Replacement:
 
 
 @rewrite(ops.argmax)
-def argmax_on_image(b: Builder, node: Node) -> Replacement:
-    """The input is reshaped so that the axis is the width of an image."""
-    return b.reshape(b.argmax(_as_image(b, node), axes=(2,)), node.output.shape)
+def argmax_by_pool(b: Builder, node: Node) -> Replacement:
+    """It is an `argmax_pool`, on the input reshaped so that the axis is an image's width."""
+    result = node.output
+    if node.inputs[0].shape == result.shape:
+        return b.full(result.shape, 0, result.dtype)
+    return b.reshape(b.emit(argmax_pool, [_as_image(b, node)])[1], result.shape)
 
 
 @rewrite(ops.rsqrt)

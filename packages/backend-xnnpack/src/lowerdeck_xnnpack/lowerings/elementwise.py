@@ -12,7 +12,6 @@ UNARY = {
     ops.abs: "abs",
     ops.ceil: "ceiling",
     ops.cos: "cos",
-    ops.exp: "exp",
     ops.floor: "floor",
     ops.hardswish: "hardswish",
     ops.log: "log",
@@ -88,14 +87,24 @@ def leaky_relu(out: GraphEmitter, node: Node) -> None:
     _unary(out, node, "leaky_relu", parameter=as_float32(node.attrs.slope))
 
 
-@lowering(ops.sqrt)
-def sqrt(out: GraphEmitter, node: Node) -> None:
-    _unary(out, node, "square_root")
+@lowering(ops.exp, ops.sqrt)
+def guarded_unary(out: GraphEmitter, node: Node) -> None:
+    """On x86, exp(NaN) gives 0 and sqrt(inf) gives NaN, which a maximum puts right.
+
+    x never exceeds exp(x), nor log(x) sqrt(x), and each has the right special values. Where either
+    operand is NaN, the x86 maximum gives the second.
+    """
+    x, type = out.id(node.inputs[0]), node.output.type
+    plain, floor = out.temporary(type), x
+    out.node("exp" if node.op is ops.exp else "square_root", input=x, output=plain)
+    if node.op is ops.sqrt:
+        out.node("log", input=x, output=(floor := out.temporary(type)))
+    out.node("maximum", left=plain, right=floor, output=out.id(node.output))
 
 
 @support_rule
 def above_zero(node: Node) -> str | None:
-    """The input is provably above zero, as after adding an epsilon; on x86, zero gives NaN."""
+    """The input is provably above zero, as after adding an epsilon (on x86, zero gives NaN)."""
     least = value_range(node.inputs[0])[0]
     return None if least >= torch.finfo(torch.float32).tiny else "it may be zero"
 
@@ -107,7 +116,7 @@ def rsqrt(out: GraphEmitter, node: Node) -> None:
 
 @support_rule
 def int32_to_float32(node: Node) -> str | None:
-    """It converts int32 to float32. The other way, XNNPACK rounds where PyTorch truncates."""
+    """It converts int32 to float32 (the other way, XNNPACK rounds where PyTorch truncates)."""
     source, result = node.inputs[0].dtype, node.output.dtype
     is_allowed = (source, result) == (torch.int32, torch.float32)
     return None if is_allowed else f"it converts {dtype_name(source)} to {dtype_name(result)}"

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 
 from lowerdeck.backend import lowering, support_rule
-from lowerdeck.ir import Dim, Node, dtype_name, ops
+from lowerdeck.ir import Dim, Node, ops
 from lowerdeck_xnnpack import schema
 from lowerdeck_xnnpack.encoder import GraphEmitter
+from lowerdeck_xnnpack.operators import argmax_pool
 from lowerdeck_xnnpack.rules import constant_bias, constant_weights, float32
 
 
@@ -145,26 +146,14 @@ def mean(out: GraphEmitter, node: Node) -> None:
 
 
 @support_rule
-def along_static_width(node: Node) -> str | None:
-    """It reduces the static width of a float32 channels-last image, and that is above 1."""
-    (x,) = node.inputs
-    if x.dtype != torch.float32:
-        return f"it is {dtype_name(x.dtype)}"
-    is_width = (
-        x.rank == 4 and node.attrs.axes == (2,) and isinstance(x.shape[2], int) and x.shape[2] > 1
-    )
-    return None if is_width else f"it reduces axis {node.attrs.axes[0]} of {x.type.with_ranges()}"
+def static_float32_input(node: Node) -> str | None:
+    """The input is float32, of a static shape."""
+    type = node.inputs[0].type
+    return None if type.dtype == torch.float32 and type.is_static else f"it is {type.with_ranges()}"
 
 
-@lowering(ops.argmax, rules=[along_static_width], exempt_from=[float32])
+@lowering(argmax_pool, rules=[static_float32_input], exempt_from=[float32])
 def argmax(out: GraphEmitter, node: Node) -> None:
-    (x,) = node.inputs
-    peaks = out.temporary(x.type.with_shape(node.output.shape))
-    out.node(
-        "argmax_pool",
-        window_height=1,
-        window_width=x.shape[2],
-        input=out.id(x),
-        output=peaks,
-        indices=out.id(node.output),
-    )
+    (x,), (peaks, indices) = node.inputs, node.outputs
+    ends = {"input": out.id(x), "output": out.id(peaks), "indices": out.id(indices)}
+    out.node("argmax_pool", None, window_height=1, window_width=x.shape[2], **ends)

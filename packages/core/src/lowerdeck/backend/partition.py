@@ -8,7 +8,7 @@ from lowerdeck.ir import Graph, Node, Value, ops
 
 @dataclass(frozen=True)
 class Region:
-    """Nodes that run as one unit. Constants are not among its inputs."""
+    """Nodes that run as one unit. Its inputs hold no constant; unread results are outputs."""
 
     nodes: Sequence[Node]
     inputs: Sequence[Value]
@@ -21,9 +21,8 @@ class Region:
         inputs = [
             value for value in read if value.producer not in members and not value.is_constant
         ]
-        outputs = [
-            value for node in nodes for value in node.outputs if not members.issuperset(value.users)
-        ]
+        results = (value for node in nodes for value in node.outputs)
+        outputs = [v for v in results if not v.users or not members.issuperset(v.users)]
         return Region(nodes, inputs, outputs)
 
 

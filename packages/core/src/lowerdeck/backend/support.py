@@ -18,8 +18,10 @@ class SupportRule:
     """Says what is amiss, with the offending value, or returns None."""
 
     def refusal(self, node: Node) -> str | None:
+        """Completes "The target requires that", or is None if the node passes."""
         problem = self.check(node)
-        return problem and f"{self.requirement.removesuffix('.')}, but {problem}."
+        clause = self.requirement[0].lower() + self.requirement[1:].removesuffix(".")
+        return problem and f"{clause}, but {problem}."
 
 
 def support_rule(check: Callable[[Node], str | None]) -> SupportRule:

@@ -20,7 +20,7 @@ from lowerdeck.frontend.scalars import Scalar
 from lowerdeck.frontend.sizes import UNBOUNDED, SizeReader
 from lowerdeck.frontend.stored import StoredTensors
 from lowerdeck.frontend.training import refuse_training
-from lowerdeck.frontend.walker import Walker, all_calls
+from lowerdeck.frontend.walker import Walker, all_calls, origin_of
 from lowerdeck.ir import Builder, Graph, Method, Module, Origin, Port, Value, dims
 from lowerdeck.ir.ops.spatial import channels_first_order, channels_last_order
 
@@ -141,6 +141,12 @@ class _Importer:
         value = result.read(b) if isinstance(result, Tensor | Scalar) else result
         if not isinstance(value, Value):
             return Port(name, literal=value), None
+        if isinstance(result, Scalar):
+            raise UnsupportedError(
+                "The model returns a Python number that it computes at run time.\n  "
+                f"{origin_of(node)}\n"
+                "  Return it as a tensor."
+            )
         port = Port(name, value.type, self._returns_channels_last(node))
         return port, b.transpose(value, channels_last_order(4)) if port.channels_last else value
 

@@ -53,8 +53,8 @@ def _kernel_for(overload: OpOverload) -> str | None:
 
 @support_rule
 def has_kernel(node: Node) -> str | None:
-    """The runtime has a kernel for the operator."""
-    return None if _kernel_for(node.attrs.overload) else f"it has none for {node.attrs.overload}"
+    """There is one for the PyTorch operator."""
+    return None if _kernel_for(node.attrs.overload) else "there is none"
 
 
 @support_rule

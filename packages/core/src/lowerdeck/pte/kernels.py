@@ -29,7 +29,6 @@ _PLAIN = {
     ops.round: "round.out",
     ops.mul: "mul.out",
     ops.div: "div.out",
-    ops.remainder: "remainder.Tensor_out",
     ops.pow: "pow.Tensor_Tensor_out",
     ops.minimum: "minimum.out",
     ops.maximum: "maximum.out",
@@ -52,6 +51,12 @@ def plain(out: KernelEmitter, node: Node) -> None:
 @lowering(ops.add, ops.sub, rules=[not_boolean])
 def add_or_sub(out: KernelEmitter, node: Node) -> None:
     out.call(f"{node.op.name}.out", *node.inputs, 1, into=node.output)
+
+
+@lowering(ops.remainder, rules=[floating_point])
+def remainder(out: KernelEmitter, node: Node) -> None:
+    """On integers the kernel gives the sign of the dividend, unlike PyTorch."""
+    out.call("remainder.Tensor_out", *node.inputs, into=node.output)
 
 
 @lowering(ops.floor_div)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from lowerdeck.backend import Compilation
 from lowerdeck.errors import UnsupportedError
 from lowerdeck.ir import Node, ops
+from lowerdeck.passes import DECOMPOSITIONS
 
 # These are seldom what the user wrote; mostly import adds them around another operator.
 _HELPERS = (ops.cast, ops.transpose, ops.broadcast, ops.iota, ops.size_value)
@@ -81,16 +82,25 @@ def describe_fallbacks(compilation: Compilation, nodes: Sequence[Node]) -> list[
 
 
 def _reasons(compilation: Compilation, node: Node) -> list[str]:
-    target = compilation.target
+    target, lowerings = compilation.target, compilation.lowerings
     name = node.attrs.overload if node.op is ops.aten else node.op.name
-    reasons = [f"On {target.name}: {reason}" for reason in compilation.lowerings.refusals(node)]
-    if node.op not in compilation.lowerings.by_op or not reasons:
-        reasons.insert(0, f"{target.name} has no `{name}`, and no rewrite applies.")
-    if target.fallback and not target.fallback.kernels.find(node):
-        refusals = target.fallback.kernels.refusals(node) or [
-            f"The runtime has no kernel for `{name}`."
+    broken = [f"{target.name} requires that {text}" for text in lowerings.refusals(node)]
+    if node.op in lowerings.by_op and broken:
+        reasons = broken
+    else:
+        # A general rule explains something only where it also stopped a rewrite's pieces.
+        has_rewrite = any(
+            node.op in each.roots for each in (*target.decompositions, *DECOMPOSITIONS)
+        )
+        reasons = [
+            f"{target.name} has no `{name}`, and no rewrite applies.",
+            *(broken if has_rewrite else ()),
         ]
-        reasons += [f"Off the target: {reason}" for reason in refusals]
+    if target.fallback and not target.fallback.kernels.find(node):
+        refusals = target.fallback.kernels.refusals(node)
+        reasons += [f"The runtime's kernels require that {text}" for text in refusals] or [
+            "The runtime has no kernel for it either."
+        ]
     return reasons
 
 

@@ -1,14 +1,16 @@
 """Pools. Torch's decompositions bring the one-dimensional ones here as two-dimensional ones."""
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from lowerdeck.frontend.converters.convolution import Sizes, in_channels_last
 from lowerdeck.frontend.converters.resampling import resample
 from lowerdeck.frontend.registry import CallBuilder, converts, decline_unless, per_axis
-from lowerdeck.ir import Dim, Value, ops
+from lowerdeck.ir import Dim, Op, Value, ops
 from lowerdeck.ir.ops.spatial import window_counts
 
 
@@ -28,8 +30,24 @@ def _overhang(
     return overhang
 
 
-@converts("max_pool2d")
+def _pool(b: CallBuilder, op: Op, x: Value, **per_axis_attrs: Sequence[Any]) -> Value:
+    """A channels-last pool. In three dimensions it pools each plane, then across the planes."""
+    if x.rank == 4:
+        return b.apply(op, x, **per_axis_attrs)
+    planes = b.apply(
+        op, b.flatten(x, 0, 2), **{name: items[1:] for name, items in per_axis_attrs.items()}
+    )
+    _, height, width, channels = planes.shape
+    across = {
+        name: (items[0], (0, 0) if name == "padding" else 1)
+        for name, items in per_axis_attrs.items()
+    }
+    pooled = b.apply(op, b.reshape(planes, (*x.shape[:2], height * width, channels)), **across)
+    return b.reshape(pooled, (*pooled.shape[:2], height, width, channels))
+
+
 def max_pool(
+    count: int,
     b: CallBuilder,
     x: Value,
     window: Sizes,
@@ -39,27 +57,22 @@ def max_pool(
     ceil_mode: bool,
 ) -> Value:
     window, stride, padding, dilation = (
-        per_axis(s, 2) for s in (window, stride or window, padding, dilation)
+        per_axis(s, count) for s in (window, stride or window, padding, dilation)
     )
-    overhang = _overhang(b, x, window, stride, padding, dilation) if ceil_mode else (0, 0)
+    overhang = _overhang(b, x, window, stride, padding, dilation) if ceil_mode else [0] * count
     pairs = [(side, side + extra) for side, extra in zip(padding, overhang, strict=True)]
     return in_channels_last(
         b,
         x,
-        2,
-        lambda x: b.max_pool(x, window=window, stride=stride, padding=pairs, dilation=dilation),
+        count,
+        lambda x: _pool(
+            b, ops.max_pool, x, window=window, stride=stride, padding=pairs, dilation=dilation
+        ),
     )
 
 
-@converts("max_pool2d_with_indices")
-def max_pool_with_indices(b: CallBuilder, x: Value, *geometry: Sizes) -> tuple[Value, Value]:
-    """Decomposed programs have only this form, and seldom read the indices."""
-    overload = torch.ops.aten.max_pool2d_with_indices.default
-    return max_pool(b, x, *geometry), b.keep(overload, x, *geometry)[1]  # type: ignore[arg-type]
-
-
-@converts("avg_pool2d")
 def avg_pool(
+    count: int,
     b: CallBuilder,
     x: Value,
     window: Sizes,
@@ -70,24 +83,35 @@ def avg_pool(
     divisor: int | None,
 ) -> Value:
     decline_unless(x.dtype.is_floating_point)
-    window, stride, padding = (per_axis(s, 2) for s in (window, stride or window, padding))
-    overhang = _overhang(b, x, window, stride, padding, (1, 1)) if ceil_mode else (0, 0)
+    window, stride, padding = (per_axis(s, count) for s in (window, stride or window, padding))
+    overhang = _overhang(b, x, window, stride, padding, [1] * count) if ceil_mode else [0] * count
     margins = [(side, side + extra) for side, extra in zip(padding, overhang, strict=True)]
     # Whatever the divisor counts becomes real zeros; the rest stays the pool's own padding.
     if divisor:
-        counted, uncounted = margins, [(0, 0), (0, 0)]
+        counted, uncounted = margins, [(0, 0)] * count
     elif count_include_pad:
         counted, uncounted = [(side, side) for side in padding], [(0, extra) for extra in overhang]
     else:
-        counted, uncounted = [(0, 0), (0, 0)], margins
+        counted, uncounted = [(0, 0)] * count, margins
 
     def pool(x: Value) -> Value:
-        mean = b.avg_pool(
-            b.pad(x, [(0, 0), *counted, (0, 0)]), window=window, stride=stride, padding=uncounted
-        )
+        padded = b.pad(x, [(0, 0), *counted, (0, 0)])
+        mean = _pool(b, ops.avg_pool, padded, window=window, stride=stride, padding=uncounted)
         return b.mul(mean, math.prod(window) / divisor) if divisor else mean
 
-    return in_channels_last(b, x, 2, pool)
+    return in_channels_last(b, x, count, pool)
+
+
+for _count in (2, 3):
+    converts(f"max_pool{_count}d")(functools.partial(max_pool, _count))
+    converts(f"avg_pool{_count}d")(functools.partial(avg_pool, _count))
+
+
+@converts("max_pool2d_with_indices")
+def max_pool_with_indices(b: CallBuilder, x: Value, *geometry: Any) -> tuple[Value, Value]:
+    """Decomposed programs have only this form, and seldom read the indices."""
+    overload = torch.ops.aten.max_pool2d_with_indices.default
+    return max_pool(2, b, x, *geometry), b.keep(overload, x, *geometry)[1]
 
 
 def _even_windows(x: Value, sizes: Sequence[Dim]) -> list[int] | None:
@@ -106,7 +130,7 @@ def _even_windows(x: Value, sizes: Sequence[Dim]) -> list[int] | None:
 def adaptive_avg_pool(b: CallBuilder, x: Value, sizes: Sequence[Dim]) -> Value:
     axes = range(x.rank - len(sizes), x.rank)
     if len(sizes) == 2 and any(size != 1 for size in sizes) and (window := _even_windows(x, sizes)):
-        return avg_pool(b, x, window, window, [0], False, False, None)
+        return avg_pool(2, b, x, window, window, [0], False, False, None)
     if collapsed := [axis for axis in axes if b.result.shape[axis] == 1]:
         x = b.mean(x, axes=collapsed)
     for axis in axes:

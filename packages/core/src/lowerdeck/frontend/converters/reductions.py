@@ -113,3 +113,13 @@ def vector_norm(
     else:
         norm = b.pow(reduce(b, ops.sum, b.pow(b.abs(x), order), axes), 1 / order)
     return _finish(b, norm)
+
+
+@converts("sort.default", "sort.stable")
+def sort(
+    b: CallBuilder, x: Value, *args: Any, stable: bool | None = None, **kwargs: Any
+) -> Sequence[Value]:
+    """Runtimes have `topk`, which orders equal elements as it likes."""
+    decline_unless(x.rank and not stable)
+    axis, descending = args or kwargs.values()
+    return b.keep(torch.ops.aten.topk.default, x, x.shape[axis], axis, descending, True)

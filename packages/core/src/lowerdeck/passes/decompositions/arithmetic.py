@@ -45,6 +45,27 @@ def approximate_gelu_by_sigmoid(b: Builder, node: Node) -> Replacement:
     return b.mul(x, b.sigmoid(b.mul(x, b.add(b.mul(b.mul(x, x), 0.044715 * slope), slope))))
 
 
+@rewrite(ops.hardswish)
+def hardswish_by_clamp(b: Builder, node: Node) -> Replacement:
+    """The input times a clamp."""
+    (x,) = node.inputs
+    return b.mul(x, b.clamp(b.add(b.mul(x, 1 / 6), 0.5), 0.0, 1.0))
+
+
+@rewrite(ops.prelu)
+def prelu_by_clamps(b: Builder, node: Node) -> Replacement:
+    """The positive part, plus the negative part times the slopes."""
+    x, slopes = node.inputs
+    return b.add(b.clamp(x, low=0.0), b.mul(b.clamp(x, high=0.0), slopes))
+
+
+@rewrite(ops.remainder)
+def integer_remainder_by_division(b: Builder, node: Node) -> Replacement:
+    """On integers, the dividend less the divisor times the floored quotient."""
+    x, divisor = node.inputs
+    return None if x.dtype.is_floating_point else b.sub(x, b.mul(b.floor_div(x, divisor), divisor))
+
+
 @rewrite(ops.pow)
 def pow_by_products(b: Builder, node: Node) -> Replacement:
     """A constant exponent that is a half or a small integer becomes roots and products."""

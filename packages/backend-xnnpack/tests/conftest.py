@@ -1,0 +1,28 @@
+import functools
+
+import pytest
+import torch
+
+from lowerdeck import testing
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_checked(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setenv("LOWERDECK_CHECK", "1")
+
+
+@pytest.fixture
+def check():
+    """`testing.check` for XNNPACK. Without fallbacks, the file must call only the delegate."""
+
+    @functools.wraps(testing.check)
+    def check(model, *inputs, **options):
+        program = testing.check(model, *inputs, target="xnnpack", **options)
+        if "fallbacks" not in options:
+            assert program.report.delegate_calls
+            bookkeeping = ("executorch_prim::", "aten::sym_size", "aten::copy_", "aten::alias_copy")
+            assert all(name.startswith(bookkeeping) for name in program.report.kernel_calls)
+        return program
+
+    return check
