@@ -33,6 +33,8 @@ class Scheme:
     """Inputs and outputs are quantized unless the user asks for float ones."""
     has_tables: bool = False
     """Values inside an elementwise chain of one input stay float32, for a table to replace."""
+    keeps_float_constants: bool = False
+    """Biases and the constant operands of arithmetic stay float32, for the target to fold."""
     decompositions: Sequence[Rewrite] = ()
     """Applied before calibration wherever they match, so that the pieces get their own ranges."""
     is_wide: Callable[[Node], bool] = _never

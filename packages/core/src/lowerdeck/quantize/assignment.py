@@ -101,29 +101,32 @@ class Assignment:
                 for x in node.inputs
             ], own_range()
         if node in self._selection.weights:
-            return self._static_layer(node, narrow, own_range())
+            return self._static_layer(node, scheme, own_range())
         if selects(node.op) and real:
             quant = self._quantized(real[0], dtype).quant if is_exact(node) else own_range()
             return [self._as(x, quant) if is_real(x) else self._twin(x) for x in node.inputs], quant
         if node.op is ops.matmul:
             return [self._quantized(x, narrow, exactly=True) for x in node.inputs], own_range()
-        return [self._operand(node, x, narrow, dtype) for x in node.inputs], own_range()
+        return [self._operand(node, x, scheme, dtype) for x in node.inputs], own_range()
 
-    def _operand(self, node: Node, x: Value, narrow: torch.dtype, result: torch.dtype) -> Value:
-        if not x.is_constant or not is_real(x):
-            return self._quantized(x, narrow)
+    def _operand(self, node: Node, x: Value, scheme: Scheme, result: torch.dtype) -> Value:
+        assert scheme.activations
+        if x.data is None or not is_real(x):
+            return self._quantized(x, scheme.activations)
         if node.op is ops.pow and x is node.inputs[1]:
             return self._twin(x)
-        depth = self._ranges.hiding_depth(node.output) if is_real(node.output) else None
-        return weights.quantized_operand(x, result, depth)
+        if is_real(node.output) and (depth := self._ranges.hiding_depth(node.output)):
+            x = Value.constant(x.data.clamp(-depth, depth), x.name)
+        return (
+            self._twin(x) if scheme.keeps_float_constants else weights.quantized_operand(x, result)
+        )
 
     def _static_layer(
-        self, node: Node, narrow: torch.dtype, result: Quantization | None
+        self, node: Node, scheme: Scheme, result: Quantization | None
     ) -> tuple[list[Value], Quantization]:
-        x, form = (
-            self._quantized(node.inputs[0], narrow, exactly=True),
-            self._selection.weights[node],
-        )
+        assert scheme.activations
+        x = self._quantized(node.inputs[0], scheme.activations, exactly=True)
+        form, name = self._selection.weights[node], node.inputs[2].name
         assert x.quant
         assert result
         bias = weights.effective_bias(node, x.quant, result)
@@ -133,11 +136,9 @@ class Assignment:
         means = seen.estimate() if seen and node.op is not ops.conv_transpose else None
         if means is not None:
             bias = bias - weights.mean_rounding_error(node, weight, means)
-        return [
-            x,
-            weight,
-            weights.quantized_bias(bias, node.inputs[2].name, x.quant, weight.quant),
-        ], result
+        if scheme.keeps_float_constants:
+            return [x, weight, Value.constant(bias, name)], result
+        return [x, weight, weights.quantized_bias(bias, name, x.quant, weight.quant)], result
 
     def _weight(
         self, weight: Value, form: Quantization, least: torch.Tensor | None = None

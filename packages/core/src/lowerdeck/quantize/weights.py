@@ -90,11 +90,11 @@ def quantized_bias(bias: torch.Tensor, name: str, x: Quantization, weight: Quant
     return Value.constant(quant.quantize(bias), name, quant)
 
 
-def quantized_operand(constant: Value, dtype: torch.dtype, limit: float | None = None) -> Value:
-    """A constant on a scale of its own, after cutting it down to `limit`. One number is exact."""
+def quantized_operand(constant: Value, dtype: torch.dtype) -> Value:
+    """A constant on a scale of its own, which is exact for one number. Infinities saturate."""
     assert constant.data is not None
     finite = constant.data[constant.data.isfinite()]
-    limit = limit or (float(finite.abs().max()) if finite.numel() else 1.0)
+    limit = float(finite.abs().max()) if finite.numel() else 1.0
     data = constant.data.nan_to_num().clamp(-limit, limit)
     if number := uniform(Value.constant(data)):
         middle = 0 if dtype.is_signed else 128
