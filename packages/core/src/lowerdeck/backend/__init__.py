@@ -2,6 +2,7 @@
 
 from lowerdeck.backend import flatbuffer
 from lowerdeck.backend.artifact import Artifact, Description, Memory, Session
+from lowerdeck.backend.ends import FileEnd
 from lowerdeck.backend.memory import Buffer, align, peak_internal_bytes, plan_arena
 from lowerdeck.backend.partition import Region, Step, partition
 from lowerdeck.backend.support import (
@@ -21,6 +22,7 @@ __all__ = [
     "Compilation",
     "Description",
     "Fallback",
+    "FileEnd",
     "Lowering",
     "LoweringTable",
     "Memory",

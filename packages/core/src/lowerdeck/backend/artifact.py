@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
+from lowerdeck.backend.ends import FileEnd
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.ir import Port
 
@@ -29,6 +30,8 @@ class Artifact:
     delegate_calls: int = 0
     kernel_calls: Mapping[str, int] = field(default_factory=dict)
     """How often each of the runtime's own kernels is called."""
+    file_ends: Sequence[FileEnd] = ()
+    """What the file itself takes and gives, for a format that is no drop-in for the model."""
 
     @property
     def size(self) -> int:

@@ -16,6 +16,8 @@ from lowerdeck.errors import FormatError
 # Scalars, as `struct` codes.
 BOOL, I8, U8, I16, U16, I32, U32, I64, U64, F32, F64 = "?bBhHiIqQfd"
 STRING = "string"
+BYTES = "bytes"
+"""A vector of bytes on an 8-byte boundary, given and read as a buffer."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ Kind: TypeAlias = str | Vector | Union | Table
 
 
 def _is_scalar(kind: Kind | None) -> bool:
-    return isinstance(kind, str) and kind != STRING
+    return isinstance(kind, str) and kind not in (STRING, BYTES)
 
 
 def write(
@@ -94,6 +96,10 @@ class _Writer:
         if kind == STRING:
             text, start = items.encode(), self._start(4)
             self.out += struct.pack("<I", len(text)) + text + b"\0"
+        elif kind == BYTES:
+            start = self._start(8, lead=4)
+            self.out += struct.pack("<I", len(items))
+            self.out += items
         elif _is_scalar(kind.element):
             start = self._start(max(4, struct.calcsize(kind.element)), lead=4)
             self.out += struct.pack(f"<I{len(items)}{kind.element}", len(items), *items)
@@ -168,6 +174,10 @@ class _Reader:
         (count,) = self._scalars(U32, start)
         if kind == STRING:
             return self._scalars("s", start + 4, count)[0].decode()
+        if kind == BYTES:
+            if start + 4 + count > len(self._data):
+                raise IndexError(count)
+            return memoryview(self._data)[start + 4 : start + 4 + count]
         if _is_scalar(kind.element):
             return list(self._scalars(kind.element, start + 4, count))
         return [self.follow(start + 4 * index, kind.element) for index in range(1, count + 1)]

@@ -2,6 +2,7 @@
 
 from lowerdeck.passes.constants import own_constants, uniform
 from lowerdeck.passes.decompositions import DECOMPOSITIONS
+from lowerdeck.passes.decompositions.elementary import ELEMENTARY_DECOMPOSITIONS
 from lowerdeck.passes.manager import Pass, Pipeline
 from lowerdeck.passes.ranges import value_range
 from lowerdeck.passes.rewriting import Replacement, Rewrite, apply_rewrites, rewrite, rewrites_in
@@ -9,6 +10,7 @@ from lowerdeck.passes.simplify import simplify
 
 __all__ = [
     "DECOMPOSITIONS",
+    "ELEMENTARY_DECOMPOSITIONS",
     "Pass",
     "Pipeline",
     "Replacement",

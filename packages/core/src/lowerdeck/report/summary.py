@@ -6,8 +6,9 @@ from typing import Any
 
 from tabulate import tabulate
 
-from lowerdeck.backend import Compilation, Memory
+from lowerdeck.backend import Compilation, FileEnd, Memory
 from lowerdeck.ir import Port, TensorType
+from lowerdeck.report.conversions import format_conversions
 from lowerdeck.report.fallbacks import Fallback, describe_fallbacks, format_fallbacks, left_off
 from lowerdeck.report.ports import format_bytes, format_port, port_to_dict
 
@@ -32,6 +33,7 @@ class Report:
     state: Sequence[Port]
     memory: Memory
     file_bytes: int
+    file_ends: Sequence[FileEnd]
     pass_seconds: Mapping[str, float]
 
     def to_dict(self) -> dict[str, Any]:
@@ -50,6 +52,7 @@ class Report:
             "state": list(map(port_to_dict, self.state)),
             "memory": asdict(self.memory),
             "file_bytes": self.file_bytes,
+            "file_ends": [end.to_dict() for end in self.file_ends],
         }
 
     def __str__(self) -> str:
@@ -67,6 +70,7 @@ class Report:
                 f"  {line}"
                 for line in tabulate(rows, tablefmt="plain", disable_numparse=True).splitlines()
             ),
+            *format_conversions(self.file_ends),
             f"Memory: arena {format_bytes(memory.arena_bytes)}, scratch about "
             f"{format_bytes(memory.scratch_bytes)}, constants "
             f"{format_bytes(memory.constant_bytes)}",
@@ -106,5 +110,6 @@ def build_report(compilation: Compilation, pass_seconds: Mapping[str, float]) ->
         ],
         memory=artifact.memory,
         file_bytes=artifact.size,
+        file_ends=artifact.file_ends,
         pass_seconds=pass_seconds,
     )

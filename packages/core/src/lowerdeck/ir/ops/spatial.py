@@ -157,6 +157,16 @@ def avg_pool(x: torch.Tensor, *, window: Sizes, stride: Sizes, padding: Padding)
     return (total / count).movedim(1, -1)
 
 
+def sampling(old: int, new: int, align_corners: bool) -> tuple[int, int, int]:
+    """Sample `i` of a resized axis lies at (i * step + offset) / phases: those three, reduced."""
+    if not align_corners:
+        phases, step, offset = 2 * new, 2 * old, old - new
+    else:
+        phases, step, offset = (new - 1, old - 1, 0) if new > 1 else (1, 1, 0)
+    common = math.gcd(phases, step, offset)
+    return phases // common, step // common, offset // common
+
+
 def _resize_type(x: TensorType, *, size: Shape, align_corners: bool) -> TensorType:
     require(x.rank == 4, "a resize is two-dimensional")
     return x.with_shape((x.shape[0], *size, x.shape[-1]))

@@ -1,0 +1,1 @@
+"""Lowerdeck's TOSA backend. Other backends build on `lowerdeck_tosa.api`."""

@@ -1,0 +1,99 @@
+"""The pass that takes a legal module to a `.tosa` file."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import torch
+
+from lowerdeck import UnsupportedError
+from lowerdeck.backend import Artifact, Compilation, FileEnd, Memory
+from lowerdeck.ir import Method, Port, TensorType, Value
+from lowerdeck.passes import Pass
+from lowerdeck_tosa import rules, schema
+from lowerdeck_tosa.emitter import encode
+from lowerdeck_tosa.signature import Signature
+
+_Ends = list[tuple[FileEnd, Value]]
+
+
+def passes() -> Sequence[Pass[Compilation]]:
+    return [Pass("serialize", _serialize, lambda done: f"{done.artifact and done.artifact.size} bytes")]
+
+
+def _serialize(compilation: Compilation) -> None:
+    method = compilation.module.methods["forward"]
+    graph = method.graph
+    inputs, outputs = _file_ends(method)
+    taken = [value for _, value in inputs]
+    signature = Signature(
+        method.inputs,
+        method.outputs,
+        [(state.name, _initial(value, state.initial)) for value, state in graph.states.items()],
+        [taken.index(target) for target in graph.updates],
+    )
+    encoded = encode(
+        graph,
+        [(end.name, value) for end, value in inputs],
+        [(end.name, value) for end, value in outputs],
+        compilation.lowerings,
+        signature.to_header(),
+    )
+    compilation.artifact = Artifact(
+        [memoryview(encoded.data)],
+        Memory(encoded.arena_bytes, scratch_bytes=0, constant_bytes=encoded.constant_bytes),
+        delegate_calls=1,
+        file_ends=[end for end, _ in (*inputs, *outputs)],
+    )
+
+
+def _initial(value: Value, initial: torch.Tensor) -> torch.Tensor:
+    return initial
+
+
+def _file_ends(method: Method) -> tuple[_Ends, _Ends]:
+    graph, names = method.graph, set[str]()
+
+    def end(
+        side: Literal["input", "output"], name: str, value: Value, *notes: str
+    ) -> tuple[FileEnd, Value]:
+        _refuse_misfit(name, value)
+        while name in names:
+            name += "_"
+        names.add(name)
+        stored = TensorType(schema.DTYPES[schema.TYPES[value.dtype]], value.shape)
+        return FileEnd(side, name, stored, "; ".join([*notes, *_type_notes(value)])), value
+
+    def ports(
+        side: Literal["input", "output"], listed: Sequence[Port], values: Sequence[Value]
+    ) -> _Ends:
+        return [
+            end(side, port.name, value, *(["channels-last"] if port.channels_last else []))
+            for port, value in zip((port for port in listed if port.type), values, strict=True)
+        ]
+
+    inputs = ports("input", method.inputs, graph.inputs)
+    outputs = ports("output", method.outputs, graph.outputs)
+    for value, state in graph.states.items():
+        start = "the model's values" if state.initial.any() else "zero"
+        inputs.append(end("input", state.name, value, f"state, which starts at {start}"))
+    name_of = {value: each.name for each, value in inputs}
+    for target, value in graph.updates.items():
+        name = name_of[target]
+        outputs.append(end("output", f"{name}.next", value, f"the new value of `{name}`"))
+    return inputs, outputs
+
+
+def _type_notes(value: Value) -> Iterator[str]:
+    if value.dtype == torch.int64:
+        yield "int64 in the model"
+    if value.dtype == torch.uint8:
+        yield "the bits of the model's uint8"
+
+
+def _refuse_misfit(name: str, value: Value) -> None:
+    """Support rules see only what an operator reads or gives."""
+    if reasons := rules.refusals_of_end(value):
+        raise UnsupportedError(
+            f"`{name}` cannot be an input or output on tosa. {' '.join(reasons)} "
+            "Change it in the model, or leave it out."
+        )

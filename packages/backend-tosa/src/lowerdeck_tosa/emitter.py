@@ -1,0 +1,256 @@
+"""Builds one TOSA block, and writes it."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from lowerdeck import UnsupportedError
+from lowerdeck.backend import Buffer, LoweringTable, flatbuffer, plan_arena
+from lowerdeck.ir import Node, Origin, Value, raw_bytes
+from lowerdeck_tosa import schema
+from lowerdeck_tosa.schema import Type
+
+_ARENA_ALIGNMENT = 16
+_MERGED_CONSTANT_BYTES = 4096
+
+
+@dataclass(eq=False)
+class Tensor:
+    """A tensor of the block with the operator that makes it. A shape operand has no type."""
+
+    shape: tuple[int, ...]
+    type: Type | None
+    operator: str = ""
+    operands: Sequence[Tensor] = ()
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    data: bytes | memoryview | None = None
+    origin: Origin | None = None
+    name: str = ""
+
+    @property
+    def size(self) -> int:
+        assert self.type
+        width = 6 if self.type is Type.INT48 else schema.DTYPES[self.type].itemsize
+        return math.prod(self.shape) * width
+
+
+Operand = Value | Tensor
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A TOSA file."""
+
+    data: bytearray
+    origins: Mapping[str, Origin]
+    """Where in the model each computed tensor comes from, by its name in the file."""
+    arena_bytes: int
+    """Memory for all other than constants, if the operators run in order and none is fused."""
+    constant_bytes: int
+
+
+def element_bytes(data: torch.Tensor, type: Type) -> memoryview:
+    data = data.to(schema.DTYPES[type]).contiguous()
+    if type is Type.INT48:
+        data = data.reshape(-1, 1).view(torch.uint8)[:, :6]
+    return raw_bytes(data)
+
+
+class GraphEmitter:
+    """What lowerings write to. Operands are values of the IR, or tensors made on the way."""
+
+    def __init__(self) -> None:
+        self._made: list[Tensor] = []
+        self._tensors: dict[Value, Tensor] = {}
+        self._shared: dict[Hashable, Tensor] = {}
+        self._origin: Origin | None = None
+
+    def tensor(self, operand: Operand) -> Tensor:
+        if isinstance(operand, Tensor):
+            return operand
+        if operand not in self._tensors:
+            assert operand.data is not None
+            self._tensors[operand] = self.constant(operand.data, schema.TYPES[operand.dtype])
+        return self._tensors[operand]
+
+    def bind(self, value: Value, operand: Operand) -> None:
+        """Let a tensor stand for a value, in the value's shape."""
+        self._tensors[value] = self.reshape(operand, value.type.max_shape)
+
+    def operator(
+        self,
+        name: str,
+        operands: Iterable[Operand],
+        shape: Iterable[int],
+        type: Type | None = None,
+        **attributes: Any,
+    ) -> Tensor:
+        """Add an operator. Its result has the first operand's type unless one is given."""
+        tensors = list(map(self.tensor, operands))
+        result = Tensor(tuple(shape), type or tensors[0].type, name, tensors, attributes)
+        result.origin = self._origin
+        self._made.append(result)
+        return result
+
+    def result(self, node: Node, name: str, *operands: Operand, **attributes: Any) -> None:
+        """Add the operator that gives a node's result."""
+        shape, type = node.output.type.max_shape, schema.TYPES[node.output.dtype]
+        self.bind(node.output, self.operator(name, operands, shape, type, **attributes))
+
+    def constant(self, data: torch.Tensor, type: Type) -> Tensor:
+        content, shape = element_bytes(data, type), tuple(data.shape)
+        tensor = Tensor(shape, type, "CONST", data=content)
+        is_small = len(content) <= _MERGED_CONSTANT_BYTES
+        return self._share((shape, type, bytes(content)) if is_small else tensor, tensor)
+
+    def scalar(self, number: float, type: Type | None, rank: int = 1) -> Tensor:
+        """A constant of one element, such as a zero point."""
+        assert type
+        key = repr(number), type, rank
+        if key not in self._shared:
+            data = torch.tensor(number, dtype=torch.float64).reshape((1,) * rank)
+            exact = data if schema.DTYPES[type].is_floating_point else data.long()
+            self._shared[key] = self.constant(exact, type)
+        return self._shared[key]
+
+    def shape(self, sizes: Iterable[int]) -> Tensor:
+        sizes = tuple(sizes)
+        data = struct.pack(f"<{len(sizes)}q", *sizes)
+        return self._share(sizes, Tensor((len(sizes),), None, "CONST_SHAPE", data=data))
+
+    def reshape(self, operand: Operand, shape: Iterable[int]) -> Tensor:
+        x, shape = self.tensor(operand), tuple(shape)
+        if x.shape != shape and x.operator == "RESHAPE":
+            x = x.operands[0]
+        if x.shape == shape:
+            return x
+        if x.operator == "CONST":
+            return self._share((x, shape), Tensor(shape, x.type, "CONST", data=x.data))
+        return self.operator("RESHAPE", [x, self.shape(shape)], shape)
+
+    def _share(self, key: Hashable, tensor: Tensor) -> Tensor:
+        if key not in self._shared:
+            self._shared[key] = tensor
+            self._made.append(tensor)
+        return self._shared[key]
+
+    def encode(
+        self,
+        nodes: Iterable[Node],
+        inputs: Sequence[tuple[str, Value]],
+        outputs: Sequence[tuple[str, Value]],
+        lowerings: LoweringTable,
+        header: bytes,
+    ) -> Encoded:
+        for name, value in inputs:
+            self._tensors[value] = Tensor(
+                value.type.max_shape, schema.TYPES[value.dtype], name=name
+            )
+        entries = [self._tensors[value] for _, value in inputs]
+        for node in nodes:
+            self._origin = node.origin
+            lowerings.emit(self, node)
+        self._origin = None
+        exits = [self._output(name, self.tensor(value)) for name, value in outputs]
+        made = _needed(self._made, exits)
+        for number, tensor in enumerate(made):
+            layer = f"{tensor.origin.module}/" if tensor.origin and tensor.origin.module else ""
+            tensor.name = tensor.name or f"{layer}{tensor.operator.lower()}:{number}"
+        constant_bytes = sum(tensor.size for tensor in made if tensor.operator == "CONST")
+        if constant_bytes > schema.MAX_FILE_BYTES:
+            raise UnsupportedError(
+                f"The weights take {constant_bytes} bytes, and a .tosa file holds 2 GB at most. "
+                "Quantize the model, or split it."
+            )
+        return Encoded(
+            _write(entries, made, exits, header),
+            {tensor.name: tensor.origin for tensor in made if tensor.origin},
+            _arena_bytes(entries, made, exits),
+            constant_bytes,
+        )
+
+    def _output(self, name: str, tensor: Tensor) -> Tensor:
+        """An output is a computed tensor of its own: no input, constant or other output."""
+        if tensor.name or tensor.data is not None:
+            tensor = self.operator("IDENTITY", [tensor], tensor.shape)
+        tensor.name = name
+        return tensor
+
+
+def encode(
+    nodes: Iterable[Node],
+    inputs: Sequence[tuple[str, Value]],
+    outputs: Sequence[tuple[str, Value]],
+    lowerings: LoweringTable,
+    header: bytes = b"",
+) -> Encoded:
+    """Write legal nodes, in running order, as one TOSA graph with these named ends.
+
+    `header` is stored after the file's identifier, where readers of TOSA never look.
+    """
+    return GraphEmitter().encode(nodes, inputs, outputs, lowerings, header)
+
+
+def _needed(made: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
+    needed = set(outputs)
+    for tensor in reversed(made):
+        if tensor in needed:
+            needed.update(tensor.operands)
+    return [tensor for tensor in made if tensor in needed]
+
+
+def _arena_bytes(
+    inputs: Sequence[Tensor], made: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> int:
+    buffers = {tensor: Buffer(tensor.size, 0, 0) for tensor in inputs}
+    for step, tensor in enumerate(made):
+        for operand in tensor.operands:
+            if operand in buffers:
+                buffers[operand].last = step
+        if tensor.operator == "RESHAPE":
+            buffers[tensor] = buffers[tensor.operands[0]]
+        elif tensor.data is None:
+            buffers[tensor] = Buffer(tensor.size, step, step)
+    for tensor in outputs:
+        buffers[tensor].last = len(made)
+    return plan_arena(dict.fromkeys(buffers.values()), _ARENA_ALIGNMENT)
+
+
+def _write(
+    inputs: Sequence[Tensor], made: Sequence[Tensor], outputs: Sequence[Tensor], header: bytes
+) -> bytearray:
+    block = {
+        "name": "main",
+        "operators": [
+            {
+                "code": schema.CODES[tensor.operator],
+                "attributes": (tensor.operator, tensor.attributes),
+                "inputs": [operand.name for operand in tensor.operands],
+                "outputs": [tensor.name],
+            }
+            for tensor in made
+        ],
+        "tensors": [
+            {"name": tensor.name, "shape": tensor.shape, "type": tensor.type}
+            | ({} if tensor.data is None else {"data": tensor.data})
+            for tensor in (*inputs, *made)
+            if tensor.type
+        ],
+        "inputs": [tensor.name for tensor in inputs],
+        "outputs": [tensor.name for tensor in outputs],
+        "shapes": [
+            {"name": tensor.name, "rank": tensor.shape[0], "data": tensor.data}
+            for tensor in made
+            if not tensor.type
+        ],
+    }
+    graph = {"version": schema.VERSION, "regions": [{"name": "main", "blocks": [block]}]}
+    data = flatbuffer.write(schema.GRAPH, graph, schema.IDENTIFIER, len(header))
+    data[8 : 8 + len(header)] = header
+    return data

@@ -1,0 +1,161 @@
+"""Elementwise operators. One that needs no parameter is a row in a table."""
+
+import math
+
+import torch
+
+from lowerdeck.backend import lowering, support_rule
+from lowerdeck.ir import Node, dtype_name, ops
+from lowerdeck.passes import uniform
+from lowerdeck_tosa import rules, schema
+from lowerdeck_tosa.emitter import GraphEmitter, Operand, Tensor, element_bytes
+from lowerdeck_tosa.schema import Type
+
+FUNCTIONS = {
+    ops.ceil: "CEIL",
+    ops.cos: "COS",
+    ops.erf: "ERF",
+    ops.exp: "EXP",
+    ops.floor: "FLOOR",
+    ops.log: "LOG",
+    ops.rsqrt: "RSQRT",
+    ops.sigmoid: "SIGMOID",
+    ops.sin: "SIN",
+    ops.tanh: "TANH",
+}
+ARITHMETIC = {ops.abs: "ABS", ops.add: "ADD", ops.sub: "SUB", ops.equal: "EQUAL"}
+EXTREMES = {ops.maximum: "MAXIMUM", ops.minimum: "MINIMUM"}
+MIRRORED = {ops.less: "GREATER", ops.less_equal: "GREATER_EQUAL"}
+LOGIC = {
+    ops.logical_and: "LOGICAL_AND",
+    ops.logical_not: "LOGICAL_NOT",
+    ops.logical_or: "LOGICAL_OR",
+    ops.not_equal: "LOGICAL_XOR",
+}
+
+
+@lowering(*FUNCTIONS, rules=[rules.floats])
+def function(out: GraphEmitter, node: Node) -> None:
+    out.result(node, FUNCTIONS[node.op], *node.inputs)
+
+
+@lowering(*ARITHMETIC, rules=[rules.floats_or_wide])
+def arithmetic(out: GraphEmitter, node: Node) -> None:
+    out.result(node, ARITHMETIC[node.op], *node.inputs)
+
+
+@lowering(*EXTREMES, rules=[rules.floats_or_wide])
+def extreme(out: GraphEmitter, node: Node) -> None:
+    out.result(node, EXTREMES[node.op], *node.inputs, nan_mode=schema.PROPAGATE_NAN)
+
+
+@lowering(*MIRRORED, rules=[rules.floats_or_wide])
+def mirrored(out: GraphEmitter, node: Node) -> None:
+    out.result(node, MIRRORED[node.op], *reversed(node.inputs))
+
+
+@lowering(*LOGIC, rules=[rules.booleans])
+def logic(out: GraphEmitter, node: Node) -> None:
+    out.result(node, LOGIC[node.op], *node.inputs)
+
+
+@lowering(ops.where)
+def where(out: GraphEmitter, node: Node) -> None:
+    out.result(node, "SELECT", *node.inputs)
+
+
+@lowering(ops.neg, rules=[rules.floats_or_wide])
+def neg(out: GraphEmitter, node: Node) -> None:
+    zero = out.scalar(0, schema.TYPES[node.output.dtype])
+    out.result(node, "NEGATE", *node.inputs, zero, zero)
+
+
+@lowering(ops.mul, rules=[rules.floats_or_wide])
+def mul(out: GraphEmitter, node: Node) -> None:
+    out.result(node, "MUL", *node.inputs, out.scalar(0, Type.INT8))
+
+
+@lowering(ops.div, rules=[rules.floats])
+def div(out: GraphEmitter, node: Node) -> None:
+    x, divisor = node.inputs
+    if divisor.data is None:
+        inverse = out.operator("RECIPROCAL", [divisor], divisor.type.max_shape)
+    else:
+        inverse = out.constant(1 / divisor.data, schema.TYPES[divisor.dtype])
+    if uniform(x) == 1 and divisor.shape == node.output.shape:
+        out.bind(node.output, inverse)
+    else:
+        out.result(node, "MUL", x, inverse, out.scalar(0, Type.INT8))
+
+
+@lowering(ops.floor_div, rules=[rules.data_is(*rules.WIDE_INTEGERS)])
+def floor_div(out: GraphEmitter, node: Node) -> None:
+    """INTDIV rounds to zero, which is one too high if the rest and the divisor differ in sign."""
+    (x, divisor), shape = node.inputs, node.output.type.max_shape
+
+    def step(name: str, *operands: Operand, type: Type = Type.INT32) -> Tensor:
+        return out.operator(name, operands, shape, type)
+
+    zero, one = (out.scalar(number, Type.INT32, len(shape)) for number in (0, 1))
+    quotient = step("INTDIV", x, divisor)
+    rest = step("SUB", x, step("MUL", quotient, divisor, out.scalar(0, Type.INT8)))
+    is_too_high = step(
+        "SELECT",
+        out.operator("GREATER", [divisor, zero], divisor.type.max_shape, Type.BOOL),
+        step("GREATER", zero, rest, type=Type.BOOL),
+        step("GREATER", rest, zero, type=Type.BOOL),
+        type=Type.BOOL,
+    )
+    out.result(node, "SUB", quotient, step("SELECT", is_too_high, one, zero))
+
+
+@lowering(ops.clamp, rules=[rules.floats_or_narrow])
+def clamp(out: GraphEmitter, node: Node) -> None:
+    dtype = node.output.dtype
+    least, most = (
+        (-math.inf, math.inf)
+        if dtype.is_floating_point
+        else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    )
+    limits = [
+        default if limit is None else min(max(limit, least), most)
+        for limit, default in ((node.attrs.low, least), (node.attrs.high, most))
+    ]
+    low, high = (
+        element_bytes(torch.tensor(limit, dtype=torch.float64), schema.TYPES[dtype])
+        for limit in limits
+    )
+    out.result(node, "CLAMP", *node.inputs, low=low, high=high, nan_mode=schema.PROPAGATE_NAN)
+
+
+@support_rule
+def cast_is_direct(node: Node) -> str | None:
+    """Floats convert only to floats and int32, booleans not to floats, and uint8 to int16."""
+    source, result = node.inputs[0].dtype, node.output.dtype
+    if source.is_floating_point:
+        is_direct = result in (*rules.FLOATS, *rules.WIDE_INTEGERS)
+    elif source == torch.uint8:
+        is_direct = result == torch.int16
+    else:
+        is_direct = source != torch.bool or not result.is_floating_point
+    return None if is_direct else f"it converts {dtype_name(source)} to {dtype_name(result)}"
+
+
+@lowering(ops.cast, rules=[cast_is_direct])
+def cast(out: GraphEmitter, node: Node) -> None:
+    x, source = out.tensor(node.inputs[0]), node.inputs[0].dtype
+    if x.type == schema.TYPES[node.output.dtype]:
+        out.bind(node.output, x)
+    elif source == torch.uint8:
+        unit_scale = out.scalar(1 << 30, Type.INT32), out.scalar(30, Type.INT8)
+        zero_points = out.scalar(0, Type.INT8), out.scalar(0, Type.INT16)
+        mode = {"is_32_bit": True, "rounding": schema.SINGLE_ROUND, "input_unsigned": True}
+        out.result(node, "RESCALE", x, *unit_scale, *zero_points, **mode)
+    elif source.is_floating_point and not node.output.dtype.is_floating_point:
+        # CAST rounds to the nearest integer, where PyTorch rounds to zero.
+        zero = out.scalar(0, x.type, len(x.shape))
+        is_positive = out.operator("GREATER", [x, zero], x.shape, Type.BOOL)
+        sides = [out.operator(name, [x], x.shape) for name in ("FLOOR", "CEIL")]
+        out.result(node, "CAST", out.operator("SELECT", [is_positive, *sides], x.shape, x.type))
+    else:
+        out.result(node, "CAST", x)

@@ -1,0 +1,46 @@
+"""Reductions, one axis at a time."""
+
+import torch
+
+from lowerdeck.backend import lowering, support_rule
+from lowerdeck.ir import Node, ops
+from lowerdeck_tosa import rules, schema
+from lowerdeck_tosa.emitter import GraphEmitter
+from lowerdeck_tosa.schema import Type
+
+EXTREMES = {ops.amax: "REDUCE_MAX", ops.amin: "REDUCE_MIN"}
+LOGIC = {ops.amax: "REDUCE_ANY", ops.amin: "REDUCE_ALL"}
+
+_signed_or_boolean = rules.data_is(
+    *rules.FLOATS, *rules.NARROW_INTEGERS, *rules.WIDE_INTEGERS, torch.bool
+)
+
+
+@support_rule
+def one_axis(node: Node) -> str | None:
+    """It reduces one axis."""
+    return None if len(node.attrs.axes) == 1 else f"it reduces {len(node.attrs.axes)}"
+
+
+@lowering(ops.sum, rules=[one_axis, rules.floats_or_wide])
+def sum_(out: GraphEmitter, node: Node) -> None:
+    out.result(node, "REDUCE_SUM", *node.inputs, axis=node.attrs.axes[0])
+
+
+@lowering(*EXTREMES, rules=[one_axis, _signed_or_boolean])
+def extreme(out: GraphEmitter, node: Node) -> None:
+    (x,), (axis,) = node.inputs, node.attrs.axes
+    if x.dtype == torch.bool:
+        out.result(node, LOGIC[node.op], x, axis=axis)
+    else:
+        out.result(node, EXTREMES[node.op], x, axis=axis, nan_mode=schema.PROPAGATE_NAN)
+
+
+@lowering(ops.argmax, rules=[rules.floats_or_narrow])
+def argmax(out: GraphEmitter, node: Node) -> None:
+    (x,), (axis,) = node.inputs, node.attrs.axes
+    shape = x.type.max_shape[:axis] + x.type.max_shape[axis + 1 :]
+    indices = out.operator(
+        "ARGMAX", [x], shape, Type.INT32, axis=axis, nan_mode=schema.PROPAGATE_NAN
+    )
+    out.bind(node.output, indices)

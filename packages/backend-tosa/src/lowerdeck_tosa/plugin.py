@@ -1,0 +1,38 @@
+"""The hooks. Each imports what it needs, so that loading the plugin costs nothing."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from lowerdeck.hookspecs import hookimpl
+
+if TYPE_CHECKING:
+    from lowerdeck.backend import Lowering, Runner, Serializer, Target
+
+
+@hookimpl
+def register_targets() -> list[Target]:
+    from lowerdeck_tosa.target import TARGET
+
+    return [TARGET]
+
+
+@hookimpl
+def register_lowerings(target: Target) -> list[Lowering]:
+    from lowerdeck_tosa.target import LOWERINGS, TARGET
+
+    return LOWERINGS if target.serializer == TARGET.serializer else []
+
+
+@hookimpl
+def register_serializers() -> list[Serializer]:
+    from lowerdeck_tosa.target import SERIALIZER
+
+    return [SERIALIZER]
+
+
+@hookimpl
+def register_runners() -> list[Runner]:
+    from lowerdeck_tosa.runner import RUNNER
+
+    return [RUNNER]

@@ -1,0 +1,85 @@
+"""Reads a `.tosa` file, ours or another program's."""
+
+import struct
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lowerdeck import FormatError
+from lowerdeck.backend import Description, flatbuffer
+from lowerdeck.ir import Port, TensorType
+from lowerdeck_tosa import schema
+from lowerdeck_tosa.signature import Signature
+
+FORMAT = "tosa"
+_OPERATORS = {code: name for name, code in schema.CODES.items()}
+
+
+@dataclass(frozen=True)
+class Contents:
+    version: str
+    signature: Signature
+    inputs: list[Port]
+    """As the TOSA graph itself has them."""
+    outputs: list[Port]
+    operators: Counter[str]
+    """How often each operator occurs, less the constants."""
+    types: set[str]
+
+
+def read(data: bytes) -> Contents:
+    try:
+        graph = flatbuffer.read(schema.GRAPH, data)
+        version = "{major}.{minor}.{patch}".format(**graph["version"])
+        if graph["version"]["major"] != 1:
+            raise FormatError(f"it is TOSA {version}, not 1.0")
+        return _contents(version, graph["regions"][0]["blocks"][0], Signature.from_file(data))
+    except (LookupError, TypeError, ValueError, RuntimeError, struct.error) as error:
+        raise FormatError("it is corrupt, or uses types or operators that we do not read") from error
+
+
+def _contents(version: str, block: dict[str, Any], signature: Signature | None) -> Contents:
+    tensors = {tensor["name"]: tensor for tensor in block["tensors"]}
+    inputs, outputs = (
+        [
+            Port(name, TensorType(schema.DTYPES[tensors[name]["type"]], tuple(tensors[name]["shape"])))
+            for name in block[side]
+        ]
+        for side in ("inputs", "outputs")
+    )
+    names = (_OPERATORS[operator["code"]] for operator in block["operators"])
+    return Contents(
+        version,
+        signature or Signature(inputs, outputs),
+        inputs,
+        outputs,
+        Counter(name for name in names if not name.startswith("CONST")),
+        {schema.Type(tensor["type"]).name.lower() for tensor in tensors.values()},
+    )
+
+
+def load(path: Path) -> tuple[bytes, Contents]:
+    data = path.read_bytes()
+    try:
+        return data, read(data)
+    except FormatError as error:
+        raise FormatError(
+            f"{path} is not a readable .tosa file: {error}. Compile or copy it again."
+        ) from None
+
+
+def describe(path: Path) -> Description | None:
+    with path.open("rb") as file:
+        if file.read(8)[4:] != schema.IDENTIFIER:
+            return None
+    data, contents = load(path)
+    details = {
+        "file_bytes": len(data),
+        "version": contents.version,
+        "graph_inputs": {port.name: str(port.type) for port in contents.inputs},
+        "graph_outputs": {port.name: str(port.type) for port in contents.outputs},
+        "types": sorted(contents.types),
+        "operators": dict(sorted(contents.operators.items())),
+    }
+    return Description(FORMAT, contents.signature.inputs, contents.signature.outputs, details)

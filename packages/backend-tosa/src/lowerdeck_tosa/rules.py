@@ -1,0 +1,79 @@
+"""Support rules that several of TOSA's operators share."""
+
+import torch
+
+from lowerdeck.backend import SupportRule, support_rule
+from lowerdeck.ir import Graph, Node, Value, dtype_name
+from lowerdeck_tosa import schema
+
+FLOATS = (torch.float32, torch.float16)
+WIDE_INTEGERS = (torch.int32, torch.int64)
+NARROW_INTEGERS = (torch.int8, torch.int16)
+
+
+def data_is(*allowed: torch.dtype) -> SupportRule:
+    """The rule on the type of the first operand."""
+    *others, last = map(dtype_name, allowed)
+
+    def check(node: Node) -> str | None:
+        dtype = node.inputs[0].dtype
+        return None if dtype in allowed else f"it is {dtype_name(dtype)}"
+
+    listed = f"{', '.join(others)} or {last}" if others else last
+    return SupportRule(f"The data is {listed}.", check)
+
+
+floats = data_is(*FLOATS)
+booleans = data_is(torch.bool)
+floats_or_wide = data_is(*FLOATS, *WIDE_INTEGERS)
+floats_or_narrow = data_is(*FLOATS, *NARROW_INTEGERS)
+
+
+@support_rule
+def types_exist(node: Node) -> str | None:
+    """Tensors are float32, float16, boolean or integers; int64 is computed as int32."""
+    for value in (*node.inputs, *node.outputs):
+        if value.dtype not in schema.TYPES:
+            return f"one is {dtype_name(value.dtype)}"
+    return None
+
+
+@support_rule
+def constants_fit_int32(node: Node) -> str | None:
+    """Constants of int64 fit in int32."""
+    for value in node.inputs:
+        if value.data is not None and value.dtype == torch.int64:
+            misfits = value.data[value.data != value.data.int()]
+            if len(misfits):
+                return f"one holds {misfits[0]}"
+    return None
+
+
+@support_rule
+def shapes_are_static(node: Node) -> str | None:
+    """Shapes are static."""
+    for value in (*node.inputs, *node.outputs):
+        if not value.type.is_static:
+            return f"one is {value.type.with_ranges()}; compile without `dynamic_shapes`"
+    return None
+
+
+@support_rule
+def sizes_fit(node: Node) -> str | None:
+    """Tensors have at most 6 axes, are not empty, and take under 2 GB."""
+    for value in (*node.inputs, *node.outputs):
+        if value.rank > schema.MAX_RANK or (
+            value.type.is_static and not 0 < value.type.max_bytes <= schema.MAX_TENSOR_BYTES
+        ):
+            return f"one is {value.type}"
+    return None
+
+
+GENERAL = [types_exist, constants_fit_int32, shapes_are_static, sizes_fit]
+
+
+def refusals_of_end(value: Value) -> list[str]:
+    """The general rules that a graph's input or output breaks."""
+    holder = Graph()
+    holder.set_results([Value(value.type, data=value.data)])
+    return [text for rule in GENERAL if (text := rule.refusal(holder.end))]

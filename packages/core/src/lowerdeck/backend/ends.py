@@ -1,0 +1,26 @@
+"""The inputs and outputs of a file whose types or state differ from the model's."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from lowerdeck.ir import TensorType, dtype_name
+
+
+@dataclass(frozen=True)
+class FileEnd:
+    """One tensor that the file takes or gives."""
+
+    side: Literal["input", "output"]
+    name: str
+    type: TensorType
+    conversion: str = ""
+    """What the caller does about it, where it is not the model's tensor as it is."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "side": self.side,
+            "name": self.name,
+            "dtype": dtype_name(self.type.dtype),
+            "shape": list(self.type.max_shape),
+            "conversion": self.conversion,
+        }

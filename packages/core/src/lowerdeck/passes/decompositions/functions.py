@@ -1,0 +1,132 @@
+"""Activations and other elementwise functions from the few that every target has."""
+
+import math
+
+import torch
+
+from lowerdeck.ir import Builder, Node, Value, ops
+from lowerdeck.passes.constants import uniform
+from lowerdeck.passes.decompositions import arithmetic
+from lowerdeck.passes.rewriting import Replacement, rewrite
+
+_LARGEST_INTEGER_EXPONENT = 31
+
+
+@rewrite(ops.sqrt)
+def sqrt_by_rsqrt(b: Builder, node: Node) -> Replacement:
+    """One over `rsqrt`, which is right at zero and infinity too."""
+    return b.div(1.0, b.rsqrt(node.inputs[0]))
+
+
+@rewrite(ops.gelu)
+def gelu_by_erf(b: Builder, node: Node) -> Replacement:
+    """The exact form is x times the normal distribution function."""
+    if node.attrs.approximate != "none":
+        return None
+    (x,) = node.inputs
+    return b.mul(b.mul(x, 0.5), b.add(b.erf(b.mul(x, math.sqrt(0.5))), 1.0))
+
+
+@rewrite(ops.hardswish)
+def hardswish_by_clamp(b: Builder, node: Node) -> Replacement:
+    """x times a clamped line."""
+    (x,) = node.inputs
+    return b.mul(x, b.mul(b.clamp(b.add(x, 3.0), 0.0, 6.0), 1 / 6))
+
+
+@rewrite(ops.leaky_relu, ops.prelu)
+def leaky_relu_by_halves(b: Builder, node: Node) -> Replacement:
+    """The positive part plus the scaled negative part."""
+    x = node.inputs[0]
+    slope = node.inputs[1] if node.op is ops.prelu else node.attrs.slope
+    return b.add(b.clamp(x, low=0.0), b.mul(b.clamp(x, high=0.0), slope))
+
+
+@rewrite(ops.elu)
+def elu_by_tanh(b: Builder, node: Node) -> Replacement:
+    """exp(x) - 1 is 2t / (1 - t) with t = tanh(x / 2), which loses nothing near zero."""
+    (x,) = node.inputs
+    t = b.tanh(b.mul(b.clamp(x, high=0.0), 0.5))
+    return b.add(b.clamp(x, low=0.0), b.div(b.mul(t, 2 * node.attrs.alpha), b.sub(1.0, t)))
+
+
+def _is_odd(b: Builder, x: Value) -> Value:
+    return b.equal(b.sub(x, b.mul(b.floor(b.mul(x, 0.5)), 2.0)), 1.0)
+
+
+@rewrite(ops.round)
+def round_by_floor(b: Builder, node: Node) -> Replacement:
+    """The floor, plus one past a half, or at a half above an odd number."""
+    (x,) = node.inputs
+    floor = b.floor(x)
+    rest = b.sub(x, floor)
+    goes_up = b.logical_or(b.less(0.5, rest), b.logical_and(b.equal(rest, 0.5), _is_odd(b, floor)))
+    return b.where(goes_up, b.add(floor, 1.0), floor)
+
+
+@rewrite(ops.not_equal)
+def not_equal_by_equal(b: Builder, node: Node) -> Replacement:
+    """The negation of `equal`."""
+    return b.logical_not(b.equal(*node.inputs))
+
+
+@rewrite(ops.clamp)
+def clamp_by_extremes(b: Builder, node: Node) -> Replacement:
+    """On integers it is a `maximum` and a `minimum`."""
+    (x,), low, high = node.inputs, node.attrs.low, node.attrs.high
+    if x.dtype.is_floating_point:
+        return None
+    x = x if low is None else b.maximum(x, low)
+    return x if high is None else b.minimum(x, high)
+
+
+@rewrite(ops.floor_div)
+def floor_div_by_floor(b: Builder, node: Node) -> Replacement:
+    """Floats over a constant that is a whole number or a power of two: a corrected floor."""
+    x, divisor = node.inputs[0], uniform(node.inputs[1])
+    if not x.dtype.is_floating_point or divisor is None or not 0 < divisor < math.inf:
+        return None
+    if divisor % 1 and math.frexp(divisor)[0] != 0.5:
+        return None
+    guess = b.floor(b.div(*node.inputs))
+    # The quotient is rounded, but its product with such a divisor is exact.
+    is_high = b.less(x, b.mul(guess, divisor))
+    is_low = b.less_equal(b.mul(b.add(guess, 1.0), divisor), x)
+    return b.add(guess, b.sub(b.cast(is_low, x.dtype), b.cast(is_high, x.dtype)))
+
+
+@rewrite(ops.remainder)
+def remainder_by_floor_div(b: Builder, node: Node) -> Replacement:
+    """What `floor_div` leaves."""
+    x, divisor = node.inputs
+    return b.sub(x, b.mul(b.floor_div(x, divisor), divisor))
+
+
+@rewrite(ops.pow)
+def integer_pow_by_products(b: Builder, node: Node) -> Replacement:
+    """A small constant power of integers is a product."""
+    x, exponent = node.inputs[0], uniform(node.inputs[1])
+    if x.dtype.is_floating_point or exponent not in range(_LARGEST_INTEGER_EXPONENT + 1):
+        return None
+    assert exponent is not None
+    result = x if exponent else b.tensor(1, x.dtype)
+    for _ in range(int(exponent) - 1):
+        result = b.mul(result, x)
+    return b.broadcast(result, node.output.shape)
+
+
+@rewrite(ops.pow)
+def pow_by_magnitude(b: Builder, node: Node) -> Replacement:
+    """Any other power of floats is an exponential, with the sign and special cases chosen apart."""
+    x, exponent = node.inputs
+    if not x.dtype.is_floating_point:
+        return None
+    for simpler in (arithmetic.pow_by_products, arithmetic.pow_by_exp):
+        if result := simpler.function(b, node):
+            return result
+    size = b.abs(x)
+    is_one = b.logical_or(b.equal(exponent, 0.0), b.equal(size, 1.0))
+    magnitude = b.where(is_one, 1.0, b.exp(b.mul(b.log(size), exponent)))
+    signed = b.where(_is_odd(b, exponent), b.neg(magnitude), magnitude)
+    is_real = b.logical_or(b.equal(b.floor(exponent), exponent), b.equal(size, torch.inf))
+    return b.where(b.less(x, 0.0), b.where(is_real, signed, torch.nan), magnitude)
