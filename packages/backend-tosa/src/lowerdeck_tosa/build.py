@@ -17,7 +17,9 @@ _Ends = list[tuple[FileEnd, Value]]
 
 
 def passes() -> Sequence[Pass[Compilation]]:
-    return [Pass("serialize", _serialize, lambda done: f"{done.artifact and done.artifact.size} bytes")]
+    return [
+        Pass("serialize", _serialize, lambda done: f"{done.artifact and done.artifact.size} bytes")
+    ]
 
 
 def _serialize(compilation: Compilation) -> None:

@@ -36,7 +36,8 @@ def matmul_on_three_axes(b: Builder, node: Node) -> Replacement:
         left = b.unsqueeze(b.flatten(left, 0, left.rank - 1), 0)
     else:
         left, right = (b.broadcast(x, (*shape[:-2], *x.shape[-2:])) for x in (left, right))
-    return b.reshape(b.matmul(*(b.flatten(x, 0, x.rank - 2) for x in (left, right))), shape)
+    left, right = (b.flatten(x, 0, x.rank - 2) for x in (left, right))
+    return b.reshape(b.matmul(left, right), shape)
 
 
 @rewrite(ops.cast)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lowerdeck import FormatError
 from lowerdeck.backend import Description, flatbuffer
+from lowerdeck.errors import FormatError
 from lowerdeck.ir import Port, TensorType
 from lowerdeck_tosa import schema
 from lowerdeck_tosa.signature import Signature
@@ -36,14 +36,19 @@ def read(data: bytes) -> Contents:
             raise FormatError(f"it is TOSA {version}, not 1.0")
         return _contents(version, graph["regions"][0]["blocks"][0], Signature.from_file(data))
     except (LookupError, TypeError, ValueError, RuntimeError, struct.error) as error:
-        raise FormatError("it is corrupt, or uses types or operators that we do not read") from error
+        raise FormatError(
+            "it is corrupt, or uses types or operators that we do not read"
+        ) from error
 
 
 def _contents(version: str, block: dict[str, Any], signature: Signature | None) -> Contents:
     tensors = {tensor["name"]: tensor for tensor in block["tensors"]}
     inputs, outputs = (
         [
-            Port(name, TensorType(schema.DTYPES[tensors[name]["type"]], tuple(tensors[name]["shape"])))
+            Port(
+                name,
+                TensorType(schema.DTYPES[tensors[name]["type"]], tuple(tensors[name]["shape"])),
+            )
             for name in block[side]
         ]
         for side in ("inputs", "outputs")

@@ -59,17 +59,22 @@ def shapes_are_static(node: Node) -> str | None:
 
 
 @support_rule
+def rank_fits(node: Node) -> str | None:
+    """Tensors have at most 6 axes."""
+    rank = max(value.rank for value in (*node.inputs, *node.outputs))
+    return None if rank <= schema.MAX_RANK else f"one has {rank}"
+
+
+@support_rule
 def sizes_fit(node: Node) -> str | None:
-    """Tensors have at most 6 axes, are not empty, and take under 2 GB."""
+    """Tensors are not empty, and take under 2 GB."""
     for value in (*node.inputs, *node.outputs):
-        if value.rank > schema.MAX_RANK or (
-            value.type.is_static and not 0 < value.type.max_bytes <= schema.MAX_TENSOR_BYTES
-        ):
+        if value.type.is_static and not 0 < value.type.max_bytes <= schema.MAX_TENSOR_BYTES:
             return f"one is {value.type}"
     return None
 
 
-GENERAL = [types_exist, constants_fit_int32, shapes_are_static, sizes_fit]
+GENERAL = [types_exist, constants_fit_int32, shapes_are_static, rank_fits, sizes_fit]
 
 
 def refusals_of_end(value: Value) -> list[str]:

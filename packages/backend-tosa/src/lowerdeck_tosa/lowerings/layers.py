@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-
 from lowerdeck.backend import lowering, support_rule
 from lowerdeck.ir import Node, Value, ops
 from lowerdeck_tosa import rules, schema
@@ -189,12 +188,16 @@ def matmul(out: GraphEmitter, node: Node) -> None:
         _zero_point(out, node, right, "right_zero_point"),
     )
     shape = node.output.type.max_shape
-    out.bind(node.output, out.operator("MATMUL", [left, right, *zero_points], shape, _sum_type(left)))
+    out.bind(
+        node.output, out.operator("MATMUL", [left, right, *zero_points], shape, _sum_type(left))
+    )
 
 
 def _samplings(node: Node) -> list[tuple[int, int, int]]:
     sizes = node.inputs[0].type.max_shape[1:3], node.output.type.max_shape[1:3]
-    return [ops.sampling(old, new, node.attrs.align_corners) for old, new in zip(*sizes, strict=True)]
+    return [
+        ops.sampling(old, new, node.attrs.align_corners) for old, new in zip(*sizes, strict=True)
+    ]
 
 
 @support_rule
@@ -224,11 +227,13 @@ def _borders(node: Node) -> list[int]:
 @lowering(ops.resize_bilinear, rules=[rules.floats, resize_fits])
 def resize_bilinear(out: GraphEmitter, node: Node) -> None:
     (x,), samplings = node.inputs, _samplings(node)
-    operands = [
+    operands: list[Operand] = [
         x,
         out.shape(number for phases, step, _ in samplings for number in (phases, step)),
         out.shape(offset for _, _, offset in samplings),
         out.shape(_borders(node)),
     ]
     shape = node.output.type.max_shape
-    out.bind(node.output, out.operator("RESIZE", operands, shape, _sum_type(x), mode=schema.BILINEAR))
+    out.bind(
+        node.output, out.operator("RESIZE", operands, shape, _sum_type(x), mode=schema.BILINEAR)
+    )

@@ -6,13 +6,14 @@ import torch
 
 from lowerdeck.backend import lowering, support_rule
 from lowerdeck.ir import Node, ops
-from lowerdeck_tosa import schema
+from lowerdeck_tosa import rules, schema
 from lowerdeck_tosa.emitter import GraphEmitter, Tensor
 from lowerdeck_tosa.schema import Type
 
 
-@lowering(ops.reshape)
+@lowering(ops.reshape, exempt_from=[rules.rank_fits])
 def reshape(out: GraphEmitter, node: Node) -> None:
+    """Only another reshape can read more than 6 axes, and the emitter merges the two."""
     out.bind(node.output, node.inputs[0])
 
 

@@ -64,4 +64,11 @@ from lowerdeck.ir.ops.movement import (
 )
 from lowerdeck.ir.ops.recurrent import gru, lstm, rnn, scan
 from lowerdeck.ir.ops.reductions import amax, amin, argmax, argmin, cumsum, mean, sum
-from lowerdeck.ir.ops.spatial import avg_pool, conv, conv_transpose, max_pool, resize_bilinear, sampling
+from lowerdeck.ir.ops.spatial import (
+    avg_pool,
+    conv,
+    conv_transpose,
+    max_pool,
+    resize_bilinear,
+    sampling,
+)

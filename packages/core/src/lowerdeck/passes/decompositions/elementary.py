@@ -7,7 +7,7 @@ for the whole operator usually beats their many pieces.
 import functools
 
 from lowerdeck.ir import Builder, Node
-from lowerdeck.passes.decompositions import functions, reductions, windows
+from lowerdeck.passes.decompositions import foreign, functions, reductions, windows
 from lowerdeck.passes.rewriting import Replacement, Rewrite, rewrites_in
 
 
@@ -20,4 +20,6 @@ def _on_static_shapes(rewrite: Rewrite) -> Rewrite:
     return Rewrite(rewrite.roots, guarded)
 
 
-ELEMENTARY_DECOMPOSITIONS = list(map(_on_static_shapes, rewrites_in(functions, reductions, windows)))
+ELEMENTARY_DECOMPOSITIONS = list(
+    map(_on_static_shapes, rewrites_in(functions, reductions, windows, foreign))
+)

@@ -42,12 +42,18 @@ def leaky_relu_by_halves(b: Builder, node: Node) -> Replacement:
     return b.add(b.clamp(x, low=0.0), b.mul(b.clamp(x, high=0.0), slope))
 
 
+def exp_minus_one(b: Builder, x: Value) -> Value:
+    """Near zero the subtraction would lose every digit, so there it is a series."""
+    series = b.mul(x, b.add(b.mul(x, b.add(b.mul(x, 1 / 6), 0.5)), 1.0))
+    return b.where(b.less(b.abs(x), 0.03), series, b.sub(b.exp(x), 1.0))
+
+
 @rewrite(ops.elu)
-def elu_by_tanh(b: Builder, node: Node) -> Replacement:
-    """exp(x) - 1 is 2t / (1 - t) with t = tanh(x / 2), which loses nothing near zero."""
+def elu_by_exp(b: Builder, node: Node) -> Replacement:
+    """The positive part plus the scaled exp(x) - 1 of the negative part."""
     (x,) = node.inputs
-    t = b.tanh(b.mul(b.clamp(x, high=0.0), 0.5))
-    return b.add(b.clamp(x, low=0.0), b.div(b.mul(t, 2 * node.attrs.alpha), b.sub(1.0, t)))
+    curve = exp_minus_one(b, b.clamp(x, high=0.0))
+    return b.add(b.clamp(x, low=0.0), b.mul(curve, node.attrs.alpha))
 
 
 def _is_odd(b: Builder, x: Value) -> Value:
@@ -128,5 +134,7 @@ def pow_by_magnitude(b: Builder, node: Node) -> Replacement:
     is_one = b.logical_or(b.equal(exponent, 0.0), b.equal(size, 1.0))
     magnitude = b.where(is_one, 1.0, b.exp(b.mul(b.log(size), exponent)))
     signed = b.where(_is_odd(b, exponent), b.neg(magnitude), magnitude)
-    is_real = b.logical_or(b.equal(b.floor(exponent), exponent), b.equal(size, torch.inf))
-    return b.where(b.less(x, 0.0), b.where(is_real, signed, torch.nan), magnitude)
+    is_whole = b.equal(b.floor(exponent), exponent)
+    is_real = b.logical_or(is_whole, b.logical_or(b.equal(x, -torch.inf), b.equal(x, 0.0)))
+    has_minus = b.less(b.add(x, b.div(1.0, x)), 0.0)  # True of -0.0 too.
+    return b.where(has_minus, b.where(is_real, signed, torch.nan), magnitude)
