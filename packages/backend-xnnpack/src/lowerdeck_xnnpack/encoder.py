@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
+from lowerdeck import UnsupportedError
 from lowerdeck.backend import LoweringTable, Region, align, flatbuffer
-from lowerdeck.ir import Dim, Node, TensorType, Value, dims, ops
+from lowerdeck.ir import Dim, Node, Quantization, TensorType, Value, dims, ops
 from lowerdeck.pte import DataSegments
-from lowerdeck_xnnpack import schema
+from lowerdeck_xnnpack import schema, values
 
 _GRAPH_ALIGNMENT = 16
 _NAMED = 2**64 - 1
@@ -51,34 +52,42 @@ class GraphEmitter:
     def id(self, value: Value) -> int:
         if value not in self._ids:
             self._ids[value] = (
-                self.temporary(value.type) if value.data is None else self.constant(value.data)
+                self.temporary(value.type)
+                if value.data is None
+                else self.constant(value.data, quant=value.quant)
             )
         return self._ids[value]
 
     def temporary(self, type: TensorType, **fields: int) -> int:
         shape = type.shape if type.is_static else [_largest(size) for size in type.shape]
-        # The delegate widens 32-bit indices itself when the caller's tensor is int64.
-        datatype = schema.DATATYPES[torch.int32 if type.dtype == torch.int64 else type.dtype]
-        tensor = {
-            "datatype": datatype,
-            "rank": type.rank,
-            "shape": shape,
-            "external_id": schema.INTERNAL,
-        }
-        self._values.append({"value": ("tensor", tensor | fields | {"id": len(self._values)})})
+        tensor = {"rank": type.rank, "shape": shape, "external_id": schema.INTERNAL}
+        tensor |= fields | {"id": len(self._values)}
+        self._values.append({"value": values.describe(type, tensor, self._store)})
         return len(self._values) - 1
 
-    def constant(self, data: torch.Tensor, packed_for: object = None) -> int:
+    def constant(
+        self, data: torch.Tensor, packed_for: object = None, quant: Quantization | None = None
+    ) -> int:
         """A new value for a constant. `packed_for` is whatever decides how a layer packs it.
 
         Each layer gets values of its own: the runtime frees a packed constant's bytes after
         loading, which would leave another user of the same value reading freed memory.
         """
-        type = TensorType.of(data)
-        key = self._data.named(data, f"{type} {packed_for}")
-        # Inline constants would crash the runtime when it loads from a file.
-        self._constants.append({"offset": _NAMED, "size": type.max_bytes, "key": key})
-        return self.temporary(type, constant=len(self._constants) - 1)
+        type = TensorType.of(data).quantized(quant)
+        index = self._store(values.stored_form(data, quant), f"{type} {packed_for}")
+        return self.temporary(type, constant=index)
+
+    def parameters(self, layer: Node, filters: Value, packed_for: object) -> dict[str, int]:
+        """A layer's filter and bias. Scales and zero points are packed along with them."""
+        x, _, bias = layer.inputs
+        assert filters.data is not None
+        assert bias.data is not None
+        if filters.quant:
+            packed_for = packed_for, x.quant, filters.quant.packed_scales.hex(), layer.output.quant
+        return {
+            "filter": self.constant(filters.data, packed_for, filters.quant),
+            "bias": self.constant(bias.data, packed_for, bias.quant),
+        }
 
     def node(self, kind: str, limits: tuple[float, float] | None = None, **fields: Any) -> None:
         entry: dict[str, Any] = {"node": (kind, fields), "debug_handle": len(self._nodes)}
@@ -111,7 +120,18 @@ class GraphEmitter:
             "constants": self._constants,
         }
 
+    def _store(self, data: torch.Tensor, use: str = "") -> int:
+        # Inline constants would crash the runtime when it loads from a file.
+        key = self._data.named(data, use)
+        self._constants.append({"offset": _NAMED, "size": data.nbytes, "key": key})
+        return len(self._constants) - 1
+
     def _external(self, value: Value, flags: int) -> int:
+        if value.quant and value.quant.is_dynamic:
+            raise UnsupportedError(
+                "The model needs several delegates, and a dynamically quantized tensor would "
+                "cross between two. Use a static scheme, or fewer inputs and outputs."
+            )
         self._ids[value] = self.temporary(value.type, external_id=len(self._values), flags=flags)
         return self._ids[value]
 

@@ -4,7 +4,7 @@ import struct
 
 import torch
 
-from lowerdeck.backend.flatbuffer import F32, I16, STRING, U32, U64, Table, Union, Vector
+from lowerdeck.backend.flatbuffer import F32, I16, I32, STRING, U32, U64, Table, Union, Vector
 
 DELEGATE_ID = "XnnpackBackend"
 IDENTIFIER = b"XN01"
@@ -18,7 +18,15 @@ MAX_RANK = 6
 MAX_CONCAT_INPUTS = 5
 
 INTERNAL = 0xFFFFFFFF
-DATATYPES = {torch.float32: 1, torch.int32: 12}
+DATATYPES = {torch.float32: 1, torch.float16: 2, torch.int32: 12}
+QUANTIZED_DATATYPES = {
+    ("per_tensor", torch.int8, 8): 3,
+    ("per_tensor", torch.uint8, 8): 4,
+    ("per_channel", torch.int8, 8): 6,
+    ("per_channel", torch.int32, 32): 7,
+    ("dynamic", torch.int8, 8): 9,
+    ("per_block", torch.int8, 4): 10,
+}
 
 # Flags of values.
 IS_INPUT, IS_OUTPUT = 1, 2
@@ -101,10 +109,23 @@ NODES = {
 _TENSOR = Table(
     datatype=I16, rank=U32, shape=Vector(U32), constant=U32, external_id=U32, flags=U32, id=U32
 )
+_QUANTIZED = Table(
+    tensor=_TENSOR,
+    parameters=Union(
+        {
+            "per_channel": Table(scales=Vector(F32), axis=I32),
+            "per_tensor": Table(scale=F32, zero_point=I32),
+            "dynamic": Table(shared_axes=I32),
+            "per_block": Table(
+                scales=Vector(F32), axis=I32, block=I32, unused=None, constant=U32, count=U32
+            ),
+        }
+    ),
+)
 GRAPH = Table(
     version=STRING,
     nodes=Vector(Table(node=Union(NODES), debug_handle=U32, limits=Table(low=F32, high=F32))),
-    values=Vector(Table(value=Union({"tensor": _TENSOR}))),
+    values=Vector(Table(value=Union({"tensor": _TENSOR, "quantized": _QUANTIZED}))),
     external_count=U32,
     inputs=Vector(U32),
     outputs=Vector(U32),

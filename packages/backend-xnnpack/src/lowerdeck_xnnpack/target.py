@@ -6,14 +6,18 @@ from lowerdeck.passes import rewrites_in
 from lowerdeck.pte import RUNTIME_KERNELS, Delegate, pte_serializer, scan_by_repeated_calls
 from lowerdeck_xnnpack import decompositions, rules, schema
 from lowerdeck_xnnpack.encoder import encode
-from lowerdeck_xnnpack.lowerings import elementwise, layers, movement, spatial
+from lowerdeck_xnnpack.lowerings import elementwise, layers, movement, quantized, spatial
 from lowerdeck_xnnpack.runner import RUNNER
+from lowerdeck_xnnpack.schemes import SCHEMES
 
 SERIALIZER = pte_serializer(
     "xnnpack-pte", Delegate(schema.DELEGATE_ID, encode, schema.MAX_EXTERNAL_VALUES)
 )
 
-LOWERINGS = [*lowerings_in(elementwise, layers, movement, spatial), scan_by_repeated_calls]
+LOWERINGS = [
+    *lowerings_in(elementwise, layers, movement, spatial, quantized),
+    scan_by_repeated_calls,
+]
 
 TARGET = Target(
     name="xnnpack",
@@ -23,6 +27,7 @@ TARGET = Target(
     rules=rules.GENERAL,
     decompositions=rewrites_in(decompositions),
     fallback=RUNTIME_KERNELS,
+    schemes=SCHEMES,
     advice={
         ops.take: "A lookup only copies the rows that it finds, so this is cheap.",
         ops.put: "State is written in place, so a cache write is cheap.",

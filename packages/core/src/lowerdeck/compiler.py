@@ -60,7 +60,9 @@ def compile(
     plugins.manager().hook.edit_pipeline(target=chosen, pipeline=pipeline)
     check = bool(dump_to or os.environ.get("LOWERDECK_CHECK"))
     seconds = pipeline.run(compilation, check=check, dump_to=Path(dump_to) if dump_to else None)
-    return Program(compilation, build_report(compilation, seconds), exported, examples)
+    summary, simulation = (quantizer.summary, quantizer.simulation) if quantizer else (None, None)
+    report = build_report(compilation, seconds, summary)
+    return Program(compilation, report, exported, examples, simulation)
 
 
 def _shared_passes(

@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,9 @@ from lowerdeck.backend import Compilation, Session
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.frontend import Examples, Reference
 from lowerdeck.inputs import check_inputs
-from lowerdeck.quantize import ConvertingSession
+from lowerdeck.quantize import ConvertingSession, Simulation
 from lowerdeck.report import Report
-from lowerdeck.verification import Verification, compare_runs
+from lowerdeck.verification import Verification, compare_runs, noise_limit
 
 _CALLS_TO_VERIFY_STATE = 3
 
@@ -33,11 +34,13 @@ class Program:
         report: Report,
         exported: ExportedProgram,
         examples: Examples | None,
+        simulation: Simulation | None = None,
     ) -> None:
         assert compilation.artifact
         self.report = report
         self._artifact, self._target = compilation.artifact, compilation.target
         self._exported, self._examples = exported, examples
+        self._simulation = simulation
         method = compilation.module.methods["forward"]
         self._inputs, self._outputs = (
             [port.real for port in ports] for ports in (method.inputs, method.outputs)
@@ -70,11 +73,12 @@ class Program:
         if self._states:
             self._session = None
 
-    def verify(self, *args: Any, **kwargs: Any) -> Verification:
+    def verify(self, *args: Any, per_layer: bool = False, **kwargs: Any) -> Verification:
         """Compare the emitted file with PyTorch, on these inputs or else on the examples.
 
         Both start from the initial state, and a model with state is called several times.
-        Neither the model, the inputs nor this program's state changes.
+        Neither the model, the inputs nor this program's state changes. `per_layer` adds
+        the noise of each quantized layer, from a simulation.
         """
         if not args and not kwargs and self._inputs:
             if self._examples is None:
@@ -85,7 +89,15 @@ class Program:
         inputs = self._flatten(args, kwargs)
         reference = Reference(self._exported, self._states)
         calls = _CALLS_TO_VERIFY_STATE if self._states else 1
-        return compare_runs(self._open(), reference, inputs, self._inputs, self._outputs, calls)
+        noise = noise_limit(self.report.quantization)
+        result = compare_runs(
+            self._open(), reference, inputs, self._inputs, self._outputs, calls, noise
+        )
+        if not per_layer:
+            return result
+        if not self._simulation:
+            raise LowerdeckError("Only a quantized program has noise to show for each layer.")
+        return replace(result, layers=self._simulation.layer_noise(inputs))
 
     def _flatten(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
         expected = self._exported.call_spec.in_spec

@@ -6,16 +6,29 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
+from tabulate import tabulate
 
 from lowerdeck.backend import Session
 from lowerdeck.frontend import Reference
 from lowerdeck.ir import Port
+from lowerdeck.quantize import LayerNoise, Summary, decibels
 
 TOLERANCE = 1e-4
 """The relative L2 error that float32 results stay within."""
 
 # Narrow floats round every intermediate result, in PyTorch too.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
+# About 10 dB. Past that a model is broken; whether less noise is acceptable depends on its task.
+_INTEGER_TOLERANCE = 0.3
+_LISTED_LAYERS = 20
+
+
+def noise_limit(quantization: Summary | None) -> float:
+    """The relative error that quantization may cause."""
+    if quantization is None:
+        return 0.0
+    is_float = set(quantization.operators) <= {"float", "fp16"} and quantization.scheme == "fp16"
+    return _TOLERANCES[torch.float16] if is_float else _INTEGER_TOLERANCE
 
 
 def relative_error(actual: Any, expected: Any) -> float:
@@ -39,9 +52,12 @@ def relative_error(actual: Any, expected: Any) -> float:
 class OutputCheck:
     name: str
     error: float
-    """Relative L2 error, the worst over all calls."""
+    """Relative L2 error, the worst over all calls. For the integer and boolean outputs of a
+    quantized model, the share of elements that differ."""
     tolerance: float
     ok: bool
+    snr_db: float | None = None
+    """Signal to noise in decibels, for a floating-point output."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +66,8 @@ class Verification:
 
     outputs: Sequence[OutputCheck]
     calls: int
+    layers: Sequence[LayerNoise] = ()
+    """If asked for, the layers that add quantization noise, worst first."""
 
     @property
     def ok(self) -> bool:
@@ -59,11 +77,8 @@ class Verification:
         return self.ok
 
     def to_dict(self) -> dict[str, Any]:
-        outputs = [
-            asdict(each) | {"error": each.error if math.isfinite(each.error) else None}
-            for each in self.outputs
-        ]
-        return {"ok": self.ok, "calls": self.calls, "outputs": outputs}
+        outputs, layers = (list(map(_for_json, rows)) for rows in (self.outputs, self.layers))
+        return {"ok": self.ok, "calls": self.calls, "outputs": outputs, "layers": layers}
 
     def __str__(self) -> str:
         verdict = "Matches PyTorch" if self.ok else "DOES NOT match PyTorch"
@@ -74,9 +89,30 @@ class Verification:
                 if math.isfinite(each.error)
                 else "differs in shape, type, NaNs or infinities"
             )
+            if each.snr_db is not None and math.isfinite(each.snr_db):
+                found = f"signal to noise {each.snr_db:.1f} dB, {found}"
             limit = f"limit {each.tolerance:.0e}" if each.tolerance else "must be exact"
             lines.append(f"  {each.name}: {found} ({limit}){'' if each.ok else '  FAILED'}")
-        return "\n".join(lines)
+        return "\n".join([*lines, *self._layer_table()])
+
+    def _layer_table(self) -> list[str]:
+        if not self.layers:
+            return []
+        rows = [
+            (each.snr_db, each.cumulative_snr_db, each.op, each.module, each.source, each.code)
+            for each in self.layers[:_LISTED_LAYERS]
+        ]
+        headers = ["own dB", "total dB", "operator", "module", "source", ""]
+        table = tabulate(rows, headers, tablefmt="plain", floatfmt=".1f", disable_numparse=[3])
+        heading = f"Signal to noise by layer, the worst {len(rows)} of {len(self.layers)}:"
+        return [heading, *(f"  {line}" for line in table.splitlines())]
+
+
+def _for_json(row: OutputCheck | LayerNoise) -> dict[str, Any]:
+    return {
+        name: None if isinstance(item, float) and not math.isfinite(item) else item
+        for name, item in asdict(row).items()
+    }
 
 
 def compare_runs(
@@ -86,8 +122,9 @@ def compare_runs(
     input_ports: Sequence[Port],
     output_ports: Sequence[Port],
     calls: int,
+    noise: float = 0.0,
 ) -> Verification:
-    """Compare the outputs, and any input that either side writes."""
+    """Compare the outputs, and any input that either side writes. `noise` is the error allowed."""
     checks: dict[str, OutputCheck] = {}
     for _ in range(calls):
         ours, theirs = (
@@ -101,17 +138,21 @@ def compare_runs(
             if relative_error(actual, given) or relative_error(expected, given)
         ]
         for port, actual, expected in results:
-            check = _check(port, actual, expected)
+            check = _check(port, actual, expected, noise)
             checks[port.name] = max(
                 checks.get(port.name, check), check, key=lambda each: (not each.ok, each.error)
             )
     return Verification(list(checks.values()), calls)
 
 
-def _check(port: Port, actual: Any, expected: Any) -> OutputCheck:
+def _check(port: Port, actual: Any, expected: Any, noise: float) -> OutputCheck:
     error = relative_error(actual, expected)
     if port.type and port.type.dtype.is_floating_point:
-        tolerance = _TOLERANCES.get(port.type.dtype, TOLERANCE)
-        return OutputCheck(port.name, error, tolerance, error <= tolerance)
+        tolerance = max(_TOLERANCES.get(port.type.dtype, TOLERANCE), noise)
+        return OutputCheck(port.name, error, tolerance, error <= tolerance, decibels(error))
+    if noise and port.type and 0 < error < math.inf:
+        # Rounding may tip a near tie, and then an index differs by any amount.
+        share = float((actual != expected).double().mean())
+        return OutputCheck(port.name, share, noise, share <= noise)
     is_equal = error == 0 and (port.type is None or torch.equal(actual, expected))
     return OutputCheck(port.name, error, 0.0, is_equal)

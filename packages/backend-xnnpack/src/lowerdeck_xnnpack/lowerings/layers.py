@@ -9,13 +9,9 @@ from lowerdeck_xnnpack.rules import constant_bias, constant_weights
 
 @lowering(ops.linear, rules=[constant_weights, constant_bias])
 def linear(out: GraphEmitter, node: Node) -> None:
-    x, weight, bias = node.inputs
-    assert weight.data is not None
-    assert bias.data is not None
-    filter, offsets = out.constant(weight.data, "linear"), out.constant(bias.data, "linear")
-    out.node_with_clamp(
-        "fully_connected", node.output, input=out.id(x), filter=filter, bias=offsets
-    )
+    x, weight, _ = node.inputs
+    parameters = out.parameters(node, weight, "linear")
+    out.node_with_clamp("fully_connected", node.output, input=out.id(x), **parameters)
 
 
 @lowering(ops.matmul)

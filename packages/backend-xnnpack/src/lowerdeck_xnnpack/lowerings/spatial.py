@@ -1,11 +1,12 @@
 """Convolutions, pools and resizing, and the reductions that pools can do."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from lowerdeck.backend import lowering, support_rule
-from lowerdeck.ir import Dim, Node, ops
+from lowerdeck.ir import Dim, Node, Value, ops
 from lowerdeck_xnnpack import schema
 from lowerdeck_xnnpack.encoder import GraphEmitter
 from lowerdeck_xnnpack.operators import argmax_pool
@@ -50,11 +51,8 @@ def extends_less_than_stride(node: Node) -> str | None:
     )
 
 
-def _convolution(
-    out: GraphEmitter, node: Node, kind: str, filters: torch.Tensor, **extra: int
-) -> None:
-    x, weight, bias = node.inputs
-    assert bias.data is not None
+def _convolution(out: GraphEmitter, node: Node, kind: str, filters: Value, **extra: int) -> None:
+    x, weight, _ = node.inputs
     packing = kind, node.attrs.groups, node.attrs.stride, node.attrs.dilation, node.attrs.padding
     out.node_with_clamp(
         kind,
@@ -65,17 +63,19 @@ def _convolution(
         group_outputs=weight.shape[0] // node.attrs.groups,
         groups=node.attrs.groups,
         input=out.id(x),
-        filter=out.constant(filters, packing),
-        bias=out.constant(bias.data, packing),
+        **out.parameters(node, filters, packing),
     )
 
 
 @lowering(ops.conv, rules=[two_dimensional, constant_weights, constant_bias])
 def conv(out: GraphEmitter, node: Node) -> None:
-    filters = node.inputs[1].data
-    assert filters is not None
+    filters = node.inputs[1]
+    assert filters.data is not None
     if node.attrs.groups > 1 and filters.shape[3] == 1:
-        _convolution(out, node, "depthwise_conv", filters.permute(3, 1, 2, 0))
+        quant = filters.quant
+        quant = replace(quant, axis=3) if quant and quant.axis == 0 else quant
+        channels_last = Value.constant(filters.data.permute(3, 1, 2, 0), quant=quant)
+        _convolution(out, node, "depthwise_conv", channels_last)
     else:
         _convolution(out, node, "conv", filters)
 
@@ -85,8 +85,7 @@ def conv(out: GraphEmitter, node: Node) -> None:
     rules=[two_dimensional, constant_weights, constant_bias, extends_less_than_stride],
 )
 def conv_transpose(out: GraphEmitter, node: Node) -> None:
-    filters = node.inputs[1].data
-    assert filters is not None
+    filters = node.inputs[1]
     height, width = (max(-after, 0) for _, after in node.attrs.padding)
     _convolution(out, node, "conv_transpose", filters, extra_height=height, extra_width=width)
 

@@ -74,14 +74,13 @@ class LoweringTable:
         return None
 
     def refusals(self, node: Node) -> list[str]:
-        """Every rule that the node breaks, with how."""
-        entries = self.by_op.get(node.op)
-        rules = (
-            [rule for entry in entries for rule in self._rules(entry)]
-            if entries
-            else self.general_rules
+        """Every rule that the node breaks, with how, for the lowering that it comes nearest."""
+        choices = [self._rules(entry) for entry in self.by_op.get(node.op, ())]
+        broken = (
+            [text for rule in rules if (text := rule.refusal(node))]
+            for rules in choices or [list(self.general_rules)]
         )
-        return list(dict.fromkeys(text for rule in rules if (text := rule.refusal(node))))
+        return min(broken, key=len)
 
     def emit(self, emitter: Any, node: Node) -> None:
         entry = self.find(node)

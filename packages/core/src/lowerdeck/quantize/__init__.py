@@ -1,7 +1,17 @@
 """Quantization: what to quantize, with which ranges, and the pass that does it."""
 
 from lowerdeck.quantize.ends import ConvertingSession
+from lowerdeck.quantize.layer_noise import LayerNoise, Simulation, decibels
 from lowerdeck.quantize.options import Quantize
 from lowerdeck.quantize.quantizer import Quantizer
+from lowerdeck.quantize.summary import Summary
 
-__all__ = ["ConvertingSession", "Quantize", "Quantizer"]
+__all__ = [
+    "ConvertingSession",
+    "LayerNoise",
+    "Quantize",
+    "Quantizer",
+    "Simulation",
+    "Summary",
+    "decibels",
+]

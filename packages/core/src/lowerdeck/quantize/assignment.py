@@ -7,7 +7,9 @@ import torch
 
 from lowerdeck.backend import LoweringTable, Scheme
 from lowerdeck.ir import Builder, Graph, Node, Origin, Quantization, Value, ops, selects
+from lowerdeck.ir.op import Attrs
 from lowerdeck.quantize import weights
+from lowerdeck.quantize.layer_noise import Recipe
 from lowerdeck.quantize.ranges import Ranges
 from lowerdeck.quantize.selection import Selection, accepts, dynamic_input, is_exact, is_real
 
@@ -24,6 +26,7 @@ class Assignment:
     ) -> None:
         self._source, self._selection, self._ranges = source, selection, ranges
         self._lowerings, self._search_scales, self._bodies = lowerings, search_scales, bodies
+        self.recipes: dict[Node, Recipe] = {}
         self._graph = Graph()
         self._b = Builder(self._graph)
         self._twins: dict[Value, Value] = {}
@@ -59,30 +62,35 @@ class Assignment:
         return self._quantized(value, dtype, exactly=True) if dtype else self._as(value, None)
 
     def _twin_of(self, node: Node) -> Sequence[Value]:
-        attrs = vars(node.attrs) | ({"body": self._bodies[node]} if node.body else {})
         if node.op is ops.fake_quantize:
             return [self._as(node.inputs[0], node.attrs.to)]
+        if node.body:
+            operands = [self._as(x, None) for x in node.inputs]
+            return self._emit(node, operands, None, body=self._bodies[node])
         if scheme := self._selection.static.get(node):
             operands, result = self._static(node, scheme)
             # Only now are the scales known, and a target's rules may limit their ratios.
             quants = [x.quant for x in operands]
             if scheme.is_integer_only or accepts(self._lowerings, node, quants, result):
-                return self._b.emit(node.op, operands, quant=result, **attrs)
+                return self._emit(node, operands, result)
         elif form := self._selection.weights.get(node):
             if node.op is ops.take:
-                return self._b.emit(
-                    node.op,
-                    [self._weight(node.inputs[0], form), self._twin(node.inputs[1])],
-                    **attrs,
-                )
+                table = self._weight(node.inputs[0], form)
+                return self._emit(node, [table, self._twin(node.inputs[1])], form)
             x, weight, bias = node.inputs
             data = self._as(x, None)
             if node in self._selection.dynamic:
                 data = self._convert(data, dynamic_input(node))
-            return self._b.emit(
-                node.op, [data, self._weight(weight, form), self._twin(bias)], **attrs
-            )
-        return self._b.emit(node.op, [self._as(x, None) for x in node.inputs], **attrs)
+            return self._emit(node, [data, self._weight(weight, form), self._twin(bias)], None)
+        return self._b.emit(node.op, [self._as(x, None) for x in node.inputs], **vars(node.attrs))
+
+    def _emit(
+        self, node: Node, operands: list[Value], result: Quantization | None, **changes: Graph
+    ) -> Sequence[Value]:
+        attrs = vars(node.attrs) | changes
+        is_measured_later = self._ranges.is_cut_for_user(node.output)
+        self.recipes[node] = Recipe(operands, result, Attrs(attrs), is_measured_later)
+        return self._b.emit(node.op, operands, quant=result, **attrs)
 
     def _static(self, node: Node, scheme: Scheme) -> tuple[list[Value], Quantization | None]:
         """The operands of a quantized node, and the quantization of its results."""

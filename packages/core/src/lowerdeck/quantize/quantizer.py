@@ -11,10 +11,12 @@ from lowerdeck.passes import Replacement, Rewrite, apply_rewrites
 from lowerdeck.passes.decompositions.recurrent import recurrence_by_unrolling
 from lowerdeck.quantize.assignment import Assignment
 from lowerdeck.quantize.calibration import calibrate
+from lowerdeck.quantize.layer_noise import Simulation
 from lowerdeck.quantize.options import Quantize
 from lowerdeck.quantize.precision import Precisions, all_nodes
 from lowerdeck.quantize.ranges import Ranges
 from lowerdeck.quantize.selection import LAYERS, is_real, select
+from lowerdeck.quantize.summary import Summary, summarize
 
 
 class Quantizer:
@@ -31,6 +33,8 @@ class Quantizer:
                 f"The scheme `{scheme.name}` needs typical inputs to choose its ranges: "
                 f'`ld.Quantize("{scheme.name}", calibration=batches)`.'
             )
+        self.summary: Summary | None = None
+        self.simulation: Simulation | None = None
         self._ends = _end_type(target, self._precisions, options)
 
     def split(self, compilation: Compilation) -> None:
@@ -47,6 +51,7 @@ class Quantizer:
             method.graph = graph = self._quantized(compilation, method.graph, method)
             method.inputs = _ports(method.inputs, graph.inputs)
             method.outputs = _ports(method.outputs, list(graph.outputs))
+        self.summary = summarize(self.scheme.name, compilation.module.graphs)
 
     def _quantized(self, compilation: Compilation, graph: Graph, method: Method | None) -> Graph:
         """The twin of a method's graph, or with no method, of a loop's body."""
@@ -65,9 +70,12 @@ class Quantizer:
             calibrate(method, self._options.calibration, ranges.observations)
         bodies = {n: self._quantized(compilation, n.body, None) for n in graph if n.body}
         search_scales = self._options.ranges == "mse"
-        return Assignment(
+        assignment = Assignment(
             graph, selection, ranges, compilation.lowerings, search_scales, bodies
-        ).run()
+        )
+        if method:
+            self.simulation = Simulation(graph, method.inputs, assignment.recipes)
+        return assignment.run()
 
     def _quantized_ends(self, graph: Graph) -> dict[Value, torch.dtype]:
         ends: dict[Value, torch.dtype] = {}

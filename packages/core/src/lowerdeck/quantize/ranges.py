@@ -21,6 +21,12 @@ _EXPONENTIALS = (ops.softmax, ops.log_softmax, ops.exp)
 _CARRY_MASKS = (ops.add, ops.sub, ops.mul, ops.div)
 # What these give depends on the very values that clipping would lose.
 _NEED_EXTREMES = (ops.argmax, ops.argmin, ops.amax, ops.amin, ops.softmax, ops.log_softmax)
+_FLATTENING = {
+    ops.hardswish: (-3.0, math.inf),
+    ops.gelu: (-5.0, math.inf),
+    ops.tanh: (-6.0, 6.0),
+    ops.exp: (-math.inf, math.inf),
+}
 
 
 def from_range(low: float, high: float, dtype: torch.dtype) -> Quantization:
@@ -60,6 +66,15 @@ class Ranges:
     def dtype(self, value: Value, narrowest: torch.dtype) -> torch.dtype:
         """A value takes 16 bits if a node that wants them reads it."""
         return torch.int16 if value in self._wide else narrowest
+
+    def is_cut_for_user(self, value: Value) -> bool:
+        """Whether a value has no range, or one that leaves out what its user would discard."""
+        user = value.only_user
+        return (
+            value in self._selection.inside_chains
+            or self._owners.get(value, value) is not value
+            or bool(user and user in self._selection.static and user.op in _FLATTENING)
+        )
 
     def hiding_depth(self, value: Value) -> float | None:
         """If a mask reaches this value, the size of a number that hides as well as any larger."""
@@ -173,15 +188,9 @@ class Ranges:
 
     def _telling(self, user: Node, high: float) -> tuple[float, float]:
         """The inputs that a function tells apart. Past them it is flat, even at 16 bits."""
-        if user.op is ops.hardswish:
-            return -3.0, math.inf
-        if user.op is ops.gelu:
-            return -5.0, math.inf
-        if user.op is ops.tanh:
-            return -6.0, 6.0
         if user.op is ops.exp and user.output not in self._selection.inside_chains:
             return min(high, 0.0) - 12.0, math.inf
-        return -math.inf, math.inf
+        return _FLATTENING.get(user.op, (-math.inf, math.inf))
 
 
 def _possible(producer: Node | None) -> tuple[float, float]:

@@ -8,6 +8,7 @@ from tabulate import tabulate
 
 from lowerdeck.backend import Compilation, FileEnd, Memory
 from lowerdeck.ir import Port, TensorType
+from lowerdeck.quantize import Summary
 from lowerdeck.report.conversions import format_conversions
 from lowerdeck.report.fallbacks import Fallback, describe_fallbacks, format_fallbacks, left_off
 from lowerdeck.report.ports import format_bytes, format_port, port_to_dict
@@ -35,6 +36,7 @@ class Report:
     file_bytes: int
     file_ends: Sequence[FileEnd]
     pass_seconds: Mapping[str, float]
+    quantization: Summary | None
 
     def to_dict(self) -> dict[str, Any]:
         """The same report, ready for JSON."""
@@ -52,6 +54,7 @@ class Report:
             "state": list(map(port_to_dict, self.state)),
             "memory": asdict(self.memory),
             "file_bytes": self.file_bytes,
+            "quantization": self.quantization and asdict(self.quantization),
             "file_ends": [end.to_dict() for end in self.file_ends],
         }
 
@@ -75,6 +78,7 @@ class Report:
             f"{format_bytes(memory.scratch_bytes)}, constants "
             f"{format_bytes(memory.constant_bytes)}",
         ]
+        lines += [str(self.quantization)] if self.quantization else []
         if not self.fallbacks:
             return "\n".join([*lines, f"All {self.operators} operators are on {self.target}."])
         share = self.fallback_arithmetic / max(self.arithmetic, 1)
@@ -87,7 +91,9 @@ class Report:
         return "\n".join([*lines, heading, *format_fallbacks(self.fallbacks)])
 
 
-def build_report(compilation: Compilation, pass_seconds: Mapping[str, float]) -> Report:
+def build_report(
+    compilation: Compilation, pass_seconds: Mapping[str, float], quantization: Summary | None = None
+) -> Report:
     artifact, method = compilation.artifact, compilation.module.methods["forward"]
     assert artifact
     nodes, refused = list(method.graph), left_off(compilation)
@@ -112,4 +118,5 @@ def build_report(compilation: Compilation, pass_seconds: Mapping[str, float]) ->
         file_bytes=artifact.size,
         file_ends=artifact.file_ends,
         pass_seconds=pass_seconds,
+        quantization=quantization,
     )

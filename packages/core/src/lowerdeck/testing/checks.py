@@ -9,7 +9,18 @@ from torch.utils import _pytree as pytree
 
 from lowerdeck.compiler import compile
 from lowerdeck.program import Program
+from lowerdeck.quantize import Quantize
 from lowerdeck.verification import TOLERANCE, relative_error
+
+# What a few operators in a row may lose. Rounding once to 8 bits costs about 1%, and to 4, 10%.
+_SCHEME_TOLERANCES = {
+    "int8": 0.04,
+    "uint8": 0.04,
+    "int16x8": 0.015,
+    "dynamic-int8": 0.02,
+    "dynamic-int4": 0.15,
+    "fp16": 1e-3,
+}
 
 
 class _Function(torch.nn.Module):
@@ -44,7 +55,8 @@ def check(
     target: str,
     fallbacks: Collection[str] | None = (),
     then: Sequence[Sequence[Any]] = (),
-    tolerance: float = TOLERANCE,
+    tolerance: float | None = None,
+    quantize: Quantize | str | None = None,
     **options: Any,
 ) -> Program:
     """Compile a module or function, run the emitted file, and compare it with eager PyTorch.
@@ -52,11 +64,20 @@ def check(
     `fallbacks` names exactly the operators that stay off the target: by default none, and None
     allows any. `then` holds the inputs of further calls, for other shapes or for state. Inputs
     that the model writes are compared too. `options` go to `compile`.
+
+    `quantize` may be just a scheme, which is then calibrated on these very calls. Something must
+    really be quantized, and the default tolerance is that of the scheme.
     """
     module = as_module(model)
     if isinstance(module, _Function) and options.get("dynamic_shapes"):
         options["dynamic_shapes"] = (tuple(options["dynamic_shapes"]),)
-    program = compile(module, inputs, target=target, **options)
+    if isinstance(quantize, str):
+        quantize = Quantize(quantize, [inputs, *then])
+    if tolerance is None:
+        tolerance = _SCHEME_TOLERANCES[quantize.scheme] if quantize else TOLERANCE
+    program = compile(module, inputs, target=target, quantize=quantize, **options)
+    if summary := program.report.quantization:
+        assert set(summary.operators) - {"float"}, f"nothing is quantized:\n{program.report}"
     if fallbacks is not None:
         left_off = {entry.op for entry in program.report.fallbacks}
         assert left_off == set(fallbacks), (

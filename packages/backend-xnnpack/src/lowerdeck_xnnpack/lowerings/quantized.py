@@ -1,0 +1,133 @@
+"""Quantized forms. The nodes are the float ones, so mostly only the rules are new."""
+
+import torch
+
+from lowerdeck.backend import Lowering, SupportRule, lowering, support_rule
+from lowerdeck.ir import Node, Op, Value, ops
+from lowerdeck_xnnpack.encoder import GraphEmitter
+from lowerdeck_xnnpack.lowerings import elementwise, layers, movement, spatial
+from lowerdeck_xnnpack.rules import float32, float32_or_int32
+
+_LARGEST_RATIO = 256
+_LEAST_RATIOS = {ops.add: 2**-10, ops.sub: 2**-10, ops.mul: 2**-16, ops.mean: 2**-8}
+
+
+def _is_static(value: Value, *dtypes: torch.dtype) -> bool:
+    quant = value.quant
+    return bool(quant and quant.is_per_tensor and quant.dtype in dtypes and not quant.bits)
+
+
+def _scale(value: Value) -> float:
+    return float(value.quant.scales.max()) if value.quant else 1.0
+
+
+@support_rule
+def all_int8(node: Node) -> str | None:
+    """Tensors are quantized to int8, with one scale each."""
+    others = (x for x in (*node.inputs, *node.outputs) if not _is_static(x, torch.int8))
+    return next((f"one is {x.type}" for x in others), None)
+
+
+@support_rule
+def one_scale(node: Node) -> str | None:
+    """Operands and result have the same scale."""
+    return None if all(x.quant == node.output.quant for x in node.inputs) else "they differ"
+
+
+@support_rule
+def comparable_scales(node: Node) -> str | None:
+    """The operands' scales are under 256 times the result's, and not vanishingly smaller."""
+    scales = list(map(_scale, node.inputs))
+    for scale in [scales[0] * scales[1]] if node.op is ops.mul else scales:
+        ratio = scale / _scale(node.output)
+        if not _LEAST_RATIOS[node.op] * 1.001 < ratio < _LARGEST_RATIO * 0.999:
+            return f"one is {ratio:.3g} times that"
+    return None
+
+
+def _layer_form(node: Node) -> str | None:
+    x, weight, bias = node.inputs
+    form, y = weight.quant, node.output
+    if form is None:
+        return None
+    if form.dtype == torch.float16:
+        return "fp16" if x.dtype == bias.dtype == y.dtype == torch.float32 else None
+    if form.dtype != torch.int8 or form.axis != 0 or form.zero_point:
+        return None
+    if x.quant and x.quant.is_dynamic and bias.dtype == y.dtype == torch.float32:
+        return "dynamic"
+    is_int8 = _is_static(x, torch.int8) and _is_static(y, torch.int8) and form.width == 8
+    return "static" if is_int8 and bias.dtype == torch.int32 else None
+
+
+@support_rule
+def quantized_layer(node: Node) -> str | None:
+    """It has int8 data and weights, or dynamic int8 input and integer weights, or fp16 weights."""
+    x, weight, _ = node.inputs
+    return None if _layer_form(node) else f"it has {x.type} and {weight.type}"
+
+
+@support_rule
+def sums_can_be_rescaled(node: Node) -> str | None:
+    """With int8 data, the input's scale times the weights' is under 256 times the result's."""
+    if _layer_form(node) != "static":
+        return None
+    ratio = _scale(node.inputs[0]) * _scale(node.inputs[1]) / _scale(node.output)
+    return None if ratio < _LARGEST_RATIO * 0.999 else f"it is {ratio:.3g} times that"
+
+
+@support_rule
+def dynamic_only_if_dense(node: Node) -> str | None:
+    """With dynamic input, it has one group and 8-bit weights."""
+    if _layer_form(node) != "dynamic":
+        return None
+    weight = node.inputs[1]
+    if weight.quant and weight.quant.width != 8:
+        return f"they have {weight.quant.width} bits"
+    return None if node.attrs.groups == 1 else f"it has {node.attrs.groups}"
+
+
+def _also(float_form: Lowering, *rules: SupportRule, only: tuple[Op, ...] = ()) -> Lowering:
+    kept = [rule for rule in float_form.rules if rule is not float32_or_int32]
+    return Lowering(only or float_form.ops, float_form.emit, [*rules, *kept], [float32])
+
+
+linear = _also(layers.linear, quantized_layer, sums_can_be_rescaled)
+conv = _also(spatial.conv, quantized_layer, sums_can_be_rescaled, dynamic_only_if_dense)
+conv_transpose = _also(
+    spatial.conv_transpose, quantized_layer, sums_can_be_rescaled, dynamic_only_if_dense
+)
+arithmetic = _also(
+    elementwise.clamping_binary, all_int8, comparable_scales, only=(ops.add, ops.sub, ops.mul)
+)
+mean = _also(spatial.mean, all_int8, comparable_scales)
+activation = _also(elementwise.unary, all_int8, only=(ops.hardswish, ops.sigmoid, ops.tanh))
+gelu = _also(elementwise.gelu, all_int8)
+elu = _also(elementwise.elu, all_int8)
+clamp = _also(elementwise.clamp, all_int8, one_scale)
+max_pool = _also(spatial.pool, all_int8, one_scale, only=(ops.max_pool,))
+reshape = _also(movement.reshape, all_int8, one_scale)
+transpose = _also(movement.transpose, all_int8, one_scale)
+slice_ = _also(movement.slice_, all_int8, one_scale)
+pad = _also(movement.pad, all_int8, one_scale)
+concat = _also(movement.concat, all_int8, one_scale)
+
+
+@support_rule
+def convertible(node: Node) -> str | None:
+    """Each side is float32, fp16, dynamic int8, or int8 or uint8 with one scale."""
+    for value in (node.inputs[0], node.output):
+        is_float = value.dtype == torch.float32 or (value.quant and value.dtype == torch.float16)
+        is_dynamic = value is node.output and value.quant and value.quant.is_dynamic
+        if not (is_float or is_dynamic or _is_static(value, torch.int8, torch.uint8)):
+            return f"one is {value.type}"
+    return None
+
+
+@lowering(ops.quantize, ops.dequantize, rules=[convertible], exempt_from=[float32])
+def convert(out: GraphEmitter, node: Node) -> None:
+    """From one scale to another it goes through float: the direct kernel rounds their ratio."""
+    (x,), source = node.inputs, out.id(node.inputs[0])
+    if x.quant and node.output.quant:
+        out.node("convert", input=source, output=(source := out.temporary(x.type.real)))
+    out.node("convert", input=source, output=out.id(node.output))

@@ -1,0 +1,58 @@
+"""What the report says of quantization."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from lowerdeck.ir import Graph, Node, dtype_name, ops
+from lowerdeck.quantize.precision import all_nodes
+
+_CONVERSIONS = (ops.quantize, ops.dequantize)
+
+
+@dataclass(frozen=True)
+class Summary:
+    scheme: str
+    operators: Mapping[str, Mapping[str, int]]
+    """For each precision, such as `int8` or `float`, how many of each IR operator have it."""
+    arithmetic_share: float
+    """The part of the floating-point arithmetic that is now quantized."""
+    conversions: int
+
+    def __str__(self) -> str:
+        def listed(counts: Mapping[str, int]) -> str:
+            return ", ".join(f"{count} {name}" for name, count in counts.items())
+
+        heading = (
+            f"Quantized as {self.scheme}: {self.arithmetic_share:.0%} of the arithmetic; "
+            f"conversions: {self.conversions}"
+        )
+        rows = (f"  {precision}: {listed(counts)}" for precision, counts in self.operators.items())
+        return "\n".join([heading, *rows])
+
+
+def summarize(scheme: str, graphs: Sequence[Graph]) -> Summary:
+    nodes = [node for graph in graphs for node in all_nodes(graph) if not node.body]
+    operators: dict[str, Counter[str]] = {}
+    arithmetic: Counter[bool] = Counter()
+    for node in nodes:
+        if node.op not in _CONVERSIONS and (precision := _precision(node)):
+            operators.setdefault(precision, Counter())[node.op.name] += 1
+            arithmetic[precision != "float"] += node.arithmetic
+    return Summary(
+        scheme,
+        {precision: dict(counts.most_common()) for precision, counts in sorted(operators.items())},
+        arithmetic[True] / max(arithmetic.total(), 1),
+        sum(node.op in _CONVERSIONS for node in nodes),
+    )
+
+
+def _precision(node: Node) -> str | None:
+    """None for a node of integers and booleans."""
+    values = (*node.inputs, *node.outputs)
+    quants = [value.quant for value in values if value.quant]
+    if not quants:
+        return "float" if any(value.dtype.is_floating_point for value in values) else None
+    if quants[0].is_dynamic:
+        return f"dynamic-int{quants[1].width}"
+    return "fp16" if quants[0].dtype.is_floating_point else dtype_name(quants[0].dtype)
