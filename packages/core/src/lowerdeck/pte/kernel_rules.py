@@ -50,4 +50,19 @@ def not_boolean(node: Node) -> str | None:
     return "it is" if node.inputs[0].dtype == torch.bool else None
 
 
+@support_rule
+def not_half(node: Node) -> str | None:
+    """The data is not a 16-bit float."""
+    dtype = node.inputs[0].dtype
+    return f"it is {dtype_name(dtype)}" if dtype in (torch.float16, torch.bfloat16) else None
+
+
+def of_type(*allowed: torch.dtype) -> SupportRule:
+    def check(node: Node) -> str | None:
+        dtype = node.inputs[0].dtype
+        return None if dtype in allowed else f"it is {dtype_name(dtype)}"
+
+    return SupportRule(f"The data is {' or '.join(map(dtype_name, allowed))}.", check)
+
+
 GENERAL: list[SupportRule] = [storable_types, few_axes, sizes_from_inputs]

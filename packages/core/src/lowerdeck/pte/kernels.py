@@ -8,7 +8,7 @@ from lowerdeck.backend import lowering
 from lowerdeck.ir import Node, TensorType, Value, dims, ops
 from lowerdeck.ir.ops.movement import with_size
 from lowerdeck.pte.emitter import KernelEmitter, TypedList
-from lowerdeck.pte.kernel_rules import floating_point, not_boolean
+from lowerdeck.pte.kernel_rules import floating_point, not_boolean, not_half, of_type
 from lowerdeck.pte.plan import TensorSlot
 
 # Kernels that take exactly the node's inputs.
@@ -53,13 +53,13 @@ def add_or_sub(out: KernelEmitter, node: Node) -> None:
     out.call(f"{node.op.name}.out", *node.inputs, 1, into=node.output)
 
 
-@lowering(ops.remainder, rules=[floating_point])
+@lowering(ops.remainder, rules=[of_type(torch.float32, torch.float64)])
 def remainder(out: KernelEmitter, node: Node) -> None:
     """On integers the kernel gives the sign of the dividend, unlike PyTorch."""
     out.call("remainder.Tensor_out", *node.inputs, into=node.output)
 
 
-@lowering(ops.floor_div)
+@lowering(ops.floor_div, rules=[not_half])
 def floor_div(out: KernelEmitter, node: Node) -> None:
     out.call("div.out_mode", *node.inputs, "floor", into=node.output)
 
@@ -190,9 +190,14 @@ def size_value(out: KernelEmitter, node: Node) -> None:
     out.call("scalar_tensor.out", node.attrs.size, into=node.output)
 
 
-@lowering(ops.softmax, ops.log_softmax, rules=[floating_point])
+@lowering(ops.softmax, rules=[floating_point])
 def softmax(out: KernelEmitter, node: Node) -> None:
-    out.call(f"_{node.op.name}.out", node.inputs[0], node.output.rank - 1, False, into=node.output)
+    out.call("_softmax.out", node.inputs[0], node.output.rank - 1, False, into=node.output)
+
+
+@lowering(ops.log_softmax, rules=[of_type(torch.float32)])
+def log_softmax(out: KernelEmitter, node: Node) -> None:
+    out.call("_log_softmax.out", node.inputs[0], node.output.rank - 1, False, into=node.output)
 
 
 @lowering(ops.layer_norm, rules=[floating_point])

@@ -152,6 +152,11 @@ def reciprocal(b: CallBuilder, x: Value) -> Value:
     return _promoted(b, ops.div, 1, x)
 
 
+@converts("exp2")
+def exp2(b: CallBuilder, x: Value) -> Value:
+    return _promoted(b, ops.pow, 2, x)
+
+
 @converts("log2")
 def log2(b: CallBuilder, x: Value) -> Value:
     return b.mul(b.log(b.promote(x)), 1 / math.log(2))

@@ -67,3 +67,24 @@ def index_put(b: CallBuilder, x: Value, indices: Indices, values: Value, accumul
         table, b.flatten(positions), b.flatten(values, axis, axis + positions.rank), axis=axis
     )
     return b.reshape(written, x.shape)
+
+
+def _register_with_wide_indices(overload: torch._ops.OpOverload) -> None:
+    """PyTorch takes int32 indices here too, but runtimes' kernels do not."""
+
+    @converts(f"{overload._schema.name}.{overload._overloadname}")
+    def widened(
+        b: CallBuilder, x: Value, axis: int, indices: Value, *args: Any, **kwargs: Any
+    ) -> Value:
+        wide = b.cast(indices, torch.int64)
+        return b.keep(overload, x, axis_of(x, axis), wide, *args, *kwargs.values())[0]
+
+
+_aten = torch.ops.aten
+for _overload in (
+    _aten.gather.default,
+    _aten.scatter.src,
+    _aten.scatter.value,
+    _aten.scatter_add.default,
+):
+    _register_with_wide_indices(_overload)

@@ -90,7 +90,7 @@ def pad(
     if mode != "constant":
         return x
     grown: Any = [tuple(dims.maximum(side, 0) for side in pair) for pair in padding]
-    return b.pad(x, grown, value or 0)
+    return b.pad(x, grown, 0 if value is None else value)
 
 
 def _with_margins(
