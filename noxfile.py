@@ -7,10 +7,10 @@ caller's environment variables, such as the HF_HUB_* settings that model downloa
 import hashlib
 import json
 import logging
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import nox
 
@@ -19,7 +19,7 @@ nox.options.sessions = ["test"]
 
 PACKAGES = sorted(path.parent for path in Path("packages").glob("*/pyproject.toml"))
 REQUIREMENTS = Path("requirements-dev.txt")
-ENVIRONMENT = Path(".nox/shared").resolve()
+ENVIRONMENT = Path(".nox/shared")
 OPERATOR_PAGES = Path("docs/operators")
 
 
@@ -34,10 +34,9 @@ def test(session: nox.Session) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """Check style, formatting, the direction of imports, and that generated pages are current."""
-    _enter_environment(session)
-    session.run("ruff", "check")
-    session.run("ruff", "format", "--check")
-    session.run("lint-imports", silent=True)
+    _run(session, "ruff", "check")
+    _run(session, "ruff", "format", "--check")
+    _run(session, "lint-imports", silent=True)
     stale = [
         str(page)
         for page, text in _operator_pages(session)
@@ -50,9 +49,8 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def typecheck(session: nox.Session) -> None:
     """Check the types of everything but the tests."""
-    _enter_environment(session)
     sources = [package / "src" for package in PACKAGES]
-    session.run("mypy", *sources, "models", "benchmarks", "examples", "noxfile.py")
+    _run(session, "mypy", *sources, "models", "benchmarks", "examples", "noxfile.py")
 
 
 @nox.session
@@ -71,7 +69,6 @@ def integration(session: nox.Session) -> None:
 @nox.session
 def docs(session: nox.Session) -> None:
     """Regenerate each target's operator page from its support rules."""
-    _enter_environment(session)
     OPERATOR_PAGES.mkdir(parents=True, exist_ok=True)
     for page, text in _operator_pages(session):
         page.write_text(text, encoding="utf-8")
@@ -80,30 +77,26 @@ def docs(session: nox.Session) -> None:
 @nox.session
 def build(session: nox.Session) -> None:
     """Build each package's source archive and wheel into dist/."""
-    _enter_environment(session)
     for package in PACKAGES:
-        session.run("python", "-m", "build", "--no-isolation", "--outdir", "dist", package)
+        _run(session, "python", "-m", "build", "--no-isolation", "--outdir", "dist", package)
 
 
 @nox.session
 def bench(session: nox.Session) -> None:
     """Measure Lowerdeck beside its peers. See `./dev bench --help`."""
-    _enter_environment(session)
-    session.run("python", "-m", "benchmarks", *session.posargs)
+    _run(session, "python", "-m", "benchmarks", *session.posargs)
 
 
 @nox.session
 def demo(session: nox.Session) -> None:
     """Run each example in turn, or the named ones."""
-    _enter_environment(session)
     examples = sorted(path.stem for path in Path("examples").glob("*.py"))
     for name in session.posargs or examples:
-        session.run("python", f"examples/{name}.py")
+        _run(session, "python", f"examples/{name}.py")
 
 
 def _pytest(session: nox.Session, *folders: Path) -> None:
-    _enter_environment(session)
-    session.run("pytest", *folders, *session.posargs, env={"LOWERDECK_CHECK": "1"})
+    _run(session, "pytest", *folders, *session.posargs, env={"LOWERDECK_CHECK": "1"})
     if session.name == "test":
         # Leave pytest's summary as the last line, where people and CI look for it.
         logging.getLogger("nox").setLevel(logging.ERROR)
@@ -113,26 +106,31 @@ def _operator_pages(session: nox.Session) -> Iterator[tuple[Path, str]]:
     """Each installed target's page, and the text that it should have."""
 
     def lowerdeck(*arguments: str) -> str:
-        return str(session.run("lowerdeck", *arguments, silent=True, stderr=None))
+        return str(_run(session, "lowerdeck", *arguments, silent=True, stderr=None))
 
     for target in json.loads(lowerdeck("targets", "--json")):
         yield OPERATOR_PAGES / f"{target}.md", lowerdeck("ops", "--target", target)
 
 
-def _enter_environment(session: nox.Session) -> None:
-    """Put the shared environment on the path, installing it first if it is missing or outdated."""
-    session.env["PATH"] = f"{ENVIRONMENT / 'bin'}{os.pathsep}{os.environ['PATH']}"
+def _run(session: nox.Session, program: str, *arguments: str | Path, **options: Any) -> Any:
+    """Run a program of the shared environment."""
+    _install_if_outdated(session)
+    return session.run(ENVIRONMENT / "bin" / program, *arguments, **options)
+
+
+def _install_if_outdated(session: nox.Session) -> None:
     manifests = [REQUIREMENTS, *(package / "pyproject.toml" for package in PACKAGES)]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in manifests)).hexdigest()
     stamp = ENVIRONMENT / "installed-from"
     if stamp.exists() and stamp.read_text() == digest:
         return
+    session.log("Installing the development environment. This takes a few minutes, once.")
     session.run(sys.executable, "-m", "venv", ENVIRONMENT)
-    install = (str(ENVIRONMENT / "bin/python"), "-m", "pip", "install", "--quiet")
+    install = (str(ENVIRONMENT / "bin/python"), "-m", "pip", "install")
     # Alone and first, so that no other package's range picks the build of torch.
-    session.run(*install, "--constraint", REQUIREMENTS, "torch")
+    session.run(*install, "--constraint", REQUIREMENTS, "torch", silent=True)
     editables = [f"--editable={_with_all_extras(package)}" for package in PACKAGES]
-    session.run(*install, "--requirement", REQUIREMENTS, *editables)
+    session.run(*install, "--requirement", REQUIREMENTS, *editables, silent=True)
     stamp.write_text(digest)
 
 
