@@ -67,7 +67,7 @@ class LlamaLayer(nn.Module):
         return x + update
 
     def _split_heads(self, x: Tensor) -> Tensor:
-        return torch.unflatten(x, -1, (-1, self.head_size)).transpose(1, 2)
+        return torch.transpose(x.unflatten(-1, (-1, self.head_size)), 1, 2)
 
     def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         half = self.head_size // 2
