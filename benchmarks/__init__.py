@@ -1,0 +1,1 @@
+"""Measures Lowerdeck beside its peers. Run it with `./dev bench`."""

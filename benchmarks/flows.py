@@ -1,0 +1,30 @@
+"""The two routes to a float32 `.pte` for XNNPACK: ours, and the one that ExecuTorch documents."""
+
+from importlib.metadata import version
+from pathlib import Path
+
+from torch.export import ExportedProgram
+
+import lowerdeck as ld
+from benchmarks.builds import Flow
+
+
+def _write_with_lowerdeck(exported: ExportedProgram, path: Path) -> None:
+    ld.compile(exported, target="xnnpack").save(path)
+
+
+def _write_with_executorch(exported: ExportedProgram, path: Path) -> None:
+    # Imported here, since it takes seconds and a run from the cache does not need it.
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.backends.xnnpack.utils.configs import get_transform_passes
+    from executorch.exir import to_edge_transform_and_lower
+
+    lowered = to_edge_transform_and_lower(
+        exported, partitioner=[XnnpackPartitioner()], transform_passes=get_transform_passes()
+    )
+    with path.open("wb") as file:
+        lowered.to_executorch().write_to_file(file)
+
+
+LOWERDECK = Flow("lowerdeck", ".pte", _write_with_lowerdeck)
+EXECUTORCH = Flow(f"executorch-{version('executorch')}", ".pte", _write_with_executorch)
