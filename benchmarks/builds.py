@@ -22,6 +22,8 @@ class Flow:
     """Names the files. A cached flow puts its version here, so that an upgrade builds anew."""
     suffix: str
     write: Callable[[ExportedProgram, Path], None]
+    warms_up_as: "Flow | None" = None
+    """Stands in during the warm-up, for a flow that holds one model's calibration data."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ def build(flow: Flow, name: str, folder: Path) -> Build:
     record = path.with_suffix(".json")
     if not (path.exists() and record.exists()):
         folder.mkdir(parents=True, exist_ok=True)
-        _warm_up(flow, folder)
+        _warm_up(flow.warms_up_as or flow, folder)
         record.write_text(json.dumps(_export_and_compile(flow, name, path)))
     return Build(path, **json.loads(record.read_text()))
 

@@ -11,7 +11,7 @@ from lowerdeck import plugins
 from lowerdeck.backend import Compilation
 from lowerdeck.backend.legalize import legalize
 from lowerdeck.errors import LowerdeckError
-from lowerdeck.frontend import Model, import_program, to_exported
+from lowerdeck.frontend import Model, find_prequantized, import_program, to_exported
 from lowerdeck.passes import Pass, Pipeline, own_constants, simplify
 from lowerdeck.program import Program
 from lowerdeck.quantize import Quantize, Quantizer
@@ -40,7 +40,8 @@ def compile(
         inputs: Example arguments. Optional for a model that is already exported.
         target: The name of an installed target; `lowerdeck targets` lists them.
         kwargs: Example keyword arguments.
-        quantize: A scheme and its calibration data. Without it, a model keeps its own types.
+        quantize: A scheme and its calibration data. Without it, a model keeps its own types,
+            or if PT2E has quantized it, its scales.
         dynamic_shapes: As `torch.export.export` takes it. Every `Dim` needs a `max`.
         optimize: "size" leaves out rewrites that grow the file.
         strict: Raise `UnsupportedError` if any operator would be left off the target.
@@ -50,8 +51,10 @@ def compile(
     chosen = plugins.find_target(target)
     if optimize not in _FOLD_LIMIT_BYTES:
         raise LowerdeckError(f'`optimize` is "speed" or "size", not {optimize!r}.')
-    quantizer = None if quantize is None else Quantizer(chosen, quantize)
     exported, examples = to_exported(model, inputs, kwargs, dynamic_shapes)
+    prequantized = find_prequantized(exported)
+    is_float = quantize is None and prequantized is None
+    quantizer = None if is_float else Quantizer(chosen, quantize, prequantized)
 
     compilation = Compilation(chosen, plugins.lowerings(chosen), optimize, strict)
     pipeline = Pipeline(

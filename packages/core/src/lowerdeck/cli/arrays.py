@@ -10,33 +10,12 @@ from numpy.typing import NDArray
 
 from lowerdeck.backend.artifact import replacing
 from lowerdeck.errors import FormatError, LowerdeckError
-from lowerdeck.inputs import check_inputs
-from lowerdeck.ir import Port, TensorType, dtype_name
+from lowerdeck.ir import TensorType, dtype_name
 
 _PREVIEW_ELEMENTS = 6
 
 
-def load_inputs(paths: Sequence[Path], ports: Sequence[Port]) -> list[Any]:
-    """One value for each port. Arrays fill the tensor ports by name, or else in order."""
-    arrays = [entry for path in paths for entry in _read(path)]
-    wanted = [port for port in ports if port.type]
-    if len(arrays) != len(wanted):
-        needs = ", ".join(port.type.with_ranges() for port in wanted if port.type)
-        raise LowerdeckError(
-            f"The model takes {len(wanted)} tensors ({needs}), but the files hold {len(arrays)}."
-        )
-    by_name = dict(arrays)
-    if set(by_name) != {port.name for port in wanted}:
-        by_name = {port.name: array for port, (_, array) in zip(wanted, arrays, strict=True)}
-    inputs = [
-        _convert(port.name, by_name[port.name], port.type.dtype) if port.type else port.literal
-        for port in ports
-    ]
-    check_inputs(ports, inputs)
-    return inputs
-
-
-def _read(path: Path) -> list[tuple[str, NDArray[Any]]]:
+def read(path: Path) -> list[tuple[str, NDArray[Any]]]:
     try:
         loaded = np.load(path, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
@@ -50,7 +29,7 @@ def _read(path: Path) -> list[tuple[str, NDArray[Any]]]:
         ) from error
 
 
-def _convert(name: str, array: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:
+def convert(name: str, array: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:
     """Floats may round to the model's precision; any other conversion must be exact."""
     if array.dtype.kind not in "biuf":
         raise LowerdeckError(f"The array for `{name}` holds {array.dtype}, not real numbers.")
@@ -62,6 +41,15 @@ def _convert(name: str, array: NDArray[Any], dtype: torch.dtype) -> torch.Tensor
             f"{array.dtype} array."
         )
     return converted
+
+
+def stacked(results: Sequence[Any]) -> Any:
+    """One call's result as it is, and those of several along a new first axis."""
+    if len(results) == 1 or results[0] is None:
+        return results[0]
+    if len({np.shape(result) for result in results}) > 1:
+        raise LowerdeckError("The samples give results of different shapes. Run them one by one.")
+    return torch.stack(list(map(torch.as_tensor, results)))
 
 
 def _as_array(result: Any) -> NDArray[Any]:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import click
 
 from lowerdeck import plugins
+from lowerdeck.cli.quantizing import quantize_options, to_quantize
 from lowerdeck.errors import LowerdeckError
 
 _EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -49,6 +50,8 @@ def main() -> None:
 @click.option(
     "--verify", is_flag=True, help="Compare with PyTorch, and write the file only if it matches."
 )
+@click.option("--per-layer", is_flag=True, help="Verify, and list the noise of each layer too.")
+@quantize_options
 @click.option("--timings", is_flag=True, help="Print the time of each pass.")
 @click.option("--dump-to", type=_PATH, help="A folder for the result of each pass.")
 @_json_option
@@ -59,12 +62,15 @@ def compile_(
     optimize: Literal["speed", "size"],
     strict: bool,
     verify: bool,
+    per_layer: bool,
     timings: bool,
     dump_to: Path | None,
     as_json: bool,
+    **quantizing: Any,
 ) -> None:
     """Compile MODEL, a .pt2 file from torch.export.save."""
     from lowerdeck.compiler import compile
+    from lowerdeck.frontend import to_exported
 
     output = output or model.with_suffix(
         plugins.serializers()[plugins.find_target(target).serializer].suffix
@@ -73,14 +79,23 @@ def compile_(
         raise click.UsageError(
             f"The output would overwrite the model, {model}. Name another with -o."
         )
-    program = compile(model, target=target, optimize=optimize, strict=strict, dump_to=dump_to)
+    exported, _ = to_exported(model, None, None, None)
+    quantize = to_quantize(exported, **quantizing)
+    program = compile(
+        exported,
+        target=target,
+        quantize=quantize,
+        optimize=optimize,
+        strict=strict,
+        dump_to=dump_to,
+    )
     document, sections = program.report.to_dict(), [str(program.report)]
     if timings:
         document["pass_seconds"] = seconds = program.report.pass_seconds
         sections.append(
             _table([(name, f"{value * 1000:.1f} ms") for name, value in seconds.items()])
         )
-    result = program.verify() if verify else None
+    result = program.verify(per_layer=per_layer) if verify or per_layer else None
     if result is not None:
         document["verification"] = result.to_dict()
         sections.append(str(result))
@@ -97,18 +112,22 @@ def compile_(
 
 @main.command()
 @click.argument("file", type=_EXISTING_FILE)
-@click.argument("inputs", type=_EXISTING_FILE, nargs=-1)
+@click.argument("inputs", type=click.Path(exists=True, path_type=Path), nargs=-1)
 @click.option("--output", "-o", type=_PATH, help="An .npz file for the outputs.")
 @_json_option
 def run(file: Path, inputs: tuple[Path, ...], output: Path | None, as_json: bool) -> None:
-    """Run a compiled FILE once. INPUTS are .npy or .npz files, in the model's order."""
-    from lowerdeck.cli import arrays, files
+    """Run a compiled FILE on INPUTS: .npy or .npz files, or folders of them.
+
+    Several samples are run in turn, and their results are stacked.
+    """
+    from lowerdeck.cli import arrays, files, samples
 
     if output and output.exists() and any(map(output.samefile, (file, *inputs))):
         raise click.UsageError(f"The output would overwrite {output}. Name another with -o.")
     description = files.describe(file)
-    given = arrays.load_inputs(inputs, description.inputs)
-    results = files.find_runner(file, description).open(file).run(given)
+    calls = samples.load_calls(inputs, description.inputs)
+    session = files.find_runner(file, description).open(file)
+    results = map(arrays.stacked, zip(*map(session.run, calls), strict=True))
     named = {port.name: result for port, result in zip(description.outputs, results, strict=True)}
     if output:
         arrays.save_outputs(output, named)

@@ -2,6 +2,7 @@
 
 from lowerdeck.frontend.export import Examples, Model, to_exported
 from lowerdeck.frontend.importer import import_program
+from lowerdeck.frontend.pt2e import Prequantized, find_prequantized
 from lowerdeck.frontend.reference import Reference
 from lowerdeck.frontend.registry import CallBuilder, Converter
 
@@ -10,7 +11,9 @@ __all__ = [
     "Converter",
     "Examples",
     "Model",
+    "Prequantized",
     "Reference",
+    "find_prequantized",
     "import_program",
     "to_exported",
 ]

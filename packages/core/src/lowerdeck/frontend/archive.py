@@ -1,5 +1,6 @@
 """Loads a `.pt2` file."""
 
+import importlib
 import re
 import zipfile
 from pathlib import Path
@@ -22,7 +23,11 @@ def load_program(path: Path) -> ExportedProgram:
             if not graphs:
                 raise FormatError(f"{path} holds no exported program. {_HOW_TO_EXPORT}")
             for name in graphs:
-                _stand_in_for_containers(archive.read(name).decode())
+                serialized = archive.read(name).decode()
+                _stand_in_for_containers(serialized)
+                if "quantized_decomposed" in serialized:
+                    # This registers the operators of PT2E models.
+                    importlib.import_module("torch.ao.quantization.fx._decomposed")
         # An open file, since torch judges a path by its suffix.
         with path.open("rb") as file:
             return torch.export.load(file)

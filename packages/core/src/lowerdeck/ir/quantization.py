@@ -36,6 +36,11 @@ class Quantization:
         """The same storage, with a scale for each channel along `axis`, or for each block."""
         return replace(self, scale=1.0, axis=axis, packed_scales=scales.float().numpy().tobytes())
 
+    def shifted_to(self, dtype: torch.dtype) -> Quantization:
+        """The same real numbers, stored in a type of the same width and the other signedness."""
+        shift = Quantization(dtype).limits[0] - self.limits[0]
+        return replace(self, dtype=dtype, zero_point=self.zero_point + shift)
+
     @property
     def is_per_tensor(self) -> bool:
         return self.axis is None and not self.is_dynamic

@@ -1,7 +1,6 @@
 """Builds the quantized twin of a float graph, with conversions only where data really converts."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import torch
 
@@ -10,6 +9,7 @@ from lowerdeck.ir import Builder, Graph, Node, Origin, Quantization, Value, ops,
 from lowerdeck.ir.op import Attrs
 from lowerdeck.quantize import weights
 from lowerdeck.quantize.layer_noise import Recipe
+from lowerdeck.quantize.marked import given_form, given_weight_scales
 from lowerdeck.quantize.ranges import Ranges
 from lowerdeck.quantize.selection import Selection, accepts, dynamic_input, is_exact, is_real
 
@@ -23,9 +23,11 @@ class Assignment:
         lowerings: LoweringTable,
         search_scales: bool,
         bodies: Mapping[Node, Graph],
+        given: Mapping[str, Quantization],
     ) -> None:
         self._source, self._selection, self._ranges = source, selection, ranges
         self._lowerings, self._search_scales, self._bodies = lowerings, search_scales, bodies
+        self._given = given
         self.recipes: dict[Node, Recipe] = {}
         self._graph = Graph()
         self._b = Builder(self._graph)
@@ -63,7 +65,7 @@ class Assignment:
 
     def _twin_of(self, node: Node) -> Sequence[Value]:
         if node.op is ops.fake_quantize:
-            return [self._as(node.inputs[0], node.attrs.to)]
+            return [self._marked(node)]
         if node.body:
             operands = [self._as(x, None) for x in node.inputs]
             return self._emit(node, operands, None, body=self._bodies[node])
@@ -83,6 +85,15 @@ class Assignment:
                 data = self._convert(data, dynamic_input(node))
             return self._emit(node, [data, self._weight(weight, form), self._twin(bias)], None)
         return self._b.emit(node.op, [self._as(x, None) for x in node.inputs], **vars(node.attrs))
+
+    def _marked(self, mark: Node) -> Value:
+        """A dynamic mark is left to the layer that reads it, which takes a scale for each row."""
+        (x,) = mark.inputs
+        if mark not in self._selection.static:
+            return self._twin(x)
+        twin = self._as(x, mark.attrs.to)
+        self.recipes[mark] = Recipe([twin], twin.quant, mark.attrs, is_measured_later=False)
+        return twin
 
     def _emit(
         self, node: Node, operands: list[Value], result: Quantization | None, **changes: Graph
@@ -123,6 +134,9 @@ class Assignment:
             return self._quantized(x, scheme.activations)
         if node.op is ops.pow and x is node.inputs[1]:
             return self._twin(x)
+        given = None if scheme.keeps_float_constants else given_form(x, self._given)
+        if given and given.is_per_tensor and given.dtype == result:
+            return self._as(x, given)
         if is_real(node.output) and (depth := self._ranges.hiding_depth(node.output)):
             x = Value.constant(x.data.clamp(-depth, depth), x.name)
         return (
@@ -151,18 +165,25 @@ class Assignment:
     def _weight(
         self, weight: Value, form: Quantization, least: torch.Tensor | None = None
     ) -> Value:
-        assert weight.data is not None
         quant = form
         if not form.dtype.is_floating_point:
-            if (weight, form) not in self._scales:
-                self._scales[weight, form] = weights.weight_scales(
-                    weight.data, form, self._search_scales
-                )
-            scales = self._scales[weight, form]
+            scales = self._weight_scales(weight, form)
             quant = weights.with_scales(form, scales if least is None else scales.maximum(least))
         if (weight, quant) not in self._converted:
-            self._converted[weight, quant] = weights.quantized_weight(weight, quant)
+            is_given = weight.name in self._given
+            self._converted[weight, quant] = weights.quantized_weight(weight, quant, is_given)
         return self._converted[weight, quant]
+
+    def _weight_scales(self, weight: Value, form: Quantization) -> torch.Tensor:
+        assert weight.data is not None
+        if (weight, form) not in self._scales:
+            given = None if form.bits else given_weight_scales(weight, self._given)
+            self._scales[weight, form] = (
+                weights.weight_scales(weight.data, form, self._search_scales)
+                if given is None
+                else given
+            )
+        return self._scales[weight, form]
 
     def _quantized(self, value: Value, dtype: torch.dtype, exactly: bool = False) -> Value:
         """A value in the quantized form that it has, or else, or if `exactly` asks, in `dtype`."""
@@ -172,10 +193,7 @@ class Assignment:
         if value.is_constant:
             return weights.quantized_operand(value, dtype)
         if twin.quant and twin.dtype.itemsize == dtype.itemsize:
-            shift = Quantization(dtype).limits[0] - twin.quant.limits[0]
-            return self._convert(
-                twin, replace(twin.quant, dtype=dtype, zero_point=twin.quant.zero_point + shift)
-            )
+            return self._convert(twin, twin.quant.shifted_to(dtype))
         return self._convert(twin, self._ranges.quantization(value, dtype))
 
     def _as(self, value: Value, quant: Quantization | None) -> Value:

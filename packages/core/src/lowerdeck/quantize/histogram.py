@@ -11,6 +11,8 @@ Floats = NDArray[np.float64]
 _BINS_PER_SIDE = 2048
 _CANDIDATES = 96
 _TAIL_SAMPLES = 16
+_TAIL_STEEPENING = 0.6
+"""A bell-shaped tail falls off faster beyond its last samples than among them."""
 _HUGE = 1e30
 """Numbers beyond this stand for infinity, as `finfo.min` does in a mask."""
 
@@ -104,6 +106,7 @@ def _clipping_costs(
     threshold = centers[start] if count[0] > _TAIL_SAMPLES else 0
     outermost = start + (count[0] > _TAIL_SAMPLES)
     decay = (total[outermost] - threshold * count[outermost]) / min(count[0], _TAIL_SAMPLES)
+    decay *= _TAIL_STEEPENING
 
     inner = np.linspace(0, extreme, _CANDIDATES + 1)[1 if may_clip else -1 :]
     beyond = np.searchsorted(centers, inner, side="right")

@@ -6,12 +6,14 @@ import torch
 
 from lowerdeck.backend import Compilation, Target
 from lowerdeck.errors import LowerdeckError, UnsupportedError
+from lowerdeck.frontend import Prequantized
 from lowerdeck.ir import Builder, Graph, Method, Node, Port, Value, dtype_name
 from lowerdeck.passes import Replacement, Rewrite, apply_rewrites
 from lowerdeck.passes.decompositions.recurrent import recurrence_by_unrolling
 from lowerdeck.quantize.assignment import Assignment
 from lowerdeck.quantize.calibration import calibrate
 from lowerdeck.quantize.layer_noise import Simulation
+from lowerdeck.quantize.marked import implied_scheme, marks_as, select_marked
 from lowerdeck.quantize.options import Quantize
 from lowerdeck.quantize.precision import Precisions, all_nodes
 from lowerdeck.quantize.ranges import Ranges
@@ -20,7 +22,14 @@ from lowerdeck.quantize.summary import Summary, summarize
 
 
 class Quantizer:
-    def __init__(self, target: Target, options: Quantize) -> None:
+    def __init__(
+        self, target: Target, options: Quantize | None, prequantized: Prequantized | None = None
+    ) -> None:
+        """With no `options`, a model that PT2E has quantized is taken just as it is."""
+        self._follows_marks = options is None
+        self._given = prequantized.constants if prequantized else {}
+        if options is None and prequantized:
+            options = Quantize(implied_scheme(target, prequantized))
         if not isinstance(options, Quantize):
             raise LowerdeckError(
                 f'`quantize` takes `ld.Quantize("int8", calibration=batches)`, not {options!r}.'
@@ -28,7 +37,7 @@ class Quantizer:
         self._options = options
         self._precisions = Precisions(target, options)
         self.scheme = scheme = self._precisions.default
-        if scheme.activations and options.calibration is None:
+        if scheme.activations and options.calibration is None and not prequantized:
             raise LowerdeckError(
                 f"The scheme `{scheme.name}` needs typical inputs to choose its ranges: "
                 f'`ld.Quantize("{scheme.name}", calibration=batches)`.'
@@ -44,6 +53,7 @@ class Quantizer:
         for graph in compilation.module.graphs:
             _refuse_other_floats(graph)
             apply_rewrites(graph, [self._unless_float(each) for each in rewrites])
+            apply_rewrites(graph, [marks_as(scheme.activations)])
 
     def quantize(self, compilation: Compilation) -> None:
         self._precisions.check_keys(compilation.module.graphs)
@@ -56,7 +66,12 @@ class Quantizer:
     def _quantized(self, compilation: Compilation, graph: Graph, method: Method | None) -> Graph:
         """The twin of a method's graph, or with no method, of a loop's body."""
         ends = self._quantized_ends(graph) if method else {}
-        selection = select(graph, self._precisions, compilation.lowerings, ends)
+        if self._follows_marks and not self.scheme.is_integer_only:
+            selection = select_marked(
+                graph, compilation.target, self.scheme, compilation.lowerings, self._given
+            )
+        else:
+            selection = select(graph, self._precisions, compilation.lowerings, ends)
         if not method:
             # A loop is one node to calibration, so its steps have no ranges.
             selection.weights = {
@@ -64,14 +79,21 @@ class Quantizer:
             }
             selection.static = {}
         ranges = Ranges(graph, selection, self._options)
-        if method and (selection.static or self.scheme.activations):
-            if self._options.calibration is None:
-                raise LowerdeckError("A static scheme in `precision` needs `calibration` too.")
-            calibrate(method, self._options.calibration, ranges.observations)
+        if method and self._options.calibration is not None:
+            if selection.static or self.scheme.activations:
+                calibrate(method, self._options.calibration, ranges.observations)
+        elif ranges.observations.histograms:
+            value = next(iter(ranges.observations.histograms))
+            place = value.producer.origin if value.producer else f"`{value.name}`"
+            raise LowerdeckError(
+                f"A value has to be quantized, but has no scale yet.\n  {place}\n"
+                f'  Give typical inputs: `ld.Quantize("{self.scheme.name}", calibration=batches)`. '
+                "Scales from PT2E are kept."
+            )
         bodies = {n: self._quantized(compilation, n.body, None) for n in graph if n.body}
         search_scales = self._options.ranges == "mse"
         assignment = Assignment(
-            graph, selection, ranges, compilation.lowerings, search_scales, bodies
+            graph, selection, ranges, compilation.lowerings, search_scales, bodies, self._given
         )
         if method:
             self.simulation = Simulation(graph, method.inputs, assignment.recipes)

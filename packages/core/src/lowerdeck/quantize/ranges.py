@@ -58,13 +58,18 @@ class Ranges:
         self.observations = self._what_to_watch()
 
     def quantization(self, value: Value, dtype: torch.dtype) -> Quantization:
-        if marked := self._owners.get(value, value).made_by(ops.fake_quantize):
-            given: Quantization = marked.attrs.to
-            return given
+        given = self._mark(value) or self._mark(self._origin_of(value))
+        if given and given.width == 8 * dtype.itemsize:
+            return given.shifted_to(dtype)
+        if given:
+            ends = given.dequantize(torch.tensor(given.limits))
+            return from_range(float(ends[0]), float(ends[1]), dtype)
         return from_range(*self._range(value, dtype), dtype)
 
     def dtype(self, value: Value, narrowest: torch.dtype) -> torch.dtype:
         """A value takes 16 bits if a node that wants them reads it."""
+        if given := self._mark(value):
+            return given.dtype
         return torch.int16 if value in self._wide else narrowest
 
     def is_cut_for_user(self, value: Value) -> bool:
@@ -83,6 +88,11 @@ class Ranges:
             return None
         low, high = self._range(value, torch.int8)
         return high - low
+
+    def _mark(self, value: Value) -> Quantization | None:
+        """The quantization that PT2E gave a value."""
+        mark = self._owners.get(value, value).made_by(ops.fake_quantize)
+        return mark.attrs.to if mark and mark in self._selection.static else None
 
     def _study_users(self, value: Value) -> None:
         static, owner = self._selection.static, value
@@ -125,21 +135,32 @@ class Ranges:
             needed += [x for x in node.inputs if x.producer not in selection.static]
             needed += [] if self._inherits(node) else node.outputs
             # These may have to narrow a 16-bit operand.
-            needed += node.inputs if node.op is ops.matmul or is_layer(node) else []
+            if node.op is ops.matmul or is_layer(node):
+                needed += [x for x in node.inputs if not self._mark(self._origin_of(x))]
             if is_layer(node) and self._options.ranges == "mse":
                 watched.means[node.inputs[0]] = ChannelMeans()
         for value in needed:
             owner = self._owners.get(value)
-            if owner and value not in selection.inside_chains and owner not in watched.histograms:
+            if owner and value not in selection.inside_chains and not self._mark(value):
                 watched.histograms[owner] = self._histogram(owner)
         # State and its next value are stored in one place, so they need one range.
         for target, value in self._graph.updates.items():
-            if target in selection.ends:
+            if target in selection.ends and not self._mark(target):
                 shared = watched.histograms[self._owners[target]]
                 for each in (target, value, self._owners.get(value, value)):
                     watched.histograms[each] = shared
                 self._extreme.add(self._owners[target])
         return watched
+
+    def _origin_of(self, value: Value) -> Value:
+        """The value whose scale this one inherits."""
+        while (
+            value.producer
+            and value.producer in self._selection.static
+            and self._inherits(value.producer)
+        ):
+            value = value.producer.inputs[0]
+        return value
 
     def _inherits(self, node: Node) -> bool:
         source = node.inputs[0] if node.inputs else None

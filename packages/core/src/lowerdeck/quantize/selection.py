@@ -79,9 +79,13 @@ def select(
     for node in graph:
         scheme = precisions.of(node)
         if scheme and node.op is not ops.aten and not node.body:
-            consider(node, scheme, scheme.weights, lowerings, selection)
+            consider(node, scheme, lowerings, selection)
     if not precisions.default.is_integer_only:
-        anchors = {n for n in selection.static if is_layer(n) or precisions.is_exception(n)}
+        anchors = {
+            n
+            for n in selection.static
+            if is_layer(n) or n.op is ops.fake_quantize or precisions.is_exception(n)
+        }
         keep_worthwhile(graph, selection, anchors)
     if precisions.default.has_tables:
         selection.inside_chains = inside_chains(graph, selection.static)
@@ -91,7 +95,6 @@ def select(
 def consider(
     node: Node,
     scheme: Scheme,
-    forms: Sequence[Quantization],
     lowerings: LoweringTable,
     selection: Selection,
 ) -> None:
@@ -99,7 +102,16 @@ def consider(
     if not any(map(is_real, (*node.inputs, *node.outputs))):
         return
     static = Quantization(scheme.activations) if scheme.activations else None
-    if is_layer(node):
+    forms = scheme.weights
+    if node.op is ops.fake_quantize:
+        mark = node.attrs.to
+        if (
+            static
+            and not mark.is_dynamic
+            and (scheme.is_integer_only or mark.dtype == static.dtype)
+        ):
+            selection.static[node] = scheme
+    elif is_layer(node):
         x = dynamic_input(node) if scheme.is_dynamic else static
         bias = static and bias_form(static.dtype)
         for form in forms:

@@ -49,10 +49,11 @@ def with_scales(form: Quantization, scales: torch.Tensor) -> Quantization:
     )
 
 
-def quantized_weight(weight: Value, quant: Quantization) -> Value:
+def quantized_weight(weight: Value, quant: Quantization, is_given: bool) -> Value:
+    """A weight that PT2E has quantized keeps its integers, -128 included."""
     assert weight.data is not None
     stored = quant.quantize(weight.data)
-    if not quant.dtype.is_floating_point:
+    if not quant.dtype.is_floating_point and not is_given:
         stored.clamp_(min=_step_limits(quant)[0] + quant.zero_point)
     return Value.constant(stored, weight.name, quant)
 

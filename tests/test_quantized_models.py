@@ -1,0 +1,95 @@
+"""Whole models, quantized for XNNPACK: the known hard cases, the zoo, and real accuracy."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import lowerdeck as ld
+from examples import digits
+from lowerdeck.testing import assert_close
+from models import zoo
+from models.cases import CASES
+
+
+def is_quantized_xnnpack(case):
+    return case.target == "xnnpack" and case.scheme is not None
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if is_quantized_xnnpack(CASES[name]())])
+def test_quantized_xnnpack_case(name, tmp_path, load_in_runtime):
+    case = CASES[name]()
+    quantize = ld.Quantize(case.scheme, [case.make_inputs() for _ in range(16)])
+    program = ld.compile(case.model, case.make_inputs(), "xnnpack", quantize=quantize, strict=True)
+    assert program.report.quantization.operators[case.scheme]["conv"] == 1
+    path, inputs = tmp_path / "case.pte", case.make_inputs()
+    program.save(path)
+    for forward in (program.run, load_in_runtime(path, "file"), load_in_runtime(path, "buffer")):
+        assert_close(forward(*inputs), case.model(*inputs), tolerance=0.03)
+
+
+@pytest.mark.parametrize(
+    ("name", "scheme", "most_error"),
+    [
+        ("ds_cnn", "int8", 0.03),
+        ("resnet8", "int8", 0.03),
+        ("mobilenet_v3_small", "int8", 0.08),
+        ("baby_llama", "int8", 0.04),
+        ("baby_llama", "dynamic-int8", 0.02),
+        ("baby_llama", "dynamic-int4", 0.2),
+        ("rnnt", "fp16", 0.001),
+    ],
+)
+def test_zoo_model(name, scheme, most_error):
+    model, make_inputs = zoo.load(name)
+    quantize = ld.Quantize(scheme, [make_inputs() for _ in range(8)])
+    program = ld.compile(model, make_inputs(), "xnnpack", quantize=quantize)
+    assert program.report.quantization.arithmetic_share > 0.85
+    assert all(output.error < most_error for output in program.verify().outputs)
+
+
+def test_digits_lose_at_most_half_a_point_in_int8():
+    training, test = digits.load_data()
+    model = digits.train(training)
+    program = digits.compile_int8(model, training, "xnnpack")
+    assert program.report.quantization.arithmetic_share == 1
+    exact = digits.accuracy(model, test)
+    assert exact > 97
+    assert digits.accuracy(program.run, test) >= exact - 0.5
+
+
+SENTENCES = [
+    "The ferry to the island does not run when the wind is strong.",
+    "Add the flour a little at a time, and stir until the batter is smooth.",
+    "Interest rates rose for the third quarter in a row.",
+    "Where can I charge my bicycle?",
+    "She fixed the bug by sorting the list before searching it.",
+    "Thanks!",
+]
+
+
+class SentenceEmbedder(torch.nn.Module):
+    def __init__(self, encoder):
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, tokens, mask):
+        states = self.encoder(tokens, mask)[0]
+        return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+
+def test_pretrained_minilm_keeps_its_embeddings_in_dynamic_int8():
+    from transformers import AutoModel, AutoTokenizer
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    try:
+        tokenizer, encoder = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    model = SentenceEmbedder(encoder).eval().requires_grad_(False)
+    encoded = tokenizer(SENTENCES, padding=True, return_tensors="pt")
+    inputs = encoded["input_ids"], encoded["attention_mask"]
+    program = ld.compile(model, inputs, "xnnpack", quantize=ld.Quantize("dynamic-int8"))
+    assert program.report.quantization.operators["dynamic-int8"]["linear"] == 36
+    cosines = F.cosine_similarity(program.run(*inputs), model(*inputs))
+    print(f"Least cosine: {cosines.min():.4f}")
+    assert cosines.min() >= 0.99
