@@ -1,0 +1,173 @@
+"""Exact integer arithmetic, in which quantized operators are written for targets without floats.
+
+Tensors here are plain integers, and zero points are attributes. A sum of products is int32 for
+int8 data. For int16 data it is int64, of which a target must keep 48 bits.
+"""
+
+import math
+from typing import Any
+
+import torch
+
+from lowerdeck.ir.op import Op, Trait, define, operator, require
+from lowerdeck.ir.ops import elementwise, layers, spatial
+from lowerdeck.ir.types import TensorType
+
+SUM_TYPES = {torch.int8: torch.int32, torch.int16: torch.int64}
+TABLE_FRACTION_BITS = 7
+"""An int16 table has an entry every 2^7 inputs, and its results have as many more bits."""
+
+
+def _rounded_shift(x: torch.Tensor, shift: torch.Tensor | int) -> torch.Tensor:
+    """Division by a power of two, with halves rounded up."""
+    return (x + ((torch.ones_like(x) << shift) >> 1)) >> shift
+
+
+def _rescale_type(
+    x: TensorType, multipliers: TensorType, shifts: TensorType, *, dtype: torch.dtype, **_: int
+) -> TensorType:
+    require(multipliers.shape == shifts.shape in ((1,), x.shape[-1:]), "the scales misfit")
+    narrowest = torch.int16 if x.dtype == torch.int64 else torch.int32
+    require(multipliers.dtype == narrowest, "the multipliers have the wrong width")
+    return TensorType(dtype, x.shape)
+
+
+@operator(_rescale_type)
+def rescale(
+    x: torch.Tensor,
+    multipliers: torch.Tensor,
+    shifts: torch.Tensor,
+    *,
+    dtype: torch.dtype,
+    input_zero_point: int,
+    output_zero_point: int,
+) -> torch.Tensor:
+    """Multiply integers by multiplier / 2^shift, round halves up, and saturate.
+
+    There is one scale, or one for each index of the last axis.
+    """
+    product = (x.long() - input_zero_point) * multipliers.long()
+    result = _rounded_shift(product, shifts.long()) + output_zero_point
+    return result.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype).reshape(x.shape)
+
+
+def _table_type(x: TensorType, entries: TensorType) -> TensorType:
+    is_narrow = x.dtype == torch.int8
+    require(x.dtype in SUM_TYPES, "the input is neither int8 nor int16")
+    require(entries == x.with_shape([256 if is_narrow else 513]), "the entries misfit")
+    return x if is_narrow else TensorType(torch.int32, x.shape)
+
+
+@operator(_table_type)
+def table(x: torch.Tensor, entries: torch.Tensor) -> torch.Tensor:
+    """Look int8 up in 256 entries, or interpolate int16 between 513, to int32 with 7 more bits."""
+    position = x.long() - torch.iinfo(x.dtype).min
+    if x.dtype == torch.int8:
+        return entries[position]
+    spacing = 1 << TABLE_FRACTION_BITS
+    below, above = (entries[position // spacing + side].long() for side in (0, 1))
+    return (below * spacing + (above - below) * (position % spacing)).int()
+
+
+def _on_int32(name: str, summary: str, reference: Any) -> Op:
+    def infer(*operands: TensorType, **attrs: int) -> TensorType:
+        require(all(x.dtype == torch.int32 for x in operands), "an operand is not int32")
+        return operands[0].with_shape(elementwise.broadcast_shapes(*(x.shape for x in operands)))
+
+    def narrowed(*operands: torch.Tensor, **attrs: int) -> Any:
+        return reference(*torch.broadcast_tensors(*(x.long() for x in operands)), **attrs).int()
+
+    return define(name, summary, infer, narrowed, Trait.ELEMENTWISE)
+
+
+leading_zeros = _on_int32(
+    "leading_zeros",
+    "Count the zero bits above the highest one of an int32.",
+    lambda x: 32 - torch.frexp((x & 0xFFFFFFFF).double())[1],
+)
+shift_left = _on_int32("shift_left", "Shift int32 left by 0 to 31 bits.", lambda x, n: x << n)
+shift_right = _on_int32(
+    "shift_right", "Shift int32 right by 0 to 31 bits, with halves rounded up.", _rounded_shift
+)
+mul_shift = _on_int32(
+    "mul_shift",
+    "The 64-bit product of int32s, shifted right with halves rounded up.",
+    lambda x, y, shift: _rounded_shift(x * y, shift),
+)
+
+
+def _sum_type(real: Op, x: TensorType, *others: TensorType, **attrs: Any) -> TensorType:
+    """The type that the operator on real numbers has, but for a wider element."""
+    require(x.dtype in SUM_TYPES, "the data is neither int8 nor int16")
+    geometry = {name: value for name, value in attrs.items() if not name.endswith("zero_point")}
+    result = real.infer(*(TensorType(torch.float64, t.shape) for t in (x, *others)), **geometry)
+    assert isinstance(result, TensorType)
+    return TensorType(SUM_TYPES[x.dtype], result.shape)
+
+
+def _integer_layer(real: Op, summary: str) -> Op:
+    def reference(
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor,
+        *,
+        zero_point: int,
+        weight_zero_point: int,
+        **geometry: Any,
+    ) -> Any:
+        # Float64 holds every sum of 48 bits exactly.
+        operands = x.double() - zero_point, weight.double() - weight_zero_point, bias.double()
+        return real.reference(*operands, **geometry).to(SUM_TYPES[x.dtype])
+
+    def infer(*operands: TensorType, **attrs: Any) -> TensorType:
+        return _sum_type(real, *operands, **attrs)
+
+    return define(
+        f"integer_{real.name}", summary, infer, reference, Trait.NONE, real.steps_per_element
+    )
+
+
+integer_conv = _integer_layer(
+    spatial.conv, "`conv` of int8 or int16 data and int8 weights, less their zero points."
+)
+integer_conv_transpose = _integer_layer(
+    spatial.conv_transpose, "`conv_transpose` of integers, as for `integer_conv`."
+)
+
+
+@operator(
+    lambda a, b, **attrs: _sum_type(layers.matmul, a, b, transpose_b=False),
+    steps_per_element=layers.matmul.steps_per_element,
+)
+def integer_matmul(
+    a: torch.Tensor, b: torch.Tensor, *, left_zero_point: int, right_zero_point: int
+) -> torch.Tensor:
+    """`matmul` of int8 or int16 operands, less their zero points."""
+    product = (a.double() - left_zero_point) @ (b.double() - right_zero_point)
+    return product.to(SUM_TYPES[a.dtype])
+
+
+@operator(
+    lambda x, **attrs: x.with_shape(_sum_type(spatial.avg_pool, x, **attrs).shape),
+    steps_per_element=spatial.avg_pool.steps_per_element,
+)
+def integer_avg_pool(x: torch.Tensor, *, zero_point: int, **geometry: Any) -> torch.Tensor:
+    """`avg_pool` of int8 or int16, with halves rounded away from the zero point."""
+    mean: torch.Tensor = spatial.avg_pool.reference(x.double() - zero_point, **geometry)
+    return ((mean * (1 + 2**-40)).round() + zero_point).to(x.dtype)
+
+
+def resize_gain(old: tuple[int, ...], size: tuple[int, ...], align_corners: bool) -> int:
+    """What `integer_resize` multiplies by, so that all of its weights are whole."""
+    pairs = zip(old, size, strict=True)
+    return math.prod(spatial.sampling(*pair, align_corners)[0] for pair in pairs)
+
+
+@operator(
+    lambda x, **attrs: _sum_type(spatial.resize_bilinear, x, **attrs),
+    steps_per_element=spatial.resize_bilinear.steps_per_element,
+)
+def integer_resize(x: torch.Tensor, *, size: tuple[int, ...], align_corners: bool) -> Any:
+    """`resize_bilinear` of int8 or int16, times the common denominator of its weights."""
+    resized = spatial.resize_bilinear.reference(x.double(), size=size, align_corners=align_corners)
+    return (resized * resize_gain(x.shape[1:3], size, align_corners)).round().to(SUM_TYPES[x.dtype])

@@ -1,0 +1,37 @@
+"""Writes quantized operators as plain integer ones, around rescales and tables."""
+
+from collections.abc import Sequence
+
+from lowerdeck.ir import Graph
+from lowerdeck.passes.common import merge_common
+from lowerdeck.passes.integer import arithmetic, chains, layers, norms, selection
+from lowerdeck.passes.integer.fixed import cancel_reinterprets
+from lowerdeck.passes.integer.policy import (
+    PREPARATIONS,
+    has_integer_form,
+    needs_16_bits,
+    takes_real_constants,
+)
+from lowerdeck.passes.rewriting import Rewrite, apply_rewrites, rewrites_in
+
+__all__ = [
+    "INTEGER_REWRITES",
+    "PREPARATIONS",
+    "has_integer_form",
+    "lower_to_integers",
+    "needs_16_bits",
+    "takes_real_constants",
+]
+
+INTEGER_REWRITES = rewrites_in(selection, arithmetic, layers, norms)
+
+
+def lower_to_integers(graph: Graph, rewrites: Sequence[Rewrite] = INTEGER_REWRITES) -> None:
+    """Fold chains into tables, and then apply `rewrites`, which a target may thin out.
+
+    Quantized types remain only on the graph's ends and beside float layers, behind `reinterpret`.
+    """
+    # Chains go first, since their inner nodes have no range to be rewritten with.
+    apply_rewrites(graph, rewrites_in(chains))
+    apply_rewrites(graph, [*rewrites, cancel_reinterprets])
+    merge_common(graph)

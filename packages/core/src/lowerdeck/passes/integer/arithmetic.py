@@ -1,0 +1,125 @@
+"""Quantized arithmetic, comparisons and sums, in int32."""
+
+import math
+import operator
+
+import torch
+
+from lowerdeck.ir import Builder, Node, Value, ops
+from lowerdeck.passes.integer.fixed import ROOM, Fixed, quant_of, quantized_rewrite
+from lowerdeck.passes.integer.functions import quotient
+from lowerdeck.passes.rewriting import Replacement
+
+COMPARISONS = (ops.equal, ops.not_equal, ops.less, ops.less_equal)
+
+_OPERATORS = {ops.add: operator.add, ops.sub: operator.sub, ops.mul: operator.mul}
+_LARGEST_SUMMED_SIDE = 64
+_INDEX_FRACTION_BITS = 12
+
+
+@quantized_rewrite(*_OPERATORS)
+def arithmetic_in_int32(b: Builder, node: Node) -> Replacement:
+    """The operands are rescaled to int32, and the result back."""
+    result: Fixed = _OPERATORS[node.op](*(Fixed.of(b, x) for x in node.inputs))
+    return result.to(quant_of(node.output))
+
+
+@quantized_rewrite(ops.maximum, ops.minimum)
+def extreme_in_int32(b: Builder, node: Node) -> Replacement:
+    """The operands are brought to one scale."""
+    left, right = Fixed.of(b, node.inputs[0]).aligned(Fixed.of(b, node.inputs[1]))
+    chosen = b.apply(node.op, left.value, right.value)
+    return Fixed(b, chosen, left.scale, max(left.bound, right.bound)).to(quant_of(node.output))
+
+
+@quantized_rewrite(*COMPARISONS)
+def compare_in_int32(b: Builder, node: Node) -> Replacement:
+    """The operands are brought to one scale. A constant is rounded to the other's steps."""
+    left, right = node.inputs
+    if not left.is_constant and not right.is_constant:
+        return b.apply(node.op, *(x.value for x in Fixed.of(b, left).aligned(Fixed.of(b, right))))
+    variable = Fixed.of(b, right if left.is_constant else left).wide()
+
+    def steps(x: Value) -> Value:
+        if x.real_data is None:
+            return variable.value
+        exact = (x.real_data.double() / variable.scale).clamp(-ROOM, ROOM)
+        # Between two steps, a threshold must stay on its own side of both.
+        if node.op in (ops.less, ops.less_equal):
+            rounds_up = (node.op is ops.less) == (x is right)
+            exact = (exact - 1e-3).ceil() if rounds_up else (exact + 1e-3).floor()
+        # Nothing equals NaN, exceeds it or is less than it.
+        never = ROOM if x is left else -ROOM
+        return b.constant(exact.round().nan_to_num(never), torch.int32)
+
+    return b.apply(node.op, steps(left), steps(right))
+
+
+@quantized_rewrite(ops.div)
+def divide_by_reciprocal(b: Builder, node: Node) -> Replacement:
+    """A product with the divisor's reciprocal. A divisor that rounds to zero counts as one step."""
+    x, divisor = (Fixed.of(b, each).wide() for each in node.inputs)
+    sign = b.add(b.mul(b.clamp(divisor.value, -1, 0), 2), 1)
+    size = divisor.holding(b.clamp(b.abs(divisor.value), low=1))
+    return quotient(x.holding(b.mul(x.value, sign)), size).to(quant_of(node.output))
+
+
+@quantized_rewrite(ops.prelu)
+def prelu_by_halves(b: Builder, node: Node) -> Replacement:
+    """The positive part plus the scaled negative part, rounded once."""
+    x, slopes = (Fixed.of(b, each).wide() for each in node.inputs)
+    above, below = x.holding(b.clamp(x.value, low=0)), x.holding(b.clamp(x.value, high=0))
+    return (above + below * slopes).to(quant_of(node.output))
+
+
+@quantized_rewrite(ops.cast)
+def cast_by_rescale(b: Builder, node: Node) -> Replacement:
+    """The model's own integers and booleans are numbers on a scale of 1."""
+    (x,), result = node.inputs, node.output
+    if result.quant:
+        if x.dtype == torch.int32 or x.dtype == torch.int64:
+            return Fixed(b, b.cast(x, torch.int32), 1.0, 2**31).to(result.quant)
+        return Fixed(b, b.cast(x, torch.int16), 1.0, 2**15).to(result.quant)
+    real = Fixed.of(b, x)
+    if result.dtype == torch.bool:
+        return b.not_equal(real.wide().value, 0)
+    bits = min(max(math.floor(math.log2(ROOM / (real.bound * real.scale))), 0), _INDEX_FRACTION_BITS)
+    fine = real.at(2.0**-bits).value
+    above, below = (b.floor_div(b.clamp(side, low=0), 1 << bits) for side in (fine, b.neg(fine)))
+    return b.cast(b.sub(above, below), result.dtype)
+
+
+@quantized_rewrite(ops.sum, ops.mean)
+def sum_in_int32(b: Builder, node: Node) -> Replacement:
+    """An exact sum, rounded once. Over an image it is a depthwise convolution with ones."""
+    x, axes = Fixed.of(b, node.inputs[0]), node.attrs.axes
+    sizes = [node.inputs[0].type.max_shape[axis] for axis in axes]
+    is_image = (node.output.rank, axes) == (4, (1, 2)) and max(sizes) <= _LARGEST_SUMMED_SIDE
+    total = _sum_of_image(x) if is_image and x.value.dtype in ops.SUM_TYPES else x.sum(axes)
+    return total.times(1 / math.prod(sizes) if node.op is ops.mean else 1).to(quant_of(node.output))
+
+
+def _sum_of_image(x: Fixed) -> Fixed:
+    """NPUs are far slower at reducing along rows and columns than at convolving."""
+    b, (_, height, width, channels) = x.b, x.value.type.max_shape
+    total = b.integer_conv(
+        x.value,
+        b.constant(torch.ones(channels, height, width, 1, dtype=torch.int8)),
+        b.constant(torch.zeros(channels, dtype=ops.SUM_TYPES[x.value.dtype])),
+        zero_point=x.zero_point,
+        weight_zero_point=0,
+        stride=(1, 1),
+        padding=((0, 0), (0, 0)),
+        dilation=(1, 1),
+        groups=channels,
+    )
+    return Fixed(b, total, x.scale, x.bound * height * width)
+
+
+@quantized_rewrite(ops.cumsum)
+def cumsum_in_int32(b: Builder, node: Node) -> Replacement:
+    """Exact running sums, rounded once."""
+    count = node.output.type.max_shape[node.attrs.axis]
+    x = Fixed.of(b, node.inputs[0]).with_room_for(count)
+    sums = b.cumsum(x.value, axis=node.attrs.axis)
+    return Fixed(b, sums, x.scale, x.bound * count).to(quant_of(node.output))

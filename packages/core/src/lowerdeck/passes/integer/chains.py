@@ -1,0 +1,89 @@
+"""Folds elementwise chains of one input, such as `x * sigmoid(x)`, into one table."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from lowerdeck.ir import Builder, Node, Quantization, Trait, Value, ops
+from lowerdeck.ir.interpreter import apply
+from lowerdeck.passes.constants import uniform
+from lowerdeck.passes.integer.fixed import Fixed, quant_of, signed_form, typed
+from lowerdeck.passes.integer.functions import KNOTS, ONE, SPACING, interpolate
+from lowerdeck.passes.rewriting import Replacement, rewrite
+
+
+@dataclass
+class _Chain:
+    sources: set[Value] = field(default_factory=set)
+    nodes: dict[Node, None] = field(default_factory=dict)
+    """In running order."""
+
+    def trace(self, node: Node) -> bool:
+        """Add a node and the unquantized ones before it. False if they are no chain."""
+        if Trait.ELEMENTWISE not in node.op.traits:
+            return False
+        for x in node.inputs:
+            if x.is_constant:
+                is_link = uniform(Value.constant(_real(x))) is not None
+            elif x.quant:
+                self.sources.add(x)
+                is_link = len(self.sources) == 1 and x.shape == node.output.shape
+            else:
+                is_link = bool(x.producer and (x.producer in self.nodes or self.trace(x.producer)))
+            if not is_link:
+                return False
+        self.nodes[node] = None
+        return True
+
+    def evaluate(self, inputs: torch.Tensor) -> torch.Tensor:
+        results = dict.fromkeys(self.sources, inputs.float())
+        for node in self.nodes:
+            operands = [_real(x).flatten()[:1] if x.is_constant else results[x] for x in node.inputs]
+            (results[node.output],) = apply(node.op, operands, node.attrs, {})
+        return results[node.output].double()
+
+
+def _real(constant: Value) -> torch.Tensor:
+    data = constant.real_data
+    assert data is not None
+    return data
+
+
+@rewrite(Trait.ELEMENTWISE)
+def chain_by_table(b: Builder, node: Node) -> Replacement:
+    """A chain is one table, or only a change of scale if it multiplies by a positive number."""
+    result, chain = node.output.quant, _Chain()
+    if not result or not node.output.type.is_static or not chain.trace(node) or not chain.sources:
+        return None
+    (source,) = chain.sources
+    if source.shape != node.output.shape or (node.op is ops.clamp and len(chain.nodes) == 1):
+        return None
+    x, form = Fixed.of(b, source), signed_form(result)
+    if x.value.dtype == form.dtype == torch.int8:
+        inputs = (torch.arange(-128.0, 128.0) - x.zero_point) * x.scale
+    else:
+        # Each of 256 inputs falls on a knot, so only 16-bit inputs are interpolated.
+        step = x.scale / SPACING if x.value.dtype == torch.int8 else x.scale * x.bound / (ONE + 1)
+        inputs = KNOTS * step
+    outputs = chain.evaluate(inputs)
+    if gain := _gain(inputs.double(), outputs):
+        return x.times(gain).to(result)
+    if len(inputs) == len(KNOTS):
+        return _interpolated(x.at(step, torch.int16), outputs, form).to(result)
+    looked_up = typed(b, b.table(x.value, b.constant(form.quantize(outputs))), form)
+    return Fixed.of(b, looked_up).to(quant_of(node.output))
+
+
+def _gain(inputs: torch.Tensor, outputs: torch.Tensor) -> float | None:
+    far = inputs.abs().argmax()
+    gain = float(outputs[far] / inputs[far])
+    is_linear = 0 < gain < torch.inf and torch.allclose(outputs, inputs * gain, rtol=1e-6, atol=0)
+    return gain if is_linear else None
+
+
+def _interpolated(x: Fixed, outputs: torch.Tensor, result: Quantization) -> Fixed:
+    low, high = ((limit - result.zero_point) * result.scale for limit in result.limits)
+    outputs = outputs.nan_to_num(0.0).clamp(low, high)
+    # The difference between two neighbouring entries must fit in 16 bits too.
+    scale = max(-low / (ONE + 1), high / ONE, float(outputs.diff().abs().max()) / (ONE - 1))
+    return Fixed(x.b, interpolate(x.b, x.value, outputs / scale), scale, ONE + 1)

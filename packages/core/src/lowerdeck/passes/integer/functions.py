@@ -1,0 +1,78 @@
+"""Non-linear functions in fixed point, accurate to about 15 bits.
+
+Reciprocals, roots and logarithms are too steep near zero for a table. So the leading zeros of the
+argument are shifted out, a table covers what is left, and the shift is applied to the result.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from lowerdeck.ir import Builder, Value, ops
+from lowerdeck.passes.integer.fixed import Fixed, rescale
+
+ONE = 32767
+"""What stands for 1 in a table's results."""
+SPACING = 1 << ops.TABLE_FRACTION_BITS
+KNOTS = torch.arange(-256, 257, dtype=torch.float64) * SPACING
+"""The inputs at which an int16 table has its entries."""
+
+_VANISHING_EXPONENT = math.log(2 * ONE) + 0.1
+
+
+def interpolate(b: Builder, x: Value, entries: torch.Tensor) -> Value:
+    """From int16 to int16, by the results at `KNOTS`."""
+    table = b.constant(entries.round().clamp(-ONE - 1, ONE), torch.int16)
+    return rescale(b, b.table(x, table), 1 / SPACING, torch.int16)
+
+
+def _of_leading_bits(
+    b: Builder, x: Value, first: int, function: Callable[[torch.Tensor], torch.Tensor]
+) -> Fixed:
+    """A function of x / 2^first, which is at least 1. The results lie between 0 and 1."""
+    entries = function((KNOTS * 2.0 ** (16 - first)).clamp(min=1)) * ONE
+    return Fixed(b, interpolate(b, rescale(b, x, 2.0**-16, torch.int16), entries), 1 / ONE, ONE)
+
+
+def _split(x: Fixed) -> tuple[Value, Value]:
+    """Positive integers as a mantissa that starts at bit 30, and the place of their highest bit."""
+    b, value = x.b, x.wide().value
+    zeros = b.leading_zeros(value)
+    return b.shift_left(value, b.sub(zeros, 1)), b.sub(31, zeros)
+
+
+def exponential(x: Fixed) -> Fixed:
+    """Of numbers that are at most zero. Up to 256 different ones each get an entry of their own."""
+    step = x.scale / SPACING if x.bound <= 256 else min(x.scale * x.bound, _VANISHING_EXPONENT) / ONE
+    entries = (KNOTS.clamp(max=0) * step).exp() * ONE
+    return Fixed(x.b, interpolate(x.b, x.at(step, torch.int16).value, entries), 1 / ONE, ONE)
+
+
+def quotient(x: Fixed, divisor: Fixed, least: int = 1) -> Fixed:
+    """The divisor's integers are at least `least`; knowing more than 1 keeps more bits."""
+    b, known = x.b, least.bit_length() - 1
+    mantissa, exponent = _split(divisor)
+    product = x * _of_leading_bits(b, mantissa, 30, torch.reciprocal)
+    value = b.shift_right(product.value, b.sub(exponent, known) if known else exponent)
+    return product.holding(value).times(2.0**-known / divisor.scale)
+
+
+def over_root(x: Fixed, radicand: Fixed) -> Fixed:
+    """x over the square root of positive numbers."""
+    b, value = x.b, radicand.wide().value
+    # An even shift, so that its root is a shift too.
+    half = b.shift_right(b.sub(b.leading_zeros(value), 2), 1)
+    product = x * _of_leading_bits(b, b.shift_left(value, b.add(half, half)), 29, torch.rsqrt)
+    result = b.shift_right(product.value, b.sub(15, half))
+    return product.holding(result).times(math.sqrt(2 / radicand.scale))
+
+
+def logarithm(x: Fixed) -> Fixed:
+    """Of positive numbers."""
+    b = x.b
+    mantissa, exponent = _split(x)
+    fraction = _of_leading_bits(b, mantissa, 30, torch.log2).wide().value
+    offset = round(math.log2(x.scale) * ONE)
+    value = b.add(b.add(b.mul(exponent, ONE), fraction), offset)
+    return Fixed(b, value, math.log(2) / ONE, 32 * ONE + abs(offset))

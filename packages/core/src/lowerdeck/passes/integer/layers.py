@@ -1,0 +1,134 @@
+"""Quantized convolutions, matrix products, pools and resizing."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from lowerdeck.ir import Builder, Node, Quantization, Value, ops
+from lowerdeck.passes.integer.fixed import (
+    ROOM,
+    Fixed,
+    quant_of,
+    quantized_rewrite,
+    rescale,
+    signed_form,
+    stored,
+    typed,
+)
+from lowerdeck.passes.rewriting import Replacement
+
+_POINTWISE = {"stride": (1, 1), "padding": ((0, 0), (0, 0)), "dilation": (1, 1), "groups": 1}
+
+
+def _narrow(b: Builder, x: Value, dtype: torch.dtype | None = None) -> Fixed:
+    """In int8 or symmetric int16, which is what sums of products take."""
+    fixed, dtype = Fixed.of(b, x), dtype or signed_form(quant_of(x)).dtype
+    if fixed.value.dtype == dtype:
+        return fixed
+    return fixed.at(fixed.scale * fixed.bound / torch.iinfo(dtype).max, dtype)
+
+
+def _weights(b: Builder, weight: Value) -> tuple[Value, torch.Tensor, int]:
+    """Their int8 values, scales and zero point."""
+    quant = quant_of(weight)
+    if quant.is_per_tensor:
+        narrow = _narrow(b, weight, torch.int8)
+        return narrow.value, torch.tensor([narrow.scale], dtype=torch.float64), narrow.zero_point
+    values = stored(b, weight)
+    if quant.dtype == torch.uint8:
+        values = rescale(b, values, 1.0, torch.int8, input_zero_point=128)
+    return values, quant.scales.double(), signed_form(quant).zero_point
+
+
+def _bias(bias: Value, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """In steps of the sum."""
+    assert bias.data is not None
+    exact = bias.data.double()
+    if bias.quant:
+        if bias.dtype == dtype and torch.allclose(bias.quant.scales.double(), scales, atol=0):
+            return bias.data
+        exact = (exact - bias.quant.zero_point) * bias.quant.scales.double()
+    limit = 2.0 ** (46 if dtype == torch.int64 else 30)
+    return (exact / scales).round().clamp(-limit, limit).to(dtype)
+
+
+def _requantized(
+    b: Builder, sums: Value, scales: torch.Tensor, bound: float, result: Quantization
+) -> Value:
+    """Sums that have a scale for each channel, as a quantized value."""
+    form = signed_form(result)
+    if form.zero_point and form.dtype != torch.int8:
+        steps = rescale(b, sums, scales / form.scale, torch.int32)
+        return Fixed(b, steps, form.scale, ROOM).to(result)
+    # At this factor one step saturates already.
+    factors = (scales / form.scale).clamp(max=2.0**form.width)
+    if sums.dtype == torch.int32 and bound * factors.max() > ROOM:
+        limits = (ROOM / factors - 1).clamp(max=2**31 - 1).int()
+        sums = b.minimum(b.maximum(sums, b.constant(-limits)), b.constant(limits))
+    narrow = rescale(b, sums, factors, form.dtype, output_zero_point=form.zero_point)
+    return Fixed.of(b, typed(b, narrow, form)).to(result)
+
+
+@quantized_rewrite(ops.conv, ops.conv_transpose, ops.linear)
+def layer_on_integers(b: Builder, node: Node) -> Replacement:
+    """Exact sums, and a `rescale` for each channel."""
+    source, weight, bias = node.inputs
+    if not bias.is_constant or not weight.quant or weight.quant.axis or weight.quant.block:
+        return None
+    x, (values, weight_scales, weight_zero_point) = _narrow(b, source), _weights(b, weight)
+    data, geometry, scales = x.value, vars(node.attrs), weight_scales * x.scale
+    if node.op is ops.linear:
+        data = b.with_rank(b.flatten(data, 0, data.rank - 1), 4)
+        values, geometry = b.reshape(values, (values.shape[0], 1, 1, values.shape[1])), _POINTWISE
+    offsets = _bias(bias, scales, ops.SUM_TYPES[data.dtype])
+    sums = b.apply(
+        ops.integer_conv_transpose if node.op is ops.conv_transpose else ops.integer_conv,
+        data,
+        values,
+        b.constant(offsets),
+        zero_point=x.zero_point,
+        weight_zero_point=weight_zero_point,
+        **geometry,
+    )
+    taps = math.prod(values.type.max_shape[1:])
+    bound = taps * x.bound * (128 + abs(weight_zero_point)) + float(offsets.abs().max())
+    result = _requantized(b, sums, scales, bound, quant_of(node.output))
+    return b.reshape(result, node.output.shape)
+
+
+@quantized_rewrite(ops.matmul)
+def matmul_on_integers(b: Builder, node: Node) -> Replacement:
+    """Exact sums, and a `rescale`."""
+    if not all(x.quant for x in node.inputs):
+        return None
+    dtype = torch.int16 if any(x.dtype == torch.int16 for x in node.inputs) else torch.int8
+    left, right = (_narrow(b, x, dtype) for x in node.inputs)
+    columns = right.value
+    if node.attrs.transpose_b:
+        columns = b.swap_axes(columns, columns.rank - 2, columns.rank - 1)
+    sums = b.integer_matmul(
+        left.value, columns, left_zero_point=left.zero_point, right_zero_point=right.zero_point
+    )
+    bound = left.value.type.max_shape[-1] * left.bound * right.bound
+    return Fixed(b, sums, left.scale * right.scale, bound).to(quant_of(node.output))
+
+
+@quantized_rewrite(ops.avg_pool)
+def avg_pool_on_integers(b: Builder, node: Node) -> Replacement:
+    """The mean is rounded to the input's steps."""
+    x = _narrow(b, node.inputs[0])
+    means = b.integer_avg_pool(x.value, zero_point=x.zero_point, **vars(node.attrs))
+    return x.holding(means).to(quant_of(node.output))
+
+
+@quantized_rewrite(ops.resize_bilinear)
+def resize_on_integers(b: Builder, node: Node) -> Replacement:
+    """Exact weighted sums. The zero point is taken off afterwards."""
+    x = _narrow(b, node.inputs[0])
+    gain = ops.resize_gain(x.value.type.max_shape[1:3], node.attrs.size, node.attrs.align_corners)
+    sums = b.integer_resize(x.value, **vars(node.attrs))
+    if x.zero_point:
+        sums = b.sub(sums, x.zero_point * gain)
+    exact = replace(x, value=sums, scale=x.scale / gain, bound=x.bound * gain, zero_point=0)
+    return exact.to(quant_of(node.output))

@@ -1,0 +1,57 @@
+"""Quantized softmax and norms. Inside they keep about 15 bits, and round to the result once."""
+
+import math
+from dataclasses import replace
+
+from lowerdeck.ir import Builder, Node, Value, ops
+from lowerdeck.passes.constants import uniform
+from lowerdeck.passes.integer.fixed import ROOM, Fixed, quant_of, quantized_rewrite
+from lowerdeck.passes.integer.functions import ONE, exponential, logarithm, over_root, quotient
+from lowerdeck.passes.rewriting import Replacement
+
+
+@quantized_rewrite(ops.softmax, ops.log_softmax)
+def softmax_in_fixed_point(b: Builder, node: Node) -> Replacement:
+    """A table of exponentials of the input less its maximum, and their sum."""
+    x, last = Fixed.of(b, node.inputs[0]), (node.output.rank - 1,)
+    shifted = x - x.holding(b.amax(x.value, axes=last))
+    shifted = replace(shifted, bound=2 ** quant_of(node.inputs[0]).width - 1)
+    powers = exponential(shifted)
+    total = powers.sum(last)
+    if node.op is ops.log_softmax:
+        return (shifted - logarithm(total)).to(quant_of(node.output))
+    # The maximum itself adds 1 to the sum.
+    return quotient(powers, total, least=int(1 / total.scale) - 1).to(quant_of(node.output))
+
+
+@quantized_rewrite(ops.layer_norm, ops.rms_norm)
+def norm_in_fixed_point(b: Builder, node: Node) -> Replacement:
+    """A sum of squares in int32, and a table for its root."""
+    source, weight, *bias = node.inputs
+    x, last, count = Fixed.of(b, source), (source.rank - 1,), source.type.max_shape[-1]
+    # Eight bits get seven more, which the mean can fill.
+    fine = x.at(x.scale / 2 ** max(math.floor(math.log2(ONE / x.bound)), 0))
+    if node.op is ops.layer_norm:
+        fine = fine - x.sum(last).times(1 / count).at(fine.scale)
+    result = _over_root_mean_square(fine, count, node.attrs.eps)
+    if not _is_filled_with(weight, 1):
+        result = result.product(Fixed.of(b, weight), ROOM)
+    if bias and not _is_filled_with(bias[0], 0):
+        result += Fixed.of(b, bias[0])
+    return result.to(quant_of(node.output))
+
+
+def _over_root_mean_square(x: Fixed, count: int, eps: float) -> Fixed:
+    b, largest = x.b, (x.bound * x.scale) ** 2
+    # The squares share the room in the sum with the epsilon.
+    squares = x.product(x, (2**31 / count - 2) * largest / (largest + eps))
+    total = squares.sum((x.value.rank - 1,))
+    total = total.holding(b.add(total.value, max(round(eps * count / total.scale), 1)))
+    result = over_root(x, total.times(1 / count))
+    # No element exceeds the root of the sum of squares, but for the rounding of its own square.
+    return replace(result, bound=min(result.bound, 1.3 * math.sqrt(count) / result.scale + 1))
+
+
+def _is_filled_with(parameter: Value, number: float) -> bool:
+    data = parameter.real_data
+    return data is not None and uniform(Value.constant(data)) == number
