@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from lowerdeck.ir.dims import Shape
 from lowerdeck.ir.op import Attrs, Op, Trait
 from lowerdeck.ir.origin import UNKNOWN, Origin
+from lowerdeck.ir.quantization import Quantization
 from lowerdeck.ir.types import TensorType
 
 
@@ -33,9 +34,9 @@ class Value:
         self.users: dict[Node, None] = {}
 
     @staticmethod
-    def constant(data: torch.Tensor, name: str = "") -> Value:
+    def constant(data: torch.Tensor, name: str = "", quant: Quantization | None = None) -> Value:
         """A constant that shares memory with `data`, which may have any strides."""
-        return Value(TensorType.of(data), data=data, name=name)
+        return Value(TensorType.of(data).quantized(quant), data=data, name=name)
 
     @property
     def shape(self) -> Shape:
@@ -44,6 +45,17 @@ class Value:
     @property
     def dtype(self) -> torch.dtype:
         return self.type.dtype
+
+    @property
+    def quant(self) -> Quantization | None:
+        return self.type.quant
+
+    @property
+    def real_data(self) -> torch.Tensor | None:
+        """The numbers that a constant stands for."""
+        return (
+            self.quant.dequantize(self.data) if self.quant and self.data is not None else self.data
+        )
 
     @property
     def rank(self) -> int:
@@ -120,6 +132,7 @@ class State:
 
     name: str
     initial: torch.Tensor
+    """In the model's own type, even where a graph stores the state quantized."""
 
 
 class Graph:
@@ -217,6 +230,11 @@ class Port:
     channels_last: bool = False
     """The caller's NCHW tensor is stored as NHWC, which is the shape of the graph's value."""
     literal: object = None
+
+    @property
+    def real(self) -> Port:
+        """The port as the model has it, where the file's is quantized."""
+        return replace(self, type=self.type.real) if self.type else self
 
 
 @dataclass
