@@ -49,7 +49,7 @@ def _serialize(compilation: Compilation) -> None:
 
 
 def _initial(value: Value, initial: torch.Tensor) -> torch.Tensor:
-    return initial
+    return value.quant.quantize(initial) if value.quant else initial
 
 
 def _file_ends(method: Method) -> tuple[_Ends, _Ends]:
@@ -62,7 +62,7 @@ def _file_ends(method: Method) -> tuple[_Ends, _Ends]:
         while name in names:
             name += "_"
         names.add(name)
-        stored = TensorType(schema.DTYPES[schema.TYPES[value.dtype]], value.shape)
+        stored = TensorType(schema.DTYPES[schema.TYPES[value.dtype]], value.shape, value.quant)
         return FileEnd(side, name, stored, "; ".join([*notes, *_type_notes(value)])), value
 
     def ports(
@@ -86,10 +86,12 @@ def _file_ends(method: Method) -> tuple[_Ends, _Ends]:
 
 
 def _type_notes(value: Value) -> Iterator[str]:
+    if value.quant:
+        yield f"quantized with {value.quant}"
     if value.dtype == torch.int64:
         yield "int64 in the model"
     if value.dtype == torch.uint8:
-        yield "the bits of the model's uint8"
+        yield "the bits of a uint8"
 
 
 def _refuse_misfit(name: str, value: Value) -> None:

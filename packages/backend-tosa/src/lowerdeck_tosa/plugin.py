@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from lowerdeck.hookspecs import hookimpl
 
 if TYPE_CHECKING:
-    from lowerdeck.backend import Lowering, Runner, Serializer, Target
+    from lowerdeck.backend import Compilation, Lowering, Runner, Serializer, Target
+    from lowerdeck.passes import Pipeline
 
 
 @hookimpl
@@ -36,3 +37,11 @@ def register_runners() -> list[Runner]:
     from lowerdeck_tosa.runner import RUNNER
 
     return [RUNNER]
+
+
+@hookimpl
+def edit_pipeline(target: Target, pipeline: Pipeline[Compilation]) -> None:
+    from lowerdeck_tosa.target import INTEGERS, TARGET
+
+    if target.serializer == TARGET.serializer:
+        pipeline.insert_after("quantize", INTEGERS)

@@ -74,11 +74,19 @@ def sizes_fit(node: Node) -> str | None:
     return None
 
 
-GENERAL = [types_exist, constants_fit_int32, shapes_are_static, rank_fits, sizes_fit]
+@support_rule
+def not_quantized(node: Node) -> str | None:
+    """Quantized operators have been rewritten to integer ones."""
+    quantized = [value for value in (*node.inputs, *node.outputs) if value.quant]
+    way_out = "keep it in float with `precision`"
+    return f"this one has no integer form; {way_out}" if quantized else None
+
+
+GENERAL = [types_exist, not_quantized, constants_fit_int32, shapes_are_static, rank_fits, sizes_fit]
 
 
 def refusals_of_end(value: Value) -> list[str]:
     """The general rules that a graph's input or output breaks."""
     holder = Graph()
-    holder.set_results([Value(value.type, data=value.data)])
+    holder.set_results([Value(value.type.real, data=None if value.quant else value.data)])
     return [text for rule in GENERAL if (text := rule.refusal(holder.end))]

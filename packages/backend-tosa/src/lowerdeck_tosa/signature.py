@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from lowerdeck.backend import align
-from lowerdeck.ir import Port, TensorType, dtype_name, raw_bytes
+from lowerdeck.ir import Port, Quantization, TensorType, dtype_name, raw_bytes
 from lowerdeck_tosa import schema
 
 _START = 8
@@ -77,16 +77,19 @@ class Signature:
 def _port_to_json(port: Port) -> dict[str, Any]:
     if port.type is None:
         return {"name": port.name, "literal": port.literal}
+    quant = port.type.quant
     return {
         "name": port.name,
         "dtype": dtype_name(port.type.dtype),
         "shape": port.type.max_shape,
         "channels_last": port.channels_last,
-    }
+    } | ({"scale": quant.scale, "zero_point": quant.zero_point} if quant else {})
 
 
 def _port(entry: dict[str, Any]) -> Port:
     if "literal" in entry:
         return Port(entry["name"], literal=entry["literal"])
     type = TensorType(_DTYPES[entry["dtype"]], tuple(entry["shape"]))
+    if "scale" in entry:
+        type = type.quantized(Quantization(type.dtype, entry["scale"], entry["zero_point"]))
     return Port(entry["name"], type, entry["channels_last"])

@@ -1,14 +1,32 @@
 """The `tosa` target."""
 
-from lowerdeck.backend import Serializer, Target, lowerings_in
-from lowerdeck.passes import ELEMENTARY_DECOMPOSITIONS, rewrites_in
+import torch
+
+from lowerdeck.backend import Compilation, Scheme, Serializer, Target, lowerings_in
+from lowerdeck.passes import ELEMENTARY_DECOMPOSITIONS, Pass, rewrites_in
+from lowerdeck.passes import integer as integer_rewrites
 from lowerdeck_tosa import build, decompositions, reader, rules
-from lowerdeck_tosa.lowerings import elementwise, layers, movement, reductions
+from lowerdeck_tosa.lowerings import elementwise, integer, layers, movement, reductions
 from lowerdeck_tosa.runner import RUNNER
 
 SERIALIZER = Serializer("tosa", ".tosa", build.passes, reader.describe)
 
-LOWERINGS = lowerings_in(elementwise, layers, movement, reductions)
+LOWERINGS = [*lowerings_in(elementwise, integer, layers, movement, reductions), *integer.LAYERS]
+
+SCHEMES = [
+    Scheme(
+        name,
+        activations,
+        is_integer_only=True,
+        has_integer_ends=True,
+        has_tables=True,
+        keeps_float_constants=True,
+        decompositions=integer_rewrites.PREPARATIONS,
+        keeps_whole=integer_rewrites.has_integer_form,
+        is_wide=integer_rewrites.needs_16_bits,
+    )
+    for name, activations in (("int8", torch.int8), ("int16x8", torch.int16))
+]
 
 TARGET = Target(
     name="tosa",
@@ -17,4 +35,14 @@ TARGET = Target(
     runner=RUNNER.name,
     rules=rules.GENERAL,
     decompositions=[*rewrites_in(decompositions), *ELEMENTARY_DECOMPOSITIONS],
+    schemes=SCHEMES,
 )
+
+
+def _lower_to_integers(compilation: Compilation) -> None:
+    for graph in compilation.module.graphs if compilation.scheme else ():
+        integer_rewrites.lower_to_integers(graph)
+
+
+INTEGERS = Pass("integers", _lower_to_integers)
+"""Follows the pass `quantize`."""

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 
 from lowerdeck import plugins
 from lowerdeck.backend import Compilation
-from lowerdeck.backend.legalize import legalize
+from lowerdeck.backend.legalize import decompose, legalize
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.frontend import Model, import_program, to_exported
 from lowerdeck.passes import Pass, Pipeline, own_constants, simplify
@@ -83,7 +83,7 @@ def _shared_passes(
         Pass("import", import_),
         Pass("simplify", simplify_),
         Pass("split", quantizer.split if quantizer else _skip),
-        Pass("decompose", legalize),
+        Pass("decompose", decompose),
         Pass("tidy", simplify_),
         Pass("quantize", quantizer.quantize if quantizer else _skip),
         Pass("legalize", legalize),

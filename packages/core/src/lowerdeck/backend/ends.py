@@ -17,10 +17,11 @@ class FileEnd:
     """What the caller does about it, where it is not the model's tensor as it is."""
 
     def to_dict(self) -> dict[str, Any]:
+        quant = self.type.quant
         return {
             "side": self.side,
             "name": self.name,
             "dtype": dtype_name(self.type.dtype),
             "shape": list(self.type.max_shape),
             "conversion": self.conversion,
-        }
+        } | ({"scale": quant.scale, "zero_point": quant.zero_point} if quant else {})

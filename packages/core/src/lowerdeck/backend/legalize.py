@@ -1,7 +1,7 @@
 """Rewrites what a target refuses into what it takes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from lowerdeck.backend.target import Compilation
 from lowerdeck.ir import Builder, Graph, Node, Value
@@ -11,17 +11,25 @@ from lowerdeck.passes import DECOMPOSITIONS, Rewrite
 from lowerdeck.passes.rewriting import as_values, discard_unused, index_by_root, replace_node
 
 
-def legalize(compilation: Compilation) -> None:
+def decompose(compilation: Compilation) -> None:
+    """Legalize before quantization, which leaves alone what the scheme takes whole."""
+    legalize(compilation, compilation.scheme.keeps_whole if compilation.scheme else None)
+
+
+def legalize(compilation: Compilation, keeps: Callable[[Node], bool] | None = None) -> None:
     """Decompose each refused node, if its pieces leave less work off the target than it does."""
     for graph in compilation.module.graphs:
-        legalizer = _Legalizer(compilation, graph)
+        legalizer = _Legalizer(compilation, graph, keeps)
         for node in graph:
             legalizer.visit(node, ())
         graph.erase_unused()
 
 
 class _Legalizer:
-    def __init__(self, compilation: Compilation, graph: Graph) -> None:
+    def __init__(
+        self, compilation: Compilation, graph: Graph, keeps: Callable[[Node], bool] | None
+    ) -> None:
+        self._keeps = keeps
         self._graph, self._lowerings, self._fallback = (
             graph,
             compilation.lowerings,
@@ -34,7 +42,7 @@ class _Legalizer:
 
         That is infinite if nothing can run it.
         """
-        if self._lowerings.find(node):
+        if self._lowerings.find(node) or (self._keeps and self._keeps(node)):
             return 0.0
         fallback = self._fallback
         cost = fallback.cost(node) if fallback and fallback.kernels.find(node) else math.inf

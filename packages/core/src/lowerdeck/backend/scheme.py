@@ -37,6 +37,8 @@ class Scheme:
     """Biases and the constant operands of arithmetic stay float32, for the target to fold."""
     decompositions: Sequence[Rewrite] = ()
     """Applied before calibration wherever they match, so that the pieces get their own ranges."""
+    keeps_whole: Callable[[Node], bool] = _never
+    """Whether a node that the target refuses in float is to be quantized whole, not in pieces."""
     is_wide: Callable[[Node], bool] = _never
     """Whether a node's result takes 16 bits, even under an 8-bit scheme."""
     stays_float: Callable[[Node], bool] = _never

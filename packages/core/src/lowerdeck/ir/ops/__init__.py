@@ -42,6 +42,22 @@ from lowerdeck.ir.ops.elementwise import (
     where,
 )
 from lowerdeck.ir.ops.foreign import aten
+from lowerdeck.ir.ops.integer import (
+    SUM_TYPES,
+    TABLE_FRACTION_BITS,
+    integer_avg_pool,
+    integer_conv,
+    integer_conv_transpose,
+    integer_matmul,
+    integer_resize,
+    leading_zeros,
+    mul_shift,
+    rescale,
+    resize_gain,
+    shift_left,
+    shift_right,
+    table,
+)
 from lowerdeck.ir.ops.layers import (
     attention,
     layer_norm,

@@ -5,6 +5,8 @@ the mask, never on the scores: such a row is left finite, and its result is mult
 Layers that share a mask share that work once duplicates are merged.
 """
 
+from collections.abc import Callable
+
 import torch
 
 from lowerdeck.ir import Builder, Dim, Node, Value, ops
@@ -14,6 +16,15 @@ from lowerdeck.passes.rewriting import Replacement, rewrite
 @rewrite(ops.attention)
 def attention_by_matmuls(b: Builder, node: Node) -> Replacement:
     """Two matrix products around a softmax. Query heads that share a key head become its rows."""
+    return attend(b, node, _prepare_mask)
+
+
+def attend(
+    b: Builder,
+    node: Node,
+    prepare: Callable[[Builder, Value, torch.dtype], tuple[Value, Value | None]],
+) -> Value:
+    """`prepare` gives what a mask adds to the scores, and a factor for each query's result."""
     query, key, value, *mask = node.inputs
     heads, rows = query.shape[-3:-1]
 
@@ -32,11 +43,14 @@ def attention_by_matmuls(b: Builder, node: Node) -> Replacement:
     if node.attrs.causal:
         scores = b.add(scores, _causal_bias(b, rows, key.shape[-2], query.dtype))
     if mask:
-        prepare = _boolean_mask if mask[0].dtype == torch.bool else _additive_mask
         bias, sees_a_key = prepare(b, mask[0], query.dtype)
         scores = b.add(scores, bias)
     result = product(b.softmax(scores), value, transpose_b=False)
     return b.mul(result, sees_a_key) if sees_a_key else result
+
+
+def _prepare_mask(b: Builder, mask: Value, dtype: torch.dtype) -> tuple[Value, Value]:
+    return (_boolean_mask if mask.dtype == torch.bool else _additive_mask)(b, mask, dtype)
 
 
 def _hiding(dtype: torch.dtype) -> float:

@@ -10,7 +10,6 @@ from lowerdeck.passes.integer.policy import (
     PREPARATIONS,
     has_integer_form,
     needs_16_bits,
-    takes_real_constants,
 )
 from lowerdeck.passes.rewriting import Rewrite, apply_rewrites, rewrites_in
 
@@ -20,7 +19,6 @@ __all__ = [
     "has_integer_form",
     "lower_to_integers",
     "needs_16_bits",
-    "takes_real_constants",
 ]
 
 INTEGER_REWRITES = rewrites_in(selection, arithmetic, layers, norms)

@@ -10,8 +10,6 @@ from lowerdeck.passes.integer.fixed import ROOM, Fixed, quant_of, quantized_rewr
 from lowerdeck.passes.integer.functions import quotient
 from lowerdeck.passes.rewriting import Replacement
 
-COMPARISONS = (ops.equal, ops.not_equal, ops.less, ops.less_equal)
-
 _OPERATORS = {ops.add: operator.add, ops.sub: operator.sub, ops.mul: operator.mul}
 _LARGEST_SUMMED_SIDE = 64
 _INDEX_FRACTION_BITS = 12
@@ -20,7 +18,12 @@ _INDEX_FRACTION_BITS = 12
 @quantized_rewrite(*_OPERATORS)
 def arithmetic_in_int32(b: Builder, node: Node) -> Replacement:
     """The operands are rescaled to int32, and the result back."""
-    result: Fixed = _OPERATORS[node.op](*(Fixed.of(b, x) for x in node.inputs))
+    operands = list(node.inputs)
+    if node.op is not ops.mul:
+        # Past this a constant saturates the result, whatever it is added to.
+        reach = sum(x.quant.scale * 2**x.quant.width for x in (*operands, node.output) if x.quant)
+        operands = [x if x.quant else b.clamp(x, -reach, reach) for x in operands]
+    result: Fixed = _OPERATORS[node.op](*(Fixed.of(b, x) for x in operands))
     return result.to(quant_of(node.output))
 
 
@@ -32,7 +35,7 @@ def extreme_in_int32(b: Builder, node: Node) -> Replacement:
     return Fixed(b, chosen, left.scale, max(left.bound, right.bound)).to(quant_of(node.output))
 
 
-@quantized_rewrite(*COMPARISONS)
+@quantized_rewrite(ops.equal, ops.not_equal, ops.less, ops.less_equal)
 def compare_in_int32(b: Builder, node: Node) -> Replacement:
     """The operands are brought to one scale. A constant is rounded to the other's steps."""
     left, right = node.inputs
@@ -83,7 +86,9 @@ def cast_by_rescale(b: Builder, node: Node) -> Replacement:
     real = Fixed.of(b, x)
     if result.dtype == torch.bool:
         return b.not_equal(real.wide().value, 0)
-    bits = min(max(math.floor(math.log2(ROOM / (real.bound * real.scale))), 0), _INDEX_FRACTION_BITS)
+    bits = min(
+        max(math.floor(math.log2(ROOM / (real.bound * real.scale))), 0), _INDEX_FRACTION_BITS
+    )
     fine = real.at(2.0**-bits).value
     above, below = (b.floor_div(b.clamp(side, low=0), 1 << bits) for side in (fine, b.neg(fine)))
     return b.cast(b.sub(above, below), result.dtype)

@@ -38,7 +38,9 @@ class _Chain:
     def evaluate(self, inputs: torch.Tensor) -> torch.Tensor:
         results = dict.fromkeys(self.sources, inputs.float())
         for node in self.nodes:
-            operands = [_real(x).flatten()[:1] if x.is_constant else results[x] for x in node.inputs]
+            operands = [
+                _real(x).flatten()[:1] if x.is_constant else results[x] for x in node.inputs
+            ]
             (results[node.output],) = apply(node.op, operands, node.attrs, {})
         return results[node.output].double()
 

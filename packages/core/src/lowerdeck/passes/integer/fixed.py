@@ -112,7 +112,7 @@ class Fixed:
         """A quantized value, or a real constant in 16 bits."""
         if x.quant is None or not x.quant.is_per_tensor:
             assert x.real_data is not None
-            data = x.real_data.double().nan_to_num(0.0)
+            data = x.real_data.nan_to_num(0.0).double()
             scale = float(data.abs().max()) / _CONSTANT_STEPS or 1.0
             return Fixed(b, b.constant((data / scale).round(), torch.int32), scale, _CONSTANT_STEPS)
         quant, value = signed_form(x.quant), stored(b, x)
@@ -170,7 +170,9 @@ class Fixed:
         return self.at(scale), other.at(scale)
 
     def _most_gain(self) -> float:
-        return _ADDITION_GAINS.get(self.value.dtype) or 2.0 ** math.floor(math.log2(ROOM / self.bound))
+        return _ADDITION_GAINS.get(self.value.dtype) or 2.0 ** math.floor(
+            math.log2(ROOM / self.bound)
+        )
 
     def __add__(self, other: Fixed) -> Fixed:
         return self._combined(ops.add, other)

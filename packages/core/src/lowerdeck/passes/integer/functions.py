@@ -44,7 +44,9 @@ def _split(x: Fixed) -> tuple[Value, Value]:
 
 def exponential(x: Fixed) -> Fixed:
     """Of numbers that are at most zero. Up to 256 different ones each get an entry of their own."""
-    step = x.scale / SPACING if x.bound <= 256 else min(x.scale * x.bound, _VANISHING_EXPONENT) / ONE
+    step = (
+        x.scale / SPACING if x.bound <= 256 else min(x.scale * x.bound, _VANISHING_EXPONENT) / ONE
+    )
     entries = (KNOTS.clamp(max=0) * step).exp() * ONE
     return Fixed(x.b, interpolate(x.b, x.at(step, torch.int16).value, entries), 1 / ONE, ONE)
 
