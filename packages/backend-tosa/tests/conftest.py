@@ -1,5 +1,7 @@
 """Fixtures that compile for TOSA, run the file on the reference model, and look inside it."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -22,6 +24,44 @@ def file_of(tmp_path_factory):
         return path.read_bytes()
 
     return save
+
+
+@pytest.fixture(scope="session")
+def vela():
+    """Compiles a file for an Ethos-U, and raises if Vela refuses it."""
+    import ethosu.regor
+
+    settings = Path(ethosu.regor.__file__).parent / "config_files/Arm/vela.ini"
+    systems = {
+        "U55": (128, "Ethos_U55_High_End_Embedded", "Shared_Sram"),
+        "U85": (256, "Ethos_U85_SYS_DRAM_Mid", "Sram_Only"),
+    }
+
+    def compile_for(npu, data):
+        macs, system, memory = systems[npu]
+        text = (
+            f"[architecture]\nmacs={macs}\ncores=1\n[vela]\nsystem_config_name={system}\n"
+            f"memory_mode_name={memory}\n{settings.read_text()}"
+        )
+        options = "[compiler]\noutput_format=Raw\n"
+        return ethosu.regor.compile(f"Ethos{npu}", data, "TOSA", text, options=options)
+
+    return compile_for
+
+
+@pytest.fixture(scope="session")
+def check_integers(file_of, vela):
+    """As `check`, quantized. The file has no floats, and Vela compiles it for `npus`."""
+
+    def compare(model, *inputs, quantize="int8", npus=("U55", "U85"), **options):
+        data = file_of(testing.check(model, *inputs, target="tosa", quantize=quantize, **options))
+        contents = reader.read(data)
+        assert contents.types <= {"bool", "int8", "int16", "int32", "int48"}
+        for npu in npus:
+            vela(npu, data)
+        return contents.operators
+
+    return compare
 
 
 @pytest.fixture(scope="session")

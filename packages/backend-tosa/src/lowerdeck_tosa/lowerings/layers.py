@@ -99,7 +99,7 @@ def _convolve(
         filter,
         bias if bias.data is None else out.constant(bias.data, type),
         _zero_point(out, node, source),
-        out.scalar(0, schema.TYPES[weight.dtype]),
+        _zero_point(out, node, weight, "weight_zero_point"),
     ]
     accumulator = Type.FP32 if source.dtype.is_floating_point else type
     shape = node.output.type.max_shape

@@ -6,12 +6,12 @@ import operator
 import torch
 
 from lowerdeck.ir import Builder, Node, Value, ops
+from lowerdeck.passes.integer import layers
 from lowerdeck.passes.integer.fixed import ROOM, Fixed, quant_of, quantized_rewrite
 from lowerdeck.passes.integer.functions import quotient
 from lowerdeck.passes.rewriting import Replacement
 
 _OPERATORS = {ops.add: operator.add, ops.sub: operator.sub, ops.mul: operator.mul}
-_LARGEST_SUMMED_SIDE = 64
 _INDEX_FRACTION_BITS = 12
 
 
@@ -98,27 +98,10 @@ def cast_by_rescale(b: Builder, node: Node) -> Replacement:
 def sum_in_int32(b: Builder, node: Node) -> Replacement:
     """An exact sum, rounded once. Over an image it is a depthwise convolution with ones."""
     x, axes = Fixed.of(b, node.inputs[0]), node.attrs.axes
-    sizes = [node.inputs[0].type.max_shape[axis] for axis in axes]
-    is_image = (node.output.rank, axes) == (4, (1, 2)) and max(sizes) <= _LARGEST_SUMMED_SIDE
-    total = _sum_of_image(x) if is_image and x.value.dtype in ops.SUM_TYPES else x.sum(axes)
+    sizes = tuple(node.inputs[0].type.max_shape[axis] for axis in axes)
+    is_image = (node.output.rank, axes) == (4, (1, 2))
+    total = (is_image and layers.window_sums(x, sizes, stride=(1, 1))) or x.sum(axes)
     return total.times(1 / math.prod(sizes) if node.op is ops.mean else 1).to(quant_of(node.output))
-
-
-def _sum_of_image(x: Fixed) -> Fixed:
-    """NPUs are far slower at reducing along rows and columns than at convolving."""
-    b, (_, height, width, channels) = x.b, x.value.type.max_shape
-    total = b.integer_conv(
-        x.value,
-        b.constant(torch.ones(channels, height, width, 1, dtype=torch.int8)),
-        b.constant(torch.zeros(channels, dtype=ops.SUM_TYPES[x.value.dtype])),
-        zero_point=x.zero_point,
-        weight_zero_point=0,
-        stride=(1, 1),
-        padding=((0, 0), (0, 0)),
-        dilation=(1, 1),
-        groups=channels,
-    )
-    return Fixed(b, total, x.scale, x.bound * height * width)
 
 
 @quantized_rewrite(ops.cumsum)

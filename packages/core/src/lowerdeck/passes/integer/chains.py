@@ -67,13 +67,23 @@ def chain_by_table(b: Builder, node: Node) -> Replacement:
         # Each of 256 inputs falls on a knot, so only 16-bit inputs are interpolated.
         step = x.scale / SPACING if x.value.dtype == torch.int8 else x.scale * x.bound / (ONE + 1)
         inputs = KNOTS * step
-    outputs = chain.evaluate(inputs)
-    if gain := _gain(inputs.double(), outputs):
+    if gain := _gain(inputs.double(), chain.evaluate(inputs)):
         return x.times(gain).to(result)
+    outputs = chain.evaluate(_snapped(inputs, source))
     if len(inputs) == len(KNOTS):
         return _interpolated(x.at(step, torch.int16), outputs, form).to(result)
     looked_up = typed(b, b.table(x.value, b.constant(form.quantize(outputs))), form)
     return Fixed.of(b, looked_up).to(quant_of(node.output))
+
+
+def _snapped(inputs: torch.Tensor, source: Value) -> torch.Tensor:
+    """Whole numbers made exact again, since `(1 - mask) * -1e30` forgives no rounding."""
+    while moved := source.made_by(ops.reshape, ops.transpose, ops.slice, ops.broadcast):
+        source = moved.inputs[0]
+    whole = inputs.round()
+    if source.made_by(ops.cast) and inputs[1] - inputs[0] < 0.25:
+        return whole
+    return torch.where(torch.isclose(inputs, whole, rtol=1e-6, atol=0), whole, inputs)
 
 
 def _gain(inputs: torch.Tensor, outputs: torch.Tensor) -> float | None:

@@ -18,6 +18,7 @@ from lowerdeck.passes.integer.fixed import (
 )
 from lowerdeck.passes.rewriting import Replacement
 
+_LARGEST_SUMMED_SIDE = 64
 _POINTWISE = {"stride": (1, 1), "padding": ((0, 0), (0, 0)), "dilation": (1, 1), "groups": 1}
 
 
@@ -114,10 +115,31 @@ def matmul_on_integers(b: Builder, node: Node) -> Replacement:
     return Fixed(b, sums, left.scale * right.scale, bound).to(quant_of(node.output))
 
 
+def window_sums(x: Fixed, window: tuple[int, ...], stride: tuple[int, ...]) -> Fixed | None:
+    """A depthwise convolution with ones, which an NPU does far faster than a reduction.
+
+    None for a window so large that the ones would bloat the file.
+    """
+    if max(window) > _LARGEST_SUMMED_SIDE or x.value.dtype not in ops.SUM_TYPES:
+        return None
+    b, channels = x.b, x.value.type.max_shape[-1]
+    sums = b.integer_conv(
+        x.value,
+        b.constant(torch.ones(channels, *window, 1, dtype=torch.int8)),
+        b.constant(torch.zeros(channels, dtype=ops.SUM_TYPES[x.value.dtype])),
+        zero_point=x.zero_point,
+        weight_zero_point=0,
+        **_POINTWISE | {"stride": stride, "groups": channels},
+    )
+    return Fixed(b, sums, x.scale, x.bound * math.prod(window))
+
+
 @quantized_rewrite(ops.avg_pool)
 def avg_pool_on_integers(b: Builder, node: Node) -> Replacement:
-    """The mean is rounded to the input's steps."""
-    x = _narrow(b, node.inputs[0])
+    """Exact sums. Where padding varies the count, the mean is rounded to the input's steps."""
+    x, attrs = _narrow(b, node.inputs[0]), node.attrs
+    if not any(map(any, attrs.padding)) and (sums := window_sums(x, attrs.window, attrs.stride)):
+        return sums.times(1 / math.prod(attrs.window)).to(quant_of(node.output))
     means = b.integer_avg_pool(x.value, zero_point=x.zero_point, **vars(node.attrs))
     return x.holding(means).to(quant_of(node.output))
 

@@ -8,10 +8,10 @@ from lowerdeck.passes.decompositions.attention import attend
 from lowerdeck.passes.rewriting import Replacement, rewrite
 
 _SUMS = (ops.sum, ops.mean)
-_WHOLE = (
-    *(ops.layer_norm, ops.rms_norm, ops.softmax, ops.log_softmax),
-    *(*_SUMS, ops.cumsum, ops.argmin, ops.prelu),
-)
+_NORMS = (ops.layer_norm, ops.rms_norm)
+_WHOLE = (*_NORMS, *_SUMS, ops.softmax, ops.log_softmax, ops.cumsum, ops.argmin, ops.prelu)
+_RESIDUAL = (ops.add, ops.concat)
+_RECURRENT = ("lstm", "lstm_cell", "gru", "gru_cell")
 _MASKING = (ops.add, ops.where)
 _MOST_STEPS_TO_SOFTMAX = 6
 _HIDDEN = -1e30
@@ -37,13 +37,39 @@ def _is_integer(node: Node) -> bool:
 
 
 def needs_16_bits(node: Node) -> bool:
-    """Masked scores and squares span too wide a range for 8 bits."""
+    """Whether 8 bits are too few for a node's result.
+
+    That is so for masked scores and squares, whose range is wide, for residual sums that a norm
+    magnifies, and for what a recurrent layer accumulates.
+    """
+    if node.origin.op in _RECURRENT and _is_accumulated(node):
+        return True
+    if node.op in _RESIDUAL and _is_residual(node):
+        return True
     if node.op in _SUMS:
         source = node.inputs[0].producer
         return bool(source and _is_square(source))
     if _is_square(node):
         return all(user.op in _SUMS for user in node.output.users)
     return _leads_to_masked_softmax(node)
+
+
+def _is_accumulated(node: Node) -> bool:
+    """A gated term of the next state, or an LSTM's cell, which is the sum of two."""
+    if node.op is ops.add:
+        return all(x.made_by(ops.mul) for x in node.inputs)
+    return node.op in (ops.mul, ops.sub) and all(
+        user.op in (ops.add, ops.mul) for user in node.output.users
+    )
+
+
+def _is_residual(node: Node) -> bool:
+    """Whether only norms and further sums read it, with a norm at most one sum away."""
+    users = node.output.users
+    readers = [*users, *(n for user in users if user.op is ops.add for n in user.output.users)]
+    return all(user.op in (*_NORMS, ops.add) for user in users) and any(
+        reader.op in _NORMS for reader in readers
+    )
 
 
 def _leads_to_masked_softmax(node: Node) -> bool:
@@ -78,8 +104,8 @@ def attention_with_finite_masks(b: Builder, node: Node) -> Replacement:
 def _finite_mask(b: Builder, mask: Value, dtype: torch.dtype) -> tuple[Value, Value | None]:
     last = [mask.rank - 1]
     if mask.dtype == torch.bool:
-        visible = b.cast(mask, dtype)
-        return b.mul(b.sub(1.0, visible), _HIDDEN), b.amax(visible, axes=last)
+        bias = b.where(mask, b.tensor(0, dtype), b.tensor(_HIDDEN, dtype))
+        return bias, b.cast(b.amax(mask, axes=last), dtype)
     if mask.data is not None:
         sees_a_key = b.less(-torch.inf, b.amax(mask, axes=last))
         return b.constant(mask.data.clamp(min=_HIDDEN)), b.cast(sees_a_key, dtype)
