@@ -82,7 +82,9 @@ def test_argmax_and_argmin(check, shape, scheme):
 
 def test_nan_and_infinities(check):
     inf, nan = math.inf, math.nan
-    x = torch.tensor([[1, nan, 3, nan], [-inf, -inf, -inf, -inf], [inf, inf, inf, inf], [0, inf, -inf, 0]])
+    x = torch.tensor(
+        [[1, nan, 3, nan], [-inf, -inf, -inf, -inf], [inf, inf, inf, inf], [0, inf, -inf, 0]]
+    )
     check(lambda x: (*x.max(1), *x.min(1), torch.max_pool1d(x, 2)), x)
 
 

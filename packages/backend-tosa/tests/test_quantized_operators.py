@@ -102,7 +102,11 @@ LAYERS = {
     "max_pool": (lambda: nn.MaxPool2d(3, 2, 1), (1, 2, 8, 9), "MAX_POOL2D"),
     "avg_pool": (lambda: nn.AvgPool2d(2, 2, 1), (1, 2, 8, 10), "DEPTHWISE_CONV2D"),
     "avg_pool_overhanging": (lambda: nn.AvgPool2d(2, ceil_mode=True), (1, 8, 15, 15), "AVG_POOL2D"),
-    "global_pool": (lambda: nn.Sequential(nn.Conv2d(3, 40, 1), nn.AdaptiveAvgPool2d(1)), (1, 3, 4, 3), "DEPTHWISE_CONV2D"),
+    "global_pool": (
+        lambda: nn.Sequential(nn.Conv2d(3, 40, 1), nn.AdaptiveAvgPool2d(1)),
+        (1, 3, 4, 3),
+        "DEPTHWISE_CONV2D",
+    ),
     "nearest": (lambda: nn.Upsample(scale_factor=2), (1, 2, 3, 4), "TILE"),
     "bilinear": (lambda: nn.Upsample((7, 9), mode="bilinear"), (1, 2, 3, 5), "RESIZE"),
     "group_norm": (lambda: nn.GroupNorm(2, 4), (2, 4, 5, 5), "REDUCE_SUM"),
@@ -125,7 +129,10 @@ def test_layer(check_integers, name, scheme):
     options = {"npus": FEWER_NPUS[name, scheme]} if (name, scheme) in FEWER_NPUS else {}
     model = build().eval()
     assert operator in check_integers(
-        lambda x: torch.utils._pytree.tree_leaves(model(x))[0], randn(shape), quantize=scheme, **options
+        lambda x: torch.utils._pytree.tree_leaves(model(x))[0],
+        randn(shape),
+        quantize=scheme,
+        **options,
     )
 
 
@@ -227,7 +234,9 @@ def test_inputs_far_past_the_calibrated_range_saturate(scheme):
 def test_other_types_at_the_ends(check, io):
     model = nn.Sequential(nn.MaxPool2d(2), nn.Conv2d(3, 4, 3), nn.Hardswish())
     x = randn(1, 3, 12, 12)
-    assert ("CAST" in check(model, x, quantize=ld.Quantize("int8", [(x,)], io=io))) == (io == "float")
+    assert ("CAST" in check(model, x, quantize=ld.Quantize("int8", [(x,)], io=io))) == (
+        io == "float"
+    )
 
 
 @pytest.mark.parametrize(("precision", "operator"), [("float", "EXP"), ("int16x8", "CLZ")])
