@@ -75,3 +75,9 @@ def test_multihead_attention_with_padding(check):
         return layer(x, x, x, key_padding_mask=padding, need_weights=False)[0]
 
     check(model, randn(2, 5, 16), padding, fallbacks=["masked_fill_"])
+
+
+def test_a_mask_and_causality_together_can_blind_a_query(check):
+    q, k, _ = operands()
+    padding = (torch.arange(7) >= 2).expand(5, 7)
+    check(lambda q, k: attend(q, k, k, padding, is_causal=True), q, k)

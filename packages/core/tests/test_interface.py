@@ -187,3 +187,12 @@ def test_saving_keeps_a_link_and_the_old_permissions(tmp_path):
     assert (tmp_path / "link").is_symlink()
     assert (tmp_path / "real").read_bytes()
     assert stat.S_IMODE((tmp_path / "real").stat().st_mode) == 0o640
+
+
+def test_sizes_that_break_a_traced_branch_are_refused_and_reported():
+    model = as_module(lambda x: x + 1 if x.shape[0] % 2 == 0 else x - 1)
+    program = compile_toy(model, randn(4), dynamic_shapes=(({0: Dim.DYNAMIC(max=9)},),))
+    assert "% 2) == 0" in str(program.report)
+    assert_close(program.run(torch.zeros(6)), torch.ones(6))
+    with pytest.raises(ld.LowerdeckError, match=r"break what torch\.export assumed"):
+        program.run(randn(5))

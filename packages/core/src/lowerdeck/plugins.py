@@ -71,7 +71,7 @@ def find_target(name: str) -> Target:
     installed = targets()
     if isinstance(name, str) and name in installed:
         return installed[name]
-    lines = [f"There is no target `{name}`."]
+    lines = [f"There is no target `{name}`." if name else "Name a target, with `target=`."]
     lines += [
         f"Did you mean `{close}`?"
         for close in difflib.get_close_matches(str(name).lower(), installed, n=1)

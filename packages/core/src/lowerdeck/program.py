@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from lowerdeck import plugins
 from lowerdeck.backend import Compilation, Session
 from lowerdeck.errors import LowerdeckError
-from lowerdeck.frontend import Examples, Reference
+from lowerdeck.frontend import Examples, Reference, SizeGuards
 from lowerdeck.inputs import check_inputs
 from lowerdeck.report import Report
 from lowerdeck.verification import Verification, compare_runs
@@ -40,6 +40,7 @@ class Program:
         method = compilation.module.methods["forward"]
         self._inputs, self._outputs = method.inputs, method.outputs
         self._states = compilation.module.states
+        self._guards = SizeGuards(exported)
         self._session: Session | None = None
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         if examples:
@@ -52,6 +53,7 @@ class Program:
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """Run the emitted file, with the model's own arguments and results. State carries over."""
         inputs = self._flatten(args, kwargs)
+        self._guards.check(inputs)
         self._session = self._session or self._open()
         if not self._session.is_alive:
             if self._states:
@@ -80,6 +82,7 @@ class Program:
                 )
             args, kwargs = self._examples
         inputs = self._flatten(args, kwargs)
+        self._guards.check(inputs)
         reference = Reference(self._exported, self._states)
         calls = _CALLS_TO_VERIFY_STATE if self._states else 1
         return compare_runs(self._open(), reference, inputs, self._inputs, self._outputs, calls)

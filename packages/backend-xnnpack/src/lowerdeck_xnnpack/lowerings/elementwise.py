@@ -3,7 +3,7 @@
 import torch
 
 from lowerdeck.backend import lowering, support_rule
-from lowerdeck.ir import Node, dtype_name, ops
+from lowerdeck.ir import Node, ops
 from lowerdeck.passes import value_range
 from lowerdeck_xnnpack.encoder import GraphEmitter, as_float32, clamp_limits
 from lowerdeck_xnnpack.rules import float32, float32_or_int32
@@ -115,13 +115,12 @@ def rsqrt(out: GraphEmitter, node: Node) -> None:
 
 
 @support_rule
-def int32_to_float32(node: Node) -> str | None:
-    """It converts int32 to float32 (the other way, XNNPACK rounds where PyTorch truncates)."""
-    source, result = node.inputs[0].dtype, node.output.dtype
-    is_allowed = (source, result) == (torch.int32, torch.float32)
-    return None if is_allowed else f"it converts {dtype_name(source)} to {dtype_name(result)}"
+def no_rounding(node: Node) -> str | None:
+    """No float becomes an int32, since XNNPACK rounds where PyTorch truncates."""
+    is_rounded = node.inputs[0].dtype == torch.float32 and node.output.dtype == torch.int32
+    return "here one does" if is_rounded else None
 
 
-@lowering(ops.cast, rules=[int32_to_float32], exempt_from=[float32])
+@lowering(ops.cast, rules=[float32_or_int32, no_rounding], exempt_from=[float32])
 def cast(out: GraphEmitter, node: Node) -> None:
     _unary(out, node, "convert")

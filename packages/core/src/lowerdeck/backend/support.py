@@ -39,12 +39,17 @@ class Lowering:
     rules: Sequence[SupportRule] = ()
     exempt_from: Sequence[SupportRule] = ()
     """General rules that do not bind these operators."""
+    note: str = ""
+    """For the operator page."""
 
 
 def lowering(
-    *ops: Op, rules: Sequence[SupportRule] = (), exempt_from: Sequence[SupportRule] = ()
+    *ops: Op,
+    rules: Sequence[SupportRule] = (),
+    exempt_from: Sequence[SupportRule] = (),
+    note: str = "",
 ) -> Callable[[Emit], Lowering]:
-    return lambda emit: Lowering(ops, emit, rules, exempt_from)
+    return lambda emit: Lowering(ops, emit, rules, exempt_from, note)
 
 
 def lowerings_in(*modules: object) -> list[Lowering]:

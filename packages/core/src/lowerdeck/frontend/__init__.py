@@ -1,6 +1,7 @@
 """From `torch.export` to the IR. Nothing else in Lowerdeck reads ATen graphs."""
 
 from lowerdeck.frontend.export import Examples, Model, to_exported
+from lowerdeck.frontend.guards import SizeGuards
 from lowerdeck.frontend.importer import import_program
 from lowerdeck.frontend.reference import Reference
 from lowerdeck.frontend.registry import CallBuilder, Converter
@@ -11,6 +12,7 @@ __all__ = [
     "Examples",
     "Model",
     "Reference",
+    "SizeGuards",
     "import_program",
     "to_exported",
 ]

@@ -15,6 +15,7 @@ from lowerdeck.frontend import converters as _converters  # noqa: F401  (fills C
 from lowerdeck.frontend import schemas
 from lowerdeck.frontend.aliases import Tensor
 from lowerdeck.frontend.calls import CallImporter
+from lowerdeck.frontend.guards import SizeGuards
 from lowerdeck.frontend.registry import CONVERTERS, Converter
 from lowerdeck.frontend.scalars import Scalar
 from lowerdeck.frontend.sizes import UNBOUNDED, SizeReader
@@ -102,7 +103,7 @@ class _Importer:
         }
         self._graph.set_results(outputs, updates | self._stored.settle(b))
         self._graph.erase_unused()
-        return Method(self._graph, self._input_ports, ports)
+        return Method(self._graph, self._input_ports, ports, SizeGuards(self._program).conditions)
 
     def _placeholder(self, spec: InputSpec, fake: Any) -> Any:
         if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR):

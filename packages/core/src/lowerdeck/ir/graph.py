@@ -224,6 +224,8 @@ class Method:
     graph: Graph
     inputs: list[Port]
     outputs: list[Port]
+    assumptions: Sequence[str] = ()
+    """Conditions on the inputs' sizes, beyond their ranges, without which the graph is wrong."""
 
 
 @dataclass

@@ -22,7 +22,7 @@ class Frame:
 
 
 def user_frame(stack_trace: str) -> Frame | None:
-    """The innermost frame of a formatted traceback that belongs to neither torch nor us."""
+    """The innermost frame of a formatted traceback that does not belong to torch."""
     for found in reversed(list(_FRAME.finditer(stack_trace))):
         if not _is_framework(found["file"]):
             return Frame(found["file"], int(found["line"]), (found["code"] or "").strip())

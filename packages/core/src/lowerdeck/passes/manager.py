@@ -1,5 +1,7 @@
 """The pass manager: runs named passes in order, and times, checks and dumps each."""
 
+import contextlib
+import gc
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -23,6 +25,18 @@ class Pass(Generic[Context]):
     run: Callable[[Context], object]
     dump: Callable[[Context], str] | None = None
     """The pass's product as text, where that is not the module."""
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """With torch loaded, one full garbage collection takes longer than a small model's compile."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Pipeline(Generic[Context]):
@@ -49,6 +63,7 @@ class Pipeline(Generic[Context]):
             raise LowerdeckError(f"There is no pass `{name}`. The passes are: {', '.join(names)}.")
         return names.index(name)
 
+    @_without_collection()
     def run(
         self, context: Context, *, check: bool = False, dump_to: Path | None = None
     ) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import torch
 from torch._ops import OpOverload
 
 from lowerdeck.backend import lowering, support_rule
@@ -13,20 +14,22 @@ from lowerdeck.pte.emitter import KernelEmitter, TypedList
 # Out variants that the stock runtime registers, for operators that import leaves as they are.
 _FOR_ANY_TYPE = """
     acos.out acosh.out asin.out asinh.out atan.out atan2.out atanh.out cosh.out sinh.out tan.out
-    expm1.out log1p.out isinf.out isnan.out sign.out div.out_mode div.Scalar_mode_out
-    fmod.Tensor_out fmod.Scalar_out prod.out prod.int_out topk.values
+    expm1.out log1p.out isinf.out isnan.out sign.out prod.out prod.int_out
     bitwise_and.Scalar_out bitwise_and.Tensor_out bitwise_or.Scalar_out bitwise_or.Tensor_out
     bitwise_xor.Scalar_out bitwise_xor.Tensor_out bitwise_not.out
-    bitwise_left_shift.Tensor_out bitwise_left_shift.Tensor_Scalar_out
-    bitwise_right_shift.Tensor_out bitwise_right_shift.Tensor_Scalar_out
     gather.out scatter.src_out scatter.value_out scatter_add.out masked_scatter.out
-    index.Tensor_out index_put.out max_pool2d_with_indices.out
+    index.Tensor_out index_put.out
+"""
+_FOR_NUMBERS = """
+    div.out_mode div.Scalar_mode_out fmod.Tensor_out fmod.Scalar_out topk.values
+    bitwise_left_shift.Tensor_out bitwise_left_shift.Tensor_Scalar_out
+    bitwise_right_shift.Tensor_out bitwise_right_shift.Tensor_Scalar_out max_pool2d_with_indices.out
 """
 _FOR_FLOATS = """
     avg_pool2d.out _adaptive_avg_pool2d.out grid_sampler_2d.out _cdist_forward.out
     _pdist_forward.out upsample_nearest2d.vec_out upsample_bilinear2d.vec_out
 """
-ATEN_KERNELS = sorted([*_FOR_ANY_TYPE.split(), *_FOR_FLOATS.split()])
+ATEN_KERNELS = sorted((_FOR_ANY_TYPE + _FOR_NUMBERS + _FOR_FLOATS).split())
 
 _LIST_KINDS = {
     "List[Tensor]": "tensor_list",
@@ -59,10 +62,13 @@ def has_kernel(node: Node) -> str | None:
 
 @support_rule
 def kernel_takes_operands(node: Node) -> str | None:
-    """Pooling and sampling kernels get floating-point data, and no number comes from `.item()`."""
-    overload = node.attrs.overload
-    if _kernel_for(overload) in _FOR_FLOATS.split() and not node.inputs[0].dtype.is_floating_point:
-        return f"the data is {dtype_name(node.inputs[0].dtype)}"
+    """The data is of a type that the kernel takes, and no number comes from `.item()`."""
+    overload, dtype = node.attrs.overload, (node.inputs or node.outputs)[0].dtype
+    kernel = _kernel_for(overload)
+    if (kernel in _FOR_FLOATS.split() and not dtype.is_floating_point) or (
+        kernel in _FOR_NUMBERS.split() and dtype == torch.bool
+    ):
+        return f"the data is {dtype_name(dtype)}"
     arguments = fill_operands(node.attrs.arguments, node.inputs)
     for name, kind in _inputs(overload):
         items = arguments[name] if isinstance(arguments[name], list) else [arguments[name]]
@@ -71,7 +77,12 @@ def kernel_takes_operands(node: Node) -> str | None:
     return None
 
 
-@lowering(ops.aten, rules=[has_kernel, kernel_takes_operands])
+_OPERATORS = dict.fromkeys(f"`{kernel.partition('.')[0]}`" for kernel in ATEN_KERNELS)
+
+
+@lowering(
+    ops.aten, rules=[has_kernel, kernel_takes_operands], note=f"Kernels: {', '.join(_OPERATORS)}."
+)
 def aten(out: KernelEmitter, node: Node) -> None:
     arguments = fill_operands(node.attrs.arguments, node.inputs)
 

@@ -1,5 +1,6 @@
 """Everything in a `.pte` after its flatbuffer: constants, initial state and delegate payloads."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,34 +69,40 @@ class DataSegments:
         end = 0
         # Constants lie together in one segment. One that a delegate uses too, such as a tied
         # embedding, gets a second segment inside that one.
-        for blob in dict.fromkeys(
-            [*self._constants, *self._states, *self._payloads, *self._named.values()]
-        ):
+        groups = self._payloads, self._constants, self._states, self._named.values()
+        for blob in dict.fromkeys(blob for group in groups for blob in group):
             blob.offset, end = end, align(end + blob.padded_size, ALIGNMENT)
             chunks += [blob.data, bytes(end - blob.offset - len(blob.data))]
-        segments = [{"offset": blob.offset, "size": len(blob.data)} for blob in self._payloads]
 
-        def segment(blobs: list[_Blob]) -> int:
-            start = min((blob.offset for blob in blobs), default=0)
-            stop = max((blob.offset + blob.padded_size for blob in blobs), default=0)
-            segments.append({"offset": start, "size": stop - start})
-            return len(segments) - 1
+        def span(blobs: Collection[_Blob]) -> tuple[int, int]:
+            start = min((blob.offset for blob in blobs), default=end)
+            return start, max((blob.offset + blob.padded_size for blob in blobs), default=end)
 
-        def subsegments(blobs: list[_Blob]) -> dict[str, Any]:
-            index = segment(blobs)
+        # Segments are listed by offset, so each payload keeps the index that it was given.
+        spans = {
+            span(self._constants),
+            span(self._states),
+            *(span([blob]) for blob in self._named.values()),
+        }
+        ordered = [
+            *((blob.offset, blob.offset + len(blob.data)) for blob in self._payloads),
+            *sorted(spans),
+        ]
+        index = {each: number for number, each in enumerate(ordered)}
+
+        def subsegments(blobs: Collection[_Blob]) -> dict[str, Any]:
+            start, _ = whole = span(blobs)
             return {
-                "segment": index,
-                "offsets": [0, *(blob.offset - segments[index]["offset"] for blob in blobs)],
+                "segment": index[whole],
+                "offsets": [0, *(blob.offset - start for blob in blobs)],
             }
 
-        constants, states = subsegments(list(self._constants)), subsegments(list(self._states))
-        own_segment = {blob: segment([blob]) for blob in dict.fromkeys(self._named.values())}
         fields = {
-            "segments": segments,
-            "constants": constants,
-            "initial_states": [states] if self._states else [],
+            "segments": [{"offset": start, "size": stop - start} for start, stop in ordered],
+            "constants": subsegments(self._constants),
+            "initial_states": [subsegments(self._states)] if self._states else [],
             "named_data": [
-                {"key": key, "segment": own_segment[blob]} for key, blob in self._named.items()
+                {"key": key, "segment": index[span([blob])]} for key, blob in self._named.items()
             ],
         }
         return fields, chunks

@@ -83,19 +83,15 @@ def describe_fallbacks(compilation: Compilation, nodes: Sequence[Node]) -> list[
 
 def _reasons(compilation: Compilation, node: Node) -> list[str]:
     target, lowerings = compilation.target, compilation.lowerings
-    name = node.attrs.overload if node.op is ops.aten else node.op.name
-    broken = [f"{target.name} requires that {text}" for text in lowerings.refusals(node)]
-    if node.op in lowerings.by_op and broken:
-        reasons = broken
-    else:
-        # A general rule explains something only where it also stopped a rewrite's pieces.
-        has_rewrite = any(
-            node.op in each.roots for each in (*target.decompositions, *DECOMPOSITIONS)
-        )
-        reasons = [
-            f"{target.name} has no `{name}`, and no rewrite applies.",
-            *(broken if has_rewrite else ()),
-        ]
+    # Without a lowering, a general rule is the cause only if it stopped a rewrite's pieces.
+    has_rewrite = any(node.op in each.roots for each in (*target.decompositions, *DECOMPOSITIONS))
+    is_of_one_type = all(value.dtype == node.output.dtype for value in node.inputs)
+    has_rules = node.op in lowerings.by_op or (has_rewrite and is_of_one_type)
+    broken = lowerings.refusals(node) if has_rules else []
+    name = node.attrs.overload if node.op is ops.aten else _label(node)
+    reasons = [f"{target.name} requires that {text}" for text in broken] or [
+        f"{target.name} has no `{name}`, and no rewrite applies."
+    ]
     if target.fallback and not target.fallback.kernels.find(node):
         refusals = target.fallback.kernels.refusals(node)
         reasons += [f"The runtime's kernels require that {text}" for text in refusals] or [
@@ -117,7 +113,7 @@ def format_fallbacks(entries: Sequence[Fallback]) -> list[str]:
             name,
             module,
             f"and {len(others)} more" if others else "",
-            first.source,
+            first.source.rpartition("-packages/")[2],
             first.code,
         ]
         lines.append("  " + "   ".join(filter(None, place)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from lowerdeck.backend import LoweringTable, SupportRule, Target
+from lowerdeck.backend import Lowering, LoweringTable, SupportRule, Target
 from lowerdeck.ir import Op
 from lowerdeck.ir.op import REGISTRY
 from lowerdeck.passes import DECOMPOSITIONS
@@ -41,7 +41,7 @@ def _rules_and_table(table: LoweringTable, operators: Sequence[Op]) -> list[str]
         (
             f"`{op.name}`",
             op.summary,
-            _conditions(entry.rules, entry.exempt_from, table.general_rules),
+            _conditions(entry, table.general_rules),
         )
         for op in operators
         for entry in table.by_op.get(op, ())
@@ -55,15 +55,10 @@ def _rules_and_table(table: LoweringTable, operators: Sequence[Op]) -> list[str]
     ]
 
 
-def _conditions(
-    rules: Sequence[SupportRule], exempt_from: Sequence[SupportRule], general: Sequence[SupportRule]
-) -> str:
-    exemptions = [
-        f"General rule {general.index(rule) + 1} does not apply."
-        for rule in exempt_from
-        if rule in general
-    ]
-    return " ".join([*exemptions, *(rule.requirement for rule in rules)])
+def _conditions(entry: Lowering, general: Sequence[SupportRule]) -> str:
+    exempt = (number for number, rule in enumerate(general, 1) if rule in entry.exempt_from)
+    exemptions = [f"General rule {number} does not apply." for number in exempt]
+    return " ".join([*exemptions, *(rule.requirement for rule in entry.rules), entry.note]).strip()
 
 
 def _rewrite_rows(target: Target) -> Iterable[tuple[str, str]]:

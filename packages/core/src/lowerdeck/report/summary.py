@@ -30,6 +30,8 @@ class Report:
     inputs: Sequence[Port]
     outputs: Sequence[Port]
     state: Sequence[Port]
+    assumptions: Sequence[str]
+    """What export assumed of dynamic sizes. The file does not check these."""
     memory: Memory
     file_bytes: int
     pass_seconds: Mapping[str, float]
@@ -48,6 +50,7 @@ class Report:
             "inputs": list(map(port_to_dict, self.inputs)),
             "outputs": list(map(port_to_dict, self.outputs)),
             "state": list(map(port_to_dict, self.state)),
+            "assumptions": list(self.assumptions),
             "memory": asdict(self.memory),
             "file_bytes": self.file_bytes,
         }
@@ -71,6 +74,9 @@ class Report:
             f"{format_bytes(memory.scratch_bytes)}, constants "
             f"{format_bytes(memory.constant_bytes)}",
         ]
+        if self.assumptions:
+            lines.append("Right only where these hold, which the file does not check:")
+            lines += [f"  {condition}" for condition in self.assumptions]
         if not self.fallbacks:
             return "\n".join([*lines, f"All {self.operators} operators are on {self.target}."])
         share = self.fallback_arithmetic / max(self.arithmetic, 1)
@@ -104,6 +110,7 @@ def build_report(compilation: Compilation, pass_seconds: Mapping[str, float]) ->
         state=[
             Port(state.name, TensorType.of(state.initial)) for state in compilation.module.states
         ],
+        assumptions=method.assumptions,
         memory=artifact.memory,
         file_bytes=artifact.size,
         pass_seconds=pass_seconds,

@@ -98,6 +98,10 @@ def _register_comparison(name: str, op: Op, swaps: bool) -> None:
         )
 
 
+def _register_shift(name: str, kernel: Any) -> None:
+    converts(name)(lambda b, *operands: b.keep(kernel, *map(b.promote, operands))[0])
+
+
 def _sample(operand: Operand) -> Any:
     """Something that takes the operand's part in type promotion."""
     if isinstance(operand, Value):
@@ -111,6 +115,8 @@ for _name, _op in _BITWISE.items():
     _register_bitwise(_name, _op)
 for _name, (_op, _swaps) in _COMPARISONS.items():
     _register_comparison(_name, _op, _swaps)
+_register_shift("__lshift__", torch.ops.aten.bitwise_left_shift.Tensor)
+_register_shift("__rshift__", torch.ops.aten.bitwise_right_shift.Tensor)
 
 
 def scaled(b: CallBuilder, x: Operand, factor: Operand) -> Value:

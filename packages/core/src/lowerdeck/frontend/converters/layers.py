@@ -72,6 +72,11 @@ def attention(
     if query.shape[-3] == 1:
         heads = (1, *b.result.shape)[-3]
         query = b.broadcast(query, (*query.shape[:-3], heads, *query.shape[-2:]))
+    if mask and causal:
+        # Only together do they show which queries see no key.
+        rows, columns = b.iota(size=query.shape[-2]), b.iota(size=key.shape[-2])
+        hidden = -math.inf if mask.dtype.is_floating_point else False
+        mask, causal = b.where(b.less(b.unsqueeze(rows, 1), columns), hidden, mask), False
     masks = (
         [b.with_rank(b.promote(mask) if mask.dtype.is_floating_point else mask, rank)]
         if mask

@@ -2,11 +2,38 @@
 
 import math
 
+import torch
+
 from lowerdeck.ir import Builder, Node, Value, ops
 from lowerdeck.passes.constants import uniform
 from lowerdeck.passes.rewriting import Replacement, rewrite
 
 _LARGEST_UNROLLED_EXPONENT = 16
+
+
+@rewrite(
+    ops.linear,
+    ops.matmul,
+    ops.conv,
+    ops.conv_transpose,
+    ops.attention,
+    ops.layer_norm,
+    ops.rms_norm,
+    ops.log_softmax,
+    ops.lstm,
+    ops.gru,
+    ops.rnn,
+    ops.avg_pool,
+    ops.remainder,
+    ops.floor_div,
+)
+def narrow_floats_in_float32(b: Builder, node: Node) -> Replacement:
+    """On 16-bit floats it runs in float32, as PyTorch accumulates, between two casts."""
+    dtype = node.output.dtype
+    if dtype not in (torch.float16, torch.bfloat16):
+        return None
+    operands = [b.cast(x, torch.float32) if x.dtype == dtype else x for x in node.inputs]
+    return [b.cast(result, dtype) for result in b.emit(node.op, operands, **vars(node.attrs))]
 
 
 def _divide_by_rms(b: Builder, x: Value, eps: float) -> Value:
