@@ -5,7 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import click
-import cpuinfo
+import cpuinfo  # type: ignore[import-untyped]
 
 from benchmarks import memory, scaling, xnnpack
 from benchmarks.processes import prepare_process

@@ -63,11 +63,12 @@ class LlamaLayer(nn.Module):
         attended = F.scaled_dot_product_attention(q, self.keys, self.values, mask, enable_gqa=True)
         x = x + self.o(attended.transpose(1, 2).flatten(2))
         normed = self.norm2(x)
-        update: Tensor = self.down(F.silu(self.gate(normed)) * self.up(normed))
-        return x + update
+        result: Tensor = x + self.down(F.silu(self.gate(normed)) * self.up(normed))
+        return result
 
     def _split_heads(self, x: Tensor) -> Tensor:
-        return torch.transpose(x.unflatten(-1, (-1, self.head_size)), 1, 2)
+        heads: Tensor = x.unflatten(-1, (-1, self.head_size))
+        return heads.transpose(1, 2)
 
     def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         half = self.head_size // 2
