@@ -32,6 +32,8 @@ class Report:
     inputs: Sequence[Port]
     outputs: Sequence[Port]
     state: Sequence[Port]
+    assumptions: Sequence[str]
+    """What export assumed of dynamic sizes. The file does not check these."""
     memory: Memory
     file_bytes: int
     file_ends: Sequence[FileEnd]
@@ -52,6 +54,7 @@ class Report:
             "inputs": list(map(port_to_dict, self.inputs)),
             "outputs": list(map(port_to_dict, self.outputs)),
             "state": list(map(port_to_dict, self.state)),
+            "assumptions": list(self.assumptions),
             "memory": asdict(self.memory),
             "file_bytes": self.file_bytes,
             "quantization": self.quantization and asdict(self.quantization),
@@ -79,6 +82,9 @@ class Report:
             f"{format_bytes(memory.constant_bytes)}",
         ]
         lines += [str(self.quantization)] if self.quantization else []
+        if self.assumptions:
+            lines.append("Right only where these hold, which the file does not check:")
+            lines += [f"  {condition}" for condition in self.assumptions]
         if not self.fallbacks:
             return "\n".join([*lines, f"All {self.operators} operators are on {self.target}."])
         share = self.fallback_arithmetic / max(self.arithmetic, 1)
@@ -114,6 +120,7 @@ def build_report(
         state=[
             Port(state.name, TensorType.of(state.initial)) for state in compilation.module.states
         ],
+        assumptions=method.assumptions,
         memory=artifact.memory,
         file_bytes=artifact.size,
         file_ends=artifact.file_ends,
