@@ -179,3 +179,16 @@ def test_any_convolution(
     x = randn(2, channels[0], 9, 8) * magnitude
     assume(layer(x).numel())
     testing.check(layer, x, target="xnnpack", quantize=scheme)
+
+
+@pytest.mark.parametrize(
+    ("channels", "window", "stride", "padding"),
+    [(3, 3, 2, 1), (3, 7, 2, 3), (1, 4, 2, 1), (2, 5, 4, 0)],
+)
+def test_a_strided_stem_reads_several_columns_as_one_pixel(
+    check, tmp_path, channels, window, stride, padding
+):
+    layer = nn.Conv2d(channels, 4, window, stride, padding)
+    check(layer, randn(1, channels, 9, 12), quantize="int8", dump_to=tmp_path)
+    (dump,) = tmp_path.glob("*-quantize.txt")
+    assert f"stride=[{stride}, 1]" in dump.read_text()

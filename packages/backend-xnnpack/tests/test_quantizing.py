@@ -154,7 +154,7 @@ def test_masks_and_integers_pass_untouched(check):
     check(Masked(), randn(8, 8), mask, torch.arange(4), quantize="int8", fallbacks=None)
 
 
-def test_calibration_carries_state_and_changes_nothing(check):
+def test_calibration_carries_state_and_changes_nothing():
     class Accumulator(nn.Module):
         def __init__(self):
             super().__init__()
@@ -166,8 +166,10 @@ def test_calibration_carries_state_and_changes_nothing(check):
 
     model, x = Accumulator(), randn(8, 16)
     before = copy.deepcopy(model.state_dict())
+    program = ld.compile(model, (x,), "xnnpack", quantize=ld.Quantize("int8", [(x,)] * 6))
     # The last call's sum is six times the first's, and would be clipped were state not carried.
-    check(model, x, then=[(x,)] * 5, quantize="int8")
+    results = [program.run(x) for _ in range(6)]
+    assert_close(results[-1], model.layer(6 * x).detach(), tolerance=0.03)
     assert_close(model.state_dict(), before, tolerance=0)
 
 

@@ -92,14 +92,14 @@ def test_a_histogram_keeps_its_counts_as_it_grows(peaks):
     histogram = Histogram()
     for peak in peaks:
         histogram.add(torch.linspace(0, peak, 1001))
-    expected = torch.cat([torch.linspace(0, peak, 1001) for peak in peaks]).quantile(0.9)
+    expected = torch.cat([torch.linspace(0, peak, 1001) for peak in peaks]).quantile(0.9).item()
     assert histogram.percentile(90)[1] == pytest.approx(expected, abs=max(peaks) / 200)
 
 
 def test_the_default_ranges_have_the_least_error():
     torch.manual_seed(0)
     layer, errors = nn.Linear(64, 64).requires_grad_(False), {}
-    *batches, fresh = ((randn(64, 64) * randn(64, 64),) for _ in range(3))
+    *batches, fresh = ((randn(rows, 64) * randn(rows, 64),) for rows in (16, 16, 16, 4000))
     for ranges in ("mse", "minmax", "percentile"):
         graph = quantized(layer, *batches, ranges=ranges, percentile=99.9)
         errors[ranges] = relative_error(simulate(graph, *fresh)[0], layer(*fresh))

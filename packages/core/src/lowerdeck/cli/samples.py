@@ -93,7 +93,10 @@ def _by_input(paths: Sequence[Path], types: dict[str, TensorType]) -> dict[str, 
         for name, array in zip(types, chosen, strict=True):
             columns[name].append((path, array))
 
-    owners = [_input_named(f"{path.parent.name}/{key}", list(types)) for key, (path, _) in loose]
+    owners = [
+        _input_named(f"{path.parent.name}/{key}", list(types)) or _input_fitting(array, types)
+        for key, (path, array) in loose
+    ]
     is_in_order = len(loose) == len(types) and not any(path.is_dir() for path in paths)
     if is_in_order and set(owners) != set(types):
         owners = list(types)
@@ -119,7 +122,23 @@ def _input_named(label: str, names: list[str]) -> str | None:
     return max(matches)[2] if matches else names[0] if len(names) == 1 else None
 
 
+def _input_fitting(array: Array, types: dict[str, TensorType]) -> str | None:
+    """The only input that an array's shape allows. A compiled file may keep no names."""
+    names = [name for name, type in types.items() if _as_calls(array, type, True) is not None]
+    return names[0] if len(names) == 1 else None
+
+
 def _split(path: Path, name: str, array: Array, type: TensorType, fill_last: bool) -> list[Array]:
+    if (pieces := _as_calls(array, type, fill_last)) is not None:
+        return pieces
+    raise LowerdeckError(
+        f"In {path}: The input `{name}` must be {type.with_ranges()}, but got an array of shape "
+        f"{list(array.shape)}. Give that shape, or whole batches of it stacked along the first "
+        "axis."
+    )
+
+
+def _as_calls(array: Array, type: TensorType, fill_last: bool) -> list[Array] | None:
     """An array as the tensors of one or more calls."""
 
     def fits(sizes: Sequence[int], shape: Sequence[dims.Dim]) -> bool:
@@ -141,8 +160,4 @@ def _split(path: Path, name: str, array: Array, type: TensorType, fill_last: boo
             return [*batches[:-1], array[-most:]]
         if not batches or len(batches[-1]) >= least:
             return batches
-    raise LowerdeckError(
-        f"In {path}: The input `{name}` must be {type.with_ranges()}, but got an array of shape "
-        f"{list(array.shape)}. Give that shape, or whole batches of it stacked along the first "
-        "axis."
-    )
+    return None

@@ -186,14 +186,16 @@ class Assignment:
         return self._scales[weight, form]
 
     def _quantized(self, value: Value, dtype: torch.dtype, exactly: bool = False) -> Value:
-        """A value in the quantized form that it has, or else, or if `exactly` asks, in `dtype`."""
+        """A value in `dtype`, or unless `exactly` is set, in another width that it has already."""
         twin = self._twin(value)
-        if not is_real(value) or (twin.quant and (twin.dtype == dtype or not exactly)):
+        if not is_real(value):
             return twin
         if value.is_constant:
             return weights.quantized_operand(value, dtype)
         if twin.quant and twin.dtype.itemsize == dtype.itemsize:
             return self._convert(twin, twin.quant.shifted_to(dtype))
+        if twin.quant and not twin.dtype.is_floating_point and not exactly:
+            return twin
         return self._convert(twin, self._ranges.quantization(value, dtype))
 
     def _as(self, value: Value, quant: Quantization | None) -> Value:

@@ -192,6 +192,9 @@ class Ranges:
             low, high = seen.low, seen.high
         if seen.hides and value in self._masked:
             low -= max(self._depths_downstream(value), default=_HIDING_MARGIN)
+        elif seen.hides:
+            # Minus infinity must stay below every other value.
+            low -= (high - low) / 16 or 1.0
         least, most = _possible(value.producer)
         low, high = max(low, least), min(high, most)
         if value.users and all(user in self._selection.static for user in value.users):
