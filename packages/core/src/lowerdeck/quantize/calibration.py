@@ -64,6 +64,9 @@ def calibrate(method: Method, batches: Iterable[Any], observations: Observations
             f"{type(batches).__name__}. For samples stacked in one tensor, give `samples.split(1)`."
         )
     observations.record(graph.states, (held.initial for held in graph.states.values()))
+    for target, value in graph.updates.items():
+        if value.data is not None:
+            observations.record([target], [value.data])
     for number, batch in enumerate(tqdm(batches, "Calibrating", leave=False, disable=None), 1):
         try:
             inputs = graph_inputs(method.inputs, _checked(method.inputs, batch))
