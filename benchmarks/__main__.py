@@ -7,13 +7,14 @@ from pathlib import Path
 import click
 import cpuinfo
 
-from benchmarks import memory, scaling, xnnpack
+from benchmarks import memory, scaling, tosa, xnnpack
 from benchmarks.processes import prepare_process
 from benchmarks.suite import Settings, Suite
 from models.zoo import ZOO
 
 SUITES: dict[str, Suite] = {
     "xnnpack": xnnpack.run,
+    "tosa": tosa.run,
     "scaling": scaling.run,
     "memory": memory.run,
 }

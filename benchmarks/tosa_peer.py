@@ -1,0 +1,51 @@
+"""ExecuTorch's route to int8 TOSA, with its default quantizer settings."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from executorch.backends.arm.quantizer import TOSAQuantizer, get_symmetric_quantization_config
+from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
+from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
+from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from tosa_tools import tosa_reference_model
+
+_SPEC = TosaCompileSpec("TOSA-1.0+INT")
+
+
+def quantize(exported: ExportedProgram, calibration: Sequence[tuple[Tensor, ...]]) -> Any:
+    quantizer = TOSAQuantizer(_SPEC)
+    quantizer.set_global(get_symmetric_quantization_config())
+    observed = prepare_pt2e(exported.module(check_guards=False), quantizer)
+    for batch in calibration:
+        observed(*batch)
+    return convert_pt2e(observed)
+
+
+def lower(quantized: fx.GraphModule, inputs: tuple[Tensor, ...]) -> Any:
+    return to_edge_transform_and_lower(
+        torch.export.export(quantized, inputs),
+        partitioner=[TOSAPartitioner(_SPEC)],
+        compile_config=EdgeCompileConfig(_check_ir_validity=False),
+    )
+
+
+class _Interpreter(fx.Interpreter):
+    """Runs each delegate's TOSA on the reference model, and the rest on PyTorch."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is not torch.ops.higher_order.executorch_call_delegate:
+            return super().call_function(target, args, kwargs)
+        delegate, *inputs = args
+        arrays = [x.contiguous().numpy() for x in inputs]
+        outputs, status = tosa_reference_model.run(delegate.processed_bytes, arrays)
+        assert status == tosa_reference_model.GraphStatus.TOSA_VALID
+        return list(map(torch.from_numpy, outputs))
+
+
+def on_reference_model(lowered: Any) -> Callable[..., Any]:
+    module = lowered.exported_program().module()
+    return lambda *inputs: _Interpreter(module).run(*inputs, enable_io_processing=False)

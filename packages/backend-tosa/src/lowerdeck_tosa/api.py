@@ -1,0 +1,28 @@
+"""What a backend that consumes TOSA builds on. Nothing else in this package is public.
+
+Such a backend gives its `Target` these `RULES`, `DECOMPOSITIONS` and `SCHEMES`, registers those of
+the `LOWERINGS` that its hardware has with any further rules, and puts the pass `INTEGERS` after
+`quantize`. It can then `encode` any legal run of nodes, and check it on the `ReferenceModel`.
+"""
+
+from lowerdeck_tosa.emitter import Encoded, GraphEmitter, encode
+from lowerdeck_tosa.reader import Contents, read
+from lowerdeck_tosa.reference_model import ReferenceModel
+from lowerdeck_tosa.target import INTEGERS, LOWERINGS, SCHEMES, TARGET
+
+RULES = TARGET.rules
+DECOMPOSITIONS = TARGET.decompositions
+
+__all__ = [
+    "DECOMPOSITIONS",
+    "INTEGERS",
+    "LOWERINGS",
+    "RULES",
+    "SCHEMES",
+    "Contents",
+    "Encoded",
+    "GraphEmitter",
+    "ReferenceModel",
+    "encode",
+    "read",
+]

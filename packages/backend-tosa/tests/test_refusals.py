@@ -1,0 +1,88 @@
+"""What TOSA cannot take is an error that gives the reason and the source line."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, randn
+
+import lowerdeck as ld
+from lowerdeck import testing
+
+
+def compile(model, *inputs, **options):
+    return ld.compile(testing.as_module(model), inputs, target="tosa", **options)
+
+
+REFUSED = {
+    "sort": (lambda x: x.sort().values, randn(5), "tosa has no `aten.topk"),
+    "float64": (lambda x: x + 1, randn(5).double(), "one is float64"),
+    "bfloat16": (lambda x: x.tanh(), randn(5).bfloat16(), "one is bfloat16"),
+    "large_constant": (lambda x: x + 2**40, torch.arange(3), "one holds 1099511627776"),
+    "large_fill": (lambda x: F.pad(x, (1, 1), value=2**40), torch.arange(3), "fill fits in int32"),
+    "seven_axes": (lambda x: x.exp(), randn([2] * 7), "at most 6 axes, but one has 7"),
+    "inexact_remainder": (lambda x: x % 0.1, randn(5), "tosa has no `remainder`"),
+    "long_window": (lambda x: F.avg_pool1d(x, 9000), randn(1, 1, 18000), "one is 9000"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_refusal(name):
+    function, x, reason = REFUSED[name]
+    with pytest.raises(ld.UnsupportedError, match=reason):
+        compile(function, x)
+
+
+@pytest.mark.parametrize("scheme", [None, "int8"])
+def test_every_offender_is_listed_with_its_line(scheme):
+    class Model(nn.Module):
+        def forward(self, x):
+            ranked = x.relu().sort().values
+            return ranked.atan()
+
+    x = randn(5)
+    with pytest.raises(ld.UnsupportedError, match="2 operators") as raised:
+        compile(Model(), x, quantize=scheme and ld.Quantize(scheme, [(x,)]))
+    for words in ("test_refusals.py:", "ranked = x.relu().sort().values", "return ranked.atan()"):
+        assert words in str(raised.value)
+
+
+@pytest.mark.parametrize("scheme", [None, "int8"])
+def test_dynamic_shapes(scheme):
+    model, x = nn.TransformerEncoderLayer(8, 2, 16), randn(5, 2, 8)
+    shapes = ({0: torch.export.Dim("length", min=2, max=9)},)
+    with pytest.raises(ld.UnsupportedError, match="compile without `dynamic_shapes`"):
+        compile(model, x, dynamic_shapes=shapes, quantize=scheme and ld.Quantize(scheme, [(x,)]))
+
+
+@pytest.mark.parametrize(
+    ("x", "reason"), [(randn(3).double(), "one is float64"), (randn(0, 3), "are not empty")]
+)
+def test_input_that_no_operator_reads(x, reason):
+    with pytest.raises(ld.UnsupportedError, match=f"cannot be an input or output.*{reason}"):
+        compile(lambda x, y: y + 1, x, randn(3))
+
+
+def test_schemes_that_tosa_lacks():
+    with pytest.raises(ld.UnsupportedError, match="Its schemes are: int8, int16x8"):
+        compile(nn.Linear(3, 3), randn(1, 3), quantize=ld.Quantize("dynamic-int8"))
+
+
+def test_int64_input_past_int32():
+    program = compile(lambda x: x + 1, torch.arange(2))
+    with pytest.raises(ld.LowerdeckError, match="holds 8589934592, but TOSA has no int64"):
+        program.run(torch.tensor([1, 2**33]))
+
+
+@pytest.mark.parametrize("index", [-1, 4])
+def test_index_out_of_range_is_an_error_and_the_program_lives_on(index):
+    model = nn.Embedding(4, 3)
+    program = compile(model, torch.tensor([0, 1]))
+    with pytest.raises(ld.LowerdeckError, match="index out of range"):
+        program.run(torch.tensor([0, index]))
+    assert torch.equal(program.run(torch.tensor([3, 2])), model.weight[[3, 2]])
+
+
+def test_sum_past_int32_is_an_error():
+    program = compile(lambda x: x + x, torch.arange(2))
+    with pytest.raises(ld.LowerdeckError, match="past int32"):
+        program.run(torch.tensor([1, 2**31 - 1]))
