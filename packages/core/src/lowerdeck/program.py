@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from lowerdeck import plugins
 from lowerdeck.backend import Compilation, Session
 from lowerdeck.errors import LowerdeckError
-from lowerdeck.frontend import Examples, Reference
+from lowerdeck.frontend import Examples, Reference, SizeGuards
 from lowerdeck.inputs import check_inputs
 from lowerdeck.quantize import ConvertingSession, Simulation
 from lowerdeck.report import Report
@@ -46,6 +46,7 @@ class Program:
             [port.real for port in ports] for ports in (method.inputs, method.outputs)
         )
         self._states = compilation.module.states
+        self._guards = SizeGuards(exported)
         self._session: Session | None = None
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         if examples:
@@ -58,6 +59,7 @@ class Program:
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """Run the emitted file, with the model's own arguments and results. State carries over."""
         inputs = self._flatten(args, kwargs)
+        self._guards.check(inputs)
         self._session = self._session or self._open()
         if not self._session.is_alive:
             if self._states:
@@ -87,6 +89,7 @@ class Program:
                 )
             args, kwargs = self._examples
         inputs = self._flatten(args, kwargs)
+        self._guards.check(inputs)
         reference = Reference(self._exported, self._states)
         calls = _CALLS_TO_VERIFY_STATE if self._states else 1
         noise = noise_limit(self.report.quantization)
