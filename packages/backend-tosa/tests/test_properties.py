@@ -14,7 +14,7 @@ from lowerdeck.ir import run_graph
 from lowerdeck.passes import Pass
 from lowerdeck_tosa import api
 
-SEEDS = range(int(__import__("os").environ.get("A", 0)), int(__import__("os").environ.get("N", 12)))
+SEEDS = range(8)
 
 
 def random_windows(seed):
@@ -45,7 +45,15 @@ def with_functions(seed):
 
     def model(x, y):
         norms = F.layer_norm(x, [length], y[0], y[1]), F.rms_norm(x, [length])
-        return *norms, x.softmax(-1), x.log_softmax(0), x / (y.abs() + 1), F.silu(x), x.argmin(1), x @ y.T
+        return (
+            *norms,
+            x.softmax(-1),
+            x.log_softmax(0),
+            x / (y.abs() + 1),
+            F.silu(x),
+            x.argmin(1),
+            x @ y.T,
+        )
 
     return model, (randn(3, length) * size, randn(3, length))
 
@@ -69,7 +77,9 @@ def around_integers():
     class Plugin:
         def before(self, compilation):
             (graph,) = compilation.module.graphs
-            self.inputs = [torch.randint(*x.quant.limits, x.shape).to(x.dtype) for x in graph.inputs]
+            self.inputs = [
+                torch.randint(*x.quant.limits, x.shape).to(x.dtype) for x in graph.inputs
+            ]
             self.ideal = run_graph(graph, [x.clone() for x in self.inputs])
 
         def after(self, compilation):

@@ -121,12 +121,16 @@ def run(file: Path, inputs: tuple[Path, ...], output: Path | None, as_json: bool
     Several samples are run in turn, and their results are stacked.
     """
     from lowerdeck.cli import arrays, files, samples
+    from lowerdeck.quantize import ConvertingSession
 
     if output and output.exists() and any(map(output.samefile, (file, *inputs))):
         raise click.UsageError(f"The output would overwrite {output}. Name another with -o.")
     description = files.describe(file)
-    calls = samples.load_calls(inputs, description.inputs)
-    session = files.find_runner(file, description).open(file)
+    # A file that records the scales of its ends is run on the model's own floats.
+    calls = samples.load_calls(inputs, [port.real for port in description.inputs])
+    session = ConvertingSession(
+        files.find_runner(file, description).open(file), description.inputs, description.outputs
+    )
     results = map(arrays.stacked, zip(*map(session.run, calls), strict=True))
     named = {port.name: result for port, result in zip(description.outputs, results, strict=True)}
     if output:
