@@ -89,6 +89,7 @@ def test_wrong_inputs(inputs, message):
     program = compile_toy(
         as_module(torch.add), randn(3, 2), randn(3, 2), dynamic_shapes=((rows, rows),)
     )
+    assert not program.report.assumptions
     with pytest.raises(ld.LowerdeckError, match=message):
         program.run(*inputs)
 
@@ -192,7 +193,7 @@ def test_saving_keeps_a_link_and_the_old_permissions(tmp_path):
 def test_sizes_that_break_a_traced_branch_are_refused_and_reported():
     model = as_module(lambda x: x + 1 if x.shape[0] % 2 == 0 else x - 1)
     program = compile_toy(model, randn(4), dynamic_shapes=(({0: Dim.DYNAMIC(max=9)},),))
-    assert "% 2) == 0" in str(program.report)
+    assert program.report.assumptions == ["(inputs[0].shape[0] % 2) == 0"]
     assert_close(program.run(torch.zeros(6)), torch.ones(6))
     with pytest.raises(ld.LowerdeckError, match=r"break what torch\.export assumed"):
         program.run(randn(5))

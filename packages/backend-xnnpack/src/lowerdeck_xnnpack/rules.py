@@ -3,7 +3,7 @@
 import torch
 
 from lowerdeck.backend import support_rule
-from lowerdeck.ir import Node, dims, dtype_name
+from lowerdeck.ir import Node, dtype_name
 from lowerdeck_xnnpack import schema
 
 
@@ -39,9 +39,7 @@ def sizes_are_usable(node: Node) -> str | None:
     for value in (*node.inputs, *node.outputs):
         if 0 in value.shape:
             return f"one is {value.type}"
-        if not value.type.is_static and any(
-            symbol.from_data for size in value.shape for symbol in dims.symbols(size)
-        ):
+        if value.type.depends_on_data:
             return "one size does"
     return None
 

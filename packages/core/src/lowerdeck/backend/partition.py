@@ -36,6 +36,7 @@ def partition(graph: Graph, is_accepted: Callable[[Node], object], max_ports: in
     Nodes are sorted into stages as early as they can run. Odd stages are regions, and even ones
     hold the nodes that run alone. No region has more than `max_ports` inputs and outputs.
     """
+    joinable = {node for node in graph if is_accepted(node) and not node.body}
     stage_of: dict[Node, int] = {}
     stages: dict[int, list[Node]] = {}
     for node in graph:
@@ -44,13 +45,9 @@ def partition(graph: Graph, is_accepted: Callable[[Node], object], max_ports: in
             # After the other readers of the old value, it can write in place.
             before += [user for user in node.inputs[0].users if user in stage_of]
         earliest = max((stage_of[other] for other in before), default=0)
-        in_region = bool(is_accepted(node)) and not node.body
-        if (
-            node.op is ops.reshape
-            and _feeds_only_lone_nodes(node, is_accepted)
-            and earliest % 2 == 0
-        ):
-            in_region = False
+        in_region = node in joinable
+        if node.op is ops.reshape and earliest % 2 == 0:
+            in_region &= any(user in joinable or user is graph.end for user in node.output.users)
         stage_of[node] = earliest + (earliest % 2 != in_region)
         stages.setdefault(stage_of[node], []).append(node)
 
@@ -60,10 +57,6 @@ def partition(graph: Graph, is_accepted: Callable[[Node], object], max_ports: in
         only_reshapes = len(stages) > 1 and all(node.op is ops.reshape for node in nodes)
         steps += nodes if number % 2 == 0 or only_reshapes else _bounded_regions(nodes, max_ports)
     return steps
-
-
-def _feeds_only_lone_nodes(node: Node, is_accepted: Callable[[Node], object]) -> bool:
-    return all(user.outputs and (user.body or not is_accepted(user)) for user in node.output.users)
 
 
 def _bounded_regions(nodes: Sequence[Node], max_ports: int) -> Iterator[Region]:

@@ -5,6 +5,7 @@ and noted as a guard. The graph is wrong for sizes that break it.
 """
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,11 +13,16 @@ from torch.export import ExportedProgram
 
 from lowerdeck.errors import LowerdeckError
 
+_SIZE = re.compile(r"L\['(\w+)'\](\S*?)\.size\(\)")
+# The inputs' types already say this, by giving both axes one symbol.
+_SHARED_SIZE = re.compile(r"\w[^\s*]*\.shape\[\d+\] == \w[^\s*]*\.shape\[\d+\]")
+
 
 class SizeGuards:
     def __init__(self, program: ExportedProgram) -> None:
         self._program = program
-        self.conditions: Sequence[str] = program._guards_code
+        readable = (_SIZE.sub(r"\1\2.shape", guard) for guard in program._guards_code)
+        self.conditions = [text for text in readable if not _SHARED_SIZE.fullmatch(text)]
 
     @functools.cached_property
     def _check(self) -> Any:

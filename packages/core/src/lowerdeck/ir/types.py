@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -40,14 +41,21 @@ class TensorType:
     def rank(self) -> int:
         return len(self.shape)
 
-    @property
+    @functools.cached_property
     def is_static(self) -> bool:
         return all(isinstance(size, int) for size in self.shape)
 
-    @property
+    @functools.cached_property
     def max_shape(self) -> tuple[int, ...]:
         """The shape with each dynamic size at its bound."""
         return tuple(size if isinstance(size, int) else dims.upper(size) for size in self.shape)
+
+    @functools.cached_property
+    def depends_on_data(self) -> bool:
+        """Whether a tensor's values, and not the shapes of the model's inputs, decide a size."""
+        return not self.is_static and any(
+            symbol.from_data for size in self.shape for symbol in dims.symbols(size)
+        )
 
     @property
     def max_elements(self) -> int:

@@ -11,22 +11,20 @@ from typing import Any
 from lowerdeck.ir import Builder, Graph, Node, Trait, Value, ops
 from lowerdeck.passes.orders import Order, compose, inverse, moves_data
 from lowerdeck.passes.rewriting import replace_node
+from lowerdeck.passes.rules.movement import merged_transpose
 
 _PER_AXIS_ATTRS = ("shape", "starts", "sizes", "steps", "padding")
 _MOVERS = (ops.concat, ops.pad, ops.slice, ops.broadcast, ops.cumsum, ops.put)
 
 
 def choose_layouts(graph: Graph) -> int:
-    """Reorder each region that gains by it, and return how many did.
-
-    The transposes inside a reordered region come in pairs, which the shared rewrites cancel.
-    """
-    choices = [(region, _best_order(region)) for region in _regions(graph)]
-    for region, order in choices:
-        for node in region if order else ():
-            assert order
-            _reorder(graph, node, order)
-    return sum(order is not None for _, order in choices)
+    """Reorder each region that gains by it, and return how many did."""
+    reordered = 0
+    for region in _regions(graph):
+        if order := _best_order(region):
+            _reorder(graph, region, order)
+            reordered += 1
+    return reordered
 
 
 def _is_order_blind(node: Node) -> bool:
@@ -65,45 +63,57 @@ def _regions(graph: Graph) -> list[list[Node]]:
 def _best_order(region: Sequence[Node]) -> Order | None:
     """The order to transpose all of a region's values by, or None to leave them."""
     members = set(region)
-    identity = tuple(range(region[0].output.rank))
-    entries = dict.fromkeys(
-        value
-        for node in region
-        for value in _data(node)
-        if value.producer not in members and not value.is_constant
+    operands = dict.fromkeys(
+        value for node in region for value in _data(node) if not value.is_constant
     )
+    # A transpose from the region back into it stays, whatever the order.
+    members.update(
+        [
+            source
+            for value in operands
+            if (source := value.made_by(ops.transpose)) and source.inputs[0].producer in members
+        ]
+    )
+    entries = {
+        value: _orders_read(value, members) for value in operands if value.producer not in members
+    }
     exits = {
         node.output: orders for node in region if (orders := _orders_read(node.output, members))
     }
-    sinking = [
-        inverse(source.attrs.order) for value in entries if (source := value.made_by(ops.transpose))
-    ]
-    hoisting = [order for orders in exits.values() for order in orders]
+    identity = tuple(range(region[0].output.rank))
+    hoisting = [order for orders in exits.values() for order in sorted(orders)]
     # On a tie the first wins: moving transposes later lets layers fuse with what follows them.
+    sinking = [order for order in map(_stored_order, entries) if order != identity]
     candidates = list(dict.fromkeys([*sinking, identity, *hoisting]))
     if len(candidates) == 1:
         return None
 
     def cost(order: Order) -> int:
-        entering = sum(_entry_cost(value, order, members) for value in entries)
-        leaving = sum(
+        entering = (
+            _cost(value, _stored_order(value), order)
+            for value, at_hand in entries.items()
+            if order not in at_hand
+        )
+        leaving = (
             _cost(value, order, wanted) for value, orders in exits.items() for wanted in orders
         )
-        return entering + leaving
+        return sum(entering) + sum(leaving)
 
     best = min(candidates, key=cost)
     return None if best == identity else best
 
 
-def _orders_read(value: Value, members: set[Node]) -> list[Order]:
+def _stored_order(value: Value) -> Order:
+    """The order in which a value was before any transpose made it."""
+    source = value.made_by(ops.transpose)
+    return inverse(source.attrs.order) if source else tuple(range(value.rank))
+
+
+def _orders_read(value: Value, members: set[Node]) -> set[Order]:
     """The orders in which nodes outside a region read a value."""
     identity = tuple(range(value.rank))
     outside = (user for user in value.users if user not in members)
-    return list(
-        dict.fromkeys(
-            user.attrs.order if user.op is ops.transpose else identity for user in outside
-        )
-    )
+    return {user.attrs.order if user.op is ops.transpose else identity for user in outside}
 
 
 def _cost(value: Value, have: Order, want: Order) -> int:
@@ -112,26 +122,21 @@ def _cost(value: Value, have: Order, want: Order) -> int:
     return value.type.max_bytes if moves_data(held, compose(inverse(have), want)) else 0
 
 
-def _entry_cost(value: Value, order: Order, members: set[Node]) -> int:
-    if order in _orders_read(value, members):
-        return 0
-    source = value.made_by(ops.transpose)
-    return _cost(value, inverse(source.attrs.order) if source else tuple(range(value.rank)), order)
-
-
-def _reorder(graph: Graph, node: Node, order: Order) -> None:
-    changes: dict[str, Any] = {}
-    for name, attribute in vars(node.attrs).items():
-        if name in _PER_AXIS_ATTRS:
-            changes[name] = [attribute[axis] for axis in order]
-        elif name == "axes":
-            changes[name] = sorted(map(order.index, attribute))
-        elif name == "axis":
-            changes[name] = order.index(attribute)
-    b = Builder(graph, node, node.origin)
-    inputs = [
-        b.transpose(value, order) if value.rank == len(order) else value for value in node.inputs
-    ]
-    replace_node(
-        graph, node, [b.transpose(b.like(node, *inputs, **changes), inverse(order))], "layout"
-    )
+def _reorder(graph: Graph, region: Sequence[Node], order: Order) -> None:
+    """Wrap each node in a transpose and its inverse, merging each with any transpose beside it."""
+    for node in region:
+        changes: dict[str, Any] = {}
+        for name, attribute in vars(node.attrs).items():
+            if name in _PER_AXIS_ATTRS:
+                changes[name] = [attribute[axis] for axis in order]
+            elif name == "axes":
+                changes[name] = sorted(map(order.index, attribute))
+            elif name == "axis":
+                changes[name] = order.index(attribute)
+        b = Builder(graph, node, node.origin)
+        inputs = [merged_transpose(b, x, order) if x.rank == len(order) else x for x in node.inputs]
+        restored = b.transpose(b.like(node, *inputs, **changes), inverse(order))
+        replace_node(graph, node, [restored], "layout")
+        for user in [user for user in restored.users if user.op is ops.transpose]:
+            merged = merged_transpose(Builder(graph, user, user.origin), restored, user.attrs.order)
+            replace_node(graph, user, [merged], "layout")

@@ -3,7 +3,7 @@
 import torch
 
 from lowerdeck.backend import SupportRule, support_rule
-from lowerdeck.ir import Node, dims, dtype_name
+from lowerdeck.ir import Node, dtype_name
 from lowerdeck.pte import schema
 
 _MOST_AXES = 16
@@ -28,8 +28,7 @@ def few_axes(node: Node) -> str | None:
 @support_rule
 def sizes_from_inputs(node: Node) -> str | None:
     """Sizes follow from the shapes of the model's inputs."""
-    sizes = [size for value in node.outputs for size in value.shape]
-    if any(symbol.from_data for size in sizes for symbol in dims.symbols(size)):
+    if any(value.type.depends_on_data for value in node.outputs):
         return (
             "this result's size depends on a tensor's values (mask with `torch.where` to keep it "
             "fixed)"

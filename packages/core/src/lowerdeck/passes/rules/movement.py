@@ -3,7 +3,7 @@
 from lowerdeck.ir import Builder, Dim, Node, Trait, Value, dims, ops
 from lowerdeck.ir.ops.movement import with_size
 from lowerdeck.passes.constants import integers
-from lowerdeck.passes.orders import compose, inverse, matching_groups
+from lowerdeck.passes.orders import Order, compose, inverse, matching_groups
 from lowerdeck.passes.rewriting import Replacement, rewrite
 
 
@@ -18,12 +18,20 @@ def merge_repeated(b: Builder, node: Node) -> Replacement:
     return b.like(node, inner.inputs[0]) if inner else None
 
 
+def merged_transpose(b: Builder, x: Value, order: Order) -> Value:
+    """A transpose that takes the place of the one that made `x`, if one did."""
+    inner = x.made_by(ops.transpose)
+    return (
+        b.transpose(inner.inputs[0], compose(inner.attrs.order, order))
+        if inner
+        else b.transpose(x, order)
+    )
+
+
 @rewrite(ops.transpose)
 def merge_transposes(b: Builder, node: Node) -> Replacement:
-    inner = node.inputs[0].made_by(ops.transpose)
-    if not inner:
-        return None
-    return b.transpose(inner.inputs[0], compose(inner.attrs.order, node.attrs.order))
+    (x,) = node.inputs
+    return merged_transpose(b, x, node.attrs.order) if x.made_by(ops.transpose) else None
 
 
 @rewrite(ops.reshape)
