@@ -82,7 +82,8 @@ def test_index_out_of_range_is_an_error_and_the_program_lives_on(index):
     assert torch.equal(program.run(torch.tensor([3, 2])), model.weight[[3, 2]])
 
 
-def test_sum_past_int32_is_an_error():
-    program = compile(lambda x: x + x, torch.arange(2))
+@pytest.mark.parametrize("function", [lambda x: x + x, lambda x: x * 5, lambda x: x * x])
+def test_int64_result_past_int32_is_an_error(function):
+    program = compile(function, torch.arange(2))
     with pytest.raises(ld.LowerdeckError, match="past int32"):
-        program.run(torch.tensor([1, 2**31 - 1]))
+        program.run(torch.tensor([1, 2**30]))

@@ -72,7 +72,16 @@ def neg(out: GraphEmitter, node: Node) -> None:
 
 @lowering(ops.mul, rules=[rules.floats_or_wide])
 def mul(out: GraphEmitter, node: Node) -> None:
-    out.result(node, "MUL", *node.inputs, out.scalar(0, Type.INT8))
+    if node.output.dtype != torch.int64:
+        out.result(node, "MUL", *node.inputs, out.scalar(0, Type.INT8))
+        return
+    # A plain MUL wraps past int32 in silence. With a shift, the reference model reports it.
+    x, y = node.inputs
+    if y.data is not None and y.data.abs().max() < 2**30:
+        doubled = out.constant(y.data * 2, Type.INT32)
+    else:
+        doubled = out.operator("ADD", [y, y], y.type.max_shape)
+    out.result(node, "MUL", x, doubled, out.scalar(1, Type.INT8))
 
 
 @lowering(ops.div, rules=[rules.floats])

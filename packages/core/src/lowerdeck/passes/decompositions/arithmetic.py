@@ -87,10 +87,20 @@ def prelu_by_clamps(b: Builder, node: Node) -> Replacement:
 
 
 @rewrite(ops.remainder)
-def integer_remainder_by_division(b: Builder, node: Node) -> Replacement:
-    """On integers, the dividend less the divisor times the floored quotient."""
+def remainder_by_division(b: Builder, node: Node) -> Replacement:
+    """The dividend less the divisor times the floored quotient, where that product is exact."""
     x, divisor = node.inputs
-    return None if x.dtype.is_floating_point else b.sub(x, b.mul(b.floor_div(x, divisor), divisor))
+    if x.dtype.is_floating_point and not has_exact_multiples(divisor):
+        return None
+    return b.sub(x, b.mul(b.floor_div(x, divisor), divisor))
+
+
+def has_exact_multiples(divisor: Value) -> bool:
+    """Whether a float32 constant is a positive whole number or power of two."""
+    number = uniform(divisor)
+    if divisor.dtype != torch.float32 or number is None or not 0 < number < math.inf:
+        return False
+    return number % 1 == 0 or math.frexp(number)[0] == 0.5
 
 
 @rewrite(ops.pow)

@@ -27,19 +27,10 @@ def gelu_by_erf(b: Builder, node: Node) -> Replacement:
     return b.mul(b.mul(x, 0.5), b.add(b.erf(b.mul(x, math.sqrt(0.5))), 1.0))
 
 
-@rewrite(ops.hardswish)
-def hardswish_by_clamp(b: Builder, node: Node) -> Replacement:
-    """x times a clamped line."""
-    (x,) = node.inputs
-    return b.mul(x, b.mul(b.clamp(b.add(x, 3.0), 0.0, 6.0), 1 / 6))
-
-
-@rewrite(ops.leaky_relu, ops.prelu)
-def leaky_relu_by_halves(b: Builder, node: Node) -> Replacement:
-    """The positive part plus the scaled negative part."""
-    x = node.inputs[0]
-    slope = node.inputs[1] if node.op is ops.prelu else node.attrs.slope
-    return b.add(b.clamp(x, low=0.0), b.mul(b.clamp(x, high=0.0), slope))
+@rewrite(ops.leaky_relu)
+def leaky_relu_by_prelu(b: Builder, node: Node) -> Replacement:
+    """`prelu` with one slope."""
+    return b.prelu(node.inputs[0], node.attrs.slope)
 
 
 def exp_minus_one(b: Builder, x: Value) -> Value:
@@ -89,23 +80,14 @@ def clamp_by_extremes(b: Builder, node: Node) -> Replacement:
 @rewrite(ops.floor_div)
 def floor_div_by_floor(b: Builder, node: Node) -> Replacement:
     """Floats over a constant that is a whole number or a power of two: a corrected floor."""
-    x, divisor = node.inputs[0], uniform(node.inputs[1])
-    if not x.dtype.is_floating_point or divisor is None or not 0 < divisor < math.inf:
+    x, divisor = node.inputs
+    if not arithmetic.has_exact_multiples(divisor):
         return None
-    if divisor % 1 and math.frexp(divisor)[0] != 0.5:
-        return None
-    guess = b.floor(b.div(*node.inputs))
+    guess = b.floor(b.div(x, divisor))
     # The quotient is rounded, but its product with such a divisor is exact.
     is_high = b.less(x, b.mul(guess, divisor))
     is_low = b.less_equal(b.mul(b.add(guess, 1.0), divisor), x)
     return b.add(guess, b.sub(b.cast(is_low, x.dtype), b.cast(is_high, x.dtype)))
-
-
-@rewrite(ops.remainder)
-def remainder_by_floor_div(b: Builder, node: Node) -> Replacement:
-    """What `floor_div` leaves."""
-    x, divisor = node.inputs
-    return b.sub(x, b.mul(b.floor_div(x, divisor), divisor))
 
 
 @rewrite(ops.pow)
