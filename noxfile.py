@@ -126,7 +126,8 @@ def _install_if_outdated(session: nox.Session) -> None:
         return
     session.log("Installing the development environment. This takes a few minutes, once.")
     session.run(sys.executable, "-m", "venv", ENVIRONMENT)
-    install = (str(ENVIRONMENT / "bin/python"), "-m", "pip", "install")
+    # Compiling every module of torch and transformers ahead takes longer than installing them.
+    install = (str(ENVIRONMENT / "bin/python"), "-m", "pip", "install", "--no-compile")
     # Alone and first, so that no other package's range picks the build of torch.
     session.run(*install, "--constraint", REQUIREMENTS, "torch", silent=True)
     editables = [f"--editable={_with_all_extras(package)}" for package in PACKAGES]

@@ -77,6 +77,18 @@ def test_size_arithmetic_at_run_time(check, model):
     across_lengths(check, model, (2, 0, 3), 1, fallbacks=None)
 
 
+def test_sums_of_whole_numbers_over_a_dynamic_axis_are_exact(check):
+    first, *others = ((torch.randint(9, (3, length, 7)).float(),) for length in (7, 37, 21))
+    check(
+        lambda x: (x.sum(1), x.sum((1, 2))),
+        *first,
+        dynamic_shapes=({1: LENGTH},),
+        then=others,
+        fallbacks=["broadcast"],
+        tolerance=0,
+    )
+
+
 def test_derived_dimensions(check):
     half = Dim("half", min=2, max=8)
 

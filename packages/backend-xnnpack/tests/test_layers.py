@@ -84,6 +84,10 @@ def test_long_reductions_stay_accurate(check):
     check(lambda x: (x.sum(), x.mean(1), x.mean(0)), torch.rand(2_000_000, 2) + 1)
 
 
+def test_sums_of_whole_numbers_are_exact(check):
+    check(lambda x: (x.sum(), x.sum(0), x.sum(1)), torch.randint(9, (49, 41)).float(), tolerance=0)
+
+
 def test_vector_norms(check):
     check(lambda x: (F.normalize(x, dim=-1), x.norm(1, 0), x.norm(torch.inf)), randn(3, 8))
 

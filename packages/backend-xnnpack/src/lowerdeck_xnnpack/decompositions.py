@@ -7,6 +7,7 @@ from lowerdeck.passes import Replacement, rewrite, uniform
 from lowerdeck_xnnpack.operators import argmax_pool
 
 _HIDING_FILL = -1e4
+_LONGEST_LINEAR_ROW = 16384
 
 
 def _as_image(b: Builder, node: Node) -> Value:
@@ -30,31 +31,48 @@ def reduce_nothing(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.sum, ops.mean)
 def reduce_rows_by_linear(b: Builder, node: Node) -> Replacement:
-    """Over the last axes, if static, it is a `linear` with constant weights."""
-    (x,), axes = node.inputs, node.attrs.axes
-    length = dims.product(x.shape[axes[0] :])
-    if (
-        not isinstance(length, int)
-        or not length
-        or any(size != 1 for size in node.output.shape[axes[0] :])
-    ):
+    """Over several rows of a static, moderate length it is a `linear` with constant weights.
+
+    That is up to three times as fast as a pool of one channel. But the runtime pads the weights
+    to a whole tile of outputs, and one row, or a very long one, does not repay reading them.
+    """
+    (x,), first, result = node.inputs, node.attrs.axes[0], node.output
+    length = dims.product(x.shape[first:])
+    is_by_rows = x.dtype == torch.float32 and all(size == 1 for size in result.shape[first:])
+    if not is_by_rows or result.type.max_elements == 1:
         return None
-    weights = torch.full((1, length), 1.0 if node.op is ops.sum else 1 / length).to(x.dtype)
-    return (
-        b.reshape(b.linear(b.flatten(x, axes[0]), b.constant(weights)), node.output.shape)
-        if x.dtype == torch.float32
-        else None
-    )
+    if not isinstance(length, int) or not 0 < length <= _LONGEST_LINEAR_ROW:
+        return None
+    weights = torch.full((1, length), 1.0 if node.op is ops.sum else 1 / length, dtype=x.dtype)
+    return b.reshape(b.linear(b.flatten(x, first), b.constant(weights)), result.shape)
 
 
-@rewrite(ops.sum, ops.mean)
-def reduce_by_average_pool(b: Builder, node: Node) -> Replacement:
-    """Over other axes it is a global average pool, times the count for a sum."""
+@rewrite(ops.mean)
+def mean_by_pool(b: Builder, node: Node) -> Replacement:
+    """Otherwise it is a global average pool."""
+    return b.reshape(b.mean(_as_image(b, node), axes=(1, 2)), node.output.shape)
+
+
+@rewrite(ops.sum)
+def sum_by_pool_or_matmul(b: Builder, node: Node) -> Replacement:
+    """Otherwise it is a global average pool times the count, or if dynamic, a product with ones.
+
+    The count is padded to a power of two, so that a sum of whole numbers stays exact.
+    """
     if node.output.dtype != torch.float32:
         return None
     image = _as_image(b, node)
-    mean = b.mean(image, axes=(1, 2))
-    return b.reshape(b.mul(mean, image.shape[2]) if node.op is ops.sum else mean, node.output.shape)
+    count, channels = image.shape[2:]
+    if isinstance(count, int):
+        padded = 1 << (count - 1).bit_length()
+        total = b.mul(b.mean(b.pad_axis(image, 2, 0, padded - count), axes=(1, 2)), padded)
+    elif channels == 1:
+        total = b.matmul(
+            b.squeeze(image, 1, 3), b.full((1, count), 1, image.dtype), transpose_b=True
+        )
+    else:
+        total = b.matmul(b.full((1, count), 1, image.dtype), image)
+    return b.reshape(total, node.output.shape)
 
 
 @rewrite(ops.amax)

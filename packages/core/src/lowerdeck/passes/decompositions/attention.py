@@ -55,8 +55,7 @@ def _boolean_mask(b: Builder, mask: Value, dtype: torch.dtype) -> tuple[Value, V
     """What to add to the scores, and 1 or 0 for whether each query sees any key."""
     visible = b.cast(mask, dtype)
     count = b.sum(visible, axes=[mask.rank - 1])
-    # A target may round the count, so anything from a half up stands for one.
-    return b.mul(b.sub(visible, 1.0), _hiding(dtype)), b.clamp(b.mul(count, 2.0), high=1.0)
+    return b.mul(b.sub(visible, 1.0), _hiding(dtype)), b.clamp(count, high=1.0)
 
 
 def _additive_mask(b: Builder, mask: Value, dtype: torch.dtype) -> tuple[Value, Value]:
