@@ -94,6 +94,13 @@ def out_arguments_and_metadata_changes(x):
     return y
 
 
+def decomposed_copy_is_no_view(x):
+    y = x + 1
+    torch.rot90(y, 4).add_(1)
+    torch.nn.functional.pixel_shuffle(y[None], 1).add_(1)
+    return y
+
+
 def masked_assignment(x):
     y = x.clone()
     y[x > 0] = 2.0
@@ -111,6 +118,7 @@ def masked_assignment(x):
         write_through_expand,
         write_through_as_strided,
         out_arguments_and_metadata_changes,
+        decomposed_copy_is_no_view,
         masked_assignment,
     ],
 )

@@ -197,3 +197,16 @@ def test_sizes_that_break_a_traced_branch_are_refused_and_reported():
     assert_close(program.run(torch.zeros(6)), torch.ones(6))
     with pytest.raises(ld.LowerdeckError, match=r"break what torch\.export assumed"):
         program.run(randn(5))
+
+
+def test_an_example_too_long_for_a_position_table_names_the_layer():
+    class Positions(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(4, 2)
+
+        def forward(self, x):
+            return x + self.table(torch.arange(len(x)))
+
+    with pytest.raises(ld.LowerdeckError, match=r"(?s)`embedding` fails.*self\.table\(torch"):
+        compile_toy(Positions(), randn(5, 2))

@@ -2,7 +2,9 @@
 
 import re
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -46,22 +48,9 @@ def _stand_in_for_containers(serialized: str) -> None:
 def _register_stand_in(name: str) -> None:
     stand_in = type(name.rpartition(".")[2], (dict,), {})
 
-    def unflatten(values: object, context: object) -> object:
-        items = list(values)  # type: ignore[call-overload]
-        # A dataclass's context is [fields, fields that are None]; a mapping's is its keys.
-        keys = (
-            context[0]
-            if isinstance(context, list) and context and isinstance(context[0], list)
-            else context
-        )
-        is_named = isinstance(keys, list) and len(keys) == len(items)
-        return stand_in(
-            zip(
-                keys if isinstance(keys, list) and is_named else range(len(items)),
-                items,
-                strict=True,
-            )
-        )
+    def unflatten(values: Iterable[Any], context: Any) -> Any:
+        items = list(values)
+        return stand_in(zip(_keys(context, len(items)), items, strict=True))
 
     pytree.register_pytree_node(
         stand_in,
@@ -69,7 +58,17 @@ def _register_stand_in(name: str) -> None:
         unflatten,
         serialized_type_name=name,
         flatten_with_keys_fn=lambda mapping: (
-            [(pytree.MappingKey(k), v) for k, v in mapping.items()],
+            [(pytree.MappingKey(key), value) for key, value in mapping.items()],
             list(mapping),
         ),
     )
+
+
+def _keys(context: Any, count: int) -> Iterable[Any]:
+    """A mapping's context is its keys, and a dataclass's [fields, fields that are None]."""
+    match context:
+        case [list() as fields, list()] if len(fields) == count:
+            return fields
+        case list() if len(context) == count:
+            return context
+    return range(count)

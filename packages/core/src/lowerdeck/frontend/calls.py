@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.node import map_aggregate
 
 from lowerdeck.errors import InvalidGraphError, UnsupportedError
@@ -31,6 +32,11 @@ def _map(function: Any, arguments: Any) -> Any:
 def _tensors(result: Any) -> list[torch.Tensor]:
     items = result if isinstance(result, list | tuple) else [result]
     return [item for item in items if isinstance(item, torch.Tensor)]
+
+
+def _fresh(values: Sequence[Value], fake: Any) -> Tensor | list[Tensor]:
+    results = [Tensor(value, each) for value, each in zip(values, _tensors(fake), strict=True)]
+    return results[0] if isinstance(fake, torch.Tensor) else results
 
 
 def _as_fake(argument: Any) -> Any:
@@ -74,7 +80,13 @@ class CallImporter:
             except Declined:
                 pass
         result = self._decompose(op, arguments, origin)
-        return self._keep(b, op, arguments, fake) if result is NotImplemented else result
+        if result is NotImplemented:
+            return self._keep(b, op, arguments, fake)
+        if op._can_decompose() or schemas.returns_view(op):
+            return result
+        # PyTorch's own kernel gives new memory, with its own strides, whatever the pieces gave.
+        parts = [result] if isinstance(result, Tensor) else [part for part in result if part]
+        return _fresh([part.read(b) for part in parts], fake)
 
     def _find_converter(self, op: OpOverload) -> Converter | None:
         name = op._schema.name
@@ -181,6 +193,8 @@ class CallImporter:
         outer_has_writes, self._has_writes = self._has_writes, True
         try:
             result = run_on_fakes(lambda: decomposition(*args, **kwargs), self._fake_mode, observe)
+        except GuardOnDataDependentSymNode:
+            return NotImplemented
         finally:
             self._has_writes = outer_has_writes
         return result if result is NotImplemented else _map(recall, result)
@@ -191,11 +205,9 @@ class CallImporter:
                 f"{op} draws random numbers, which a compiled model cannot repeat.\n  {b.origin}\n"
                 "  Call `model.eval()` if that turns it off, or pass the noise in as an input."
             )
-        if any(result.alias_info for result in op._schema.returns) and self._has_writes:
+        if schemas.returns_view(op) and self._has_writes:
             raise UnsupportedError(
                 f"{op} is a view that import cannot follow through the model's in-place writes.\n"
                 f"  {b.origin}\n  Use the out-of-place forms of those writes."
             )
-        values = b.keep(op, *_as_values(b, arguments).values())
-        results = [Tensor(value, each) for value, each in zip(values, _tensors(fake), strict=True)]
-        return results[0] if isinstance(fake, torch.Tensor) else results
+        return _fresh(b.keep(op, *_as_values(b, arguments).values()), fake)

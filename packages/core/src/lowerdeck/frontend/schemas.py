@@ -38,6 +38,10 @@ def written_arguments(op: OpOverload) -> list[str]:
     return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
 
 
+def returns_view(op: OpOverload) -> bool:
+    return any(result.alias_info for result in op._schema.returns)
+
+
 def changes_only_metadata(op: OpOverload) -> bool:
     """True for `unsqueeze_` and its kind, whose result the graph reads from then on."""
     return torch.Tag.inplace_view in op.tags

@@ -2,6 +2,7 @@
 
 import torch
 
+from lowerdeck.errors import LowerdeckError
 from lowerdeck.ir import Builder, Graph, Node, Value, ops
 from lowerdeck.ir.builder import fold
 from lowerdeck.ir.op import REGISTRY
@@ -12,9 +13,14 @@ def folding(limit_bytes: int) -> Rewrite:
     """The rewrite that computes operators on constants, where that adds at most `limit_bytes`."""
 
     def fold_constants(b: Builder, node: Node) -> Replacement:
-        return fold(
-            node.op, node.inputs, node.attrs, [value.type for value in node.outputs], limit_bytes
-        )
+        types = [value.type for value in node.outputs]
+        try:
+            return fold(node.op, node.inputs, node.attrs, types, limit_bytes)
+        except (IndexError, RuntimeError) as error:
+            raise LowerdeckError(
+                f"`{node.origin.op}` fails on the model's own constants: {error}\n  {node.origin}\n"
+                "  Check that the model runs in PyTorch on inputs of these shapes."
+            ) from error
 
     return Rewrite(tuple(REGISTRY.values()), fold_constants)
 
