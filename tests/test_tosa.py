@@ -40,9 +40,11 @@ class Subject:
     def __init__(self, name):
         self.name = name
         self.model, make_inputs = zoo.load(name)
-        self.calls = [make_inputs()]
+        first = make_inputs()
+        # The error of one small call varies tenfold, so there it is taken over several.
+        self.calls = [first, *(make_inputs() for _ in range(15 * (first[0].numel() < 1000)))]
         # A few images hold as many samples of each activation as dozens of small inputs do.
-        batches = 3 if self.calls[0][0].numel() > 100_000 else 32
+        batches = 3 if first[0].numel() > 100_000 else 32
         self.calibration = [make_inputs() for _ in range(batches)]
         if isinstance(self.model, Llama):
             config = self.model.config
@@ -50,12 +52,17 @@ class Subject:
             self.calls = [decode_step(config, position) for position in range(4)]
         self.exported = torch.export.export(self.model, self.calls[0])
         reference = copy.deepcopy(self.model)
-        self.expected = [reference(*inputs) for inputs in self.calls]
+        self.expected = self.results_of(reference)
+
+    def results_of(self, forward):
+        """Each output, stacked over the calls."""
+        results = [pytree.tree_leaves(forward(*inputs)) for inputs in self.calls]
+        return list(map(torch.stack, zip(*results, strict=True)))
 
     def check(self, folder, tolerance, scheme=None):
         quantize = scheme and ld.Quantize(scheme, self.calibration)
         program = ld.compile(self.exported, target="tosa", quantize=quantize)
-        assert_close([program.run(*inputs) for inputs in self.calls], self.expected, tolerance)
+        assert_close(self.results_of(program.run), self.expected, tolerance)
         contents = contents_of(program, folder)
         if self.name in CNNS:
             assert contents.operators["TRANSPOSE"] <= 1
