@@ -41,10 +41,11 @@ class Subject:
         self.name = name
         self.model, make_inputs = zoo.load(name)
         first = make_inputs()
+        size = first[0].numel()
         # The error of one small call varies tenfold, so there it is taken over several.
-        self.calls = [first, *(make_inputs() for _ in range(15 * (first[0].numel() < 1000)))]
+        self.calls = [first, *(make_inputs() for _ in range(15 * (size < 1000)))]
         # A few images hold as many samples of each activation as dozens of small inputs do.
-        batches = 3 if first[0].numel() > 100_000 else 32
+        batches = 3 if size > 100_000 else 8 if size > 1000 else 32
         self.calibration = [make_inputs() for _ in range(batches)]
         if isinstance(self.model, Llama):
             config = self.model.config
