@@ -63,7 +63,7 @@ def load_model() -> tuple[nn.Module, Callable[[str], Tokens]]:
 
 def compare(program: ld.Program, model: nn.Module, tokens: Tokens) -> dict[str, float]:
     """One sentence's agreement with PyTorch, and the time that each side takes."""
-    result = program.verify(**tokens)
+    result = program.verify(per_layer=False, **tokens)
     if not result.ok:
         raise SystemExit(str(result))
     return {

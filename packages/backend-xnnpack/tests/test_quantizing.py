@@ -210,3 +210,20 @@ def test_random_models(seed):
     quantize = ld.Quantize("int8", [inputs] * 3, io=["float", "int8"][seed % 2])
     result = ld.compile(model, inputs, "xnnpack", quantize=quantize).verify(per_layer=True)
     assert result.ok, str(result)
+
+
+def test_state_that_is_an_integer_output_starts_right():
+    class Delay(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("last", randn(64))
+
+        def forward(self, x):
+            previous = self.last.clone()
+            self.last.copy_(x + x)
+            return previous
+
+    x = randn(64)
+    quantize = ld.Quantize("int8", [(x,)] * 2, io="int8")
+    (output,) = ld.compile(Delay(), (x,), "xnnpack", quantize=quantize).verify().outputs
+    assert output.error < 0.04

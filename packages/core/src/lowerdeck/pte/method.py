@@ -87,8 +87,9 @@ class MethodEmitter:
     def _declare_states(self) -> None:
         for value, state in self._graph.states.items():
             buffer = self._plan.buffer(value.type.max_bytes, is_persistent=True)
+            initial = value.quant.quantize(state.initial) if value.quant else state.initial
             slot = self._plan.tensor(
-                value.type, buffer, data_index=self._data.initial_state(state.initial)
+                value.type, buffer, data_index=self._data.initial_state(initial)
             )
             self._written_in_place[value] = self._out.bind(value, slot)
 
