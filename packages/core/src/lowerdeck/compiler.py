@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from lowerdeck import plugins
 from lowerdeck.backend import Compilation
 from lowerdeck.backend.legalize import decompose, legalize
+from lowerdeck.backend.options import resolve_options
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.frontend import Model, find_prequantized, import_program, to_exported
 from lowerdeck.passes import Pass, Pipeline, own_constants, simplify
@@ -31,6 +32,7 @@ def compile(
     dynamic_shapes: Any = None,
     optimize: Literal["speed", "size"] = "speed",
     strict: bool = False,
+    options: Mapping[str, Any] | None = None,
     dump_to: str | os.PathLike[str] | None = None,
 ) -> Program:
     """Compile a model for a target.
@@ -45,18 +47,20 @@ def compile(
         dynamic_shapes: As `torch.export.export` takes it. Every `Dim` needs a `max`.
         optimize: "size" leaves out rewrites that grow the file.
         strict: Raise `UnsupportedError` if any operator would be left off the target.
+        options: The target's own settings, which its operator page lists.
         dump_to: A folder that gets the result of each pass as text. The IR is then checked
             after each pass too, as it is when the environment sets `LOWERDECK_CHECK`.
     """
     chosen = plugins.find_target(target)
     if optimize not in _FOLD_LIMIT_BYTES:
         raise LowerdeckError(f'`optimize` is "speed" or "size", not {optimize!r}.')
+    settings = resolve_options(chosen.name, chosen.options, options or {})
     exported, examples = to_exported(model, inputs, kwargs, dynamic_shapes)
     prequantized = find_prequantized(exported)
     is_float = quantize is None and prequantized is None
     quantizer = None if is_float else Quantizer(chosen, quantize, prequantized)
 
-    compilation = Compilation(chosen, plugins.lowerings(chosen), optimize, strict)
+    compilation = Compilation(chosen, plugins.lowerings(chosen), optimize, strict, settings)
     pipeline = Pipeline(
         [*_shared_passes(exported, quantizer), *plugins.serializers()[chosen.serializer].passes()]
     )

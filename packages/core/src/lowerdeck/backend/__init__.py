@@ -3,7 +3,9 @@
 from lowerdeck.backend import flatbuffer
 from lowerdeck.backend.artifact import Artifact, Description, Memory, Session
 from lowerdeck.backend.ends import FileEnd
+from lowerdeck.backend.estimate import Estimate, LayerEstimate
 from lowerdeck.backend.memory import Buffer, align, peak_internal_bytes, plan_arena
+from lowerdeck.backend.options import Option
 from lowerdeck.backend.partition import Region, Step, partition
 from lowerdeck.backend.scheme import Scheme
 from lowerdeck.backend.support import (
@@ -22,11 +24,14 @@ __all__ = [
     "Buffer",
     "Compilation",
     "Description",
+    "Estimate",
     "Fallback",
     "FileEnd",
+    "LayerEstimate",
     "Lowering",
     "LoweringTable",
     "Memory",
+    "Option",
     "Region",
     "Remote",
     "Runner",

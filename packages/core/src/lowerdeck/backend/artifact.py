@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
 from lowerdeck.backend.ends import FileEnd
+from lowerdeck.backend.estimate import Estimate
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.ir import Port
 
@@ -32,6 +33,9 @@ class Artifact:
     """How often each of the runtime's own kernels is called."""
     file_ends: Sequence[FileEnd] = ()
     """What the file itself takes and gives, for a format that is no drop-in for the model."""
+    estimate: Estimate | None = None
+    settings: Mapping[str, str | int | None] = field(default_factory=dict)
+    """What the file was built for or with, where a user needs that to deploy or reproduce it."""
 
     @property
     def size(self) -> int:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from lowerdeck.backend.artifact import Artifact, Description, Session
+from lowerdeck.backend.options import Option
 from lowerdeck.backend.scheme import Scheme
 from lowerdeck.backend.support import LoweringTable, SupportRule
 from lowerdeck.ir import Module, Node, Op
@@ -40,6 +41,7 @@ class Target:
     """What a user can do about an operator that is left off the target."""
     schemes: Sequence[Scheme] = ()
     """The ways in which it takes quantized models."""
+    options: Sequence[Option] = ()
 
 
 @dataclass
@@ -50,6 +52,8 @@ class Compilation:
     lowerings: LoweringTable
     optimize: Literal["speed", "size"] = "speed"
     strict: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """A checked value for each of the target's options."""
     module: Module = field(default_factory=Module)
     kernels_of: dict[Node, list[str]] = field(default_factory=dict)
     """The runtime's kernels that each node left off the target calls; the serializer fills it."""

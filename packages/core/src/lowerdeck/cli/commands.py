@@ -48,6 +48,14 @@ def main() -> None:
 )
 @click.option("--strict", is_flag=True, help="Fail if any operator is left off the target.")
 @click.option(
+    "--option",
+    "-O",
+    "options",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="A setting of the target; `lowerdeck ops` lists them. May be repeated.",
+)
+@click.option(
     "--verify", is_flag=True, help="Compare with PyTorch, and write the file only if it matches."
 )
 @click.option("--per-layer", is_flag=True, help="Verify, and list the noise of each layer too.")
@@ -61,6 +69,7 @@ def compile_(
     output: Path | None,
     optimize: Literal["speed", "size"],
     strict: bool,
+    options: tuple[str, ...],
     verify: bool,
     per_layer: bool,
     timings: bool,
@@ -79,6 +88,9 @@ def compile_(
         raise click.UsageError(
             f"The output would overwrite the model, {model}. Name another with -o."
         )
+    if any("=" not in option for option in options):
+        raise click.UsageError("Write each --option as NAME=VALUE.")
+    settings = dict(option.split("=", 1) for option in options)
     exported, _ = to_exported(model, None, None, None)
     quantize = to_quantize(exported, **quantizing)
     program = compile(
@@ -87,6 +99,7 @@ def compile_(
         quantize=quantize,
         optimize=optimize,
         strict=strict,
+        options=settings,
         dump_to=dump_to,
     )
     document, sections = program.report.to_dict(), [str(program.report)]

@@ -18,6 +18,7 @@ def operator_page(target: Target, lowerings: LoweringTable) -> str:
         "operators in terms "
         "of them, so most that are not named here compile too, and the report says where each "
         "one runs.",
+        *_options(target),
         "## On the target",
         *_rules_and_table(lowerings, operators),
         "## Rewritten",
@@ -34,6 +35,14 @@ def operator_page(target: Target, lowerings: LoweringTable) -> str:
             *_rules_and_table(target.fallback.kernels, operators),
         ]
     return "\n\n".join(sections) + "\n"
+
+
+def _options(target: Target) -> list[str]:
+    rows = [
+        (f"`{option.name}`", "" if option.default is None else f"`{option.default}`", option.help)
+        for option in target.options
+    ]
+    return ["## Options", _table(["Option", "Default", "Meaning"], rows)] if rows else []
 
 
 def _rules_and_table(table: LoweringTable, operators: Sequence[Op]) -> list[str]:

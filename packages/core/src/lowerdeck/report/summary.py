@@ -6,10 +6,11 @@ from typing import Any
 
 from tabulate import tabulate
 
-from lowerdeck.backend import Compilation, FileEnd, Memory
+from lowerdeck.backend import Compilation, Estimate, FileEnd, Memory
 from lowerdeck.ir import Port, TensorType
 from lowerdeck.quantize import Summary
 from lowerdeck.report.conversions import format_conversions
+from lowerdeck.report.costs import estimate_to_dict, format_estimate
 from lowerdeck.report.fallbacks import Fallback, describe_fallbacks, format_fallbacks, left_off
 from lowerdeck.report.ports import format_bytes, format_port, port_to_dict
 
@@ -39,6 +40,8 @@ class Report:
     file_ends: Sequence[FileEnd]
     pass_seconds: Mapping[str, float]
     quantization: Summary | None
+    estimate: Estimate | None
+    settings: Mapping[str, str | int | None]
 
     def to_dict(self) -> dict[str, Any]:
         """The same report, ready for JSON."""
@@ -59,6 +62,8 @@ class Report:
             "file_bytes": self.file_bytes,
             "quantization": self.quantization and asdict(self.quantization),
             "file_ends": [end.to_dict() for end in self.file_ends],
+            "estimate": self.estimate and estimate_to_dict(self.estimate),
+            "settings": dict(self.settings),
         }
 
     def __str__(self) -> str:
@@ -81,6 +86,10 @@ class Report:
             f"{format_bytes(memory.scratch_bytes)}, constants "
             f"{format_bytes(memory.constant_bytes)}",
         ]
+        if self.settings:
+            pairs = (f"{name}={value}" for name, value in self.settings.items())
+            lines.append(f"Settings: {', '.join(pairs)}")
+        lines += format_estimate(self.estimate) if self.estimate else []
         lines += [str(self.quantization)] if self.quantization else []
         if self.assumptions:
             lines.append("Right only where these hold, which the file does not check:")
@@ -126,4 +135,6 @@ def build_report(
         file_ends=artifact.file_ends,
         pass_seconds=pass_seconds,
         quantization=quantization,
+        estimate=artifact.estimate,
+        settings=artifact.settings,
     )
