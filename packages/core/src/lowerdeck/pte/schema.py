@@ -6,6 +6,7 @@ import torch
 
 from lowerdeck.backend.flatbuffer import (
     BOOL,
+    BYTES,
     F64,
     I8,
     I32,
@@ -83,7 +84,11 @@ _METHOD = Table(
     ),
     operators=Vector(Table(name=STRING, overload=STRING)),
     delegates=Vector(
-        Table(id=STRING, payload=Table(location=I8, index=U32), compile_specs=Vector(Table()))
+        Table(
+            id=STRING,
+            payload=Table(location=I8, index=U32),
+            compile_specs=Vector(Table(key=STRING, value=BYTES)),
+        )
     ),
     arena_sizes=Vector(I64),
 )
