@@ -1,0 +1,135 @@
+"""The payload that ExecuTorch's Ethos-U delegate reads: a run of named blocks."""
+
+import math
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from lowerdeck.backend import align
+from lowerdeck.errors import FormatError
+
+DELEGATE_ID = "EthosUBackend"
+
+FAST_SCRATCH_SPEC = "fast_scratch_bytes"
+"""The compile spec that holds, in decimal, the size of region 2, which the blob does not record."""
+
+_ALIGNMENT = 16
+_FIRST, _LAST = "vela_bin_stream", "vela_end_stream"
+_CONTENTS = ("cmd_data", "weight_data", "scratch_size", "inputs", "outputs")
+_BLOCK_HEADER = struct.Struct("<16sI?11x")
+"""Name, length, and whether the data is only the key of some named data of the `.pte`."""
+_COUNT = struct.Struct("<I")
+_AXES = 6
+_END = struct.Struct(f"<{_AXES}iiii")
+
+
+@dataclass(frozen=True)
+class End:
+    """An input or output, which the delegate copies to or from the scratch memory."""
+
+    shape: tuple[int, ...]
+    """At most six sizes. It is stored, and so read, with leading ones up to six."""
+    element_bytes: int
+    offset: int
+    region: int = 1
+    """The delegate ignores this, and always uses the scratch memory."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.element_bytes
+
+
+@dataclass(frozen=True)
+class Blob:
+    commands: bytes
+    """The driver's payload, which begins with `COP1`."""
+    constants: bytes
+    scratch_bytes: int
+    inputs: Sequence[End]
+    outputs: Sequence[End]
+
+
+def write(blob: Blob) -> bytes:
+    contents = (
+        blob.commands,
+        blob.constants,
+        _COUNT.pack(blob.scratch_bytes),
+        _write_ends(blob.inputs),
+        _write_ends(blob.outputs),
+    )
+    blocks = [(_FIRST, b""), *zip(_CONTENTS, contents, strict=True), (_LAST, b"")]
+    return b"".join(
+        _BLOCK_HEADER.pack(name.encode(), len(data), False)
+        + bytes(data).ljust(align(len(data), _ALIGNMENT), b"\0")
+        for name, data in blocks
+    )
+
+
+def read(
+    data: bytes | memoryview, find_named: Callable[[str], bytes | memoryview | None] = {}.get
+) -> Blob:
+    """Parse a blob. `find_named` gives the blocks that it keeps elsewhere in its `.pte`."""
+    blocks = dict(_read_blocks(memoryview(data), find_named))
+    if missing := [name for name in _CONTENTS if name not in blocks]:
+        raise _damaged(f"it lacks the block `{missing[0]}`")
+    if len(blocks["scratch_size"]) != _COUNT.size:
+        raise _damaged("its block `scratch_size` is not one number")
+    (scratch_bytes,) = _COUNT.unpack(blocks["scratch_size"])
+    inputs, outputs = (
+        _read_ends(name, blocks[name], scratch_bytes) for name in ("inputs", "outputs")
+    )
+    return Blob(blocks["cmd_data"], blocks["weight_data"], scratch_bytes, inputs, outputs)
+
+
+def _damaged(reason: str) -> FormatError:
+    return FormatError(
+        f"The Ethos-U delegate's data is damaged: {reason}. Compile or copy the file again."
+    )
+
+
+def _write_ends(ends: Sequence[End]) -> bytes:
+    return _COUNT.pack(len(ends)) + b"".join(
+        _END.pack(
+            *(1,) * (_AXES - len(end.shape)), *end.shape, end.element_bytes, end.offset, end.region
+        )
+        for end in ends
+    )
+
+
+def _read_blocks(
+    data: memoryview, find_named: Callable[[str], bytes | memoryview | None]
+) -> Iterator[tuple[str, bytes]]:
+    position = 0
+    while position + _BLOCK_HEADER.size <= len(data):
+        padded_name, length, is_key = _BLOCK_HEADER.unpack_from(data, position)
+        name = padded_name.rstrip(b"\0").decode(errors="replace")
+        if position == 0 and name != _FIRST:
+            raise _damaged(f"it does not begin with the block `{_FIRST}`")
+        if name == _LAST:
+            return
+        if name not in (_FIRST, *_CONTENTS):
+            raise _damaged(f"it has an unknown block, {name!r}")
+        position += _BLOCK_HEADER.size
+        stored = bytes(data[position : position + length])
+        if len(stored) < length:
+            raise _damaged(f"its block `{name}` has {len(stored)} of {length} bytes")
+        content = find_named(stored.decode(errors="replace")) if is_key else stored
+        if content is None:
+            raise _damaged(f"its block `{name}` is kept apart, and is not in the file")
+        yield name, bytes(content)
+        position += align(length, _ALIGNMENT)
+    raise _damaged(f"it ends before the block `{_LAST}`")
+
+
+def _read_ends(name: str, data: bytes, scratch_bytes: int) -> list[End]:
+    count = int.from_bytes(data[: _COUNT.size], "little")
+    if len(data) != _COUNT.size + count * _END.size:
+        raise _damaged(f"its block `{name}` has {len(data)} bytes for {count} tensors")
+    ends = [End(row[:_AXES], *row[_AXES:]) for row in _END.iter_unpack(data[_COUNT.size :])]
+    for index, end in enumerate(ends):
+        is_sane = min(*end.shape, end.element_bytes) > 0 and end.offset >= 0
+        if not is_sane or end.offset + end.size > scratch_bytes:
+            raise _damaged(
+                f"entry {index} of its `{name}` lies outside its {scratch_bytes} bytes of scratch"
+            )
+    return ends
