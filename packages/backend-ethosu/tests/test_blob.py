@@ -30,7 +30,7 @@ def test_shapes_get_leading_ones():
 def test_a_block_may_be_kept_as_named_data():
     data = bytearray(blob.write(replace(BLOB, constants=b"key")))
     data[data.index(b"weight_data") + 20] = 1
-    assert blob.read(data, {"key": BLOB.constants}.get) == BLOB
+    assert blob.read(data, {"key": BLOB.constants}) == BLOB
     with pytest.raises(FormatError, match="`weight_data` is kept apart"):
         blob.read(data)
 

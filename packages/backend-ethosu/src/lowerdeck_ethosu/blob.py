@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from lowerdeck.backend import align
@@ -65,11 +65,9 @@ def write(blob: Blob) -> bytes:
     )
 
 
-def read(
-    data: bytes | memoryview, find_named: Callable[[str], bytes | memoryview | None] = {}.get
-) -> Blob:
-    """Parse a blob. `find_named` gives the blocks that it keeps elsewhere in its `.pte`."""
-    blocks = dict(_read_blocks(memoryview(data), find_named))
+def read(data: bytes | memoryview, named_data: Mapping[str, memoryview] | None = None) -> Blob:
+    """Parse a blob. `named_data` has the blocks that it keeps elsewhere in its `.pte`."""
+    blocks = dict(_read_blocks(memoryview(data), named_data or {}))
     if missing := [name for name in _CONTENTS if name not in blocks]:
         raise _damaged(f"it lacks the block `{missing[0]}`")
     if len(blocks["scratch_size"]) != _COUNT.size:
@@ -97,7 +95,7 @@ def _write_ends(ends: Sequence[End]) -> bytes:
 
 
 def _read_blocks(
-    data: memoryview, find_named: Callable[[str], bytes | memoryview | None]
+    data: memoryview, named_data: Mapping[str, memoryview]
 ) -> Iterator[tuple[str, bytes]]:
     position = 0
     while position + _BLOCK_HEADER.size <= len(data):
@@ -113,7 +111,7 @@ def _read_blocks(
         stored = bytes(data[position : position + length])
         if len(stored) < length:
             raise _damaged(f"its block `{name}` has {len(stored)} of {length} bytes")
-        content = find_named(stored.decode(errors="replace")) if is_key else stored
+        content = named_data.get(stored.decode(errors="replace")) if is_key else stored
         if content is None:
             raise _damaged(f"its block `{name}` is kept apart, and is not in the file")
         yield name, bytes(content)
