@@ -24,7 +24,7 @@ _SPEED_UP_TARGETS = {
 _COMPILE_RATIO_TARGET = 10
 _CALIBRATION_BATCHES = 8
 # An error is taken over fresh inputs, until this many results or calls.
-_TEST_ELEMENTS, _MOST_TEST_CALLS = 50_000, 256
+_TEST_ELEMENTS, _MOST_TEST_CALLS = 200_000, 256
 
 
 def run(settings: Settings) -> Iterator[Table]:

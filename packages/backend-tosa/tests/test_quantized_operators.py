@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn, rand, randn
 
 import lowerdeck as ld
+from lowerdeck.testing import as_module
 
 both_schemes = pytest.mark.parametrize("scheme", ["int8", "int16x8"])
 ONLY_U85 = ("U85",)
@@ -148,7 +149,7 @@ def test_weights_computed_at_run_time(check_integers, scheme):
 @both_schemes
 @pytest.mark.parametrize("mask", ["causal", "boolean", "additive", "constant", "filled"])
 def test_masks_hide_without_ruining_the_range(check_integers, mask, scheme):
-    visible = torch.ones(8, 8, dtype=torch.bool).tril(0 if mask in ("additive", "filled") else -1)
+    visible = torch.ones(8, 8, dtype=torch.bool).tril(0 if mask == "filled" else -1)
     additive = torch.where(visible, 0.0, -math.inf)
 
     def model(q, k, v, given):
@@ -193,6 +194,26 @@ def test_comparisons(check_integers, scheme):
 
     x, y = torch.arange(-20, 20).float() // 4, torch.randint(-5, 5, (40,)) + 0.5
     assert "GREATER" in check_integers(model, x, y, quantize=scheme, npus=ONLY_U85)
+
+
+@both_schemes
+def test_minus_infinity_is_still_told_apart(check_integers, scheme):
+    def model(x):
+        return x == -math.inf, x != -math.inf, x > -math.inf, x.masked_fill(x == -math.inf, 1.0)
+
+    x = randn(6, 8).masked_fill(randn(6, 8) > 0.5, -math.inf)
+    check_integers(model, x, quantize=scheme, npus=ONLY_U85)
+
+
+@both_schemes
+def test_a_hidden_row_that_calibration_never_saw_gives_zeros(scheme):
+    q, k, v = (randn(1, 2, 8, 16) for _ in range(3))
+    causal, blind = (torch.full((8, 8), -math.inf).triu(first) for first in (1, 0))
+    quantize = ld.Quantize(scheme, [(q, k, v, causal)])
+    model = as_module(F.scaled_dot_product_attention)
+    result = ld.compile(model, (q, k, v, causal), "tosa", quantize=quantize).run(q, k, v, blind)
+    assert not result[:, :, 0].any()
+    assert result[:, :, 1].any()
 
 
 @both_schemes

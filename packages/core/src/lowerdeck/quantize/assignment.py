@@ -1,5 +1,6 @@
 """Builds the quantized twin of a float graph, with conversions only where data really converts."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from lowerdeck.backend import LoweringTable, Scheme
 from lowerdeck.ir import Builder, Graph, Node, Origin, Quantization, Value, ops, selects
 from lowerdeck.ir.op import Attrs
+from lowerdeck.passes import uniform
 from lowerdeck.quantize import weights
 from lowerdeck.quantize.layer_noise import Recipe
 from lowerdeck.quantize.marked import given_form, given_weight_scales
@@ -71,6 +73,8 @@ class Assignment:
             return self._emit(node, operands, None, body=self._bodies[node])
         if scheme := self._selection.static.get(node):
             operands, result = self._static(node, scheme)
+            if node.op in (ops.less, ops.less_equal):
+                operands = self._with_finite_threshold(node, operands)
             # Only now are the scales known, and a target's rules may limit their ratios.
             quants = [x.quant for x in operands]
             if scheme.is_integer_only or accepts(self._lowerings, node, quants, result):
@@ -127,6 +131,17 @@ class Assignment:
         if node.op is ops.matmul:
             return [self._quantized(x, narrow, exactly=True) for x in node.inputs], own_range()
         return [self._operand(node, x, scheme, dtype) for x in node.inputs], own_range()
+
+    def _with_finite_threshold(self, comparison: Node, operands: list[Value]) -> list[Value]:
+        """Minus infinity is stored as a low number, and a test for it must look for that."""
+        side = 1 if comparison.op is ops.less else 0
+        variable, limit = comparison.inputs[side], comparison.inputs[1 - side]
+        quant = operands[side].quant
+        if quant and uniform(limit) == -math.inf:
+            floor = self._ranges.finite_floor(variable, quant)
+            if floor is not None:
+                operands[1 - side] = Value.constant(torch.full(limit.type.max_shape, floor))
+        return operands
 
     def _operand(self, node: Node, x: Value, scheme: Scheme, result: torch.dtype) -> Value:
         assert scheme.activations

@@ -25,6 +25,7 @@ class Histogram:
         """The extremes, with zero included."""
         self.hides = False
         """Whether a number at or below `floor` was seen. Those count for no range."""
+        self.has_minus_infinity = False
         self._floor = floor
         self._reach = 0.0
         self._counts = np.zeros(2 * _BINS_PER_SIDE)
@@ -37,6 +38,7 @@ class Histogram:
         low, high = map(float, torch.aminmax(tensor))
         if not (low > self._floor and high < _HUGE):
             self.hides |= bool((tensor <= self._floor).any())
+            self.has_minus_infinity |= low == -math.inf
             self.add(tensor[(tensor > self._floor) & (tensor < _HUGE)])
             return
         self.low, self.high = min(self.low, low), max(self.high, high)

@@ -89,6 +89,16 @@ class Ranges:
         low, high = self._range(value, torch.int8)
         return high - low
 
+    def finite_floor(self, value: Value, quant: Quantization) -> float | None:
+        """If a value can be minus infinity, a number between its steps for that and the others."""
+        while value.producer and is_exact(value.producer):
+            value = value.producer.inputs[0]
+        seen = self.observations.histograms.get(self._owners.get(value, value))
+        if not seen or not seen.has_minus_infinity:
+            return None
+        lowest = (quant.limits[0] - quant.zero_point) * quant.scale
+        return float(max((lowest + seen.low) / 2, lowest + 1.5 * quant.scale))
+
     def _mark(self, value: Value) -> Quantization | None:
         """The quantization that PT2E gave a value."""
         mark = self._owners.get(value, value).made_by(ops.fake_quantize)

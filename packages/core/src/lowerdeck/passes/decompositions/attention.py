@@ -22,7 +22,7 @@ def attention_by_matmuls(b: Builder, node: Node) -> Replacement:
 def attend(
     b: Builder,
     node: Node,
-    prepare: Callable[[Builder, Value, torch.dtype], tuple[Value, Value | None]],
+    prepare: Callable[[Builder, Value, torch.dtype], tuple[Value, Value]],
 ) -> Value:
     """`prepare` gives what a mask adds to the scores, and a factor for each query's result."""
     query, key, value, *mask = node.inputs

@@ -101,17 +101,23 @@ def attention_with_finite_masks(b: Builder, node: Node) -> Replacement:
     return attend(b, node, _finite_mask) if node.output.dtype == torch.float32 else None
 
 
-def _finite_mask(b: Builder, mask: Value, dtype: torch.dtype) -> tuple[Value, Value | None]:
+def _finite_mask(b: Builder, mask: Value, dtype: torch.dtype) -> tuple[Value, Value]:
     last = [mask.rank - 1]
     if mask.dtype == torch.bool:
         bias = b.where(mask, b.tensor(0, dtype), b.tensor(_HIDDEN, dtype))
         return bias, b.cast(b.amax(mask, axes=last), dtype)
-    if mask.data is not None:
-        sees_a_key = b.less(-torch.inf, b.amax(mask, axes=last))
-        return b.constant(mask.data.clamp(min=_HIDDEN)), b.cast(sees_a_key, dtype)
-    # Once quantized, minus infinity is one more very low number.
-    return mask, None
+    sees_a_key = b.cast(b.less(-torch.inf, b.amax(mask, axes=last)), dtype)
+    return mask if mask.data is None else b.constant(mask.data.clamp(min=_HIDDEN)), sees_a_key
 
 
-PREPARATIONS = [divide_by_constant, attention_with_finite_masks]
+@rewrite(ops.equal, ops.not_equal)
+def minus_infinity_by_order(b: Builder, node: Node) -> Replacement:
+    """Nothing is less than minus infinity, and once quantized, it is not one exact number."""
+    for x, limit in (node.inputs, node.inputs[::-1]):
+        if uniform(limit) == -torch.inf:
+            return b.less_equal(x, limit) if node.op is ops.equal else b.less(limit, x)
+    return None
+
+
+PREPARATIONS = [divide_by_constant, attention_with_finite_masks, minus_infinity_by_order]
 """Applied before calibration."""
