@@ -1,0 +1,1 @@
+"""Lowerdeck's backend for Arm's Ethos-U NPUs."""

@@ -1,0 +1,31 @@
+"""The NPUs: three families, each in several sizes."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Npu:
+    family: str
+    """One of u55, u65 and u85."""
+    macs: int
+    """Multiply-accumulates in one cycle, over all cores."""
+
+    @property
+    def name(self) -> str:
+        return f"ethos-{self.family}-{self.macs}"
+
+    @property
+    def cores(self) -> int:
+        return 2 if (self.family, self.macs) == ("u65", 512) else 1
+
+    @property
+    def address_bits(self) -> int:
+        return 32 if self.family == "u55" else 40
+
+
+_MAC_COUNTS = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}
+
+NPUS = {
+    npu.name: npu
+    for npu in (Npu(family, macs) for family, counts in _MAC_COUNTS.items() for macs in counts)
+}

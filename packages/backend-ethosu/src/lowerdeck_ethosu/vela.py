@@ -1,0 +1,145 @@
+"""Arm's Vela compiler, from TOSA to a command stream, in memory."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from lowerdeck_ethosu.system import System
+
+
+class VelaError(Exception):
+    """Vela refused a graph, in its own words, which name nothing of the model."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where an input or output lies."""
+
+    shape: tuple[int, ...]
+    """Always six sizes."""
+    element_bytes: int
+    offset: int
+    region: int
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One operation of the NPU, with Vela's estimate."""
+
+    kind: str
+    source: int | None
+    """The place, among the TOSA graph's operators, of the one that it comes from."""
+    cycles: int
+    macs: int
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """What Vela's scheduler aims for."""
+
+    optimize: Literal["Performance", "Size"] = "Performance"
+    sram_limit: int | None = None
+    """A wish, which Vela may exceed. The system's own limit holds without one."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    schedule: Schedule
+    commands: bytes
+    constants: bytes
+    scratch_bytes: int
+    """Region 1: activations, inputs and outputs."""
+    fast_scratch_bytes: int
+    """Region 2: the cache, where the memory mode has one."""
+    sram_bytes: int
+    """That one of the two which is in SRAM."""
+    inputs: Sequence[Placement]
+    """In the graph's order, less any that it does not read."""
+    outputs: Sequence[Placement]
+    cycles: int
+    operations: Sequence[Operation]
+    """Empty unless they were asked for."""
+
+
+def compile_tosa(
+    tosa: bytes | bytearray,
+    system: System,
+    schedule: Schedule = Schedule(),
+    lists_operations: bool = False,
+) -> Compiled:
+    from ethosu import regor
+
+    limit = system.sram_limit if schedule.sram_limit is None else schedule.sram_limit
+    options: dict[str, dict[str, object]] = {
+        "compiler": {
+            "output_format": "Raw",
+            "cop_format": "COP1",
+            "enable_db": str(lists_operations).lower(),
+        },
+        "scheduler": {
+            "optimize": schedule.optimize,
+            "arena_size_limit": limit,
+            "cpu_tensor_alignment": 16,
+            "tensor_allocator": "HillClimb",
+        },
+    }
+    architecture = f"Ethos{system.npu.family.upper()}"
+    try:
+        result = regor.compile(architecture, tosa, "TOSA", _system_ini(system), _ini(options))
+    except (RuntimeError, ValueError) as error:
+        raise VelaError(str(error).strip()) from error
+    return Compiled(
+        schedule,
+        result.command_stream,
+        result.read_only.data,
+        result.scratch.size,
+        result.scratch_fast.size,
+        result.scratch_fast.size if system.has_cache else result.scratch.size,
+        list(map(_placement, result.inputs)),
+        list(map(_placement, result.outputs)),
+        result.perf_report.totalCycles,
+        _operations(result.opt_database.tables) if lists_operations else (),
+    )
+
+
+def _ini(sections: Mapping[str, Mapping[str, object]]) -> str:
+    return "".join(
+        f"[{name}]\n" + "".join(f"{key}={value}\n" for key, value in keys.items())
+        for name, keys in sections.items()
+    )
+
+
+def _system_ini(system: System) -> str:
+    npu = system.npu
+    # Vela tells the width of the bus from how this name begins, whatever the NPU.
+    name = f"Ethos_{npu.family.upper()}"
+    return _ini(
+        {
+            "architecture": {"macs": npu.macs // npu.cores, "cores": npu.cores},
+            "vela": {"system_config_name": name, "memory_mode_name": name},
+            f"System_Config.{name}": system.timing,
+            f"Memory_Mode.{name}": system.placement,
+        }
+    )
+
+
+def _placement(tensor: Any) -> Placement:
+    return Placement(tuple(tensor.shape), tensor.element_size, tensor.address, tensor.region)
+
+
+def _operations(tables: Mapping[str, Any]) -> list[Operation]:
+    def rows(name: str) -> list[dict[str, str]]:
+        table = tables[name]
+        header = table.header
+        return [dict(zip(header, row, strict=False)) for row in table.data]
+
+    places = {row["id"]: int(row["ext_key"]) for row in rows("source") if row["ext_key"].isdigit()}
+    return [
+        Operation(
+            row["operator"],
+            places.get(row["source_id"]),
+            int(row["op_cycles"]),
+            int(row["mac_count"]),
+        )
+        for row in rows("perf")
+    ]
