@@ -26,6 +26,8 @@ class Region:
         return Region(nodes, inputs, outputs)
 
 
+_ALIASES = (ops.reshape, ops.reinterpret)
+
 Step = Region | Node
 """A region for the target, a loop whose body it runs, or a node that is left off it."""
 
@@ -37,6 +39,7 @@ def partition(graph: Graph, is_accepted: Callable[[Node], object], max_ports: in
     hold the nodes that run alone. No region has more than `max_ports` inputs and outputs.
     """
     joinable = {node for node in graph if is_accepted(node) and not node.body}
+    feeds_region = _aliases_read_by(joinable, graph)
     stage_of: dict[Node, int] = {}
     stages: dict[int, list[Node]] = {}
     for node in graph:
@@ -46,17 +49,31 @@ def partition(graph: Graph, is_accepted: Callable[[Node], object], max_ports: in
             before += [user for user in node.inputs[0].users if user in stage_of]
         earliest = max((stage_of[other] for other in before), default=0)
         in_region = node in joinable
-        if node.op is ops.reshape and earliest % 2 == 0:
-            in_region &= any(user in joinable or user is graph.end for user in node.output.users)
+        if node.op in _ALIASES and earliest % 2 == 0:
+            in_region &= node in feeds_region
         stage_of[node] = earliest + (earliest % 2 != in_region)
         stages.setdefault(stage_of[node], []).append(node)
 
     steps: list[Step] = []
     for number, nodes in sorted(stages.items()):
         # Between other steps a reshape is a free alias, while a region would copy the data.
-        only_reshapes = len(stages) > 1 and all(node.op is ops.reshape for node in nodes)
+        only_reshapes = len(stages) > 1 and all(node.op in _ALIASES for node in nodes)
         steps += nodes if number % 2 == 0 or only_reshapes else _bounded_regions(nodes, max_ports)
     return steps
+
+
+def _aliases_read_by(joinable: set[Node], graph: Graph) -> set[Node]:
+    """The aliases that lead to some real work of the target, and the reshapes of results."""
+    found: set[Node] = set()
+    for node in reversed([node for node in graph if node.op in _ALIASES]):
+        if any(
+            user in found
+            or (user in joinable and user.op not in _ALIASES)
+            or (user is graph.end and node.op is ops.reshape)
+            for user in node.output.users
+        ):
+            found.add(node)
+    return found
 
 
 def _bounded_regions(nodes: Sequence[Node], max_ports: int) -> Iterator[Region]:

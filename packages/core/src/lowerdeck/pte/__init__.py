@@ -1,7 +1,8 @@
 """ExecuTorch's `.pte` container and its fallback kernels, for every backend that emits one."""
 
-from lowerdeck.pte.build import pte_serializer
+from lowerdeck.pte.build import PteBuild, pte_serializer
 from lowerdeck.pte.data import DataSegments
+from lowerdeck.pte.emitter import KernelEmitter
 from lowerdeck.pte.fallback import RUNTIME_KERNELS
 from lowerdeck.pte.loops import scan_by_repeated_calls
 from lowerdeck.pte.method import Delegate
@@ -11,6 +12,8 @@ __all__ = [
     "RUNTIME_KERNELS",
     "DataSegments",
     "Delegate",
+    "KernelEmitter",
+    "PteBuild",
     "describe",
     "pte_serializer",
     "read_program",

@@ -29,15 +29,24 @@ _SEGMENT_ALIGNMENT = 128
 
 def pte_serializer(name: str, delegate: Delegate) -> Serializer:
     """A serializer whose regions become calls of one delegate."""
-    return Serializer(name, ".pte", lambda: _Build(delegate).passes(), describe)
+    return Serializer(name, ".pte", lambda: PteBuild(delegate).passes(), describe)
 
 
-class _Build:
+class PteBuild:
+    """The passes of one compile, for a serializer that puts passes of its own between them."""
+
     def __init__(self, delegate: Delegate) -> None:
         self._delegate = delegate
         self._data = DataSegments()
         self._steps: dict[str, list[Step]] = {}
         self._plans: list[Plan] = []
+
+    @property
+    def regions(self) -> list[Region]:
+        """What the delegate is to run, once the pass `partition` is done."""
+        return [
+            step for steps in self._steps.values() for step in steps if isinstance(step, Region)
+        ]
 
     def passes(self) -> Sequence[Pass[Compilation]]:
         return [
@@ -100,14 +109,11 @@ class _Build:
         sizes = schema.HEADER.size, len(head), start, sum(map(len, chunks))
         schema.HEADER.pack_into(head, schema.HEADER_OFFSET, schema.HEADER_MAGIC, *sizes)
 
-        regions = [
-            step for steps in self._steps.values() for step in steps if isinstance(step, Region)
-        ]
         compilation.artifact = Artifact(
             [bytes(head.ljust(start, b"\0")), *chunks],
             Memory(
                 arena_bytes=sum(plan.arena_bytes for plan in self._plans),
-                scratch_bytes=max(map(peak_internal_bytes, regions), default=0),
+                scratch_bytes=max(map(peak_internal_bytes, self.regions), default=0),
                 constant_bytes=self._data.constant_bytes,
             ),
             delegate_calls=sum(plan.delegate_calls for plan in self._plans),

@@ -60,25 +60,32 @@ class KernelEmitter:
             self._needed_until[slot.buffer] = max(known, self._last_read.get(value, self.step))
         return slot
 
-    def result(self, result: Value | TensorType) -> TensorSlot:
-        """Memory for a value that the current step computes, or for a temporary of some type."""
+    def result(self, result: Value | TensorType, reads_first: bool = False) -> TensorSlot:
+        """Memory for a value that the current step computes, or for a temporary of some type.
+
+        `reads_first` says that the step is done with its operands before it writes.
+        """
         if isinstance(result, TensorType):
             return self.plan.new_tensor(result)
         if state := self._state_to_become.get(result):
             held = self._slots[state]
             assert held.buffer
-            if self._needed_until[held.buffer] < self.step:
+            if self._needed_until[held.buffer] < self.step + reads_first:
                 return self.bind(result, held)
         return self.bind(result, self.plan.new_tensor(result.type))
 
     def call(
         self, kernel: str, *arguments: Any, into: Value | TensorType | Sequence[Value | TensorType]
     ) -> TensorSlot:
-        """Call an ATen out variant with its schema's arguments, and return its first result."""
+        """Call an out variant with its schema's arguments, and return its first result.
+
+        A name without a namespace is ATen's.
+        """
         slots = [self._argument(argument) for argument in arguments]
         results = [self.result(each) for each in (into if isinstance(into, Sequence) else [into])]
         returned = results[0] if len(results) == 1 else self.plan.sequence("tensor_list", results)
-        self.plan.call_kernel(f"aten::{kernel}", [*slots, *results, returned])
+        name = kernel if "::" in kernel else f"aten::{kernel}"
+        self.plan.call_kernel(name, [*slots, *results, returned])
         return results[0]
 
     def call_in_place(self, kernel: str, target: TensorSlot, *arguments: Any) -> None:

@@ -1,11 +1,11 @@
 """Turns a partitioned method into a plan: inputs, state, delegate and kernel calls, outputs."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from lowerdeck.backend import Compilation, LoweringTable, Region, Step
-from lowerdeck.ir import Expr, Method, Node, Value
+from lowerdeck.ir import Expr, Method, Node, TensorType, Value
 from lowerdeck.pte.data import DataSegments
 from lowerdeck.pte.emitter import KernelEmitter
 from lowerdeck.pte.loops import LoopEmitter
@@ -21,6 +21,11 @@ class Delegate:
     """A region's payload. A call's arguments are the region's inputs, then its outputs."""
     max_ports: int
     """The most inputs and outputs that one payload may have."""
+    compile_specs: Callable[[Region], Mapping[str, bytes]] = lambda region: {}
+    input_type: Callable[[TensorType], TensorType] = lambda type: type
+    """The type under which the delegate is to see an input's bytes."""
+    copies_inputs: bool = False
+    """It copies all inputs before it writes an output, so state can be updated in place."""
 
 
 class MethodEmitter:
@@ -50,8 +55,7 @@ class MethodEmitter:
         for number, step in enumerate(self._steps):
             self._out.step = number
             if isinstance(step, Region):
-                slots = [*map(self._out.slot, step.inputs), *map(self._out.result, step.outputs)]
-                self._plan.call_delegate(self._delegate.id, self._payload(step), slots)
+                self._call_delegate(step)
             elif step.body:
                 region = Region(list(step.body), step.body.inputs, step.body.outputs)
                 loop = LoopEmitter(self._out, self._delegate.id, self._payload(region))
@@ -93,10 +97,21 @@ class MethodEmitter:
             )
             self._written_in_place[value] = self._out.bind(value, slot)
 
+    def _call_delegate(self, region: Region) -> None:
+        delegate, out = self._delegate, self._out
+        inputs = [
+            out.slot(x) if (type := delegate.input_type(x.type)) == x.type else out.view(x, type)
+            for x in region.inputs
+        ]
+        outputs = [out.result(y, reads_first=delegate.copies_inputs) for y in region.outputs]
+        self._plan.call_delegate(delegate.id, self._payload(region), [*inputs, *outputs])
+
     def _payload(self, region: Region) -> int:
-        return self._data.payload(
+        payload = self._data.payload(
             self._delegate.encode(region, self._compilation.lowerings, self._data)
         )
+        self._plan.compile_specs[payload] = self._delegate.compile_specs(region)
+        return payload
 
     def _kernel(self, node: Node) -> None:
         fallback = self._compilation.target.fallback

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +50,8 @@ class Plan:
         self.kernel_calls: Counter[str] = Counter()
         self.delegate_calls = 0
         self.arena_bytes = 0
+        self.compile_specs: dict[int, Mapping[str, bytes]] = {}
+        """For each payload."""
         self._values: list[TensorSlot | tuple[str, dict[str, Any]]] = []
         self._instructions: list[tuple[str, str | int, list[Slot]]] = []
         self._buffers: list[Buffer] = []
@@ -151,7 +153,10 @@ class Plan:
                 {
                     "id": backend,
                     "payload": {"location": schema.IN_SEGMENT, "index": payload},
-                    "compile_specs": [],
+                    "compile_specs": [
+                        {"key": key, "value": value}
+                        for key, value in self.compile_specs[payload].items()
+                    ],
                 }
                 for backend, payload in self._delegates
             ],
