@@ -5,9 +5,10 @@ the `LOWERINGS` that its hardware has with any further rules, and puts the pass 
 `quantize`. It can then `encode` any legal run of nodes, and check it on the `ReferenceModel`.
 """
 
-from lowerdeck_tosa.emitter import Encoded, GraphEmitter, encode
+from lowerdeck_tosa.emitter import Encoded, GraphEmitter, Operand, Tensor, encode
 from lowerdeck_tosa.reader import Contents, read
 from lowerdeck_tosa.reference_model import ReferenceModel
+from lowerdeck_tosa.schema import TYPES, Type
 from lowerdeck_tosa.target import INTEGERS, LOWERINGS, SCHEMES, TARGET
 
 RULES = TARGET.rules
@@ -19,10 +20,14 @@ __all__ = [
     "LOWERINGS",
     "RULES",
     "SCHEMES",
+    "TYPES",
     "Contents",
     "Encoded",
     "GraphEmitter",
+    "Operand",
     "ReferenceModel",
+    "Tensor",
+    "Type",
     "encode",
     "read",
 ]

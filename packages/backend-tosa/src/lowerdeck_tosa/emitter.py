@@ -50,6 +50,8 @@ class Encoded:
     data: bytearray
     origins: Mapping[str, Origin]
     """Where in the model each computed tensor comes from, by its name in the file."""
+    operator_names: Sequence[str]
+    """The tensor that each operator gives, in the file's order."""
     arena_bytes: int
     """Memory for all other than constants, if the operators run in order and none is fused."""
     constant_bytes: int
@@ -70,6 +72,15 @@ class GraphEmitter:
         self._tensors: dict[Value, Tensor] = {}
         self._shared: dict[Hashable, Tensor] = {}
         self._origin: Origin | None = None
+
+    def input(self, name: str, value: Value) -> Tensor:
+        """Declare an input of the graph, and let it stand for a value."""
+        self._tensors[value] = Tensor(value.type.max_shape, schema.TYPES[value.dtype], name=name)
+        return self._tensors[value]
+
+    def output(self, value: Value) -> Tensor:
+        """What the graph is to give for a value."""
+        return self.tensor(value)
 
     def tensor(self, operand: Operand) -> Tensor:
         if isinstance(operand, Tensor):
@@ -146,18 +157,14 @@ class GraphEmitter:
         inputs: Sequence[tuple[str, Value]],
         outputs: Sequence[tuple[str, Value]],
         lowerings: LoweringTable,
-        header: bytes,
+        header: bytes = b"",
     ) -> Encoded:
-        for name, value in inputs:
-            self._tensors[value] = Tensor(
-                value.type.max_shape, schema.TYPES[value.dtype], name=name
-            )
-        entries = [self._tensors[value] for _, value in inputs]
+        entries = [self.input(name, value) for name, value in inputs]
         for node in nodes:
             self._origin = node.origin
             lowerings.emit(self, node)
         self._origin = None
-        exits = [self._output(name, self.tensor(value)) for name, value in outputs]
+        exits = [self._named(name, self.output(value)) for name, value in outputs]
         made = _needed(self._made, exits)
         for number, tensor in enumerate(made):
             layer = f"{tensor.origin.module}/" if tensor.origin and tensor.origin.module else ""
@@ -171,11 +178,12 @@ class GraphEmitter:
         return Encoded(
             _write(entries, made, exits, header),
             {tensor.name: tensor.origin for tensor in made if tensor.origin},
+            [tensor.name for tensor in made],
             _arena_bytes(entries, made, exits),
             constant_bytes,
         )
 
-    def _output(self, name: str, tensor: Tensor) -> Tensor:
+    def _named(self, name: str, tensor: Tensor) -> Tensor:
         """An output is a computed tensor of its own: no input, constant or other output."""
         if tensor.name or tensor.data is not None:
             tensor = self.operator("IDENTITY", [tensor], tensor.shape)
