@@ -103,13 +103,13 @@ def _pytest(session: nox.Session, *folders: Path) -> None:
 
 
 def _operator_pages(session: nox.Session) -> Iterator[tuple[Path, str]]:
-    """Each installed target's page, and the text that it should have."""
+    """The page of each installed target or family of targets, and the text that it should have."""
 
     def lowerdeck(*arguments: str) -> str:
         return str(_run(session, "lowerdeck", *arguments, silent=True, stderr=None))
 
-    for target in json.loads(lowerdeck("targets", "--json")):
-        yield OPERATOR_PAGES / f"{target}.md", lowerdeck("ops", "--target", target)
+    for family, targets in json.loads(lowerdeck("targets", "--families", "--json")).items():
+        yield OPERATOR_PAGES / f"{family}.md", lowerdeck("ops", "--target", targets[0])
 
 
 def _run(session: nox.Session, program: str, *arguments: str | Path, **options: Any) -> Any:

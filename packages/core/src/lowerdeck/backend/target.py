@@ -42,6 +42,8 @@ class Target:
     schemes: Sequence[Scheme] = ()
     """The ways in which it takes quantized models."""
     options: Sequence[Option] = ()
+    family: str = ""
+    """Targets that differ in no rule, option or summary name one family, and share its page."""
 
 
 @dataclass

@@ -167,12 +167,20 @@ def inspect(file: Path, as_json: bool) -> None:
 
 
 @main.command()
+@click.option("--families", is_flag=True, help="Group the targets that share their operators.")
 @_json_option
-def targets(as_json: bool) -> None:
+def targets(families: bool, as_json: bool) -> None:
     """List the installed targets."""
-    summaries = {name: target.summary for name, target in plugins.targets().items()}
-    text = _table(list(summaries.items())) or "No backend is installed."
-    click.echo(json.dumps(summaries, indent=2) if as_json else text)
+    members: dict[str, list[str]] = {}
+    summaries = {}
+    for name, target in plugins.targets().items():
+        members.setdefault(target.family or name, []).append(name)
+        summaries[name] = target.summary
+    rows = (
+        {family: ", ".join(names) for family, names in members.items()} if families else summaries
+    )
+    text = _table(list(rows.items())) or "No backend is installed."
+    click.echo(json.dumps(members if families else summaries, indent=2) if as_json else text)
 
 
 @main.command()
