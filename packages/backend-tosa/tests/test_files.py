@@ -108,23 +108,19 @@ def test_another_backend_encodes_a_graph_and_anyone_runs_it(tmp_path):
     assert (description.details["version"], description.inputs[0].name) == ("1.0.0", "x")
 
 
-def test_damaged_files_are_refused_or_read(tmp_path, file_of):
+def test_damaged_files_are_refused(tmp_path, file_of):
     data = file_of(ld.compile(Streaming().eval(), (randn(1, 4, 6),), target="tosa"))
     path, rng = tmp_path / "damaged.tosa", random.Random(0)
     for length in (8, 20, 400, len(data) // 2, len(data) - 40):
         path.write_bytes(data[:length])
         with pytest.raises(FormatError, match=r"not a readable \.tosa file"):
             reader.describe(path)
-    refused = 0
     for _ in range(200):
         damaged = bytearray(data)
-        damaged[rng.randrange(8, len(data))] = rng.randrange(256)
+        damaged[rng.randrange(16, len(data))] ^= rng.randrange(1, 256)
         path.write_bytes(damaged)
-        try:
+        with pytest.raises(FormatError, match=r"corrupt|truncated"):
             reader.describe(path)
-        except FormatError:
-            refused += 1
-    assert refused
 
 
 def test_running_without_the_reference_model_names_the_extra(monkeypatch):

@@ -6,12 +6,20 @@ from typing import Literal
 import torch
 
 from lowerdeck import UnsupportedError
-from lowerdeck.backend import Artifact, Compilation, FileEnd, Memory
+from lowerdeck.backend import (
+    SEAL_BYTES,
+    Artifact,
+    Compilation,
+    FileEnd,
+    Memory,
+    Signature,
+    align,
+    seal,
+)
 from lowerdeck.ir import Method, Port, TensorType, Value
 from lowerdeck.passes import Pass
 from lowerdeck_tosa import rules, schema
 from lowerdeck_tosa.emitter import encode
-from lowerdeck_tosa.signature import Signature
 
 _Ends = list[tuple[FileEnd, Value]]
 
@@ -26,30 +34,21 @@ def _serialize(compilation: Compilation) -> None:
     method = compilation.module.methods["forward"]
     graph = method.graph
     inputs, outputs = _file_ends(method)
-    taken = [value for _, value in inputs]
-    signature = Signature(
-        method.inputs,
-        method.outputs,
-        [(state.name, _initial(value, state.initial)) for value, state in graph.states.items()],
-        [taken.index(target) for target in graph.updates],
-    )
+    header = bytes(SEAL_BYTES) + Signature.of(method).to_bytes()
     encoded = encode(
         graph,
         [(end.name, value) for end, value in inputs],
         [(end.name, value) for end, value in outputs],
         compilation.lowerings,
-        signature.to_header(),
+        header.ljust(align(len(header), 8), b"\0"),
     )
+    seal(encoded.data, schema.HEADER_OFFSET)
     compilation.artifact = Artifact(
         [memoryview(encoded.data)],
         Memory(encoded.arena_bytes, scratch_bytes=0, constant_bytes=encoded.constant_bytes),
         delegate_calls=1,
         file_ends=[end for end, _ in (*inputs, *outputs)],
     )
-
-
-def _initial(value: Value, initial: torch.Tensor) -> torch.Tensor:
-    return value.quant.quantize(initial) if value.quant else initial
 
 
 def _file_ends(method: Method) -> tuple[_Ends, _Ends]:

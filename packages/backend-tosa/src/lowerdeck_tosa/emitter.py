@@ -260,5 +260,5 @@ def _write(
     }
     graph = {"version": schema.VERSION, "regions": [{"name": "main", "blocks": [block]}]}
     data = flatbuffer.write(schema.GRAPH, graph, schema.IDENTIFIER, len(header))
-    data[8 : 8 + len(header)] = header
+    data[schema.HEADER_OFFSET : schema.HEADER_OFFSET + len(header)] = header
     return data

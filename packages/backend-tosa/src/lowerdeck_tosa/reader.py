@@ -1,16 +1,14 @@
 """Reads a `.tosa` file, ours or another program's."""
 
-import struct
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lowerdeck.backend import Description, flatbuffer
+from lowerdeck.backend import SEAL_BYTES, Description, Signature, check_seal, flatbuffer
 from lowerdeck.errors import FormatError
 from lowerdeck.ir import Port, TensorType
 from lowerdeck_tosa import schema
-from lowerdeck_tosa.signature import Signature
 
 FORMAT = "tosa"
 _OPERATORS = {code: name for name, code in schema.CODES.items()}
@@ -34,8 +32,9 @@ def read(data: bytes) -> Contents:
         version = "{major}.{minor}.{patch}".format(**graph["version"])
         if graph["version"]["major"] != 1:
             raise FormatError(f"it is TOSA {version}, not 1.0")
-        return _contents(version, graph["regions"][0]["blocks"][0], Signature.from_file(data))
-    except (LookupError, TypeError, ValueError, RuntimeError, struct.error) as error:
+        signature = Signature.from_bytes(memoryview(data)[schema.HEADER_OFFSET + SEAL_BYTES :])
+        return _contents(version, graph["regions"][0]["blocks"][0], signature)
+    except (LookupError, TypeError, ValueError) as error:
         raise FormatError(
             "it is corrupt, or uses types or operators that we do not read"
         ) from error
@@ -65,8 +64,9 @@ def _contents(version: str, block: dict[str, Any], signature: Signature | None) 
 
 
 def load(path: Path) -> tuple[bytes, Contents]:
-    data = path.read_bytes()
     try:
+        check_seal(path, schema.HEADER_OFFSET)
+        data = path.read_bytes()
         return data, read(data)
     except FormatError as error:
         raise FormatError(

@@ -7,6 +7,8 @@ import torch
 from lowerdeck.backend.flatbuffer import BOOL, BYTES, I32, STRING, U32, Table, Union, Vector
 
 IDENTIFIER = b"TOSA"
+HEADER_OFFSET = 8
+"""Where we keep a seal and a `Signature`. Other readers skip to the root table."""
 VERSION = {"major": 1, "minor": 0, "patch": 0, "is_draft": False}
 
 MAX_RANK = 6

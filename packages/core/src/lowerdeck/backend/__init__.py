@@ -8,6 +8,8 @@ from lowerdeck.backend.memory import Buffer, align, peak_internal_bytes, plan_ar
 from lowerdeck.backend.options import Option
 from lowerdeck.backend.partition import Region, Step, partition
 from lowerdeck.backend.scheme import Scheme
+from lowerdeck.backend.seal import SEAL_BYTES, check_seal, seal
+from lowerdeck.backend.signature import FunctionSession, Signature
 from lowerdeck.backend.support import (
     Lowering,
     LoweringTable,
@@ -20,6 +22,7 @@ from lowerdeck.backend.target import Compilation, Fallback, Runner, Serializer, 
 from lowerdeck.backend.worker import Remote
 
 __all__ = [
+    "SEAL_BYTES",
     "Artifact",
     "Buffer",
     "Compilation",
@@ -27,6 +30,7 @@ __all__ = [
     "Estimate",
     "Fallback",
     "FileEnd",
+    "FunctionSession",
     "LayerEstimate",
     "Lowering",
     "LoweringTable",
@@ -38,15 +42,18 @@ __all__ = [
     "Scheme",
     "Serializer",
     "Session",
+    "Signature",
     "Step",
     "SupportRule",
     "Target",
     "align",
+    "check_seal",
     "flatbuffer",
     "lowering",
     "lowerings_in",
     "partition",
     "peak_internal_bytes",
     "plan_arena",
+    "seal",
     "support_rule",
 ]

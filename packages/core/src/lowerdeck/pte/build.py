@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from lowerdeck.backend import (
+    SEAL_BYTES,
     Artifact,
     Compilation,
     Memory,
@@ -14,6 +15,7 @@ from lowerdeck.backend import (
     flatbuffer,
     partition,
     peak_internal_bytes,
+    seal,
 )
 from lowerdeck.errors import UnsupportedError
 from lowerdeck.ir import dtype_name
@@ -104,13 +106,17 @@ class PteBuild:
             "inline_payloads": [],
             **fields,
         }
-        head = flatbuffer.write(schema.PROGRAM, program, schema.IDENTIFIER, schema.HEADER.size)
+        head = flatbuffer.write(
+            schema.PROGRAM, program, schema.IDENTIFIER, schema.HEADER.size + SEAL_BYTES
+        )
         start = align(len(head), _SEGMENT_ALIGNMENT)
         sizes = schema.HEADER.size, len(head), start, sum(map(len, chunks))
         schema.HEADER.pack_into(head, schema.HEADER_OFFSET, schema.HEADER_MAGIC, *sizes)
+        head += bytes(start - len(head))
+        seal(head, schema.SEAL_OFFSET, chunks)
 
         compilation.artifact = Artifact(
-            [bytes(head.ljust(start, b"\0")), *chunks],
+            [memoryview(head), *chunks],
             Memory(
                 arena_bytes=sum(plan.arena_bytes for plan in self._plans),
                 scratch_bytes=max(map(peak_internal_bytes, self.regions), default=0),

@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from lowerdeck.backend import Description, flatbuffer
+from lowerdeck.backend import Description, check_seal, flatbuffer
 from lowerdeck.errors import FormatError
 from lowerdeck.ir import Port, Symbol, TensorType, dims
 from lowerdeck.pte import schema
@@ -15,6 +15,7 @@ _DTYPES = {code: dtype for dtype, code in schema.SCALAR_TYPES.items()}
 
 def read_program(path: Path) -> dict[str, Any]:
     """The file's flatbuffer, in the terms of `schema.PROGRAM`. The segments are not loaded."""
+    check_seal(path, schema.SEAL_OFFSET)
     size = path.stat().st_size
     with path.open("rb") as file:
         start = file.read(schema.HEADER_OFFSET + schema.HEADER.size)

@@ -26,6 +26,8 @@ HEADER = struct.Struct("<4sIQQQ")
 """Magic, own size, size of the flatbuffer, and start and size of the segments."""
 HEADER_MAGIC = b"eh00"
 HEADER_OFFSET = 8
+SEAL_OFFSET = HEADER_OFFSET + HEADER.size
+"""The runtime skips from the header to the root table, so our checksum lies between them."""
 
 SCALAR_TYPES = {
     torch.uint8: 0,

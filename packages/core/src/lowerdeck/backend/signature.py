@@ -1,0 +1,150 @@
+"""How a file that is a pure function relates to the inputs, outputs and state of the model."""
+
+from __future__ import annotations
+
+import json
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lowerdeck.errors import FormatError
+from lowerdeck.ir import Method, Port, Quantization, TensorType, dtype_name, raw_bytes
+
+Function = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
+
+_MARK = b"LWD1"
+_PREFIX = struct.Struct("<4sI")
+_DTYPES = {dtype_name(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The function takes the tensor `inputs`, then the `state`. It gives the tensor `outputs`,
+    then the new value of each of its own operands that `updates` lists. Shapes are static.
+
+    For a graph, those are `[*graph.inputs, *graph.states]` and `graph.end.inputs`.
+    """
+
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    state: Sequence[tuple[str, torch.Tensor]] = ()
+    """Names and initial values, as the file stores them."""
+    updates: Sequence[int] = ()
+
+    @staticmethod
+    def of(method: Method) -> Signature:
+        graph = method.graph
+        operands = [*graph.inputs, *graph.states]
+        state = [
+            (held.name, value.quant.quantize(held.initial) if value.quant else held.initial)
+            for value, held in graph.states.items()
+        ]
+        return Signature(
+            method.inputs, method.outputs, state, [*map(operands.index, graph.updates)]
+        )
+
+    def to_bytes(self) -> bytes:
+        """A mark, the length of a JSON text, the text, and any state that does not start at 0."""
+        contents = [bytes(raw_bytes(initial)) for _, initial in self.state]
+        contents = [content if content.strip(b"\0") else b"" for content in contents]
+        document = {
+            "inputs": list(map(_port_to_json, self.inputs)),
+            "outputs": list(map(_port_to_json, self.outputs)),
+            "state": [
+                _port_to_json(Port(name, TensorType.of(initial))) | {"bytes": len(content)}
+                for (name, initial), content in zip(self.state, contents, strict=True)
+            ],
+            "updates": list(self.updates),
+        }
+        text = json.dumps(document, separators=(",", ":")).encode()
+        return b"".join([_PREFIX.pack(_MARK, len(text)), text, *contents])
+
+    @staticmethod
+    def from_bytes(data: bytes | memoryview) -> Signature | None:
+        """The signature that `data` begins with, or None if it begins with none."""
+        if data[: len(_MARK)] != _MARK:
+            return None
+        try:
+            return _parse(data)
+        except (LookupError, TypeError, ValueError, RuntimeError, struct.error) as error:
+            raise FormatError("its list of inputs and outputs is corrupt") from error
+
+
+class FunctionSession:
+    """A `Session` around such a function. It keeps the state, and converts layouts and types."""
+
+    def __init__(
+        self, signature: Signature, function: Function, is_alive: Callable[[], bool] = lambda: True
+    ) -> None:
+        self._signature, self._function, self._is_alive = signature, function, is_alive
+        self._state = [initial for _, initial in signature.state]
+
+    @property
+    def is_alive(self) -> bool:
+        return self._is_alive()
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        signature = self._signature
+        given = [(p, x.detach()) for p, x in zip(signature.inputs, inputs, strict=True) if p.type]
+        operands = [x.permute(0, 2, 3, 1) if port.channels_last else x for port, x in given]
+        # The function may return its operands, which are about to be written.
+        results = iter([y.clone() for y in self._function([*operands, *self._state])])
+        outputs = [
+            _as_port(port, next(results)) if port.type else port.literal
+            for port in signature.outputs
+        ]
+        for index, result in zip(signature.updates, results, strict=True):
+            if index < len(given):
+                port, x = given[index]
+                x.copy_(_as_port(port, result))
+            else:
+                old = self._state[index - len(given)]
+                self._state[index - len(given)] = result.reshape(old.shape).to(old.dtype)
+        return outputs
+
+
+def _as_port(port: Port, stored: torch.Tensor) -> torch.Tensor:
+    assert port.type
+    x = stored.to(port.type.dtype)
+    return x.permute(0, 3, 1, 2) if port.channels_last else x.reshape(port.type.max_shape)
+
+
+def _parse(data: bytes | memoryview) -> Signature:
+    position = _PREFIX.size + _PREFIX.unpack_from(data)[1]
+    document, state = json.loads(bytes(data[_PREFIX.size : position])), []
+    for entry in document["state"]:
+        content = bytearray(data[position : position + entry["bytes"]])
+        position += entry["bytes"]
+        dtype, shape = _DTYPES[entry["dtype"]], entry["shape"]
+        initial = (
+            torch.frombuffer(content, dtype=dtype).reshape(shape)
+            if content
+            else torch.zeros((), dtype=dtype).expand(shape)
+        )
+        state.append((entry["name"], initial))
+    inputs, outputs = (list(map(_port, document[side])) for side in ("inputs", "outputs"))
+    return Signature(inputs, outputs, state, document["updates"])
+
+
+def _port_to_json(port: Port) -> dict[str, Any]:
+    if port.type is None:
+        return {"name": port.name, "literal": port.literal}
+    quant = port.type.quant
+    return {
+        "name": port.name,
+        "dtype": dtype_name(port.type.dtype),
+        "shape": port.type.max_shape,
+        "channels_last": port.channels_last,
+    } | ({"scale": quant.scale, "zero_point": quant.zero_point} if quant else {})
+
+
+def _port(entry: dict[str, Any]) -> Port:
+    if "literal" in entry:
+        return Port(entry["name"], literal=entry["literal"])
+    type = TensorType(_DTYPES[entry["dtype"]], tuple(entry["shape"]))
+    if "scale" in entry:
+        type = type.quantized(Quantization(type.dtype, entry["scale"], entry["zero_point"]))
+    return Port(entry["name"], type, entry["channels_last"])
