@@ -12,7 +12,8 @@ from lowerdeck.backend import Compilation
 from lowerdeck.backend.legalize import decompose, legalize
 from lowerdeck.backend.options import resolve_options
 from lowerdeck.errors import LowerdeckError
-from lowerdeck.frontend import Model, find_prequantized, import_program, to_exported
+from lowerdeck.frontend import Examples, Model, find_prequantized, import_program, to_exported
+from lowerdeck.inputs import flatten_inputs
 from lowerdeck.passes import Pass, Pipeline, own_constants, simplify
 from lowerdeck.program import Program
 from lowerdeck.quantize import Quantize, Quantizer
@@ -62,7 +63,10 @@ def compile(
 
     compilation = Compilation(chosen, plugins.lowerings(chosen), optimize, strict, settings)
     pipeline = Pipeline(
-        [*_shared_passes(exported, quantizer), *plugins.serializers()[chosen.serializer].passes()]
+        [
+            *_shared_passes(exported, examples, quantizer),
+            *plugins.serializers()[chosen.serializer].passes(),
+        ]
     )
     plugins.manager().hook.edit_pipeline(target=chosen, pipeline=pipeline)
     check = bool(dump_to or os.environ.get("LOWERDECK_CHECK"))
@@ -73,10 +77,13 @@ def compile(
 
 
 def _shared_passes(
-    exported: ExportedProgram, quantizer: Quantizer | None
+    exported: ExportedProgram, examples: Examples | None, quantizer: Quantizer | None
 ) -> list[Pass[Compilation]]:
     def import_(compilation: Compilation) -> None:
         compilation.module = import_program(exported, plugins.converters())
+        if examples:
+            ports = compilation.module.methods["forward"].inputs
+            compilation.examples = flatten_inputs(exported, ports, *examples)
 
     def simplify_(compilation: Compilation) -> None:
         for graph in compilation.module.graphs:

@@ -1,12 +1,34 @@
 """Checks a call's inputs against what a program was compiled for."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.ir import Port, TensorType, bind_symbols, dims
+
+
+def flatten_inputs(
+    exported: ExportedProgram,
+    ports: Sequence[Port],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+) -> list[Any]:
+    """One checked input for each port."""
+    positional, keywords = exported.call_spec.in_spec.children()
+    try:
+        inputs = [*positional.flatten_up_to(args), *keywords.flatten_up_to(dict(kwargs))]
+    except ValueError as error:
+        names = ", ".join(port.name for port in ports)
+        raise LowerdeckError(
+            f"The program takes its inputs ({names}) as the examples were given: "
+            f"{positional.num_children} positional arguments and the keywords {keywords.context}. "
+            f"It got {len(args)} and {list(kwargs)}."
+        ) from error
+    check_inputs(ports, inputs)
+    return inputs
 
 
 def check_inputs(ports: Sequence[Port], inputs: Sequence[Any]) -> None:

@@ -14,7 +14,7 @@ from lowerdeck import plugins
 from lowerdeck.backend import Compilation, Session
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.frontend import Examples, Reference, SizeGuards
-from lowerdeck.inputs import check_inputs
+from lowerdeck.inputs import flatten_inputs
 from lowerdeck.quantize import ConvertingSession, Simulation
 from lowerdeck.report import Report
 from lowerdeck.verification import Verification, compare_runs, noise_limit
@@ -49,11 +49,9 @@ class Program:
         self._guards = SizeGuards(exported)
         self._session: Session | None = None
         self._folder: tempfile.TemporaryDirectory[str] | None = None
-        if examples:
-            self._flatten(*examples)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the file. On failure nothing is left, and an existing file is kept."""
+        """Write the file or folder. On failure nothing is left, and an existing one is kept."""
         self._artifact.save(Path(path))
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -103,20 +101,7 @@ class Program:
         return replace(result, layers=self._simulation.layer_noise(inputs))
 
     def _flatten(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
-        expected = self._exported.call_spec.in_spec
-        positional, keywords = expected.children()
-        try:
-            inputs = [*positional.flatten_up_to(args), *keywords.flatten_up_to(dict(kwargs))]
-        except ValueError as error:
-            names = ", ".join(port.name for port in self._inputs)
-            raise LowerdeckError(
-                f"The program takes its inputs ({names}) as the examples were given: "
-                f"{positional.num_children} "
-                f"positional arguments and the keywords {keywords.context}. It got {len(args)} "
-                f"and {list(kwargs)}."
-            ) from error
-        check_inputs(self._inputs, inputs)
-        return inputs
+        return flatten_inputs(self._exported, self._inputs, args, kwargs)
 
     def _open(self) -> Session:
         name = "model" + plugins.serializers()[self._target.serializer].suffix

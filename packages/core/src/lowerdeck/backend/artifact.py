@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, Protocol
 
 from lowerdeck.backend.ends import FileEnd
 from lowerdeck.backend.estimate import Estimate
+from lowerdeck.backend.folder import save_folder
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.ir import Port
 
@@ -36,12 +37,17 @@ class Artifact:
     estimate: Estimate | None = None
     settings: Mapping[str, str | int | None] = field(default_factory=dict)
     """What the file was built for or with, where a user needs that to deploy or reproduce it."""
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    """In place of `chunks`, for an artifact that is a folder: the contents by relative path."""
 
     @property
     def size(self) -> int:
-        return sum(len(chunk) for chunk in self.chunks)
+        return sum(len(chunk) for chunk in (*self.chunks, *self.files.values()))
 
     def save(self, path: Path) -> None:
+        if self.files:
+            save_folder(path, self.files)
+            return
         with replacing(path) as file:
             file.writelines(self.chunks)
 

@@ -56,6 +56,8 @@ class Compilation:
     strict: bool = False
     options: Mapping[str, Any] = field(default_factory=dict)
     """A checked value for each of the target's options."""
+    examples: Sequence[Any] | None = None
+    """The model's own example inputs, one for each input port, if it has any."""
     module: Module = field(default_factory=Module)
     kernels_of: dict[Node, list[str]] = field(default_factory=dict)
     """The runtime's kernels that each node left off the target calls; the serializer fills it."""
@@ -74,6 +76,8 @@ class Serializer:
     """Fresh passes that take a legal module to `Compilation.artifact`."""
     describe: Callable[[Path], Description | None]
     """What a saved file holds, or None if it is of another format."""
+    writes_folders: bool = False
+    """Its artifacts are folders. `describe` is given only folders if so, and else only files."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from lowerdeck.cli.quantizing import quantize_options, to_quantize
 from lowerdeck.errors import LowerdeckError
 
 _EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_EXISTING_PATH = click.Path(exists=True, path_type=Path)
 _PATH = click.Path(path_type=Path)
 
 _target_option = click.option("--target", "-t", required=True, help="See `lowerdeck targets`.")
@@ -124,14 +125,15 @@ def compile_(
 
 
 @main.command()
-@click.argument("file", type=_EXISTING_FILE)
-@click.argument("inputs", type=click.Path(exists=True, path_type=Path), nargs=-1)
+@click.argument("file", type=_EXISTING_PATH)
+@click.argument("inputs", type=_EXISTING_PATH, nargs=-1)
 @click.option("--output", "-o", type=_PATH, help="An .npz file for the outputs.")
 @_json_option
 def run(file: Path, inputs: tuple[Path, ...], output: Path | None, as_json: bool) -> None:
     """Run a compiled FILE on INPUTS: .npy or .npz files, or folders of them.
 
-    Several samples are run in turn, and their results are stacked.
+    Several samples are run in turn, and their results are stacked. Where FILE is a folder of
+    source code, this builds and executes that code.
     """
     from lowerdeck.cli import arrays, files, samples
     from lowerdeck.quantize import ConvertingSession
@@ -152,7 +154,7 @@ def run(file: Path, inputs: tuple[Path, ...], output: Path | None, as_json: bool
 
 
 @main.command()
-@click.argument("file", type=_EXISTING_FILE)
+@click.argument("file", type=_EXISTING_PATH)
 @_json_option
 def inspect(file: Path, as_json: bool) -> None:
     """Show what a compiled FILE takes, gives and calls."""

@@ -12,7 +12,9 @@ from lowerdeck.report.ports import format_port, port_to_dict
 def describe(path: Path) -> Description:
     serializers = plugins.serializers().values()
     for serializer in serializers:
-        if description := serializer.describe(path):
+        if serializer.writes_folders == path.is_dir() and (
+            description := serializer.describe(path)
+        ):
             return description
     known = ", ".join(sorted({serializer.suffix for serializer in serializers})) or "none"
     raise FormatError(

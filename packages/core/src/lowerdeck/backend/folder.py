@@ -1,0 +1,95 @@
+"""Saves an artifact that is a folder: whole or not at all, and only over an earlier one."""
+
+import hashlib
+import secrets
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from lowerdeck.errors import LowerdeckError
+
+LISTING = "lowerdeck.sha256"
+"""Names each file that we wrote, in the format of `sha256sum`."""
+
+_NAMES_TO_SHOW = 5
+
+
+def save_folder(path: Path, files: Mapping[str, bytes]) -> None:
+    """`files` has the contents by relative path. On failure an existing folder is kept."""
+    destination, token = path.resolve(), secrets.token_hex(8)
+    try:
+        _refuse_to_destroy(path, destination)
+        partial, earlier = (destination.with_name(f".{token}.{n}") for n in ("partial", "earlier"))
+        partial.mkdir()
+        try:
+            listing = "".join(f"{_digest(files[name])}  {name}\n" for name in sorted(files))
+            for name, content in {**files, LISTING: listing.encode()}.items():
+                (partial / name).parent.mkdir(parents=True, exist_ok=True)
+                (partial / name).write_bytes(content)
+            _swap(partial, destination, earlier)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    except OSError as error:
+        raise LowerdeckError(
+            f"Cannot write {path}: {error.strerror}. Choose a place in a folder that exists, is "
+            "writable and has room."
+        ) from error
+
+
+def _swap(partial: Path, destination: Path, earlier: Path) -> None:
+    """No portable call replaces a full folder, so the earlier one steps aside first."""
+    if not destination.exists():
+        partial.rename(destination)
+        return
+    shutil.copymode(destination, partial)
+    try:
+        destination.rename(earlier)
+        partial.rename(destination)
+    finally:
+        if not destination.exists():
+            earlier.rename(destination)
+    shutil.rmtree(earlier, ignore_errors=True)
+
+
+def _refuse_to_destroy(path: Path, destination: Path) -> None:
+    if not destination.exists():
+        return
+    if not destination.is_dir():
+        raise LowerdeckError(f"Cannot write {path}: it is a file, and the output is a folder.")
+    if Path.cwd().is_relative_to(destination):
+        raise LowerdeckError(
+            f"Cannot write {path}: saving replaces that folder, and the working directory is in "
+            "it. Name a folder of its own."
+        )
+    if others := _files_of_others(destination):
+        more = len(others) - _NAMES_TO_SHOW
+        names = ", ".join(others[:_NAMES_TO_SHOW]) + (f" and {more} more" if more > 0 else "")
+        raise LowerdeckError(
+            f"Cannot write {path}: saving replaces that folder, and it has files that Lowerdeck "
+            f"did not write, or that were edited since: {names}. Move them out, or name another "
+            "folder."
+        )
+
+
+def _files_of_others(folder: Path) -> list[str]:
+    listing = folder / LISTING
+    text = listing.read_text("utf-8-sig", errors="replace") if listing.is_file() else ""
+    digests = {name: digest for digest, _, name in (n.partition("  ") for n in text.splitlines())}
+
+    def is_ours(name: str, entry: Path) -> bool:
+        if entry.is_symlink():
+            return False
+        if entry.is_dir() or entry == listing:
+            return True
+        if name not in digests:
+            return False
+        content = entry.read_bytes()
+        # Version control may have changed the line ends, which is no edit.
+        return digests[name] in (_digest(content), _digest(content.replace(b"\r\n", b"\n")))
+
+    entries = {entry.relative_to(folder).as_posix(): entry for entry in folder.rglob("*")}
+    return sorted(name for name, entry in entries.items() if not is_ours(name, entry))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
