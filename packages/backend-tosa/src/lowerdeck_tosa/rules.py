@@ -2,26 +2,13 @@
 
 import torch
 
-from lowerdeck.backend import SupportRule, support_rule
+from lowerdeck.backend import data_is, shapes_are_static, support_rule
 from lowerdeck.ir import Graph, Node, Value, dtype_name
 from lowerdeck_tosa import schema
 
 FLOATS = (torch.float32, torch.float16)
 WIDE_INTEGERS = (torch.int32, torch.int64)
 NARROW_INTEGERS = (torch.int8, torch.int16)
-
-
-def data_is(*allowed: torch.dtype) -> SupportRule:
-    """The rule on the type of the first operand."""
-    *others, last = map(dtype_name, allowed)
-
-    def check(node: Node) -> str | None:
-        dtype = node.inputs[0].dtype
-        return None if dtype in allowed else f"it is {dtype_name(dtype)}"
-
-    listed = f"{', '.join(others)} or {last}" if others else last
-    return SupportRule(f"The data is {listed}.", check)
-
 
 floats = data_is(*FLOATS)
 booleans = data_is(torch.bool)
@@ -46,15 +33,6 @@ def constants_fit_int32(node: Node) -> str | None:
             misfits = value.data[value.data != value.data.int()]
             if len(misfits):
                 return f"one holds {misfits[0]}"
-    return None
-
-
-@support_rule
-def shapes_are_static(node: Node) -> str | None:
-    """Shapes are static."""
-    for value in (*node.inputs, *node.outputs):
-        if not value.type.is_static:
-            return f"one is {value.type.with_ranges()}; compile without `dynamic_shapes`"
     return None
 
 

@@ -7,9 +7,10 @@ from lowerdeck.backend.estimate import Estimate, LayerEstimate
 from lowerdeck.backend.memory import Buffer, align, peak_internal_bytes, plan_arena
 from lowerdeck.backend.options import Option
 from lowerdeck.backend.partition import Region, Step, partition
+from lowerdeck.backend.rules import data_is, shapes_are_static
 from lowerdeck.backend.scheme import Scheme
 from lowerdeck.backend.seal import SEAL_BYTES, check_seal, seal
-from lowerdeck.backend.signature import FunctionSession, Signature
+from lowerdeck.backend.signature import FunctionSession, Signature, port_from_json, port_to_json
 from lowerdeck.backend.support import (
     Lowering,
     LoweringTable,
@@ -48,12 +49,16 @@ __all__ = [
     "Target",
     "align",
     "check_seal",
+    "data_is",
     "flatbuffer",
     "lowering",
     "lowerings_in",
     "partition",
     "peak_internal_bytes",
     "plan_arena",
+    "port_from_json",
+    "port_to_json",
     "seal",
+    "shapes_are_static",
     "support_rule",
 ]

@@ -51,10 +51,10 @@ class Signature:
         contents = [bytes(raw_bytes(initial)) for _, initial in self.state]
         contents = [content if content.strip(b"\0") else b"" for content in contents]
         document = {
-            "inputs": list(map(_port_to_json, self.inputs)),
-            "outputs": list(map(_port_to_json, self.outputs)),
+            "inputs": list(map(port_to_json, self.inputs)),
+            "outputs": list(map(port_to_json, self.outputs)),
             "state": [
-                _port_to_json(Port(name, TensorType.of(initial))) | {"bytes": len(content)}
+                port_to_json(Port(name, TensorType.of(initial))) | {"bytes": len(content)}
                 for (name, initial), content in zip(self.state, contents, strict=True)
             ],
             "updates": list(self.updates),
@@ -125,11 +125,11 @@ def _parse(data: bytes | memoryview) -> Signature:
             else torch.zeros((), dtype=dtype).expand(shape)
         )
         state.append((entry["name"], initial))
-    inputs, outputs = (list(map(_port, document[side])) for side in ("inputs", "outputs"))
+    inputs, outputs = (list(map(port_from_json, document[side])) for side in ("inputs", "outputs"))
     return Signature(inputs, outputs, state, document["updates"])
 
 
-def _port_to_json(port: Port) -> dict[str, Any]:
+def port_to_json(port: Port) -> dict[str, Any]:
     if port.type is None:
         return {"name": port.name, "literal": port.literal}
     quant = port.type.quant
@@ -141,7 +141,7 @@ def _port_to_json(port: Port) -> dict[str, Any]:
     } | ({"scale": quant.scale, "zero_point": quant.zero_point} if quant else {})
 
 
-def _port(entry: dict[str, Any]) -> Port:
+def port_from_json(entry: dict[str, Any]) -> Port:
     if "literal" in entry:
         return Port(entry["name"], literal=entry["literal"])
     type = TensorType(_DTYPES[entry["dtype"]], tuple(entry["shape"]))

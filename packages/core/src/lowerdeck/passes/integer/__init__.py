@@ -5,7 +5,15 @@ from collections.abc import Sequence
 from lowerdeck.ir import Graph
 from lowerdeck.passes.common import merge_common
 from lowerdeck.passes.integer import arithmetic, chains, layers, norms, selection
-from lowerdeck.passes.integer.fixed import cancel_reinterprets
+from lowerdeck.passes.integer.fixed import (
+    Fixed,
+    cancel_reinterprets,
+    quant_of,
+    quantized_rewrite,
+    signed_form,
+    stored,
+    typed,
+)
 from lowerdeck.passes.integer.policy import (
     PREPARATIONS,
     has_integer_form,
@@ -16,9 +24,15 @@ from lowerdeck.passes.rewriting import Rewrite, apply_rewrites, rewrites_in
 __all__ = [
     "INTEGER_REWRITES",
     "PREPARATIONS",
+    "Fixed",
     "has_integer_form",
     "lower_to_integers",
     "needs_16_bits",
+    "quant_of",
+    "quantized_rewrite",
+    "signed_form",
+    "stored",
+    "typed",
 ]
 
 INTEGER_REWRITES = rewrites_in(selection, arithmetic, layers, norms)
