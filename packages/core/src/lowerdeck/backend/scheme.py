@@ -1,5 +1,7 @@
 """What a target means by a quantization scheme."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -29,6 +31,10 @@ class Scheme:
 
     Otherwise layers are, and what lies between them, as far as the target's rules accept that.
     """
+    has_integer_forms: bool = False
+    """The target rewrites whatever is quantized, so its rules are not asked, and loops are
+    unrolled. `is_integer_only` implies this.
+    """
     has_integer_ends: bool = False
     """Inputs and outputs are quantized unless the user asks for float ones."""
     has_tables: bool = False
@@ -43,3 +49,11 @@ class Scheme:
     """Whether a node's result takes 16 bits, even under an 8-bit scheme."""
     stays_float: Callable[[Node], bool] = _never
     """Whether a node is better left alone, though the target could quantize it."""
+    is_worthwhile: Callable[[Node], bool] = _never
+    """Whether a node gains enough to be quantized even among floats, as a layer is."""
+    with_integer_io: Scheme | None = None
+    """Takes this one's place when the user asks for integer inputs and outputs."""
+
+    @property
+    def takes_any_node(self) -> bool:
+        return self.is_integer_only or self.has_integer_forms

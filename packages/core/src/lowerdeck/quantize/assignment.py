@@ -77,7 +77,7 @@ class Assignment:
                 operands = self._with_finite_threshold(node, operands)
             # Only now are the scales known, and a target's rules may limit their ratios.
             quants = [x.quant for x in operands]
-            if scheme.is_integer_only or accepts(self._lowerings, node, quants, result):
+            if scheme.takes_any_node or accepts(self._lowerings, node, quants, result):
                 return self._emit(node, operands, result)
         elif form := self._selection.weights.get(node):
             if node.op is ops.take:

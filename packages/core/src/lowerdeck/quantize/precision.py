@@ -10,10 +10,10 @@ from lowerdeck.ir import Graph, Node
 from lowerdeck.quantize.options import Quantize
 
 
-def find_scheme(target: Target, name: str) -> Scheme:
+def find_scheme(target: Target, name: str, has_integer_io: bool) -> Scheme:
     for scheme in target.schemes:
         if scheme.name == name:
-            return scheme
+            return (scheme.with_integer_io or scheme) if has_integer_io else scheme
     known = ", ".join(scheme.name for scheme in target.schemes)
     way_out = f"Its schemes are: {known}." if known else "It has none: leave `quantize` out."
     raise UnsupportedError(f"The target {target.name} has no scheme `{name}`. {way_out}")
@@ -31,9 +31,10 @@ class Precisions:
     """The model's scheme, and the user's exceptions to it. None stands for float."""
 
     def __init__(self, target: Target, options: Quantize) -> None:
-        self.default = find_scheme(target, options.scheme)
+        has_integer_io = options.io not in (None, "float")
+        self.default = find_scheme(target, options.scheme, has_integer_io)
         self._exceptions = {
-            key: None if name == "float" else find_scheme(target, name)
+            key: None if name == "float" else find_scheme(target, name, has_integer_io)
             for key, name in options.precision.items()
         }
 

@@ -49,7 +49,7 @@ class Quantizer:
     def split(self, compilation: Compilation) -> None:
         """Decompose what the scheme wants in pieces, whether or not the target takes it whole."""
         compilation.scheme = scheme = self.scheme
-        rewrites = [*scheme.decompositions, *[recurrence_by_unrolling] * scheme.is_integer_only]
+        rewrites = [*scheme.decompositions, *[recurrence_by_unrolling] * scheme.takes_any_node]
         for graph in compilation.module.graphs:
             _refuse_other_floats(graph)
             apply_rewrites(graph, [self._unless_float(each) for each in rewrites])

@@ -83,8 +83,11 @@ def select(
     if not precisions.default.is_integer_only:
         anchors = {
             n
-            for n in selection.static
-            if is_layer(n) or n.op is ops.fake_quantize or precisions.is_exception(n)
+            for n, scheme in selection.static.items()
+            if is_layer(n)
+            or n.op is ops.fake_quantize
+            or precisions.is_exception(n)
+            or scheme.is_worthwhile(n)
         }
         keep_worthwhile(graph, selection, anchors)
     if precisions.default.has_tables:
@@ -105,25 +108,21 @@ def consider(
     forms = scheme.weights
     if node.op is ops.fake_quantize:
         mark = node.attrs.to
-        if (
-            static
-            and not mark.is_dynamic
-            and (scheme.is_integer_only or mark.dtype == static.dtype)
-        ):
+        if static and not mark.is_dynamic and (scheme.takes_any_node or mark.dtype == static.dtype):
             selection.static[node] = scheme
     elif is_layer(node):
         x = dynamic_input(node) if scheme.is_dynamic else static
         bias = static and bias_form(static.dtype)
         for form in forms:
             if _can_hold(form, node.inputs[1]) and (
-                scheme.is_integer_only or accepts(lowerings, node, [x, form, bias], static)
+                scheme.takes_any_node or accepts(lowerings, node, [x, form, bias], static)
             ):
                 selection.weights[node] = form
                 selection.static |= {node: scheme} if static else {}
                 selection.dynamic |= {node} if scheme.is_dynamic else set()
                 return
     elif static:
-        if scheme.is_integer_only or accepts(lowerings, node, [static] * len(node.inputs), static):
+        if scheme.takes_any_node or accepts(lowerings, node, [static] * len(node.inputs), static):
             selection.static[node] = scheme
     elif node.op is ops.take and node.inputs[0].is_constant:
         is_narrow_float = forms[0].dtype.is_floating_point
