@@ -87,3 +87,5 @@ class Runner:
     name: str
     open: Callable[[Path], Session]
     accepts: Callable[[Description], bool]
+    is_stand_in: bool = False
+    """It imitates a runtime, so a file that a real one accepts too goes to that one."""

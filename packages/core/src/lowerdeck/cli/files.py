@@ -24,7 +24,7 @@ def describe(path: Path) -> Description:
 
 
 def find_runner(path: Path, description: Description) -> Runner:
-    for runner in plugins.runners().values():
+    for runner in sorted(plugins.runners().values(), key=lambda each: each.is_stand_in):
         if runner.accepts(description):
             return runner
     raise LowerdeckError(

@@ -7,13 +7,17 @@ from lowerdeck.pte.fallback import RUNTIME_KERNELS
 from lowerdeck.pte.loops import scan_by_repeated_calls
 from lowerdeck.pte.method import Delegate
 from lowerdeck.pte.reader import describe, read_program
+from lowerdeck.pte.stepper import DelegateCall, DelegateData, Stepper
 
 __all__ = [
     "RUNTIME_KERNELS",
     "DataSegments",
     "Delegate",
+    "DelegateCall",
+    "DelegateData",
     "KernelEmitter",
     "PteBuild",
+    "Stepper",
     "describe",
     "pte_serializer",
     "read_program",

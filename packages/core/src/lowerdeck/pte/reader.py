@@ -1,6 +1,8 @@
 """Reads a `.pte`, ours or ExecuTorch's."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +12,15 @@ from lowerdeck.ir import Port, Symbol, TensorType, dims
 from lowerdeck.pte import schema
 
 FORMAT = "pte"
-_DTYPES = {code: dtype for dtype, code in schema.SCALAR_TYPES.items()}
 
 
 def read_program(path: Path) -> dict[str, Any]:
     """The file's flatbuffer, in the terms of `schema.PROGRAM`. The segments are not loaded."""
+    return _read_head(path)[0]
+
+
+def _read_head(path: Path) -> tuple[dict[str, Any], int]:
+    """The flatbuffer, and where the segments start."""
     check_seal(path, schema.SEAL_OFFSET)
     size = path.stat().st_size
     with path.open("rb") as file:
@@ -35,16 +41,44 @@ def read_program(path: Path) -> dict[str, Any]:
     )
     if needed > size:
         raise FormatError(f"it is truncated, with {size} of {needed} bytes")
-    return program
+    return program, segments_start
 
 
-def describe(path: Path) -> Description | None:
-    with path.open("rb") as file:
-        if file.read(8)[4:] != schema.IDENTIFIER:
-            return None
+class LoadedFile:
+    """A whole file in memory. Constants and initial values reach to the end of their segment."""
+
+    def __init__(self, path: Path) -> None:
+        self.program, start = _read_head(path)
+        data = memoryview(bytearray(path.read_bytes()))[start:]
+        self._segments = [data[s["offset"] :][: s["size"]] for s in self.program["segments"]]
+        self.named_data = {
+            each["key"]: self._segments[each["segment"]] for each in self.program["named_data"]
+        }
+
+    def constant(self, index: int) -> memoryview:
+        if inline := self.program["inline_constants"]:
+            return memoryview(bytearray(inline[index]["data"]))
+        return self._part(self.program["constants"], index)
+
+    def initial_state(self, index: int, group: int) -> memoryview:
+        return self._part(self.program["initial_states"][group], index)
+
+    def payload(self, reference: dict[str, int]) -> memoryview:
+        if reference["location"] == schema.IN_SEGMENT:
+            return self._segments[reference["index"]]
+        return memoryview(self.program["inline_payloads"][reference["index"]]["data"])
+
+    def _part(self, parts: dict[str, Any], index: int) -> memoryview:
+        segment: memoryview = self._segments[parts["segment"]]
+        return segment[parts["offsets"][index] :]
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns whatever a damaged file causes into one error that names it."""
     try:
         try:
-            return _describe(read_program(path), path.stat().st_size)
+            yield
         except (IndexError, KeyError, TypeError, StopIteration) as error:
             raise FormatError("its tables refer to entries that it lacks") from error
     except FormatError as error:
@@ -53,18 +87,32 @@ def describe(path: Path) -> Description | None:
         ) from None
 
 
+def main_method(program: dict[str, Any]) -> dict[str, Any]:
+    methods: dict[str, dict[str, Any]] = {each["name"]: each for each in program["methods"]}
+    return methods.get("forward") or next(iter(methods.values()))
+
+
+def kernel_names(method: dict[str, Any]) -> list[str]:
+    return [f"{each['name']}.{each['overload']}".removesuffix(".") for each in method["operators"]]
+
+
+def describe(path: Path) -> Description | None:
+    with path.open("rb") as file:
+        if file.read(8)[4:] != schema.IDENTIFIER:
+            return None
+    with reading(path):
+        return _describe(read_program(path), path.stat().st_size)
+
+
 def _describe(program: dict[str, Any], size: int) -> Description:
-    methods = {method["name"]: method for method in program["methods"]}
-    method = methods.get("forward") or next(iter(methods.values()))
-    kernels = [
-        f"{each['name']}.{each['overload']}".removesuffix(".") for each in method["operators"]
-    ]
+    method = main_method(program)
+    kernels = kernel_names(method)
     calls = [
         instruction["call"] for chain in method["chains"] for instruction in chain["instructions"]
     ]
     details = {
         "file_bytes": size,
-        "methods": list(methods),
+        "methods": [each["name"] for each in program["methods"]],
         "arena_bytes": sum(method["arena_sizes"]),
         "delegate_calls": dict(
             Counter(
@@ -94,5 +142,5 @@ def _port(name: str, kind: str, fields: dict[str, Any]) -> Port:
     if fields["dynamism"] != schema.STATIC:
         # The file gives each axis's bound, but not which of them vary.
         shape = [dims.of(Symbol(f"{name}_{axis}", 0, size)) for axis, size in enumerate(shape)]
-    type = TensorType(_DTYPES[fields["scalar_type"]], tuple(shape))
+    type = TensorType(schema.DTYPES[fields["scalar_type"]], tuple(shape))
     return Port(name, type, fields["dim_order"] == schema.CHANNELS_LAST)

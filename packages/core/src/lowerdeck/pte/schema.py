@@ -41,6 +41,7 @@ SCALAR_TYPES = {
     torch.bool: 11,
     torch.bfloat16: 15,
 }
+DTYPES = {code: dtype for dtype, code in SCALAR_TYPES.items()}
 STATIC, BOUNDED = 0, 1
 IN_SEGMENT = 1
 CHANNELS_LAST = [0, 2, 3, 1]
@@ -55,6 +56,7 @@ _TENSOR = Table(
     allocation=Table(arena=U32, offset_low=U32, offset_high=U32),
     layout=None,
     dynamism=I8,
+    extra=Table(initial_states_index=U64, name=STRING, is_external=BOOL),
 )
 _VALUE = Union(
     {
@@ -72,7 +74,15 @@ _VALUE = Union(
     }
 )
 _CALL = Table(index=I32, args=Vector(I32))
-_INSTRUCTION = Union({"kernel": _CALL, "delegate": _CALL, "move": None, "jump": None, "free": None})
+_INSTRUCTION = Union(
+    {
+        "kernel": _CALL,
+        "delegate": _CALL,
+        "move": Table(source=I32, destination=I32),
+        "jump": Table(unless=I32, destination=I32),
+        "free": Table(value=I32),
+    }
+)
 _METHOD = Table(
     name=STRING,
     containers=Table(inputs=STRING, outputs=STRING),
@@ -98,8 +108,8 @@ _SUBSEGMENTS = Table(segment=U32, offsets=Vector(U64))
 PROGRAM = Table(
     version=U32,
     methods=Vector(_METHOD),
-    inline_constants=Vector(Table()),
-    inline_payloads=Vector(Table()),
+    inline_constants=Vector(Table(data=BYTES)),
+    inline_payloads=Vector(Table(data=BYTES)),
     segments=Vector(Table(offset=U64, size=U64)),
     constants=_SUBSEGMENTS,
     initial_states=Vector(_SUBSEGMENTS),
