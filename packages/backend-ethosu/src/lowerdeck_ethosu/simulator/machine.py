@@ -1,0 +1,139 @@
+"""Decodes a delegate's command stream once, and runs it as the delegate and the NPU would."""
+
+import bisect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lowerdeck_ethosu.blob import Blob
+from lowerdeck_ethosu.simulator import stream
+from lowerdeck_ethosu.simulator.arithmetic import Array
+from lowerdeck_ethosu.simulator.dma import dma
+from lowerdeck_ethosu.simulator.elementwise import elementwise
+from lowerdeck_ethosu.simulator.errors import SimulationError, not_modelled
+from lowerdeck_ethosu.simulator.memory import CONSTANTS, FAST_SCRATCH, SCRATCH, Memory
+from lowerdeck_ethosu.simulator.registers import Registers
+from lowerdeck_ethosu.simulator.resize import resize
+from lowerdeck_ethosu.simulator.state import LAST_RESULT, State, Step
+from lowerdeck_ethosu.simulator.tables import TableMemory
+from lowerdeck_ethosu.simulator.windows import convolution, depthwise, pool
+
+_OPERATIONS: dict[int, Callable[[State, int], Step]] = {
+    0x02: convolution,
+    0x03: depthwise,
+    0x05: pool,
+    0x06: elementwise,
+    0x07: resize,
+    0x10: dma,
+}
+_STOP, _BRANCH = 0x00, stream.HAS_PAYLOAD | 0x100
+_WITHOUT_EFFECT = {0x01, 0x11, 0x12, 0x13}
+"""An interrupt, the two waits, and the switch of the performance counters."""
+_LEFTOVER = 0xA5
+"""What scratch memory holds before a call, as the runtime neither clears nor keeps it."""
+
+
+@dataclass(frozen=True)
+class _Instruction:
+    position: int
+    run: Callable[[], int | None]
+    """Returns the position to go on from, if it branches."""
+
+
+class Simulator:
+    """One loaded delegate. The stream's own header says which NPU it is for."""
+
+    def __init__(self, blob: Blob, fast_scratch_bytes: int = 0) -> None:
+        self._blob = blob
+        self._scratch = np.empty(blob.scratch_bytes, np.uint8)
+        self._fast_scratch = np.empty(fast_scratch_bytes, np.uint8)
+        regions = {
+            CONSTANTS: np.frombuffer(blob.constants, np.uint8),
+            SCRATCH: self._scratch,
+            FAST_SCRATCH: self._fast_scratch,
+        }
+        try:
+            parsed = stream.parse(blob.commands)
+            commands = list(parsed.commands())
+        except SimulationError as error:
+            raise SimulationError(f"Cannot load the Ethos-U command stream: {error}.") from None
+        self.npu = npu = parsed.npu
+        self._end = len(parsed.words)
+        self._state = State(npu, Registers(npu.family), Memory(regions), TableMemory(npu))
+        self._instructions = self._decode(commands)
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        """Takes each input's elements in row-major order, and gives each output's bytes."""
+        self._scratch.fill(_LEFTOVER)
+        self._fast_scratch.fill(_LEFTOVER)
+        self._state.held.clear()
+        if len(inputs) != len(self._blob.inputs):
+            raise SimulationError(
+                f"The Ethos-U delegate takes {len(self._blob.inputs)} inputs, not {len(inputs)}."
+            )
+        for index, (end, values) in enumerate(zip(self._blob.inputs, inputs, strict=True)):
+            if (values.itemsize, values.nbytes) != (end.element_bytes, end.size):
+                raise SimulationError(
+                    f"Input {index} of the Ethos-U delegate takes {end.size} bytes in elements of "
+                    f"{end.element_bytes}, and got {values.nbytes} in ones of {values.itemsize}."
+                )
+            self._scratch[end.offset :][: end.size] = values.ravel().view(np.uint8)
+        self._execute()
+        return [self._scratch[end.offset :][: end.size].copy() for end in self._blob.outputs]
+
+    def _execute(self) -> None:
+        instructions, index = self._instructions, 0
+        while index < len(instructions):
+            try:
+                target = instructions[index].run()
+            except SimulationError as error:
+                raise self._stopped(instructions[index].position, error) from None
+            if target is None:
+                index += 1
+            else:
+                index = bisect.bisect_left(instructions, target, key=lambda each: each.position)
+
+    def _decode(self, commands: Sequence[tuple[int, int, int]]) -> list[_Instruction]:
+        state, instructions = self._state, []
+        targets = {_target(operand) for _, code, operand in commands if code == _BRANCH}
+        if not commands or commands[-1][1] != _STOP:
+            raise self._stopped(self._end, SimulationError("it does not end with a stop"))
+        if strays := targets - {position for position, _, _ in commands}:
+            raise self._stopped(min(strays), SimulationError("it branches to where no command is"))
+        for position, code, operand in commands:
+            if position in targets:
+                # Their values depend on the path, so the stream has to set them again.
+                state.registers.clear()
+            try:
+                if code in _OPERATIONS:
+                    instructions.append(_Instruction(position, _OPERATIONS[code](state, operand)))
+                elif code == _STOP:
+                    instructions.append(_Instruction(position, lambda: self._end))
+                elif code == _BRANCH and state.is_u85:
+                    instructions.append(_Instruction(position, _branch(state, operand)))
+                elif code not in _WITHOUT_EFFECT:
+                    state.registers.set(code, operand)
+            except SimulationError as error:
+                raise self._stopped(position, error) from None
+        return instructions
+
+    def _stopped(self, position: int, error: SimulationError) -> SimulationError:
+        return SimulationError(
+            f"The simulator stopped at word {position} of the command stream for {self.npu.name}: "
+            f"{error}."
+        )
+
+
+def _target(branch_operand: int) -> int:
+    """In words. The payload has it in bytes."""
+    return (branch_operand >> 16) // 4
+
+
+def _branch(state: State, operand: int) -> Callable[[], int | None]:
+    """A branch is taken always, or if the last operation's one result is not zero."""
+    is_conditional, target = operand & 0xFFFF, _target(operand)
+    if is_conditional > 1:
+        raise not_modelled(f"it branches on the condition {is_conditional}")
+    condition = state.kept(LAST_RESULT, (1, 1, 1))
+    return lambda: target if not is_conditional or condition().any() else None

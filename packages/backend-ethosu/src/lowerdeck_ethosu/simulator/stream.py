@@ -1,0 +1,62 @@
+"""The driver's payload: a header that names the NPU, and then the commands."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from lowerdeck_ethosu.npus import NPUS, Npu
+from lowerdeck_ethosu.simulator.errors import SimulationError, not_modelled
+
+HAS_PAYLOAD = 0x4000
+"""In a command's code, this announces a second word."""
+
+_MAGIC = b"COP1"
+_CONFIGURATION, _COMMANDS, _NOTHING = 1, 2, 5
+_FAMILIES = {0: "u55", 1: "u65", 2: "u85"}
+
+
+@dataclass(frozen=True)
+class Stream:
+    npu: Npu
+    words: list[int]
+
+    def commands(self) -> Iterator[tuple[int, int, int]]:
+        """Each command's place in words, its code, and its 16 or 48 bits of operand."""
+        words = enumerate(self.words)
+        for position, word in words:
+            operand = word >> 16
+            if word & HAS_PAYLOAD:
+                _, payload = next(words, (None, None))
+                if payload is None:
+                    raise SimulationError("its last command is cut short")
+                operand |= payload << 16
+            yield position, word & 0xFFFF, operand
+
+
+def parse(payload: bytes) -> Stream:
+    if not payload.startswith(_MAGIC) or len(payload) % 4:
+        raise SimulationError(f"it is not whole words that begin with {_MAGIC.decode()}")
+    words = np.frombuffer(payload, "<u4").tolist()
+    npu, position = None, 1
+    while position < len(words):
+        word, position = words[position], position + 1
+        action = word & 0xFF
+        if action == _CONFIGURATION and position < len(words):
+            # The configuration register is followed by the version register.
+            npu, position = _npu(words[position]), position + 2
+        elif action == _COMMANDS and npu:
+            length = (word & 0xFF00) << 8 | word >> 16
+            if position + length > len(words):
+                raise SimulationError(f"it has {len(words) - position} of its {length} words")
+            return Stream(npu, words[position : position + length])
+        elif action != _NOTHING:
+            raise not_modelled(f"its header has the driver action {action} at word {position - 1}")
+    raise SimulationError("it ends inside its header")
+
+
+def _npu(configuration: int) -> Npu:
+    product, macs = configuration >> 28, 1 << (configuration & 0xF)
+    if npu := NPUS.get(f"ethos-{_FAMILIES.get(product)}-{macs}"):
+        return npu
+    raise not_modelled(f"it is for product {product} with {macs} MACs")
