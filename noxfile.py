@@ -20,6 +20,7 @@ nox.options.sessions = ["test"]
 PACKAGES = sorted(path.parent for path in Path("packages").glob("*/pyproject.toml"))
 REQUIREMENTS = Path("requirements-dev.txt")
 ENVIRONMENT = Path(".nox/shared")
+EXAMPLES = Path("examples")
 OPERATOR_PAGES = Path("docs/operators")
 
 
@@ -28,7 +29,8 @@ def test(session: nox.Session) -> None:
     """Everything that CI checks: lint, types, each package's tests and the integration tests."""
     lint(session)
     typecheck(session)
-    _pytest(session, *(package / "tests" for package in PACKAGES), Path("tests"))
+    folders = [*(package / "tests" for package in PACKAGES), Path("tests")]
+    _pytest(session, *folders, "--numprocesses=logical", "--maxprocesses=4", "--dist=loadfile")
 
 
 @nox.session
@@ -49,8 +51,17 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def typecheck(session: nox.Session) -> None:
     """Check the types of everything but the tests."""
-    sources = [package / "src" for package in PACKAGES]
-    _run(session, "mypy", *sources, "models", "benchmarks", "examples", "noxfile.py")
+    sources = [*(package / "src" for package in PACKAGES), *EXAMPLES.glob("*/src")]
+    _run(
+        session,
+        "mypy",
+        *sources,
+        *EXAMPLES.glob("*.py"),
+        "models",
+        "benchmarks",
+        "suites",
+        "noxfile.py",
+    )
 
 
 @nox.session
@@ -64,6 +75,24 @@ def tests(session: nox.Session, package: Path) -> None:
 def integration(session: nox.Session) -> None:
     """Test across packages: whole models, the command line, installs. Arguments go to pytest."""
     _pytest(session, Path("tests"))
+
+
+@nox.session
+def installs(session: nox.Session) -> None:
+    """Build every wheel, and install and use each backend alone: from wheels, and from git."""
+    _pytest(session, "tests/test_installs.py", "-m", "long or not long")
+
+
+@nox.session
+def long(session: nox.Session) -> None:
+    """Compile a graph of 20,000 operators, and over 2 GiB of weights. Needs 12 GB of memory."""
+    _pytest(session, "tests/test_large_models.py", "-m", "long")
+
+
+@nox.session
+def fuzz(session: nox.Session) -> None:
+    """Check random graphs on every target. See `./dev fuzz --help`."""
+    _run(session, "python", "-m", "suites.random_graphs", *session.posargs)
 
 
 @nox.session
@@ -90,13 +119,15 @@ def bench(session: nox.Session) -> None:
 @nox.session
 def demo(session: nox.Session) -> None:
     """Run each example in turn, or the named ones."""
-    examples = sorted(path.stem for path in Path("examples").glob("*.py"))
+    examples = sorted(path.stem for path in EXAMPLES.glob("*.py"))
     for name in session.posargs or examples:
         _run(session, "python", f"examples/{name}.py")
 
 
-def _pytest(session: nox.Session, *folders: Path) -> None:
-    _run(session, "pytest", *folders, *session.posargs, env={"LOWERDECK_CHECK": "1"})
+def _pytest(session: nox.Session, *arguments: str | Path) -> None:
+    # Test models are small, and torch's threads would only fight the other test processes.
+    environment = {"LOWERDECK_CHECK": "1", "OMP_NUM_THREADS": "1"}
+    _run(session, "pytest", *arguments, *session.posargs, env=environment)
     if session.name == "test":
         # Leave pytest's summary as the last line, where people and CI look for it.
         logging.getLogger("nox").setLevel(logging.ERROR)

@@ -96,9 +96,3 @@ def test_a_plugin_pass_is_timed_dumped_and_checked(toy, install, tmp_path):
     install(Editor(vandalize))
     with pytest.raises(InvalidGraphError, match="After the pass `vandalize`"):
         ld.compile(nn.Tanh(), (randn(3),), target="toy")
-
-
-def test_a_taken_target_name_is_an_error(toy, install):
-    install(type(toy)())
-    with pytest.raises(ld.LowerdeckError, match="Two plugins register the target `toy`"):
-        ld.compile(nn.Tanh(), (randn(3),), target="toy")

@@ -9,6 +9,8 @@ from lowerdeck.hookspecs import hookimpl
 if TYPE_CHECKING:
     from lowerdeck.backend import Runner
 
+LOWERDECK_INTERFACE = 1
+
 
 @hookimpl
 def register_runners() -> list[Runner]:

@@ -97,6 +97,6 @@ def _refuse_misfit(name: str, value: Value) -> None:
     """Support rules see only what an operator reads or gives."""
     if reasons := rules.refusals_of_end(value):
         raise UnsupportedError(
-            f"`{name}` cannot be an input or output on tosa. {' '.join(reasons)} "
-            "Change it in the model, or leave it out."
+            f"`{name}` cannot be an input or output on tosa, which requires that "
+            f"{' '.join(reasons)} Change it in the model, or leave it out."
         )

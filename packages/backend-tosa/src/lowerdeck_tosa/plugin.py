@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from lowerdeck.backend import Compilation, Lowering, Runner, Serializer, Target
     from lowerdeck.passes import Pipeline
 
+LOWERDECK_INTERFACE = 1
+
 
 @hookimpl
 def register_targets() -> list[Target]:

@@ -9,6 +9,8 @@ from lowerdeck.hookspecs import hookimpl
 if TYPE_CHECKING:
     from lowerdeck.backend import Lowering, Runner, Serializer, Target
 
+LOWERDECK_INTERFACE = 1
+
 
 @hookimpl
 def register_targets() -> list[Target]:

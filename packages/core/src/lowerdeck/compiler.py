@@ -1,18 +1,16 @@
 """`compile`: the flow from a model to a program."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from torch.export import ExportedProgram
-
 from lowerdeck import plugins
-from lowerdeck.backend import Compilation
+from lowerdeck.backend import Compilation, Target
 from lowerdeck.backend.legalize import decompose, legalize
 from lowerdeck.backend.options import resolve_options
 from lowerdeck.errors import LowerdeckError
-from lowerdeck.frontend import Examples, Model, find_prequantized, import_program, to_exported
+from lowerdeck.frontend import Model, find_prequantized, import_program, to_exported
 from lowerdeck.inputs import flatten_inputs
 from lowerdeck.passes import Pass, Pipeline, own_constants, simplify
 from lowerdeck.program import Program
@@ -56,19 +54,22 @@ def compile(
     if optimize not in _FOLD_LIMIT_BYTES:
         raise LowerdeckError(f'`optimize` is "speed" or "size", not {optimize!r}.')
     settings = resolve_options(chosen.name, chosen.options, options or {})
+    # A plugin's operators must be known to torch before a file that uses them is loaded.
+    converters = plugins.converters()
     exported, examples = to_exported(model, inputs, kwargs, dynamic_shapes)
     prequantized = find_prequantized(exported)
     is_float = quantize is None and prequantized is None
     quantizer = None if is_float else Quantizer(chosen, quantize, prequantized)
 
-    compilation = Compilation(chosen, plugins.lowerings(chosen), optimize, strict, settings)
-    pipeline = Pipeline(
-        [
-            *_shared_passes(exported, examples, quantizer),
-            *plugins.serializers()[chosen.serializer].passes(),
-        ]
+    def import_(compilation: Compilation) -> None:
+        compilation.module = import_program(exported, converters)
+        if examples:
+            ports = compilation.module.methods["forward"].inputs
+            compilation.examples = flatten_inputs(exported, ports, *examples)
+
+    compilation, pipeline = prepare(
+        chosen, import_, quantizer, optimize=optimize, strict=strict, options=settings
     )
-    plugins.manager().hook.edit_pipeline(target=chosen, pipeline=pipeline)
     check = bool(dump_to or os.environ.get("LOWERDECK_CHECK"))
     seconds = pipeline.run(compilation, check=check, dump_to=Path(dump_to) if dump_to else None)
     summary, simulation = (quantizer.summary, quantizer.simulation) if quantizer else (None, None)
@@ -76,15 +77,25 @@ def compile(
     return Program(compilation, report, exported, examples, simulation)
 
 
-def _shared_passes(
-    exported: ExportedProgram, examples: Examples | None, quantizer: Quantizer | None
-) -> list[Pass[Compilation]]:
-    def import_(compilation: Compilation) -> None:
-        compilation.module = import_program(exported, plugins.converters())
-        if examples:
-            ports = compilation.module.methods["forward"].inputs
-            compilation.examples = flatten_inputs(exported, ports, *examples)
+def prepare(
+    target: Target,
+    import_: Callable[[Compilation], None],
+    quantizer: Quantizer | None,
+    **settings: Any,
+) -> tuple[Compilation, Pipeline[Compilation]]:
+    """A compilation that has not begun, and its passes as the plugins have edited them."""
+    serializer = plugins.find_serializer(target)
+    compilation = Compilation(target, plugins.lowerings(target), **settings)
+    pipeline = Pipeline([*_shared_passes(import_, quantizer), *serializer.passes()])
+    plugins.edit_pipeline(target, pipeline)
+    # This raises if one of those hooks cost the target its own plugin.
+    plugins.find_target(target.name)
+    return compilation, pipeline
 
+
+def _shared_passes(
+    import_: Callable[[Compilation], None], quantizer: Quantizer | None
+) -> list[Pass[Compilation]]:
     def simplify_(compilation: Compilation) -> None:
         for graph in compilation.module.graphs:
             simplify(graph, _FOLD_LIMIT_BYTES[compilation.optimize])

@@ -15,3 +15,7 @@ class InvalidGraphError(LowerdeckError):
 
 class FormatError(LowerdeckError):
     """A file is not what it claims to be."""
+
+
+class PluginWarning(UserWarning):
+    """A plugin cannot be used, and Lowerdeck goes on without it."""

@@ -1,7 +1,8 @@
 """The hooks that a plugin implements. Plugins are modules in the entry-point group `lowerdeck`.
 
 A plugin module is imported whenever Lowerdeck starts, so it should import the rest of its package
-inside its hooks.
+inside its hooks. It sets `LOWERDECK_INTERFACE` to the version of this interface that it was written
+for.
 """
 
 from __future__ import annotations
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
     from lowerdeck.backend import Compilation, Lowering, Runner, Serializer, Target
     from lowerdeck.frontend import Converter
     from lowerdeck.passes import Pipeline
+
+INTERFACES = range(1, 2)
+"""The versions that plugins may be written for. A new hook or argument makes a new version."""
 
 hookimpl = pluggy.HookimplMarker("lowerdeck")
 _hookspec = pluggy.HookspecMarker("lowerdeck")

@@ -104,10 +104,10 @@ class Program:
         return flatten_inputs(self._exported, self._inputs, args, kwargs)
 
     def _open(self) -> Session:
-        name = "model" + plugins.serializers()[self._target.serializer].suffix
+        name = "model" + plugins.find_serializer(self._target).suffix
         if self._folder is None:
             folder = tempfile.TemporaryDirectory(prefix="lowerdeck-")
             self.save(Path(folder.name, name))
             self._folder = folder
-        session = plugins.runners()[self._target.runner].open(Path(self._folder.name, name))
+        session = plugins.find_runner(self._target).open(Path(self._folder.name, name))
         return ConvertingSession(session, self.report.inputs, self.report.outputs)

@@ -1,5 +1,7 @@
 """Elementwise nodes. One that needs no parameter is a row in a table."""
 
+import math
+
 import torch
 
 from lowerdeck.backend import lowering, support_rule
@@ -14,7 +16,6 @@ UNARY = {
     ops.cos: "cos",
     ops.floor: "floor",
     ops.hardswish: "hardswish",
-    ops.log: "log",
     ops.neg: "negate",
     ops.sigmoid: "sigmoid",
     ops.sin: "sin",
@@ -22,6 +23,7 @@ UNARY = {
 }
 BINARY = {ops.minimum: "minimum", ops.maximum: "maximum", ops.prelu: "prelu"}
 CLAMPING_BINARY = {ops.add: "add", ops.sub: "subtract", ops.mul: "multiply", ops.div: "divide"}
+_LARGEST_RADICAND = torch.finfo(torch.float32).max
 
 
 def _unary(out: GraphEmitter, node: Node, kind: str, **fields: float) -> None:
@@ -87,19 +89,33 @@ def leaky_relu(out: GraphEmitter, node: Node) -> None:
     _unary(out, node, "leaky_relu", parameter=as_float32(node.attrs.slope))
 
 
-@lowering(ops.exp, ops.sqrt)
-def guarded_unary(out: GraphEmitter, node: Node) -> None:
-    """On x86, exp(NaN) gives 0 and sqrt(inf) gives NaN, which a maximum puts right.
+@lowering(ops.exp)
+def exp(out: GraphEmitter, node: Node) -> None:
+    """On x86, exp(NaN) gives 0, and a maximum with NaN gives its second operand."""
+    x, plain = out.id(node.inputs[0]), out.temporary(node.output.type)
+    out.node("exp", input=x, output=plain)
+    out.node("maximum", left=plain, right=x, output=out.id(node.output))
 
-    x never exceeds exp(x), nor log(x) sqrt(x), and each has the right special values. Where either
-    operand is NaN, the x86 maximum gives the second.
+
+@lowering(ops.sqrt, ops.log)
+def sqrt_or_log(out: GraphEmitter, node: Node) -> None:
+    """Depending on the processor, infinity and NaN give anything.
+
+    So the input is added again, scaled down until only those two leave a trace.
     """
-    x, type = out.id(node.inputs[0]), node.output.type
-    plain, floor = out.temporary(type), x
-    out.node("exp" if node.op is ops.exp else "square_root", input=x, output=plain)
+
+    def step(kind: str, limits: tuple[float, float] | None = None, **operands: int) -> int:
+        result = out.temporary(node.output.type)
+        out.node(kind, limits, **operands, output=result)
+        return result
+
+    x, shrink = out.id(node.inputs[0]), out.constant(torch.tensor(2.0**-90))
+    trace = step("multiply", left=x, right=shrink)
     if node.op is ops.sqrt:
-        out.node("log", input=x, output=(floor := out.temporary(type)))
-    out.node("maximum", left=plain, right=floor, output=out.id(node.output))
+        plain = step("square_root", input=step("clamp", (-math.inf, _LARGEST_RADICAND), input=x))
+    else:
+        plain, trace = step("log", input=x), step("multiply", left=trace, right=shrink)
+    out.node("add", left=plain, right=trace, output=out.id(node.output))
 
 
 @support_rule

@@ -2,6 +2,7 @@
 
 from lowerdeck.backend import flatbuffer
 from lowerdeck.backend.artifact import Artifact, Description, Memory, Session
+from lowerdeck.backend.checksum import SEAL_BYTES, check_seal, seal
 from lowerdeck.backend.ends import FileEnd
 from lowerdeck.backend.estimate import Estimate, LayerEstimate
 from lowerdeck.backend.memory import Buffer, align, peak_internal_bytes, plan_arena
@@ -9,7 +10,6 @@ from lowerdeck.backend.options import Option
 from lowerdeck.backend.partition import Region, Step, partition
 from lowerdeck.backend.rules import data_is, shapes_are_static
 from lowerdeck.backend.scheme import Scheme
-from lowerdeck.backend.seal import SEAL_BYTES, check_seal, seal
 from lowerdeck.backend.signature import FunctionSession, Signature, port_from_json, port_to_json
 from lowerdeck.backend.support import (
     Lowering,

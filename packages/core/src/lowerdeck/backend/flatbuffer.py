@@ -11,7 +11,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from lowerdeck.errors import FormatError
+from lowerdeck import limits
+from lowerdeck.errors import FormatError, UnsupportedError
 
 # Scalars, as `struct` codes.
 BOOL, I8, U8, I16, U16, I32, U32, I64, U64, F32, F64 = "?bBhHiIqQfd"
@@ -58,7 +59,16 @@ def write(
     writer = _Writer()
     writer.out += bytes(4) + identifier + bytes(header_size)
     writer.link(0, root, value)
+    _refuse_past_limit(len(writer.out))
     return writer.out
+
+
+def _refuse_past_limit(size: int) -> None:
+    if size > limits.FLATBUFFER_BYTES:
+        raise UnsupportedError(
+            "The model does not fit this target's file, a FlatBuffer, which holds at most 2 GiB. "
+            "Quantize the model, or compile it in parts."
+        )
 
 
 @dataclass(frozen=True)
@@ -98,6 +108,7 @@ class _Writer:
             self.out += struct.pack("<I", len(text)) + text + b"\0"
         elif kind == BYTES:
             start = self._start(8, lead=4)
+            _refuse_past_limit(start + len(items))
             self.out += struct.pack("<I", len(items))
             self.out += items
         elif _is_scalar(kind.element):

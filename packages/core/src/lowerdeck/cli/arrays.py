@@ -1,15 +1,20 @@
 """Tensors in NumPy files, as people save them."""
 
+import io
+import math
+import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
+from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from lowerdeck.backend.artifact import replacing
 from lowerdeck.errors import FormatError, LowerdeckError
+from lowerdeck.frontend.archive import open_zip
 from lowerdeck.ir import TensorType, dtype_name
 
 _PREVIEW_ELEMENTS = 6
@@ -17,16 +22,37 @@ _PREVIEW_ELEMENTS = 6
 
 def read(path: Path) -> list[tuple[str, NDArray[Any]]]:
     try:
-        loaded = np.load(path, allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return [(path.stem, loaded)]
-        with loaded:
-            return [(name, np.asarray(array)) for name, array in loaded.items()]
+        if not zipfile.is_zipfile(path):
+            with path.open("rb") as file:
+                return [(path.stem, _read_array(file, path.stat().st_size))]
+        with open_zip(path) as archive:
+            return [
+                (entry.filename.removesuffix(".npy"), _read_member(archive, entry))
+                for entry in archive.infolist()
+            ]
     except Exception as error:
         raise FormatError(
-            f"{path} is not a readable .npy or .npz file of plain arrays. Save tensors with "
+            f"{path} is damaged, or is not a .npy or .npz file of plain arrays. Save tensors with "
             "`numpy.save` or `numpy.savez`."
         ) from error
+
+
+def _read_member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> NDArray[Any]:
+    # Read whole, as only that verifies the member's checksum.
+    data = archive.read(entry)
+    return _read_array(io.BytesIO(data), len(data))
+
+
+def _read_array(file: IO[bytes], size: int) -> NDArray[Any]:
+    """NumPy allocates what a header claims before it reads, so the claim is checked first."""
+    is_first_version = npy.read_magic(file) == (1, 0)
+    shape, _, dtype = (
+        npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    )(file)
+    if math.prod(shape) * dtype.itemsize > size:
+        raise ValueError("the array is cut short")
+    file.seek(0)
+    return np.asarray(npy.read_array(file, allow_pickle=False))
 
 
 def convert(name: str, array: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:

@@ -1,12 +1,14 @@
 """The `lowerdeck` command and its subcommands."""
 
 import json
+import warnings
 from pathlib import Path
 from typing import Any, Literal
 
 import click
 
 from lowerdeck import plugins
+from lowerdeck.cli.new_backend import new_backend
 from lowerdeck.cli.quantizing import quantize_options, to_quantize
 from lowerdeck.errors import LowerdeckError
 
@@ -22,10 +24,16 @@ class _Commands(click.Group):
     """Adds the plugins' commands, and turns our errors into a message and exit status 1."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted({*self.commands, *plugins.commands()})
+        return sorted({*self.commands, *plugins.commands(self.commands)})
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return self.commands.get(cmd_name) or plugins.commands().get(cmd_name)
+        return self.commands.get(cmd_name) or plugins.commands(self.commands).get(cmd_name)
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        with warnings.catch_warnings():
+            # Where in our code a warning arose is of no use to the command's user.
+            warnings.showwarning = lambda text, *_, **__: click.echo(f"Warning: {text}", err=True)
+            return super().main(*args, **kwargs)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -38,6 +46,9 @@ class _Commands(click.Group):
 @click.version_option(package_name="lowerdeck")
 def main() -> None:
     """Compile PyTorch models for edge hardware."""
+
+
+main.add_command(new_backend)
 
 
 @main.command("compile")
@@ -83,7 +94,7 @@ def compile_(
     from lowerdeck.frontend import to_exported
 
     output = output or model.with_suffix(
-        plugins.serializers()[plugins.find_target(target).serializer].suffix
+        plugins.find_serializer(plugins.find_target(target)).suffix
     )
     if output.exists() and output.samefile(model):
         raise click.UsageError(
@@ -92,6 +103,8 @@ def compile_(
     if any("=" not in option for option in options):
         raise click.UsageError("Write each --option as NAME=VALUE.")
     settings = dict(option.split("=", 1) for option in options)
+    # A plugin's operators must be known to torch before a model that uses them is loaded.
+    plugins.converters()
     exported, _ = to_exported(model, None, None, None)
     quantize = to_quantize(exported, **quantizing)
     program = compile(

@@ -7,40 +7,70 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.export import ExportedProgram
+from torch.export.pt2_archive._package import load_pt2
 from torch.utils import _pytree as pytree
 
 from lowerdeck.errors import FormatError, LowerdeckError
 
-_HOW_TO_EXPORT = "Write one with `torch.export.save(torch.export.export(model, inputs), path)`."
+_HOW_TO_EXPORT = (
+    "Build the model in Python, load its weights, and write it with "
+    "`torch.export.save(torch.export.export(model.eval(), inputs), path)`."
+)
+_GRAPH = re.compile(r"models/[^/]+\.json$")
+_CAUSE_LENGTH = 200
+_GREATEST_COMPRESSION = 1032
+"""What deflate can reach."""
 
 
 def load_program(path: Path) -> ExportedProgram:
     try:
-        with zipfile.ZipFile(path) as archive:
-            graphs = [
-                name for name in archive.namelist() if re.search(r"models/[^/]+\.json$", name)
-            ]
-            if not graphs:
-                raise FormatError(f"{path} holds no exported program. {_HOW_TO_EXPORT}")
-            for name in graphs:
+        with open_zip(path) as archive:
+            _check_contents(path, archive)
+            for name in filter(_GRAPH.search, archive.namelist()):
                 serialized = archive.read(name).decode()
                 _stand_in_for_containers(serialized)
                 if "quantized_decomposed" in serialized:
                     # This registers the operators of PT2E models.
                     importlib.import_module("torch.ao.quantization.fx._decomposed")
-        # An open file, since torch judges a path by its suffix.
+        # Unlike `torch.export.load`, this raises its first error, and logs no traceback. It is
+        # given an open file, since torch judges a path by its suffix.
         with path.open("rb") as file:
-            return torch.export.load(file)
-    except OSError as error:
-        raise LowerdeckError(f"Cannot read {path}: {error.strerror}.") from error
+            return load_pt2(file).exported_programs["model"]
     except FormatError:
         raise
     except Exception as error:
+        if isinstance(error, OSError) and error.filename:
+            raise LowerdeckError(f"Cannot read {path}: {error.strerror}.") from error
+        cause = str(error.__cause__ or error).strip().partition("\n")[0][:_CAUSE_LENGTH]
         raise FormatError(
-            f"{path} is not a readable .pt2 file ({error}). {_HOW_TO_EXPORT}"
+            f"{path} is not a readable .pt2 file ({cause}). If it is one, it is damaged or comes "
+            f"from another version of torch. {_HOW_TO_EXPORT}"
         ) from error
+
+
+def open_zip(path: Path) -> zipfile.ZipFile:
+    """Readers allocate what an archive's directory claims, so the claims are checked first."""
+    archive, size = zipfile.ZipFile(path), path.stat().st_size
+    for entry in archive.infolist():
+        ratio = 1 if entry.compress_type == zipfile.ZIP_STORED else _GREATEST_COMPRESSION
+        if entry.compress_size > size or entry.file_size > entry.compress_size * ratio:
+            archive.close()
+            raise zipfile.BadZipFile(f"the size of {entry.filename} is wrong")
+    return archive
+
+
+def _check_contents(path: Path, archive: zipfile.ZipFile) -> None:
+    names = archive.namelist()
+    if not any(map(_GRAPH.search, names)):
+        kind = "an archive"
+        if any(name.endswith("/data.pkl") for name in names):
+            is_script = any(name.endswith("/constants.pkl") for name in names)
+            kind = "a TorchScript file" if is_script else "a checkpoint from `torch.save`"
+        raise FormatError(f"{path} is {kind}, and holds no exported program. {_HOW_TO_EXPORT}")
+    # Torch reads damaged weights without a word. It can be told to write no checksums, as zeros.
+    if any(entry.CRC for entry in archive.infolist()) and (damaged := archive.testzip()):
+        raise FormatError(f"{path} is corrupt, in its part {damaged}. Copy or export it again.")
 
 
 def _stand_in_for_containers(serialized: str) -> None:

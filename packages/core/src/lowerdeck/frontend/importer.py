@@ -10,12 +10,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 
+from lowerdeck import limits
 from lowerdeck.errors import LowerdeckError, UnsupportedError
 from lowerdeck.frontend import converters as _converters  # noqa: F401  (fills CONVERTERS)
 from lowerdeck.frontend import schemas
 from lowerdeck.frontend.aliases import Tensor
 from lowerdeck.frontend.calls import CallImporter
 from lowerdeck.frontend.guards import SizeGuards
+from lowerdeck.frontend.oversize import refuse_oversize
 from lowerdeck.frontend.registry import CONVERTERS, Converter
 from lowerdeck.frontend.scalars import Scalar
 from lowerdeck.frontend.sizes import UNBOUNDED, SizeReader
@@ -71,6 +73,7 @@ class _Importer:
 
     def run(self) -> Method:
         refuse_training(self._calls)
+        refuse_oversize(self._calls)
         signature = self._program.graph_signature
         operands = list(map(self._placeholder, signature.input_specs, self._fakes))
         results = self._walker.run(self._program.graph_module, operands)
@@ -126,6 +129,11 @@ class _Importer:
                     f"Axis {axis} of the input `{name}` is dynamic but has no upper bound, and "
                     'memory is planned at the bound. Give one: `Dim("length", max=512)`.'
                 )
+        if type.max_elements > limits.TENSOR_ELEMENTS:
+            raise UnsupportedError(
+                f"The input `{name}`, {type.with_ranges()}, may have more than the limit of "
+                f"{limits.TENSOR_ELEMENTS:,} elements. Lower its sizes or their bounds."
+            )
         port = Port(name, type, _is_channels_last(fake))
         stored_order = channels_last_order(4) if port.channels_last else range(type.rank)
         value = Value(type.with_shape(type.shape[axis] for axis in stored_order), name=name)

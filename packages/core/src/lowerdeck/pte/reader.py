@@ -1,5 +1,6 @@
 """Reads a `.pte`, ours or ExecuTorch's."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,9 @@ from lowerdeck.ir import Port, Symbol, TensorType, dims
 from lowerdeck.pte import schema
 
 FORMAT = "pte"
+_WIDEST_ELEMENT_BYTES = 16
+_SPARE_ARENA_BYTES = 1 << 26
+"""Room for alignment, and for the tensors of other methods in an arena that they share."""
 
 
 def read_program(path: Path) -> dict[str, Any]:
@@ -41,7 +45,20 @@ def _read_head(path: Path) -> tuple[dict[str, Any], int]:
     )
     if needed > size:
         raise FormatError(f"it is truncated, with {size} of {needed} bytes")
+    for method in program["methods"]:
+        _check_arenas(method)
     return program, segments_start
+
+
+def _check_arenas(method: dict[str, Any]) -> None:
+    """Loading allocates what the file asks for, so a damaged size must not get that far."""
+    tensors = [each["value"][1] for each in method["values"] if each["value"][0] == "tensor"]
+    if any(size < 0 for tensor in tensors for size in tensor["sizes"]):
+        raise FormatError("a tensor has a negative size")
+    planned = (math.prod(tensor["sizes"]) for tensor in tensors if tensor["allocation"])
+    most = sum(planned) * _WIDEST_ELEMENT_BYTES + _SPARE_ARENA_BYTES
+    if not all(0 <= size <= most for size in method["arena_sizes"]):
+        raise FormatError("it asks for far more memory than its tensors need")
 
 
 class LoadedFile:

@@ -1,6 +1,15 @@
-"""Helpers for testing a backend against PyTorch."""
+"""The conformance kit, and helpers for testing a backend against PyTorch."""
 
 from lowerdeck.testing.checks import as_module, assert_close, check
+from lowerdeck.testing.conformance import Conformance
 from lowerdeck.testing.random_models import random_model
+from lowerdeck.testing.trials import check_random_graph
 
-__all__ = ["as_module", "assert_close", "check", "random_model"]
+__all__ = [
+    "Conformance",
+    "as_module",
+    "assert_close",
+    "check",
+    "check_random_graph",
+    "random_model",
+]

@@ -8,12 +8,13 @@ import torch
 from torch.utils import _pytree as pytree
 
 from lowerdeck.compiler import compile
+from lowerdeck.ir import TensorType
 from lowerdeck.program import Program
 from lowerdeck.quantize import Quantize
 from lowerdeck.verification import TOLERANCE, relative_error
 
 # What a few operators in a row may lose. Rounding once to 8 bits costs about 1%, and to 4, 10%.
-_SCHEME_TOLERANCES = {
+SCHEME_TOLERANCES = {
     "int8": 0.04,
     "uint8": 0.04,
     "int16x8": 0.015,
@@ -21,6 +22,7 @@ _SCHEME_TOLERANCES = {
     "dynamic-int4": 0.15,
     "fp16": 1e-3,
 }
+_ELEMENTS_TO_SHOW = 5
 
 
 class _Function(torch.nn.Module):
@@ -45,8 +47,23 @@ def assert_close(actual: Any, expected: Any, tolerance: float = TOLERANCE) -> No
         is_float = isinstance(theirs, torch.Tensor) and theirs.is_floating_point()
         error = relative_error(ours, theirs)
         assert error <= (tolerance if is_float else 0), (
-            f"result {position} is off by {error:.2e}:\n{ours}\nPyTorch gives:\n{theirs}"
+            f"result {position} is off by {error:.2e}: {_difference(ours, theirs)}"
         )
+
+
+def _difference(actual: Any, expected: Any) -> str:
+    if not isinstance(actual, torch.Tensor) or not isinstance(expected, torch.Tensor):
+        return f"it is {actual!r}, and should be {expected!r}"
+    if TensorType.of(actual) != TensorType.of(expected):
+        return f"it is {TensorType.of(actual)}, and should be {TensorType.of(expected)}"
+    ours, theirs = actual.flatten(), expected.flatten()
+    is_same = (ours == theirs) | (ours.isnan() & theirs.isnan())
+    gaps = (ours.double() - theirs.double()).abs().masked_fill(is_same, 0)
+    worst = gaps.topk(min(len(gaps), _ELEMENTS_TO_SHOW)).indices
+    return (
+        f"at the flat indices {worst.tolist()}\nit has {ours[worst].tolist()}\n"
+        f"and should have {theirs[worst].tolist()}"
+    )
 
 
 def check(
@@ -74,7 +91,7 @@ def check(
     if isinstance(quantize, str):
         quantize = Quantize(quantize, [inputs, *then])
     if tolerance is None:
-        tolerance = _SCHEME_TOLERANCES[quantize.scheme] if quantize else TOLERANCE
+        tolerance = SCHEME_TOLERANCES[quantize.scheme] if quantize else TOLERANCE
     program = compile(module, inputs, target=target, quantize=quantize, **options)
     if summary := program.report.quantization:
         assert set(summary.operators) - {"float"}, f"nothing is quantized:\n{program.report}"

@@ -161,9 +161,9 @@ def add_bias_separately(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.linear)
 def linear_by_matmul(b: Builder, node: Node) -> Replacement:
-    """With weights computed at run time, a matrix product and a sum."""
+    """A matrix product and a sum."""
     x, weight, bias = node.inputs
-    if weight.is_constant:
+    if weight.quant:
         return None
     product = b.reshape(b.matmul(x, weight, transpose_b=True), node.output.shape)
     return product if uniform(bias) == 0 else b.add(product, bias)

@@ -3,8 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from lowerdeck import limits
+from lowerdeck.errors import UnsupportedError
 from lowerdeck.ir import Builder, Graph, Node, Value, ops
 from lowerdeck.passes.rewriting import Replacement, rewrite
+
+_LAYERS = (ops.lstm, ops.gru, ops.rnn)
 
 # From one step's projected input, the carried state and the weights to the next state.
 Step = Callable[[Builder, Value, Sequence[Value], Sequence[Value]], Sequence[Value]]
@@ -62,11 +66,21 @@ def _recurrence(b: Builder, node: Node) -> _Recurrence:
     )
 
 
-@rewrite(ops.lstm, ops.gru, ops.rnn)
+def _refuse_too_many_steps(layers: Sequence[Node], limit: int) -> None:
+    if (steps := sum(layer.inputs[0].type.max_shape[0] for layer in layers)) > limit:
+        raise UnsupportedError(
+            f"The recurrent layers take {steps:,} steps, and on this target the limit is "
+            f"{limit:,}.\n  {layers[0].origin}\n  Compile a shorter chunk, with the hidden state "
+            "as inputs and outputs or in a buffer, and call it repeatedly."
+        )
+
+
+@rewrite(*_LAYERS)
 def recurrence_by_scan(b: Builder, node: Node) -> Replacement:
     """One `linear` over all steps, then a `scan` that reuses one copy of the hidden weights."""
     if node.inputs[0].shape[0] == 1:
         return None
+    _refuse_too_many_steps([node], limits.LOOP_STEPS)
     parts = _recurrence(b, node)
     weights = [
         Value.constant(weight.data, weight.name)
@@ -84,12 +98,13 @@ def recurrence_by_scan(b: Builder, node: Node) -> Replacement:
     )
 
 
-@rewrite(ops.lstm, ops.gru, ops.rnn)
+@rewrite(*_LAYERS)
 def recurrence_by_unrolling(b: Builder, node: Node) -> Replacement:
     """Otherwise one `linear` over all steps, then each step written out."""
     steps = node.inputs[0].shape[0]
     if not isinstance(steps, int):
         return None
+    _refuse_too_many_steps([each for each in b.graph if each.op in _LAYERS], limits.UNROLLED_STEPS)
     parts = _recurrence(b, node)
     carried, history = parts.carried, {}
     for index in reversed(range(steps)) if node.attrs.reverse else range(steps):

@@ -1,6 +1,8 @@
-"""The built wheels, installed outside the checkout with only what they declare that they need."""
+"""The packages, installed outside the checkout with only what they declare that they need."""
 
+import json
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -15,6 +17,13 @@ from packaging.requirements import Requirement
 
 from lowerdeck.testing import assert_close
 
+BACKENDS = {
+    "backend-xnnpack": ["-t", "xnnpack"],
+    "backend-tosa": ["-t", "tosa"],
+    "backend-ethosu": ["-t", "ethos-u85-256", "--quantize", "int8", "--calibration", "inputs.npz"],
+    "backend-hifi": ["-t", "hifi4"],
+}
+
 
 @pytest.fixture(scope="module")
 def wheels(tmp_path_factory, pytestconfig):
@@ -28,6 +37,31 @@ def wheels(tmp_path_factory, pytestconfig):
     return built
 
 
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory, pytestconfig):
+    """The URL of a git repository that holds the packages as they are now."""
+    root = tmp_path_factory.mktemp("repository")
+    shutil.copytree(pytestconfig.rootpath / "packages", root / "packages")
+    shutil.copy(pytestconfig.rootpath / ".gitignore", root)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init"], ["add", "."], ["commit", "--message", "Packages"]):
+        subprocess.run([*git, *command], cwd=root, check=True, capture_output=True)
+    return f"git+{root.as_uri()}"
+
+
+def metadata_of(wheel):
+    [info] = metadata.distributions(path=[str(wheel)])
+    return info
+
+
+def needed_packages(package, wheels):
+    """The folder names of a package and of those of ours that it requires."""
+    by_name = {metadata_of(wheel).name: folder for folder, wheel in wheels.items()}
+    required = (Requirement(each).name for each in metadata_of(wheels[package]).requires)
+    ours = (needed_packages(by_name[name], wheels) for name in required if name in by_name)
+    return {package}.union(*ours)
+
+
 class Environment:
     """A new virtual environment. Dependencies are linked from this one, to spare the download."""
 
@@ -37,10 +71,15 @@ class Environment:
         self.site = Path(sysconfig.get_path("purelib", vars={"base": root}))
 
     def install(self, wheel, extra=""):
-        [info] = metadata.distributions(path=[str(wheel)])
-        self._link_dependencies(info, extra, seen=set())
+        self.link_dependencies(wheel, extra)
+        self.pip_install("--no-deps", "--no-index", wheel)
+
+    def pip_install(self, *arguments):
         pip = [sys.executable, "-m", "pip", "--python", self.root / "bin/python"]
-        subprocess.run([*pip, "install", "--no-deps", "--no-index", wheel], check=True)
+        subprocess.run([*pip, "install", *arguments], check=True)
+
+    def link_dependencies(self, wheel, extra=""):
+        self._link_dependencies(metadata_of(wheel), extra, seen=set())
 
     def _link_dependencies(self, distribution, extra, seen):
         for needed in map(Requirement, distribution.requires or ()):
@@ -77,7 +116,7 @@ def with_core(wheels, tmp_path):
 
 
 def test_every_wheel_ships_its_licence_and_types_and_no_tests(wheels, pytestconfig):
-    assert {"core", "backend-xnnpack"} <= set(wheels)
+    assert set(wheels) <= {"core", *BACKENDS}
     for wheel in wheels.values():
         with zipfile.ZipFile(wheel) as archive:
             names = archive.namelist()
@@ -87,12 +126,46 @@ def test_every_wheel_ships_its_licence_and_types_and_no_tests(wheels, pytestconf
         assert all(name.startswith("lowerdeck") for name in names)
 
 
+def test_every_backend_declares_the_core_versions_that_it_works_with(wheels):
+    core = metadata_of(wheels["core"])
+    for package in wheels.keys() - {"core"}:
+        required = map(Requirement, metadata_of(wheels[package]).requires)
+        [versions] = [each.specifier for each in required if each.name == core.name]
+        assert core.version in versions
+        assert {each.operator for each in versions} == {">=", "<"}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("source", ["wheels", "git"])
+@pytest.mark.parametrize("package", BACKENDS)
+def test_a_backend_alone(wheels, repository, tmp_path, scorer, scorer_pt2, package, source):
+    environment, needed = Environment(tmp_path), needed_packages(package, wheels)
+    for each in needed:
+        environment.link_dependencies(wheels[each])
+    if source == "wheels":
+        folders = (f"--find-links={wheel.parent}" for wheel in wheels.values())
+        environment.pip_install("--no-index", *folders, metadata_of(wheels[package]).name)
+    else:
+        environment.pip_install(*(f"{repository}#subdirectory=packages/{each}" for each in needed))
+
+    families = json.loads(environment.lowerdeck("targets", "--families", "--json").stdout)
+    assert ("xnnpack" in families) == (package == "backend-xnnpack")
+    np.savez(tmp_path / "inputs.npz", *(tensor.numpy() for tensor in scorer[1]))
+    environment.lowerdeck("compile", scorer_pt2, *BACKENDS[package], "-o", "compiled")
+    assert (
+        len(json.loads(environment.lowerdeck("inspect", "compiled", "--json").stdout)["inputs"])
+        == 2
+    )
+
+
 def test_core_alone_says_to_install_a_backend(with_core, scorer_pt2):
     assert "No backend is installed" in with_core.lowerdeck("targets").stdout
     error = with_core.lowerdeck("compile", scorer_pt2, "-t", "xnnpack", "-o", "m.pte", status=1)
     assert "No backend is installed" in error.stderr
     assert "lowerdeck-<backend>" in error.stderr
     assert not (with_core.root / "m.pte").exists()
+    with_core.lowerdeck("new-backend", "acme")
+    assert (with_core.root / "lowerdeck-acme/src/lowerdeck_acme/plugin.py").exists()
 
 
 def test_compiling_needs_no_runtime_and_running_asks_for_it(
@@ -108,6 +181,7 @@ def test_compiling_needs_no_runtime_and_running_asks_for_it(
     assert "lowerdeck-xnnpack[run]" in error.stderr
 
 
+@pytest.mark.long
 def test_the_run_extra_brings_the_runtime(with_core, wheels, scorer_pt2):
     with_core.install(wheels["backend-xnnpack"], extra="run")
     result = with_core.lowerdeck("compile", scorer_pt2, "-t", "xnnpack", "-o", "m.pte", "--verify")

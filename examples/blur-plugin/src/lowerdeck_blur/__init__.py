@@ -1,0 +1,1 @@
+"""An example of a plugin that teaches an existing target a custom operator."""

@@ -1,0 +1,1 @@
+"""An example of a whole backend: the target `onnx`."""

@@ -1,0 +1,129 @@
+"""Compiles IR for a target, and checks the result of every pass and of the file itself."""
+
+import copy
+import functools
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from lowerdeck import plugins
+from lowerdeck.backend import Compilation, FunctionSession, Session, Signature, Target
+from lowerdeck.backend.options import resolve_options
+from lowerdeck.compiler import prepare
+from lowerdeck.frontend import import_program
+from lowerdeck.ir import Graph, Method, Module, run_graph
+from lowerdeck.passes import Pass
+from lowerdeck.quantize import ConvertingSession, Quantize, Quantizer
+from lowerdeck.report import Report, build_report
+from lowerdeck.testing.checks import SCHEME_TOLERANCES, assert_close
+from lowerdeck.testing.random_models import random_model
+from lowerdeck.verification import relative_error
+
+Calls = Sequence[Sequence[torch.Tensor]]
+
+_CALLS_FOR_STATE = 2
+_GRAPHS_TO_KEEP = 16
+
+
+class Trial:
+    """`expected` holds, for each call in turn, its outputs and then its inputs as it leaves them.
+
+    From quantization on, the measure is the interpreter's simulation of the quantized graph. A
+    float result may be as far from that as that is from PyTorch, plus the scheme's own tolerance.
+    Any other must agree with one of the two.
+    """
+
+    def __init__(self, calls: Calls, expected: Sequence[torch.Tensor], scheme: str | None) -> None:
+        self._calls, self._expected, self._scheme = calls, expected, scheme
+        self._simulated: Sequence[torch.Tensor] | None = None
+
+    def run(self, load: Callable[[], Module], target: Target, options: Mapping[str, Any]) -> Report:
+        quantizer = Quantizer(target, Quantize(self._scheme, self._calls)) if self._scheme else None
+        settings = resolve_options(target.name, target.options, options)
+
+        def import_(compilation: Compilation) -> None:
+            compilation.module, compilation.examples = load(), self._calls[0]
+
+        compilation, pipeline = prepare(target, import_, quantizer, options=settings)
+        serializer = plugins.find_serializer(target)
+        # A serializer's own passes may leave the graph in any state.
+        for name in {each.name for each in pipeline} - {each.name for each in serializer.passes()}:
+            pipeline.insert_after(name, Pass("interpret", functools.partial(self._interpret, name)))
+        report = build_report(compilation, pipeline.run(compilation, check=True))
+        assert compilation.artifact
+        with tempfile.TemporaryDirectory(prefix="lowerdeck-") as folder:
+            path = Path(folder, f"case{serializer.suffix}")
+            compilation.artifact.save(path)
+            session = plugins.find_runner(target).open(path)
+            self._compare(self._results(session, compilation.module.methods["forward"]), "the file")
+        return report
+
+    def _interpret(self, after: str, compilation: Compilation) -> None:
+        method = compilation.module.methods["forward"]
+        session = FunctionSession(Signature.of(method), functools.partial(_call, method.graph))
+        results = self._results(session, method)
+        if after == "quantize" and self._scheme:
+            self._simulated = results
+        else:
+            self._compare(results, f"the graph after the pass `{after}`")
+
+    def _results(self, session: Session, method: Method) -> list[torch.Tensor]:
+        converting, results = ConvertingSession(session, method.inputs, method.outputs), []
+        for call in self._calls:
+            inputs = [x.clone() for x in call]
+            results += [*converting.run(inputs), *inputs]
+        return results
+
+    def _compare(self, results: Sequence[torch.Tensor], source: str) -> None:
+        try:
+            if self._scheme and self._simulated:
+                for each in zip(results, self._simulated, self._expected, strict=True):
+                    _assert_as_simulated(*each, SCHEME_TOLERANCES[self._scheme])
+            else:
+                assert_close(results, self._expected)
+        except AssertionError as error:
+            raise AssertionError(f"In {source}, {error}") from None
+
+
+def check_random_graph(
+    seed: int, target: str, scheme: str | None = None, options: Mapping[str, Any] | None = None
+) -> None:
+    """Check `random_model(seed)` after each pass and as a file, or raise `UnsupportedError`."""
+    exported, calls, expected = _random_case(seed)
+    Trial(calls, expected, scheme).run(
+        lambda: import_program(exported), plugins.find_target(target), options or {}
+    )
+
+
+@functools.lru_cache(maxsize=_GRAPHS_TO_KEEP)
+def _random_case(seed: int) -> tuple[ExportedProgram, Calls, list[torch.Tensor]]:
+    """Export takes most of the time, so targets share it."""
+    model, inputs = random_model(seed)
+    calls, reference, expected = [inputs] * _CALLS_FOR_STATE, copy.deepcopy(model), []
+    for call in calls:
+        written = [x.clone() for x in call]
+        expected += [y.clone() for y in (*reference(*written), *written)]
+    return torch.export.export(model, inputs), calls, expected
+
+
+def _assert_as_simulated(
+    actual: torch.Tensor, simulated: torch.Tensor, exact: torch.Tensor, tolerance: float
+) -> None:
+    if actual.is_floating_point():
+        assert_close(actual, simulated, tolerance + relative_error(simulated, exact))
+    else:
+        assert_close(actual, torch.where(actual == exact, exact, simulated))
+
+
+def _call(graph: Graph, operands: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The graph as a pure function."""
+    count = len(graph.inputs)
+    inputs = [x.clone() for x in operands[:count]]
+    state = dict(zip(graph.states.values(), operands[count:], strict=True))
+    outputs = run_graph(graph, inputs, state)
+    final = dict(zip((*graph.inputs, *graph.states), (*inputs, *state.values()), strict=True))
+    return [*outputs, *(final[target] for target in graph.updates)]
