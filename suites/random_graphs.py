@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 import click
 import torch
 from tabulate import tabulate
+from torch.fx import config as fx_config
 from tqdm import tqdm
 
 import lowerdeck as ld
@@ -34,6 +35,8 @@ def main(targets: tuple[str, ...], first: int, count: int, in_turn: bool) -> Non
     """Print each failure with its seed, and then a table. Exits with 1 if any graph fails."""
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    # Recording source lines is a fifth of the time that export takes.
+    fx_config.do_not_emit_stack_traces = True
     targets = targets or _TARGETS
     rounds = itertools.cycle([[each] for each in targets] if in_turn else [targets])
     outcomes: dict[str, Counter[str]] = defaultdict(Counter)

@@ -26,6 +26,7 @@ from lowerdeck.verification import relative_error
 Calls = Sequence[Sequence[torch.Tensor]]
 
 _CALLS_FOR_STATE = 2
+_GRAPH_STEPS = range(20, 3, -1)
 _GRAPHS_TO_KEEP = 16
 
 
@@ -92,7 +93,7 @@ class Trial:
 def check_random_graph(
     seed: int, target: str, scheme: str | None = None, options: Mapping[str, Any] | None = None
 ) -> None:
-    """Check `random_model(seed)` after each pass and as a file, or raise `UnsupportedError`."""
+    """Check a `random_model` after each pass and as a file, or raise `UnsupportedError`."""
     exported, calls, expected = _random_case(seed)
     Trial(calls, expected, scheme).run(
         lambda: import_program(exported), plugins.find_target(target), options or {}
@@ -102,7 +103,7 @@ def check_random_graph(
 @functools.lru_cache(maxsize=_GRAPHS_TO_KEEP)
 def _random_case(seed: int) -> tuple[ExportedProgram, Calls, list[torch.Tensor]]:
     """Export takes most of the time, so targets share it."""
-    model, inputs = random_model(seed)
+    model, inputs = random_model(seed, _GRAPH_STEPS[seed % len(_GRAPH_STEPS)])
     calls, reference, expected = [inputs] * _CALLS_FOR_STATE, copy.deepcopy(model), []
     for call in calls:
         written = [x.clone() for x in call]
