@@ -85,6 +85,8 @@ def _u55_activation(state: State) -> _Activation:
     slot, forced_bits = registers["table_slot"], registers["forced_bits"]
     stored_type = np.dtype(element_type(registers, "ofm")).name
     clipped_type = f"int{forced_bits}" if forced_bits else stored_type
+    if slot is None:
+        state.tables.leave_unused()
     if clipped_type in ("int32", "uint32") and slot is None:
         # A 32-bit output has neither a zero point nor an activation, unless a range is forced.
         return _Activation(0, _INT32_RANGE)

@@ -24,8 +24,14 @@ class TableMemory:
     def __init__(self, npu: Npu) -> None:
         self._data = np.zeros(_BYTES, np.uint8)
         self._start = 0 if npu.family == "u85" else _INTERNAL_KILOBYTES[npu.macs] * 1024 - _BYTES
+        self._is_shared = npu.macs <= 64
         self._is_loaded = np.zeros(_BYTES, bool)
         """As the stream stands at the command that is being decoded."""
+
+    def leave_unused(self) -> None:
+        """On the two smallest NPUs, an operation without a table takes this memory for itself."""
+        if self._is_shared:
+            self._is_loaded[:] = False
 
     def destination(self, address: int, length: int) -> Array:
         start = address - self._start
@@ -41,7 +47,7 @@ class TableMemory:
         """Applies the table that lies at an offset."""
         size = table_bytes(index_type, entry_type)
         if self._is_loaded[offset : offset + size].sum() < size:
-            raise SimulationError(f"it uses a table of {size} bytes that no DMA has loaded")
+            raise SimulationError(f"it uses a table of {size} bytes that is not loaded")
         data, limits = self._data[offset : offset + size], np.iinfo(index_type)
         lowest, highest = limits.min, limits.max
 
