@@ -256,7 +256,7 @@ MOVEMENT = {
     "cumsum": (lambda x, i: x.cumsum(2), "PAD"),
     "statistics": (lambda x, i: (x.mean((0, 2)), x.var(1), x.norm(), x.logsumexp(1)), "REDUCE_SUM"),
     "einsum": (lambda x, i: torch.einsum("abc,adc->bd", x, x), "MATMUL"),
-    "unfold": (lambda x, i: F.unfold(x[None], 2), "GATHER"),
+    "unfold": (lambda x, i: F.unfold(x[None], 2), "CONCAT"),
     "rank_seven": (
         lambda x, i: x.reshape(3, 2, 2, 1, 1, 2, 3).transpose(1, 5).flatten(),
         "TRANSPOSE",

@@ -14,13 +14,12 @@ def compile(model, *inputs, **options):
 
 
 REFUSED = {
-    "sort": (lambda x: x.sort().values, randn(5), "tosa has no `aten.topk"),
+    "lgamma": (torch.lgamma, randn(5), "tosa has no `aten.lgamma"),
     "float64": (lambda x: x + 1, randn(5).double(), "one is float64"),
     "bfloat16": (lambda x: x.tanh(), randn(5).bfloat16(), "one is bfloat16"),
     "large_constant": (lambda x: x + 2**40, torch.arange(3), "one holds 1099511627776"),
     "large_fill": (lambda x: F.pad(x, (1, 1), value=2**40), torch.arange(3), "fill fits in int32"),
     "seven_axes": (lambda x: x.exp(), randn([2] * 7), "at most 6 axes, but one has 7"),
-    "inexact_remainder": (lambda x: x % 0.1, randn(5), "tosa has no `remainder`"),
     "long_window": (lambda x: F.avg_pool1d(x, 9000), randn(1, 1, 18000), "one is 9000"),
 }
 
@@ -36,13 +35,13 @@ def test_refusal(name):
 def test_every_offender_is_listed_with_its_line(scheme):
     class Model(nn.Module):
         def forward(self, x):
-            ranked = x.relu().sort().values
-            return ranked.atan()
+            curved = x.relu().lgamma()
+            return curved.erfinv()
 
     x = randn(5)
     with pytest.raises(ld.UnsupportedError, match="2 operators") as raised:
         compile(Model(), x, quantize=scheme and ld.Quantize(scheme, [(x,)]))
-    for words in ("test_refusals.py:", "ranked = x.relu().sort().values", "return ranked.atan()"):
+    for words in ("test_refusals.py:", "curved = x.relu().lgamma()", "return curved.erfinv()"):
         assert words in str(raised.value)
 
 
@@ -54,12 +53,9 @@ def test_dynamic_shapes(scheme):
         compile(model, x, dynamic_shapes=shapes, quantize=scheme and ld.Quantize(scheme, [(x,)]))
 
 
-@pytest.mark.parametrize(
-    ("x", "reason"), [(randn(3).double(), "one is float64"), (randn(0, 3), "are not empty")]
-)
-def test_input_that_no_operator_reads(x, reason):
-    with pytest.raises(ld.UnsupportedError, match=f"cannot be an input or output.*{reason}"):
-        compile(lambda x, y: y + 1, x, randn(3))
+def test_input_that_no_operator_reads():
+    with pytest.raises(ld.UnsupportedError, match=r"cannot be an input or output.*one is float64"):
+        compile(lambda x, y: y + 1, randn(3).double(), randn(3))
 
 
 def test_schemes_that_tosa_lacks():

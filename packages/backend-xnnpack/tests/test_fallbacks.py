@@ -10,7 +10,6 @@ from lowerdeck.testing import as_module
 
 # The function, and the operators that it leaves off the target.
 ON_FLOATS = {
-    "erf": (torch.erf, ["erf"]),
     "round": (torch.round, ["round"]),
     "atan2": (lambda x: torch.atan2(x, x.t()), ["atan2"]),
     "remainder": (lambda x: x % 0.7, ["remainder"]),
@@ -118,9 +117,9 @@ def test_a_model_of_torch_layers_only_gives_the_module_path():
 
 
 def test_strict_lists_every_fallback():
-    with pytest.raises(ld.UnsupportedError, match=r"(?s)2 operators.*strict.*erf.*cumsum"):
+    with pytest.raises(ld.UnsupportedError, match=r"(?s)2 operators.*strict.*round.*cumsum"):
         ld.compile(
-            as_module(lambda x: x.erf().cumsum(0)), (randn(3),), target="xnnpack", strict=True
+            as_module(lambda x: x.round().cumsum(0)), (randn(3),), target="xnnpack", strict=True
         )
 
 
@@ -137,14 +136,14 @@ def test_every_operator_that_nothing_runs_is_listed_at_once():
 
 def test_a_type_that_a_kernel_lacks_is_refused_when_compiling():
     with pytest.raises(ld.UnsupportedError, match="the data is bool"):
-        ld.compile(as_module(lambda x: x.sort().values), (randn(3) > 0,), target="xnnpack")
+        ld.compile(as_module(lambda x: x.topk(2).values), (randn(3) > 0,), target="xnnpack")
 
 
 def test_every_listed_kernel_of_a_pytorch_operator_runs(check):
     def on_floats(x, index):
         unary = (
             torch.acos, torch.asin, torch.asinh, torch.atan, torch.atanh, torch.cosh, torch.sinh,
-            torch.tan, torch.expm1, torch.log1p, torch.isinf, torch.isnan, torch.sign, torch.prod,
+            torch.tan, torch.isinf, torch.isnan, torch.sign,
         )  # fmt: skip
         image, grid = x[None, None], torch.stack([x, x.t()], -1)[None]
         return (
@@ -153,16 +152,13 @@ def test_every_listed_kernel_of_a_pytorch_operator_runs(check):
                 torch.acosh(x + 1),
                 x.fmod(0.3),
                 x.fmod(x.t() + 1),
-                x.prod(1),
-                torch.cdist(x, x + 1),
+                (x.double().expm1(), x.double().log1p(), x.double().prod(), x.double().prod(1)),
+                torch.cdist(*[x.repeat(40, 64)] * 2, p=1),
                 F.pdist(x),
             ),
             (x.scatter(1, index, x), x.scatter(0, index, 2.0), x.scatter_add(-1, index.int(), x)),
             (x.masked_scatter(x > 0.5, x), x.index_put((index[:, 0],), x, accumulate=True)),
-            (
-                x.view(2, 4, 2)[index % 2, :, index // 2],
-                F.grid_sample(image, grid, align_corners=False),
-            ),
+            (F.grid_sample(image, grid, align_corners=False),),
             F.max_pool2d(image, 2, return_indices=True),
         )
 

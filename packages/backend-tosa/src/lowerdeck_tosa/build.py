@@ -61,7 +61,8 @@ def _file_ends(method: Method) -> tuple[_Ends, _Ends]:
         while name in names:
             name += "_"
         names.add(name)
-        stored = TensorType(schema.DTYPES[schema.TYPES[value.dtype]], value.shape, value.quant)
+        dtype = value.dtype if 0 in value.shape else schema.DTYPES[schema.TYPES[value.dtype]]
+        stored = TensorType(dtype, value.shape, value.quant)
         return FileEnd(side, name, stored, "; ".join([*notes, *_type_notes(value)])), value
 
     def ports(
@@ -81,6 +82,8 @@ def _file_ends(method: Method) -> tuple[_Ends, _Ends]:
     for target, value in graph.updates.items():
         name = name_of[target]
         outputs.append(end("output", f"{name}.next", value, f"the new value of `{name}`"))
+    # TOSA has no empty tensors, and there is nothing in them to pass.
+    inputs, outputs = ([e for e in ends if 0 not in e[1].shape] for ends in (inputs, outputs))
     return inputs, outputs
 
 
@@ -95,7 +98,7 @@ def _type_notes(value: Value) -> Iterator[str]:
 
 def _refuse_misfit(name: str, value: Value) -> None:
     """Support rules see only what an operator reads or gives."""
-    if reasons := rules.refusals_of_end(value):
+    if 0 not in value.shape and (reasons := rules.refusals_of_end(value)):
         raise UnsupportedError(
             f"`{name}` cannot be an input or output on tosa, which requires that "
             f"{' '.join(reasons)} Change it in the model, or leave it out."

@@ -2,8 +2,9 @@
 
 import torch
 
-from lowerdeck.ir import Builder, Node, Trait, Value, dims, ops
+from lowerdeck.ir import Builder, Node, Trait, Value, dims, ops, with_size
 from lowerdeck.passes import Replacement, rewrite
+from lowerdeck_tosa.rules import fill_of
 
 _SMALL = (torch.bool, torch.uint8, torch.int8, torch.int16)
 
@@ -38,6 +39,19 @@ def matmul_on_three_axes(b: Builder, node: Node) -> Replacement:
         left, right = (b.broadcast(x, (*shape[:-2], *x.shape[-2:])) for x in (left, right))
     left, right = (b.flatten(x, 0, x.rank - 2) for x in (left, right))
     return b.reshape(b.matmul(left, right), shape)
+
+
+@rewrite(ops.put)
+def fill_by_mask(b: Builder, node: Node) -> Replacement:
+    """A fill is a choice by whether any index names the place."""
+    (x, indices, _), axis = node.inputs, node.attrs.axis
+    if not (fill := fill_of(node)):
+        return None
+    places = b.iota(size=x.shape[axis])
+    # The lookup fails on an index out of range.
+    hits = b.equal(b.unsqueeze(places, 1), b.take(places, indices, axis=0))
+    is_named = b.reshape(b.amax(hits, axes=[1]), with_size((1,) * x.rank, axis, x.shape[axis]))
+    return b.where(is_named, fill, x)
 
 
 @rewrite(ops.cast)

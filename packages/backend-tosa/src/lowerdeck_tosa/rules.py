@@ -3,7 +3,7 @@
 import torch
 
 from lowerdeck.backend import data_is, shapes_are_static, support_rule
-from lowerdeck.ir import Graph, Node, Value, dtype_name
+from lowerdeck.ir import Graph, Node, Value, dtype_name, ops
 from lowerdeck_tosa import schema
 
 FLOATS = (torch.float32, torch.float16)
@@ -61,6 +61,18 @@ def not_quantized(node: Node) -> str | None:
 
 
 GENERAL = [types_exist, not_quantized, constants_fit_int32, shapes_are_static, rank_fits, sizes_fit]
+
+
+def fill_of(put: Node) -> Value | None:
+    """What a `put` writes at each of several computed indices, if that is all the same."""
+    (_, indices, values), axis = put.inputs, put.attrs.axis
+    if indices.is_constant or indices.shape == (1,):
+        return None
+    if values.data is not None:
+        first = values.data.narrow(axis, 0, 1)
+        return Value.constant(first, quant=values.quant) if (values.data == first).all() else None
+    repeated = values.made_by(ops.broadcast)
+    return repeated.inputs[0] if repeated and repeated.inputs[0].shape[axis] == 1 else None
 
 
 def refusals_of_end(value: Value) -> list[str]:

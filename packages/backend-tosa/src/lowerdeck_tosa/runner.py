@@ -22,11 +22,16 @@ def _narrowed(name: str, x: torch.Tensor) -> torch.Tensor:
 def _open(path: Path) -> Session:
     data, contents = reader.load(path)
     model, names = ReferenceModel(data), [port.name for port in contents.inputs]
+    signature = contents.signature
 
     def run(operands: list[torch.Tensor]) -> list[torch.Tensor]:
-        return model.run(list(map(_narrowed, names, operands)))
+        """The file leaves out empty tensors."""
+        results = iter(model.run(list(map(_narrowed, names, (x for x in operands if x.numel())))))
+        sizes = [port.type.max_elements for port in signature.outputs if port.type]
+        sizes += [operands[index].numel() for index in signature.updates]
+        return [next(results) if size else torch.empty(0) for size in sizes]
 
-    return FunctionSession(contents.signature, run, lambda: model.is_alive)
+    return FunctionSession(signature, run, lambda: model.is_alive)
 
 
 RUNNER = Runner("tosa-reference-model", _open, lambda found: found.format == reader.FORMAT)

@@ -1,5 +1,7 @@
 """Stand-ins for what XNNPACK lacks, made of nodes that it has."""
 
+import math
+
 import torch
 
 from lowerdeck.ir import Builder, Node, Value, dims, ops
@@ -118,12 +120,14 @@ def broadcast_by_mul(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.where)
 def hide_by_limits(b: Builder, node: Node) -> Replacement:
-    """Filling with a very negative number, under a smaller mask, is a minimum and a maximum."""
+    """Filling under a constant mask, or with a very negative number under a smaller mask, is a
+    minimum and a maximum.
+    """
     condition, chosen, other = node.inputs
     for fill, x, is_chosen in ((uniform(chosen), other, True), (uniform(other), chosen, False)):
         if (
             fill is None
-            or fill > _HIDING_FILL
+            or not (fill <= _HIDING_FILL or (condition.is_constant and math.isfinite(fill)))
             or x.dtype != torch.float32
             or x.shape != node.output.shape
         ):

@@ -4,7 +4,7 @@ from lowerdeck.backend import Target, lowerings_in
 from lowerdeck.ir import ops
 from lowerdeck.passes import rewrites_in
 from lowerdeck.pte import RUNTIME_KERNELS, Delegate, pte_serializer, scan_by_repeated_calls
-from lowerdeck_xnnpack import decompositions, rules, schema
+from lowerdeck_xnnpack import decompositions, functions, rules, schema
 from lowerdeck_xnnpack.encoder import encode
 from lowerdeck_xnnpack.lowerings import elementwise, layers, movement, quantized, spatial
 from lowerdeck_xnnpack.runner import RUNNER
@@ -25,7 +25,7 @@ TARGET = Target(
     serializer=SERIALIZER.name,
     runner=RUNNER.name,
     rules=rules.GENERAL,
-    decompositions=rewrites_in(decompositions),
+    decompositions=rewrites_in(decompositions, functions),
     fallback=RUNTIME_KERNELS,
     schemes=SCHEMES,
     advice={

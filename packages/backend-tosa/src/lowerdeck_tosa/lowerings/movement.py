@@ -97,7 +97,13 @@ def take(out: GraphEmitter, node: Node) -> None:
     out.bind(node.output, out.operator("GATHER", [table, rows], (*rows.shape, table.shape[2])))
 
 
-@lowering(ops.put, rules=[not_boolean])
+@support_rule
+def no_fill(node: Node) -> str | None:
+    """It is no fill at several computed indices, which PyTorch allows to repeat."""
+    return "it is one" if rules.fill_of(node) else None
+
+
+@lowering(ops.put, rules=[not_boolean, no_fill])
 def put(out: GraphEmitter, node: Node) -> None:
     table, rows = _table_and_indices(out, node)
     values = out.reshape(node.inputs[2], (*rows.shape, table.shape[2]))

@@ -35,7 +35,14 @@ class _Legalizer:
             compilation.lowerings,
             compilation.target.fallback,
         )
-        self._decompositions = index_by_root([*compilation.target.decompositions, *DECOMPOSITIONS])
+        # Only a pass that quantization follows has anything to keep.
+        self._decompositions = index_by_root(
+            [
+                each
+                for each in (*compilation.target.decompositions, *DECOMPOSITIONS)
+                if not (keeps and each.needs_floats)
+            ]
+        )
 
     def visit(self, node: Node, enclosing: Sequence[Rewrite]) -> float:
         """Legalize a node, and return the cost of what stays off the target.

@@ -189,7 +189,10 @@ class CallImporter:
             for item, item_fake in zip(results, _tensors(fake), strict=True):
                 known[id(item_fake)] = item if item.fake is item_fake else item.alias(item_fake)
 
-        args, kwargs = schemas.split(op, _map(remember, arguments))
+        fakes = _map(remember, arguments)
+        # Some decompositions edit their lists, and a graph's own are frozen.
+        thawed = {name: list(x) if isinstance(x, list) else x for name, x in fakes.items()}
+        args, kwargs = schemas.split(op, thawed)
         outer_has_writes, self._has_writes = self._has_writes, True
         try:
             result = run_on_fakes(lambda: decomposition(*args, **kwargs), self._fake_mode, observe)

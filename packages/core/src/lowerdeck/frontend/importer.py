@@ -24,7 +24,7 @@ from lowerdeck.frontend.sizes import UNBOUNDED, SizeReader
 from lowerdeck.frontend.stored import StoredTensors
 from lowerdeck.frontend.training import refuse_training
 from lowerdeck.frontend.walker import Walker, all_calls, origin_of
-from lowerdeck.ir import Builder, Graph, Method, Module, Origin, Port, Value, dims
+from lowerdeck.ir import Builder, Graph, Method, Module, Origin, Port, Value, dims, dtype_name
 from lowerdeck.ir.ops.spatial import channels_first_order, channels_last_order
 
 _MUTATIONS = (
@@ -50,6 +50,16 @@ def _is_channels_last(fake: Any) -> bool:
         and has_format(fake, memory_format=torch.channels_last)
         and not has_format(fake, memory_format=torch.contiguous_format)
     )
+
+
+def _refuse_complex(ports: Sequence[Port]) -> None:
+    for port in ports:
+        if port.type and port.type.dtype.is_complex:
+            raise UnsupportedError(
+                f"`{port.name}` is {dtype_name(port.type.dtype)}, and complex tensors can exist "
+                "only inside a model. Pass pairs of floats instead, with `torch.view_as_real` and "
+                "`torch.view_as_complex`."
+            )
 
 
 class _Importer:
@@ -106,6 +116,7 @@ class _Importer:
         }
         self._graph.set_results(outputs, updates | self._stored.settle(b))
         self._graph.erase_unused()
+        _refuse_complex([*self._input_ports, *ports])
         return Method(self._graph, self._input_ports, ports, SizeGuards(self._program).conditions)
 
     def _placeholder(self, spec: InputSpec, fake: Any) -> Any:

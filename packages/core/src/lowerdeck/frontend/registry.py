@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-from torch.fx.node import map_aggregate
 
-from lowerdeck.ir import Builder, Graph, Origin, TensorType, Value, ops
+from lowerdeck.ir import Builder, Dim, Graph, Origin, TensorType, Value
 from lowerdeck.ir.builder import Operand
-from lowerdeck.ir.ops import foreign
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -36,17 +34,7 @@ class CallBuilder(Builder):
 
     def keep(self, overload: torch._ops.OpOverload, *arguments: Any) -> Sequence[Value]:
         """The call as it stands, given all of its arguments in the order of its schema."""
-        operands: list[Value] = []
-
-        def lift(argument: Any) -> Any:
-            if not isinstance(argument, Value):
-                return argument
-            operands.append(argument)
-            return foreign.Operand(len(operands) - 1)
-
-        names = [parameter.name for parameter in overload._schema.arguments]
-        named = list(zip(names, map_aggregate(arguments, lift), strict=True))
-        return self.emit(ops.aten, operands, overload=overload, arguments=named, types=self.results)
+        return self.call(overload, *arguments, types=self.results)
 
 
 @dataclass(frozen=True)
@@ -88,6 +76,13 @@ def views(*names: str, may_copy: bool = False) -> Callable[[Function], Function]
 def decline_unless(condition: object) -> None:
     if not condition:
         raise Declined
+
+
+def static(size: Dim) -> int:
+    """A size that the converter needs to know."""
+    if not isinstance(size, int):
+        raise Declined
+    return size
 
 
 def axis_of(x: Value, axis: int) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.fx.node import map_aggregate
 
 from lowerdeck.errors import InvalidGraphError
 from lowerdeck.ir import dims, ops
@@ -15,6 +16,7 @@ from lowerdeck.ir.graph import Graph, Node, Value
 from lowerdeck.ir.inference import INFERRED, infer_types, selects
 from lowerdeck.ir.interpreter import apply_typed
 from lowerdeck.ir.op import REGISTRY, Attrs, Op, Trait
+from lowerdeck.ir.ops import foreign
 from lowerdeck.ir.ops.movement import Padding, with_size
 from lowerdeck.ir.origin import UNKNOWN, Origin
 from lowerdeck.ir.quantization import Quantization
@@ -32,7 +34,7 @@ def fold(
     """An operator's results as constants, unless they outgrow both its operands and `limit`."""
     if all(0 in type.shape and type.is_static for type in types):
         return [Value(type, data=torch.empty(type.max_shape, dtype=type.dtype)) for type in types]
-    operands = [value.data for value in inputs if value.data is not None]
+    operands = [data for data in map(_known_data, inputs) if data is not None]
     if len(operands) < len(inputs) or _is_dynamic(
         (*vars(attrs).values(), *(t.shape for t in types))
     ):
@@ -47,6 +49,13 @@ def fold(
         Value.constant(result, name, type.quant)
         for result, type in zip(results, types, strict=True)
     ]
+
+
+def _known_data(value: Value) -> torch.Tensor | None:
+    """A tensor without elements is as good as a constant."""
+    if value.data is None and 0 in value.shape and value.type.is_static:
+        return torch.empty(value.type.max_shape, dtype=value.dtype)
+    return value.data
 
 
 def _is_dynamic(attribute: Any) -> bool:
@@ -105,6 +114,22 @@ class Builder:
         if node.output.quant and not selects(node.op):
             changes.setdefault("quant", node.output.quant)
         return self.apply(node.op, *inputs, **(vars(node.attrs) | changes))
+
+    def call(
+        self, overload: torch._ops.OpOverload, *arguments: Any, types: Sequence[TensorType]
+    ) -> Sequence[Value]:
+        """Apply a PyTorch operator to all of its arguments, in the order of its schema."""
+        operands: list[Value] = []
+
+        def lift(argument: Any) -> Any:
+            if not isinstance(argument, Value):
+                return argument
+            operands.append(argument)
+            return foreign.Operand(len(operands) - 1)
+
+        names = [parameter.name for parameter in overload._schema.arguments]
+        named = list(zip(names, map_aggregate(arguments, lift), strict=True))
+        return self.emit(ops.aten, operands, overload=overload, arguments=named, types=types)
 
     def constant(self, data: Any, dtype: torch.dtype | None = None) -> Value:
         return Value.constant(torch.as_tensor(data, dtype=dtype))

@@ -2,6 +2,7 @@
 
 from lowerdeck.passes.constants import own_constants, uniform
 from lowerdeck.passes.decompositions import DECOMPOSITIONS
+from lowerdeck.passes.decompositions.calls import rewrite_call
 from lowerdeck.passes.decompositions.elementary import ELEMENTARY_DECOMPOSITIONS
 from lowerdeck.passes.manager import Pass, Pipeline
 from lowerdeck.passes.ranges import value_range
@@ -18,6 +19,7 @@ __all__ = [
     "apply_rewrites",
     "own_constants",
     "rewrite",
+    "rewrite_call",
     "rewrites_in",
     "simplify",
     "uniform",

@@ -3,7 +3,7 @@
 import inspect
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 
 from lowerdeck.errors import InvalidGraphError
@@ -22,6 +22,8 @@ class Rewrite:
 
     roots: tuple[Op | Trait, ...]
     function: RewriteFunction
+    needs_floats: bool = False
+    """Its pieces mean nothing once rounded, so it is only for what quantization leaves alone."""
 
     @property
     def name(self) -> str:
@@ -41,6 +43,10 @@ class Rewrite:
 def rewrite(*roots: Op | Trait) -> Callable[[RewriteFunction], Rewrite]:
     """Declare a rewrite for some operators, or for all that have a trait."""
     return lambda function: Rewrite(roots, function)
+
+
+def only_in_float(each: Rewrite) -> Rewrite:
+    return replace(each, needs_floats=True)
 
 
 def rewrites_in(*modules: ModuleType) -> list[Rewrite]:

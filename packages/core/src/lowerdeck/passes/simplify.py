@@ -2,6 +2,7 @@
 
 from lowerdeck.ir import Builder, Graph, Node, ops
 from lowerdeck.passes.common import merge_common
+from lowerdeck.passes.complex_numbers import split_complex
 from lowerdeck.passes.constants import folding
 from lowerdeck.passes.layout import choose_layouts
 from lowerdeck.passes.orders import moves_data
@@ -15,13 +16,14 @@ _MOST_LAYOUT_ROUNDS = 6
 
 
 def simplify(graph: Graph, fold_limit_bytes: int) -> None:
-    """Fold constants, apply the shared rewrites, merge duplicates and remove transposes.
+    """Split complex tensors, fold constants, rewrite, merge duplicates and remove transposes.
 
     The rewrites are identities of real numbers, so a quantized graph only has duplicates merged.
     """
     if any(value.quant for node in graph for value in (*node.inputs, *node.outputs)):
         merge_common(graph)
         return
+    split_complex(graph)
     rules = [folding(fold_limit_bytes), *_RULES]
     apply_rewrites(graph, rules)
     merge_common(graph)

@@ -1,12 +1,16 @@
 """Converters from ATen operators to the IR, by family. Importing a module registers its own."""
 
 from lowerdeck.frontend.converters import (  # noqa: F401
+    complex_numbers,
     convolution,
     creation,
     elementwise,
+    fourier,
+    frames,
     indexing,
     layers,
     norms,
+    ordering,
     pooling,
     recurrent,
     reductions,

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
+from lowerdeck.frontend.converters.complex_numbers import parts_of
 from lowerdeck.frontend.registry import CallBuilder, converts, decline_unless
 from lowerdeck.ir import Expr, Op, Value, ops
 from lowerdeck.ir.builder import Operand
 
 # Operators whose operands are promoted to the result's type, and that the IR has as they are.
 _DIRECT = {
-    "abs": ops.abs,
     "neg": ops.neg,
     "sqrt": ops.sqrt,
     "rsqrt": ops.rsqrt,
@@ -70,7 +70,6 @@ _COMPARISONS = {
 
 def _promoted(b: CallBuilder, op: Op, *operands: Operand) -> Value:
     dtype = b.result.dtype
-    decline_unless(not any(isinstance(x, Value) and x.dtype.is_complex for x in operands))
     if op in (ops.floor, ops.ceil, ops.round) and not dtype.is_floating_point:
         return b.promote(operands[0])
     return b.apply(
@@ -123,6 +122,14 @@ def scaled(b: CallBuilder, x: Operand, factor: Operand) -> Value:
     return b.promote(x) if factor == 1 else _promoted(b, ops.mul, x, factor)
 
 
+@converts("abs")
+def abs_(b: CallBuilder, x: Value) -> Value:
+    if not x.dtype.is_complex:
+        return b.abs(x)
+    real, imag = parts_of(b, x)
+    return b.sqrt(b.add(b.mul(real, real), b.mul(imag, imag)))
+
+
 @converts("add")
 def add(b: CallBuilder, x: Operand, y: Operand, alpha: Operand) -> Value:
     return _promoted(b, ops.add, x, scaled(b, y, alpha))
@@ -151,6 +158,34 @@ def trunc(b: CallBuilder, x: Value) -> Value:
     if not x.dtype.is_floating_point:
         return x
     return b.add(b.floor(b.clamp(x, low=0.0)), b.ceil(b.clamp(x, high=0.0)))
+
+
+@converts("round.decimals")
+def round_to_decimals(b: CallBuilder, x: Value, decimals: int) -> Value:
+    decline_unless(x.dtype in (torch.float32, torch.float64))
+    there, back = (b.mul, b.div) if decimals >= 0 else (b.div, b.mul)
+    return back(b.round(there(x, 10.0 ** abs(decimals))), 10.0 ** abs(decimals))
+
+
+@converts("hypot")
+def hypot(b: CallBuilder, x: Value, y: Value) -> Value:
+    x, y = b.abs(b.promote(x)), b.abs(b.promote(y))
+    # In units of the longer side the squares neither overflow nor vanish.
+    limits = torch.finfo(x.dtype)
+    unit = b.clamp(b.maximum(x, y), limits.tiny, limits.max / 8)
+    x, y = b.div(x, unit), b.div(y, unit)
+    return b.mul(b.sqrt(b.add(b.mul(x, x), b.mul(y, y))), unit)
+
+
+def _register_extreme_of_numbers(name: str, op: Op) -> None:
+    @converts(name)
+    def ignoring_nan(b: CallBuilder, x: Value, y: Value) -> Value:
+        x, y = b.promote(x), b.promote(y)
+        return b.where(b.equal(x, x), b.where(b.equal(y, y), _promoted(b, op, x, y), x), y)
+
+
+_register_extreme_of_numbers("fmax", ops.maximum)
+_register_extreme_of_numbers("fmin", ops.minimum)
 
 
 @converts("reciprocal")
@@ -250,6 +285,13 @@ def softplus(b: CallBuilder, x: Value, beta: float, threshold: float) -> Value:
     above = b.add(below, b.mul(b.mul(small, small), b.mul(small, 1 / 3)))
     tail = b.minimum(b.maximum(b.log(b.add(small, 1.0)), below), above)
     return scaled(b, b.add(b.clamp(x, low=0.0), tail), 1 / beta)
+
+
+@converts("logit")
+def logit(b: CallBuilder, x: Value, eps: float | None) -> Value:
+    decline_unless(eps is None or 0 <= eps <= 0.5)
+    x = b.promote(x) if eps is None else b.clamp(b.promote(x), eps, 1 - eps)
+    return b.log(b.div(x, b.sub(1.0, x)))
 
 
 @converts("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar")

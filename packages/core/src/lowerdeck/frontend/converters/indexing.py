@@ -13,16 +13,54 @@ from lowerdeck.ir.ops.movement import with_size
 
 Indices = Sequence[Value | None]
 
+_aten = torch.ops.aten
+_MEAN_MODE, _MAX_MODE = 1, 2
+
 
 @converts("embedding")
 def embedding(b: CallBuilder, table: Value, indices: Value, *training_options: Any) -> Value:
     return b.take(table, indices, axis=0)
 
 
+@converts("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(
+    b: CallBuilder,
+    table: Value,
+    indices: Value,
+    offsets: Value,
+    scale_gradients: bool,
+    mode: int,
+    sparse: bool,
+    weights: Value | None,
+    has_last_offset: bool,
+    padding_index: int,
+) -> Sequence[Value]:
+    count, places = b.result.shape[0], b.iota(size=indices.shape[0])
+    offsets = b.unsqueeze(b.cast(offsets, torch.int64), 1)
+    starts, end = b.narrow(offsets, 0, 0, count), b.full([1, 1], indices.shape[0], torch.int64)
+    stops = b.concat(b.narrow(offsets, 0, 1, count - 1), end, axis=0)
+    is_member = b.logical_and(b.less_equal(starts, places), b.less(places, stops))
+    if padding_index >= 0:
+        is_member = b.logical_and(is_member, b.not_equal(indices, padding_index))
+    rows, sizes = b.take(table, indices, axis=0), b.sum(b.promote(is_member), axes=[1])
+    if mode == _MAX_MODE:
+        peaks = b.amax(b.where(b.unsqueeze(is_member, 2), rows, -torch.inf), axes=[1])
+        bags = b.where(b.less(0, sizes), b.squeeze(peaks, 1), 0)
+    else:
+        if has_last_offset and padding_index < 0 and table.dtype != torch.float64:
+            # Only in these sums does PyTorch heed a last offset that falls short of the end.
+            is_member = b.logical_and(is_member, b.less(places, b.narrow(offsets, 0, count, 1)))
+        shares = b.promote(is_member)
+        bags = b.matmul(b.mul(shares, weights) if weights else shares, rows)
+        bags = b.div(bags, b.clamp(sizes, low=1.0)) if mode == _MEAN_MODE else bags
+    saved_for_training = [b.full(type.shape, 0, type.dtype) for type in b.results[1:]]
+    return bags, *saved_for_training
+
+
 @converts("index_select")
 def index_select(b: CallBuilder, x: Value, axis: int, indices: Value) -> Value:
-    decline_unless(x.rank)
-    return b.take(x, b.flatten(indices), axis=axis_of(x, axis))
+    taken = b.take(b.with_rank(x, max(x.rank, 1)), b.flatten(indices), axis=axis_of(x, axis))
+    return b.reshape(taken, b.result.shape)
 
 
 @converts("index_copy")
@@ -31,12 +69,20 @@ def index_copy(b: CallBuilder, x: Value, axis: int, indices: Value, values: Valu
     return b.put(x, b.flatten(indices), values, axis=axis_of(x, axis))
 
 
+def _adjacent_order(x: Value, indices: Indices) -> list[int]:
+    """The order of the axes in PyTorch's result: indexed ones that lie apart come first."""
+    decline_unless(all(index.dtype in (torch.int32, torch.int64) for index in indices if index))
+    indexed = [axis for axis, index in enumerate(indices) if index]
+    is_adjacent = indexed[-1] - indexed[0] < len(indexed)
+    return sorted(range(x.rank), key=lambda axis: not is_adjacent and axis not in indexed)
+
+
 def _merge_indexed_axes(b: CallBuilder, x: Value, indices: Indices) -> tuple[Value, int, Value]:
-    """`x` with its adjacent indexed axes merged into one, that axis, and the indices into it."""
-    indexed = {axis: index for axis, index in enumerate(indices) if index}
+    """`x` with its indexed axes merged into one, that axis, and the indices into it."""
+    order = _adjacent_order(x, indices)
+    x = b.transpose(x, order)
+    indexed = {order.index(axis): index for axis, index in enumerate(indices) if index}
     first = min(indexed)
-    decline_unless(list(indexed) == list(range(first, first + len(indexed))))
-    decline_unless(all(index.dtype in (torch.int32, torch.int64) for index in indexed.values()))
     merged = b.constant(0)
     for axis, index in indexed.items():
         position = wrap_negative(b, b.cast(index, torch.int64), x.shape[axis])
@@ -55,18 +101,36 @@ def index(b: CallBuilder, x: Value, indices: Indices) -> Value:
 
 @converts("index_put", "_unsafe_index_put")
 def index_put(b: CallBuilder, x: Value, indices: Indices, values: Value, accumulate: bool) -> Value:
-    decline_unless(not accumulate)
     values = b.promote(values)
     *skipped, last = indices
-    if last and last.dtype == torch.bool and not any(skipped) and values.type.max_elements == 1:
-        trailing = x.rank - len(skipped) - last.rank
-        return b.where(b.reshape(last, last.shape + (1,) * trailing), b.reshape(values, ()), x)
+    if last and last.dtype == torch.bool and not any(skipped):
+        return _put_under_mask(b, x, len(skipped), last, values, accumulate)
     table, axis, positions = _merge_indexed_axes(b, x, indices)
     values = fit(b, values, with_size(table.shape, axis, *positions.shape))
-    written = b.put(
-        table, b.flatten(positions), b.flatten(values, axis, axis + positions.rank), axis=axis
-    )
-    return b.reshape(written, x.shape)
+    values, positions = b.flatten(values, axis, axis + positions.rank), b.flatten(positions)
+    if accumulate:
+        arguments = table, [*[None] * axis, positions], values, True
+        (written,) = b.call(_aten.index_put.default, *arguments, types=[table.type])
+    else:
+        written = b.put(table, positions, values, axis=axis)
+    order = _adjacent_order(x, indices)
+    moved = b.reshape(written, (x.shape[axis] for axis in order))
+    return b.transpose(moved, map(order.index, range(x.rank)))
+
+
+def _put_under_mask(
+    b: CallBuilder, x: Value, first: int, mask: Value, values: Value, accumulate: bool
+) -> Value:
+    """The masked axes count as one, along which the values repeat, or else are used up in turn."""
+    table = b.flatten(x, first, first + mask.rank)
+    values = b.squeeze(values, *range(values.rank - table.rank))
+    values, mask = b.with_rank(values, table.rank), b.flatten(mask)
+    if values.shape[first] != 1:
+        decline_unless(0 not in values.shape and not values.type.depends_on_data)
+        turns = b.sub(b.cumsum(b.cast(mask, torch.int64), axis=0), 1)
+        values = b.take(values, b.maximum(turns, 0), axis=first)
+    mask = b.reshape(mask, with_size((1,) * table.rank, first, mask.shape[0]))
+    return b.reshape(b.where(mask, b.add(table, values) if accumulate else values, table), x.shape)
 
 
 def _register_with_wide_indices(overload: torch._ops.OpOverload) -> None:
@@ -80,7 +144,6 @@ def _register_with_wide_indices(overload: torch._ops.OpOverload) -> None:
         return b.keep(overload, x, axis_of(x, axis), wide, *args, *kwargs.values())[0]
 
 
-_aten = torch.ops.aten
 for _overload in (
     _aten.gather.default,
     _aten.scatter.src,

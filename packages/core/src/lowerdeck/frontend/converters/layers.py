@@ -35,6 +35,19 @@ def addmm(
     return product if beta == 0 else b.add(product, scaled(b, addend, beta))
 
 
+@converts("addbmm")
+def addbmm(b: CallBuilder, addend: Value, left: Value, right: Value, **factors: float) -> Value:
+    return addmm(
+        b, addend, b.flatten(b.swap_axes(left, 0, 1), 1), b.flatten(right, 0, 2), **factors
+    )
+
+
+@converts("bilinear")
+def bilinear(b: CallBuilder, x: Value, y: Value, weight: Value, bias: Value | None) -> Value:
+    pairs = b.mul(b.unsqueeze(x, x.rank), b.unsqueeze(y, y.rank - 1))
+    return linear(b, b.flatten(pairs, x.rank - 1), b.flatten(weight, 1), bias)
+
+
 def _register_softmax(op: Op, *names: str) -> None:
     @converts(*names)
     def softmax(b: CallBuilder, x: Value, axis: int, *type_options: Any) -> Value:

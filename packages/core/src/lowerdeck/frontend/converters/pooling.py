@@ -102,16 +102,32 @@ def avg_pool(
     return in_channels_last(b, x, count, pool)
 
 
+def max_pool_with_indices(
+    count: int, b: CallBuilder, x: Value, window: Sizes, stride: Sizes, *options: Any
+) -> tuple[Value, Value]:
+    """Decomposed programs have only this form, and seldom read the indices."""
+    *sizes, ceil_mode = window, stride or window, *options
+    geometry: list[Any] = [*(per_axis(each, count) for each in sizes), ceil_mode]
+    overload = getattr(torch.ops.aten, f"max_pool{count}d_with_indices").default
+    return max_pool(count, b, x, *geometry), b.keep(overload, x, *geometry)[1]
+
+
 for _count in (2, 3):
     converts(f"max_pool{_count}d")(functools.partial(max_pool, _count))
+    converts(f"max_pool{_count}d_with_indices")(functools.partial(max_pool_with_indices, _count))
     converts(f"avg_pool{_count}d")(functools.partial(avg_pool, _count))
 
 
-@converts("max_pool2d_with_indices")
-def max_pool_with_indices(b: CallBuilder, x: Value, *geometry: Any) -> tuple[Value, Value]:
-    """Decomposed programs have only this form, and seldom read the indices."""
-    overload = torch.ops.aten.max_pool2d_with_indices.default
-    return max_pool(2, b, x, *geometry), b.keep(overload, x, *geometry)[1]
+@converts("max_unpool2d", "max_unpool3d")
+def max_unpool(
+    b: CallBuilder, x: Value, indices: Value, size: Sequence[Dim], *unused: Any
+) -> Value:
+    """A scatter, whose indices may repeat where the pool's windows overlap."""
+    first = x.rank - len(size)
+    zeros = b.flatten(b.full(b.result.shape, 0, x.dtype), first)
+    arguments = zeros, first, b.flatten(indices, first), b.flatten(x, first)
+    (planes,) = b.call(torch.ops.aten.scatter.src, *arguments, types=[zeros.type])
+    return b.reshape(planes, b.result.shape)
 
 
 def _even_windows(x: Value, sizes: Sequence[Dim]) -> list[int] | None:
@@ -140,11 +156,12 @@ def adaptive_avg_pool(b: CallBuilder, x: Value, sizes: Sequence[Dim]) -> Value:
     return x
 
 
-@converts("adaptive_max_pool2d")
+@converts("adaptive_max_pool2d", "adaptive_max_pool3d")
 def adaptive_max_pool(b: CallBuilder, x: Value, sizes: Sequence[Dim]) -> tuple[Value, Value]:
-    indices = b.keep(torch.ops.aten.adaptive_max_pool2d.default, x, sizes)[1]
-    for axis, size in zip((x.rank - 2, x.rank - 1), b.result.shape[-2:], strict=True):
-        whole = x.shape[axis]
+    overload = getattr(torch.ops.aten, f"adaptive_max_pool{len(sizes)}d").default
+    indices = b.keep(overload, x, sizes)[1]
+    for axis in range(x.rank - len(sizes), x.rank):
+        whole, size = x.shape[axis], b.result.shape[axis]
         if size == 1:
             x = b.amax(x, axes=[axis])
         elif size != whole:

@@ -11,6 +11,9 @@ from lowerdeck.ir import Op, Value, dims, ops
 
 Axes = int | Sequence[int] | None
 
+_MOST_DIFFERENCES = 1 << 22
+"""Beyond this many, `cdist` is left to a kernel that does not store them all."""
+
 
 def _axes(x: Value, axes: Axes) -> tuple[int, ...]:
     listed = [axes] if isinstance(axes, int) else axes or range(x.rank)
@@ -115,11 +118,23 @@ def vector_norm(
     return _finish(b, norm)
 
 
-@converts("sort.default", "sort.stable")
-def sort(
-    b: CallBuilder, x: Value, *args: Any, stable: bool | None = None, **kwargs: Any
-) -> Sequence[Value]:
-    """Runtimes have `topk`, which orders equal elements as it likes."""
-    decline_unless(x.rank and not stable)
-    axis, descending = args or kwargs.values()
-    return b.keep(torch.ops.aten.topk.default, x, x.shape[axis], axis, descending, True)
+@converts("dist")
+def distance(b: CallBuilder, x: Value, y: Value, order: float) -> Value:
+    decline_unless(not x.dtype.is_complex and not y.dtype.is_complex)
+    return vector_norm(b, b.sub(b.promote(x), b.promote(y)), order)
+
+
+@converts("_cdist_forward")
+def distances(b: CallBuilder, x: Value, y: Value, order: float, mode: int | None) -> Value:
+    decline_unless(0 < b.result.max_elements * x.type.max_shape[-1] <= _MOST_DIFFERENCES)
+    differences = b.sub(b.unsqueeze(x, x.rank - 1), b.unsqueeze(y, y.rank - 2))
+    return vector_norm(b, differences, order, -1)
+
+
+@converts("logsumexp")
+def logsumexp(b: CallBuilder, x: Value, axes: Axes, keepdim: bool) -> Value:
+    decline_unless(b.result.dtype.is_floating_point and 0 not in x.shape)
+    x, largest = b.promote(x), torch.finfo(b.result.dtype).max
+    # An infinite peak would cancel itself to NaN.
+    peak = b.clamp(reduce(b, ops.amax, x, axes), -largest, largest)
+    return _finish(b, b.add(b.log(reduce(b, ops.sum, b.exp(b.sub(x, peak)), axes)), peak))

@@ -6,24 +6,18 @@ import torch
 import torch.nn.functional as F
 
 from lowerdeck.frontend.converters.convolution import in_channels_last
-from lowerdeck.frontend.registry import CallBuilder, converts, decline_unless
-from lowerdeck.ir import Builder, Dim, Value
+from lowerdeck.frontend.registry import CallBuilder, converts, decline_unless, static
+from lowerdeck.ir import Builder, Value
 from lowerdeck.ir.ops.movement import with_size
 
 Scales = Sequence[float] | None
-
-
-def _static(size: Dim) -> int:
-    decline_unless(isinstance(size, int))
-    assert isinstance(size, int)
-    return size
 
 
 def resample(
     b: Builder, x: Value, axis: int, linear_map: Callable[[torch.Tensor], torch.Tensor]
 ) -> Value:
     """Apply along one axis a linear map, given as a function on [1, rows, length] tensors."""
-    identity = torch.eye(_static(x.shape[axis]), dtype=torch.promote_types(x.dtype, torch.float32))
+    identity = torch.eye(static(x.shape[axis]), dtype=torch.promote_types(x.dtype, torch.float32))
     weight = b.constant(linear_map(identity[None])[0].T, x.dtype)
     return b.swap_axes(b.linear(b.swap_axes(x, axis, x.rank - 1), weight), axis, x.rank - 1)
 
@@ -39,12 +33,12 @@ def _nearest(b: CallBuilder, x: Value, scales: Scales, mode: str) -> Value:
                 )
                 x = b.flatten(copies, axis, axis + 2)
             else:
-                positions = torch.arange(float(_static(whole))).view(1, 1, -1, *[1] * (x.rank - 3))
+                positions = torch.arange(float(static(whole))).view(1, 1, -1, *[1] * (x.rank - 3))
                 others = [1] * (x.rank - 3)
                 sizing = (
                     {"scale_factor": [scale, *others]}
                     if scale
-                    else {"size": [_static(size), *others]}
+                    else {"size": [static(size), *others]}
                 )
                 taken = F.interpolate(positions, mode=mode, **sizing)
                 x = b.take(x, b.constant(taken.flatten(), torch.int64), axis=axis)
@@ -77,7 +71,7 @@ def _separable(
         sizing = (
             {"scale_factor": [1.0, scales[axis - 2]]}
             if scales
-            else {"size": [1, _static(b.result.shape[axis])]}
+            else {"size": [1, static(b.result.shape[axis])]}
         )
         return lambda rows: F.interpolate(
             rows[:, :, None], mode=mode, align_corners=align_corners, antialias=antialias, **sizing

@@ -156,20 +156,6 @@ def split(b: CallBuilder, x: Value, sections: Any, axis: int) -> list[View]:
     return parts
 
 
-@views("unfold")
-def unfold(b: CallBuilder, x: Value, axis: int, window: int, step: int) -> View:
-    decline_unless(x.rank)
-    axis = axis_of(x, axis)
-    count = b.result.shape[axis]
-
-    def read(b: Builder, parent: Value) -> Value:
-        indices = b.add(b.unsqueeze(b.mul(b.iota(size=count), step), 1), b.iota(size=window))
-        order = [*range(axis + 1), *range(axis + 2, x.rank + 1), axis + 1]
-        return b.transpose(b.take(parent, indices, axis=axis), order)
-
-    return View(read)
-
-
 @views("diagonal.default")
 def diagonal(b: CallBuilder, x: Value, offset: int, first: int, second: int) -> View:
     rows, columns = axis_of(x, first), axis_of(x, second)

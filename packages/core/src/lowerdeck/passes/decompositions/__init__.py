@@ -3,7 +3,19 @@
 The first paragraph of each docstring is that operator's line in a target's operator page.
 """
 
-from lowerdeck.passes.decompositions import arithmetic, attention, convolution, movement, recurrent
+from lowerdeck.passes.decompositions import (
+    arithmetic,
+    attention,
+    convolution,
+    lookups,
+    movement,
+    products,
+    ranking,
+    recurrent,
+    sampling,
+)
 from lowerdeck.passes.rewriting import rewrites_in
 
-DECOMPOSITIONS = rewrites_in(arithmetic, attention, convolution, movement, recurrent)
+DECOMPOSITIONS = rewrites_in(
+    arithmetic, attention, convolution, movement, recurrent, lookups, products, ranking, sampling
+)

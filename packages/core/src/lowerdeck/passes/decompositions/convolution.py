@@ -1,8 +1,11 @@
-"""Convolutions of other ranks as two-dimensional ones."""
+"""Convolutions of other ranks and kinds as plain two-dimensional ones, or as products."""
 
 import functools
+import math
 
-from lowerdeck.ir import Builder, Node, Value, ops
+import torch
+
+from lowerdeck.ir import Builder, Node, Value, dims, ops
 from lowerdeck.passes.rewriting import Replacement, rewrite
 
 
@@ -49,12 +52,38 @@ def conv3d_by_conv2d(b: Builder, node: Node) -> Replacement:
     return b.reshape(functools.reduce(b.add, planes), node.output.shape)
 
 
+@rewrite(ops.conv)
+def conv_by_matmul(b: Builder, node: Node) -> Replacement:
+    """With weights computed at run time, a matrix product with a copy of each window."""
+    (x, weight, bias), attrs, shape = node.inputs, node.attrs, node.output.shape
+    if x.rank != 4 or weight.is_constant:
+        return None
+    outputs, *window, inputs = weight.type.max_shape
+    x, groups = b.pad(x, [(0, 0), *attrs.padding, (0, 0)]), attrs.groups
+    for axis in (2, 1):
+        starts = range(0, window[axis - 1] * attrs.dilation[axis - 1], attrs.dilation[axis - 1])
+        taps = [b.narrow(x, axis, start, shape[axis], attrs.stride[axis - 1]) for start in starts]
+        x = b.concat(*taps, axis=3)
+    windows = b.reshape(x, (dims.product(shape[:3]), math.prod(window), groups, inputs))
+    filters = b.reshape(weight, (groups, outputs // groups, math.prod(window) * inputs))
+    product = b.matmul(b.flatten(b.transpose(windows, (2, 0, 1, 3)), 2), filters, transpose_b=True)
+    return b.add(b.reshape(b.swap_axes(product, 0, 1), shape), bias)
+
+
+def _mirrored(b: Builder, weight: Value) -> Value:
+    axes = list(range(1, weight.rank - 1))
+    if weight.data is not None:
+        return Value.constant(weight.data.flip(axes), weight.name, weight.quant)
+    for axis in axes:
+        places = torch.arange(weight.type.max_shape[axis]).flip(0)
+        weight = b.take(weight, b.constant(places), axis=axis)
+    return weight
+
+
 @rewrite(ops.conv_transpose)
 def conv_transpose_by_conv(b: Builder, node: Node) -> Replacement:
     """Otherwise it is a `conv`, with a mirrored filter, of the input spread out by zeros."""
     x, weight, bias = node.inputs
-    if weight.data is None:
-        return None
     attrs, padding = node.attrs, []
     for axis, stride in enumerate(attrs.stride, start=1):
         spread = b.flatten(
@@ -67,13 +96,10 @@ def conv_transpose_by_conv(b: Builder, node: Node) -> Replacement:
             spread, axis, max(-before, 0), spread.shape[axis] + min(before, 0) + min(after, 0)
         )
         padding.append((max(before, 0), max(after, 0)))
-    mirrored = Value.constant(
-        weight.data.flip(list(range(1, weight.rank - 1))), weight.name, weight.quant
-    )
     ones = [1] * len(padding)
     return b.conv(
         x,
-        mirrored,
+        _mirrored(b, weight),
         bias,
         stride=ones,
         padding=padding,

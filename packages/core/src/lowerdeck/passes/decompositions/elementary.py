@@ -5,21 +5,29 @@ for the whole operator usually beats their many pieces.
 """
 
 import functools
+from dataclasses import replace
 
 from lowerdeck.ir import Builder, Node
-from lowerdeck.passes.decompositions import foreign, functions, reductions, windows
+from lowerdeck.passes.decompositions import (
+    division,
+    foreign,
+    functions,
+    reductions,
+    sorting,
+    windows,
+)
+from lowerdeck.passes.decompositions.calls import is_static
 from lowerdeck.passes.rewriting import Replacement, Rewrite, rewrites_in
 
 
 def _on_static_shapes(rewrite: Rewrite) -> Rewrite:
     @functools.wraps(rewrite.function)
     def guarded(b: Builder, node: Node) -> Replacement:
-        is_static = all(value.type.is_static for value in (*node.inputs, *node.outputs))
-        return rewrite.function(b, node) if is_static else None
+        return rewrite.function(b, node) if is_static(node) else None
 
-    return Rewrite(rewrite.roots, guarded)
+    return replace(rewrite, function=guarded)
 
 
 ELEMENTARY_DECOMPOSITIONS = list(
-    map(_on_static_shapes, rewrites_in(functions, reductions, windows, foreign))
+    map(_on_static_shapes, rewrites_in(functions, division, reductions, windows, foreign, sorting))
 )

@@ -1,18 +1,26 @@
-"""PyTorch operators that import leaves whole, since a runtime's kernel does them best."""
+"""Elementwise functions that import leaves whole, since a runtime's kernel does them best."""
 
 import math
 from collections.abc import Callable
 
 import torch
 
-from lowerdeck.ir import Builder, Node, Value, ops, with_size
-from lowerdeck.ir.ops.foreign import fill_operands
-from lowerdeck.passes.decompositions.functions import exp_minus_one
-from lowerdeck.passes.rewriting import Replacement, rewrite
+from lowerdeck.ir import Builder, Node, Value
+from lowerdeck.passes.decompositions.calls import rewrite_call
+from lowerdeck.passes.decompositions.functions import exp_minus_one, has_minus
+from lowerdeck.passes.rewriting import Replacement
+
+_ARCTANGENT_TERMS = 8
+_ROOT_IS_EXACT = 1e9
+"""From here on, sqrt(x * x + 1) is x in any precision."""
 
 
 def _sign(b: Builder, x: Value) -> Value:
     return b.sub(b.cast(b.less(0, x), x.dtype), b.cast(b.less(x, 0), x.dtype))
+
+
+def _with_sign_of(b: Builder, x: Value, size: Value) -> Value:
+    return b.where(has_minus(b, x), b.neg(size), size)
 
 
 def _log_one_plus(b: Builder, x: Value) -> Value:
@@ -20,39 +28,87 @@ def _log_one_plus(b: Builder, x: Value) -> Value:
     return b.where(b.less(b.abs(x), 0.02), series, b.log(b.add(x, 1.0)))
 
 
-_FUNCTIONS: dict[str, Callable[[Builder, Value], Value]] = {
-    "aten::sign": _sign,
-    "aten::isnan": lambda b, x: b.not_equal(x, x),
-    "aten::isinf": lambda b, x: b.equal(b.abs(x), math.inf),
-    "aten::expm1": exp_minus_one,
-    "aten::log1p": _log_one_plus,
-    "aten::tan": lambda b, x: b.div(b.sin(x), b.cos(x)),
+def _first_quadrant(b: Builder, y: Value, x: Value) -> Value:
+    """The angle of a point with no negative coordinate, by a series up to pi/8."""
+    is_steep = b.less(x, y)
+    low, high = b.where(is_steep, x, y), b.where(is_steep, y, x)
+    # Zero over zero counts as 0, and infinity over infinity as 1.
+    on_diagonal = b.cast(b.less(0.0, low), x.dtype)
+    slope = b.where(b.equal(low, high), on_diagonal, b.div(low, high))
+    is_far = b.less(math.tan(math.pi / 8), slope)
+    near = b.where(is_far, b.div(b.sub(slope, 1.0), b.add(slope, 1.0)), slope)
+    square, series = b.mul(near, near), b.tensor(1 / (2 * _ARCTANGENT_TERMS - 1), x.dtype)
+    for term in reversed(range(_ARCTANGENT_TERMS - 1)):
+        series = b.sub(1 / (2 * term + 1), b.mul(series, square))
+    angle = b.mul(series, near)
+    angle = b.where(is_far, b.add(angle, math.pi / 4), angle)
+    return b.where(is_steep, b.sub(math.pi / 2, angle), angle)
+
+
+def _atan2(b: Builder, y: Value, x: Value) -> Value:
+    angle = _first_quadrant(b, b.abs(y), b.abs(x))
+    return _with_sign_of(b, y, b.where(has_minus(b, x), b.sub(math.pi, angle), angle))
+
+
+def _other_leg(b: Builder, x: Value) -> Value:
+    return b.sqrt(b.mul(b.sub(1.0, x), b.add(x, 1.0)))
+
+
+def _log_of_sum(b: Builder, size: Value, excess: Value) -> Value:
+    """log(1 + excess), which for a large `size` is log(2 * size)."""
+    far = b.add(b.log(size), math.log(2))
+    return b.where(b.less(_ROOT_IS_EXACT, size), far, _log_one_plus(b, excess))
+
+
+def _asinh(b: Builder, x: Value) -> Value:
+    size, square = b.abs(x), b.mul(x, x)
+    excess = b.add(size, b.div(square, b.add(b.sqrt(b.add(square, 1.0)), 1.0)))
+    return _with_sign_of(b, x, _log_of_sum(b, size, excess))
+
+
+def _acosh(b: Builder, x: Value) -> Value:
+    above = b.sub(x, 1.0)
+    return _log_of_sum(b, x, b.add(above, b.mul(b.sqrt(above), b.sqrt(b.add(x, 1.0)))))
+
+
+def _atanh(b: Builder, x: Value) -> Value:
+    return b.mul(b.sub(_log_one_plus(b, x), _log_one_plus(b, b.neg(x))), 0.5)
+
+
+_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "expm1": exp_minus_one,
+    "log1p": _log_one_plus,
+    "tan": lambda b, x: b.div(b.sin(x), b.cos(x)),
+    "atan2": _atan2,
+    "atan": lambda b, x: _atan2(b, x, b.tensor(1, x.dtype)),
+    "asin": lambda b, x: _atan2(b, x, _other_leg(b, x)),
+    "acos": lambda b, x: _atan2(b, _other_leg(b, x), x),
+    "cosh": lambda b, x: b.mul(b.add(b.exp(x), b.exp(b.neg(x))), 0.5),
+    "sinh": lambda b, x: b.mul(b.sub(exp_minus_one(b, x), exp_minus_one(b, b.neg(x))), 0.5),
+    "asinh": _asinh,
+    "acosh": _acosh,
+    "atanh": _atanh,
 }
 
 
-@rewrite(ops.aten)
-def function_by_parts(b: Builder, node: Node) -> Replacement:
-    """`sign`, `isnan`, `isinf`, `expm1`, `log1p` and `tan` of floats are written out."""
-    function = _FUNCTIONS.get(node.attrs.overload.name())
-    if not function or not node.inputs[0].dtype.is_floating_point:
+@rewrite_call(*_FUNCTIONS)
+def function_by_parts(b: Builder, node: Node, *operands: Value) -> Replacement:
+    """`expm1`, `log1p`, `tan`, and the inverse and hyperbolic functions are written out."""
+    dtype = node.output.dtype
+    if not dtype.is_floating_point:
         return None
-    return function(b, node.inputs[0])
+    wide = (b.cast(x, torch.promote_types(dtype, torch.float32)) for x in operands)
+    return b.cast(_FUNCTIONS[node.attrs.overload.overloadpacket.__name__](b, *wide), dtype)
 
 
-@rewrite(ops.aten)
-def gather_by_take(b: Builder, node: Node) -> Replacement:
-    """`gather` is a lookup in the flattened input."""
-    if node.attrs.overload.name() != "aten::gather" or not node.output.rank:
+@rewrite_call("sign", "isnan", "isinf")
+def class_by_comparisons(b: Builder, node: Node, x: Value) -> Replacement:
+    """`sign`, `isnan` and `isinf` are comparisons."""
+    name = node.attrs.overload.overloadpacket.__name__
+    if x.dtype.is_complex:
         return None
-    arguments = fill_operands(node.attrs.arguments, node.inputs)
-    x, indices = arguments["self"], arguments["index"]
-    if x.rank != indices.rank:
-        return None
-    axis = arguments["dim"] % x.rank
-    # With the indexed axis first, an index out of range is so in the flattened input too.
-    order = (axis, *(other for other in range(x.rank) if other != axis))
-    others = x.type.with_shape(with_size(x.shape, axis, 1))
-    kept = tuple(map(slice, with_size(indices.shape, axis, 1)))
-    offsets = b.constant(torch.arange(others.max_elements).reshape(others.max_shape)[kept])
-    places = b.add(b.mul(b.cast(indices, torch.int64), others.max_elements), offsets)
-    return b.take(b.flatten(b.transpose(x, order)), places, axis=0)
+    if name == "sign":
+        return x if x.dtype == torch.bool else _sign(b, x)
+    if not x.dtype.is_floating_point:
+        return b.full(x.shape, False, torch.bool)
+    return b.not_equal(x, x) if name == "isnan" else b.equal(b.abs(x), math.inf)

@@ -47,6 +47,11 @@ def elu_by_exp(b: Builder, node: Node) -> Replacement:
     return b.add(b.clamp(x, low=0.0), b.mul(curve, node.attrs.alpha))
 
 
+def has_minus(b: Builder, x: Value) -> Value:
+    """True of -0.0 too."""
+    return b.less(b.add(x, b.div(1.0, x)), 0.0)
+
+
 def _is_odd(b: Builder, x: Value) -> Value:
     return b.equal(b.sub(x, b.mul(b.floor(b.mul(x, 0.5)), 2.0)), 1.0)
 
@@ -118,5 +123,4 @@ def pow_by_magnitude(b: Builder, node: Node) -> Replacement:
     signed = b.where(_is_odd(b, exponent), b.neg(magnitude), magnitude)
     is_whole = b.equal(b.floor(exponent), exponent)
     is_real = b.logical_or(is_whole, b.logical_or(b.equal(x, -torch.inf), b.equal(x, 0.0)))
-    has_minus = b.less(b.add(x, b.div(1.0, x)), 0.0)  # True of -0.0 too.
-    return b.where(has_minus, b.where(is_real, signed, torch.nan), magnitude)
+    return b.where(has_minus(b, x), b.where(is_real, signed, torch.nan), magnitude)

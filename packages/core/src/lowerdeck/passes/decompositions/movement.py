@@ -1,6 +1,7 @@
 """Indexing as slices and joins, and high ranks as lower ones."""
 
 import itertools
+import math
 
 from lowerdeck.ir import Builder, Node, Trait, Value, dims, ops
 from lowerdeck.ir.ops.movement import with_size
@@ -10,6 +11,7 @@ from lowerdeck.passes.rewriting import Replacement, rewrite
 from lowerdeck.passes.rules.movement import as_range
 
 _MOST_RUNS = 64
+_MOST_REVERSED = 1 << 14
 
 
 @rewrite(ops.slice)
@@ -48,6 +50,27 @@ def take_by_slices(b: Builder, node: Node) -> Replacement:
         return None
     parts = [b.narrow(x, axis, run[0][1], len(run)) for run in runs]
     return b.reshape(b.concat(*parts, axis=axis), node.output.shape)
+
+
+@rewrite(ops.take)
+def reverse_in_two_steps(b: Builder, node: Node) -> Replacement:
+    """A small tensor's long axis is reversed by folding it, and reversing rows and columns.
+
+    That is for the margins of a signal with reflecting padding. A large one is faster looked up.
+    """
+    (x, indices), axis = node.inputs, node.attrs.axis
+    length = x.shape[axis]
+    if not isinstance(length, int) or length <= _MOST_RUNS or indices.shape != (length,):
+        return None
+    if x.type.max_elements > _MOST_REVERSED or integers(indices) != list(reversed(range(length))):
+        return None
+    width = math.isqrt(length)
+    height = -(-length // width)
+    padded = b.pad_axis(x, axis, height * width - length, 0)
+    folded = b.reshape(padded, with_size(x.shape, axis, height, width))
+    for each, size in ((axis, height), (axis + 1, width)):
+        folded = b.take(folded, b.sub(size - 1, b.iota(size=size)), axis=each)
+    return b.narrow(b.flatten(folded, axis, axis + 2), axis, 0, length)
 
 
 @rewrite(ops.put)

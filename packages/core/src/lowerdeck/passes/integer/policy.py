@@ -5,6 +5,7 @@ import torch
 from lowerdeck.ir import Builder, Node, Trait, Value, ops
 from lowerdeck.passes.constants import uniform
 from lowerdeck.passes.decompositions.attention import attend
+from lowerdeck.passes.decompositions.convolution import conv_by_matmul
 from lowerdeck.passes.rewriting import Replacement, rewrite
 
 _SUMS = (ops.sum, ops.mean)
@@ -119,5 +120,10 @@ def minus_infinity_by_order(b: Builder, node: Node) -> Replacement:
     return None
 
 
-PREPARATIONS = [divide_by_constant, attention_with_finite_masks, minus_infinity_by_order]
+PREPARATIONS = [
+    conv_by_matmul,
+    divide_by_constant,
+    attention_with_finite_masks,
+    minus_infinity_by_order,
+]
 """Applied before calibration."""

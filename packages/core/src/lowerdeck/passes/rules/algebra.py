@@ -1,4 +1,4 @@
-"""Identities of arithmetic and logic. None of them changes a result's rounding."""
+"""Identities of arithmetic and logic. None of them adds to a result's rounding error."""
 
 import torch
 
@@ -44,6 +44,15 @@ def integer_times_zero(b: Builder, node: Node) -> Replacement:
 def square_by_mul(b: Builder, node: Node) -> Replacement:
     x, exponent = node.inputs
     return b.broadcast(b.mul(x, x), node.output.shape) if uniform(exponent) == 2 else None
+
+
+@rewrite(ops.mul)
+def square_of_root(b: Builder, node: Node) -> Replacement:
+    """A power spectrum is the square of a magnitude."""
+    root = node.inputs[0].made_by(ops.sqrt)
+    if not root or node.inputs[0] is not node.inputs[1] or value_range(root.inputs[0])[0] < 0:
+        return None
+    return root.inputs[0]
 
 
 @rewrite(ops.minimum, ops.maximum)

@@ -52,6 +52,13 @@ def fold_scale(b: Builder, node: Node) -> Replacement:
     )
 
 
+@rewrite(ops.linear)
+def bias_alone(b: Builder, node: Node) -> Replacement:
+    """A product over no inputs is zero."""
+    x, _, bias = node.inputs
+    return b.broadcast(bias, node.output.shape) if x.shape[-1] == 0 else None
+
+
 @rewrite(ops.conv)
 def fold_padding(b: Builder, node: Node) -> Replacement:
     x, weight, bias = node.inputs

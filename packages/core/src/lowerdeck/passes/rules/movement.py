@@ -152,6 +152,17 @@ def drop_overwritten(b: Builder, node: Node) -> Replacement:
     return b.like(node, earlier.inputs[0], indices, values) if is_same_place else None
 
 
+@rewrite(ops.put)
+def keep_last_writes(b: Builder, node: Node) -> Replacement:
+    """Of constant indices that repeat, the last one counts. Some targets allow no repeats."""
+    (x, indices, values), axis = node.inputs, node.attrs.axis
+    last = {index: turn for turn, index in enumerate(integers(indices) or ())}
+    if len(last) in (0, indices.shape[0]):
+        return None
+    kept = b.take(values, b.constant(list(last.values())), axis=axis)
+    return b.like(node, x, b.constant(list(last)), kept)
+
+
 @rewrite(ops.slice)
 def read_what_was_put(b: Builder, node: Node) -> Replacement:
     written = node.inputs[0].made_by(ops.put)

@@ -1,0 +1,45 @@
+"""Declares rewrites of the PyTorch operators that import leaves whole, as `aten` nodes."""
+
+import functools
+from collections.abc import Callable
+
+from lowerdeck.ir import Builder, Node, Value, ops
+from lowerdeck.ir.ops.foreign import fill_operands
+from lowerdeck.passes.rewriting import Replacement, Rewrite
+
+
+def is_static(node: Node) -> bool:
+    return all(value.type.is_static for value in (*node.inputs, *node.outputs))
+
+
+def rewrite_call(
+    *names: str, any_shapes: bool = False
+) -> Callable[[Callable[..., Replacement]], Rewrite]:
+    """Declare a rewrite for whole operators (`scatter`) or single overloads (`scatter.src`).
+
+    The function takes a builder, the node, and the arguments in the order of the schema.
+    """
+
+    def decorate(function: Callable[..., Replacement]) -> Rewrite:
+        @functools.wraps(function)
+        def with_arguments(b: Builder, node: Node) -> Replacement:
+            overload = node.attrs.overload.name().removeprefix("aten::")
+            is_named = overload in names or overload.partition(".")[0] in names
+            if not is_named or not (any_shapes or is_static(node)) or _takes_item(node):
+                return None
+            # Whatever is left off the target is then reported as the operator that the user wrote.
+            b.origin = node.origin
+            return function(b, node, *fill_operands(node.attrs.arguments, node.inputs).values())
+
+        return Rewrite((ops.aten,), with_arguments)
+
+    return decorate
+
+
+def _takes_item(node: Node) -> bool:
+    """Whether an argument that is a number comes from a tensor at run time."""
+    arguments = fill_operands(node.attrs.arguments, node.inputs)
+    return any(
+        isinstance(arguments[each.name], Value) and "Tensor" not in str(each.type)
+        for each in node.attrs.overload._schema.arguments
+    )

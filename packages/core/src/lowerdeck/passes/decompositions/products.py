@@ -1,0 +1,59 @@
+"""Products and running extremes, in a logarithmic number of elementwise steps."""
+
+from collections.abc import Callable
+
+import torch
+
+from lowerdeck.ir import Builder, Node, Value
+from lowerdeck.passes.decompositions.calls import rewrite_call
+from lowerdeck.passes.rewriting import Replacement
+
+Join = Callable[[Value, Value], Value]
+
+
+def product(b: Builder, x: Value, axis: int) -> Value:
+    while (length := x.type.max_shape[axis]) > 1:
+        half = length // 2
+        paired = b.mul(b.narrow(x, axis, 0, half), b.narrow(x, axis, half, half))
+        x = b.concat(paired, b.narrow(x, axis, 2 * half, length % 2), axis=axis)
+    return x
+
+
+def _running(b: Builder, join: Join, x: Value, axis: int) -> Value:
+    length = x.type.max_shape[axis]
+    for step in range((length - 1).bit_length()):
+        shift = 1 << step
+        joined = join(*(b.narrow(x, axis, start, length - shift) for start in (0, shift)))
+        x = b.concat(b.narrow(x, axis, 0, shift), joined, axis=axis)
+    return x
+
+
+@rewrite_call("prod")
+def prod_by_halving(b: Builder, node: Node, x: Value, *options: object) -> Replacement:
+    """`prod` multiplies the two halves of its axis, until one element is left."""
+    result, axis = node.output, options[0]
+    if result.dtype == torch.bool or result.dtype.is_complex or 0 in x.shape:
+        return None
+    if not (isinstance(axis, int) and x.rank):
+        x, axis = b.flatten(x), 0
+    return b.reshape(product(b, b.cast(x, result.dtype), axis % x.rank), result.shape)
+
+
+@rewrite_call("cumprod")
+def cumprod_by_doubling(b: Builder, node: Node, x: Value, axis: int, dtype: object) -> Replacement:
+    """`cumprod` multiplies the input by itself shifted by 1, then 2, 4 and so on."""
+    x = b.cast(x, node.output.dtype)
+    return _running(b, b.mul, x, axis % x.rank) if x.rank else x
+
+
+@rewrite_call("cummax", "cummin")
+def running_extreme_by_doubling(b: Builder, node: Node, x: Value, axis: int) -> Replacement:
+    """`cummax` and `cummin` do likewise. An index is the last place that held the extreme."""
+    if not x.rank:
+        return x, b.constant(0)
+    axis %= x.rank
+    join = b.maximum if node.attrs.overload.name() == "aten::cummax" else b.minimum
+    extremes = _running(b, join, x, axis)
+    is_new = b.logical_or(b.equal(x, extremes), b.not_equal(x, x))
+    places = b.reshape(b.iota(size=x.shape[axis]), (x.shape[axis], *[1] * (x.rank - 1 - axis)))
+    return extremes, _running(b, b.maximum, b.where(is_new, places, 0), axis)

@@ -1,0 +1,133 @@
+"""Operators that look up an image's elements at computed places."""
+
+import functools
+import itertools
+
+import torch
+
+from lowerdeck.ir import Builder, Node, Value, dims
+from lowerdeck.passes.decompositions.calls import rewrite_call
+from lowerdeck.passes.rewriting import Replacement, only_in_float
+
+_LINEAR, _NEAREST, _CUBIC = range(3)
+_ZEROS, _BORDER, _REFLECTION = range(3)
+_CUBIC_SLOPE = -0.75
+
+
+def _extremes_of_windows(b: Builder, node: Node, windows: list[list[range]]) -> Replacement:
+    """`windows` has, for each pooled axis, the places that each result covers."""
+    x, result = node.inputs[0], node.output
+    first, table = x.rank - len(windows), torch.zeros(1, 1, dtype=torch.int64)
+    for size, spans in zip(x.type.max_shape[first:], windows, strict=True):
+        # A short window repeats its last place, which changes neither maximum nor index.
+        taps = range(max(map(len, spans)))
+        places = torch.tensor([[span[min(tap, len(span) - 1)] for tap in taps] for span in spans])
+        table = (table[:, None, :, None] * size + places[None, :, None]).flatten(2).flatten(0, 1)
+    planes = b.flatten(b.flatten(x, first), 0, first)
+    covered = b.take(planes, b.constant(table), axis=1)
+    starts = b.constant(torch.arange(len(table))[:, None] * table.shape[1])
+    indices = b.take(
+        b.constant(table.flatten()), b.add(b.argmax(covered, axes=[2]), starts), axis=0
+    )
+    return b.reshape(b.amax(covered, axes=[2]), result.shape), b.reshape(indices, result.shape)
+
+
+@rewrite_call("max_pool2d_with_indices", "max_pool3d_with_indices")
+def pool_indices_by_lookup(b: Builder, node: Node, x: Value, *geometry: list[int]) -> Replacement:
+    """A max pool's indices come from `argmax` over a copy of each window."""
+    count = len(geometry[0])
+    sizes = x.type.max_shape[-count:], node.output.type.max_shape[-count:]
+    windows = []
+    for whole, results, window, stride, padding, dilation in zip(
+        *sizes, *geometry[:4], strict=True
+    ):
+        starts = range(-padding, results * stride - padding, stride)
+        windows.append(
+            [
+                range(max(start, start % dilation), min(start + window * dilation, whole), dilation)
+                for start in starts
+            ]
+        )
+    return _extremes_of_windows(b, node, windows) if all(map(all, windows)) else None
+
+
+@rewrite_call("adaptive_max_pool2d", "adaptive_max_pool3d")
+def adaptive_indices_by_lookup(b: Builder, node: Node, x: Value, sizes: list[int]) -> Replacement:
+    """So do an adaptive one's."""
+    windows = [
+        [range(i * whole // size, -(-(i + 1) * whole // size)) for i in range(size)]
+        for whole, size in zip(x.type.max_shape[-len(sizes) :], sizes, strict=True)
+    ]
+    return _extremes_of_windows(b, node, windows)
+
+
+def _inside(b: Builder, place: Value, size: int, padding: int, align_corners: bool) -> Value:
+    """A coordinate, moved into the image as the padding mode says."""
+    if padding == _ZEROS:
+        return place
+    edge, span = (0.0, size - 1.0) if align_corners else (-0.5, float(size))
+    if padding == _REFLECTION and span:
+        shifted = b.sub(place, edge)
+        nearest_turn = b.mul(b.floor(b.add(b.div(shifted, 2 * span), 0.5)), 2 * span)
+        place = b.add(b.abs(b.sub(shifted, nearest_turn)), edge)
+    return b.clamp(place, 0.0, size - 1.0)
+
+
+def _cubic_weight(b: Builder, distance: Value, is_near: bool) -> Value:
+    a = _CUBIC_SLOPE
+    first, *others = (a + 2, -a - 3, 0.0, 1.0) if is_near else (a, -5 * a, 8 * a, -4 * a)
+    weight = b.tensor(first, distance.dtype)
+    for coefficient in others:
+        weight = b.add(b.mul(weight, distance), coefficient)
+    return weight
+
+
+def _taps(
+    b: Builder, place: Value, size: int, mode: int, padding: int, align_corners: bool
+) -> list[tuple[Value, Value]]:
+    """The index and the weight of each element that a sample reads along one axis."""
+    inside = functools.partial(_inside, b, size=size, padding=padding, align_corners=align_corners)
+    place = b.add(b.mul(place, (size - align_corners) / 2), (size - 1) / 2)
+    place = place if mode == _CUBIC else inside(place)
+    floor = b.floor(place)
+    rest = b.sub(place, floor)
+    if mode == _NEAREST:
+        taps = [(b.round(place), b.tensor(1, place.dtype))]
+    elif mode == _LINEAR:
+        taps = [(floor, b.sub(1.0, rest)), (b.add(floor, 1.0), rest)]
+    else:
+        taps = [
+            (inside(b.add(floor, step)), _cubic_weight(b, b.abs(b.sub(rest, step)), step in (0, 1)))
+            for step in range(-1, 3)
+        ]
+    found = []
+    for tap, weight in taps:
+        clamped = b.clamp(tap, 0.0, size - 1.0)
+        found.append((b.cast(clamped, torch.int64), b.where(b.equal(clamped, tap), weight, 0.0)))
+    return found
+
+
+@only_in_float
+@rewrite_call("grid_sampler_2d", "grid_sampler_3d")
+def grid_sample_by_lookups(
+    b: Builder, node: Node, x: Value, grid: Value, mode: int, padding: int, align_corners: bool
+) -> Replacement:
+    """`grid_sample` is a weighted sum of one lookup for each neighbour of a sample."""
+    if x.dtype not in (torch.float32, torch.float64):
+        return None
+    batch, _, *space = x.type.max_shape
+    rows = b.flatten(b.swap_axes(b.flatten(x, 2), 1, 2), 0, 2)
+    points = b.reshape(grid, (batch, dims.product(grid.shape[1:-1]), len(space)))
+    # The grid names the last axis first.
+    per_axis = [
+        _taps(b, b.select(points, 2, len(space) - 1 - axis), size, mode, padding, align_corners)
+        for axis, size in enumerate(space)
+    ]
+    terms = []
+    for corner in itertools.product(*per_axis):
+        row = b.constant(torch.arange(batch)[:, None])
+        for size, (index, _) in zip(space, corner, strict=True):
+            row = b.add(b.mul(row, size), index)
+        weight = functools.reduce(b.mul, (weight for _, weight in corner))
+        terms.append(b.mul(b.take(rows, row, axis=0), b.unsqueeze(weight, 2)))
+    return b.reshape(b.swap_axes(functools.reduce(b.add, terms), 1, 2), node.output.shape)
