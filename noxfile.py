@@ -117,6 +117,24 @@ def bench(session: nox.Session) -> None:
 
 
 @nox.session
+def opinfo(session: nox.Session) -> None:
+    """Run PyTorch's OpInfo samples on every target. See `./dev opinfo --help`."""
+    _run(session, "python", "-m", "suites", "opinfo", *session.posargs)
+
+
+@nox.session(name="executorch-operators")
+def executorch_operators(session: nox.Session) -> None:
+    """Run ExecuTorch's own operator suite on XNNPACK."""
+    _run(session, "python", "-m", "suites", "executorch-operators", *session.posargs)
+
+
+@nox.session
+def architectures(session: nox.Session) -> None:
+    """Run small `transformers` architectures on XNNPACK and TOSA."""
+    _run(session, "python", "-m", "suites", "architectures", *session.posargs)
+
+
+@nox.session
 def demo(session: nox.Session) -> None:
     """Run each example in turn, or the named ones."""
     examples = sorted(path.stem for path in EXAMPLES.glob("*.py"))
