@@ -153,6 +153,7 @@ class Ranges:
             owner = self._owners.get(value)
             if owner and value not in selection.inside_chains and not self._mark(value):
                 watched.histograms[owner] = self._histogram(owner)
+        self._tie_unrolled_steps(watched)
         # State and its next value are stored in one place, so they need one range.
         for target, value in self._graph.updates.items():
             if target in selection.ends and not self._mark(target):
@@ -161,6 +162,18 @@ class Ranges:
                     watched.histograms[each] = shared
                 self._extreme.add(self._owners[target])
         return watched
+
+    def _tie_unrolled_steps(self, watched: Observations) -> None:
+        """With one range for all steps of a layer, they share their biases and scales too."""
+        firsts: dict[tuple[object, Value], Node] = {}
+        for node in filter(is_layer, self._selection.static):
+            first = firsts.setdefault((node.origin.identity, node.inputs[1]), node)
+            for pair in ((node.inputs[0], first.inputs[0]), (node.output, first.output)):
+                owner, shared = map(self._owners.get, pair)
+                if owner in watched.histograms and shared in watched.histograms:
+                    watched.histograms[owner] = watched.histograms[shared]
+            if first.inputs[0] in watched.means:
+                watched.means[node.inputs[0]] = watched.means[first.inputs[0]]
 
     def _origin_of(self, value: Value) -> Value:
         """The value whose scale this one inherits."""

@@ -41,7 +41,7 @@ from lowerdeck.ir.ops.elementwise import (
     tanh,
     where,
 )
-from lowerdeck.ir.ops.foreign import aten
+from lowerdeck.ir.ops.foreign import aten, fill_operands
 from lowerdeck.ir.ops.integer import (
     SUM_TYPES,
     TABLE_FRACTION_BITS,
