@@ -1,0 +1,1 @@
+"""Lowerdeck's backend for Cadence HiFi DSPs."""

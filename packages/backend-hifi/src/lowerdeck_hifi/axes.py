@@ -1,0 +1,76 @@
+"""Brings shapes of any rank into the few axes that a kernel takes."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+Sizes = tuple[int, ...]
+
+_MOST_REDUCTION_AXES = 4
+_LONGEST_REDUCED_AXIS = 1024
+
+
+def strides_of(shape: Sequence[int]) -> Sizes:
+    """In elements, and 0 along an axis of size 1, so that it repeats."""
+    return tuple(0 if n == 1 else math.prod(shape[axis + 1 :]) for axis, n in enumerate(shape))
+
+
+@dataclass(frozen=True)
+class Part:
+    """One tensor's share of a call that is repeated in loops."""
+
+    strides: Sizes
+    """How far each loop moves it."""
+    shape: Sizes
+    """What one call sees."""
+
+
+def broadcast_parts(shapes: Sequence[Sizes], rank: int) -> tuple[Sizes, list[Part]]:
+    """The loops and the parts for a kernel of `rank` axes. The first shape is the result's.
+
+    Neighbouring axes that broadcast alike are merged, and those still left over become loops.
+    """
+    columns = [column for column in zip(*shapes, strict=True) if column[0] != 1]
+    runs = [list(run) for _, run in itertools.groupby(columns, lambda c: [n == 1 for n in c])]
+    ones = [1] * (rank - len(runs))
+    merged = [(*ones, *(math.prod(c[i] for c in run) for run in runs)) for i in range(len(shapes))]
+    outer = len(merged[0]) - rank
+    return merged[0][:outer], [Part(strides_of(each)[:outer], each[outer:]) for each in merged]
+
+
+def reduction_runs(shape: Sizes, axes: Sequence[int]) -> list[tuple[int, bool]]:
+    """Neighbouring axes merged: the size of each run, and whether it is reduced."""
+    filled = [(size, axis in axes) for axis, size in enumerate(shape) if size != 1]
+    runs = itertools.groupby(filled, lambda item: item[1])
+    return [(math.prod(size for size, _ in run), is_reduced) for is_reduced, run in runs]
+
+
+def rows_count_width(shape: Sizes, axes: Sequence[int]) -> Sizes | None:
+    """The three axes of our own reductions, of which the middle one is reduced."""
+    runs = reduction_runs(shape, axes)
+    reduced = [index for index, (_, is_reduced) in enumerate(runs) if is_reduced]
+    if len(reduced) > 1:
+        return None
+    sizes, middle = [*(size for size, _ in runs), 1], reduced[0] if reduced else len(runs)
+    return math.prod(sizes[:middle]), sizes[middle], math.prod(sizes[middle + 1 :])
+
+
+def reduction_for_nnlib(shape: Sizes, axes: Sequence[int]) -> tuple[Sizes, Sizes] | None:
+    """A shape of four axes and the reduced ones among them, where too long a run is factored."""
+    runs = []
+    for size, is_reduced in reduction_runs(shape, axes):
+        while is_reduced and size > _LONGEST_REDUCED_AXIS:
+            factor = next(n for n in range(_LONGEST_REDUCED_AXIS, 0, -1) if size % n == 0)
+            if factor == 1:
+                return None
+            runs.append((factor, True))
+            size //= factor
+        runs.append((size, is_reduced))
+    if not any(is_reduced for _, is_reduced in runs):
+        runs.append((1, True))
+    if len(runs) > _MOST_REDUCTION_AXES:
+        return None
+    runs = [(1, False)] * (_MOST_REDUCTION_AXES - len(runs)) + runs
+    reduced = tuple(axis for axis, (_, is_reduced) in enumerate(runs) if is_reduced)
+    return tuple(size for size, _ in runs), reduced

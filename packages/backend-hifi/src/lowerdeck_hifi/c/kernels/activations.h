@@ -1,0 +1,30 @@
+/* Functions of one float that nnlib lacks. Each may write over its input. */
+
+static int ld_exp_f32(float *out, const float *in, int count)
+{
+    for (int i = 0; i < count; i++) out[i] = ld_exp(in[i]);
+    return 0;
+}
+
+static int ld_erf_f32(float *out, const float *in, int count)
+{
+    for (int i = 0; i < count; i++) out[i] = ld_erf(in[i]);
+    return 0;
+}
+
+static int ld_gelu_f32(float *out, const float *in, int count)
+{
+    for (int i = 0; i < count; i++) {
+        const float x = in[i], tail = 0.5f * ld_erf_complement(fabsf(x) * 0.707106781f);
+        const float rest = 1 - tail;
+        out[i] = x * (x < 0 ? tail : rest);
+    }
+    return 0;
+}
+
+/* Any function of the C library. */
+static int ld_map_f32(float *out, const float *in, int count, float (*function)(float))
+{
+    for (int i = 0; i < count; i++) out[i] = function(in[i]);
+    return 0;
+}

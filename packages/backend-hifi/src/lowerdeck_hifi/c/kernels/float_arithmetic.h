@@ -1,0 +1,58 @@
+/* Arithmetic on two floats that nnlib lacks. */
+
+static int ld_prelu_f32(float *out, LD_PAIR_PARAMETERS(float))
+{
+    LD_FOR_PAIRS(float, a * (a > 0 ? 1.0f : b));
+}
+
+static int ld_pow_f32(float *out, LD_PAIR_PARAMETERS(float))
+{
+    LD_FOR_PAIRS(float, ld_pow(a, b));
+}
+
+/* From a remainder of either sign to the one with the divisor's. */
+static inline float ld_with_sign_of_divisor(float rest, float divisor)
+{
+    return rest + ((rest != 0) & ((rest < 0) != (divisor < 0)) ? divisor : 0.0f);
+}
+
+/* Exact if the quotient has at most 12 bits, as then so are its products with both halves of b. */
+static inline float ld_short_remainder(float a, float b)
+{
+    const float quotient = (float)(int)(a / b);
+    const float high = ld_float_from_bits(ld_bits_of_float(b) & 0xFFFFF000u);
+    return ld_with_sign_of_divisor(a - quotient * high - quotient * (b - high), b);
+}
+
+/* a - floor(a / b) * b would be wrong for 1 % 0.1, for 1e8 % 3 and for an infinite divisor. */
+static int ld_remainder_f32(float *out, LD_PAIR_PARAMETERS(float))
+{
+    int long_quotients = 0;
+    for (int i = 0; i < count; i++) {
+        const float a = fabsf(left[i * left_step]), b = fabsf(right[i * right_step]);
+        long_quotients += !((a < 4095 * b) & (b > 1e-30f) & (b < 1e30f));
+    }
+    if (long_quotients) {
+        LD_FOR_PAIRS(float, ld_with_sign_of_divisor(fmodf(a, b), b));
+    }
+    LD_FOR_PAIRS(float, ld_short_remainder(a, b));
+}
+
+static float ld_floor_quotient(float a, float b)
+{
+    if (b == 0) return a / b;
+    /* With the remainder taken off first, rounding cannot carry the quotient to the next number. */
+    const float rest = fmodf(a, b);
+    return rintf((a - rest) / b - (rest != 0 && (rest < 0) != (b < 0) ? 1.0f : 0.0f));
+}
+
+static int ld_floor_div_f32(float *out, LD_PAIR_PARAMETERS(float))
+{
+    LD_FOR_PAIRS(float, ld_floor_quotient(a, b));
+}
+
+/* Any function of the C library. */
+static int ld_map_pairs_f32(float *out, LD_PAIR_PARAMETERS(float), float (*function)(float, float))
+{
+    LD_FOR_PAIRS(float, function(a, b));
+}

@@ -1,0 +1,61 @@
+/* Choices, lookups and casts. An index that is out of range is an error, and writes nothing. */
+
+static int ld_where_T(T *out, const int8_t *condition, int condition_step, LD_PAIR_PARAMETERS(T))
+{
+    LD_FOR_PAIRS(T, condition[i * condition_step] ? a : b);
+}
+
+static int ld_cast_T_R(R *out, const T *in, int count)
+{
+    for (int i = 0; i < count; i++) out[i] = (R)in[i];
+    return 0;
+}
+
+/* C leaves the cast of a float that does not fit undefined. Here it wraps, and NaN gives 0. */
+static int ld_truncate_T(T *out, const float *in, int count)
+{
+    for (int i = 0; i < count; i++) out[i] = (T)(fabsf(in[i]) < 0x1p63f ? (long long)in[i] : 0);
+    return 0;
+}
+
+static int ld_indices_fit_T(const T *indices, int count, int size)
+{
+    for (int i = 0; i < count; i++) {
+        if (indices[i] < 0 || indices[i] >= size) return 0;
+    }
+    return 1;
+}
+
+/* From [rows, size, bytes] to [rows, count, bytes]. */
+static int ld_take_T(int8_t *out, const int8_t *in, const T *indices, int count, int rows, int size,
+                     int bytes)
+{
+    if (!ld_indices_fit_T(indices, count, size)) return -1;
+    for (int row = 0; row < rows; row++, in += size * bytes) {
+        for (int i = 0; i < count; i++, out += bytes) {
+            memcpy(out, in + (int)indices[i] * bytes, (size_t)bytes);
+        }
+    }
+    return 0;
+}
+
+/* From [rows, count, bytes] into [rows, size, bytes]. */
+static int ld_put_T(int8_t *out, const int8_t *in, const T *indices, int count, int rows, int size,
+                    int bytes)
+{
+    if (!ld_indices_fit_T(indices, count, size)) return -1;
+    for (int row = 0; row < rows; row++, out += size * bytes) {
+        for (int i = 0; i < count; i++, in += bytes) {
+            memcpy(out + (int)indices[i] * bytes, in, (size_t)bytes);
+        }
+    }
+    return 0;
+}
+
+/* Adds single elements at flat positions, which may repeat. */
+static int ld_accumulate_T(T *out, const T *in, const long long *positions, int count, int size)
+{
+    if (!ld_indices_fit_i64(positions, count, size)) return -1;
+    for (int i = 0; i < count; i++) out[positions[i]] += in[i];
+    return 0;
+}

@@ -1,0 +1,98 @@
+/* Stand-ins for nnlib's standard convolutions. The weight is [out channels, height, width, in]. */
+
+/* An upper bound on what HiFi 4 and HiFi 5 ask for. */
+static int ld_convolution_scratch(ld_window w, int out_channels, int element_bytes)
+{
+    /* A single row is run as a single column. */
+    const int is_row = w.height == 1 && w.kernel_height == 1 && w.out_height == 1;
+    const int rows =
+        is_row ? ld_padded_size(w.width, w.left, w.kernel_width, w.x_stride, w.out_width)
+               : ld_padded_size(w.height, w.top, w.kernel_height, w.y_stride, w.out_height);
+    const int columns = is_row ? 1 : w.kernel_width, depth = ld_round_up(w.channels, 4);
+    const int filter = w.channels % 4 ? out_channels * w.kernel_height * w.kernel_width : 0;
+    const int wide = out_channels * w.kernel_height * ld_round_up(w.kernel_width * w.channels, 8);
+    const int bytes = ((rows + 15) * columns + filter) * depth * element_bytes;
+    return 256 + ld_larger(bytes, element_bytes == 2 ? wide : 0);
+}
+
+static int xa_nn_conv2d_std_getsize(
+    int height, int width, int channels, int kernel_height, int kernel_width, int kernel_channels,
+    int y_stride, int top, int x_stride, int left, int out_height, int out_width, int out_channels,
+    int in_precision, int weight_precision, int y_dilation, int x_dilation, int out_format)
+{
+    const ld_window w = LD_WINDOW_OF_ARGUMENTS;
+    LD_REQUIRE(ld_is_window(w) && kernel_channels == channels && weight_precision != 0);
+    LD_REQUIRE(y_dilation == 1 && x_dilation == 1 && out_format == 0);
+    return ld_convolution_scratch(w, out_channels, ld_precision_bytes(in_precision));
+}
+
+static int ld_convolve_T_R(T *out, const T *in, const R *weight, const WIDE *bias, ld_window w,
+                           int out_channels, const ld_scaling *q, int out_format, void *scratch)
+{
+    const int pixels = w.out_height * w.out_width, taps = w.kernel_height * w.kernel_width;
+    LD_REQUIRE(ld_is_window(w) && w.x_stride <= w.kernel_width && out_format == 0);
+    LD_REQUIRE(out_channels > 0 && LD_IS_VALID(bias) && ld_is_scaling_T(q, out_channels));
+    LD_REQUIRE(LD_ARE_APART(out, pixels * out_channels, in, w.height * w.width * w.channels));
+    LD_REQUIRE(LD_ARE_APART(out, pixels * out_channels, weight, out_channels * taps * w.channels));
+    LD_REQUIRE(sizeof(T) == 1 || (ld_is_aligned(out, 16) && ld_is_aligned(in, 16) &&
+                                  ld_is_aligned(weight, 16) && ld_is_aligned(bias, 16)));
+    LD_REQUIRE(ld_take_scratch(scratch, ld_convolution_scratch(w, out_channels, sizeof(T))));
+    for (int pixel = 0; pixel < pixels; pixel++) {
+        for (int channel = 0; channel < out_channels; channel++) {
+            WIDE sum = bias[channel];
+            for (int tap = 0; tap < taps; tap++) {
+                const int offset = ld_tap_offset(&w, pixel, tap);
+                const R *filter = weight + (channel * taps + tap) * w.channels;
+                if (offset >= 0) sum += ld_dot_T_R(in + offset, filter, w.channels, q);
+            }
+            *out++ = ld_finish_T(sum, q, channel);
+        }
+    }
+    return 0;
+}
+
+static int xa_nn_conv2d_std_f32(
+    float *out, const float *in, const float *weight, const float *bias, int height, int width,
+    int channels, int kernel_height, int kernel_width, int out_channels, int x_stride, int y_stride,
+    int left, int top, int out_height, int out_width, int out_format, void *scratch)
+{
+    const ld_window w = LD_WINDOW_OF_ARGUMENTS;
+    /* Releases disagree on how the weights of an odd number of channels are padded. */
+    LD_REQUIRE(channels % 2 == 0);
+    return ld_convolve_f32_f32(out, in, weight, bias, w, out_channels, NULL, out_format, scratch);
+}
+
+static int xa_nn_conv2d_std_asym8uxasym8u(
+    uint8_t *out, const uint8_t *in, const uint8_t *weight, const int *bias, int height, int width,
+    int channels, int kernel_height, int kernel_width, int out_channels, int x_stride, int y_stride,
+    int left, int top, int out_height, int out_width, int in_offset, int weight_offset,
+    int multiplier, int shift, int out_zero, int out_format, void *scratch)
+{
+    const ld_window w = LD_WINDOW_OF_ARGUMENTS;
+    const ld_scaling q = {in_offset, weight_offset, &multiplier, &shift, 0, out_zero, 0, 255};
+    return ld_convolve_u8_u8(out, in, weight, bias, w, out_channels, &q, out_format, scratch);
+}
+
+static int xa_nn_conv2d_std_v2_per_chan_sym8sxasym8s(
+    int8_t *out, const int8_t *in, const int8_t *weight, const int *bias, int height, int width,
+    int channels, int kernel_height, int kernel_width, int out_channels, int x_stride, int y_stride,
+    int left, int top, int out_height, int out_width, int in_offset, int *multipliers, int *shifts,
+    int out_zero, int out_format, void *scratch, int low, int high, void *dma)
+{
+    const ld_window w = LD_WINDOW_OF_ARGUMENTS;
+    const ld_scaling q = {in_offset, 0, multipliers, shifts, 1, out_zero, low, high};
+    LD_REQUIRE(dma == NULL);
+    return ld_convolve_i8_i8(out, in, weight, bias, w, out_channels, &q, out_format, scratch);
+}
+
+static int xa_nn_conv2d_std_v2_per_chan_sym8sxsym16s(
+    int16_t *out, const int16_t *in, const int8_t *weight, const long long *bias, int height,
+    int width, int channels, int kernel_height, int kernel_width, int out_channels, int x_stride,
+    int y_stride, int left, int top, int out_height, int out_width, int in_offset, int *multipliers,
+    int *shifts, int out_zero, int out_format, void *scratch, int low, int high, void *dma)
+{
+    const ld_window w = LD_WINDOW_OF_ARGUMENTS;
+    const ld_scaling q = {in_offset, 0, multipliers, shifts, 1, out_zero, low, high};
+    LD_REQUIRE(dma == NULL);
+    return ld_convolve_i16_i8(out, in, weight, bias, w, out_channels, &q, out_format, scratch);
+}

@@ -1,0 +1,1 @@
+"""Rewrites of what no kernel takes into what one does."""

@@ -1,0 +1,155 @@
+"""Convolutions and pools outside nnlib's limits, as convolutions within them."""
+
+import math
+
+import torch
+
+from lowerdeck.backend import align
+from lowerdeck.ir import Builder, Node, Value, ops, with_size
+from lowerdeck.passes import Replacement, rewrite
+from lowerdeck_hifi import operators
+from lowerdeck_hifi.lowerings import windows
+
+_UNPADDED = ((0, 0), (0, 0))
+
+
+def _is_static_2d(node: Node) -> bool:
+    return node.output.rank == 4 and node.inputs[0].type.is_static
+
+
+def _padded_to(b: Builder, node: Node, sizes: list[int]) -> Value:
+    """The input with its padding, and then cut or filled up to these spatial sizes."""
+    x, padding = node.inputs[0], [(0, 0)] * 4
+    for axis, size, (before, _) in zip((1, 2), sizes, node.attrs.padding, strict=True):
+        padding[axis] = before, max(size - before - x.type.max_shape[axis], 0)
+    return b.narrow(b.narrow(b.pad(x, padding), 1, 0, sizes[0]), 2, 0, sizes[1])
+
+
+@rewrite(ops.conv)
+def dilated_by_phases(b: Builder, node: Node) -> Replacement:
+    """A dilated one is a plain one on each phase of the input, with no products wasted."""
+    if not _is_static_2d(node) or not windows.undilated.check(node):
+        return None
+    (x, weight, bias), attrs = node.inputs, node.attrs
+    (batch, _, _, channels), (_, *counts, filters) = x.shape, node.output.type.max_shape
+    down, across = dilation = [
+        step if side > 1 else 1
+        for step, side in zip(attrs.dilation, windows.kernel_size(node), strict=True)
+    ]
+    axes = zip(counts, attrs.stride, windows.kernel_size(node), dilation, strict=True)
+    height, width = sizes = [align((n - 1) * s + (k - 1) * d + 1, d) for n, s, k, d in axes]
+    padded = _padded_to(b, node, sizes)
+    plain = {"stride": (1, 1), "padding": _UNPADDED, "dilation": (1, 1)}
+    if height == 1:
+        # The phases of a signal are the columns of its fold, which needs no transpose.
+        folded = b.reshape(padded, (batch, width // across, across, channels))
+        column = b.reshape(weight, (filters, weight.shape[2], 1, weight.shape[3]))
+        dense = b.unsqueeze(b.flatten(b.like(node, folded, column, bias, **plain), 1, 3), 1)
+    else:
+        split = b.reshape(padded, (batch, height // down, down, width // across, across, channels))
+        phases = b.flatten(b.transpose(split, (0, 2, 4, 1, 3, 5)), 0, 3)
+        result = b.like(node, phases, weight, bias, **plain)
+        result = b.reshape(result, (batch, down, across, *result.shape[1:]))
+        dense = b.flatten(b.flatten(b.transpose(result, (0, 3, 1, 4, 2, 5)), 3, 5), 1, 3)
+    for axis, count, stride in zip((1, 2), counts, attrs.stride, strict=True):
+        dense = b.narrow(dense, axis, 0, count, stride)
+    return dense
+
+
+@rewrite(ops.conv)
+def skip_before_convolving(b: Builder, node: Node) -> Replacement:
+    """What a stride longer than the window skips is sliced away first."""
+    if not _is_static_2d(node) or not windows.strides_fit.check(node):
+        return None
+    counts, window = node.output.type.max_shape[1:3], windows.kernel_size(node)
+    axes = list(zip(counts, node.attrs.stride, window, strict=True))
+    # A window of one needs only a strided slice, and a longer one whole rows of the stride.
+    x = _padded_to(b, node, [n * s if s > k > 1 else (n - 1) * s + k for n, s, k in axes])
+    for axis, (count, stride, side) in enumerate(axes, start=1):
+        if side == 1:
+            x = b.narrow(x, axis, 0, count, stride)
+        elif stride > side:
+            rows = b.reshape(x, with_size(x.shape, axis, count, stride))
+            x = b.flatten(b.narrow(rows, axis + 1, 0, side), axis, axis + 2)
+    strides = [min(stride, side) for _, stride, side in axes]
+    return b.like(node, x, *node.inputs[1:], stride=strides, padding=_UNPADDED)
+
+
+@rewrite(ops.conv)
+def add_empty_channel(b: Builder, node: Node) -> Replacement:
+    """In float, an odd number of input channels gets one more, of zeros."""
+    if not windows.has_integer_kernel(node) or not windows.even_channels.check(node):
+        return None
+    x, weight, bias = node.inputs
+    return b.like(node, b.pad_axis(x, 3, 0, 1), _with_empty_channel(b, weight), bias)
+
+
+def _with_empty_channel(b: Builder, weight: Value) -> Value:
+    if weight.data is None:
+        return b.pad_axis(weight, 3, 0, 1)
+    # The builder would not fold a large constant that grows.
+    return Value.constant(torch.nn.functional.pad(weight.data, (0, 1)), weight.name)
+
+
+@rewrite(ops.conv, operators.scaled_conv)
+def image_by_image(b: Builder, node: Node) -> Replacement:
+    """Images of a batch that would not be aligned are convolved apart, and joined."""
+    is_ready = node.op is operators.scaled_conv or windows.has_integer_kernel(node)
+    if not is_ready or not windows.images_align.check(node):
+        return None
+    x, *parameters = node.inputs
+    images = (b.narrow(x, 0, index, 1) for index in range(x.type.max_shape[0]))
+    return b.concat(*(b.like(node, image, *parameters) for image in images), axis=0)
+
+
+@rewrite(ops.conv_transpose)
+def transposed_by_phases(b: Builder, node: Node) -> Replacement:
+    """A strided one is a `conv` with a filter for each phase of the result, and a transpose."""
+    (x, weight, bias), attrs = node.inputs, node.attrs
+    is_plain = attrs.groups == 1 and set(attrs.dilation) == {1} and max(attrs.stride) > 1
+    if not _is_static_2d(node) or not is_plain or weight.data is None or bias.data is None:
+        return None
+    (filters, *window, depth), (down, across) = weight.data.shape, attrs.stride
+    taps = [math.ceil(side / stride) for side, stride in zip(window, attrs.stride, strict=True)]
+    filling = (0, 0, 0, taps[1] * across - window[1], 0, taps[0] * down - window[0])
+    split = torch.nn.functional.pad(weight.data, filling).unflatten(2, (-1, across))
+    phased = split.unflatten(1, (-1, down)).flip(1, 3).permute(2, 4, 0, 1, 3, 5)
+    # Each pixel gives a block of the uncropped result, which must reach as far as is kept.
+    kept = list(zip(attrs.padding, node.output.type.max_shape[1:3], attrs.stride, strict=True))
+    padding = [
+        (count - 1, max(math.ceil((crop[0] + size) / stride) - old, 0))
+        for count, (crop, size, stride), old in zip(taps, kept, x.type.max_shape[1:], strict=False)
+    ]
+    blocks = b.conv(
+        x,
+        Value.constant(phased.reshape(-1, *taps, depth), weight.name),
+        Value.constant(bias.data.repeat(down * across), bias.name),
+        stride=(1, 1),
+        padding=padding,
+        dilation=(1, 1),
+        groups=1,
+    )
+    batch, height, width, _ = blocks.shape
+    rows = b.reshape(blocks, (batch * height, width, down, across * filters))
+    rows = rows if down == 1 else b.swap_axes(rows, 1, 2)
+    whole = b.reshape(rows, (batch, height * down, width * across, filters))
+    for axis, (crop, size, _) in enumerate(kept, start=1):
+        whole = b.narrow(whole, axis, crop[0], size)
+    return whole
+
+
+@rewrite(ops.avg_pool)
+def avg_pool_by_conv(b: Builder, node: Node) -> Replacement:
+    """A window that is too large is a depthwise `conv` with ones, over the count of each place."""
+    (x,), attrs = node.inputs, node.attrs
+    if not _is_static_2d(node):
+        return None
+
+    def window_sums(image: Value) -> Value:
+        channels = image.type.max_shape[-1]
+        ones = b.constant(torch.ones(channels, *attrs.window, 1, dtype=x.dtype))
+        geometry = {"stride": attrs.stride, "padding": attrs.padding, "dilation": (1, 1)}
+        return b.conv(image, ones, b.zero_bias(ones), groups=channels, **geometry)
+
+    counts = window_sums(b.constant(torch.ones(1, *x.type.max_shape[1:3], 1, dtype=x.dtype)))
+    return b.mul(window_sums(x), b.div(1.0, counts))

@@ -1,0 +1,33 @@
+"""Multiply-accumulates, and the least cycles that they can take."""
+
+from typing import NamedTuple
+
+from lowerdeck.backend import Estimate, LayerEstimate
+from lowerdeck_hifi.calls import all_calls
+from lowerdeck_hifi.emitter import Plan
+
+
+class _Rates(NamedTuple):
+    """Multiply-accumulates a cycle, with the neural-network and floating-point options."""
+
+    integer: int
+    float: int
+
+
+PEAK_RATES = {"hifi4": _Rates(integer=8, float=4), "hifi5": _Rates(integer=32, float=8)}
+
+
+def estimate(plan: Plan, target: str) -> Estimate:
+    rates, layers, in_nnlib = PEAK_RATES[target], [], 0
+    for call, steps in all_calls(plan.statements):
+        rate = rates.float if call.pointers[0].dtype.is_floating_point else rates.integer
+        macs = call.macs * steps
+        layers.append(LayerEstimate(call.origin, [call.function], -(-macs // rate), macs))
+        in_nnlib += macs if call.is_in_nnlib else 0
+    return Estimate(
+        f"A lower bound, and no latency: only the multiply-accumulates, at the core's peak of "
+        f"{rates.integer} integer or {rates.float} float ones a cycle.",
+        sum(layer.cycles for layer in layers),
+        {"macs": sum(layer.macs for layer in layers), "nnlib_macs": in_nnlib},
+        layers,
+    )

@@ -1,0 +1,35 @@
+"""The pass that writes quantized operators as nnlib's integer kernels, or else as shared ones."""
+
+from lowerdeck.backend import Compilation
+from lowerdeck.ir import Builder, Node, Trait, ops
+from lowerdeck.passes import Replacement, Rewrite, apply_rewrites, rewrite, rewrites_in
+from lowerdeck.passes.integer import INTEGER_REWRITES, lower_to_integers
+from lowerdeck_hifi import conversions, operators, quantized
+
+# Core's rewrites of these give sums of products in int32, which nnlib cannot.
+_OUR_OWN = (ops.conv, ops.matmul, ops.sum, ops.avg_pool, ops.resize_bilinear, ops.quantize)
+_SHARED = [each for each in INTEGER_REWRITES if not any(map(each.applies_to, _OUR_OWN))]
+
+
+def _through_floats(b: Builder, node: Node) -> Replacement:
+    """The last resort, for an operator such as `remainder` that has no integer form."""
+    is_conversion = node.op in (ops.quantize, ops.dequantize) or Trait.STORED in node.op.traits
+    if is_conversion or not any(x.quant for x in (*node.inputs, *node.outputs)):
+        return None
+    results = b.emit(node.op, [b.convert(x, None) for x in node.inputs], **vars(node.attrs))
+    return [b.convert(new, old.quant) for new, old in zip(results, node.outputs, strict=True)]
+
+
+@rewrite(*operators.ROUNDING)
+def _round_once(b: Builder, node: Node) -> Replacement:
+    is_set = "rounds_once" in vars(node.attrs)
+    return None if is_set else b.like(node, *node.inputs, rounds_once=True)
+
+
+def lower_quantized(compilation: Compilation) -> None:
+    for graph in compilation.module.graphs if compilation.scheme else ():
+        lower_to_integers(graph, [*rewrites_in(quantized, conversions), *_SHARED])
+        leftovers = Rewrite(tuple({node.op for node in graph}), _through_floats)
+        apply_rewrites(graph, [*rewrites_in(conversions), leftovers])
+        if compilation.options["rounding"] == "single":
+            apply_rewrites(graph, [_round_once])

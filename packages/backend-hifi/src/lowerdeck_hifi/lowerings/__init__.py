@@ -1,0 +1,1 @@
+"""Each operator's rules, and the calls that it becomes."""

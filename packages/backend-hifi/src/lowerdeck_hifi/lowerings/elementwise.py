@@ -1,0 +1,229 @@
+"""Elementwise operators on floats, booleans and plain integers."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from lowerdeck.backend import data_is, lowering, support_rule
+from lowerdeck.ir import Node, Value, ops
+from lowerdeck.passes import uniform
+from lowerdeck_hifi import operators, rules
+from lowerdeck_hifi.axes import Sizes, broadcast_parts, strides_of
+from lowerdeck_hifi.calls import TYPE_CODES, Argument, Pointer
+from lowerdeck_hifi.emitter import Emitter
+
+_UNARY = {
+    ops.abs: "elm_abs",
+    ops.neg: "elm_neg",
+    ops.sqrt: "elm_sqrt",
+    ops.rsqrt: "elm_rsqrt",
+    ops.log: "elm_logn",
+    ops.sin: "elm_sine",
+    ops.cos: "elm_cosine",
+    ops.floor: "elm_floor",
+    ops.ceil: "elm_ceil",
+    ops.round: "elm_round",
+    ops.sigmoid: "vec_sigmoid",
+    ops.tanh: "vec_tanh",
+}
+_BINARY = {ops.add: "add", ops.sub: "sub", ops.mul: "mul", ops.div: "div"}
+_EXTREMES = {ops.minimum: "min", ops.maximum: "max"}
+_COMPARISONS = {ops.less_equal: 2, ops.less: 3, ops.equal: 4, ops.not_equal: 5}
+_LOGIC = {
+    ops.logical_and: "logicaland_boolxbool",
+    ops.logical_or: "logicalor_boolxbool",
+    ops.logical_not: "logicalnot_bool",
+}
+_CLAMP_TYPES = {torch.int8: "8_8", torch.uint8: "asym8u_asym8u", torch.int16: "16_16"}
+_LARGEST_UNROLLED_EXPONENT = 4
+
+
+def in_four_axes(
+    out: Emitter, node: Node, may_overwrite: bool = True
+) -> tuple[Sizes, list[tuple[Pointer, Sizes]]]:
+    """The loops around a kernel of nnlib, and the result and the operands with their shapes."""
+    out.result(node, over=node.inputs if may_overwrite else ())
+    return _placed(out, (node.output, *node.inputs), rank=4)
+
+
+def _placed(
+    out: Emitter, values: Sequence[Value], rank: int
+) -> tuple[Sizes, list[tuple[Pointer, Sizes]]]:
+    loops, parts = broadcast_parts([x.type.max_shape for x in values], rank)
+    pairs = zip(values, parts, strict=True)
+    return loops, [(out.at(x).moving(*part.strides), part.shape) for x, part in pairs]
+
+
+def call_on_pairs(out: Emitter, node: Node, function: str, *rest: Argument) -> None:
+    """Call one of our own kernels, which take one axis, and a step of 1 or 0 for each operand."""
+    out.result(node, over=[x for x in node.inputs if x.dtype == node.output.dtype])
+    loops, ((result, shape), *operands) = _placed(out, (node.output, *node.inputs), rank=1)
+    stepped = (each for x, part in operands for each in (x, int(part == shape)))
+    out.call(function, result, *stepped, *shape, *rest, loops=loops)
+
+
+def call_flat(
+    out: Emitter, node: Node, function: str, *rest: Argument, may_overwrite: bool = False
+) -> None:
+    """Call a kernel that takes its result, one operand and a count."""
+    result = out.result(node, over=node.inputs[:1] if may_overwrite else ())
+    out.call(function, result, out.at(node.inputs[0]), node.output.type.max_elements, *rest)
+
+
+@support_rule
+def same_shapes(node: Node) -> str | None:
+    """The operands have the result's shape."""
+    return next((f"one is {x.type}" for x in node.inputs if x.shape != node.output.shape), None)
+
+
+@lowering(*_UNARY, rules=[rules.floats], note="nnlib.")
+def unary(out: Emitter, node: Node) -> None:
+    name = _UNARY[node.op]
+    # The guide lets only its basic kernels work in place.
+    call_flat(out, node, f"xa_nn_{name}_f32_f32", may_overwrite=name.startswith("elm"))
+
+
+@support_rule
+def exact_form(node: Node) -> str | None:
+    """A GELU is the exact one."""
+    return None if vars(node.attrs).get("approximate", "none") == "none" else "it uses tanh"
+
+
+@lowering(ops.exp, ops.erf, ops.gelu, rules=[rules.floats, exact_form], note="Our own C.")
+def own_unary(out: Emitter, node: Node) -> None:
+    call_flat(out, node, f"ld_{node.op.name}_f32", may_overwrite=True)
+
+
+@lowering(ops.clamp, rules=[rules.floats_or_quantized], note="nnlib.")
+def clamp(out: Emitter, node: Node) -> None:
+    (x,), low, high = node.inputs, node.attrs.low, node.attrs.high
+    low, high = -math.inf if low is None else float(low), math.inf if high is None else float(high)
+    # Where the limits cross, the upper one wins.
+    limits: list[float] = [min(low, high), high]
+    if x.dtype != torch.float32:
+        least, most = torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max
+        limits = [int(min(max(limit, least), most)) for limit in limits]
+    function = f"xa_nn_vec_activation_min_max_{_CLAMP_TYPES.get(x.dtype, 'f32_f32')}"
+    out.call(function, out.result(node, over=[x]), out.at(x), *limits, x.type.max_elements)
+
+
+@lowering(*_BINARY, *_EXTREMES, rules=[rules.floats], note="nnlib.")
+def binary(out: Emitter, node: Node) -> None:
+    name = (_BINARY | _EXTREMES)[node.op]
+    loops, tensors = in_four_axes(out, node)
+    if same_shapes.check(node):
+        function = f"xa_nn_elm_{name}_{'4D_Bcast' if node.op in _EXTREMES else 'broadcast_4D'}"
+        out.call(f"{function}_f32xf32_f32", *(x for pair in tensors for x in pair), loops=loops)
+    else:
+        count = node.output.type.max_elements
+        out.call(f"xa_nn_elm_{name}_f32xf32_f32", *(x for x, _ in tensors), count)
+
+
+@lowering(*_EXTREMES, rules=[data_is(torch.int8, torch.bool)], note="nnlib.")
+def int8_extreme(out: Emitter, node: Node) -> None:
+    loops, (result, *operands) = in_four_axes(out, node, may_overwrite=False)
+    strided = (each for x, shape in operands for each in (x, strides_of(shape)))
+    out.call(f"xa_nn_elm_{_EXTREMES[node.op]}_4D_Bcast_8x8_8", *result, *strided, loops=loops)
+
+
+@lowering(*_COMPARISONS, rules=[rules.floats], note="nnlib.")
+def compare(out: Emitter, node: Node) -> None:
+    loops, tensors = in_four_axes(out, node)
+    function = "xa_nn_elm_compare_broadcast_4D_f32xf32_f32"
+    out.call(function, *(x for pair in tensors for x in pair), _COMPARISONS[node.op], loops=loops)
+
+
+@lowering(*_LOGIC, rules=[rules.booleans, same_shapes], note="nnlib.")
+def logic(out: Emitter, node: Node) -> None:
+    arguments = (out.result(node), *map(out.at, node.inputs), node.output.type.max_elements)
+    out.call(f"xa_nn_elm_{_LOGIC[node.op]}_bool", *arguments)
+
+
+@support_rule
+def has_32_bits(node: Node) -> str | None:
+    """The choices are float32 or int32."""
+    return None if node.output.dtype.itemsize == 4 else f"they are {node.output.type}"
+
+
+@support_rule
+def has_other_width(node: Node) -> str | None:
+    """The choices are of another type."""
+    return None if has_32_bits.check(node) else f"they are {node.output.type}"
+
+
+@support_rule
+def only_choices_broadcast(node: Node) -> str | None:
+    """The condition has the result's shape, and the choices broadcast to it by themselves."""
+    condition, *choices = (x.type.max_shape for x in node.inputs)
+    fits = condition == tuple(map(max, *choices)) == node.output.type.max_shape
+    return None if fits else f"they are {condition}, {choices[0]} and {choices[1]}"
+
+
+@lowering(ops.where, rules=[has_32_bits, only_choices_broadcast], note="nnlib.")
+def select(out: Emitter, node: Node) -> None:
+    loops, (result, (condition, shape), *choices) = in_four_axes(out, node)
+    words = (each for x, part in (result, *choices) for each in (x.cast(torch.int32), part))
+    function = "xa_nn_elm_select_broadcast_4D_32x32_32"
+    out.call(function, *words, condition.cast(torch.uint8), shape, loops=loops)
+
+
+@support_rule
+def no_simpler_power(node: Node) -> str | None:
+    """The exponent is no constant half or whole number up to 4, which nnlib's kernels do."""
+    exponent = uniform(node.inputs[1])
+    simple = (0.5, *range(_LARGEST_UNROLLED_EXPONENT + 1))
+    return f"it is {exponent}" if exponent is not None and abs(exponent) in simple else None
+
+
+def _own_pairs(out: Emitter, node: Node) -> None:
+    call_on_pairs(out, node, f"ld_{node.op.name}_{TYPE_CODES[node.inputs[-1].dtype]}")
+
+
+_OWN = "Our own C."
+
+own_where = lowering(ops.where, rules=[has_other_width], note=_OWN)(_own_pairs)
+
+own_power = lowering(ops.pow, rules=[rules.floats, no_simpler_power], note=_OWN)(_own_pairs)
+
+own_floats = lowering(ops.remainder, ops.floor_div, ops.prelu, rules=[rules.floats], note=_OWN)(
+    _own_pairs
+)
+
+own_integers = lowering(
+    *(ops.add, ops.sub, ops.mul, ops.pow, ops.remainder, ops.floor_div, *_EXTREMES),
+    rules=[rules.integers],
+    note=_OWN,
+)(_own_pairs)
+
+own_comparisons = lowering(*_COMPARISONS, rules=[data_is(torch.bool, *rules.INTEGERS)], note=_OWN)(
+    _own_pairs
+)
+
+
+@lowering(operators.c_function, note="Our own C, which for floats calls the C library.")
+def c_function(out: Emitter, node: Node) -> None:
+    name, dtype = node.attrs.name, node.output.dtype
+    if not dtype.is_floating_point:
+        call_on_pairs(out, node, f"ld_{name}_{TYPE_CODES[dtype]}")
+    elif len(node.inputs) == 1:
+        call_flat(out, node, "ld_map_f32", f"{name}f", may_overwrite=True)
+    else:
+        call_on_pairs(out, node, "ld_map_pairs_f32", f"{name}f")
+
+
+@support_rule
+def not_to_boolean(node: Node) -> str | None:
+    """The result is not boolean."""
+    return "it is" if node.output.dtype == torch.bool else None
+
+
+@lowering(ops.cast, rules=[not_to_boolean], note=_OWN)
+def cast(out: Emitter, node: Node) -> None:
+    source, result = (TYPE_CODES[x.dtype] for x in (node.inputs[0], node.output))
+    if source == result:
+        out.bind(node.output, out.at(node.inputs[0]))
+    else:
+        call_flat(
+            out, node, f"ld_truncate_{result}" if source == "f32" else f"ld_cast_{source}_{result}"
+        )

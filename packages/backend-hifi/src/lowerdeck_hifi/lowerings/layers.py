@@ -1,0 +1,211 @@
+"""Matrix products, norms, softmax and recurrent loops."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from lowerdeck.backend import lowering, support_rule
+from lowerdeck.ir import Node, Value, ops
+from lowerdeck_hifi import operators, rules, scratch
+from lowerdeck_hifi.axes import broadcast_parts
+from lowerdeck_hifi.calls import NULL, SCRATCH, Argument, Pointer
+from lowerdeck_hifi.emitter import Emitter
+from lowerdeck_hifi.lowerings.movement import call_transpose
+
+_LINEAR_KERNELS = {
+    torch.float32: "xa_nn_matmul_f32xf32_f32",
+    torch.uint8: "xa_nn_matmul_asym8uxasym8u_asym8u",
+    torch.int8: "xa_nn_matmul_v2_per_chan_sym8sxasym8s_asym8s",
+    torch.int16: "xa_nn_matmul_v2_per_chan_sym8sxsym16s_sym16s",
+}
+_MATMUL_KERNELS = _LINEAR_KERNELS | {torch.int8: "xa_nn_matmul_asym8sxasym8s_asym8s"}
+_INT16_MATMUL = "xa_nn_batch_matmul_sym16sxsym16s_sym16s"
+
+
+@support_rule
+def constant_parameters(node: Node) -> str | None:
+    """The weight and the bias are constants."""
+    return None if all(x.is_constant for x in node.inputs[1:]) else "one is computed at run time"
+
+
+@support_rule
+def depth_is_last(node: Node) -> str | None:
+    """The second operand has the summed axis last, or is a computed batch like the first."""
+    left, right = (x.type.max_shape for x in node.inputs)
+    is_like = left[:-2] == right[:-2] and math.prod(right[:-2]) > 1 and 1 not in right[-2:]
+    fits = node.attrs.transpose_b or (is_like and not node.inputs[1].is_constant)
+    return None if fits else f"it is {right}"
+
+
+def one_scale(node: Node) -> tuple[int, ...]:
+    """The multiplier and the shift of a uint8 layer, whose channels all share them."""
+    return tuple(int(x.data[0]) for x in node.inputs[3:] if x.data is not None)
+
+
+def _dense_layout(channels: int, depth: int, rows: int) -> tuple[int, ...]:
+    """The sizes and steps for [rows, depth] times [channels, depth], to [rows, channels]."""
+    return channels, depth, depth, rows, depth, channels, 1
+
+
+def _rows(node: Node) -> tuple[int, int]:
+    *outer, length = node.inputs[0].type.max_shape
+    return math.prod(outer), length
+
+
+def multiply_rows(out: Emitter, node: Node) -> None:
+    """A linear layer, or a convolution of 1x1, which is the same on channels-last data."""
+    (x, weight, bias, *scales), (rows, depth) = node.inputs, _rows(node)
+    quantization: tuple[Argument, ...] = ()
+    if scales:
+        in_zero, weight_zero, out_zero = node.attrs.zero_points
+        quantization = (
+            (-weight_zero, -in_zero, *one_scale(node), out_zero)
+            if x.dtype == torch.uint8
+            else (-in_zero, *map(out.at, scales), out_zero, node.attrs.low, node.attrs.high, NULL)
+        )
+    out.call(
+        _LINEAR_KERNELS[x.dtype],
+        out.result(node),
+        *map(out.at, (weight, x, bias)),
+        *_dense_layout(weight.type.max_shape[0], depth, rows),
+        *quantization,
+        macs=node.arithmetic,
+    )
+
+
+linear = lowering(ops.linear, rules=[rules.floats, constant_parameters], note="nnlib's `matmul`.")(
+    multiply_rows
+)
+
+scaled_linear = lowering(
+    operators.scaled_linear, note="nnlib's `matmul`: per channel, but per tensor in uint8."
+)(multiply_rows)
+
+
+def _multiply_matrices(
+    out: Emitter, node: Node, tensors: Sequence[Pointer], rows: int, loops: Sequence[int]
+) -> None:
+    """`tensors` are the result, the second operand with its summed axis last, and the first."""
+    (result, weight, data), channels = tensors, node.output.type.max_shape[-1]
+    depth = node.inputs[0].type.max_shape[-1]
+    macs = math.prod(loops) * rows * channels * depth
+    quantization: tuple[int, ...] = ()
+    if node.op is operators.scaled_matmul:
+        left_zero, right_zero, out_zero = node.attrs.zero_points
+        quantization = (-right_zero, -left_zero, *node.attrs.scale, out_zero)
+    arguments: list[Argument]
+    if result.dtype == torch.int16:
+        sides = (rows, channels), (channels, depth), (rows, depth)
+        shapes = [(1, 1, 1, *each) for each in sides]
+        function, memory = _INT16_MATMUL, scratch.int16_matmul(*shapes[1:])
+        arguments = [result, shapes[0], weight, shapes[1], data, shapes[2], 0, 0]
+        arguments += [*quantization, SCRATCH]
+    else:
+        no_bias = torch.zeros(channels, dtype=torch.int32 if quantization else torch.float32)
+        function, memory = _MATMUL_KERNELS[result.dtype], None
+        arguments = [result, weight, data, out.constant(no_bias, "zeros")]
+        arguments += [*_dense_layout(channels, depth, rows), *quantization]
+    out.call(function, *arguments, loops=loops, scratch=memory, macs=macs)
+
+
+def _transpose_and_multiply(out: Emitter, node: Node) -> None:
+    """One matrix is transposed at a time, which saves a copy of a whole attention cache."""
+    (left, right), out_shape = node.inputs, node.output.type.max_shape
+    sides, count = right.type.max_shape[-2:], math.prod(out_shape[:-2])
+    whole = [out.result(node), out.at(right), out.at(left)]
+    result, source, data = (
+        replace(pointer, step_stride=x.type.max_bytes // count)
+        for pointer, x in zip(whole, (node.output, right, left), strict=True)
+    )
+    with out.repeating(count, outer=whole):
+        columns = out.allocate(Value(right.type.with_shape(sides)))
+        call_transpose(out, columns, source, sides, (1, 0))
+        _multiply_matrices(out, node, (result, columns, data), out_shape[-2], ())
+
+
+def _multiply_batches(out: Emitter, node: Node) -> None:
+    if not node.attrs.transpose_b:
+        _transpose_and_multiply(out, node)
+        return
+    (left, right), rows = node.inputs, node.output.type.max_shape[-2]
+    values = (node.output, right, left)
+    out.result(node)
+    loops, parts = broadcast_parts([x.type.max_shape[:-2] for x in values], rank=0)
+    tensors = [
+        out.at(x).moving(*(stride * math.prod(x.type.max_shape[-2:]) for stride in part.strides))
+        for x, part in zip(values, parts, strict=True)
+    ]
+    # Over one shared matrix, the batches are only further rows.
+    if math.prod(right.type.max_shape[:-2]) == 1:
+        rows, loops = rows * math.prod(loops), ()
+    _multiply_matrices(out, node, tensors, rows, loops)
+
+
+matmul = lowering(
+    ops.matmul, rules=[rules.floats, depth_is_last], note="nnlib's `matmul`, for each batch."
+)(_multiply_batches)
+
+scaled_matmul = lowering(
+    operators.scaled_matmul, rules=[depth_is_last], note="nnlib's `matmul` or `batch_matmul`."
+)(_multiply_batches)
+
+
+@lowering(ops.layer_norm, ops.rms_norm, rules=[rules.floats], note="Our own C.")
+def norm(out: Emitter, node: Node) -> None:
+    result = out.result(node, over=node.inputs[:1] if node.output.rank > 1 else ())
+    arguments = (result, *map(out.at, node.inputs), *_rows(node), float(node.attrs.eps))
+    # One product for the square of each element, and one for its weight.
+    out.call(f"ld_{node.op.name}_f32", *arguments, macs=2 * node.output.type.max_elements)
+
+
+def _row_by_row(out: Emitter, node: Node) -> tuple[Pointer, Pointer]:
+    length = _rows(node)[1]
+    return out.result(node).moving(length), out.at(node.inputs[0]).moving(length)
+
+
+@lowering(ops.softmax, rules=[rules.floats], note="nnlib, for each row.")
+def softmax(out: Emitter, node: Node) -> None:
+    rows, length = _rows(node)
+    out.call("xa_nn_vec_softmax_f32_f32", *_row_by_row(out, node), length, loops=[rows])
+
+
+@lowering(operators.scaled_softmax, note="nnlib, for each row.")
+def scaled_softmax(out: Emitter, node: Node) -> None:
+    rows, length = _rows(node)
+    arguments: tuple[Argument, ...] = (
+        *_row_by_row(out, node),
+        *node.attrs.parameters,
+        length,
+        SCRATCH,
+    )
+    out.call(
+        "xa_nn_vec_softmax_asym8s_16", *arguments, loops=[rows], scratch=scratch.softmax(length)
+    )
+
+
+@lowering(ops.scan, note="A loop in the C.")
+def scan(out: Emitter, node: Node) -> None:
+    (sequence, *initial), body = node.inputs, node.attrs.body
+    count = sequence.type.max_shape[0]
+
+    def at_step(whole: Pointer, size: int) -> Pointer:
+        if node.attrs.reverse:
+            return replace(whole, offset=whole.offset + (count - 1) * size, step_stride=-size)
+        return replace(whole, step_stride=size)
+
+    history, carried = out.result(node), list(map(out.copy_of, initial))
+    sizes = [x.type.max_bytes for x in body.inputs]
+    with out.repeating(count, outer=[out.at(sequence), history, *carried]):
+        # A copy, since a slice in the middle of the sequence need not be aligned.
+        current = out.allocate(body.inputs[0])
+        out.bind(body.inputs[0], out.copy(current, at_step(out.at(sequence), sizes[0]), sizes[0]))
+        for value, place in zip(body.inputs[1:], carried, strict=True):
+            out.bind(value, place, is_read_only=True)
+        out.lower(body)
+        for value, place, size in zip(body.outputs, carried, sizes[1:], strict=True):
+            out.copy(place, out.at(value), size)
+        out.copy(at_step(history, sizes[1]), carried[0], sizes[1])
+    for value, place in zip(node.outputs[1:], carried[1:], strict=True):
+        out.bind(value, place)

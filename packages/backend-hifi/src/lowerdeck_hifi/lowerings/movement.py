@@ -1,0 +1,221 @@
+"""Data movement. Whatever only renames aligned memory makes no call."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from lowerdeck.backend import lowering, support_rule
+from lowerdeck.ir import Node, Value, ops
+from lowerdeck_hifi import operators, rules
+from lowerdeck_hifi.axes import Sizes, broadcast_parts, strides_of
+from lowerdeck_hifi.calls import ALIGNMENT, TYPE_CODES, Pointer
+from lowerdeck_hifi.emitter import Emitter
+
+MOST_PARTS = 10
+_MOST_TRANSPOSED_AXES = 5
+_KERNEL_AXES = 4
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
+
+
+def _word(value: Value) -> torch.dtype:
+    """The type that nnlib moves a value's elements as."""
+    return _WORDS[value.dtype.itemsize]
+
+
+def _in_words(value: Value) -> Sizes:
+    """The shape, in which an int64 is a last axis of two words."""
+    return value.type.max_shape + (2,) * (value.dtype.itemsize == 8)
+
+
+def _word_pointers(out: Emitter, node: Node) -> tuple[Pointer, Pointer, int]:
+    """The result, the operand, and the bits of a word."""
+    word = _word(node.output)
+    return out.result(node).cast(word), out.at(node.inputs[0]).cast(word), 8 * word.itemsize
+
+
+@lowering(ops.reshape, ops.reinterpret, note="No call.")
+def rename(out: Emitter, node: Node) -> None:
+    out.bind(node.output, out.at(node.inputs[0]))
+
+
+@lowering(ops.iota, note="A constant.")
+def iota(out: Emitter, node: Node) -> None:
+    out.bind(node.output, out.constant(torch.arange(node.attrs.size)))
+
+
+@support_rule
+def few_axes(node: Node) -> str | None:
+    """It has at most 5 axes, or 4 of int64."""
+    fits = len(_in_words(node.output)) <= _MOST_TRANSPOSED_AXES
+    return None if fits else f"it has {node.output.rank}"
+
+
+def call_transpose(out: Emitter, result: Pointer, x: Pointer, shape: Sizes, order: Sizes) -> None:
+    word, rank = _WORDS[x.dtype.itemsize], len(shape)
+    moved, bits = tuple(shape[axis] for axis in order), 8 * word.itemsize
+    function = f"xa_nn_transpose_{bits}_{bits}"
+    out.call(function, result.cast(word), moved, x.cast(word), shape, order, rank, rank)
+
+
+@lowering(ops.transpose, rules=[few_axes], note="nnlib.")
+def transpose(out: Emitter, node: Node) -> None:
+    (x,), shape = node.inputs, _in_words(node.inputs[0])
+    order = (*node.attrs.order, *range(x.rank, len(shape)))
+    call_transpose(out, out.result(node), out.at(x), shape, order)
+
+
+@lowering(ops.broadcast, note="nnlib.")
+def broadcast(out: Emitter, node: Node) -> None:
+    (x,), size = node.inputs, node.output.dtype.itemsize
+    word = torch.int32 if size >= 4 else torch.int8
+    shapes = [(*value.type.max_shape, size // word.itemsize) for value in (node.output, x)]
+    loops, (whole, small) = broadcast_parts(shapes, _KERNEL_AXES)
+    out.call(
+        "xa_nn_broadcast_32_32" if word == torch.int32 else "xa_nn_broadcast_8_8",
+        *(out.result(node).cast(word).moving(*whole.strides), whole.shape),
+        *(out.at(x).cast(word).moving(*small.strides), small.shape, _KERNEL_AXES),
+        loops=loops,
+    )
+
+
+class _Span(NamedTuple):
+    """The part of one axis that a slice keeps."""
+
+    whole: int
+    start: int
+    size: int
+    step: int
+
+
+def _spans(node: Node) -> list[_Span]:
+    """At least four. An axis that is kept whole is merged into a dense one before it."""
+    shape, attrs, spans = _in_words(node.inputs[0]), node.attrs, [_Span(1, 0, 1, 1)]
+    axes = zip(shape, (*attrs.starts, 0), _in_words(node.output), (*attrs.steps, 1), strict=False)
+    for whole, start, size, step in axes:
+        last = spans[-1]
+        if last.size == 1 or (size == whole and last.step == 1):
+            kept = (last.size - 1) * whole + size
+            step = step if size > 1 else 1
+            spans[-1] = _Span(last.whole * whole, last.start * whole + start, kept, step)
+        else:
+            spans.append(_Span(whole, start, size, step if size > 1 else 1))
+    return [_Span(1, 0, 1, 1)] * (_KERNEL_AXES - len(spans)) + spans
+
+
+@lowering(ops.slice, note="No call if it is one aligned stretch of memory, and else nnlib.")
+def slice_(out: Emitter, node: Node) -> None:
+    spans, word = _spans(node), _word(node.output)
+    if all(span.whole == 1 for span in spans[:-1]) and spans[-1].step == 1:
+        start = out.at(node.inputs[0]).cast(word).plus(spans[-1].start)
+        is_aligned = start.offset % ALIGNMENT == 0
+        if is_aligned:
+            out.bind(node.output, start)
+        else:
+            out.copy(out.result(node), start, node.output.type.max_bytes)
+        return
+    (result, x, bits), outer = _word_pointers(out, node), spans[:-_KERNEL_AXES]
+    inner, sizes = spans[len(outer) :], [span.size for span in spans]
+    strides = list(zip(outer, strides_of([span.whole for span in spans]), strict=False))
+    x = x.plus(sum(span.start * stride for span, stride in strides))
+    out.call(
+        f"xa_nn_strided_slice_int{bits}",
+        result.moving(*strides_of(sizes)[: len(outer)]),
+        x.moving(*(span.step * stride for span, stride in strides)),
+        # The first of its five axes must be a single element.
+        *(0, 1, *(n for s in inner for n in (s.start, s.start + (s.size - 1) * s.step + 1))),
+        *(1, *(span.step for span in inner)),
+        *(span.whole for span in inner),
+        loops=sizes[: len(outer)],
+    )
+
+
+@support_rule
+def few_parts(node: Node) -> str | None:
+    """It joins at most 10 tensors."""
+    return None if len(node.inputs) <= MOST_PARTS else f"they are {len(node.inputs)}"
+
+
+@lowering(ops.concat, rules=[few_parts], note="nnlib.")
+def concat(out: Emitter, node: Node) -> None:
+    rows = math.prod(node.output.type.max_shape[: node.attrs.axis])
+    whole, *shapes = ((rows, x.type.max_bytes // rows) for x in (node.output, *node.inputs))
+    parts = tuple(out.at(x).cast(torch.int8) for x in node.inputs)
+    result = out.result(node).cast(torch.int8)
+    out.call("xa_nn_concat_8_8", result, whole, parts, tuple(shapes), 2, len(parts), 2, 1)
+
+
+def _padded_axes(node: Node) -> list[tuple[int, int, int]]:
+    """Sizes with their padding, where each unpadded axis is merged into the one before it."""
+    axes: list[tuple[int, int, int]] = []
+    padding = (*node.attrs.padding, (0, 0))
+    for size, (before, after) in zip(_in_words(node.inputs[0]), padding, strict=False):
+        if axes and not before and not after:
+            axes[-1] = (axes[-1][0] * size, axes[-1][1] * size, axes[-1][2] * size)
+        else:
+            axes.append((size, before, after))
+    return axes
+
+
+@support_rule
+def few_padded_axes(node: Node) -> str | None:
+    """It pads at most 3 axes beside the first."""
+    count = sum(map(any, node.attrs.padding[1:]))
+    return None if count < _KERNEL_AXES else f"it pads {count}"
+
+
+@support_rule
+def simple_filler(node: Node) -> str | None:
+    """It pads with zero, or the data has 8 bits."""
+    is_simple = node.attrs.value == 0 or node.output.dtype.itemsize == 1
+    return None if is_simple else f"it pads with {node.attrs.value}"
+
+
+@lowering(ops.pad, rules=[few_padded_axes, simple_filler], note="nnlib.")
+def pad(out: Emitter, node: Node) -> None:
+    (result, x, bits), axes = _word_pointers(out, node), _padded_axes(node)
+    filler = torch.tensor(node.attrs.value).to(node.output.dtype).to(torch.int8)
+    out.call(
+        f"xa_nn_pad_{bits}_{bits}",
+        *(result, tuple(map(sum, axes)), x, tuple(size for size, _, _ in axes)),
+        *(tuple(side for _, *sides in axes for side in sides), (len(axes), 2)),
+        *(len(axes), len(axes), 2, int(filler)),
+    )
+
+
+def _index(out: Emitter, node: Node, result: Pointer, source: Value) -> None:
+    (x, indices, *_), axis = node.inputs, node.attrs.axis
+    shape = x.type.max_shape
+    out.call(
+        f"ld_{node.op.name}_{TYPE_CODES[indices.dtype]}",
+        *(result.cast(torch.int8), out.at(source).cast(torch.int8)),
+        *(out.at(indices), indices.type.max_elements, math.prod(shape[:axis]), shape[axis]),
+        math.prod(shape[axis + 1 :]) * x.dtype.itemsize,
+    )
+
+
+def _writable_copy(out: Emitter, node: Node) -> Pointer:
+    """The first operand as the result: in place, unless it is still needed."""
+    x, *others = node.inputs
+    is_also_read = any(out.at(other).storage is out.at(x).storage for other in others)
+    return out.copy(out.result(node, over=[] if is_also_read else [x]), out.at(x), x.type.max_bytes)
+
+
+@lowering(ops.take, note="Our own C. An index out of range is an error.")
+def take(out: Emitter, node: Node) -> None:
+    _index(out, node, out.result(node), node.inputs[0])
+
+
+@lowering(ops.put, note="Our own C, in place where it can. An index out of range is an error.")
+def put(out: Emitter, node: Node) -> None:
+    _index(out, node, _writable_copy(out, node), node.inputs[2])
+
+
+@lowering(operators.accumulate, rules=[rules.numbers], note="Our own C.")
+def accumulate(out: Emitter, node: Node) -> None:
+    x, positions, values = node.inputs
+    out.call(
+        f"ld_accumulate_{TYPE_CODES[x.dtype]}",
+        *(_writable_copy(out, node), out.at(values), out.at(positions)),
+        *(values.type.max_elements, x.type.max_elements),
+    )

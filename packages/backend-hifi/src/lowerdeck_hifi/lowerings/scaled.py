@@ -1,0 +1,88 @@
+"""Elementwise operators on quantized data: nnlib's, and the steps of the shared rewrites."""
+
+import torch
+
+from lowerdeck.backend import lowering
+from lowerdeck.ir import Node, ops
+from lowerdeck.passes.integer import quant_of
+from lowerdeck_hifi import operators, rules
+from lowerdeck_hifi.calls import TYPE_CODES, Argument
+from lowerdeck_hifi.emitter import Emitter
+from lowerdeck_hifi.lowerings.elementwise import call_flat, call_on_pairs, in_four_axes
+
+ASYMMETRIC = {torch.int8: "asym8s", torch.uint8: "asym8u", torch.int16: "asym16s"}
+"""nnlib's names for quantized types."""
+
+
+def _convert(out: Emitter, node: Node, function: str, *parameters: Argument) -> None:
+    (x,) = node.inputs
+    out.call(f"xa_nn_elm_{function}", out.result(node), out.at(x), *parameters, x.type.max_elements)
+
+
+@lowering(operators.to_steps, note="nnlib.")
+def quantize(out: Emitter, node: Node) -> None:
+    function = f"quantize_f32_{ASYMMETRIC[node.output.dtype]}"
+    _convert(out, node, function, node.attrs.scale, node.attrs.zero_point)
+
+
+@lowering(ops.dequantize, rules=[rules.floats_or_quantized], note="nnlib.")
+def dequantize(out: Emitter, node: Node) -> None:
+    quant = quant_of(node.inputs[0])
+    _convert(out, node, f"dequantize_{ASYMMETRIC[quant.dtype]}_f32", quant.zero_point, quant.scale)
+
+
+@lowering(operators.requantize, note="nnlib.")
+def requantize(out: Emitter, node: Node) -> None:
+    function = f"requantize_{ASYMMETRIC[node.inputs[0].dtype]}_{ASYMMETRIC[node.output.dtype]}"
+    _convert(out, node, function, *node.attrs.zero_points, *reversed(node.attrs.scale))
+
+
+@lowering(operators.scaled_add, note="nnlib.")
+def add(out: Emitter, node: Node) -> None:
+    attrs, type = node.attrs, ASYMMETRIC[node.output.dtype]
+    loops, (result, *terms) = in_four_axes(out, node)
+    arguments: list[Argument] = [*result, attrs.zero_points[2], *reversed(attrs.scales[2])]
+    arguments += [attrs.low, attrs.high]
+    for term, zero, scale in zip(terms, attrs.zero_points, attrs.scales, strict=False):
+        arguments += [*term, -zero, *reversed(scale)]
+    function = f"xa_nn_elm_{'add' if attrs.sign > 0 else 'sub'}_broadcast_4D_{type}x{type}_{type}"
+    out.call(function, *arguments, operators.ADDITION_SHIFTS[node.output.dtype], loops=loops)
+
+
+@lowering(operators.scaled_mul, note="nnlib.")
+def mul(out: Emitter, node: Node) -> None:
+    loops, (result, left, right) = in_four_axes(out, node)
+    scaling = (*reversed(node.attrs.scale), node.attrs.low, node.attrs.high)
+    left_zero, right_zero, out_zero = node.attrs.zero_points
+    arguments: tuple[Argument, ...]
+    if node.output.dtype == torch.int16:
+        type, arguments = "sym16s", (*result, *scaling, *left, *right)
+    else:
+        type = "asym8s"
+        arguments = (*result, out_zero, *scaling, *left, -left_zero, *right, -right_zero)
+    out.call(f"xa_nn_elm_mul_broadcast_4D_{type}x{type}_{type}", *arguments, loops=loops)
+
+
+@lowering(ops.table, note="Our own C, so that every core gives the same bits.")
+def table(out: Emitter, node: Node) -> None:
+    x, entries = node.inputs
+    call_flat(out, node, f"ld_table_{TYPE_CODES[x.dtype]}", out.at(entries), may_overwrite=True)
+
+
+@lowering(ops.rescale, note="Our own C.")
+def rescale(out: Emitter, node: Node) -> None:
+    (x, *scale), attrs = node.inputs, node.attrs
+    numbers = (int(each.data) for each in scale if each.data is not None)
+    function = f"ld_rescale_{TYPE_CODES[x.dtype]}_{TYPE_CODES[attrs.dtype]}"
+    zero_points = attrs.input_zero_point, attrs.output_zero_point
+    call_flat(out, node, function, *numbers, *zero_points, may_overwrite=x.dtype == attrs.dtype)
+
+
+@lowering(ops.leading_zeros, note="Our own C.")
+def leading_zeros(out: Emitter, node: Node) -> None:
+    call_flat(out, node, "ld_leading_zeros_i32", may_overwrite=True)
+
+
+@lowering(ops.shift_left, ops.shift_right, ops.mul_shift, note="Our own C.")
+def shift(out: Emitter, node: Node) -> None:
+    call_on_pairs(out, node, f"ld_{node.op.name}_i32", *vars(node.attrs).values())

@@ -1,0 +1,213 @@
+"""Convolutions and pools. nnlib takes one image a call."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from lowerdeck.backend import lowering, support_rule
+from lowerdeck.ir import Node, ops
+from lowerdeck_hifi import operators, rules, scratch
+from lowerdeck_hifi.calls import ALIGNMENT, NULL, SCRATCH, Argument, Pointer
+from lowerdeck_hifi.emitter import Emitter
+from lowerdeck_hifi.lowerings.layers import multiply_rows, one_scale
+from lowerdeck_hifi.scratch import CHANNELS_LAST, Window
+
+_CONV_TYPES = {
+    torch.float32: "f32",
+    torch.uint8: "asym8uxasym8u",
+    torch.int8: "v2_per_chan_sym8sxasym8s",
+    torch.int16: "v2_per_chan_sym8sxsym16s",
+}
+_POOL_TYPES = {torch.float32: "f32", torch.uint8: "asym8u", torch.int8: "8", torch.int16: "16"}
+_LARGEST_AVERAGED_SIDE = 256
+
+
+def kernel_size(node: Node) -> Sequence[int]:
+    return vars(node.attrs).get("window") or node.inputs[1].type.max_shape[1:-1]
+
+
+def _is_pointwise(node: Node) -> bool:
+    attrs = node.attrs
+    is_dense = {attrs.groups, *kernel_size(node), *attrs.stride} == {1}
+    return is_dense and not any(map(any, attrs.padding))
+
+
+def _is_standard(node: Node) -> bool:
+    return node.attrs.groups == 1 and not _is_pointwise(node)
+
+
+@support_rule
+def two_dimensional(node: Node) -> str | None:
+    """It is two-dimensional."""
+    return None if node.output.rank == 4 else f"it has {node.output.rank - 2} spatial axes"
+
+
+@support_rule
+def plain_or_depthwise(node: Node) -> str | None:
+    """It has one group, or one for each input channel and a constant weight."""
+    (x, weight, *_), groups = node.inputs, node.attrs.groups
+    if groups not in (1, x.shape[-1]):
+        return f"it has {groups}"
+    return None if groups == 1 or weight.is_constant else "the weight is computed at run time"
+
+
+@support_rule
+def constant_bias(node: Node) -> str | None:
+    """The bias is a constant."""
+    return None if node.inputs[2].is_constant else "it is computed at run time"
+
+
+@support_rule
+def undilated(node: Node) -> str | None:
+    """It is not dilated."""
+    axes = zip(kernel_size(node), node.attrs.dilation, strict=True)
+    return None if all(1 in axis for axis in axes) else f"the dilation is {node.attrs.dilation}"
+
+
+@support_rule
+def window_fits(node: Node) -> str | None:
+    """The window is no larger than the unpadded input."""
+    window, space = tuple(kernel_size(node)), node.inputs[0].type.max_shape[1:-1]
+    fits = all(side <= size for side, size in zip(window, space, strict=True))
+    return None if fits else f"it is {window} on {space}"
+
+
+@support_rule
+def strides_fit(node: Node) -> str | None:
+    """The stride is at most the window across, and in a depthwise one down too."""
+    axes = list(zip(node.attrs.stride, kernel_size(node), strict=True))
+    limited = axes[-1:] if node.attrs.groups == 1 else axes
+    return None if all(stride <= side for stride, side in limited) else f"it is {node.attrs.stride}"
+
+
+@support_rule
+def even_channels(node: Node) -> str | None:
+    """Unless it is depthwise or 1x1, it has an even number of input channels."""
+    channels = node.inputs[0].type.max_shape[-1]
+    return f"it has {channels}" if _is_standard(node) and channels % 2 else None
+
+
+@support_rule
+def images_align(node: Node) -> str | None:
+    """Unless it is depthwise, 1x1 or 8-bit, each image of a batch is a multiple of 16 bytes."""
+    x, batch = node.inputs[0], node.output.type.max_shape[0]
+    if batch <= 1 or x.dtype.itemsize == 1 or not _is_standard(node):
+        return None
+    sizes = (value.type.max_bytes // batch for value in (x, node.output))
+    return next((f"one is {size}" for size in sizes if size % ALIGNMENT), None)
+
+
+@support_rule
+def average_is_small(node: Node) -> str | None:
+    """The window is at most 256 a side."""
+    window = node.attrs.window
+    return None if max(window) <= _LARGEST_AVERAGED_SIDE else f"it is {window}"
+
+
+_GEOMETRY = [
+    two_dimensional,
+    plain_or_depthwise,
+    constant_bias,
+    undilated,
+    window_fits,
+    strides_fit,
+]
+
+
+def has_integer_kernel(node: Node) -> bool:
+    """Whether a float convolution keeps all rules but those that 8 bits are free of."""
+    return not any(rule.check(node) for rule in (*rules.GENERAL, rules.floats, *_GEOMETRY))
+
+
+def _window(node: Node) -> Window:
+    (y_stride, x_stride), ((top, _), (left, _)) = node.attrs.stride, node.attrs.padding
+    image, result = node.inputs[0].type.max_shape[1:], node.output.type.max_shape[1:3]
+    return Window._make([*image, *kernel_size(node), x_stride, y_stride, left, top, *result])
+
+
+def _images(out: Emitter, node: Node) -> list[Pointer]:
+    """The result and the input, each moving by one image."""
+    out.result(node)
+    values = (node.output, node.inputs[0])
+    return [out.at(x).moving(math.prod(x.type.max_shape[1:])) for x in values]
+
+
+def _quantization(out: Emitter, node: Node) -> tuple[Sequence[Argument], Sequence[Argument]]:
+    """The arguments that stand before a convolution's formats, and those after its scratch."""
+    if node.op is ops.conv:
+        return (), ()
+    in_zero, weight_zero, out_zero = node.attrs.zero_points
+    if node.output.dtype == torch.uint8:
+        return (-in_zero, -weight_zero, *one_scale(node), out_zero), ()
+    scales = (replace(out.at(x), drops_const=node.attrs.groups == 1) for x in node.inputs[3:])
+    return (-in_zero, *scales, out_zero), (node.attrs.low, node.attrs.high, NULL)
+
+
+def _convolve(out: Emitter, node: Node) -> None:
+    if _is_pointwise(node):
+        multiply_rows(out, node)
+        return
+    (_, weight, bias, *_), dtype, window = node.inputs, node.output.dtype, _window(node)
+    (result, x), (scaling, activation) = _images(out, node), _quantization(out, node)
+    count = weight.type.max_shape[0] // node.attrs.groups
+    if _is_standard(node):
+        kind, operands, formats = "std", (x, out.at(weight)), [CHANNELS_LAST]
+        memory = scratch.convolution(window, count, dtype)
+    else:
+        assert weight.data is not None
+        filters = out.constant(weight.data.permute(1, 2, 0, 3), weight.name)
+        kind, operands, formats = "depthwise", (filters, x), [CHANNELS_LAST] * 2
+        memory = scratch.depthwise(window, count, dtype)
+    out.call(
+        f"xa_nn_conv2d_{kind}_{_CONV_TYPES[dtype]}",
+        result,
+        *operands,
+        out.at(bias),
+        *window.arguments_with(count),
+        *scaling,
+        *formats,
+        SCRATCH,
+        *activation,
+        loops=node.output.type.max_shape[:1],
+        scratch=memory,
+        macs=node.arithmetic,
+    )
+
+
+_CONV_NOTE = "nnlib's `conv2d_std` or `conv2d_depthwise`, or for 1x1 its `matmul`."
+
+conv = lowering(
+    ops.conv, rules=[rules.floats, *_GEOMETRY, even_channels, images_align], note=_CONV_NOTE
+)(_convolve)
+
+scaled_conv = lowering(operators.scaled_conv, rules=[*_GEOMETRY, images_align], note=_CONV_NOTE)(
+    _convolve
+)
+
+
+def _pool(out: Emitter, node: Node) -> None:
+    kind, dtype = "maxpool" if node.op is ops.max_pool else "avgpool", node.output.dtype
+    out.call(
+        f"xa_nn_{kind}_{_POOL_TYPES[dtype]}",
+        *_images(out, node),
+        *_window(node),
+        CHANNELS_LAST,
+        CHANNELS_LAST,
+        SCRATCH,
+        loops=node.output.type.max_shape[:1],
+        scratch=scratch.pool(_window(node), kind, dtype),
+    )
+
+
+max_pool = lowering(
+    ops.max_pool, rules=[rules.floats_or_quantized, undilated, window_fits], note="nnlib."
+)(_pool)
+
+avg_pool = lowering(
+    ops.avg_pool,
+    ops.integer_avg_pool,
+    rules=[rules.floats_or_quantized, window_fits, average_is_small],
+    note="nnlib.",
+)(_pool)

@@ -1,0 +1,220 @@
+"""This backend's own operators.
+
+Those on quantized data work on plain integers exactly as nnlib's kernels do, so the interpreter
+can give the self-test its expected output without a C compiler. Zero points are never negated
+here, `low` and `high` are a fused activation, and `rounds_once` is nnlib's SINGLE_ROUNDING.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lowerdeck.ir import Op, TensorType, Trait, operator, ops
+from lowerdeck_hifi import fixed_point
+from lowerdeck_hifi.fixed_point import Scale
+
+ADDITION_SHIFTS = {torch.int8: 20, torch.int16: 15}
+"""The bits of fraction that the terms of a sum get."""
+
+_GEOMETRY = ("stride", "padding", "dilation", "groups", "transpose_b", "axes")
+
+FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    name: getattr(torch, name)
+    for name in """
+        acos acosh asin asinh atan atan2 atanh cosh sinh tan expm1 log1p fmod bitwise_and
+        bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift
+    """.split()  # noqa: SIM905
+} | {"trunc_div": lambda a, b: torch.div(a, b, rounding_mode="trunc")}
+
+
+def _shaped_like(real: Op, operand_count: int) -> Callable[..., TensorType]:
+    """The type rule that gives the shape of a float operator, in the first operand's type."""
+
+    def infer(*operands: TensorType, **attrs: Any) -> TensorType:
+        floats = (TensorType(torch.float32, x.shape) for x in operands[:operand_count])
+        result = real.infer(*floats, **{name: attrs[name] for name in _GEOMETRY if name in attrs})
+        assert isinstance(result, TensorType)
+        return operands[0].with_shape(result.shape)
+
+    return infer
+
+
+def _converted_type(x: TensorType, *, dtype: torch.dtype, **attrs: Any) -> TensorType:
+    return TensorType(dtype, x.shape)
+
+
+def _saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
+
+
+def _scaled_sums(
+    sums: Tensor, dtype: torch.dtype, scale: Sequence[Any], rounds_once: bool
+) -> Tensor:
+    if dtype == torch.int16:
+        return fixed_point.scale_wide(sums.long(), scale[0], scale[1])
+    return fixed_point.scale(sums.long(), scale[0], scale[1], rounds_once)
+
+
+def _layer(
+    real: Op,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    *scales: Tensor,
+    zero_points: Sequence[int],
+    low: int,
+    high: int,
+    rounds_once: bool = False,
+    **geometry: Any,
+) -> Tensor:
+    # Float64 holds every sum exactly.
+    operands = x.double() - zero_points[0], weight.double() - zero_points[1], bias.double()
+    steps = _scaled_sums(real.reference(*operands, **geometry), x.dtype, scales, rounds_once)
+    return (steps + zero_points[2]).clamp(low, high).to(x.dtype)
+
+
+@operator(_shaped_like(ops.conv, 3), steps_per_element=ops.conv.steps_per_element)
+def scaled_conv(*operands: Tensor, **attrs: Any) -> Tensor:
+    """Quantized `conv`, with its activation.
+
+    The operands are those of `conv`, and a multiplier and a shift for each channel.
+    """
+    return _layer(ops.conv, *operands, **attrs)
+
+
+@operator(_shaped_like(ops.linear, 3), steps_per_element=ops.linear.steps_per_element)
+def scaled_linear(*operands: Tensor, **attrs: Any) -> Tensor:
+    """Quantized `linear`, with its activation."""
+    return _layer(ops.linear, *operands, **attrs)
+
+
+@operator(_shaped_like(ops.matmul, 2), steps_per_element=ops.matmul.steps_per_element)
+def scaled_matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    transpose_b: bool,
+    zero_points: Sequence[int],
+    scale: Scale,
+    rounds_once: bool = False,
+) -> Tensor:
+    """Quantized `matmul`."""
+    operands = a.double() - zero_points[0], b.double() - zero_points[1]
+    sums = ops.matmul.reference(*operands, transpose_b=transpose_b)
+    return _saturated(_scaled_sums(sums, a.dtype, scale, rounds_once) + zero_points[2], a.dtype)
+
+
+@operator(_shaped_like(ops.add, 2), Trait.ELEMENTWISE)
+def scaled_add(
+    *terms: Tensor,
+    sign: int,
+    zero_points: Sequence[int],
+    scales: Sequence[Scale],
+    low: int,
+    high: int,
+    rounds_once: bool = False,
+) -> Tensor:
+    """Quantized `add` or `sub`, with its activation."""
+    a, b = (
+        fixed_point.scale((x.long() - zero) << ADDITION_SHIFTS[x.dtype], *scale, rounds_once)
+        for x, zero, scale in zip(terms, zero_points, scales, strict=False)
+    )
+    steps = fixed_point.scale(a + sign * b, *scales[2], rounds_once)
+    return (steps + zero_points[2]).clamp(low, high).to(terms[0].dtype)
+
+
+@operator(_shaped_like(ops.mul, 2), Trait.ELEMENTWISE)
+def scaled_mul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    zero_points: Sequence[int],
+    scale: Scale,
+    low: int,
+    high: int,
+    rounds_once: bool = False,
+) -> Tensor:
+    """Quantized `mul`, with its activation."""
+    product = (a.long() - zero_points[0]) * (b.long() - zero_points[1])
+    steps = fixed_point.scale(product, *scale, rounds_once)
+    return (steps + zero_points[2]).clamp(low, high).to(a.dtype)
+
+
+@operator(_shaped_like(ops.sum, 1), steps_per_element=ops.sum.steps_per_element)
+def scaled_sum(
+    x: Tensor,
+    *,
+    axes: Sequence[int],
+    zero_points: Sequence[int],
+    scale: Scale,
+    rounds_once: bool = False,
+) -> Tensor:
+    """Quantized `sum` or `mean`."""
+    sums = (x.long() - zero_points[0]).sum(tuple(axes), keepdim=True)
+    return _saturated(fixed_point.scale(sums, *scale, rounds_once) + zero_points[1], x.dtype)
+
+
+@operator(lambda x, parameters: TensorType(torch.int16, x.shape))
+def scaled_softmax(x: Tensor, *, parameters: Sequence[int]) -> Tensor:
+    """`softmax` of int8, in 16 bits."""
+    return _saturated(fixed_point.softmax(x.long(), *parameters) - 2**15, torch.int16)
+
+
+@operator(_converted_type)
+def requantize(
+    x: Tensor,
+    *,
+    dtype: torch.dtype,
+    zero_points: Sequence[int],
+    scale: Scale,
+    rounds_once: bool = False,
+) -> Tensor:
+    """Convert quantized integers to another scale or width."""
+    steps = fixed_point.scale(x.long() - zero_points[0], *scale, rounds_once)
+    return _saturated(steps + zero_points[1], dtype)
+
+
+@operator(_converted_type)
+def to_steps(x: Tensor, *, dtype: torch.dtype, scale: float, zero_point: int) -> Tensor:
+    """Quantize floats, with ties away from zero."""
+    exact = (x * float(np.float32(1) / np.float32(scale))).double().nan_to_num(0.0)
+    return _saturated((exact.abs() + 0.5).floor().copysign(exact) + zero_point, dtype)
+
+
+@operator(ops.add.infer, Trait.ELEMENTWISE)
+def c_function(*operands: Tensor, name: str) -> Tensor:
+    """An elementwise PyTorch operator that C has too, such as `atan2` or `bitwise_and`."""
+    return FUNCTIONS[name](*operands)
+
+
+@operator(ops.sum.infer, steps_per_element=ops.sum.steps_per_element)
+def reduce_product(x: Tensor, *, axes: Sequence[int]) -> Tensor:
+    """Product along one axis."""
+    return x.prod(axes[0], keepdim=True, dtype=x.dtype)
+
+
+@operator(lambda x, count, descending: TensorType(torch.int64, (*x.shape[:-1], count)))
+def sorted_positions(x: Tensor, *, count: int, descending: bool) -> Tensor:
+    """The first positions of each row in sorted order, for `topk` and `sort`."""
+    return x.argsort(dim=-1, descending=descending, stable=True)[..., :count]
+
+
+@operator(lambda x, positions, values: x)
+def accumulate(x: Tensor, positions: Tensor, values: Tensor) -> Tensor:
+    """Add to the elements of a vector at positions that may repeat, for `scatter_add`."""
+    return x.index_add(0, positions, values)
+
+
+ROUNDING = (
+    scaled_conv,
+    scaled_linear,
+    scaled_matmul,
+    scaled_add,
+    scaled_mul,
+    scaled_sum,
+    requantize,
+)
+"""The operators that take `rounds_once`."""

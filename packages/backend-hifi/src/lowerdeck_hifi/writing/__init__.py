@@ -1,0 +1,1 @@
+"""Turns planned calls into the text of the folder."""

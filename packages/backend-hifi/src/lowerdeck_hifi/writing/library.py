@@ -1,0 +1,94 @@
+"""Picks from the package's C only the definitions that a model needs.
+
+A file is a comment and then definitions, which blank lines part. A function whose name ends in `_T`
+or `_T_R` is a template: asking for `ld_sum_f32` gives `ld_sum_T` with float for `T`, unless a
+function of that very name exists. `WIDE` is the type that `T` is summed in.
+"""
+
+import functools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from lowerdeck_hifi.writing.text import C_TYPES, packaged
+
+_FOLDERS = ("kernels", "standins")
+_DEFINED = re.compile(r"^(?:#define (\w+)|static [^(]*?(\w+)\(|\} (\w+);)", re.MULTILINE)
+_USED = re.compile(r"\b(?:ld_|LD_|xa_nn_|get_softmax)\w+")
+_CODE = "|".join(C_TYPES)
+_INSTANCE = re.compile(rf"(\w+?)_({_CODE})(?:_({_CODE}))?")
+_WIDE = {"f32": "float", "i8": "int", "u8": "int"}
+_LIMITS = {
+    "f32": ("-INFINITY", "INFINITY"),
+    "u8": ("0", "UINT8_MAX"),
+    **{f"i{bits}": (f"INT{bits}_MIN", f"INT{bits}_MAX") for bits in (8, 16, 32, 64)},
+}
+
+
+@dataclass(frozen=True)
+class _Definition:
+    path: str
+    text: str
+
+
+@functools.cache
+def _definitions() -> tuple[dict[str, str], dict[str, _Definition]]:
+    """Each file's opening comment, and each definition by its name."""
+    headings, definitions = {}, {}
+    for folder in _FOLDERS:
+        for name, text in packaged(folder).items():
+            path = f"{folder}/{name}"
+            headings[path], *blocks = re.split(r"\n\n(?=\S)", text.strip())
+            for block in blocks:
+                (groups,) = _DEFINED.findall(block)
+                definitions["".join(groups)] = _Definition(path, block)
+    return headings, definitions
+
+
+@functools.cache
+def _find(name: str) -> _Definition:
+    definitions = _definitions()[1]
+    if name in definitions:
+        return definitions[name]
+    instance = _INSTANCE.fullmatch(name)
+    assert instance, f"no C defines {name}"
+    base, *codes = filter(None, instance.groups())
+    template = definitions["_".join([base, *"TR"[: len(codes)]])]
+    words = {"WIDE": _WIDE.get(codes[0], "long long")}
+    for letter, code in zip("TR", codes, strict=False):
+        least, most = _LIMITS[code]
+        words |= {letter: C_TYPES[code], f"{letter}_MIN": least, f"{letter}_MAX": most}
+    text = re.sub(r"_T_R\b", "_" + "_".join(codes), template.text)
+    text = re.sub(r"_T\b", f"_{codes[0]}", text)
+    return _Definition(template.path, re.sub(r"\w+", lambda w: words.get(w[0], w[0]), text))
+
+
+def headers_for(functions: Iterable[str]) -> dict[str, str]:
+    """By path, headers that define these functions and all that they use. All is static, so
+    that two models never collide.
+    """
+    blocks: dict[str, list[str]] = {}
+    includes: dict[str, set[str]] = {}
+    seen: set[str] = set()
+
+    def add(name: str) -> None:
+        seen.add(name)
+        definition = _find(name)
+        code = re.sub(r"/\*.*?\*/", "", definition.text, flags=re.DOTALL)
+        for used in _USED.findall(code):
+            includes.setdefault(definition.path, set()).add(_find(used).path)
+            if used not in seen:
+                add(used)
+        blocks.setdefault(definition.path, []).append(definition.text)
+
+    for function in functions:
+        if function not in seen:
+            add(function)
+    return {path: _header(path, includes[path] - {path}, blocks[path]) for path in sorted(blocks)}
+
+
+def _header(path: str, includes: set[str], blocks: list[str]) -> str:
+    guard = "LD_" + re.sub(r"\W", "_", path).upper()
+    lines = [_definitions()[0][path], f"#ifndef {guard}", f"#define {guard}"]
+    lines += [f'#include "{other.partition("/")[2]}"' for other in sorted(includes)]
+    return "\n\n".join(["\n".join(lines), *blocks, "#endif\n"])
