@@ -91,6 +91,16 @@ def _with_empty_channel(b: Builder, weight: Value) -> Value:
     return Value.constant(torch.nn.functional.pad(weight.data, (0, 1)), weight.name)
 
 
+@rewrite(operators.scaled_conv)
+def pad_with_zero_point(b: Builder, node: Node) -> Replacement:
+    """An image that is smaller than the window is padded beforehand."""
+    if not _is_static_2d(node) or not windows.window_fits.check(node):
+        return None
+    x, *parameters = node.inputs
+    padded = b.pad(x, [(0, 0), *node.attrs.padding, (0, 0)], node.attrs.zero_points[0])
+    return b.like(node, padded, *parameters, padding=_UNPADDED)
+
+
 @rewrite(ops.conv, operators.scaled_conv)
 def image_by_image(b: Builder, node: Node) -> Replacement:
     """Images of a batch that would not be aligned are convolved apart, and joined."""

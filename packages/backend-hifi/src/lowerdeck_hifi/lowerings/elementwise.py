@@ -136,8 +136,8 @@ def compare(out: Emitter, node: Node) -> None:
 
 @lowering(*_LOGIC, rules=[rules.booleans, same_shapes], note="nnlib.")
 def logic(out: Emitter, node: Node) -> None:
-    arguments = (out.result(node), *map(out.at, node.inputs), node.output.type.max_elements)
-    out.call(f"xa_nn_elm_{_LOGIC[node.op]}_bool", *arguments)
+    function, count = f"xa_nn_elm_{_LOGIC[node.op]}_bool", node.output.type.max_elements
+    out.call(function, out.result(node), *map(out.at, node.inputs), count)
 
 
 @support_rule

@@ -155,7 +155,8 @@ scaled_matmul = lowering(
 @lowering(ops.layer_norm, ops.rms_norm, rules=[rules.floats], note="Our own C.")
 def norm(out: Emitter, node: Node) -> None:
     result = out.result(node, over=node.inputs[:1] if node.output.rank > 1 else ())
-    arguments = (result, *map(out.at, node.inputs), *_rows(node), float(node.attrs.eps))
+    arguments: list[Argument] = [result, *map(out.at, node.inputs), *_rows(node)]
+    arguments.append(float(node.attrs.eps))
     # One product for the square of each element, and one for its weight.
     out.call(f"ld_{node.op.name}_f32", *arguments, macs=2 * node.output.type.max_elements)
 

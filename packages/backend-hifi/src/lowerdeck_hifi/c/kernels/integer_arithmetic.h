@@ -3,7 +3,7 @@
 /* C rounds towards zero, and overflows on the least number over -1. */
 static T ld_quotient_T(T a, T b)
 {
-    return (long long)b == -1 ? (T)(0 - (uint64_t)a) : (T)(a / b);
+    return T_MIN < 0 && b == (T)-1 ? (T)(0 - (uint64_t)a) : (T)(a / b);
 }
 
 static T ld_rest_T(T a, T b)

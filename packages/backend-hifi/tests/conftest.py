@@ -1,0 +1,81 @@
+"""Fixtures that compile for HiFi, build the C strictly, and tell which kernels ran."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from collections import defaultdict
+
+import pytest
+import torch
+
+from lowerdeck import testing
+
+# Large constants are strings, and longer ones than C99 promises.
+WARNINGS = ["-Wall", "-Wextra", "-Werror", "-pedantic", "-Wno-overlength-strings"]
+SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def cc(monkeypatch):
+    """The C compiler's command. For the length of a test the runner too makes warnings errors."""
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    if not shutil.which(compiler[0]):
+        pytest.skip("Building the C needs a C compiler.")
+    monkeypatch.setenv("CC", shlex.join([*compiler, *WARNINGS]))
+    return [*compiler, "-std=c99", *WARNINGS]
+
+
+@pytest.fixture(scope="session")
+def kernels_of():
+    """For each PyTorch operator, the C functions that the report says run it."""
+
+    def collect(program):
+        kernels = defaultdict(set)
+        for layer in program.report.to_dict()["estimate"]["layers"]:
+            kernels[layer["op"]].update(name.removeprefix("xa_nn_") for name in layer["kernels"])
+        return dict(kernels)
+
+    return collect
+
+
+@pytest.fixture
+def check(cc, kernels_of):
+    """Asserts that the built C matches PyTorch, and gives the kernels of each operator."""
+
+    def compare(model, *inputs, **options):
+        return kernels_of(testing.check(model, *inputs, target="hifi4", **options))
+
+    return compare
+
+
+@pytest.fixture
+def build_and_run(cc, tmp_path):
+    """Builds C files into a program, runs it, and gives its exit status."""
+
+    def run(*arguments, sanitized=False):
+        program = tmp_path / "program"
+        flags = SANITIZERS if sanitized else []
+        subprocess.run([*cc, *flags, *arguments, "-lm", "-o", program], check=True)
+        # Nothing allocates, and the leak checker cannot run where tracing is forbidden.
+        settings = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
+        return subprocess.run([program], env=settings).returncode
+
+    return run
+
+
+@pytest.fixture
+def self_test(build_and_run, tmp_path):
+    """Saves a program, and gives the exit status of its self-test."""
+
+    def run(program, *flags, sanitized=False):
+        program.save(tmp_path / "saved")
+        sources = sorted((tmp_path / "saved").glob("*.c"))
+        return build_and_run("-DLOWERDECK_SELF_TEST_MAIN", *flags, *sources, sanitized=sanitized)
+
+    return run
