@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 import cpuinfo  # type: ignore[import-untyped]
 
-from benchmarks import hifi, memory, quantized, scaling, tosa, xnnpack
+from benchmarks import ethosu, hifi, memory, quantized, scaling, tosa, xnnpack
 from benchmarks.processes import prepare_process
 from benchmarks.suite import Settings, Suite
 from models.zoo import ZOO
@@ -16,6 +16,7 @@ SUITES: dict[str, Suite] = {
     "xnnpack": xnnpack.run,
     "tosa": tosa.run,
     "hifi": hifi.run,
+    "ethosu": ethosu.run,
     "quantized": quantized.run,
     "scaling": scaling.run,
     "memory": memory.run,

@@ -1,34 +1,19 @@
 """Int8 models on TOSA, compiled by us and by ExecuTorch, on Arm's reference model."""
 
-import contextlib
-import copy
 import json
-import resource
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures.process import BrokenProcessPool
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
-
-import torch
-from torch import Tensor, nn
-from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 import lowerdeck as ld
-from benchmarks.processes import in_fresh_process
+from benchmarks.int8_tasks import Task, recorded, stop_process_after
 from benchmarks.suite import Settings, Table, at_least, at_most, with_progress
 from benchmarks.timing import cpu_seconds
-from lowerdeck.verification import relative_error
 from models import zoo
-
-Batches = Sequence[tuple[Tensor, ...]]
 
 # The reference model takes minutes for each call of these.
 _TOO_LARGE = {"llama_50m", "minilm", "whisper_encoder"}
-_CALIBRATION_BATCHES = 8
-_TEST_BATCHES = 8
 _PEER_CPU_SECONDS = 200
 _COMPILE_RATIO_TARGET = 10
 
@@ -42,28 +27,6 @@ class Outcome:
     remark: str = ""
 
 
-@dataclass(frozen=True)
-class _Task:
-    model: nn.Module
-    exported: ExportedProgram
-    calibration: Batches
-    tests: Batches
-
-    @staticmethod
-    def of(name: str) -> "_Task":
-        model, make_inputs = zoo.load(name)
-        calibration = [make_inputs() for _ in range(_CALIBRATION_BATCHES)]
-        tests = [make_inputs() for _ in range(_TEST_BATCHES)]
-        return _Task(model, torch.export.export(model, calibration[0]), calibration, tests)
-
-    def error_of(self, forward: Callable[..., Any]) -> float:
-        actual, expected = (
-            torch.cat([y.flatten() for x in self.tests for y in pytree.tree_leaves(each(*x))])
-            for each in (forward, copy.deepcopy(self.model))
-        )
-        return relative_error(actual, expected)
-
-
 def run(settings: Settings) -> Iterator[Table]:
     names = [name for name in settings.models if name not in _TOO_LARGE]
     outcomes = {
@@ -75,7 +38,7 @@ def run(settings: Settings) -> Iterator[Table]:
 
 
 def _ours(name: str) -> Outcome:
-    task, programs = _Task.of(name), []
+    task, programs = Task.of(*zoo.load(name)), []
     quantize = ld.Quantize("int8", task.calibration)
     seconds = cpu_seconds(
         lambda: programs.append(ld.compile(task.exported, target="tosa", quantize=quantize))
@@ -85,14 +48,7 @@ def _ours(name: str) -> Outcome:
 
 def _peer(name: str, folder: Path) -> Outcome:
     record = folder / f"{name}.tosa-int8.executorch-{version('executorch')}.json"
-    if not record.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        partial = record.with_suffix(".partial")
-        # At its time limit the process is killed, and what it recorded last stands.
-        with contextlib.suppress(BrokenProcessPool):
-            in_fresh_process(_record_peer, name, partial)
-        partial.replace(record)
-    return Outcome(**json.loads(record.read_text()))
+    return Outcome(**recorded(record, _record_peer, name))
 
 
 def _record_peer(name: str, record: Path) -> None:
@@ -102,10 +58,9 @@ def _record_peer(name: str, record: Path) -> None:
         record.write_text(json.dumps(asdict(outcome)))
         return outcome
 
-    task, stages = _Task.of(name), []
+    task, stages = Task.of(*zoo.load(name)), []
     unfinished = note(Outcome(remark=f"stopped after {_PEER_CPU_SECONDS} s"))
-    limit = int(resource.getrusage(resource.RUSAGE_SELF).ru_utime) + _PEER_CPU_SECONDS
-    resource.setrlimit(resource.RLIMIT_CPU, (limit, limit))
+    stop_process_after(_PEER_CPU_SECONDS)
     try:
         seconds = cpu_seconds(
             lambda: stages.append(tosa_peer.quantize(task.exported, task.calibration))

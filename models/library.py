@@ -30,11 +30,11 @@ def minilm() -> ModelAndInputs:
     return model, lambda: (random_tokens(config.vocab_size, 128), mask)
 
 
-def vit_tiny() -> ModelAndInputs:
+def vit_tiny(layers: int = 12) -> ModelAndInputs:
     from transformers import ViTConfig, ViTForImageClassification
 
     config = ViTConfig(hidden_size=192, num_attention_heads=3, intermediate_size=768)
-    config.num_labels = 1000
+    config.num_labels, config.num_hidden_layers = 1000, layers
     return FirstOutput(ViTForImageClassification(config)), floats((1, 3, 224, 224))
 
 

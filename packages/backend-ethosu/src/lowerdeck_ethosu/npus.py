@@ -19,6 +19,10 @@ class Npu:
         return 2 if (self.family, self.macs) == ("u65", 512) else 1
 
     @property
+    def has_booleans(self) -> bool:
+        return self.family == "u85"
+
+    @property
     def address_bits(self) -> int:
         return 32 if self.family == "u55" else 40
 

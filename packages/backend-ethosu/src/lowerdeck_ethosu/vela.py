@@ -1,25 +1,20 @@
 """Arm's Vela compiler, from TOSA to a command stream, in memory."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
+from lowerdeck_ethosu.blob import End
 from lowerdeck_ethosu.system import System
+
+_STANDARD_OUTPUT = 1
 
 
 class VelaError(Exception):
     """Vela refused a graph, in its own words, which name nothing of the model."""
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Where an input or output lies."""
-
-    shape: tuple[int, ...]
-    """Always six sizes."""
-    element_bytes: int
-    offset: int
-    region: int
 
 
 @dataclass(frozen=True)
@@ -53,9 +48,9 @@ class Compiled:
     """Region 2: the cache, where the memory mode has one."""
     sram_bytes: int
     """That one of the two which is in SRAM."""
-    inputs: Sequence[Placement]
+    inputs: Sequence[End]
     """In the graph's order, less any that it does not read."""
-    outputs: Sequence[Placement]
+    outputs: Sequence[End]
     cycles: int
     operations: Sequence[Operation]
     """Empty unless they were asked for."""
@@ -85,7 +80,8 @@ def compile_tosa(
     }
     architecture = f"Ethos{system.npu.family.upper()}"
     try:
-        result = regor.compile(architecture, tosa, "TOSA", _system_ini(system), _ini(options))
+        with _without_standard_output():
+            result = regor.compile(architecture, tosa, "TOSA", _system_ini(system), _ini(options))
     except (RuntimeError, ValueError) as error:
         raise VelaError(str(error).strip()) from error
     return Compiled(
@@ -95,11 +91,24 @@ def compile_tosa(
         result.scratch.size,
         result.scratch_fast.size,
         result.scratch_fast.size if system.has_cache else result.scratch.size,
-        list(map(_placement, result.inputs)),
-        list(map(_placement, result.outputs)),
+        list(map(_end, result.inputs)),
+        list(map(_end, result.outputs)),
         result.perf_report.totalCycles,
         _operations(result.opt_database.tables) if lists_operations else (),
     )
+
+
+@contextmanager
+def _without_standard_output() -> Iterator[None]:
+    """Vela writes warnings there from C++, which would spoil a caller's own output."""
+    kept = os.dup(_STANDARD_OUTPUT)
+    try:
+        with Path(os.devnull).open("wb") as sink:
+            os.dup2(sink.fileno(), _STANDARD_OUTPUT)
+        yield
+    finally:
+        os.dup2(kept, _STANDARD_OUTPUT)
+        os.close(kept)
 
 
 def _ini(sections: Mapping[str, Mapping[str, object]]) -> str:
@@ -123,8 +132,8 @@ def _system_ini(system: System) -> str:
     )
 
 
-def _placement(tensor: Any) -> Placement:
-    return Placement(tuple(tensor.shape), tensor.element_size, tensor.address, tensor.region)
+def _end(tensor: Any) -> End:
+    return End(tuple(tensor.shape), tensor.element_size, tensor.address, tensor.region)
 
 
 def _operations(tables: Mapping[str, Any]) -> list[Operation]:

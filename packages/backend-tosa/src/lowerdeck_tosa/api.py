@@ -8,6 +8,7 @@ the `LOWERINGS` that its hardware has with any further rules, and puts the pass 
 from lowerdeck_tosa.emitter import Encoded, GraphEmitter, Operand, Tensor, encode
 from lowerdeck_tosa.reader import Contents, read
 from lowerdeck_tosa.reference_model import ReferenceModel
+from lowerdeck_tosa.rules import not_quantized
 from lowerdeck_tosa.schema import TYPES, Type
 from lowerdeck_tosa.target import INTEGERS, LOWERINGS, SCHEMES, TARGET
 
@@ -29,5 +30,6 @@ __all__ = [
     "Tensor",
     "Type",
     "encode",
+    "not_quantized",
     "read",
 ]

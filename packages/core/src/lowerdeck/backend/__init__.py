@@ -8,7 +8,7 @@ from lowerdeck.backend.estimate import Estimate, LayerEstimate
 from lowerdeck.backend.memory import Buffer, align, peak_internal_bytes, plan_arena
 from lowerdeck.backend.options import Option
 from lowerdeck.backend.partition import Region, Step, partition
-from lowerdeck.backend.rules import data_is, shapes_are_static
+from lowerdeck.backend.rules import DataRule, data_is, shapes_are_static
 from lowerdeck.backend.scheme import Scheme
 from lowerdeck.backend.signature import FunctionSession, Signature, port_from_json, port_to_json
 from lowerdeck.backend.support import (
@@ -27,6 +27,7 @@ __all__ = [
     "Artifact",
     "Buffer",
     "Compilation",
+    "DataRule",
     "Description",
     "Estimate",
     "Fallback",

@@ -6,6 +6,10 @@ from lowerdeck.backend.support import SupportRule, support_rule
 from lowerdeck.ir import Node, dtype_name
 
 
+class DataRule(SupportRule):
+    """A rule on types, which a backend that reuses another's lowering may replace by its own."""
+
+
 def data_is(*allowed: torch.dtype) -> SupportRule:
     """The rule on the type of the first operand."""
     *others, last = map(dtype_name, allowed)
@@ -15,7 +19,7 @@ def data_is(*allowed: torch.dtype) -> SupportRule:
         return None if dtype in allowed else f"it is {dtype_name(dtype)}"
 
     listed = f"{', '.join(others)} or {last}" if others else last
-    return SupportRule(f"The data is {listed}.", check)
+    return DataRule(f"The data is {listed}.", check)
 
 
 @support_rule

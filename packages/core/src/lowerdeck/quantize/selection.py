@@ -54,7 +54,8 @@ def dynamic_input(layer: Node) -> Quantization:
 
 def bias_form(activations: torch.dtype) -> Quantization:
     is_wide = activations.itemsize > 1
-    return Quantization(torch.int64, bits=48) if is_wide else Quantization(torch.int32)
+    # Sums of 16-bit data have 48 bits, but some NPUs store only 40 of a bias.
+    return Quantization(torch.int64, bits=40) if is_wide else Quantization(torch.int32)
 
 
 def accepts(

@@ -3,10 +3,19 @@
 import math
 from dataclasses import replace
 
+import torch
+
 from lowerdeck.ir import Builder, Node, Value, ops
 from lowerdeck.passes.constants import uniform
 from lowerdeck.passes.integer.fixed import ROOM, Fixed, quant_of, quantized_rewrite
-from lowerdeck.passes.integer.functions import ONE, exponential, logarithm, over_root, quotient
+from lowerdeck.passes.integer.functions import (
+    ONE,
+    SPACING,
+    exponential,
+    logarithm,
+    over_root,
+    quotient,
+)
 from lowerdeck.passes.rewriting import Replacement
 
 
@@ -19,7 +28,13 @@ def softmax_in_fixed_point(b: Builder, node: Node) -> Replacement:
     powers = exponential(shifted)
     total = powers.sum(last)
     if node.op is ops.log_softmax:
-        return (shifted - logarithm(total)).to(quant_of(node.output))
+        offset = logarithm(total)
+        if x.value.dtype == torch.int8:
+            # In 16 bits, as the table reads them anyway, an NPU keeps no tensor of int32.
+            largest = math.log(node.output.type.max_shape[-1] + 1)
+            shifted = shifted.at(shifted.scale / SPACING, torch.int16)
+            offset = offset.at(largest / ONE, torch.int16)
+        return (shifted - offset).to(quant_of(node.output))
     # The maximum itself adds 1 to the sum.
     return quotient(powers, total, least=int(1 / total.scale) - 1).to(quant_of(node.output))
 

@@ -1,0 +1,191 @@
+"""The passes that take a legal module through Vela to a `.pte`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from lowerdeck import UnsupportedError
+from lowerdeck.backend import Compilation, Estimate, LayerEstimate, Region
+from lowerdeck.ir import Builder, Origin
+from lowerdeck.passes import Pass, Pipeline
+from lowerdeck.pte import Delegate, PteBuild
+from lowerdeck_ethosu import blob, emitter, search, vela
+from lowerdeck_ethosu.options import system_of
+from lowerdeck_ethosu.system import System
+from lowerdeck_tosa.api import Encoded
+
+_MOST_PORTS = 1 << 16
+_BASIS = "Vela's estimate for the NPU alone, not a measurement; the CPU's kernels come on top."
+_ENDS = Origin("inputs and outputs")
+
+
+@dataclass(frozen=True)
+class _Delegated:
+    tosa: Encoded
+    compiled: vela.Compiled
+
+
+class Build:
+    """One compile. Vela sees all regions before any is emitted, since they share the SRAM."""
+
+    _system: System
+
+    def __init__(self) -> None:
+        self._delegated: dict[int, _Delegated] = {}
+        self._container = PteBuild(
+            Delegate(
+                blob.DELEGATE_ID,
+                lambda region, *_: _blob(self._delegated[id(region)].compiled),
+                _MOST_PORTS,
+                compile_specs=lambda region: _specs(self._delegated[id(region)].compiled),
+                input_type=emitter.as_delegate_sees,
+                copies_inputs=True,
+            )
+        )
+
+    def passes(self) -> Sequence[Pass[Compilation]]:
+        pipeline = Pipeline(self._container.passes())
+        pipeline.insert_before("partition", Pass("ends", _prepare_ends))
+        pipeline.insert_after("partition", Pass("vela", self._compile, self._format_schedules))
+        pipeline.insert_after("serialize", Pass("estimate", self._estimate, self._format_cycles))
+        return list(pipeline)
+
+    def _compile(self, compilation: Compilation) -> None:
+        self._system = system = system_of(compilation)
+        goal = search.Goal(
+            compilation.optimize, compilation.options["sram_budget"], system.sram_limit
+        )
+        regions = self._container.regions
+        graphs = [self._encode(compilation, region) for region in regions]
+        found = []
+        for region, graph in zip(regions, graphs, strict=True):
+            try:
+                found.append(search.candidates(_compiler(graph, system), goal))
+            except vela.VelaError as error:
+                raise self._blame(compilation, region) from error
+        for region, graph, best in zip(regions, graphs, search.choose(found, goal), strict=True):
+            assert len(best.inputs) == len(region.inputs), "Vela dropped an input"
+            self._delegated[id(region)] = _Delegated(graph, best)
+
+    def _encode(self, compilation: Compilation, region: Region) -> Encoded:
+        return emitter.encode(region, compilation.lowerings, self._system.npu.has_booleans)
+
+    def _blame(self, compilation: Compilation, region: Region) -> UnsupportedError:
+        """Vela names nothing of the model, so find the shortest run of nodes that it refuses."""
+        taken, refused = 0, len(region.nodes)
+        while refused - taken > 1:
+            middle = (taken + refused) // 2
+            # Sums of 48 bits cannot leave the NPU.
+            count = middle + any(
+                y.dtype == torch.int64 and region.nodes[middle - 1].op.name.startswith("integer")
+                for y in region.nodes[middle - 1].outputs
+            )
+            try:
+                graph = self._encode(compilation, Region.around(region.nodes[:count]))
+                vela.compile_tosa(graph.data, self._system)
+                taken = middle
+            except vela.VelaError:
+                refused = middle
+        node = region.nodes[refused - 1]
+        operands = ", ".join(str(x.type) for x in node.inputs)
+        layer = node.origin.module or node.origin.op
+        return UnsupportedError(
+            f"`{node.origin.op}` cannot be compiled for {compilation.target.name}: Vela has no "
+            f"way to run its `{node.op.name}` of {operands}.\n  {node.origin}\n"
+            f'  Keep it on the CPU with `ld.Quantize(..., precision={{"{layer}": "float"}})`, or '
+            "change its shapes."
+        )
+
+    def _estimate(self, compilation: Compilation) -> None:
+        artifact, system = compilation.artifact, self._system
+        assert artifact
+        results = [each.compiled for each in self._delegated.values()]
+        scratch = max((each.scratch_bytes for each in results), default=0)
+        fast_scratch = max((each.fast_scratch_bytes for each in results), default=0)
+        constants = sum(len(each.constants) for each in results)
+        figures = {
+            "sram_bytes": max((each.sram_bytes for each in results), default=0),
+            "flash_bytes": constants + sum(len(each.commands) for each in results),
+            "npu_scratch_bytes": scratch,
+            "npu_fast_scratch_bytes": fast_scratch,
+        }
+        compilation.artifact = replace(
+            artifact,
+            memory=replace(
+                artifact.memory,
+                scratch_bytes=scratch + fast_scratch,
+                constant_bytes=artifact.memory.constant_bytes + constants,
+            ),
+            estimate=Estimate(
+                _BASIS, sum(each.cycles for each in results), figures, self._layers()
+            ),
+            settings={"system_config": system.config, "memory_mode": system.memory_mode},
+        )
+
+    def _layers(self) -> list[LayerEstimate]:
+        return [
+            LayerEstimate(_origin(each.tosa, step), [step.kind], step.cycles, step.macs)
+            for each in self._delegated.values()
+            for step in each.compiled.operations
+        ]
+
+    def _format_schedules(self, compilation: Compilation) -> str:
+        return "\n".join(
+            f"{best.schedule}: {best.cycles} cycles, {best.sram_bytes} bytes of SRAM"
+            for best in (each.compiled for each in self._delegated.values())
+        )
+
+    def _format_cycles(self, compilation: Compilation) -> str:
+        return "\n".join(
+            f"{layer.cycles:>12} {layer.kernels[0]} for {layer.origin.op} {layer.origin.module}"
+            for layer in self._layers()
+        )
+
+
+def _compiler(graph: Encoded, system: System) -> Callable[[vela.Schedule], vela.Compiled]:
+    return lambda schedule: vela.compile_tosa(graph.data, system, schedule, lists_operations=True)
+
+
+def _origin(graph: Encoded, operation: vela.Operation) -> Origin:
+    if operation.source is None:
+        return _ENDS
+    return graph.origins.get(graph.operator_names[operation.source], _ENDS)
+
+
+def _prepare_ends(compilation: Compilation) -> None:
+    for method in compilation.module.methods.values():
+        graph = method.graph
+        # A state that is an output too gets a value of its own, which the NPU writes for free.
+        updates = {
+            state: Builder(graph).reinterpret(value, to=value.quant)
+            if value in graph.outputs and value.producer
+            else value
+            for state, value in graph.updates.items()
+        }
+        graph.set_results(graph.outputs, updates)
+        names = (port.name for port in method.inputs if port.type)
+        method.assumptions = [
+            *method.assumptions,
+            *(
+                f"the values of `{name}` fit in int32"
+                for name, value in zip(names, graph.inputs, strict=True)
+                if value.dtype == torch.int64 and any(map(compilation.lowerings.find, value.users))
+            ),
+        ]
+
+
+def _blob(compiled: vela.Compiled) -> bytes:
+    return blob.write(
+        blob.Blob(
+            compiled.commands,
+            compiled.constants,
+            compiled.scratch_bytes,
+            compiled.inputs,
+            compiled.outputs,
+        )
+    )
+
+
+def _specs(compiled: vela.Compiled) -> dict[str, bytes]:
+    return {blob.FAST_SCRATCH_SPEC: str(compiled.fast_scratch_bytes).encode()}

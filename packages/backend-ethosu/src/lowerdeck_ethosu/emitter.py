@@ -1,0 +1,167 @@
+"""Writes a region as the TOSA graph that Vela is given."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from lowerdeck.backend import LoweringTable, Region
+from lowerdeck.ir import TensorType, Value
+from lowerdeck_tosa.api import TYPES, Encoded, GraphEmitter, Operand, Tensor, Type
+
+_SINGLE_ROUND = 1
+PROPAGATE_NAN = 1
+
+_RANK = 4
+_COMMUTATIVE = ("ADD", "MUL", "MAXIMUM", "MINIMUM")
+_OF_FIXED_RANK = ("ARGMAX", "GATHER", "IDENTITY", "MATMUL", "RESHAPE", "SCATTER")
+_DATA_OPERANDS = {"MUL": 2, "NEGATE": 1, "PAD": 1, "RESCALE": 1, "SLICE": 1, "TABLE": 1, "TILE": 1}
+"""How many operands have the result's axes, where not all do."""
+_FOR_A_NEW_AXIS: dict[str, list[tuple[int, ...]]] = {
+    "PAD": [(0, 0)],
+    "SLICE": [(0,), (1,)],
+    "TILE": [(1,)],
+}
+"""What each shape operand says of a leading axis of size 1."""
+
+
+def as_delegate_sees(type: TensorType) -> TensorType:
+    """The NPU has no int64, so it takes each as a pair of int32s, the low half first."""
+    return TensorType(torch.int32, (type.max_elements, 2)) if type.dtype == torch.int64 else type
+
+
+def encode(region: Region, lowerings: LoweringTable, has_booleans: bool) -> Encoded:
+    inputs, outputs = (
+        [(f"{side}_{number}", value) for number, value in enumerate(values)]
+        for side, values in (("input", region.inputs), ("output", region.outputs))
+    )
+    return NpuEmitter(has_booleans).encode(region.nodes, inputs, outputs, lowerings)
+
+
+class NpuEmitter(GraphEmitter):
+    """Shapes the graph for Vela, without changing what it computes.
+
+    Where the NPU has no booleans, they are int8s that hold 0 or 1, which is the same bytes. And
+    operators get four axes, since Vela copies a tensor that is read in two shapes, even if they
+    differ only in leading ones.
+    """
+
+    def __init__(self, has_booleans: bool) -> None:
+        super().__init__()
+        self._has_booleans = has_booleans
+        self._reshaped: dict[tuple[Tensor, tuple[int, ...]], Tensor] = {}
+        self._depths: dict[Tensor, int] = {}
+
+    def input(self, name: str, value: Value) -> Tensor:
+        seen = as_delegate_sees(value.type)
+        shape = _with_leading_ones(seen.max_shape)
+        entry = Tensor(shape, self.stored(TYPES[seen.dtype]), name=name)
+        if seen is value.type:
+            self.bind(value, entry)
+        else:
+            column = (*shape[:-1], 1)
+            operands = [entry, self.shape([0] * _RANK), self.shape(column)]
+            self.bind(value, self.operator("SLICE", operands, column))
+        return entry
+
+    def output(self, value: Value) -> Tensor:
+        result = self.tensor(value)
+        if value.dtype == torch.int64:
+            low = self.reshape(result, (value.type.max_elements, 1))
+            high = self.elementwise("MAXIMUM", self.elementwise("MINIMUM", low, 0), -1)
+            result = self.operator("CONCAT", [low, high], (low.shape[0], 2), axis=1)
+        # The delegate only counts bytes.
+        return _before_reshape(result)
+
+    def reshape(self, operand: Operand, shape: Iterable[int]) -> Tensor:
+        key = _before_reshape(self.tensor(operand)), tuple(shape)
+        if key not in self._reshaped:
+            self._reshaped[key] = super().reshape(*key)
+        return self._reshaped[key]
+
+    def operator(
+        self,
+        name: str,
+        operands: Iterable[Operand],
+        shape: Iterable[int],
+        type: Type | None = None,
+        **attributes: Any,
+    ) -> Tensor:
+        tensors, shape = list(map(self.tensor, operands)), tuple(shape)
+        if name in _COMMUTATIVE and 0 < 2 * self._depth(tensors[1]) < self._depth(tensors[0]):
+            # Vela computes the last operand first, which would wait in SRAM all through the other.
+            tensors[:2] = tensors[1], tensors[0]
+        # Sums of 48 bits cannot be reshaped.
+        keeps_rank = name in _OF_FIXED_RANK or tensors[0].type is Type.INT48
+        added = 0 if keeps_rank else max(_RANK - len(shape), 0)
+        if added:
+            tensors = self._with_leading_axes(name, tensors, added)
+            attributes = _renumbered(attributes, added)
+        result = super().operator(
+            name, tensors, (1,) * added + shape, type and self.stored(type), **attributes
+        )
+        self._depths[result] = 1 + max(map(self._depth, tensors))
+        return self.reshape(result, shape) if added else result
+
+    def constant(self, data: torch.Tensor, type: Type) -> Tensor:
+        return super().constant(data, self.stored(type))
+
+    def elementwise(self, name: str, *operands: Operand | int) -> Tensor:
+        """Arithmetic on int32. Numbers become constants."""
+        shapes = [self.tensor(x).shape for x in operands if not isinstance(x, int)]
+        tensors = [
+            self.scalar(x, Type.INT32, len(shapes[0])) if isinstance(x, int) else x
+            for x in operands
+        ]
+        tensors += [self.scalar(0, Type.INT8)] if name == "MUL" else []
+        extras = {"nan_mode": PROPAGATE_NAN} if name in ("MAXIMUM", "MINIMUM") else {}
+        return self.operator(name, tensors, torch.broadcast_shapes(*shapes), Type.INT32, **extras)
+
+    def converted(self, operand: Operand, type: Type, is_unsigned: bool = False) -> Tensor:
+        """The same numbers in another width, which must hold them. Vela fuses this, unlike CAST."""
+        x, type = self.tensor(operand), self.stored(type)
+        if x.type == type:
+            return x
+        unit_scale = self.scalar(1 << 30, Type.INT32), self.scalar(30, Type.INT8)
+        zero_points = self.scalar(0, x.type), self.scalar(0, type)
+        mode = {"is_32_bit": True, "rounding": _SINGLE_ROUND, "input_unsigned": is_unsigned}
+        return self.operator("RESCALE", [x, *unit_scale, *zero_points], x.shape, type, **mode)
+
+    def widened(self, x: Value) -> Tensor:
+        """In int32. The bits of a uint8 count as an int8."""
+        if x.data is not None:
+            data = x.data.view(torch.int8) if x.dtype == torch.uint8 else x.data
+            return self.constant(data, Type.INT32)
+        return self.converted(x, Type.INT32)
+
+    def stored(self, type: Type) -> Type:
+        return Type.INT8 if type is Type.BOOL and not self._has_booleans else type
+
+    def _depth(self, tensor: Tensor) -> int:
+        """The longest run of operators that leads to a tensor."""
+        return self._depths.get(tensor, 0)
+
+    def _with_leading_axes(self, name: str, operands: list[Tensor], added: int) -> list[Tensor]:
+        count, entries = _DATA_OPERANDS.get(name, len(operands)), _FOR_A_NEW_AXIS.get(name, [])
+        data = [self.reshape(x, _with_leading_ones(x.shape)) for x in operands[:count]]
+        shapes = [
+            self.shape([*entry * added, *memoryview(x.data or b"").cast("q")])
+            for entry, x in zip(entries, operands[count:], strict=False)
+        ]
+        return [*data, *shapes, *operands[count + len(shapes) :]]
+
+
+def _with_leading_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (1,) * (_RANK - len(shape)) + shape
+
+
+def _before_reshape(tensor: Tensor) -> Tensor:
+    return tensor.operands[0] if tensor.operator == "RESHAPE" else tensor
+
+
+def _renumbered(attributes: dict[str, Any], added: int) -> dict[str, Any]:
+    if "axis" in attributes:
+        return attributes | {"axis": attributes["axis"] + added}
+    if "order" in attributes:
+        return {"order": [*range(added), *(axis + added for axis in attributes["order"])]}
+    return attributes

@@ -1,0 +1,43 @@
+"""What a user can set for an Ethos-U target."""
+
+from pathlib import Path
+
+import click
+
+from lowerdeck.backend import Compilation, Option
+from lowerdeck_ethosu.npus import NPUS
+from lowerdeck_ethosu.system import System
+
+OPTIONS = [
+    Option(
+        "system_config",
+        click.STRING,
+        "A `System_Config` of the vela.ini: the clock and the memories. The default depends on the "
+        "NPU.",
+    ),
+    Option(
+        "memory_mode",
+        click.STRING,
+        "A `Memory_Mode` of the vela.ini: which memory holds what. The default depends on the NPU.",
+    ),
+    Option(
+        "vela_ini",
+        click.Path(exists=True, dir_okay=False, path_type=Path),
+        "Your own vela.ini. Its sections add to Arm's, and can inherit from them.",
+    ),
+    Option(
+        "sram_budget",
+        click.IntRange(min=0),
+        "The most bytes of SRAM for the NPU. The fastest result that fits is chosen.",
+    ),
+]
+
+
+def system_of(compilation: Compilation) -> System:
+    options = compilation.options
+    return System.of(
+        NPUS[compilation.target.name],
+        options["system_config"],
+        options["memory_mode"],
+        options["vela_ini"],
+    )

@@ -1,0 +1,56 @@
+"""Lookups, divisions and shifts that an NPU has no instruction for."""
+
+import torch
+
+from lowerdeck.ir import Builder, Node, ops
+from lowerdeck.passes import Replacement, rewrite, uniform
+from lowerdeck.passes.integer import Fixed
+from lowerdeck_ethosu.rewrites.products import along_axis
+from lowerdeck_ethosu.rules import LONGEST_SHIFT
+
+_FEW_RUNS = 16
+_LARGEST_MATRIX = 1 << 20
+
+
+@rewrite(ops.take)
+def take_by_matrix(b: Builder, node: Node) -> Replacement:
+    """Constant indices in more than 16 runs become a product with a matrix of zeros and ones."""
+    (x, indices), axis = node.inputs, node.attrs.axis
+    if indices.data is None or x.dtype not in ops.SUM_TYPES:
+        return None
+    places, length = indices.data.flatten().long(), x.type.max_shape[axis]
+    is_worthwhile = int((places.diff() != 1).sum()) >= _FEW_RUNS
+    is_in_range = places.min() >= 0 and places.max() < length
+    if not is_worthwhile or not is_in_range or len(places) * length > _LARGEST_MATRIX:
+        return None
+    taken = along_axis(
+        Fixed(b, x, 1.0, -torch.iinfo(x.dtype).min),
+        axis,
+        torch.nn.functional.one_hot(places, length),
+        lambda sums: sums.at(1.0, x.dtype),
+    )
+    return b.reshape(taken.value, node.output.shape)
+
+
+@rewrite(ops.mul_shift)
+def long_shift_in_two(b: Builder, node: Node) -> Replacement:
+    """A shift past 31 bits is done in two steps."""
+    rest = node.attrs.shift - LONGEST_SHIFT
+    return (
+        b.shift_right(b.like(node, *node.inputs, shift=LONGEST_SHIFT), rest) if rest > 0 else None
+    )
+
+
+@rewrite(ops.floor_div)
+def floor_div_by_shift(b: Builder, node: Node) -> Replacement:
+    """Integers over a constant power of two are shifted, less one where that rounded up."""
+    x, divisor = node.inputs[0], uniform(node.inputs[1])
+    if x.dtype not in (torch.int32, torch.int64) or x.shape != node.output.shape:
+        return None
+    if divisor is None or not 2 <= divisor <= 2**30 or int(divisor).bit_count() != 1:
+        return None
+    wide, half = b.cast(x, torch.int32), int(divisor) // 2
+    nearest = b.shift_right(wide, half.bit_length())
+    # In halves, since the whole may be 2^31.
+    rest = b.sub(b.sub(wide, b.mul(nearest, half)), b.mul(nearest, half))
+    return b.cast(b.add(nearest, b.clamp(rest, -1, 0)), x.dtype)

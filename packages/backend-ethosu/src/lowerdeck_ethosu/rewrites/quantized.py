@@ -1,0 +1,149 @@
+"""Integer forms that differ from TOSA's, because the NPU lacks an operator or rounds it its way."""
+
+import math
+
+import torch
+
+from lowerdeck.ir import Builder, Node, Trait, Value, ops
+from lowerdeck.passes import Replacement, integer, rewrite
+from lowerdeck.passes.integer import Fixed, quant_of, quantized_rewrite
+from lowerdeck_ethosu.rewrites.layers import shares_inside
+from lowerdeck_ethosu.rewrites.products import along_axis, sums_of
+from lowerdeck_ethosu.rules import BRICK, covers_input
+
+_LARGEST_WEIGHT = 127
+_TALLEST_WINDOW = 256
+_FEW_IMAGES = 8
+
+
+def needs_16_bits(node: Node) -> bool:
+    """As for TOSA, but an LSTM's last cell accumulates no further, and 16-bit tables are slow."""
+    is_cell = node.origin.op.startswith("lstm") and node.op is ops.add
+    is_last_cell = is_cell and not any(user.op is ops.mul for user in node.output.users)
+    return integer.needs_16_bits(node) and not is_last_cell
+
+
+@quantized_rewrite(ops.sum, ops.mean, ops.avg_pool)
+def sum_over_positions(b: Builder, node: Node) -> Replacement:
+    """A depthwise convolution with ones, in the shape that keeps the NPU busy.
+
+    With a single output position most of it would idle. So bricks of channels are laid side by
+    side as positions, and over many positions the rows are added up first.
+    """
+    shape, axes = node.inputs[0].type.max_shape, _summed_axes(node)
+    if not axes or axes[-1] - axes[0] != len(axes) - 1:
+        return None
+    batch, channels = math.prod(shape[: axes[0]]), math.prod(shape[axes[-1] + 1 :])
+    height, width = shape[axes[0]], math.prod(shape[axes[0] + 1 : axes[-1] + 1])
+    is_image = len(shape) == 4 and axes == (1, 2)
+    if not is_image and (channels < BRICK or batch > _FEW_IMAGES):
+        return None
+    height, width = (width, 1) if height == 1 else (height, width)
+    if max(height, width) > _TALLEST_WINDOW:
+        return None
+    x = _narrow(Fixed.of(b, node.inputs[0]))
+    x = x.holding(b.reshape(x.value, (batch, height, width, channels)))
+    has_bricks = channels % BRICK == 0 and channels > BRICK
+    if width > 1 and height * width > (_TALLEST_WINDOW if has_bricks else BRICK):
+        rows = _column_sums(x)
+        x = rows.at(rows.scale * max(rows.bound / torch.iinfo(torch.int16).max, 1), torch.int16)
+    depth = BRICK if has_bricks else channels
+    count = x.value.type.max_elements // (batch * channels)
+    total = _column_sums(x.holding(b.reshape(x.value, (batch, count, channels // depth, depth))))
+    result = total.times(1 if node.op is ops.sum else 1 / (height * width))
+    return b.reshape(result.to(quant_of(node.output)), node.output.shape)
+
+
+def _summed_axes(node: Node) -> tuple[int, ...]:
+    if node.op is not ops.avg_pool:
+        return tuple(node.attrs.axes)
+    return (1, 2) if covers_input(node) else ()
+
+
+def _column_sums(x: Fixed) -> Fixed:
+    _, height, _, channels = x.value.type.max_shape
+    return sums_of(x, torch.ones(channels, height, 1, 1), groups=channels)
+
+
+@quantized_rewrite(ops.avg_pool)
+def avg_pool_by_sums(b: Builder, node: Node) -> Replacement:
+    """A depthwise convolution with ones, times the reciprocal of each window's count."""
+    x, attrs = _narrow(Fixed.of(b, node.inputs[0])), node.attrs
+    channels, area = x.value.type.max_shape[-1], math.prod(attrs.window)
+    ones = torch.ones(channels, *attrs.window, 1, dtype=torch.int8)
+    stride = (1, 1) if covers_input(node) else attrs.stride
+    means = sums_of(x, ones, stride=stride, padding=attrs.padding, groups=channels)
+    means = means.times(1 / area)
+    if any(map(any, attrs.padding)):
+        means = _in_16_bits(means, x) * Fixed.of(b, b.constant(1 / shares_inside(node)))
+    return means.to(quant_of(node.output))
+
+
+@quantized_rewrite(ops.resize_bilinear)
+def resize_by_matrices(b: Builder, node: Node) -> Replacement:
+    """Along each axis it is a product with a constant matrix, with 16 bits between the two."""
+    x = source = _narrow(Fixed.of(b, node.inputs[0]))
+    axes = [axis for axis in (1, 2) if x.value.shape[axis] != node.output.shape[axis]]
+    for axis in axes:
+        old, new = x.value.type.max_shape[axis], node.output.type.max_shape[axis]
+        matrix, total = _interpolation(old, new, node.attrs.align_corners)
+
+        def finish(sums: Fixed, axis: int = axis, total: int = total) -> Fixed:
+            means, result = sums.times(1 / total), quant_of(node.output)
+            return Fixed.of(b, means.to(result)) if axis == axes[-1] else _in_16_bits(means, source)
+
+        x = along_axis(x, axis, matrix, finish)
+    return x.to(quant_of(node.output))
+
+
+def _interpolation(old: int, new: int, align_corners: bool) -> tuple[torch.Tensor, int]:
+    """Weights of the shape [new, old], and what each row adds up to."""
+    phases, step, offset = ops.sampling(old, new, align_corners)
+    total, rows = min(phases, _LARGEST_WEIGHT), torch.arange(new)
+    places = (rows * step + offset).clamp(0, (old - 1) * phases)
+    far_share = (places % phases * total / phases).round().to(torch.int8)
+    matrix = torch.zeros(new, old, dtype=torch.int8)
+    matrix[rows, places // phases] = total - far_share
+    matrix[rows, (places // phases + 1).clamp(max=old - 1)] += far_share
+    return matrix, total
+
+
+@quantized_rewrite(ops.matmul)
+def wide_matmul_by_bytes(b: Builder, node: Node) -> Replacement:
+    """On 16 bits it is three products of high and low bytes."""
+    if all(x.dtype != torch.int16 for x in node.inputs):
+        return None
+    left, right = (Fixed.of(b, x) for x in node.inputs)
+    if node.attrs.transpose_b:
+        right = right.holding(b.swap_axes(right.value, 1, 2))
+    (left_high, left_low), (right_high, right_low) = _bytes(left), _bytes(right)
+
+    def product(rows: Fixed, columns: Fixed) -> Fixed:
+        sums = b.integer_matmul(rows.value, columns.value, left_zero_point=0, right_zero_point=0)
+        return Fixed(b, sums, rows.scale * columns.scale, rows.value.type.max_shape[-1] * 128**2)
+
+    corrections = product(left_high, right_low) + product(left_low, right_high)
+    return (product(left_high, right_high) + corrections).to(quant_of(node.output))
+
+
+def _bytes(x: Fixed) -> tuple[Fixed, Fixed]:
+    high = x.at(x.scale * x.bound / 127, torch.int8)
+    return high, (x - high).at(high.scale / 254, torch.int8)
+
+
+def _narrow(x: Fixed) -> Fixed:
+    return x if x.value.dtype in ops.SUM_TYPES else _in_16_bits(x, x)
+
+
+def _in_16_bits(x: Fixed, within: Fixed) -> Fixed:
+    """`x` must span no more than `within` does."""
+    return x.at(within.scale * within.bound / torch.iinfo(torch.int16).max, torch.int16)
+
+
+@rewrite(Trait.ELEMENTWISE, Trait.REDUCTION, ops.conv, ops.conv_transpose, ops.linear, ops.matmul)
+def back_to_float(b: Builder, node: Node) -> Replacement:
+    """The last resort, for a quantized operator that turns out to have no integer form."""
+    if not any(value.quant for value in (*node.inputs, node.output)):
+        return None
+    operands: list[Value] = [b.convert(x, None) for x in node.inputs]
+    return b.convert(b.apply(node.op, *operands, **vars(node.attrs)), node.output.quant)

@@ -1,0 +1,98 @@
+"""Exact rewrites of integer operators that the NPU takes as they are, but runs slowly."""
+
+import math
+
+import torch
+
+from lowerdeck.ir import Builder, Node, Trait, Value, ops
+from lowerdeck.passes import Replacement, rewrite
+from lowerdeck.passes.integer import rescale
+from lowerdeck_ethosu.rewrites.windows import folded_conv
+from lowerdeck_ethosu.rules import BRICK, LONGEST_AXIS, LONGEST_SHIFT
+
+_LONG_ROW = 64
+_SHALLOW_INPUT = 4
+_FEW_POSITIONS = 4
+
+
+@rewrite(ops.integer_conv)
+def fold_stem(b: Builder, node: Node) -> Replacement:
+    """With few channels and a stride of 2, pairs of columns become channels, for free."""
+    (x, _, _), attrs = node.inputs, node.attrs
+    _, _, width, depth = x.type.max_shape
+    applies = attrs.stride[1] == 2 and depth <= _SHALLOW_INPUT and width % 2 == 0
+    return folded_conv(b, node, [1, 2]) if applies and set(attrs.dilation) == {1} else None
+
+
+@rewrite(ops.amax, ops.amin)
+def extreme_over_many_channels(b: Builder, node: Node) -> Replacement:
+    """Along the last axis the NPU compares one element at a time, and along others a brick."""
+    (x,), (axis, *others) = node.inputs, node.attrs.axes
+    shape = x.type.max_shape
+    rows, length = math.prod(shape[:axis]), shape[axis]
+    if others or x.dtype not in ops.SUM_TYPES or math.prod(shape[axis + 1 :]) > 1:
+        return None
+    widths = [width for width in (16, 32, 24, 40, 8) if length % width == 0]
+    if length >= _LONG_ROW and (widths or rows < BRICK):
+        width, limits = widths[0] if widths else BRICK, torch.iinfo(x.dtype)
+        neutral = limits.min if node.op is ops.amax else limits.max
+        padded = b.pad_axis(b.reshape(x, (rows, length)), 1, 0, -length % width, neutral)
+        columns = b.like(node, b.reshape(padded, (rows, padded.shape[1] // width, width)), axes=[1])
+        result = b.like(node, columns, axes=[2])
+    elif BRICK <= rows <= LONGEST_AXIS and BRICK // 2 <= length <= LONGEST_AXIS:
+        result = b.like(node, b.swap_axes(b.reshape(x, (1, rows, length)), 1, 2), axes=[1])
+    else:
+        return None
+    return b.reshape(result, node.output.shape)
+
+
+@rewrite(ops.rescale)
+def rescale_by_product(b: Builder, node: Node) -> Replacement:
+    """On its own a rescale runs as a pool, which is slow on few positions. A product is not."""
+    (x, multipliers, shifts), attrs = node.inputs, node.attrs
+    if not _has_few_positions(x) or multipliers.shape != (1,):
+        return None
+    if x.dtype in ops.SUM_TYPES and attrs.dtype in ops.SUM_TYPES:
+        product = _times_one(b, x, attrs.input_zero_point)
+        return b.like(node, product, multipliers, shifts, input_zero_point=0)
+    assert multipliers.data is not None
+    assert shifts.data is not None
+    multiplier, shift = int(multipliers.data), int(shifts.data)
+    if x.dtype != torch.int32 or shift > LONGEST_SHIFT or multiplier == 1 << shift:
+        return None
+    if _takes_a_scale(x):
+        return None
+    product = b.mul_shift(x, multiplier, shift=shift)
+    if attrs.dtype == torch.int32:
+        return product
+    return rescale(b, product, 1.0, attrs.dtype, output_zero_point=attrs.output_zero_point)
+
+
+@rewrite(ops.table)
+def table_after_product(b: Builder, node: Node) -> Replacement:
+    """So does a table, unless it is part of the operator before it."""
+    x, entries = node.inputs
+    is_fused = x.only_user and x.made_by(ops.rescale, ops.clamp)
+    if is_fused or not _has_few_positions(x):
+        return None
+    return b.table(rescale(b, _times_one(b, x, 0), 1.0, x.dtype), entries)
+
+
+def _has_few_positions(x: Value) -> bool:
+    shape = x.type.max_shape
+    return math.prod(shape[:-1]) < _FEW_POSITIONS and math.prod(shape) >= _LONG_ROW
+
+
+def _times_one(b: Builder, x: Value, zero_point: int) -> Value:
+    return b.mul(rescale(b, x, 1.0, torch.int32, zero_point), 1)
+
+
+def _takes_a_scale(x: Value) -> bool:
+    """Whether Vela fuses a rescale into the operator that makes an int32."""
+    node = x.producer
+    if not node or not x.only_user:
+        return False
+    if Trait.ELEMENTWISE not in node.op.traits:
+        return node.op is not ops.rescale and Trait.MOVEMENT not in node.op.traits
+    widenings = [operand.made_by(ops.rescale) for operand in node.inputs if not operand.is_constant]
+    return all(each and each.inputs[0].dtype in ops.SUM_TYPES for each in widenings)

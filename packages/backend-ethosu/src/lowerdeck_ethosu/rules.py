@@ -1,0 +1,171 @@
+"""Support rules: what Vela compiles, and compiles to the result that TOSA defines."""
+
+import math
+
+import torch
+
+from lowerdeck.backend import support_rule
+from lowerdeck.ir import Node, Trait, Value, dtype_name, ops
+from lowerdeck.passes import uniform
+from lowerdeck_tosa import api as tosa
+
+BRICK = 16
+"""The NPU works on this many channels at once, so fewer leave it idle."""
+LARGEST_STRIDE = 3
+LONGEST_AXIS = 1 << 16
+LONGEST_SHIFT = 31
+MOST_AXES = 4
+MOST_REPEATS = 16
+DEEPEST_U55_ARGMAX = 127
+DEEPEST_U85_ARGMAX = 1 << 15
+
+_WIDEST_PADDING = 127
+_STEPS_TO_BOUND = 8
+
+
+@support_rule
+def no_floats(node: Node) -> str | None:
+    """Tensors are quantized, integers or booleans."""
+    for value in (*node.inputs, *node.outputs):
+        if value.dtype.is_floating_point:
+            return f"one is {dtype_name(value.dtype)}"
+    return None
+
+
+@support_rule
+def few_axes(node: Node) -> str | None:
+    """Tensors have at most 4 axes."""
+    rank = max(value.rank for value in (*node.inputs, *node.outputs))
+    return None if rank <= MOST_AXES else f"one has {rank}"
+
+
+GENERAL = [no_floats, *tosa.RULES, few_axes]
+
+
+@support_rule
+def constant_parameters(node: Node) -> str | None:
+    """The weights and the bias are constants."""
+    for name, value in zip(("weights are", "bias is"), node.inputs[1:], strict=True):
+        if not value.is_constant:
+            return f"the {name} computed at run time"
+    return None
+
+
+@support_rule
+def one_variable(node: Node) -> str | None:
+    """It is a function of one tensor, with single numbers for any other operands."""
+    variables = {x for x in node.inputs if uniform(x) is None}
+    if len(variables) != 1:
+        return f"it has {len(variables)} tensors"
+    return None if variables.pop().shape == node.output.shape else "that tensor is broadcast"
+
+
+@support_rule
+def one_batch_axis(node: Node) -> str | None:
+    """Both operands are one batch of as many matrices."""
+    left, right = node.inputs
+    fits = left.rank == 3 and left.shape[0] == right.shape[0]
+    return None if fits else f"they are {left.type} and {right.type}"
+
+
+@support_rule
+def strides_fit(node: Node) -> str | None:
+    """Strides are at most 3."""
+    stride = node.attrs.stride
+    return None if max(stride) <= LARGEST_STRIDE else f"they are {list(stride)}"
+
+
+@support_rule
+def strides_fit_or_plain(node: Node) -> str | None:
+    """Strides are at most 3, unless it is a convolution with one group."""
+    return None if vars(node.attrs).get("groups") == 1 else strides_fit.check(node)
+
+
+def covers_input(pool: Node) -> bool:
+    is_padded = any(map(any, pool.attrs.padding))
+    return not is_padded and tuple(pool.attrs.window) == pool.inputs[0].shape[1:3]
+
+
+@support_rule
+def padding_fits(node: Node) -> str | None:
+    """Padding is at most 127, and less than the window reaches."""
+    attrs, window = node.attrs, node.inputs[1].type.max_shape[1:-1]
+    axes = zip(attrs.padding, window, attrs.dilation, strict=True)
+    fits = all(max(sides) <= min((taps - 1) * step, _WIDEST_PADDING) for sides, taps, step in axes)
+    return None if fits else f"it is {attrs.padding}"
+
+
+@support_rule
+def channels_fit(node: Node) -> str | None:
+    """It reads at most 65,536 channels."""
+    channels = node.inputs[0].type.max_shape[-1]
+    return None if channels <= LONGEST_AXIS else f"it reads {channels}"
+
+
+@support_rule
+def few_repeats(node: Node) -> str | None:
+    """No axis is repeated more than 16 times."""
+    sizes = zip(node.inputs[0].type.max_shape, node.output.type.max_shape, strict=True)
+    most = max((new // old for old, new in sizes), default=1)
+    return None if most <= MOST_REPEATS else f"one is repeated {most} times"
+
+
+@support_rule
+def shift_fits(node: Node) -> str | None:
+    """The shift is at most 31, past which Vela rounds twice."""
+    return None if node.attrs.shift <= LONGEST_SHIFT else f"it is {node.attrs.shift}"
+
+
+@support_rule
+def axes_fit(node: Node) -> str | None:
+    """No axis is longer than 65,536."""
+    longest = max((size for x in node.inputs for size in x.type.max_shape), default=1)
+    return None if longest <= LONGEST_AXIS else f"one has {longest} elements"
+
+
+@support_rule
+def shallow_last_axis(node: Node) -> str | None:
+    """It is over the last of at most 3 axes, not counting leading ones, and at most 127 deep."""
+    (x,), (axis,) = node.inputs, node.attrs.axes
+    shape = x.type.max_shape
+    fits = axis == x.rank - 1 and shape[axis] <= DEEPEST_U55_ARGMAX and math.prod(shape[:-3]) == 1
+    return None if fits else f"it is over axis {axis} of {x.type}"
+
+
+@support_rule
+def depth_fits(node: Node) -> str | None:
+    """It is at most 32,768 deep."""
+    depth = node.inputs[0].type.max_shape[node.attrs.axes[0]]
+    return None if depth <= DEEPEST_U85_ARGMAX else f"it is {depth} deep"
+
+
+@support_rule
+def product_fits_int32(node: Node) -> str | None:
+    """A product or a sum over an axis of int64s provably fits in int32."""
+    fits = node.output.dtype != torch.int64 or _largest(node.output, _STEPS_TO_BOUND) < 2**31
+    return None if fits else "this one may not"
+
+
+def _largest(value: Value, steps: int) -> float:
+    """A bound on the size of the elements."""
+    if value.data is not None:
+        return float(value.data.double().abs().max())
+    node = value.producer
+    if value.dtype != torch.int64:
+        return 1 if value.dtype == torch.bool else 2.0 ** (8 * value.dtype.itemsize)
+    if not node or not steps:
+        return math.inf
+    if node.op in (ops.argmax, ops.argmin):
+        return float(node.inputs[0].type.max_shape[node.attrs.axes[0]])
+    bounds = [_largest(x, steps - 1) for x in node.inputs]
+    if node.op is ops.sum:
+        return bounds[0] * node.inputs[0].type.max_elements / value.type.max_elements
+    if node.op is ops.pad:
+        return float(max(bounds[0], abs(node.attrs.value)))
+    if node.op is ops.mul:
+        return math.prod(bounds)
+    is_no_larger_than_sum = Trait.MOVEMENT in node.op.traits or node.op in (
+        *(ops.add, ops.sub, ops.cast, ops.floor_div, ops.where),
+        *(ops.maximum, ops.minimum, ops.amax, ops.amin, ops.abs, ops.neg),
+    )
+    return sum(bounds) if bounds and is_no_larger_than_sum else math.inf

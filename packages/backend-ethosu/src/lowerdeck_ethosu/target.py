@@ -1,0 +1,138 @@
+"""The Ethos-U targets. The U55 and the U65 take the same operators, and the U85 more."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from lowerdeck import UnsupportedError
+from lowerdeck.backend import Compilation, Lowering, Serializer, Target, lowerings_in
+from lowerdeck.ir import ops
+from lowerdeck.passes import Pass, Pipeline, Rewrite, apply_rewrites, rewrites_in
+from lowerdeck.passes.integer import INTEGER_REWRITES, lower_to_integers
+from lowerdeck.pte import describe
+from lowerdeck_ethosu import rules
+from lowerdeck_ethosu.build import Build
+from lowerdeck_ethosu.kernels import CPU
+from lowerdeck_ethosu.lowerings import casts, logic, native, real
+from lowerdeck_ethosu.npus import NPUS, Npu
+from lowerdeck_ethosu.options import OPTIONS, system_of
+from lowerdeck_ethosu.rewrites import extremes, indexing, layers, quantized, shapes, speed, windows
+from lowerdeck_ethosu.runner import RUNNER
+from lowerdeck_tosa import api as tosa
+
+SERIALIZER = Serializer("ethos-u-pte", ".pte", lambda: Build().passes(), describe)
+
+_DECOMPOSITIONS = [
+    *rewrites_in(layers, windows, shapes, extremes, indexing),
+    # Its tests for whole and odd exponents mean nothing on quantized numbers.
+    *(each for each in tosa.DECOMPOSITIONS if each.name != "pow_by_magnitude"),
+]
+
+_INTEGER_FORMS = [
+    quantized.sum_over_positions,
+    quantized.avg_pool_by_sums,
+    quantized.resize_by_matrices,
+]
+
+_ADVICE = {
+    ops.take: "A lookup only copies the rows that it finds, so this is cheap.",
+    ops.put: "State is written in place, so a cache write is cheap.",
+    ops.mul: "If the product fits in int32, convert its operands with `.int()`.",
+    ops.sum: "If the sum fits in int32, convert its operand with `.int()`, and give that `dtype`.",
+}
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    members: str
+    integer_lowerings: Sequence[Lowering]
+    real_lowerings: Sequence[Lowering]
+    integer_forms: Sequence[Rewrite]
+    """Tried before those that TOSA uses."""
+
+    @property
+    def lowerings(self) -> list[Lowering]:
+        return [*self.integer_lowerings, *self.real_lowerings]
+
+
+_U55 = Family(
+    "ethos-u55-u65",
+    "Ethos-U55 and Ethos-U65",
+    [*native.U55, *lowerings_in(casts, logic)],
+    real.SHARED,
+    [*_INTEGER_FORMS, quantized.wide_matmul_by_bytes],
+)
+_U85 = Family(
+    "ethos-u85",
+    "Ethos-U85",
+    [*native.U85, *lowerings_in(casts)],
+    [*real.SHARED, real.TRANSPOSED_CONV],
+    _INTEGER_FORMS,
+)
+
+
+def family_of(npu: Npu) -> Family:
+    return _U85 if npu.family == "u85" else _U55
+
+
+def _target(npu: Npu) -> Target:
+    family = family_of(npu)
+    is_quantizable = real.quantizable(family.real_lowerings)
+    return Target(
+        name=npu.name,
+        summary=f"Arm's {family.members} NPUs, through Vela and the ExecuTorch runtime.",
+        serializer=SERIALIZER.name,
+        runner=RUNNER.name,
+        rules=rules.GENERAL,
+        decompositions=_DECOMPOSITIONS,
+        fallback=CPU,
+        advice=_ADVICE,
+        schemes=[
+            replace(
+                scheme,
+                has_integer_ends=False,
+                is_wide=quantized.needs_16_bits,
+                keeps_whole=is_quantizable,
+                stays_float=lambda node: not is_quantizable(node),
+            )
+            for scheme in tosa.SCHEMES
+        ],
+        options=OPTIONS,
+        family=family.name,
+    )
+
+
+TARGETS = list(map(_target, NPUS.values()))
+
+
+def add_passes(pipeline: Pipeline[Compilation]) -> None:
+    # A mistake in the options should not wait for calibration.
+    pipeline.insert_before("import", Pass("check-system", system_of))
+    pipeline.insert_after("split", Pass("check-quantized", _refuse_floats))
+    pipeline.insert_after("quantize", Pass("integers", _lower_to_integers))
+    pipeline.insert_after("legalize", Pass("speed-up", _speed_up))
+
+
+def _refuse_floats(compilation: Compilation) -> None:
+    for graph in () if compilation.scheme else compilation.module.graphs:
+        for node in graph:
+            if any(x.dtype == torch.float32 for x in node.outputs):
+                raise UnsupportedError(
+                    f"{compilation.target.name} computes only with integers, and the model is in "
+                    f"float.\n  {node.origin}\n"
+                    '  Pass `quantize=ld.Quantize("int8", calibration=batches)`, or on the '
+                    "command line `--quantize int8 --calibration FILE`."
+                )
+
+
+def _lower_to_integers(compilation: Compilation) -> None:
+    own = family_of(NPUS[compilation.target.name]).integer_forms
+    for graph in compilation.module.graphs if compilation.scheme else ():
+        lower_to_integers(graph, [*own, *INTEGER_REWRITES, quantized.back_to_float])
+
+
+def _speed_up(compilation: Compilation) -> None:
+    for graph in compilation.module.graphs:
+        apply_rewrites(graph, rewrites_in(speed))

@@ -1,0 +1,74 @@
+"""Checks the simulator against Arm's reference model, for tests. It needs `lowerdeck-tosa[run]`."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from lowerdeck_ethosu import blob, runner, vela
+from lowerdeck_ethosu.simulator import Simulator
+from lowerdeck_tosa import api as tosa
+
+
+class _Local:
+    """In the place of the worker process, which the patches would not reach."""
+
+    is_alive = True
+
+    def __init__(self, make: Callable[..., Any], *arguments: Any) -> None:
+        self._made = make(*arguments)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return copy.deepcopy(getattr(self._made, method)(*copy.deepcopy(arguments)))
+
+
+@contextmanager
+def beside_reference_model() -> Iterator[list[tosa.Contents]]:
+    """Inside, each delegate call of a program must equal that of its TOSA, bit for bit.
+
+    The program has to be compiled inside too. The list gets the graph of each call compared.
+    """
+    sources: dict[tuple[bytes, bytes], bytes] = {}
+    compared: list[tosa.Contents] = []
+    compile_tosa = vela.compile_tosa
+
+    def compile_and_keep(graph: bytes, *arguments: Any, **options: Any) -> vela.Compiled:
+        compiled = compile_tosa(graph, *arguments, **options)
+        sources[compiled.commands, compiled.constants] = bytes(graph)
+        return compiled
+
+    class Checked(Simulator):
+        def __init__(self, loaded: blob.Blob, fast_scratch_bytes: int) -> None:
+            super().__init__(loaded, fast_scratch_bytes)
+            source = sources[bytes(loaded.commands), bytes(loaded.constants)]
+            self._graph, self._reference = tosa.read(source), tosa.ReferenceModel(source)
+
+        def run(self, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+            results = super().run(inputs)
+            typed = [
+                _bytes_of(array).view(port.type.dtype).reshape(port.type.max_shape)
+                for array, port in zip(inputs, self._graph.inputs, strict=True)
+                if port.type
+            ]
+            for actual, expected in zip(results, self._reference.run(typed), strict=True):
+                np.testing.assert_array_equal(
+                    _bytes_of(actual).view(expected.dtype), expected.flatten()
+                )
+            compared.append(self._graph)
+            return results
+
+    with (
+        mock.patch.object(vela, "compile_tosa", compile_and_keep),
+        mock.patch.object(runner, "Simulator", Checked),
+        mock.patch.object(runner, "Remote", _Local),
+    ):
+        yield compared
+
+
+def _bytes_of(array: NDArray[Any]) -> torch.Tensor:
+    return torch.frombuffer(bytearray(array.tobytes()), dtype=torch.uint8)
