@@ -179,12 +179,7 @@ def _install_if_outdated(session: nox.Session) -> None:
     install = (str(ENVIRONMENT / "bin/python"), "-m", "pip", "install", "--no-compile")
     # Alone and first, so that no other package's range picks the build of torch.
     session.run(*install, "--constraint", REQUIREMENTS, "torch", silent=True)
-    editables = [f"--editable={_with_all_extras(package)}" for package in PACKAGES]
+    # The requirements pin what the packages' extras name.
+    editables = [f"--editable={package}" for package in PACKAGES]
     session.run(*install, "--requirement", REQUIREMENTS, *editables, silent=True)
     stamp.write_text(digest)
-
-
-def _with_all_extras(package: Path) -> str:
-    project = nox.project.load_toml(package / "pyproject.toml")["project"]
-    extras = ",".join(project.get("optional-dependencies", ()))
-    return f"{package}[{extras}]" if extras else str(package)

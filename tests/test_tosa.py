@@ -1,6 +1,5 @@
 """Whole models on TOSA, from PyTorch to Arm's reference model, and from the command line."""
 
-import copy
 import json
 
 import numpy as np
@@ -13,22 +12,9 @@ from lowerdeck.testing import assert_close
 from lowerdeck_tosa import api
 from models import zoo
 from models.cases import CASES
-from models.llama import Llama, decode_step
+from tests.subjects import INT8_ERRORS, Subject
 
 CNNS = ["ds_cnn", "resnet8", "wake_words", "mobilenet_v2", "mobilenet_v3_small"]
-# Random weights make these models far noisier than trained ones.
-INT8_ERRORS = {
-    "ds_cnn": 0.03,
-    "resnet8": 0.03,
-    "wake_words": 0.2,
-    "mobilenet_v2": 0.1,
-    "mobilenet_v3_small": 0.1,
-    "autoencoder": 0.1,
-    "lstm": 0.03,
-    "rnnt": 0.03,
-    "baby_llama": 0.1,
-    "vit_tiny": 0.1,
-}
 
 
 def contents_of(program, folder):
@@ -36,38 +22,13 @@ def contents_of(program, folder):
     return api.read((folder / "model.tosa").read_bytes())
 
 
-class Subject:
-    def __init__(self, name):
-        self.name = name
-        self.model, make_inputs = zoo.load(name)
-        first = make_inputs()
-        size = first[0].numel()
-        # The error of one small call varies tenfold, so there it is taken over several.
-        self.calls = [first, *(make_inputs() for _ in range(15 * (size < 1000)))]
-        # A few images hold as many samples of each activation as dozens of small inputs do.
-        batches = 3 if size > 100_000 else 8 if size > 1000 else 32
-        self.calibration = [make_inputs() for _ in range(batches)]
-        if isinstance(self.model, Llama):
-            config = self.model.config
-            self.calibration = [decode_step(config, position) for position in range(batches)]
-            self.calls = [decode_step(config, position) for position in range(4)]
-        self.exported = torch.export.export(self.model, self.calls[0])
-        reference = copy.deepcopy(self.model)
-        self.expected = self.results_of(reference)
-
-    def results_of(self, forward):
-        """Each output, stacked over the calls."""
-        results = [pytree.tree_leaves(forward(*inputs)) for inputs in self.calls]
-        return list(map(torch.stack, zip(*results, strict=True)))
-
-    def check(self, folder, tolerance, scheme=None):
-        quantize = scheme and ld.Quantize(scheme, self.calibration)
-        program = ld.compile(self.exported, target="tosa", quantize=quantize)
-        assert_close(self.results_of(program.run), self.expected, tolerance)
-        contents = contents_of(program, folder)
-        if self.name in CNNS:
-            assert contents.operators["TRANSPOSE"] <= 1
-        return contents
+def checked_contents(subject, folder, tolerance, scheme=None):
+    program = subject.compile("tosa", scheme)
+    subject.check(program, tolerance)
+    contents = contents_of(program, folder)
+    if subject.name in CNNS:
+        assert contents.operators["TRANSPOSE"] <= 1
+    return contents
 
 
 @pytest.fixture(scope="module", params=INT8_ERRORS)
@@ -76,16 +37,17 @@ def subject(request):
 
 
 def test_float(subject, tmp_path):
-    subject.check(tmp_path, 1e-4)
+    checked_contents(subject, tmp_path, 1e-4)
 
 
 def test_int8(subject, tmp_path):
-    assert "fp32" not in subject.check(tmp_path, INT8_ERRORS[subject.name], "int8").types
+    contents = checked_contents(subject, tmp_path, INT8_ERRORS[subject.name], "int8")
+    assert "fp32" not in contents.types
 
 
 @pytest.mark.parametrize("name", ["resnet8", "rnnt", "baby_llama"])
 def test_int16x8(name, tmp_path):
-    types = Subject(name).check(tmp_path, 0.03, "int16x8").types
+    types = checked_contents(Subject(name), tmp_path, 0.03, "int16x8").types
     assert "int48" in types
     assert "fp32" not in types
 

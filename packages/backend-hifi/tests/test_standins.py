@@ -6,26 +6,29 @@ from lowerdeck_hifi.writing.library import headers_for
 from lowerdeck_hifi.writing.text import packaged
 
 CONV = (
-    "xa_nn_conv2d_std_v2_per_chan_sym8sxasym8s({out}, a, b, ones, 4, 4, 2, {kernel}, 2, 1, {stride}, "
-    "1, 0, 0, 1, 1, {offset}, {multipliers}, ones, 0, 0, {scratch}, -128, 127, NULL)"
+    "xa_nn_conv2d_std_v2_per_chan_sym8sxasym8s({out}, a, b, ones, 4, 4, 2, {kernel}, 2, 1, "
+    "{stride}, 1, 0, 0, 1, 1, {offset}, {multipliers}, ones, 0, 0, {scratch}, -128, 127, NULL)"
 )
 DEPTHWISE = (
     "xa_nn_conv2d_depthwise_asym8uxasym8u(U(c), U(a), U(b), {bias}, 4, 4, 2, 2, 2, 1, 1, {stride}, "
     "0, 0, 1, 1, {offset}, -128, 1, 0, 0, 0, 0, scratch)"
 )
 FLOAT_CONV = (
-    "xa_nn_conv2d_std_f32(F(c), F({input}), F(b), F(b), 2, 2, {channels}, 2, 2, 1, 1, 1, 0, 0, 1, 1, "
-    "0, scratch)"
+    "xa_nn_conv2d_std_f32(F(c), F({input}), F(b), F(b), 2, 2, {channels}, 2, 2, 1, 1, 1, 0, 0, "
+    "1, 1, 0, scratch)"
 )
 ADD = (
-    "xa_nn_elm_add_broadcast_4D_asym8sxasym8s_asym8s({out}, S(1, 1, 2, 3), 0, {shift}, 1, {low}, 127, "
-    "a, S(1, 1, 2, 3), 0, 0, 1, b, S(1, 1, {rows}, 3), 0, 0, 1, 20)"
+    "xa_nn_elm_add_broadcast_4D_asym8sxasym8s_asym8s({out}, S(1, 1, 2, 3), 0, {shift}, 1, {low}, "
+    "127, a, S(1, 1, 2, 3), 0, 0, 1, b, S(1, 1, {rows}, 3), 0, 0, 1, 20)"
 )
 SELECT = (
     "xa_nn_elm_select_broadcast_4D_32x32_32(I(c), S(1, 1, 1, 2), I(a), S(1, 1, 1, 2), I(b), "
     'S(1, 1, 1, 1), (const uint8_t *)"{condition}", S(1, 1, 1, {size}))'
 )
-MEAN = "xa_nn_reduce_mean_4D_asym8s_asym8s(c, S(1), a, S({size}), S({axis}), 1, 1, 1, 0, 1, 0, 0, scratch)"
+MEAN = (
+    "xa_nn_reduce_mean_4D_asym8s_asym8s(c, S(1), a, S({size}), S({axis}), 1, 1, 1, 0, 1, 0, 0, "
+    "scratch)"
+)
 POOL = "xa_nn_avgpool_8(c, a, 1, 300, 1, 1, {window}, 1, 1, 0, 0, 1, 1, 0, 0, scratch)"
 
 # For each argument, a value that nnlib takes and then those that it refuses.

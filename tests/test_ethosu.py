@@ -1,0 +1,86 @@
+"""Whole models on Ethos-U: the saved command streams against Arm's reference model and PyTorch."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from executorch.extension.pybindings import portable_lib
+
+import lowerdeck as ld
+from lowerdeck.testing import assert_close
+from lowerdeck_ethosu.testing import beside_reference_model
+from models.cases import CASES
+from tests.subjects import INT8_ERRORS, Subject
+
+U55, U85 = "ethos-u55-128", "ethos-u85-256"
+CONVERSIONS = {
+    "quantized_decomposed::quantize_per_tensor.out",
+    "quantized_decomposed::dequantize_per_tensor.out",
+}
+LACKED_BY_U55 = {"rnnt": {"embedding"}, "baby_llama": {"embedding", "index", "index_copy_"}}
+
+
+def verify_in_executorch(program, folder):
+    """The stock wheel has no Ethos-U delegate, so it checks the file and loads no method."""
+    program.save(folder / "model.pte")
+    level = portable_lib.Verification.InternalConsistency
+    loaded = portable_lib._load_program(str(folder / "model.pte"), program_verification=level)
+    assert loaded.get_method_name(0) == "forward"
+
+
+def checked_report(subject, target, scheme, tolerance, folder):
+    with beside_reference_model() as compared:
+        program = subject.compile(target, scheme)
+        subject.check(program, tolerance)
+    assert len(compared) == program.report.delegate_calls * len(subject.calls) > 0
+    verify_in_executorch(program, folder)
+    return program.report
+
+
+@pytest.fixture(scope="module", params=INT8_ERRORS)
+def subject(request):
+    return Subject(request.param)
+
+
+@pytest.mark.parametrize("target", [U55, U85])
+def test_int8(subject, target, tmp_path):
+    report = checked_report(subject, target, "int8", INT8_ERRORS[subject.name], tmp_path)
+    lacked = LACKED_BY_U55.get(subject.name, set()) if target == U55 else set()
+    assert {entry.op for entry in report.fallbacks} == lacked
+    assert lacked or report.delegate_calls == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "target"), [("resnet8", U55), ("rnnt", U85), ("ds_cnn", "ethos-u65-512")]
+)
+def test_int16x8(name, target, tmp_path):
+    assert not checked_report(Subject(name), target, "int16x8", 0.03, tmp_path).fallbacks
+
+
+@pytest.mark.parametrize("target", [U55, U85])
+@pytest.mark.parametrize("name", [name for name in CASES if "ethos" in CASES[name]().target])
+def test_case(name, target, tmp_path):
+    case = CASES[name]()
+    quantize = ld.Quantize(case.scheme, [case.make_inputs() for _ in range(16)])
+    inputs = case.make_inputs()
+    with beside_reference_model():
+        program = ld.compile(case.model, inputs, target, quantize=quantize, strict=True)
+        assert_close(program.run(*inputs), case.model(*inputs), 0.04)
+    verify_in_executorch(program, tmp_path)
+
+
+@pytest.mark.parametrize(("target", "delegated"), [(U55, False), (U85, True)])
+def test_compile_inspect_and_run_from_the_command_line(cli, scorer, scorer_pt2, target, delegated):
+    _, inputs, expected = scorer
+    np.savez("inputs.npz", *(tensor.numpy() for tensor in inputs))
+    options = ["--quantize", "int8", "--calibration", "inputs.npz", "-O", "sram_budget=4096"]
+    done = cli("compile", scorer_pt2, "-t", target, "-o", "m.pte", "--verify", "--json", *options)
+    assert json.loads(done.stdout)["estimate"]["cycles"] > 0
+
+    facts = json.loads(cli("inspect", "m.pte", "--json").stdout)
+    assert facts["delegate_calls"] == {"EthosUBackend": 1}
+    assert (set(facts["kernel_calls"]) == CONVERSIONS) == delegated
+
+    cli("run", "m.pte", "inputs.npz", "-o", "outputs.npz")
+    assert_close(torch.from_numpy(np.load("outputs.npz")["output_0"]), expected, 0.04)
