@@ -210,3 +210,8 @@ def test_an_example_too_long_for_a_position_table_names_the_layer():
 
     with pytest.raises(ld.LowerdeckError, match=r"(?s)`embedding` fails.*self\.table\(torch"):
         compile_toy(Positions(), randn(5, 2))
+
+
+def test_a_format_with_one_method_refuses_several(toy):
+    with pytest.raises(ld.UnsupportedError, match="holds only one method"):
+        ld.compile({"first": nn.Tanh(), "second": nn.Tanh()}, target="toy")

@@ -7,7 +7,7 @@ import torch
 
 from lowerdeck import UnsupportedError
 from lowerdeck.backend import LoweringTable, Region, align, flatbuffer
-from lowerdeck.ir import Dim, Node, Quantization, TensorType, Value, dims, ops
+from lowerdeck.ir import Dim, Node, Origin, Quantization, TensorType, Value, dims, ops
 from lowerdeck.pte import DataSegments
 from lowerdeck_xnnpack import schema, values
 
@@ -17,16 +17,22 @@ _NAMED = 2**64 - 1
 
 
 def encode(region: Region, lowerings: LoweringTable, data: DataSegments) -> bytearray:
-    out = GraphEmitter(region, data)
-    for node in region.nodes:
-        if node not in out.fused:
-            lowerings.emit(out, node)
+    out = emit(region, lowerings, data)
     graph = flatbuffer.write(schema.GRAPH, out.as_table(), schema.IDENTIFIER)
     start = align(schema.HEADER.size, _GRAPH_ALIGNMENT)
     header = schema.HEADER.pack(
         schema.HEADER_MAGIC, schema.HEADER.size, start, len(graph), start + len(graph), 0
     )
     return bytearray(header.ljust(start, b"\0")) + graph
+
+
+def emit(region: Region, lowerings: LoweringTable, data: DataSegments) -> "GraphEmitter":
+    out = GraphEmitter(region, data)
+    for node in region.nodes:
+        if node not in out.fused:
+            out.origin = node.origin
+            lowerings.emit(out, node)
+    return out
 
 
 def _largest(size: Dim) -> int:
@@ -39,6 +45,9 @@ class GraphEmitter:
 
     def __init__(self, region: Region, data: DataSegments) -> None:
         self.fused: set[Node] = set()
+        self.origin = Origin()
+        self.kinds: list[tuple[str, Origin]] = []
+        """Of each node so far, with the place in the model that it is for."""
         self._data = data
         self._members = set(region.nodes)
         self._nodes: list[dict[str, Any]] = []
@@ -90,6 +99,7 @@ class GraphEmitter:
         }
 
     def node(self, kind: str, limits: tuple[float, float] | None = None, **fields: Any) -> None:
+        self.kinds.append((kind, self.origin))
         entry: dict[str, Any] = {"node": (kind, fields), "debug_handle": len(self._nodes)}
         self._nodes.append(
             entry | {"limits": {"low": limits[0], "high": limits[1]}} if limits else entry

@@ -1,68 +1,57 @@
 """Runs a `.pte` on the stock ExecuTorch runtime, in Lowerdeck's worker process."""
 
-import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from lowerdeck import LowerdeckError
-from lowerdeck.backend import Description, Remote, Runner
-from lowerdeck.pte import describe
-from lowerdeck_xnnpack import schema
+from lowerdeck.backend import Description, Remote, Runner, Session
+from lowerdeck.ir import Port
+from lowerdeck_xnnpack import runtime, schema
+from lowerdeck_xnnpack.profiler import profile
 
 
-class _LoadedMethod:
-    """Lives in the worker, which is the only place that imports ExecuTorch."""
+class _LoadedProgram:
+    """Lives in the worker."""
 
-    def __init__(self, path: str) -> None:
-        from executorch.extension.pybindings import portable_lib
+    def __init__(self, files: runtime.Files, names: list[str]) -> None:
+        self._program = runtime.load(files)
+        # The methods of one loaded program share their memory, and so their state.
+        self._methods = {name: self._program.load_method(name) for name in names}
 
-        verification = portable_lib.Verification.InternalConsistency
-        self._program = portable_lib._load_program(path, program_verification=verification)
-        self._method = self._program.load_method("forward")
-        self._meta = self._program.method_meta("forward")
-
-    def run(self, inputs: list[Any]) -> tuple[list[Any], dict[int, torch.Tensor]]:
+    def run(self, name: str, inputs: list[Any]) -> tuple[list[Any], dict[int, torch.Tensor]]:
         """The outputs, and the inputs that the method had no copy of, and so may have written."""
-        outputs = self._method(inputs)
+        outputs, meta = self._methods[name](inputs), self._program.method_meta(name)
         return outputs, {
             index: x
             for index, x in enumerate(inputs)
-            if isinstance(x, torch.Tensor)
-            and not self._meta.input_tensor_meta(index).is_memory_planned()
+            if isinstance(x, torch.Tensor) and not meta.input_tensor_meta(index).is_memory_planned()
         }
 
 
+def _open_methods(path: Path) -> dict[str, Session]:
+    files, description = runtime.locate(path)
+    remote = Remote(_LoadedProgram, files, list(description.methods))
+    return {name: _Session(remote, name, ends[0]) for name, ends in description.methods.items()}
+
+
+def _open(path: Path) -> Session:
+    sessions = _open_methods(path)
+    return sessions.get("forward") or next(iter(sessions.values()))
+
+
 class _Session:
-    def __init__(self, path: Path) -> None:
-        if not importlib.util.find_spec("executorch"):
-            raise LowerdeckError(
-                "Running a .pte needs the ExecuTorch runtime, which is not installed; compiling "
-                "does not. "
-                "Install the extra `lowerdeck-xnnpack[run]`."
-            )
-        description = describe(path)
-        assert description
-        self._ports = description.inputs
-        self._remote = Remote(_LoadedMethod, str(path.resolve()))
+    def __init__(self, remote: Remote, name: str, ports: Sequence[Port]) -> None:
+        self._remote, self._name, self._ports = remote, name, ports
 
     @property
     def is_alive(self) -> bool:
         return self._remote.is_alive
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
-        # The runtime copies an input's bytes as they lie, whatever its strides say.
-        laid_out = [
-            x.contiguous(
-                memory_format=torch.channels_last if port.channels_last else torch.contiguous_format
-            )
-            if port.type
-            else port.literal
-            for port, x in zip(self._ports, inputs, strict=True)
-        ]
-        outputs, written = self._remote.call("run", laid_out)
+        laid_out = runtime.lay_out(self._ports, inputs)
+        outputs, written = self._remote.call("run", self._name, laid_out)
         for index, tensor in written.items():
             inputs[index].detach().copy_(tensor)
         return list(outputs)
@@ -74,4 +63,4 @@ def _accepts(description: Description) -> bool:
     }
 
 
-RUNNER = Runner("executorch", _Session, _accepts)
+RUNNER = Runner("executorch", _open, _accepts, open_methods=_open_methods, profile=profile)

@@ -3,7 +3,13 @@
 from lowerdeck.backend import Target, lowerings_in
 from lowerdeck.ir import ops
 from lowerdeck.passes import rewrites_in
-from lowerdeck.pte import RUNTIME_KERNELS, Delegate, pte_serializer, scan_by_repeated_calls
+from lowerdeck.pte import (
+    RUNTIME_KERNELS,
+    SEPARATE_WEIGHTS,
+    Delegate,
+    pte_serializer,
+    scan_by_repeated_calls,
+)
 from lowerdeck_xnnpack import decompositions, functions, rules, schema
 from lowerdeck_xnnpack.encoder import encode
 from lowerdeck_xnnpack.lowerings import elementwise, layers, movement, quantized, spatial
@@ -28,6 +34,7 @@ TARGET = Target(
     decompositions=rewrites_in(decompositions, functions),
     fallback=RUNTIME_KERNELS,
     schemes=SCHEMES,
+    options=[SEPARATE_WEIGHTS],
     advice={
         ops.take: "A lookup only copies the rows that it finds, so this is cheap.",
         ops.put: "State is written in place, so a cache write is cheap.",

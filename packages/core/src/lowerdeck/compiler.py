@@ -1,20 +1,24 @@
 """`compile`: the flow from a model to a program."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
+
+from torch.export import ExportedProgram
 
 from lowerdeck import plugins
 from lowerdeck.backend import Compilation, Target
 from lowerdeck.backend.legalize import decompose, legalize
 from lowerdeck.backend.options import resolve_options
-from lowerdeck.errors import LowerdeckError
-from lowerdeck.frontend import Model, find_prequantized, import_program, to_exported
+from lowerdeck.errors import LowerdeckError, UnsupportedError
+from lowerdeck.frontend import Methods, Model, find_prequantized, import_methods, to_sources
 from lowerdeck.inputs import flatten_inputs
+from lowerdeck.ir import Method
 from lowerdeck.passes import Pass, Pipeline, own_constants, simplify
 from lowerdeck.program import Program
-from lowerdeck.quantize import Quantize, Quantizer
+from lowerdeck.quantize import Quantize, Quantizer, Simulation, reach_goal
 from lowerdeck.report import build_report, refuse_unsupported
 
 # Folding computes an operator ahead even if its result outgrows its operands, up to this size.
@@ -22,8 +26,8 @@ _FOLD_LIMIT_BYTES = {"speed": 4 << 20, "size": 0}
 
 
 def compile(
-    model: Model,
-    inputs: tuple[Any, ...] | None = None,
+    model: Model | Methods,
+    inputs: tuple[Any, ...] | Mapping[str, tuple[Any, ...]] | None = None,
     target: str = "",
     *,
     kwargs: Mapping[str, Any] | None = None,
@@ -37,7 +41,9 @@ def compile(
     """Compile a model for a target.
 
     Args:
-        model: A `torch.nn.Module`, an `ExportedProgram`, or the path of a `.pt2` file.
+        model: A `torch.nn.Module`, an `ExportedProgram`, or the path of a `.pt2` file. For
+            several methods, a dict of those or of a module's bound methods, by name; `inputs`,
+            `kwargs` and `dynamic_shapes` are then dicts by the same names.
         inputs: Example arguments. Optional for a model that is already exported.
         target: The name of an installed target; `lowerdeck targets` lists them.
         kwargs: Example keyword arguments.
@@ -56,25 +62,71 @@ def compile(
     settings = resolve_options(chosen.name, chosen.options, options or {})
     # A plugin's operators must be known to torch before a file that uses them is loaded.
     converters = plugins.converters()
-    exported, examples = to_exported(model, inputs, kwargs, dynamic_shapes)
-    prequantized = find_prequantized(exported)
-    is_float = quantize is None and prequantized is None
-    quantizer = None if is_float else Quantizer(chosen, quantize, prequantized)
+    _refuse_other_methods(chosen, model)
+    sources = to_sources(model, inputs, kwargs, dynamic_shapes)
+    programs = {name: source.exported for name, source in sources.items()}
 
     def import_(compilation: Compilation) -> None:
-        compilation.module = import_program(exported, converters)
-        if examples:
-            ports = compilation.module.methods["forward"].inputs
-            compilation.examples = flatten_inputs(exported, ports, *examples)
+        compilation.module = module = import_methods(programs, converters)
+        examples = {
+            name: flatten_inputs(source.exported, module.methods[name].inputs, *source.examples)
+            for name, source in sources.items()
+            if source.examples
+        }
+        compilation.examples = examples.get(module.main_name)
 
-    compilation, pipeline = prepare(
-        chosen, import_, quantizer, optimize=optimize, strict=strict, options=settings
-    )
+    def start(quantize: Quantize | None) -> tuple[Compilation, Pipeline[Compilation], Any]:
+        quantizer = _quantizer(chosen, quantize, programs.values())
+        begun = prepare(
+            chosen, import_, quantizer, optimize=optimize, strict=strict, options=settings
+        )
+        return *begun, quantizer
+
+    def attempt(trial: Quantize) -> tuple[Method, Simulation]:
+        compilation, pipeline, quantizer = start(trial)
+        pipeline.up_to("quantize").run(compilation)
+        return compilation.module.methods["forward"], quantizer.simulations["forward"]
+
+    snr_db = None
+    if isinstance(quantize, Quantize) and quantize.snr_goal is not None:
+        if set(sources) != {"forward"}:
+            raise LowerdeckError(
+                "`snr_goal` tunes one method. Compile each alone with it, and then all together "
+                "with the `precision` that they print."
+            )
+        quantize, snr_db = reach_goal(quantize, chosen, sources["forward"].examples, attempt)
+
+    compilation, pipeline, quantizer = start(quantize)
     check = bool(dump_to or os.environ.get("LOWERDECK_CHECK"))
     seconds = pipeline.run(compilation, check=check, dump_to=Path(dump_to) if dump_to else None)
-    summary, simulation = (quantizer.summary, quantizer.simulation) if quantizer else (None, None)
-    report = build_report(compilation, seconds, summary)
-    return Program(compilation, report, exported, examples, simulation)
+    if quantizer is None:
+        return Program(compilation, build_report(compilation, seconds), sources, {})
+    report = build_report(compilation, seconds, replace(quantizer.summary, snr_db=snr_db))
+    return Program(compilation, report, sources, quantizer.simulations)
+
+
+def _refuse_other_methods(target: Target, model: Model | Methods) -> None:
+    is_plain = not isinstance(model, Mapping) or set(model) <= {"forward"}
+    if not is_plain and not plugins.find_serializer(target).takes_methods:
+        raise UnsupportedError(
+            f"A file for {target.name} holds only one method, `forward`. Compile each by itself."
+        )
+
+
+def _quantizer(
+    target: Target, options: Quantize | None, programs: Collection[ExportedProgram]
+) -> Quantizer | None:
+    prequantized = next(filter(None, map(find_prequantized, programs)), None)
+    if prequantized and len(programs) > 1:
+        raise UnsupportedError(
+            "A model from PT2E compiles as one method. For several, give the float model and "
+            "`quantize=`."
+        )
+    return (
+        None
+        if options is None and prequantized is None
+        else Quantizer(target, options, prequantized)
+    )
 
 
 def prepare(

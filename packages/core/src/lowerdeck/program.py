@@ -1,98 +1,85 @@
 """A compiled model: its report, its file, and ways to run and check it."""
 
 import os
-import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch.export import ExportedProgram
+import torch
 from torch.utils import _pytree as pytree
 
-from lowerdeck import plugins
 from lowerdeck.backend import Compilation, Session
+from lowerdeck.backend.artifact import replacing
 from lowerdeck.errors import LowerdeckError
-from lowerdeck.frontend import Examples, Reference, SizeGuards
+from lowerdeck.frontend import Reference, SizeGuards, Source
 from lowerdeck.inputs import flatten_inputs
-from lowerdeck.quantize import ConvertingSession, Simulation
-from lowerdeck.report import Report
-from lowerdeck.verification import Verification, compare_runs, noise_limit
+from lowerdeck.ir import Method, State
+from lowerdeck.loading import Loader
+from lowerdeck.quantize import LayerNoise, Simulation
+from lowerdeck.report import MethodPage, Profile, Report, html_report
+from lowerdeck.verification import Verification, compare_runs, join, noise_limit
 
 _CALLS_TO_VERIFY_STATE = 3
 
 
-class Program:
-    """What `lowerdeck.compile` returns."""
-
-    report: Report
-    """What runs where and why, memory, inputs and outputs."""
+class CompiledMethod:
+    """One of `Program.methods`."""
 
     def __init__(
         self,
-        compilation: Compilation,
-        report: Report,
-        exported: ExportedProgram,
-        examples: Examples | None,
-        simulation: Simulation | None = None,
+        name: str,
+        method: Method,
+        source: Source,
+        loader: Loader,
+        noise: float,
+        simulation: Simulation | None,
     ) -> None:
-        assert compilation.artifact
-        self.report = report
-        self._artifact, self._target = compilation.artifact, compilation.target
-        self._exported, self._examples = exported, examples
-        self._simulation = simulation
-        method = compilation.module.methods["forward"]
+        self._name, self._source, self._loader = name, source, loader
+        self._noise, self._simulation, self._states = noise, simulation, method.state_names
         self._inputs, self._outputs = (
             [port.real for port in ports] for ports in (method.inputs, method.outputs)
         )
-        self._states = compilation.module.states
-        self._guards = SizeGuards(exported)
-        self._session: Session | None = None
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the file or folder. On failure nothing is left, and an existing one is kept."""
-        self._artifact.save(Path(path))
+        self._guards = SizeGuards(source.exported)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """Run the emitted file, with the model's own arguments and results. State carries over."""
-        inputs = self._flatten(args, kwargs)
-        self._guards.check(inputs)
-        self._session = self._session or self._open()
-        if not self._session.is_alive:
-            if self._states:
-                raise LowerdeckError(
-                    "The runtime's process ended, and the state with it. Call `reset()` to start "
-                    "again."
-                )
-            self._session = self._open()
-        return pytree.tree_unflatten(self._session.run(inputs), self._exported.call_spec.out_spec)
-
-    def reset(self) -> None:
-        """Put the state back to its initial value."""
-        if self._states:
-            self._session = None
+        inputs = self._checked(args, kwargs)
+        outputs = self._loader.session(self._name).run(inputs)
+        return pytree.tree_unflatten(outputs, self._source.exported.call_spec.out_spec)
 
     def verify(self, *args: Any, per_layer: bool = False, **kwargs: Any) -> Verification:
-        """Compare the emitted file with PyTorch, on these inputs or else on the examples.
+        """As `Program.verify`, for this method alone."""
+        inputs = self._given_or_examples(args, kwargs)
+        return self._verify(self._loader.open(), {}, inputs, per_layer)
 
-        Both start from the initial state, and a model with state is called several times.
-        Neither the model, the inputs nor this program's state changes. `per_layer` adds
-        the noise of each quantized layer, from a simulation.
-        """
-        if not args and not kwargs and self._inputs:
-            if self._examples is None:
-                raise LowerdeckError(
-                    "The exported program has no example inputs. Pass some to `verify`."
-                )
-            args, kwargs = self._examples
-        inputs = self._flatten(args, kwargs)
-        self._guards.check(inputs)
-        reference = Reference(self._exported, self._states)
+    def profile(self, *args: Any, **kwargs: Any) -> Profile:
+        """As `Program.profile`."""
+        return self._loader.profile(self._name, self._given_or_examples(args, kwargs))
+
+    def _page(self) -> MethodPage:
+        """What cannot be had, such as a time with no runtime installed, is replaced by why."""
+        profile: Profile | str
+        try:
+            profile = self.profile()
+        except LowerdeckError as error:
+            profile = str(error)
+        noise: Sequence[LayerNoise] = ()
+        if self._simulation and self._source.examples:
+            noise = self._simulation.layer_noise(self._given_or_examples((), {}))
+        return MethodPage(self._name, profile, noise)
+
+    def _verify(
+        self,
+        sessions: Mapping[str, Session],
+        state: dict[State, torch.Tensor],
+        inputs: list[Any],
+        per_layer: bool,
+    ) -> Verification:
+        reference = Reference(self._source.exported, self._states, state)
         calls = _CALLS_TO_VERIFY_STATE if self._states else 1
-        noise = noise_limit(self.report.quantization)
         result = compare_runs(
-            self._open(), reference, inputs, self._inputs, self._outputs, calls, noise
+            sessions[self._name], reference, inputs, self._inputs, self._outputs, calls, self._noise
         )
         if not per_layer:
             return result
@@ -100,14 +87,91 @@ class Program:
             raise LowerdeckError("Only a quantized program has noise to show for each layer.")
         return replace(result, layers=self._simulation.layer_noise(inputs))
 
-    def _flatten(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
-        return flatten_inputs(self._exported, self._inputs, args, kwargs)
+    def _given_or_examples(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
+        if args or kwargs or not self._inputs:
+            return self._checked(args, kwargs)
+        if self._source.examples is None:
+            raise LowerdeckError("The exported program has no example inputs. Pass some.")
+        return self._checked(*self._source.examples)
 
-    def _open(self) -> Session:
-        name = "model" + plugins.find_serializer(self._target).suffix
-        if self._folder is None:
-            folder = tempfile.TemporaryDirectory(prefix="lowerdeck-")
-            self.save(Path(folder.name, name))
-            self._folder = folder
-        session = plugins.find_runner(self._target).open(Path(self._folder.name, name))
-        return ConvertingSession(session, self.report.inputs, self.report.outputs)
+    def _checked(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
+        inputs = flatten_inputs(self._source.exported, self._inputs, args, kwargs)
+        self._guards.check(inputs)
+        return inputs
+
+
+class Program:
+    """What `lowerdeck.compile` returns."""
+
+    report: Report
+    """What runs where and why, memory, inputs and outputs."""
+    methods: Mapping[str, CompiledMethod]
+    """By name, each with its own `run` and `verify`. They share the program's state."""
+
+    def __init__(
+        self,
+        compilation: Compilation,
+        report: Report,
+        sources: Mapping[str, Source],
+        simulations: Mapping[str, Simulation],
+    ) -> None:
+        assert compilation.artifact
+        self.report = report
+        self._artifact, self._loader = compilation.artifact, Loader(compilation)
+        noise = noise_limit(report.quantization)
+        self.methods = {
+            name: CompiledMethod(
+                name, method, sources[name], self._loader, noise, simulations.get(name)
+            )
+            for name, method in compilation.module.methods.items()
+        }
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the file or folder. On failure nothing is left, and an existing one is kept."""
+        self._artifact.save(Path(path))
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the emitted file, with the model's own arguments and results. State carries over."""
+        return self._main().run(*args, **kwargs)
+
+    def reset(self) -> None:
+        """Put the state back to its initial value."""
+        self._loader.reset()
+
+    def verify(self, *args: Any, per_layer: bool = False, **kwargs: Any) -> Verification:
+        """Compare the emitted file with PyTorch, on these inputs or else on the examples.
+
+        Both start from the initial state, and a model with state is called several times. Several
+        methods take their turns on their examples, over one state. Neither the model, the inputs
+        nor this program's state changes. `per_layer` adds the noise of each quantized layer, from
+        a simulation.
+        """
+        if args or kwargs or len(self.methods) == 1:
+            return self._main().verify(*args, per_layer=per_layer, **kwargs)
+        sessions, state = self._loader.open(), dict[State, torch.Tensor]()
+        return join(
+            {
+                name: method._verify(sessions, state, method._given_or_examples((), {}), per_layer)
+                for name, method in self.methods.items()
+            }
+        )
+
+    def profile(self, *args: Any, **kwargs: Any) -> Profile:
+        """Where a call's time goes, on these inputs or else the examples. State is left alone."""
+        return self._main().profile(*args, **kwargs)
+
+    def save_report(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as one HTML page, with a profile, memory over time, and noise."""
+        pages = [method._page() for method in self.methods.values()]
+        text = html_report(self._loader.compilation, self.report, pages)
+        with replacing(Path(path)) as file:
+            file.write(text.encode())
+
+    def _main(self) -> CompiledMethod:
+        first = next(iter(self.methods))
+        if len(self.methods) > 1 and "forward" not in self.methods:
+            raise LowerdeckError(
+                f"The program has the methods {', '.join(self.methods)}. Choose one, as in "
+                f'`program.methods["{first}"]`.'
+            )
+        return self.methods.get("forward") or self.methods[first]

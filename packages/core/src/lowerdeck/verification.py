@@ -1,8 +1,8 @@
 """Compares a compiled program's results with PyTorch's."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -106,6 +106,18 @@ class Verification:
         table = tabulate(rows, headers, tablefmt="plain", floatfmt=".1f", disable_numparse=[3])
         heading = f"Signal to noise by layer, the worst {len(rows)} of {len(self.layers)}:"
         return [heading, *(f"  {line}" for line in table.splitlines())]
+
+
+def join(results: Mapping[str, Verification]) -> Verification:
+    """One result from those of several methods."""
+    outputs = [
+        replace(check, name=f"{name}.{check.name}")
+        for name, result in results.items()
+        for check in result.outputs
+    ]
+    layers = (layer for result in results.values() for layer in result.layers)
+    calls = sum(result.calls for result in results.values())
+    return Verification(outputs, calls, sorted(layers, key=lambda layer: layer.snr_db))
 
 
 def _for_json(row: OutputCheck | LayerNoise) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from lowerdeck.backend import flatbuffer
 from lowerdeck.backend.artifact import Artifact, Description, Memory, Session
 from lowerdeck.backend.checksum import SEAL_BYTES, check_seal, seal
 from lowerdeck.backend.ends import FileEnd
-from lowerdeck.backend.estimate import Estimate, LayerEstimate
+from lowerdeck.backend.estimate import Estimate, LayerEstimate, LayerTime
 from lowerdeck.backend.memory import Buffer, align, peak_internal_bytes, plan_arena
 from lowerdeck.backend.options import Option
 from lowerdeck.backend.partition import Region, Step, partition
@@ -34,6 +34,7 @@ __all__ = [
     "FileEnd",
     "FunctionSession",
     "LayerEstimate",
+    "LayerTime",
     "Lowering",
     "LoweringTable",
     "Memory",

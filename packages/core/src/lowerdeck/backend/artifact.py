@@ -3,14 +3,17 @@
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
 from lowerdeck.backend.ends import FileEnd
 from lowerdeck.backend.estimate import Estimate
 from lowerdeck.backend.folder import save_folder
+from lowerdeck.backend.memory import Buffer
+from lowerdeck.backend.partition import Step
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.ir import Port
 
@@ -39,17 +42,30 @@ class Artifact:
     """What the file was built for or with, where a user needs that to deploy or reproduce it."""
     files: Mapping[str, bytes] = field(default_factory=dict)
     """In place of `chunks`, for an artifact that is a folder: the contents by relative path."""
+    companions: Mapping[str, Sequence[bytes | memoryview]] = field(default_factory=dict)
+    """Files that are saved beside this one, under its name: their chunks by their suffix."""
+    buffers: Sequence[Buffer] = ()
+    """The main method's memory plan, if the backend has all of it, for the report's chart."""
+    calls: Mapping[str, Sequence[Step | None]] = field(default_factory=dict)
+    """For a profiler: the step that each of a method's instructions is part of, if any."""
 
     @property
     def size(self) -> int:
-        return sum(len(chunk) for chunk in (*self.chunks, *self.files.values()))
+        return sum(map(len, chain(self.chunks, self.files.values(), *self.companions.values())))
 
     def save(self, path: Path) -> None:
         if self.files:
             save_folder(path, self.files)
             return
-        with replacing(path) as file:
-            file.writelines(self.chunks)
+        if path.suffix in self.companions:
+            raise LowerdeckError(f"Cannot write {path}: a file that goes with it has that name.")
+        companions = {path.with_suffix(suffix): each for suffix, each in self.companions.items()}
+        # No file takes its place until all are written.
+        with ExitStack() as stack:
+            for destination, chunks in {path: self.chunks, **companions}.items():
+                file = stack.enter_context(replacing(destination))
+                file.writelines(chunks)
+                file.flush()
 
 
 @contextmanager
@@ -84,6 +100,8 @@ class Description:
     outputs: Sequence[Port]
     details: Mapping[str, Any]
     """Further facts for `lowerdeck inspect`, ready for JSON."""
+    methods: Mapping[str, tuple[Sequence[Port], Sequence[Port]]] = field(default_factory=dict)
+    """In a format with several, the inputs and outputs of each. Those above are the main one's."""
 
 
 class Session(Protocol):

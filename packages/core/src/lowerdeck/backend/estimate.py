@@ -1,4 +1,4 @@
-"""What a backend can tell of a file's cost without running it."""
+"""What a backend can tell of a file's cost: estimated, or measured by its runner."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,3 +26,12 @@ class Estimate:
     """Further totals. A name that ends in `_bytes` is printed as a size."""
     layers: Sequence[LayerEstimate] = ()
     """In the order of execution. The report adds up the entries of one operator."""
+
+
+@dataclass(frozen=True)
+class LayerTime:
+    """The measured time of some of the work of one operator of the model."""
+
+    origin: Origin
+    kernels: Sequence[str]
+    seconds: float

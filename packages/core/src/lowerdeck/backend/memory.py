@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from lowerdeck.backend.partition import Region
+from lowerdeck.ir import Value
 
 
 @dataclass(eq=False)
@@ -16,6 +17,8 @@ class Buffer:
     is_persistent: bool = False
     """It lives from one call to the next, so nothing ever shares it."""
     offset: int = 0
+    value: Value | None = None
+    """The first that it holds, by which a report names it."""
 
 
 def align(size: int, alignment: int) -> int:

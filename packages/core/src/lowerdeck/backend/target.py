@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lowerdeck.backend.artifact import Artifact, Description, Session
+from lowerdeck.backend.estimate import LayerTime
 from lowerdeck.backend.options import Option
 from lowerdeck.backend.scheme import Scheme
 from lowerdeck.backend.support import LoweringTable, SupportRule
@@ -57,7 +58,7 @@ class Compilation:
     options: Mapping[str, Any] = field(default_factory=dict)
     """A checked value for each of the target's options."""
     examples: Sequence[Any] | None = None
-    """The model's own example inputs, one for each input port, if it has any."""
+    """The model's own example inputs, one for each input port of its main method, if any."""
     module: Module = field(default_factory=Module)
     kernels_of: dict[Node, list[str]] = field(default_factory=dict)
     """The runtime's kernels that each node left off the target calls; the serializer fills it."""
@@ -78,6 +79,8 @@ class Serializer:
     """What a saved file holds, or None if it is of another format."""
     writes_folders: bool = False
     """Its artifacts are folders. `describe` is given only folders if so, and else only files."""
+    takes_methods: bool = False
+    """It writes any number of methods, by any names. Otherwise it is given only `forward`."""
 
 
 @dataclass(frozen=True)
@@ -89,3 +92,10 @@ class Runner:
     accepts: Callable[[Description], bool]
     is_stand_in: bool = False
     """It imitates a runtime, so a file that a real one accepts too goes to that one."""
+    open_methods: Callable[[Path], Mapping[str, Session]] | None = None
+    """For a format with several methods: a session for each, over one state."""
+    profile: Callable[[Path, Compilation, str, Sequence[Any]], Sequence[LayerTime]] | None = None
+    """Times a method of the saved compilation on flat inputs, which are as the file takes them."""
+
+    def sessions(self, path: Path) -> Mapping[str, Session]:
+        return self.open_methods(path) if self.open_methods else {"forward": self.open(path)}

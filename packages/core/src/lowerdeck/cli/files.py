@@ -1,12 +1,14 @@
 """Finds out what a compiled file is, and who can run it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from lowerdeck import plugins
 from lowerdeck.backend import Description, Runner
 from lowerdeck.errors import FormatError, LowerdeckError
-from lowerdeck.report.ports import format_port, port_to_dict
+from lowerdeck.ir import Port
+from lowerdeck.report.ports import format_port, methods_to_dict, port_to_dict
 
 
 def describe(path: Path) -> Description:
@@ -32,12 +34,21 @@ def find_runner(path: Path, description: Description) -> Runner:
     )
 
 
+def ends_of(description: Description, method: str | None) -> tuple[Sequence[Port], Sequence[Port]]:
+    main = description.inputs, description.outputs
+    methods = description.methods or {"forward": main}
+    if method and method not in methods:
+        raise LowerdeckError(f"The file has no method `{method}`. It has: {', '.join(methods)}.")
+    return methods[method] if method else main
+
+
 def to_dict(description: Description) -> dict[str, Any]:
     return {
         "format": description.format,
         "inputs": list(map(port_to_dict, description.inputs)),
         "outputs": list(map(port_to_dict, description.outputs)),
         **description.details,
+        **({"ends": methods_to_dict(description.methods)} if len(description.methods) > 1 else {}),
     }
 
 
@@ -47,8 +58,14 @@ def to_rows(description: Description) -> list[tuple[str, str]]:
             return "\n".join(f"{key}: {value}" for key, value in detail.items()) or "none"
         return ", ".join(map(str, detail)) if isinstance(detail, list) else str(detail)
 
+    several = description.methods if len(description.methods) > 1 else {}
+    ends = {f"{name}.": each for name, each in several.items()} or {"": ends_of(description, None)}
     return [
         ("format", description.format),
-        *((port.name, format_port(port)) for port in (*description.inputs, *description.outputs)),
+        *(
+            (prefix + port.name, format_port(port))
+            for prefix, (inputs, outputs) in ends.items()
+            for port in (*inputs, *outputs)
+        ),
         *((name.replace("_", " "), text(detail)) for name, detail in description.details.items()),
     ]

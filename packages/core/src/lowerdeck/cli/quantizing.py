@@ -53,6 +53,12 @@ _OPTIONS = [
         help="Give a module path or an operator another scheme, or float. May be repeated.",
     ),
     click.option(
+        "--snr-goal",
+        type=float,
+        metavar="DB",
+        help="Raise the fewest layers in precision that give every output this signal to noise.",
+    ),
+    click.option(
         "--io",
         type=click.Choice(["float", "int8", "uint8", "int16"]),
         help="The type of the inputs and outputs that are float in the model.",
@@ -74,7 +80,7 @@ def to_quantize(exported: ExportedProgram, scheme: str | None, **options: Any) -
     given = {name: value for name, value in options.items() if value not in (None, (), {})}
     if scheme is None:
         if given:
-            raise click.UsageError(f"--{next(iter(given))} needs --quantize.")
+            raise click.UsageError(f"--{next(iter(given)).replace('_', '-')} needs --quantize.")
         return None
     if paths := given.get("calibration"):
         ports = import_program(exported, plugins.converters()).methods["forward"].inputs

@@ -52,7 +52,7 @@ def to_exported(
     if not isinstance(model, ExportedProgram | str | os.PathLike):
         raise LowerdeckError(
             f"Cannot compile a {type(model).__name__}. Give a torch.nn.Module, an ExportedProgram "
-            "or the path of a .pt2 file."
+            "or the path of a .pt2 file; for several methods, a dict of those or of bound methods."
         )
     if dynamic_shapes is not None:
         raise LowerdeckError(

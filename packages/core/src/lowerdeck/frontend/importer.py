@@ -21,10 +21,21 @@ from lowerdeck.frontend.oversize import refuse_oversize
 from lowerdeck.frontend.registry import CONVERTERS, Converter
 from lowerdeck.frontend.scalars import Scalar
 from lowerdeck.frontend.sizes import UNBOUNDED, SizeReader
-from lowerdeck.frontend.stored import StoredTensors
+from lowerdeck.frontend.stored import Placement, StoredTensors
 from lowerdeck.frontend.training import refuse_training
 from lowerdeck.frontend.walker import Walker, all_calls, origin_of
-from lowerdeck.ir import Builder, Graph, Method, Module, Origin, Port, Value, dims, dtype_name
+from lowerdeck.ir import (
+    Builder,
+    Graph,
+    Method,
+    Module,
+    Origin,
+    Port,
+    State,
+    Value,
+    dims,
+    dtype_name,
+)
 from lowerdeck.ir.ops.spatial import channels_first_order, channels_last_order
 
 _MUTATIONS = (
@@ -38,7 +49,19 @@ def import_program(
     program: ExportedProgram, converters: Mapping[str, Converter] | None = None
 ) -> Module:
     """The program as a module with one method, `forward`. `converters` add to the built-in ones."""
-    return Module({"forward": _Importer(program, CONVERTERS | dict(converters or {})).run()})
+    return import_methods({"forward": program}, converters)
+
+
+def import_methods(
+    programs: Mapping[str, ExportedProgram], converters: Mapping[str, Converter] | None = None
+) -> Module:
+    """A tensor that any of the programs writes is state in all that hold it."""
+    all_converters = CONVERTERS | dict(converters or {})
+    importers = {name: _Importer(program, all_converters) for name, program in programs.items()}
+    states: dict[Placement, State] = {}
+    for importer in importers.values():
+        states = importer.walk() | states
+    return Module({name: importer.finish(states) for name, importer in importers.items()})
 
 
 def _is_channels_last(fake: Any) -> bool:
@@ -71,6 +94,8 @@ class _Importer:
         self._fakes = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
         self._calls = list(all_calls(program.graph_module))
         self._input_ports: list[Port] = []
+        self._output_ports: list[Port] = []
+        self._outputs: list[Value] = []
         self._inputs: dict[Value, tuple[Tensor, Port]] = {}
 
         fake_mode = detect_fake_mode(self._fakes) or FakeTensorMode(allow_non_fake_inputs=True)
@@ -81,7 +106,8 @@ class _Importer:
         calls = CallImporter(self._graph, self._sizes, fake_mode, converters, has_writes)
         self._walker = Walker(self._graph, self._sizes, calls)
 
-    def run(self) -> Method:
+    def walk(self) -> dict[Placement, State]:
+        """Import every call, and return the state that they write."""
         refuse_training(self._calls)
         refuse_oversize(self._calls)
         signature = self._program.graph_signature
@@ -90,15 +116,14 @@ class _Importer:
 
         b = Builder(self._graph, origin=Origin("output"))
         nodes: Any = self._program.graph.output_node().args[0]
-        ports: list[Port] = []
-        outputs, mutations = [], []
+        mutations = []
         for spec, result, node in zip(signature.output_specs, results, nodes, strict=True):
             if spec.kind in _MUTATIONS:
                 mutations.append((spec.target, result.read(b)))
             elif spec.kind == OutputKind.USER_OUTPUT:
-                port, value = self._output(b, f"output_{len(ports)}", result, node)
-                ports.append(port)
-                outputs += [value] if value else []
+                port, value = self._output(b, f"output_{len(self._output_ports)}", result, node)
+                self._output_ports.append(port)
+                self._outputs += [value] if value else []
         # A program that was made functional lists its writes here instead.
         by_name = {
             spec.target or spec.arg.name: operand
@@ -106,7 +131,10 @@ class _Importer:
         }
         for target, value in mutations:
             by_name[target or ""].write(b, value)
+        return self._stored.written()
 
+    def finish(self, states: Mapping[Placement, State]) -> Method:
+        b = Builder(self._graph, origin=Origin("output"))
         updates = {
             value: b.transpose(tensor.read(b), channels_last_order(4))
             if port.channels_last
@@ -114,10 +142,16 @@ class _Importer:
             for value, (tensor, port) in self._inputs.items()
             if tensor.writes
         }
-        self._graph.set_results(outputs, updates | self._stored.settle(b))
+        self._graph.set_results(self._outputs, updates | self._stored.settle(b, states))
         self._graph.erase_unused()
-        _refuse_complex([*self._input_ports, *ports])
-        return Method(self._graph, self._input_ports, ports, SizeGuards(self._program).conditions)
+        _refuse_complex([*self._input_ports, *self._output_ports])
+        return Method(
+            self._graph,
+            self._input_ports,
+            self._output_ports,
+            SizeGuards(self._program).conditions,
+            {value.name: state for value, state in self._graph.states.items()},
+        )
 
     def _placeholder(self, spec: InputSpec, fake: Any) -> Any:
         if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR):

@@ -1,6 +1,6 @@
 """Runs an exported program on PyTorch, without touching the model that it came from."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,13 +14,18 @@ from lowerdeck.ir import State
 class Reference:
     """The right answers: the exported operators as PyTorch runs them, from the initial state."""
 
-    def __init__(self, program: ExportedProgram, states: Sequence[State]) -> None:
+    def __init__(
+        self, program: ExportedProgram, names: Mapping[str, State], held: dict[State, torch.Tensor]
+    ) -> None:
+        """`held` gets a tensor for each state that it lacks, so that references can share them."""
         self._program = program
         copies = {}
-        for state in states:
-            original = stored_tensor(program, state.name)
-            # Strides decide which operators alias, so the copy keeps them.
-            copies[placement(original)] = torch.empty_like(original).copy_(state.initial)
+        for name, state in names.items():
+            original = stored_tensor(program, name)
+            if state not in held:
+                # Strides decide which operators alias, so the copy keeps them.
+                held[state] = torch.empty_like(original).copy_(state.initial)
+            copies[placement(original)] = held[state]
         self._stored: dict[str, torch.Tensor] = {}
         for spec in program.graph_signature.input_specs:
             if spec.kind != InputKind.USER_INPUT and spec.target:

@@ -1,6 +1,7 @@
 """The tensors that a model holds. Those that it writes become state, and the others constants."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,8 @@ from lowerdeck.errors import LowerdeckError, UnsupportedError
 from lowerdeck.frontend.aliases import Tensor
 from lowerdeck.ir import Builder, State, TensorType, Value
 
+Placement = tuple[object, ...]
+
 
 def stored_tensor(program: ExportedProgram, name: str) -> torch.Tensor:
     tensor = program.state_dict[name] if name in program.state_dict else program.constants[name]
@@ -17,7 +20,7 @@ def stored_tensor(program: ExportedProgram, name: str) -> torch.Tensor:
     return tensor.detach()
 
 
-def placement(tensor: torch.Tensor) -> tuple[object, ...]:
+def placement(tensor: torch.Tensor) -> Placement:
     """Equal for two names of one tensor, such as tied weights."""
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
@@ -32,7 +35,7 @@ class _Entry:
 class StoredTensors:
     def __init__(self, program: ExportedProgram) -> None:
         self._program = program
-        self._entries: dict[tuple[object, ...], _Entry] = {}
+        self._entries: dict[Placement, _Entry] = {}
 
     def tensor(self, name: str, fake: torch.Tensor) -> Tensor:
         data = stored_tensor(self._program, name)
@@ -47,17 +50,25 @@ class StoredTensors:
             self._entries[placement(data)] = _Entry(data, value, Tensor(value, fake))
         return self._entries[placement(data)].tensor
 
-    def settle(self, b: Builder) -> dict[Value, Value]:
-        """Make each tensor a constant or state, and return the final value of each state."""
+    def written(self) -> dict[Placement, State]:
+        """A state for each tensor that this method writes."""
         self._refuse_overlapping_state()
+        return {
+            key: State(entry.value.name, entry.data.clone(memory_format=torch.contiguous_format))
+            for key, entry in self._entries.items()
+            if entry.tensor.writes
+        }
+
+    def settle(self, b: Builder, states: Mapping[Placement, State]) -> dict[Value, Value]:
+        """Make each tensor a constant or state, and return the final value of each state."""
         updates = {}
-        for entry in self._entries.values():
-            if entry.tensor.writes:
-                initial = entry.data.clone(memory_format=torch.contiguous_format)
-                b.graph.states[entry.value] = State(entry.value.name, initial)
-                updates[entry.value] = entry.tensor.read(b)
-            else:
+        for key, entry in self._entries.items():
+            if key not in states:
                 entry.value.data = entry.data
+                continue
+            b.graph.states[entry.value] = states[key]
+            # State that only another method writes must still come through this one unchanged.
+            updates[entry.value] = entry.tensor.read(b)
         return updates
 
     def _refuse_overlapping_state(self) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -244,6 +244,8 @@ class Method:
     outputs: list[Port]
     assumptions: Sequence[str] = ()
     """Conditions on the inputs' sizes, beyond their ranges, without which the graph is wrong."""
+    state_names: Mapping[str, State] = field(default_factory=dict)
+    """What this method's own model calls each state. Methods may know one by different names."""
 
 
 @dataclass
@@ -251,6 +253,11 @@ class Module:
     """A whole model: one graph per method, over shared constants and state."""
 
     methods: dict[str, Method] = field(default_factory=dict)
+
+    @property
+    def main_name(self) -> str:
+        """`forward`, or else the first method."""
+        return "forward" if "forward" in self.methods else next(iter(self.methods))
 
     @property
     def graphs(self) -> list[Graph]:

@@ -57,6 +57,10 @@ class Pipeline(Generic[Context]):
     def remove(self, name: str) -> None:
         del self._passes[self._position(name)]
 
+    def up_to(self, name: str) -> "Pipeline[Context]":
+        """The passes as far as this one, which is included."""
+        return Pipeline(self._passes[: self._position(name) + 1])
+
     def _position(self, name: str) -> int:
         names = [each.name for each in self._passes]
         if name not in names:

@@ -8,9 +8,11 @@ from lowerdeck.pte.loops import scan_by_repeated_calls
 from lowerdeck.pte.method import Delegate
 from lowerdeck.pte.reader import describe, read_program
 from lowerdeck.pte.stepper import DelegateCall, DelegateData, Stepper
+from lowerdeck.pte.weights_file import SEPARATE_WEIGHTS, find_weights
 
 __all__ = [
     "RUNTIME_KERNELS",
+    "SEPARATE_WEIGHTS",
     "DataSegments",
     "Delegate",
     "DelegateCall",
@@ -19,6 +21,7 @@ __all__ = [
     "PteBuild",
     "Stepper",
     "describe",
+    "find_weights",
     "pte_serializer",
     "read_program",
     "scan_by_repeated_calls",

@@ -23,15 +23,16 @@ from lowerdeck.passes import Pass
 from lowerdeck.pte import schema
 from lowerdeck.pte.data import DataSegments
 from lowerdeck.pte.method import Delegate, MethodEmitter
-from lowerdeck.pte.plan import Plan
+from lowerdeck.pte.plan import Plan, SharedState
 from lowerdeck.pte.reader import describe
-
-_SEGMENT_ALIGNMENT = 128
+from lowerdeck.pte.weights_file import SEPARATE_WEIGHTS, write_weights
 
 
 def pte_serializer(name: str, delegate: Delegate) -> Serializer:
     """A serializer whose regions become calls of one delegate."""
-    return Serializer(name, ".pte", lambda: PteBuild(delegate).passes(), describe)
+    return Serializer(
+        name, ".pte", lambda: PteBuild(delegate).passes(), describe, takes_methods=True
+    )
 
 
 class PteBuild:
@@ -42,6 +43,7 @@ class PteBuild:
         self._data = DataSegments()
         self._steps: dict[str, list[Step]] = {}
         self._plans: list[Plan] = []
+        self._shared: SharedState | None = None
 
     @property
     def regions(self) -> list[Region]:
@@ -89,19 +91,24 @@ class PteBuild:
         )
 
     def _emit(self, compilation: Compilation) -> None:
+        module = compilation.module
+        self._data.keeps_weights_apart = bool(compilation.options.get(SEPARATE_WEIGHTS.name))
+        self._shared = (
+            SharedState(module.graphs) if len(self._steps) > 1 and module.states else None
+        )
         for name, steps in self._steps.items():
-            self._plans.append(
-                MethodEmitter(compilation, self._delegate, self._data, name, steps).run()
-            )
+            plan = Plan(name, self._data, self._shared)
+            self._plans.append(MethodEmitter(compilation, self._delegate, plan, steps).run())
 
     def _plan_memory(self, compilation: Compilation) -> None:
         for plan in self._plans:
             plan.plan_memory()
 
     def _serialize(self, compilation: Compilation) -> None:
+        methods = [plan.as_table() for plan in self._plans]
         fields, chunks = self._data.lay_out()
         program = {
-            "methods": [plan.as_table() for plan in self._plans],
+            "methods": methods,
             "inline_constants": [],
             "inline_payloads": [],
             **fields,
@@ -109,19 +116,24 @@ class PteBuild:
         head = flatbuffer.write(
             schema.PROGRAM, program, schema.IDENTIFIER, schema.HEADER.size + SEAL_BYTES
         )
-        start = align(len(head), _SEGMENT_ALIGNMENT)
+        start = align(len(head), schema.SEGMENT_ALIGNMENT)
         sizes = schema.HEADER.size, len(head), start, sum(map(len, chunks))
         schema.HEADER.pack_into(head, schema.HEADER_OFFSET, schema.HEADER_MAGIC, *sizes)
         head += bytes(start - len(head))
         seal(head, schema.SEAL_OFFSET, chunks)
 
+        arenas = [plan.arena_bytes for plan in self._plans]
+        is_apart = self._data.keeps_weights_apart
         compilation.artifact = Artifact(
             [memoryview(head), *chunks],
             Memory(
-                arena_bytes=sum(plan.arena_bytes for plan in self._plans),
+                arena_bytes=max(arenas) + self._shared.arena_bytes if self._shared else sum(arenas),
                 scratch_bytes=max(map(peak_internal_bytes, self.regions), default=0),
                 constant_bytes=self._data.constant_bytes,
             ),
             delegate_calls=sum(plan.delegate_calls for plan in self._plans),
             kernel_calls=dict(sum((plan.kernel_calls for plan in self._plans), Counter[str]())),
+            settings={"share_memory_arenas": "required"} if self._shared else {},
+            calls={plan.name: plan.steps_of_calls for plan in self._plans},
+            companions={schema.WEIGHTS_SUFFIX: write_weights(self._data)} if is_apart else {},
         )

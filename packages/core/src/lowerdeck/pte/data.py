@@ -1,7 +1,8 @@
 """Everything in a `.pte` after its flatbuffer: constants, initial state and delegate payloads."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import xxhash
 
 from lowerdeck.backend import align
 from lowerdeck.ir import raw_bytes
+from lowerdeck.pte import schema
 
 ALIGNMENT = 64
 OVERREAD_BYTES = 16
@@ -36,6 +38,9 @@ class DataSegments:
         self._states: dict[_Blob, int] = {}
         self._payloads: dict[_Blob, int] = {}
         self._named: dict[str, _Blob] = {}
+        self._layouts: dict[str, Mapping[str, Any]] = {}
+        self.keeps_weights_apart = False
+        """Constants go to a file of their own, in place of the segments."""
 
     def constant(self, tensor: torch.Tensor) -> int:
         """The index of a constant that kernels read. Index 0 is reserved."""
@@ -59,6 +64,17 @@ class DataSegments:
         self._named[key] = blob
         return key
 
+    def external(self, index: int, layout: Mapping[str, Any]) -> str:
+        """The key of a kernel's constant in that file, which repeats the tensor's layout."""
+        blob = next(islice(self._constants, index - 1, None))
+        key = xxhash.xxh3_128_hexdigest(f"{blob.digest} {layout}".encode())
+        self._named[key], self._layouts[key] = blob, layout
+        return key
+
+    def weights(self) -> Iterator[tuple[str, memoryview, Mapping[str, Any] | None]]:
+        """For that file: each key, its bytes, and a kernel's constant's layout."""
+        return ((key, blob.data, self._layouts.get(key)) for key, blob in self._named.items())
+
     @property
     def constant_bytes(self) -> int:
         return sum(len(blob.data) for blob in {*self._constants, *self._named.values()})
@@ -67,9 +83,12 @@ class DataSegments:
         """The program's fields that describe the segments, and their bytes."""
         chunks: list[bytes | memoryview] = []
         end = 0
+        constants, named = self._constants, self._named
+        if self.keeps_weights_apart:
+            constants, named = {}, {schema.WEIGHTS_MARK: self._of_bytes(memoryview(b""))}
         # Constants lie together in one segment. One that a delegate uses too, such as a tied
         # embedding, gets a second segment inside that one.
-        groups = self._payloads, self._constants, self._states, self._named.values()
+        groups = self._payloads, constants, self._states, named.values()
         for blob in dict.fromkeys(blob for group in groups for blob in group):
             blob.offset, end = end, align(end + blob.padded_size, ALIGNMENT)
             chunks += [blob.data, bytes(end - blob.offset - len(blob.data))]
@@ -80,9 +99,9 @@ class DataSegments:
 
         # Segments are listed by offset, so each payload keeps the index that it was given.
         spans = {
-            span(self._constants),
+            span(constants),
             span(self._states),
-            *(span([blob]) for blob in self._named.values()),
+            *(span([blob]) for blob in named.values()),
         }
         ordered = [
             *((blob.offset, blob.offset + len(blob.data)) for blob in self._payloads),
@@ -99,10 +118,10 @@ class DataSegments:
 
         fields = {
             "segments": [{"offset": start, "size": stop - start} for start, stop in ordered],
-            "constants": subsegments(self._constants),
+            "constants": subsegments(constants),
             "initial_states": [subsegments(self._states)] if self._states else [],
             "named_data": [
-                {"key": key, "segment": index[span([blob])]} for key, blob in self._named.items()
+                {"key": key, "segment": index[span([blob])]} for key, blob in named.items()
             ],
         }
         return fields, chunks

@@ -33,27 +33,26 @@ class MethodEmitter:
         self,
         compilation: Compilation,
         delegate: Delegate,
-        data: DataSegments,
-        name: str,
+        plan: Plan,
         steps: Sequence[Step],
     ) -> None:
         self._compilation, self._delegate, self._data, self._steps = (
             compilation,
             delegate,
-            data,
+            plan.data,
             steps,
         )
-        self._method: Method = compilation.module.methods[name]
+        self._method: Method = compilation.module.methods[plan.name]
         self._graph = self._method.graph
-        self._plan = Plan(name)
-        self._out = KernelEmitter(self._plan, data, self._graph, steps)
+        self._plan = plan
+        self._out = KernelEmitter(plan, plan.data, self._graph, steps)
         self._written_in_place: dict[Value, TensorSlot] = {}
 
     def run(self) -> Plan:
         self._declare_inputs()
         self._declare_states()
         for number, step in enumerate(self._steps):
-            self._out.step = number
+            self._out.step, self._plan.step = number, step
             if isinstance(step, Region):
                 self._call_delegate(step)
             elif step.body:
@@ -62,6 +61,7 @@ class MethodEmitter:
                 self._compilation.lowerings.emit(loop, step)
             else:
                 self._kernel(step)
+        self._plan.step = None
         self._declare_outputs()
         self._write_back()
         return self._plan
@@ -89,13 +89,21 @@ class MethodEmitter:
             self._out.bind(value, self._out.view(slot, value.type) if slot.channels_last else slot)
 
     def _declare_states(self) -> None:
-        for value, state in self._graph.states.items():
-            buffer = self._plan.buffer(value.type.max_bytes, is_persistent=True)
-            initial = value.quant.quantize(state.initial) if value.quant else state.initial
-            slot = self._plan.tensor(
-                value.type, buffer, data_index=self._data.initial_state(initial)
+        """Loading a method writes its initial values, so of several only the first has any."""
+        shared, held = self._plan.shared, {state: x for x, state in self._graph.states.items()}
+        is_first = self._plan.name == next(iter(self._compilation.module.methods))
+        types = shared.types if shared else {state: x.type for state, x in held.items()}
+        for state, type in types.items():
+            buffer = (
+                shared.buffers[state]
+                if shared
+                else self._plan.buffer(type.max_bytes, is_persistent=True)
             )
-            self._written_in_place[value] = self._out.bind(value, slot)
+            initial = type.quant.quantize(state.initial) if type.quant else state.initial
+            index = self._data.initial_state(initial) if is_first else 0
+            slot = self._plan.tensor(type, buffer, data_index=index)
+            if state in held:
+                self._written_in_place[held[state]] = self._out.bind(held[state], slot)
 
     def _call_delegate(self, region: Region) -> None:
         delegate, out = self._delegate, self._out

@@ -8,13 +8,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lowerdeck.backend import Buffer, plan_arena
+from lowerdeck.backend import Buffer, Step, plan_arena
 from lowerdeck.errors import InvalidGraphError
-from lowerdeck.ir import Dim, Expr, Symbol, TensorType, dims
+from lowerdeck.ir import Dim, Expr, Graph, Symbol, TensorType, dims
 from lowerdeck.pte import schema
-from lowerdeck.pte.data import ALIGNMENT, OVERREAD_BYTES
+from lowerdeck.pte.data import ALIGNMENT, OVERREAD_BYTES, DataSegments
 
-_ARENA = 1
+_ARENA, _SHARED_ARENA = 1, 2
+"""Runtimes that share memory between methods expect their state in the second arena."""
 _SIZE_KERNELS = {"floordiv": "floordiv", "min": "sym_min", "max": "sym_max"}
 
 
@@ -42,14 +43,29 @@ class TensorSlot(Slot):
     channels_last: bool = False
 
 
+class SharedState:
+    """The state of a file with several methods, at one place for all of them."""
+
+    def __init__(self, graphs: Sequence[Graph]) -> None:
+        self.types = {state: x.type for graph in graphs for x, state in graph.states.items()}
+        self.buffers = {
+            state: Buffer(type.max_bytes, 0, 0, is_persistent=True)
+            for state, type in self.types.items()
+        }
+        self.arena_bytes = plan_arena(self.buffers.values(), ALIGNMENT) + OVERREAD_BYTES
+
+
 class Plan:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, data: DataSegments, shared: SharedState | None = None) -> None:
+        self.name, self.data, self.shared = name, data, shared
         self.inputs: list[Slot] = []
         self.outputs: list[Slot] = []
         self.kernel_calls: Counter[str] = Counter()
         self.delegate_calls = 0
         self.arena_bytes = 0
+        self.step: Step | None = None
+        """What the next calls are made for."""
+        self.steps_of_calls: list[Step | None] = []
         self.compile_specs: dict[int, Mapping[str, bytes]] = {}
         """For each payload."""
         self._values: list[TensorSlot | tuple[str, dict[str, Any]]] = []
@@ -139,7 +155,7 @@ class Plan:
             "name": self.name,
             "containers": {"inputs": "", "outputs": ""},
             "values": [
-                {"value": _tensor_value(v) if isinstance(v, TensorSlot) else v}
+                {"value": self._tensor_value(v) if isinstance(v, TensorSlot) else v}
                 for v in self._values
             ],
             "inputs": inputs,
@@ -160,7 +176,11 @@ class Plan:
                 }
                 for backend, payload in self._delegates
             ],
-            "arena_sizes": [0, self.arena_bytes],
+            "arena_sizes": [
+                0,
+                self.arena_bytes,
+                *([self.shared.arena_bytes] if self.shared else []),
+            ],
         }
 
     def format_calls(self) -> str:
@@ -186,6 +206,7 @@ class Plan:
 
     def _call(self, kind: str, callee: str | int, arguments: Sequence[Slot]) -> None:
         self._touch(arguments)
+        self.steps_of_calls.append(self.step)
         self._instructions.append((kind, callee, list(arguments)))
 
     def _touch(self, slots: Sequence[object]) -> None:
@@ -238,16 +259,20 @@ class Plan:
                         )
         raise InvalidGraphError(f"No input's shape gives the size {symbol}.")
 
-
-def _tensor_value(slot: TensorSlot) -> tuple[str, dict[str, Any]]:
-    fields: dict[str, Any] = {
-        "scalar_type": schema.SCALAR_TYPES[slot.type.dtype],
-        "sizes": slot.type.max_shape,
-        "dim_order": schema.CHANNELS_LAST if slot.channels_last else range(slot.type.rank),
-        "data_index": slot.data_index,
-        "dynamism": schema.STATIC if slot.type.is_static else schema.BOUNDED,
-    }
-    if slot.buffer:
-        high, low = divmod(slot.buffer.offset + slot.offset, 1 << 32)
-        fields["allocation"] = {"arena": _ARENA, "offset_low": low, "offset_high": high}
-    return "tensor", fields
+    def _tensor_value(self, slot: TensorSlot) -> tuple[str, dict[str, Any]]:
+        fields: dict[str, Any] = {
+            "scalar_type": schema.SCALAR_TYPES[slot.type.dtype],
+            "sizes": slot.type.max_shape,
+            "dim_order": schema.CHANNELS_LAST if slot.channels_last else range(slot.type.rank),
+            "data_index": slot.data_index,
+            "dynamism": schema.STATIC if slot.type.is_static else schema.BOUNDED,
+        }
+        if slot.buffer:
+            high, low = divmod(slot.buffer.offset + slot.offset, 1 << 32)
+            arena = _SHARED_ARENA if self.shared and slot.buffer.is_persistent else _ARENA
+            fields["allocation"] = {"arena": arena, "offset_low": low, "offset_high": high}
+        elif slot.data_index and self.data.keeps_weights_apart:
+            layout = {name: fields[name] for name in ("scalar_type", "sizes", "dim_order")}
+            key = self.data.external(slot.data_index, layout)
+            fields |= {"data_index": 0, "extra": {"name": key, "is_external": True}}
+        return "tensor", fields

@@ -96,7 +96,14 @@ def reading(path: Path) -> Iterator[None]:
     try:
         try:
             yield
-        except (IndexError, KeyError, TypeError, StopIteration) as error:
+        except (
+            IndexError,
+            KeyError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            StopIteration,
+        ) as error:
             raise FormatError("its tables refer to entries that it lacks") from error
     except FormatError as error:
         raise FormatError(
@@ -122,34 +129,35 @@ def describe(path: Path) -> Description | None:
 
 
 def _describe(program: dict[str, Any], size: int) -> Description:
-    method = main_method(program)
-    kernels = kernel_names(method)
-    calls = [
-        instruction["call"] for chain in method["chains"] for instruction in chain["instructions"]
-    ]
+    delegate_calls, kernel_calls, ends = Counter[str](), Counter[str](), {}
+    for method in program["methods"]:
+        kernels, chains = kernel_names(method), method["chains"]
+        for kind, call in (each["call"] for chain in chains for each in chain["instructions"]):
+            if kind == "delegate":
+                delegate_calls[method["delegates"][call["index"]]["id"]] += 1
+            elif kind == "kernel":
+                kernel_calls[kernels[call["index"]]] += 1
+        ends[method["name"]] = _ports(method, "input"), _ports(method, "output")
+    values = (each["value"][1] for method in program["methods"] for each in method["values"])
     details = {
         "file_bytes": size,
-        "methods": [each["name"] for each in program["methods"]],
-        "arena_bytes": sum(method["arena_sizes"]),
-        "delegate_calls": dict(
-            Counter(
-                method["delegates"][call["index"]]["id"]
-                for kind, call in calls
-                if kind == "delegate"
-            )
-        ),
-        "kernel_calls": dict(
-            Counter(kernels[call["index"]] for kind, call in calls if kind == "kernel")
-        ),
+        "methods": list(ends),
+        "separate_weights": any(
+            each["key"] == schema.WEIGHTS_MARK for each in program["named_data"]
+        )
+        or any((fields.get("extra") or {}).get("is_external") for fields in values),
+        "arena_bytes": max(sum(method["arena_sizes"]) for method in program["methods"]),
+        "delegate_calls": dict(delegate_calls),
+        "kernel_calls": dict(kernel_calls),
     }
-    inputs, outputs = (
-        [
-            _port(f"{side}_{position}", *method["values"][index]["value"])
-            for position, index in enumerate(method[f"{side}s"])
-        ]
-        for side in ("input", "output")
-    )
-    return Description(FORMAT, inputs, outputs, details)
+    return Description(FORMAT, *ends[main_method(program)["name"]], details, ends)
+
+
+def _ports(method: dict[str, Any], side: str) -> list[Port]:
+    return [
+        _port(f"{side}_{position}", *method["values"][index]["value"])
+        for position, index in enumerate(method[f"{side}s"])
+    ]
 
 
 def _port(name: str, kind: str, fields: dict[str, Any]) -> Port:

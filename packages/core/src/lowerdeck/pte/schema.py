@@ -28,6 +28,11 @@ HEADER_MAGIC = b"eh00"
 HEADER_OFFSET = 8
 SEAL_OFFSET = HEADER_OFFSET + HEADER.size
 """The runtime skips from the header to the root table, so our checksum lies between them."""
+SEGMENT_ALIGNMENT = 128
+
+WEIGHTS_SUFFIX = ".ptd"
+WEIGHTS_MARK = "lowerdeck.separate_weights"
+"""An empty named entry, by which we know that a program needs its `.ptd`."""
 
 SCALAR_TYPES = {
     torch.uint8: 0,

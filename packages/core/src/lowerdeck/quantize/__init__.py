@@ -5,6 +5,7 @@ from lowerdeck.quantize.layer_noise import LayerNoise, Simulation, decibels
 from lowerdeck.quantize.options import Quantize
 from lowerdeck.quantize.quantizer import Quantizer
 from lowerdeck.quantize.summary import Summary
+from lowerdeck.quantize.tuning import reach_goal
 
 __all__ = [
     "ConvertingSession",
@@ -14,4 +15,5 @@ __all__ = [
     "Simulation",
     "Summary",
     "decibels",
+    "reach_goal",
 ]

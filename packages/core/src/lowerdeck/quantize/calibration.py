@@ -51,9 +51,14 @@ class Observations:
                 self.means[value].add(tensor)
 
 
-def calibrate(method: Method, batches: Iterable[Any], observations: Observations) -> None:
+def calibrate(
+    method: Method,
+    batches: Iterable[Any],
+    observations: Observations,
+    state: dict[State, torch.Tensor],
+) -> None:
+    """`state` carries over from batch to batch, and on to the next method."""
     graph, number = method.graph, 0
-    state: dict[State, torch.Tensor] = {}
 
     def observe(node: Node, results: list[torch.Tensor]) -> None:
         observations.record(node.outputs, results)
@@ -69,7 +74,7 @@ def calibrate(method: Method, batches: Iterable[Any], observations: Observations
             observations.record([target], [value.data])
     for number, batch in enumerate(tqdm(batches, "Calibrating", leave=False, disable=None), 1):
         try:
-            inputs = graph_inputs(method.inputs, _checked(method.inputs, batch))
+            inputs = graph_inputs(method.inputs, checked_batch(method.inputs, batch))
             observations.record(graph.inputs, inputs)
             run_graph(graph, inputs, state, observe)
         except (LowerdeckError, IndexError, RuntimeError) as error:
@@ -90,7 +95,7 @@ def graph_inputs(ports: Sequence[Port], inputs: Sequence[Any]) -> list[torch.Ten
     ]
 
 
-def _checked(ports: Sequence[Port], batch: Any) -> list[Any]:
+def checked_batch(ports: Sequence[Port], batch: Any) -> list[Any]:
     """A batch's flat inputs. Those that were fixed at export may be left out."""
     names = [port.name for port in ports if port.type]
     is_by_name = isinstance(batch, Mapping) and set(names) <= set(batch)

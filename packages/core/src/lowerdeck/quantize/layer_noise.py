@@ -1,17 +1,20 @@
 """Where quantization noise comes from, found by running the float graph beside its simulation."""
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from lowerdeck.ir import Graph, Node, Port, Quantization, Value, bind_symbols
+from lowerdeck.ir.dims import Bindings
 from lowerdeck.ir.interpreter import apply
 from lowerdeck.ir.op import Attrs
 from lowerdeck.quantize.calibration import graph_inputs
 from lowerdeck.quantize.ranges import MASK_FLOOR
+from lowerdeck.quantize.selection import is_real
 
 
 @dataclass(frozen=True)
@@ -50,25 +53,12 @@ class Simulation:
     @torch.no_grad()
     def layer_noise(self, inputs: Sequence[Any]) -> list[LayerNoise]:
         """Each layer that adds noise in one call from the initial state, worst first."""
-        graph, tensors = self.graph, graph_inputs(self.ports, inputs)
-        bindings = bind_symbols((value.type for value in graph.inputs), tensors)
-        exact = dict(zip(graph.inputs, tensors, strict=True))
-        exact |= {value: state.initial for value, state in graph.states.items()}
-        exact |= {value: value.data for value in graph.constants() if value.data is not None}
+        graph, (exact, bindings) = self.graph, self._start(inputs)
         noisy = dict(exact)
         unmeasured: dict[Value, tuple[Node, torch.Tensor]] = {}
         found = []
 
-        def simulate(node: Node, given: list[torch.Tensor]) -> list[torch.Tensor]:
-            if not (recipe := self.recipes.get(node)):
-                return apply(node.op, given, node.attrs, bindings)
-            operands = [
-                _rounded(x, twin.quant) if twin.real_data is None else twin.real_data
-                for x, twin in zip(given, recipe.operands, strict=True)
-            ]
-            results = apply(node.op, operands, recipe.attrs, bindings)
-            return [_rounded(y, recipe.result) for y in results]
-
+        simulate = functools.partial(self._simulate, bindings=bindings)
         for node in graph:
             results = apply(node.op, [exact[x] for x in node.inputs], node.attrs, bindings)
             exact.update(zip(node.outputs, results, strict=True))
@@ -83,12 +73,56 @@ class Simulation:
             )[0]
             if recipe.is_measured_later:
                 unmeasured[node.output] = cause, alone
-            elif (own := _snr(alone, results[0])) < math.inf:
-                origin, total = cause.origin, _snr(noisy[node.output], results[0])
+            elif (own := signal_to_noise(alone, results[0])) < math.inf:
+                origin, total = cause.origin, signal_to_noise(noisy[node.output], results[0])
                 name = cause.op.name if origin.is_piece or not origin.op else origin.op
                 code = origin.frame.code if origin.frame else ""
                 found.append(LayerNoise(name, origin.module, origin.source, code, own, total))
         return sorted(found, key=lambda layer: layer.snr_db)
+
+    @torch.no_grad()
+    def output_noise(
+        self, inputs: Sequence[Any], groups: Sequence[Collection[Node]]
+    ) -> list[float]:
+        """For each group of nodes, the outputs' squared relative error if only it is quantized."""
+        exact, bindings = self._start(inputs)
+        for node in self.graph:
+            results = apply(node.op, [exact[x] for x in node.inputs], node.attrs, bindings)
+            exact.update(zip(node.outputs, results, strict=True))
+        noises = []
+        for group in groups:
+            changed: dict[Value, torch.Tensor] = {}
+            for node in self.graph:
+                given = [changed.get(x, exact[x]) for x in node.inputs]
+                if node in group:
+                    results = self._simulate(node, given, bindings)
+                elif any(x in changed for x in node.inputs):
+                    results = apply(node.op, given, node.attrs, bindings)
+                else:
+                    continue
+                changed.update(zip(node.outputs, results, strict=True))
+            outputs = (y for y in self.graph.outputs if y in changed and is_real(y))
+            noises.append(sum(10 ** (-signal_to_noise(changed[y], exact[y]) / 10) for y in outputs))
+        return noises
+
+    def _start(self, inputs: Sequence[Any]) -> tuple[dict[Value, torch.Tensor], Bindings]:
+        graph, tensors = self.graph, graph_inputs(self.ports, inputs)
+        known = dict(zip(graph.inputs, tensors, strict=True))
+        known |= {value: state.initial for value, state in graph.states.items()}
+        known |= {value: value.data for value in graph.constants() if value.data is not None}
+        return known, bind_symbols((value.type for value in graph.inputs), tensors)
+
+    def _simulate(
+        self, node: Node, given: list[torch.Tensor], bindings: Bindings
+    ) -> list[torch.Tensor]:
+        if not (recipe := self.recipes.get(node)):
+            return apply(node.op, given, node.attrs, bindings)
+        operands = [
+            _rounded(x, twin.quant) if twin.real_data is None else twin.real_data
+            for x, twin in zip(given, recipe.operands, strict=True)
+        ]
+        results = apply(node.op, operands, recipe.attrs, bindings)
+        return [_rounded(y, recipe.result) for y in results]
 
 
 def _rounded(tensor: torch.Tensor, quant: Quantization | None) -> torch.Tensor:
@@ -96,7 +130,7 @@ def _rounded(tensor: torch.Tensor, quant: Quantization | None) -> torch.Tensor:
     return quant.dequantize(quant.quantize(tensor)) if quant and is_quantized else tensor
 
 
-def _snr(actual: torch.Tensor, expected: torch.Tensor) -> float:
+def signal_to_noise(actual: torch.Tensor, expected: torch.Tensor) -> float:
     counts = expected.double().isfinite() & (expected.double() > MASK_FLOOR)
     actual, expected = actual[counts].double(), expected[counts].double()
     return decibels(float((actual - expected).norm() / (expected.norm() or 1.0)))

@@ -19,7 +19,8 @@ class Quantize:
     calibration: Iterable[Any] | None = field(default=None, repr=False)
     """Batches of typical inputs for a static scheme, each a tuple shaped as the examples are.
 
-    A model's state carries over from each batch to the next.
+    A model's state carries over from each batch to the next. With several methods, this is a
+    dict of batches by method, and they run in the order of the methods.
     """
     _: KW_ONLY
     ranges: RangeMethod = "mse"
@@ -36,6 +37,8 @@ class Quantize:
 
     By default they stay float wherever the target can convert.
     """
+    snr_goal: float | None = None
+    """In decibels. The fewest layers are raised in precision that give every output this much."""
 
     def __post_init__(self) -> None:
         for name, allowed in (
@@ -51,5 +54,7 @@ class Quantize:
             raise LowerdeckError(
                 f"`percentile` is above 50 and at most 100, such as 99.9, not {self.percentile}."
             )
+        if self.snr_goal is not None and not 0 < self.snr_goal < 140:
+            raise LowerdeckError(f"`snr_goal` is in decibels, such as 30, not {self.snr_goal}.")
         if not isinstance(self.precision, Mapping):
             raise LowerdeckError('`precision` maps layers to schemes: `{"head": "float"}`.')

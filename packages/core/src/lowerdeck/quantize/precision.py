@@ -67,7 +67,12 @@ def _names(node: Node) -> list[str]:
     """The operator in the IR and in PyTorch, and each module around it."""
     path = node.origin.module.split(".")
     modules = [".".join(path[: depth + 1]) for depth in range(len(path))]
-    return [node.op.name, node.origin.op.removesuffix("_"), *modules]
+    return [node.op.name, node.origin.op.removesuffix("_"), *modules, own_name(node)]
+
+
+def own_name(node: Node) -> str:
+    """`module:operator` names a module's own calls of one operator, and none of its children's."""
+    return f"{node.origin.module}:{node.origin.op}"
 
 
 def _matches(key: str, node: Node) -> bool:

@@ -1,13 +1,15 @@
 """The two passes that quantize a module."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from lowerdeck.backend import Compilation, Target
 from lowerdeck.errors import LowerdeckError, UnsupportedError
-from lowerdeck.frontend import Prequantized
-from lowerdeck.ir import Builder, Graph, Method, Node, Port, Value, dtype_name
+from lowerdeck.frontend import Prequantized, by_method
+from lowerdeck.ir import Builder, Graph, Node, Port, State, Value, dtype_name
 from lowerdeck.passes import Replacement, Rewrite, apply_rewrites
 from lowerdeck.passes.decompositions.recurrent import recurrence_by_unrolling
 from lowerdeck.quantize.assignment import Assignment
@@ -43,7 +45,8 @@ class Quantizer:
                 f'`ld.Quantize("{scheme.name}", calibration=batches)`.'
             )
         self.summary: Summary | None = None
-        self.simulation: Simulation | None = None
+        self.simulations: dict[str, Simulation] = {}
+        self._calibrated_state: dict[State, torch.Tensor] = {}
         self._ends = _end_type(target, self._precisions, options)
 
     def split(self, compilation: Compilation) -> None:
@@ -57,14 +60,16 @@ class Quantizer:
 
     def quantize(self, compilation: Compilation) -> None:
         self._precisions.check_keys(compilation.module.graphs)
-        for method in compilation.module.methods.values():
-            method.graph = graph = self._quantized(compilation, method.graph, method)
+        for name, method in compilation.module.methods.items():
+            method.graph = graph = self._quantized(compilation, method.graph, name)
             method.inputs = _ports(method.inputs, graph.inputs)
             method.outputs = _ports(method.outputs, list(graph.outputs))
-        self.summary = summarize(self.scheme.name, compilation.module.graphs)
+        summary = summarize(self.scheme.name, compilation.module.graphs)
+        self.summary = replace(summary, precision=dict(self._options.precision))
 
-    def _quantized(self, compilation: Compilation, graph: Graph, method: Method | None) -> Graph:
-        """The twin of a method's graph, or with no method, of a loop's body."""
+    def _quantized(self, compilation: Compilation, graph: Graph, name: str) -> Graph:
+        """The twin of a method's graph, or with no method's name, of a loop's body."""
+        method = compilation.module.methods.get(name)
         ends = self._quantized_ends(graph) if method else {}
         if self._follows_marks and not self.scheme.is_integer_only:
             selection = select_marked(
@@ -81,7 +86,8 @@ class Quantizer:
         ranges = Ranges(graph, selection, self._options)
         if method and self._options.calibration is not None:
             if selection.static or self.scheme.activations:
-                calibrate(method, self._options.calibration, ranges.observations)
+                batches = _batches_for(name, compilation, self._options.calibration)
+                calibrate(method, batches, ranges.observations, self._calibrated_state)
         elif ranges.observations.histograms:
             value = next(iter(ranges.observations.histograms))
             place = value.producer.origin if value.producer else f"`{value.name}`"
@@ -90,13 +96,13 @@ class Quantizer:
                 f'  Give typical inputs: `ld.Quantize("{self.scheme.name}", calibration=batches)`. '
                 "Scales from PT2E are kept."
             )
-        bodies = {n: self._quantized(compilation, n.body, None) for n in graph if n.body}
+        bodies = {n: self._quantized(compilation, n.body, "") for n in graph if n.body}
         search_scales = self._options.ranges == "mse"
         assignment = Assignment(
             graph, selection, ranges, compilation.lowerings, search_scales, bodies, self._given
         )
         if method:
-            self.simulation = Simulation(graph, method.inputs, assignment.recipes)
+            self.simulations[name] = Simulation(graph, method.inputs, assignment.recipes)
         return assignment.run()
 
     def _quantized_ends(self, graph: Graph) -> dict[Value, torch.dtype]:
@@ -113,6 +119,16 @@ class Quantizer:
             return decomposition.function(b, node) if self._precisions.of(node) else None
 
         return Rewrite(decomposition.roots, split)
+
+
+def _batches_for(name: str, compilation: Compilation, calibration: Any) -> Any:
+    names = list(compilation.module.methods)
+    if len(names) == 1 and not (isinstance(calibration, Mapping) and set(calibration) == {name}):
+        return calibration
+    batches = by_method("calibration", calibration, names)
+    if name not in batches:
+        raise LowerdeckError(f"`calibration` has no batches for the method `{name}`.")
+    return batches[name]
 
 
 def _end_type(target: Target, precisions: Precisions, options: Quantize) -> torch.dtype | None:

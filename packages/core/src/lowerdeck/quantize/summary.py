@@ -1,8 +1,9 @@
 """What the report says of quantization."""
 
+import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lowerdeck.ir import Graph, Node, dtype_name, ops
 from lowerdeck.quantize.precision import all_nodes
@@ -18,6 +19,10 @@ class Summary:
     arithmetic_share: float
     """The part of the floating-point arithmetic that is now quantized."""
     conversions: int
+    precision: Mapping[str, str] = field(default_factory=dict)
+    """The exceptions that were in force: the user's, and those that `snr_goal` found."""
+    snr_db: float | None = None
+    """With `snr_goal`, what the worst output has, in a simulation."""
 
     def __str__(self) -> str:
         def listed(counts: Mapping[str, int]) -> str:
@@ -28,7 +33,22 @@ class Summary:
             f"conversions: {self.conversions}"
         )
         rows = (f"  {precision}: {listed(counts)}" for precision, counts in self.operators.items())
-        return "\n".join([heading, *rows])
+        return "\n".join([heading, *rows, *self._choice()])
+
+    def _choice(self) -> list[str]:
+        if self.snr_db is None:
+            return []
+        reached = f"Signal to noise is {self.snr_db:.1f} dB"
+        if not self.precision:
+            return [f"{reached}, with no layer raised."]
+        flags = (
+            f"--precision {shlex.quote(f'{key}={name}')}" for key, name in self.precision.items()
+        )
+        return [
+            f"{reached}. For the same file with no search, replace the goal by:",
+            f"  precision={dict(self.precision)!r}",
+            f"  {' '.join(flags)}",
+        ]
 
 
 def summarize(scheme: str, graphs: Sequence[Graph]) -> Summary:

@@ -1,13 +1,15 @@
 """The cost of each operator of the model, and of the whole, as a backend estimates it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from tabulate import tabulate
 
-from lowerdeck.backend import Estimate, LayerEstimate
+from lowerdeck.backend import Estimate, LayerEstimate, LayerTime
 from lowerdeck.report.ports import format_bytes
+
+Cost = TypeVar("Cost", LayerEstimate, LayerTime)
 
 _LAYERS_TO_PRINT = 10
 
@@ -22,21 +24,21 @@ class LayerCost:
     macs: int
 
 
-def layer_costs(estimate: Estimate) -> list[LayerCost]:
-    """One entry for each operator of the model, however many steps it became."""
-    groups: dict[object, list[LayerEstimate]] = {}
-    for step in estimate.layers:
+def by_operator(steps: Iterable[Cost]) -> Iterator[tuple[dict[str, Any], list[Cost]]]:
+    """For each operator of the model, its place and kernels, and the steps that it became."""
+    groups: dict[object, list[Cost]] = {}
+    for step in steps:
         groups.setdefault(step.origin.identity, []).append(step)
+    for group in groups.values():
+        origin, kernels = group[0].origin, (name for step in group for name in step.kernels)
+        place = {"op": origin.op, "module": origin.module, "source": origin.source}
+        yield {**place, "kernels": list(dict.fromkeys(kernels))}, group
+
+
+def layer_costs(estimate: Estimate) -> list[LayerCost]:
     return [
-        LayerCost(
-            op=steps[0].origin.op,
-            module=steps[0].origin.module,
-            source=steps[0].origin.source,
-            kernels=list(dict.fromkeys(name for step in steps for name in step.kernels)),
-            cycles=sum(step.cycles for step in steps),
-            macs=sum(step.macs for step in steps),
-        )
-        for steps in groups.values()
+        LayerCost(**place, cycles=sum(x.cycles for x in steps), macs=sum(x.macs for x in steps))
+        for place, steps in by_operator(estimate.layers)
     ]
 
 

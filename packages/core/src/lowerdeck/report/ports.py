@@ -1,6 +1,7 @@
 """How inputs, outputs and sizes are shown."""
 
 import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import humanize
@@ -33,3 +34,13 @@ def port_to_dict(port: Port) -> dict[str, Any]:
         ],
         "channels_last": port.channels_last,
     } | ({"scale": quant.scale, "zero_point": quant.zero_point} if quant else {})
+
+
+def methods_to_dict(methods: Mapping[str, tuple[Sequence[Port], Sequence[Port]]]) -> dict[str, Any]:
+    return {
+        name: {
+            "inputs": list(map(port_to_dict, inputs)),
+            "outputs": list(map(port_to_dict, outputs)),
+        }
+        for name, (inputs, outputs) in methods.items()
+    }

@@ -12,7 +12,7 @@ from lowerdeck.quantize import Summary
 from lowerdeck.report.conversions import format_conversions
 from lowerdeck.report.costs import estimate_to_dict, format_estimate
 from lowerdeck.report.fallbacks import Fallback, describe_fallbacks, format_fallbacks, left_off
-from lowerdeck.report.ports import format_bytes, format_port, port_to_dict
+from lowerdeck.report.ports import format_bytes, format_port, methods_to_dict, port_to_dict
 
 _VERSION = 1
 
@@ -32,6 +32,8 @@ class Report:
     kernel_calls: Mapping[str, int]
     inputs: Sequence[Port]
     outputs: Sequence[Port]
+    methods: Mapping[str, tuple[Sequence[Port], Sequence[Port]]]
+    """The inputs and outputs of each. Those above are of `forward`, or else of the first."""
     state: Sequence[Port]
     assumptions: Sequence[str]
     """What export assumed of dynamic sizes. The file does not check these."""
@@ -56,6 +58,7 @@ class Report:
             "kernel_calls": dict(self.kernel_calls),
             "inputs": list(map(port_to_dict, self.inputs)),
             "outputs": list(map(port_to_dict, self.outputs)),
+            "methods": methods_to_dict(self.methods),
             "state": list(map(port_to_dict, self.state)),
             "assumptions": list(self.assumptions),
             "memory": asdict(self.memory),
@@ -67,8 +70,12 @@ class Report:
         }
 
     def __str__(self) -> str:
-        rows = [("input", port.name, format_port(port)) for port in self.inputs]
-        rows += [("output", port.name, format_port(port)) for port in self.outputs]
+        rows = [
+            (side, f"{name}.{port.name}" if len(self.methods) > 1 else port.name, format_port(port))
+            for name, ends in self.methods.items()
+            for side, ports in zip(("input", "output"), ends, strict=True)
+            for port in ports
+        ]
         if self.state:
             size = sum(port.type.max_bytes for port in self.state if port.type)
             rows.append(("state", f"{len(self.state)} tensors", format_bytes(size)))
@@ -109,9 +116,10 @@ class Report:
 def build_report(
     compilation: Compilation, pass_seconds: Mapping[str, float], quantization: Summary | None = None
 ) -> Report:
-    artifact, method = compilation.artifact, compilation.module.methods["forward"]
+    artifact, methods = compilation.artifact, compilation.module.methods
     assert artifact
-    nodes, refused = list(method.graph), left_off(compilation)
+    nodes = [node for graph in compilation.module.graphs for node in graph]
+    main, refused = methods[compilation.module.main_name], left_off(compilation)
     fallbacks = describe_fallbacks(compilation, refused)
     on_target = {node.origin.identity for node in nodes} - {
         node.origin.identity for node in refused
@@ -124,12 +132,13 @@ def build_report(
         fallback_arithmetic=sum(node.arithmetic for node in refused),
         delegate_calls=artifact.delegate_calls,
         kernel_calls=artifact.kernel_calls,
-        inputs=method.inputs,
-        outputs=method.outputs,
+        inputs=main.inputs,
+        outputs=main.outputs,
+        methods={name: (each.inputs, each.outputs) for name, each in methods.items()},
         state=[
             Port(state.name, TensorType.of(state.initial)) for state in compilation.module.states
         ],
-        assumptions=method.assumptions,
+        assumptions=[text for each in methods.values() for text in each.assumptions],
         memory=artifact.memory,
         file_bytes=artifact.size,
         file_ends=artifact.file_ends,

@@ -2,9 +2,7 @@
 
 import copy
 import functools
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +13,8 @@ from lowerdeck.backend import Compilation, FunctionSession, Session, Signature, 
 from lowerdeck.backend.options import resolve_options
 from lowerdeck.compiler import prepare
 from lowerdeck.frontend import import_program
-from lowerdeck.ir import Graph, Method, Module, run_graph
+from lowerdeck.ir import Graph, Module, run_graph
+from lowerdeck.loading import Loader
 from lowerdeck.passes import Pass
 from lowerdeck.quantize import ConvertingSession, Quantize, Quantizer
 from lowerdeck.report import Report, build_report
@@ -26,6 +25,7 @@ from lowerdeck.verification import relative_error
 Calls = Sequence[Sequence[torch.Tensor]]
 
 _CALLS_FOR_STATE = 2
+_RESIDUE = 1e-6
 _GRAPH_STEPS = range(20, 3, -1)
 _GRAPHS_TO_KEEP = 16
 
@@ -55,28 +55,24 @@ class Trial:
         for name in {each.name for each in pipeline} - {each.name for each in serializer.passes()}:
             pipeline.insert_after(name, Pass("interpret", functools.partial(self._interpret, name)))
         report = build_report(compilation, pipeline.run(compilation, check=True))
-        assert compilation.artifact
-        with tempfile.TemporaryDirectory(prefix="lowerdeck-") as folder:
-            path = Path(folder, f"case{serializer.suffix}")
-            compilation.artifact.save(path)
-            session = plugins.find_runner(target).open(path)
-            self._compare(self._results(session, compilation.module.methods["forward"]), "the file")
+        loader = Loader(compilation)
+        self._compare(self._results(loader.session("forward")), "the file")
         return report
 
     def _interpret(self, after: str, compilation: Compilation) -> None:
         method = compilation.module.methods["forward"]
         session = FunctionSession(Signature.of(method), functools.partial(_call, method.graph))
-        results = self._results(session, method)
+        results = self._results(ConvertingSession(session, method.inputs, method.outputs))
         if after == "quantize" and self._scheme:
             self._simulated = results
         else:
             self._compare(results, f"the graph after the pass `{after}`")
 
-    def _results(self, session: Session, method: Method) -> list[torch.Tensor]:
-        converting, results = ConvertingSession(session, method.inputs, method.outputs), []
+    def _results(self, session: Session) -> list[torch.Tensor]:
+        results = []
         for call in self._calls:
             inputs = [x.clone() for x in call]
-            results += [*converting.run(inputs), *inputs]
+            results += [*session.run(inputs), *inputs]
         return results
 
     def _compare(self, results: Sequence[torch.Tensor], source: str) -> None:
@@ -85,7 +81,8 @@ class Trial:
                 for each in zip(results, self._simulated, self._expected, strict=True):
                     _assert_as_simulated(*each, SCHEME_TOLERANCES[self._scheme])
             else:
-                assert_close(results, self._expected)
+                for actual, expected in zip(results, self._expected, strict=True):
+                    assert_close(_without_residue(actual, expected), expected)
         except AssertionError as error:
             raise AssertionError(f"In {source}, {error}") from None
 
@@ -111,11 +108,19 @@ def _random_case(seed: int) -> tuple[ExportedProgram, Calls, list[torch.Tensor]]
     return torch.export.export(model, inputs), calls, expected
 
 
+def _without_residue(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Where numbers near 1 cancel, only their rounding is left, which has no relative error."""
+    if actual.shape != expected.shape or not actual.dtype == expected.dtype == torch.float32:
+        return actual
+    return torch.where((actual - expected).abs() < _RESIDUE, expected, actual)
+
+
 def _assert_as_simulated(
     actual: torch.Tensor, simulated: torch.Tensor, exact: torch.Tensor, tolerance: float
 ) -> None:
     if actual.is_floating_point():
-        assert_close(actual, simulated, tolerance + relative_error(simulated, exact))
+        noise = relative_error(simulated, exact)
+        assert_close(_without_residue(actual, simulated), simulated, tolerance + noise)
     else:
         assert_close(actual, torch.where(actual == exact, exact, simulated))
 

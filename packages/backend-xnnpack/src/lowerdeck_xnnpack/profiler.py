@@ -1,0 +1,152 @@
+"""Times each layer of a model, from the event dump that the stock runtime writes."""
+
+import difflib
+import re
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from lowerdeck.backend import Compilation, LayerTime, Region, Remote, Step, flatbuffer
+from lowerdeck.backend.flatbuffer import STRING, U64, Table, Vector
+from lowerdeck.ir import Origin
+from lowerdeck.pte import DataSegments
+from lowerdeck_xnnpack import encoder, runtime
+
+_SECONDS = 1.0
+_LEAST_RUNS, _MOST_RUNS = 3, 40
+_SIZE_PREFIX_BYTES = 4
+_CALLS = ("DELEGATE_CALL", "OPERATOR_CALL")
+
+_ENDS, _OVERHEAD = Origin("inputs, outputs and state"), Origin("the runtime itself")
+
+_EVENT = Table(
+    name=STRING,
+    chain=None,
+    instruction=None,
+    delegate_number=None,
+    delegate_name=STRING,
+    metadata=None,
+    start=U64,
+    end=U64,
+)
+_RUN = Table(name=STRING, input=None, allocators=None, events=Vector(Table(profile=_EVENT)))
+_DUMP = Table(version=None, runs=Vector(_RUN))
+
+# Where XNNPACK's name for an operator is not that of the node. A 1x1 convolution is a linear one.
+_KINDS = {
+    "conv": "fullyconnected",
+    "convolution": "fullyconnected",
+    "depthwiseconv": "fullyconnected",
+    "deconvolution": "convtranspose",
+    "averagepooling": "averagepool",
+    "maxpooling": "maxpool",
+    "argmaxpooling": "argmaxpool",
+    "mean": "globalaveragepool",
+    "constantpad": "pad",
+    "staticreshape": "reshape",
+    "batchmatrixmultiply": "batchmatmul",
+    "copy": "concat",
+    "sine": "sin",
+    "cosine": "cos",
+}
+
+Event = tuple[str, float]
+"""A name, and seconds."""
+
+
+class _Recorder:
+    """Lives in the worker."""
+
+    def __init__(self, files: runtime.Files) -> None:
+        self._program = runtime.load(files, enable_etdump=True)
+
+    def record(self, names: list[str], name: str, inputs: list[Any]) -> bytes:
+        method = {each: self._program.load_method(each) for each in names}[name]
+        deadline = time.perf_counter() + _SECONDS
+        for run in range(1, _MOST_RUNS + 1):
+            method(inputs)
+            if run >= _LEAST_RUNS and time.perf_counter() > deadline:
+                break
+        with tempfile.TemporaryDirectory() as folder:
+            self._program.write_etdump_result_to_file(f"{folder}/dump")
+            return Path(folder, "dump").read_bytes()
+
+
+def profile(
+    path: Path, compilation: Compilation, method: str, inputs: Sequence[Any]
+) -> list[LayerTime]:
+    assert compilation.artifact
+    files, description = runtime.locate(path)
+    laid_out = runtime.lay_out(description.methods[method][0], inputs)
+    dump = Remote(_Recorder, files).call("record", list(description.methods), method, laid_out)
+    steps = compilation.artifact.calls[method]
+    kinds = {id(step): _kinds_of(step, compilation) for step in {id(s): s for s in steps}.values()}
+    return [
+        entry
+        for step, (inner, seconds) in zip(steps, _calls(_typical_run(dump)), strict=True)
+        for entry in _attribute(kinds[id(step)], inner, seconds)
+    ]
+
+
+def _typical_run(dump: bytes) -> list[Event]:
+    """Each event's mean over the faster half of the runs. A node's clock counts microseconds."""
+    runs = [
+        [
+            (event["name"] or event["delegate_name"], (event["end"] - event["start"]) / 1e9)
+            for each in run["events"]
+            if (event := each["profile"])
+        ]
+        for run in flatbuffer.read(_DUMP, dump[_SIZE_PREFIX_BYTES:])["runs"]
+        if run["name"] == "Execute"
+    ]
+    # The last event is the whole call.
+    faster = sorted(runs, key=lambda run: run[-1][1])[: (len(runs) + 1) // 2]
+    return [
+        (alike[0][0], statistics.fmean(seconds for _, seconds in alike))
+        for alike in zip(*faster, strict=True)
+    ]
+
+
+def _calls(events: Sequence[Event]) -> Iterator[tuple[list[Event], float]]:
+    """For each instruction, the events inside it, and its own time."""
+    inner: list[Event] = []
+    for name, seconds in events:
+        if name in _CALLS:
+            yield inner, seconds
+            inner = []
+        else:
+            inner.append((name, seconds))
+
+
+def _kinds_of(step: Step | None, compilation: Compilation) -> list[tuple[str, Origin]]:
+    if step is None:
+        return [("", _ENDS)]
+    if not isinstance(step, Region):
+        if not step.body:
+            return [("", step.origin)]
+        step = Region(list(step.body), step.body.inputs, step.body.outputs)
+    return encoder.emit(step, compilation.lowerings, DataSegments()).kinds
+
+
+def _attribute(
+    nodes: Sequence[tuple[str, Origin]], events: Sequence[Event], seconds: float
+) -> Iterator[LayerTime]:
+    """The dump names only each operator's kind, and XNNPACK drops and adds a few. So the two
+    sequences are aligned, and an operator with no match goes to the node that comes next.
+    """
+    ours, theirs = [_kind(kind) for kind, _ in nodes], [_kind(name) for name, _ in events]
+    matcher = difflib.SequenceMatcher(a=ours, b=theirs, autojunk=False)
+    for _, first, last, start, stop in matcher.get_opcodes():
+        for offset, (name, spent) in enumerate(events[start:stop]):
+            index = min(first + offset, max(last - 1, first), len(nodes) - 1)
+            label = re.sub(r"^native_call_| \(.*| #.*", "", name)
+            yield LayerTime(nodes[index][1], [label], spent)
+    yield LayerTime(_OVERHEAD, [], max(seconds - sum(spent for _, spent in events), 0))
+
+
+def _kind(name: str) -> str:
+    plain = re.sub(r"[(#].*|[^a-z]", "", name.lower())
+    return _KINDS.get(plain, plain)

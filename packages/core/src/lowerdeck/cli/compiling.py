@@ -1,0 +1,163 @@
+"""The commands that compile a model: `compile` and `profile`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import click
+
+from lowerdeck import plugins
+from lowerdeck.cli.options import EXISTING_FILE, PATH, json_option, table, target_option
+from lowerdeck.cli.quantizing import quantize_options, to_quantize
+from lowerdeck.errors import LowerdeckError
+
+if TYPE_CHECKING:
+    from lowerdeck.program import Program
+
+_MODEL_OPTIONS = [
+    click.argument("models", type=EXISTING_FILE, nargs=-1, required=True, metavar="MODEL..."),
+    target_option,
+    click.option(
+        "--optimize", type=click.Choice(["speed", "size"]), default="speed", show_default=True
+    ),
+    click.option("--strict", is_flag=True, help="Fail if any operator is left off the target."),
+    click.option(
+        "--option",
+        "-O",
+        "options",
+        multiple=True,
+        metavar="NAME=VALUE",
+        help="A setting of the target; `lowerdeck ops` lists them. May be repeated.",
+    ),
+    quantize_options,
+    click.option("--report", type=PATH, help="An HTML page of placement, time, memory and noise."),
+    click.option("--dump-to", type=PATH, help="A folder for the result of each pass."),
+    json_option,
+]
+
+
+def _model_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_MODEL_OPTIONS):
+        command = option(command)
+    return command
+
+
+@click.command("compile")
+@_model_options
+@click.option("--output", "-o", type=PATH, help="By default, MODEL with the target's suffix.")
+@click.option(
+    "--verify", is_flag=True, help="Compare with PyTorch, and write the file only if it matches."
+)
+@click.option("--per-layer", is_flag=True, help="Verify, and list the noise of each layer too.")
+@click.option("--timings", is_flag=True, help="Print the time of each pass.")
+def compile_(
+    models: tuple[Path, ...],
+    target: str,
+    output: Path | None,
+    report: Path | None,
+    verify: bool,
+    per_layer: bool,
+    timings: bool,
+    as_json: bool,
+    **settings: Any,
+) -> None:
+    """Compile MODEL, a .pt2 file from torch.export.save.
+
+    Several become the methods of one file, each named as its MODEL is without the suffix.
+    """
+    suffix = plugins.find_serializer(plugins.find_target(target)).suffix
+    output = output or models[0].with_suffix(suffix)
+    _refuse_overwriting(models, output, "-o")
+    _refuse_overwriting((*models, output), report, "--report")
+    program = _compile(models, target, **settings)
+    document, sections = program.report.to_dict(), [str(program.report)]
+    if timings:
+        document["pass_seconds"] = seconds = program.report.pass_seconds
+        sections.append(
+            table([(name, f"{value * 1000:.1f} ms") for name, value in seconds.items()])
+        )
+    result = program.verify(per_layer=per_layer) if verify or per_layer else None
+    if result is not None:
+        document["verification"] = result.to_dict()
+        sections.append(str(result))
+    # The page is of most use when the check fails.
+    if report:
+        program.save_report(report)
+        sections.append(f"Wrote {report}")
+    is_right = result is None or result.ok
+    if is_right:
+        program.save(output)
+        sections.append(f"Wrote {output}")
+    click.echo(json.dumps(document, indent=2) if as_json else "\n".join(sections))
+    if not is_right:
+        raise LowerdeckError(
+            f"The compiled model does not match PyTorch, so {output} was not written."
+        )
+
+
+@click.command()
+@_model_options
+def profile(
+    models: tuple[Path, ...], target: str, report: Path | None, as_json: bool, **settings: Any
+) -> None:
+    """Compile MODEL, a .pt2 file, and show what each of its layers costs on its example inputs.
+
+    Time is measured where the target's runtime runs on this machine; elsewhere cycles are
+    estimated. A compiled file names no layers, so give the model and the options again.
+    """
+    _refuse_overwriting(models, report, "--report")
+    program = _compile(models, target, **settings)
+    profiles = {name: method.profile() for name, method in program.methods.items()}
+    if report:
+        program.save_report(report)
+    if len(profiles) == 1:
+        (only,) = profiles.values()
+        document, text = only.to_dict(), str(only)
+    else:
+        document = {name: each.to_dict() for name, each in profiles.items()}
+        text = "\n\n".join(f"{name}: {each}" for name, each in profiles.items())
+    click.echo(json.dumps(document, indent=2) if as_json else text)
+
+
+def _refuse_overwriting(kept: tuple[Path, ...], written: Path | None, flag: str) -> None:
+    for path in kept if written else ():
+        assert written
+        both_exist = written.exists() and path.exists()
+        if written.samefile(path) if both_exist else written.resolve() == path.resolve():
+            raise click.UsageError(f"That would overwrite {path}. Name another with {flag}.")
+
+
+def _compile(
+    paths: tuple[Path, ...],
+    target: str,
+    optimize: Literal["speed", "size"],
+    strict: bool,
+    options: tuple[str, ...],
+    dump_to: Path | None,
+    **quantizing: Any,
+) -> Program:
+    from lowerdeck.compiler import compile
+    from lowerdeck.frontend import to_exported
+
+    if any("=" not in option for option in options):
+        raise click.UsageError("Write each --option as NAME=VALUE.")
+    if len({path.stem for path in paths}) < len(paths):
+        raise click.UsageError("Each MODEL names a method, so their file names must differ.")
+    if len(paths) > 1 and quantizing["calibration"]:
+        raise click.UsageError("Several methods can be calibrated only from Python.")
+    # A plugin's operators must be known to torch before a model that uses them is loaded.
+    plugins.converters()
+    methods = {path.stem: to_exported(path, None, None, None)[0] for path in paths}
+    first = methods[paths[0].stem]
+    return compile(
+        methods if len(paths) > 1 else first,
+        target=target,
+        quantize=to_quantize(first, **quantizing),
+        optimize=optimize,
+        strict=strict,
+        options=dict(option.split("=", 1) for option in options),
+        dump_to=dump_to,
+    )

@@ -1,0 +1,70 @@
+"""Keeps a compiled artifact loaded in its target's runner."""
+
+import functools
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lowerdeck import plugins
+from lowerdeck.backend import Compilation, Session
+from lowerdeck.errors import LowerdeckError
+from lowerdeck.quantize import ConvertingSession
+from lowerdeck.report import Profile
+
+
+class Loader:
+    def __init__(self, compilation: Compilation) -> None:
+        assert compilation.artifact
+        self.compilation = compilation
+        self._artifact, self._target = compilation.artifact, compilation.target
+        self._methods = compilation.module.methods
+        self._has_state = bool(compilation.module.states)
+        self._sessions: dict[str, Session] = {}
+
+    @functools.cached_property
+    def path(self) -> Path:
+        """Of a copy that lasts as long as this object."""
+        self._folder = tempfile.TemporaryDirectory(prefix="lowerdeck-")
+        path = Path(self._folder.name, "model" + plugins.find_serializer(self._target).suffix)
+        self._artifact.save(path)
+        return path
+
+    def open(self) -> dict[str, Session]:
+        """New sessions, one for each method, from the initial state. They take real numbers."""
+        sessions = plugins.find_runner(self._target).sessions(self.path)
+        return {
+            name: ConvertingSession(sessions[name], method.inputs, method.outputs)
+            for name, method in self._methods.items()
+        }
+
+    def session(self, method: str) -> Session:
+        """The one that carries the program's own state."""
+        if self._sessions and not self._sessions[method].is_alive:
+            if self._has_state:
+                raise LowerdeckError(
+                    "The runtime's process ended, and the state with it. Call `reset()` to start "
+                    "again."
+                )
+            self._sessions = {}
+        self._sessions = self._sessions or self.open()
+        return self._sessions[method]
+
+    def reset(self) -> None:
+        if self._has_state:
+            self._sessions = {}
+
+    def profile(self, name: str, inputs: Sequence[Any]) -> Profile:
+        """Measured where the target's runner is the real runtime, and else estimated."""
+        if self._artifact.estimate:
+            return Profile.estimated(self._artifact.estimate)
+        if not (measure := plugins.find_runner(self._target).profile):
+            raise LowerdeckError(
+                f"A file for {self._target.name} has no cost until a toolchain compiles it for "
+                "some device. Profile it there, or compile for a device's own target."
+            )
+        stored = [
+            port.type.quant.quantize(x.detach()) if port.type and port.type.quant else x
+            for port, x in zip(self._methods[name].inputs, inputs, strict=True)
+        ]
+        return Profile.measured(measure(self.path, self.compilation, name, stored))

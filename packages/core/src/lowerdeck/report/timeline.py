@@ -1,0 +1,52 @@
+"""How much memory a method's tensors hold at each of its steps."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from lowerdeck.backend import Buffer
+from lowerdeck.ir import Graph, Node, Value, ops
+
+
+@dataclass(frozen=True)
+class Timeline:
+    bytes_by_step: Sequence[int]
+    peak_step: int
+    at_peak: Sequence[Buffer]
+    """The largest first."""
+
+
+def timeline(buffers: Sequence[Buffer]) -> Timeline:
+    steps = max((buffer.last for buffer in buffers), default=0) + 1
+    spans = {b: (0, steps - 1) if b.is_persistent else (b.first, b.last) for b in buffers}
+    changes = [0] * (steps + 1)
+    for buffer, (first, last) in spans.items():
+        changes[first] += buffer.size
+        changes[last + 1] -= buffer.size
+    totals = list(accumulate(changes[:-1]))
+    peak = totals.index(max(totals))
+    alive = (buffer for buffer, (first, last) in spans.items() if first <= peak <= last)
+    return Timeline(totals, peak, sorted(alive, key=lambda buffer: -buffer.size))
+
+
+def buffers_in_order(graph: Graph) -> list[Buffer]:
+    """For a target that plans its own memory: what its tensors need if the nodes run in turn."""
+    owners = {
+        x: Buffer(x.type.max_bytes, 0, 0, x in graph.states, value=x)
+        for x in (*graph.inputs, *graph.states)
+    }
+    for step, node in enumerate((*graph, graph.end)):
+        for x in owners.keys() & node.inputs:
+            owners[x].last = step
+        owners.update(_results(node, step, owners))
+    return list(dict.fromkeys(owners.values()))
+
+
+def _results(node: Node, step: int, owners: dict[Value, Buffer]) -> Iterator[tuple[Value, Buffer]]:
+    for y in node.outputs:
+        source = node.inputs[0] if node.inputs else y
+        is_in_place = node.op in (ops.reshape, ops.put) or (
+            node.op is ops.clamp and source.only_user
+        )
+        shared = owners.get(source) if is_in_place else None
+        yield y, shared or Buffer(y.type.max_bytes, step, step, value=y)
