@@ -35,9 +35,6 @@ def register_serializers() -> list[Serializer]:
     return [SERIALIZER]
 
 
-LOWERDECK_INTERFACE = 1
-
-
 @hookimpl
 def register_runners() -> list[Runner]:
     from lowerdeck_ethosu.runner import RUNNER

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from lowerdeck.hookspecs import hookimpl
 
 if TYPE_CHECKING:
-    from lowerdeck.backend import Lowering, Runner, Serializer, Target
+    from lowerdeck.backend import Compilation, Lowering, Runner, Serializer, Target
+    from lowerdeck.passes import Pipeline
 
 LOWERDECK_INTERFACE = 1
 
@@ -38,3 +39,12 @@ def register_runners() -> list[Runner]:
     from lowerdeck_xnnpack.runner import RUNNER
 
     return [RUNNER]
+
+
+@hookimpl
+def edit_pipeline(target: Target, pipeline: Pipeline[Compilation]) -> None:
+    from lowerdeck_xnnpack import speed
+    from lowerdeck_xnnpack.target import TARGET
+
+    if target.serializer == TARGET.serializer:
+        speed.add_passes(pipeline)

@@ -10,7 +10,7 @@ from lowerdeck.pte import (
     pte_serializer,
     scan_by_repeated_calls,
 )
-from lowerdeck_xnnpack import decompositions, functions, rules, schema
+from lowerdeck_xnnpack import decompositions, functions, rules, schema, speed
 from lowerdeck_xnnpack.encoder import encode
 from lowerdeck_xnnpack.lowerings import elementwise, layers, movement, quantized, spatial
 from lowerdeck_xnnpack.runner import RUNNER
@@ -34,7 +34,7 @@ TARGET = Target(
     decompositions=rewrites_in(decompositions, functions),
     fallback=RUNTIME_KERNELS,
     schemes=SCHEMES,
-    options=[SEPARATE_WEIGHTS],
+    options=[SEPARATE_WEIGHTS, *speed.OPTIONS],
     advice={
         ops.take: "A lookup only copies the rows that it finds, so this is cheap.",
         ops.put: "State is written in place, so a cache write is cheap.",

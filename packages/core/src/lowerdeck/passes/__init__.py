@@ -4,10 +4,12 @@ from lowerdeck.passes.constants import own_constants, uniform
 from lowerdeck.passes.decompositions import DECOMPOSITIONS
 from lowerdeck.passes.decompositions.calls import rewrite_call
 from lowerdeck.passes.decompositions.elementary import ELEMENTARY_DECOMPOSITIONS
+from lowerdeck.passes.decompositions.recurrent import recurrence_by_unrolling
 from lowerdeck.passes.manager import Pass, Pipeline
 from lowerdeck.passes.ranges import value_range
 from lowerdeck.passes.rewriting import Replacement, Rewrite, apply_rewrites, rewrite, rewrites_in
 from lowerdeck.passes.simplify import simplify
+from lowerdeck.passes.slicing import slice_early
 
 __all__ = [
     "DECOMPOSITIONS",
@@ -18,10 +20,12 @@ __all__ = [
     "Rewrite",
     "apply_rewrites",
     "own_constants",
+    "recurrence_by_unrolling",
     "rewrite",
     "rewrite_call",
     "rewrites_in",
     "simplify",
+    "slice_early",
     "uniform",
     "value_range",
 ]

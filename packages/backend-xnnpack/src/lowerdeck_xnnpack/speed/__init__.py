@@ -1,0 +1,109 @@
+"""Rewrites of what XNNPACK takes as it is, into what it runs faster. Each has a switch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import click
+
+from lowerdeck.backend import Compilation, Option
+from lowerdeck.ir import Graph
+from lowerdeck.passes import (
+    Pass,
+    Pipeline,
+    Rewrite,
+    apply_rewrites,
+    recurrence_by_unrolling,
+    slice_early,
+)
+from lowerdeck_xnnpack.speed import attention, lookups, stem, winograd
+
+
+@dataclass(frozen=True)
+class _Lever:
+    name: str
+    help: str
+    apply: Callable[[Graph], object]
+    after: Sequence[str] = ("split",)
+    """The passes that it follows."""
+    grows_file: bool = False
+    suits: Callable[[Compilation], bool] = lambda compilation: True
+
+    def is_on(self, compilation: Compilation) -> bool:
+        is_wanted = not (self.grows_file and compilation.optimize == "size")
+        return is_wanted and compilation.options.get(self.name, True) and self.suits(compilation)
+
+
+def _applying(*rewrites: Rewrite) -> Callable[[Graph], object]:
+    return lambda graph: apply_rewrites(graph, rewrites)
+
+
+_LEVERS = [
+    _Lever(
+        "slice_early",
+        "Where only a slice of a result is used, compute only that, back through the layers.",
+        slice_early,
+    ),
+    _Lever(
+        "split_attention",
+        "Run attention one head at a time where all heads' scores would take over 4 MB.",
+        _applying(attention.head_by_head),
+    ),
+    _Lever(
+        "fold_stem",
+        "In `int8`, read the columns of one stride as one pixel, where a pixel has few channels.",
+        _applying(stem.fold_stride_into_channels),
+        grows_file=True,
+        suits=lambda compilation: bool(compilation.scheme and compilation.scheme.activations),
+    ),
+    _Lever(
+        "fold_lookups",
+        "In float, apply the layers after an embedding to its table, if that adds at most 4 MB.",
+        _applying(lookups.into_table),
+        # Norms are whole before `decompose`, and a recurrent layer's product exists only after it.
+        after=("split", "tidy"),
+        grows_file=True,
+        suits=lambda compilation: not compilation.scheme,
+    ),
+    _Lever(
+        "winograd",
+        "Run float convolutions with 3 taps at stride 1 by Winograd's method, if that is faster.",
+        _applying(winograd.by_winograd),
+        after=("quantize",),
+        grows_file=True,
+    ),
+]
+
+_LOOP_STEPS = Option(
+    "loop_steps",
+    click.BOOL,
+    "Call one small delegate for each step of a recurrent layer. Otherwise steps are written out.",
+    default=True,
+)
+
+OPTIONS = [*(Option(each.name, click.BOOL, each.help, True) for each in _LEVERS), _LOOP_STEPS]
+
+
+def add_passes(pipeline: Pipeline[Compilation]) -> None:
+    for earlier, name in (
+        ("split", "speed-up"),
+        ("tidy", "fold-lookups"),
+        ("quantize", "winograd"),
+    ):
+        pipeline.insert_after(earlier, Pass(name, _pulling(earlier)))
+    pipeline.insert_before("decompose", Pass("unroll", _unroll_on_request))
+
+
+def _pulling(earlier: str) -> Callable[[Compilation], None]:
+    def run(compilation: Compilation) -> None:
+        for lever in _LEVERS:
+            if earlier in lever.after and lever.is_on(compilation):
+                for graph in compilation.module.graphs:
+                    lever.apply(graph)
+
+    return run
+
+
+def _unroll_on_request(compilation: Compilation) -> None:
+    if not compilation.options.get(_LOOP_STEPS.name, True):
+        for graph in compilation.module.graphs:
+            apply_rewrites(graph, [recurrence_by_unrolling])

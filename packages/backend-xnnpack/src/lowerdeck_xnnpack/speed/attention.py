@@ -1,0 +1,28 @@
+"""Attention whose scores would take much memory."""
+
+import math
+
+from lowerdeck.ir import Builder, Node, Value, ops
+from lowerdeck.passes import Replacement, rewrite
+
+_LARGEST_SCORES_BYTES = 4 << 20
+
+
+@rewrite(ops.attention)
+def head_by_head(b: Builder, node: Node) -> Replacement:
+    """Each key head goes with its query heads, so that only their scores exist at one time."""
+    query, key, value, *_ = node.inputs
+    axis, groups = query.rank - 3, key.shape[-3]
+    scores = math.prod(node.output.type.max_shape[:-1]) * key.type.max_shape[-2]
+    if scores * query.dtype.itemsize <= _LARGEST_SCORES_BYTES or value.shape[axis] != groups:
+        return None
+    if groups == 1 or not all(isinstance(x.shape[axis], int) for x in node.inputs):
+        return None
+    count = key.type.max_shape[axis]
+
+    def share(x: Value, group: int) -> Value:
+        heads = x.type.max_shape[axis] // count
+        return b.narrow(x, axis, group * heads, heads) if heads else x
+
+    parts = (b.like(node, *(share(x, group) for x in node.inputs)) for group in range(count))
+    return b.concat(*parts, axis=axis)

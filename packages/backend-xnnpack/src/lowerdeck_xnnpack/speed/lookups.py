@@ -1,0 +1,35 @@
+"""Layers that follow an embedding, computed ahead for each of its rows."""
+
+import torch
+
+from lowerdeck.ir import Builder, Node, Value, ops
+from lowerdeck.passes import Replacement, rewrite
+
+_MOST_GROWTH_BYTES = 4 << 20
+_LARGEST_PRODUCT = 1 << 32
+"""In multiply-accumulates, so that compiling stays quick."""
+
+
+@rewrite(ops.linear, ops.layer_norm, ops.rms_norm)
+def into_table(b: Builder, node: Node) -> Replacement:
+    """A function of each row, after a lookup of rows, is a lookup in the function's results."""
+    rows, *parameters = node.inputs
+    while rows.only_user and (reshaped := rows.made_by(ops.reshape)):
+        rows = reshaped.inputs[0]
+    lookup = rows.made_by(ops.take)
+    if not lookup or not rows.only_user or lookup.attrs.axis != 0 or rows.dtype != torch.float32:
+        return None
+    table, indices = lookup.inputs
+    if table.data is None or table.shape[1:] != node.inputs[0].shape[-1:]:
+        return None
+    if not all(each.is_constant for each in parameters):
+        return None
+    (count, depth), width = table.data.shape, node.output.type.max_shape[-1]
+    freed = sum(each.type.max_bytes for each in (table, *parameters) if each.only_user)
+    size = count * width * rows.dtype.itemsize
+    if size - freed > _MOST_GROWTH_BYTES or count * width * depth > _LARGEST_PRODUCT:
+        return None
+    results = node.op.reference(table.data, *(each.data for each in parameters), **vars(node.attrs))
+    b.origin = lookup.origin
+    found = b.like(lookup, Value.constant(results, table.name), indices)
+    return b.reshape(found, node.output.shape)

@@ -1,0 +1,198 @@
+"""Convolutions with three taps by Winograd's minimal filtering, along one axis or both.
+
+Along an axis, a tile of m results takes m + 2 products in place of 3m. Depthwise convolutions mix
+the input's rows, each mix meets its own mix of the filter's rows, and sums give the tile's rows.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from lowerdeck.ir import Builder, Node, Value, dims, ops, with_size
+from lowerdeck.passes import Replacement, rewrite
+from lowerdeck_xnnpack.speed.cost import time_of
+
+_TAPS = 3
+_WORTHWHILE = 0.85
+"""The clock is rough, so a form has to beat the direct one clearly."""
+_BIASED = 1
+"""The product that every row of a tile holds once, and that so carries the bias."""
+
+Padding = tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True)
+class _Method:
+    input_mixes: Sequence[Sequence[float]]
+    filter_mixes: Sequence[Sequence[float]]
+    rows: Callable[[Builder, Sequence[Value]], Sequence[Value]]
+    sums: int
+    """How many nodes `rows` makes."""
+
+
+def _two_rows(b: Builder, p: Sequence[Value]) -> Sequence[Value]:
+    return b.add(b.add(p[1], p[2]), p[0]), b.sub(b.sub(p[1], p[2]), p[3])
+
+
+def _four_rows(b: Builder, p: Sequence[Value]) -> Sequence[Value]:
+    near_even, near_odd = b.add(p[1], p[2]), b.sub(p[1], p[2])
+    far_even, far_odd = b.add(p[3], p[4]), b.sub(p[3], p[4])
+    return (
+        b.add(b.add(near_even, far_even), p[0]),
+        b.add(near_odd, b.mul(far_odd, 2.0)),
+        b.add(near_even, b.mul(far_even, 4.0)),
+        b.add(b.add(near_odd, b.mul(far_odd, 8.0)), p[5]),
+    )
+
+
+# By tile size. They interpolate at 0, 1, -1, then 2 and -2, and infinity.
+_METHODS = {
+    2: _Method(
+        [(1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1)],
+        [(1, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 2, -1 / 2, 1 / 2), (0, 0, 1)],
+        _two_rows,
+        sums=4,
+    ),
+    4: _Method(
+        [
+            (4, 0, -5, 0, 1, 0),
+            (0, -4, -4, 1, 1, 0),
+            (0, 4, -4, -1, 1, 0),
+            (0, -2, -1, 2, 1, 0),
+            (0, 2, -1, -2, 1, 0),
+            (0, 4, 0, -5, 0, 1),
+        ],
+        [
+            (1 / 4, 0, 0),
+            (-1 / 6, -1 / 6, -1 / 6),
+            (-1 / 6, 1 / 6, -1 / 6),
+            (1 / 24, 1 / 12, 1 / 6),
+            (1 / 24, -1 / 12, 1 / 6),
+            (0, 0, 1),
+        ],
+        _four_rows,
+        sums=13,
+    ),
+}
+
+Tiles = Sequence[tuple[int, int]]
+"""The axes to transform, each with its tile size."""
+
+
+@rewrite(ops.conv, ops.clamp)
+def by_winograd(b: Builder, node: Node) -> Replacement:
+    """A clamp goes with the convolution before it, so that it fuses into the last sums."""
+    conv = node if node.op is ops.conv else node.inputs[0].made_by(ops.conv)
+    if not conv:
+        return None
+    user = conv.output.only_user
+    if node is not (user if user and user.op is ops.clamp else conv):
+        return None
+    if not (tiles := _cheapest_tiles(conv)):
+        return None
+    x, weight, bias = conv.inputs
+    assert weight.data is not None
+
+    def finish(rows: Value) -> Value:
+        return rows if node is conv else b.like(node, rows)
+
+    b.origin = conv.origin
+    return _convolve(b, x, weight.data, bias, conv.attrs.padding, tiles, finish)
+
+
+def _cheapest_tiles(conv: Node) -> Tiles:
+    (x, weight, bias), attrs = conv.inputs, conv.attrs
+    is_float = all(each.dtype == torch.float32 for each in (*conv.inputs, conv.output))
+    is_plain = attrs.groups == 1 and {*attrs.stride, *attrs.dilation} == {1} and x.rank == 4
+    is_fixed = weight.is_constant and bias.is_constant
+    if not (is_float and is_plain and is_fixed and all(isinstance(n, int) for n in x.shape[1:])):
+        return ()
+    shape = (dims.lower(x.shape[0]), *conv.output.type.max_shape[1:])
+    filters = weight.type.max_shape
+    choices = (
+        [(), *(((axis, size),) for size in _METHODS if filters[axis] == _TAPS)] for axis in (1, 2)
+    )
+    times = {
+        rows + columns: _time(shape, filters, rows + columns)
+        for rows, columns in itertools.product(*choices)
+    }
+    best = min(times, key=times.__getitem__)
+    return best if times[best] < _WORTHWHILE * times[()] else ()
+
+
+def _time(shape: Sequence[int], filters: Sequence[int], tiles: Tiles) -> float:
+    """Of the convolution with this result and these filters."""
+    if not tiles:
+        weights = math.prod(filters)
+        return time_of(math.prod(shape[:3]) * weights, math.prod(shape), weights)
+    (axis, size), *others = tiles
+    method, length = _METHODS[size], shape[axis]
+    part = [*shape[:axis], math.ceil(length / size), *shape[axis + 1 :]]
+    results, inputs = math.prod(part), math.prod(part[:3]) * filters[3]
+    inner = _time(part, [*filters[:axis], 1, *filters[axis + 1 :]], others)
+    mixing = time_of(moved=(size + 1) * inputs)
+    copies = size * (1 + bool(length % size))
+    sums = time_of(moved=(3 * method.sums + 2 * copies) * results, nodes=method.sums + copies)
+    return len(method.input_mixes) * (mixing + inner) + sums
+
+
+def _convolve(
+    b: Builder,
+    x: Value,
+    filters: torch.Tensor,
+    bias: Value,
+    padding: Padding,
+    tiles: Tiles,
+    finish: Callable[[Value], Value] = lambda rows: rows,
+) -> Value:
+    if not tiles:
+        plain = {"stride": (1, 1), "dilation": (1, 1), "groups": 1}
+        return b.conv(x, b.constant(filters), bias, padding=padding, **plain)
+    (axis, size), *others = tiles
+    method, before = _METHODS[size], padding[axis - 1][0]
+    length = x.type.max_shape[axis] + sum(padding[axis - 1]) - _TAPS + 1
+    count = math.ceil(length / size)
+    rest = tuple((0, 0) if each == axis else padding[each - 1] for each in (1, 2))
+    taps, no_bias = filters.split(1, axis), b.constant(torch.zeros(len(filters)))
+    products = [
+        _convolve(
+            b,
+            _mixed(b, x, axis, input_mix, size, before, count),
+            taps[0] * filter_mix[0] + taps[1] * filter_mix[1] + taps[2] * filter_mix[2],
+            bias if index == _BIASED else no_bias,
+            rest,
+            others,
+        )
+        for index, (input_mix, filter_mix) in enumerate(
+            zip(method.input_mixes, method.filter_mixes, strict=True)
+        )
+    ]
+    # Side by side along the next axis, the rows of each tile lie as they do in the result.
+    joined = b.concat(*map(finish, method.rows(b, products)), axis=axis + 1)
+    whole = b.reshape(joined, with_size(products[0].shape, axis, count * size))
+    return b.narrow(whole, axis, 0, length)
+
+
+def _mixed(
+    b: Builder, x: Value, axis: int, mix: Sequence[float], size: int, before: int, count: int
+) -> Value:
+    """For each of `count` tiles, this sum of its input rows. Zeros at the ends are left out."""
+    used = [index for index, factor in enumerate(mix) if factor]
+    first, last = min(used[0], before), used[-1]
+    step = math.gcd(*(index - first for index in used))
+    taps, channels = torch.tensor(mix[first : last + 1 : step]).float(), x.type.max_shape[3]
+    after = (count - 1) * size + last + 1 - before - x.type.max_shape[axis]
+    along = slice(None, None, 1 if axis == 1 else -1)
+    weight = b.constant(taps.repeat(channels, 1).reshape(channels, *(len(taps), 1)[along], 1))
+    return b.conv(
+        x,
+        weight,
+        b.zero_bias(weight),
+        stride=(size, 1)[along],
+        padding=((before - first, max(after, 0)), (0, 0))[along],
+        dilation=(step, 1)[along],
+        groups=channels,
+    )
