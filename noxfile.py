@@ -164,6 +164,8 @@ def _operator_pages(session: nox.Session) -> Iterator[tuple[Path, str]]:
 def _run(session: nox.Session, program: str, *arguments: str | Path, **options: Any) -> Any:
     """Run a program of the shared environment."""
     _install_if_outdated(session)
+    # The install leaves modules uncompiled, so each new process would compile all of torch again.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
     return session.run(ENVIRONMENT / "bin" / program, *arguments, **options)
 
 

@@ -57,11 +57,11 @@ class Build:
             compilation.optimize, compilation.options["sram_budget"], system.sram_limit
         )
         regions = self._container.regions
-        graphs = [self._encode(compilation, region) for region in regions]
-        found = []
-        for region, graph in zip(regions, graphs, strict=True):
+        graphs, found = [], []
+        for region in regions:
             try:
-                found.append(search.candidates(_compiler(graph, system), goal))
+                graphs.append(self._encode(compilation, region))
+                found.append(search.candidates(_compiler(graphs[-1], system), goal))
             except vela.VelaError as error:
                 raise self._blame(compilation, region) from error
         for region, graph, best in zip(regions, graphs, search.choose(found, goal), strict=True):
@@ -69,7 +69,11 @@ class Build:
             self._delegated[id(region)] = _Delegated(graph, best)
 
     def _encode(self, compilation: Compilation, region: Region) -> Encoded:
-        return emitter.encode(region, compilation.lowerings, self._system.npu.has_booleans)
+        return emitter.encode(region, compilation.lowerings, self._system.npu, self._unfused)
+
+    def _unfused(self, graph: Encoded) -> set[str]:
+        operations = _compiler(graph, self._system)(vela.Schedule("Size", 0)).operations
+        return {graph.operator_names[each.source] for each in operations if each.source is not None}
 
     def _blame(self, compilation: Compilation, region: Region) -> UnsupportedError:
         """Vela names nothing of the model, so find the shortest run of nodes that it refuses."""

@@ -1,12 +1,15 @@
 """Writes a region as the TOSA graph that Vela is given."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from lowerdeck.backend import LoweringTable, Region
 from lowerdeck.ir import TensorType, Value
+from lowerdeck_ethosu.fusions import merges_wrongly, rescale_at_risk, source_of
+from lowerdeck_ethosu.npus import Npu
 from lowerdeck_tosa.api import TYPES, Encoded, GraphEmitter, Operand, Tensor, Type
 
 _SINGLE_ROUND = 1
@@ -30,12 +33,20 @@ def as_delegate_sees(type: TensorType) -> TensorType:
     return TensorType(torch.int32, (type.max_elements, 2)) if type.dtype == torch.int64 else type
 
 
-def encode(region: Region, lowerings: LoweringTable, has_booleans: bool) -> Encoded:
+def encode(
+    region: Region, lowerings: LoweringTable, npu: Npu, unfused: Callable[[Encoded], set[str]]
+) -> Encoded:
+    """`unfused` names the operators of a graph that Vela gives operations of their own."""
     inputs, outputs = (
         [(f"{side}_{number}", value) for number, value in enumerate(values)]
         for side, values in (("input", region.inputs), ("output", region.outputs))
     )
-    return NpuEmitter(has_booleans).encode(region.nodes, inputs, outputs, lowerings)
+    out = NpuEmitter(npu, set())
+    graph = out.encode(region.nodes, inputs, outputs, lowerings)
+    names = unfused(graph) if out.at_risk else set()
+    if guarded := {number for number, rescale in enumerate(out.at_risk) if rescale.name in names}:
+        return NpuEmitter(npu, guarded).encode(region.nodes, inputs, outputs, lowerings)
+    return graph
 
 
 class NpuEmitter(GraphEmitter):
@@ -46,9 +57,12 @@ class NpuEmitter(GraphEmitter):
     differ only in leading ones.
     """
 
-    def __init__(self, has_booleans: bool) -> None:
+    def __init__(self, npu: Npu, guarded: set[int]) -> None:
         super().__init__()
-        self._has_booleans = has_booleans
+        self.at_risk: list[Tensor] = []
+        """Rescales, once for each move beside them. `guarded` says which to keep apart."""
+        self._npu, self._guarded = npu, guarded
+        self._tables: set[bytes] = set()
         self._reshaped: dict[tuple[Tensor, tuple[int, ...]], Tensor] = {}
         self._depths: dict[Tensor, int] = {}
 
@@ -97,9 +111,12 @@ class NpuEmitter(GraphEmitter):
         if added:
             tensors = self._with_leading_axes(name, tensors, added)
             attributes = _renumbered(attributes, added)
-        result = super().operator(
-            name, tensors, (1,) * added + shape, type and self.stored(type), **attributes
-        )
+        full_shape, stored = (1,) * added + shape, self.stored(type) if type else tensors[0].type
+        result = Tensor(full_shape, stored, name, tensors, attributes)
+        result.operands = [self._safe(x, result) for x in tensors]
+        if name == "TABLE":
+            result.operands = self._reloading_table(*result.operands)
+        self.add(result)
         self._depths[result] = 1 + max(map(self._depth, tensors))
         return self.reshape(result, shape) if added else result
 
@@ -135,7 +152,39 @@ class NpuEmitter(GraphEmitter):
         return self.converted(x, Type.INT32)
 
     def stored(self, type: Type) -> Type:
-        return Type.INT8 if type is Type.BOOL and not self._has_booleans else type
+        return Type.INT8 if type is Type.BOOL and not self._npu.has_booleans else type
+
+    def _safe(self, x: Tensor, reader: Tensor) -> Tensor:
+        source = source_of(x)
+        if merges_wrongly(source, reader, self._npu):
+            return self._kept_apart(x)
+        if rescale := rescale_at_risk(source, reader, self._npu):
+            self.at_risk.append(rescale)
+            if len(self.at_risk) - 1 in self._guarded:
+                return self._kept_apart(x)
+        return x
+
+    def _reloading_table(self, x: Tensor, entries: Tensor) -> list[Tensor]:
+        """Vela forgets that a transpose or a matrix product destroys a table, and would not load
+        it again. Of two idle operators, the second cannot be fused, and that one it notices.
+        """
+        content = bytes(entries.data or b"")
+        is_repeated = content in self._tables and self._npu.overwrites_tables
+        self._tables.add(content)
+        return [self._kept_apart(self._kept_apart(x)) if is_repeated else x, entries]
+
+    def _kept_apart(self, x: Tensor) -> Tensor:
+        """The same numbers, from an operator of their own."""
+        if x.type is Type.BOOL:
+            return super().operator("LOGICAL_OR", [x, x], x.shape)
+        if x.type is Type.INT32:
+            return super().operator("MAXIMUM", [x, x], x.shape, nan_mode=PROPAGATE_NAN)
+        width = x.size // math.prod(x.shape)
+        low, high = (
+            limit.to_bytes(width, "little", signed=True)
+            for limit in (-(1 << 8 * width - 1), (1 << 8 * width - 1) - 1)
+        )
+        return super().operator("CLAMP", [x], x.shape, low=low, high=high, nan_mode=PROPAGATE_NAN)
 
     def _depth(self, tensor: Tensor) -> int:
         """The longest run of operators that leads to a tensor."""

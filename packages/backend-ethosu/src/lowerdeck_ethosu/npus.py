@@ -23,6 +23,11 @@ class Npu:
         return self.family == "u85"
 
     @property
+    def overwrites_tables(self) -> bool:
+        """The smallest have no memory set aside for a table, so other operations destroy it."""
+        return self.macs <= 64
+
+    @property
     def address_bits(self) -> int:
         return 32 if self.family == "u55" else 40
 

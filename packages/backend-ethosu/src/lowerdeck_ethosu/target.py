@@ -8,7 +8,15 @@ import torch
 from lowerdeck import UnsupportedError
 from lowerdeck.backend import Compilation, Lowering, Serializer, Target, lowerings_in
 from lowerdeck.ir import ops
-from lowerdeck.passes import Pass, Pipeline, Rewrite, apply_rewrites, rewrites_in
+from lowerdeck.passes import (
+    Pass,
+    Pipeline,
+    Rewrite,
+    apply_rewrites,
+    head_by_head,
+    rewrites_in,
+    slice_early,
+)
 from lowerdeck.passes.integer import INTEGER_REWRITES, lower_to_integers
 from lowerdeck.pte import describe
 from lowerdeck_ethosu import rules
@@ -22,6 +30,9 @@ from lowerdeck_ethosu.runner import RUNNER
 from lowerdeck_tosa import api as tosa
 
 SERIALIZER = Serializer("ethos-u-pte", ".pte", lambda: Build().passes(), describe)
+
+_MOST_SCORES = 1 << 15
+"""Of one attention. Its softmax holds several int32 tensors of that size."""
 
 _DECOMPOSITIONS = [
     *rewrites_in(layers, windows, shapes, extremes, indexing),
@@ -111,6 +122,7 @@ def add_passes(pipeline: Pipeline[Compilation]) -> None:
     # A mistake in the options should not wait for calibration.
     pipeline.insert_before("import", Pass("check-system", system_of))
     pipeline.insert_after("split", Pass("check-quantized", _refuse_floats))
+    pipeline.insert_after("check-quantized", Pass("save-sram", _save_sram))
     pipeline.insert_after("quantize", Pass("integers", _lower_to_integers))
     pipeline.insert_after("legalize", Pass("speed-up", _speed_up))
 
@@ -125,6 +137,12 @@ def _refuse_floats(compilation: Compilation) -> None:
                     '  Pass `quantize=ld.Quantize("int8", calibration=batches)`, or on the '
                     "command line `--quantize int8 --calibration FILE`."
                 )
+
+
+def _save_sram(compilation: Compilation) -> None:
+    for graph in compilation.module.graphs:
+        slice_early(graph)
+        apply_rewrites(graph, [head_by_head(_MOST_SCORES)])
 
 
 def _lower_to_integers(compilation: Compilation) -> None:

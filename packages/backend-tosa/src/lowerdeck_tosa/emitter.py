@@ -104,7 +104,10 @@ class GraphEmitter:
     ) -> Tensor:
         """Add an operator. Its result has the first operand's type unless one is given."""
         tensors = list(map(self.tensor, operands))
-        result = Tensor(tuple(shape), type or tensors[0].type, name, tensors, attributes)
+        return self.add(Tensor(tuple(shape), type or tensors[0].type, name, tensors, attributes))
+
+    def add(self, result: Tensor) -> Tensor:
+        """Add the operator that a tensor describes."""
         result.origin = self._origin
         self._made.append(result)
         return result

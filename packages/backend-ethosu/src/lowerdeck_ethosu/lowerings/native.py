@@ -80,7 +80,8 @@ _SHARED = [
 U55 = [
     *_SHARED,
     _of_any_rank(ops.transpose, rules.axes_fit),
-    reductions.extremes(narrow),
+    # Vela builds a minimum from a maximum here, and merges what follows into it wrongly.
+    replace(reductions.extremes(narrow), ops=(ops.amax,)),
     _as_tosa(ops.argmax, data_is(torch.int8), rules.shallow_last_axis, reductions.one_long_axis),
     _as_tosa(ops.integer_matmul, data_is(torch.int8)),
 ]

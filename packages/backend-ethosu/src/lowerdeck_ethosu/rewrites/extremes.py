@@ -32,17 +32,22 @@ def unsigned_as_signed(b: Builder, node: Node) -> Replacement:
     return result if is_index else rescale(b, result, 1.0, torch.uint8, output_zero_point=128)
 
 
-@rewrite(ops.argmin)
-def narrow_argmin_by_argmax(b: Builder, node: Node) -> Replacement:
-    """On int8 and int16 it is `argmax` of -1 - x."""
-    (x,) = node.inputs
+def _mirrored(b: Builder, x: Value) -> Value:
+    """-1 - x, which unlike -x cannot overflow."""
     if x.dtype == torch.int8:
-        mirrored = b.table(x, b.constant(torch.arange(127, -129, -1), torch.int8))
-    elif x.dtype == torch.int16:
-        mirrored = rescale(b, b.sub(-1, _plain(b, x).wide().value), 1.0, x.dtype)
-    else:
+        return b.table(x, b.constant(torch.arange(127, -129, -1), torch.int8))
+    return rescale(b, b.sub(-1, _plain(b, x).wide().value), 1.0, x.dtype)
+
+
+@rewrite(ops.amin, ops.argmin)
+def narrow_minimum_by_maximum(b: Builder, node: Node) -> Replacement:
+    """On int8 and int16 it is found as the maximum of -1 - x."""
+    (x,), axes = node.inputs, node.attrs.axes
+    if x.dtype not in ops.SUM_TYPES:
         return None
-    return b.argmax(mirrored, axes=node.attrs.axes)
+    if node.op is ops.argmin:
+        return b.argmax(_mirrored(b, x), axes=axes)
+    return _mirrored(b, b.amax(_mirrored(b, x), axes=axes))
 
 
 @rewrite(ops.argmax)

@@ -12,10 +12,11 @@ from lowerdeck.passes import (
     Pipeline,
     Rewrite,
     apply_rewrites,
+    head_by_head,
     recurrence_by_unrolling,
     slice_early,
 )
-from lowerdeck_xnnpack.speed import attention, lookups, stem, winograd
+from lowerdeck_xnnpack.speed import lookups, stem, winograd
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ _LEVERS = [
     _Lever(
         "split_attention",
         "Run attention one head at a time where all heads' scores would take over 4 MB.",
-        _applying(attention.head_by_head),
+        _applying(head_by_head(most_scores=1 << 20)),
     ),
     _Lever(
         "fold_stem",

@@ -148,6 +148,12 @@ def _compile(
         raise click.UsageError("Each MODEL names a method, so their file names must differ.")
     if len(paths) > 1 and quantizing["calibration"]:
         raise click.UsageError("Several methods can be calibrated only from Python.")
+    suffix = plugins.find_serializer(plugins.find_target(target)).suffix
+    for path in paths:
+        if path.suffix == suffix:
+            raise click.UsageError(
+                f"{path} is compiled already, and names no layers. Give the .pt2 that it came from."
+            )
     # A plugin's operators must be known to torch before a model that uses them is loaded.
     plugins.converters()
     methods = {path.stem: to_exported(path, None, None, None)[0] for path in paths}

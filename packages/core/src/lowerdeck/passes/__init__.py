@@ -5,6 +5,7 @@ from lowerdeck.passes.decompositions import DECOMPOSITIONS
 from lowerdeck.passes.decompositions.calls import rewrite_call
 from lowerdeck.passes.decompositions.elementary import ELEMENTARY_DECOMPOSITIONS
 from lowerdeck.passes.decompositions.recurrent import recurrence_by_unrolling
+from lowerdeck.passes.heads import head_by_head
 from lowerdeck.passes.manager import Pass, Pipeline
 from lowerdeck.passes.ranges import value_range
 from lowerdeck.passes.rewriting import Replacement, Rewrite, apply_rewrites, rewrite, rewrites_in
@@ -19,6 +20,7 @@ __all__ = [
     "Replacement",
     "Rewrite",
     "apply_rewrites",
+    "head_by_head",
     "own_constants",
     "recurrence_by_unrolling",
     "rewrite",

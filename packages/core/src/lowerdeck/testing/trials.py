@@ -60,7 +60,9 @@ class Trial:
         return report
 
     def _interpret(self, after: str, compilation: Compilation) -> None:
-        method = compilation.module.methods["forward"]
+        # A target may have passes ahead of the import.
+        if not (method := compilation.module.methods.get("forward")):
+            return
         session = FunctionSession(Signature.of(method), functools.partial(_call, method.graph))
         results = self._results(ConvertingSession(session, method.inputs, method.outputs))
         if after == "quantize" and self._scheme:

@@ -3,18 +3,23 @@
 import math
 
 from lowerdeck.ir import Builder, Node, Value, ops
-from lowerdeck.passes import Replacement, rewrite
-
-_LARGEST_SCORES_BYTES = 4 << 20
+from lowerdeck.passes.rewriting import Replacement, Rewrite
 
 
-@rewrite(ops.attention)
-def head_by_head(b: Builder, node: Node) -> Replacement:
-    """Each key head goes with its query heads, so that only their scores exist at one time."""
+def head_by_head(most_scores: int) -> Rewrite:
+    """Past that many scores, each key head goes with its query heads, one after the other."""
+
+    def split_heads(b: Builder, node: Node) -> Replacement:
+        return _split(b, node, most_scores)
+
+    return Rewrite((ops.attention,), split_heads)
+
+
+def _split(b: Builder, node: Node, most_scores: int) -> Replacement:
     query, key, value, *_ = node.inputs
     axis, groups = query.rank - 3, key.shape[-3]
     scores = math.prod(node.output.type.max_shape[:-1]) * key.type.max_shape[-2]
-    if scores * query.dtype.itemsize <= _LARGEST_SCORES_BYTES or value.shape[axis] != groups:
+    if scores <= most_scores or value.shape[axis] != groups:
         return None
     if groups == 1 or not all(isinstance(x.shape[axis], int) for x in node.inputs):
         return None

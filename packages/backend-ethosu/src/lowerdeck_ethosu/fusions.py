@@ -1,0 +1,59 @@
+"""Neighbours that Vela 5.2 compiles to another result than theirs, without a word.
+
+The simulator then disagrees with Arm's reference model. An operator that changes nothing, put
+between the two, keeps them apart.
+"""
+
+from lowerdeck_ethosu.npus import Npu
+from lowerdeck_tosa.api import Tensor, Type
+
+_WRITE_IN_PLACE = ("CONCAT", "PAD", "TILE")
+"""Vela lets the operator before these write straight into their result."""
+_REDUCTIONS = ("ARGMAX", "REDUCE_ALL", "REDUCE_ANY", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_SUM")
+_CONVOLUTIONS = ("CONV2D", "DEPTHWISE_CONV2D", "TRANSPOSE_CONV2D")
+_WINDOWS = (*_CONVOLUTIONS, "MAX_POOL2D")
+_VIEWS = ("IDENTITY", "RESHAPE")
+
+
+def source_of(tensor: Tensor) -> Tensor:
+    while tensor.operator in _VIEWS:
+        tensor = tensor.operands[0]
+    return tensor
+
+
+def merges_wrongly(first: Tensor, second: Tensor, npu: Npu) -> bool:
+    pair = first.operator, second.operator
+    return (
+        _loses_its_slice(first, second, npu)
+        or (first.operator in _REDUCTIONS and second.operator in _WRITE_IN_PLACE)
+        or (pair == ("MAX_POOL2D", "RESCALE") and second.size > first.size)
+        or (pair == ("TRANSPOSE", "TABLE") and npu.overwrites_tables)
+    )
+
+
+def _loses_its_slice(first: Tensor, second: Tensor, npu: Npu) -> bool:
+    return first.operator == "SLICE" and (
+        second.operator in _REDUCTIONS
+        or (second.operator in _WINDOWS and max(second.shape[0], first.operands[0].shape[0]) > 1)
+        or (second.operator == "MATMUL" and npu.family != "u85")
+    )
+
+
+def rescale_at_risk(first: Tensor, second: Tensor, npu: Npu) -> Tensor | None:
+    """The one of the two that goes wrong unless Vela fuses it into some arithmetic.
+
+    Left alone, it is rebuilt from other operators, which lose the offsets of the move beside it.
+    """
+    if first.operator in ("SLICE", *_WRITE_IN_PLACE) and _is_rebuilt(second, npu):
+        return second
+    return first if second.operator in _WRITE_IN_PLACE and _is_rebuilt(first, npu) else None
+
+
+def _is_rebuilt(tensor: Tensor, npu: Npu) -> bool:
+    if tensor.operator != "RESCALE":
+        return False
+    operand, multipliers, *_ = tensor.operands
+    if source_of(operand).operator in _CONVOLUTIONS:
+        return False
+    is_wide = Type.INT32 in (tensor.type, operand.type)
+    return multipliers.shape != (1,) or (is_wide and npu.family != "u85")
