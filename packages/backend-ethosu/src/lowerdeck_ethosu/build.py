@@ -72,7 +72,8 @@ class Build:
         return emitter.encode(region, compilation.lowerings, self._system.npu, self._unfused)
 
     def _unfused(self, graph: Encoded) -> set[str]:
-        operations = _compiler(graph, self._system)(vela.Schedule("Size", 0)).operations
+        sketch = vela.Schedule("Size", 0, reuses_memory=False)
+        operations = _compiler(graph, self._system)(sketch).operations
         return {graph.operator_names[each.source] for each in operations if each.source is not None}
 
     def _blame(self, compilation: Compilation, region: Region) -> UnsupportedError:

@@ -14,6 +14,8 @@ _MOST_PROBES = 8
 _PROBED_BYTES = 8 << 20
 """Vela's time follows the size of its result, so larger models get fewer probes."""
 _COMMAND_WEIGHT = 16
+_MANY_OPERATIONS = 400
+"""Past this, placing tensors in memory is most of Vela's time."""
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,17 @@ def candidates(compile: Callable[[Schedule], Compiled], goal: Goal) -> list[Comp
     if goal.optimize == "size":
         return [smallest, compile(Schedule("Performance", smallest.sram_bytes))]
     limit = min(goal.sram_limit, goal.sram_limit if goal.sram_budget is None else goal.sram_budget)
+    is_long = len(smallest.operations) > _MANY_OPERATIONS
+    if is_long and goal.sram_budget is None:
+        sketch = compile(Schedule("Performance", limit, reuses_memory=False))
+        if smallest.cycles <= TOLERATED_SLOWDOWN * sketch.cycles:
+            return [smallest]
     found = [smallest, compile(Schedule("Performance", limit))]
     if goal.sram_budget is not None:
         found.append(compile(Schedule("Performance", goal.sram_limit)))
     too_little, enough = smallest.sram_bytes, min(found[1].sram_bytes, limit)
     work = len(smallest.constants) + _COMMAND_WEIGHT * len(smallest.commands)
-    for _ in range(min(max(_PROBED_BYTES // work, 1), _MOST_PROBES)):
+    for _ in range(1 if is_long else min(max(_PROBED_BYTES // work, 1), _MOST_PROBES)):
         if enough - too_little <= _FINEST_STEP * enough:
             break
         middle = (too_little + enough) // 2

@@ -13,9 +13,7 @@ from lowerdeck.passes import (
     Pipeline,
     Rewrite,
     apply_rewrites,
-    head_by_head,
     rewrites_in,
-    slice_early,
 )
 from lowerdeck.passes.integer import INTEGER_REWRITES, lower_to_integers
 from lowerdeck.pte import describe
@@ -25,14 +23,20 @@ from lowerdeck_ethosu.kernels import CPU
 from lowerdeck_ethosu.lowerings import casts, logic, native, real
 from lowerdeck_ethosu.npus import NPUS, Npu
 from lowerdeck_ethosu.options import OPTIONS, system_of
-from lowerdeck_ethosu.rewrites import extremes, indexing, layers, quantized, shapes, speed, windows
+from lowerdeck_ethosu.rewrites import (
+    extremes,
+    indexing,
+    layers,
+    quantized,
+    shapes,
+    speed,
+    sram,
+    windows,
+)
 from lowerdeck_ethosu.runner import RUNNER
 from lowerdeck_tosa import api as tosa
 
 SERIALIZER = Serializer("ethos-u-pte", ".pte", lambda: Build().passes(), describe)
-
-_MOST_SCORES = 1 << 15
-"""Of one attention. Its softmax holds several int32 tensors of that size."""
 
 _DECOMPOSITIONS = [
     *rewrites_in(layers, windows, shapes, extremes, indexing),
@@ -141,8 +145,7 @@ def _refuse_floats(compilation: Compilation) -> None:
 
 def _save_sram(compilation: Compilation) -> None:
     for graph in compilation.module.graphs:
-        slice_early(graph)
-        apply_rewrites(graph, [head_by_head(_MOST_SCORES)])
+        sram.save_sram(graph)
 
 
 def _lower_to_integers(compilation: Compilation) -> None:

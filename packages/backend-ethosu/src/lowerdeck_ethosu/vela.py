@@ -35,6 +35,8 @@ class Schedule:
     optimize: Literal["Performance", "Size"] = "Performance"
     sram_limit: int | None = None
     """A wish, which Vela may exceed. The system's own limit holds without one."""
+    reuses_memory: bool = True
+    """Without it the sizes mean nothing, but a large graph takes a quarter of the time."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ def compile_tosa(
             "optimize": schedule.optimize,
             "arena_size_limit": limit,
             "cpu_tensor_alignment": 16,
-            "tensor_allocator": "HillClimb",
+            "tensor_allocator": "HillClimb" if schedule.reuses_memory else "LinearAlloc",
         },
     }
     architecture = f"Ethos{system.npu.family.upper()}"

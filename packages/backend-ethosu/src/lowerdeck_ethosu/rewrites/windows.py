@@ -8,6 +8,8 @@ from lowerdeck.ir import Builder, Node, Value, ops, with_size
 from lowerdeck.passes import Replacement, rewrite
 from lowerdeck_ethosu.rules import LARGEST_STRIDE, LONGEST_AXIS, padding_fits
 
+_PLANES_TO_PIXELS = (0, 2, 3, 1)
+
 
 @rewrite(ops.integer_conv)
 def conv_on_blocks(b: Builder, node: Node) -> Replacement:
@@ -68,10 +70,16 @@ def folded_conv(b: Builder, node: Node, factors: list[int]) -> Value | None:
         length = _round_up(min(size, covered), factor)
         x = with_length(b, x, axis, length, attrs.zero_point)
         padding.append(((before + lead) // factor, (covered - length) // factor))
+    planes = x.made_by(ops.transpose)
+    if factors[0] > 1 and planes and planes.attrs.order == _PLANES_TO_PIXELS:
+        x = _blocks_of_planes(b, planes.inputs[0], *factors)
+        weight = _blocks_of_planes(b, b.transpose(weight, (0, 3, 1, 2)), *factors)
+    else:
+        x, weight = (_blocks_as_channels(b, each, *factors) for each in (x, weight))
     return b.like(
         node,
-        _blocks_as_channels(b, x, *factors),
-        _blocks_as_channels(b, weight, *factors),
+        x,
+        weight,
         bias,
         stride=[stride // factor for stride, factor in zip(attrs.stride, factors, strict=True)],
         padding=padding,
@@ -102,6 +110,15 @@ def _blocks_as_channels(b: Builder, x: Value, rows: int, columns: int) -> Value:
         strips = b.reshape(x, (count * height // rows, rows, width // columns, columns * depth))
         x = b.swap_axes(strips, 1, 2)
     return b.reshape(x, (count, height // rows, width // columns, rows * columns * depth))
+
+
+def _blocks_of_planes(b: Builder, x: Value, rows: int, columns: int) -> Value:
+    """From channels-first, with no step that has only the few channels innermost, which is slow."""
+    count, depth, height, width = x.type.max_shape
+    grid = height // rows, width // columns
+    strips = b.reshape(x, (count * depth * grid[0], rows, grid[1], columns))
+    blocks = b.reshape(b.swap_axes(strips, 1, 2), (count, depth, math.prod(grid), rows * columns))
+    return b.reshape(b.swap_axes(blocks, 1, 2), (count, *grid, depth * rows * columns))
 
 
 @rewrite(ops.max_pool)
