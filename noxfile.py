@@ -136,9 +136,8 @@ def architectures(session: nox.Session) -> None:
 
 @nox.session
 def demo(session: nox.Session) -> None:
-    """Run each example in turn, or the named ones."""
-    examples = sorted(path.stem for path in EXAMPLES.glob("*.py"))
-    for name in session.posargs or examples:
+    """Run the two quick examples, or the named ones: `./dev demo language_model`."""
+    for name in session.posargs or ("sentence_similarity", "digits"):
         _run(session, "python", f"examples/{name}.py")
 
 

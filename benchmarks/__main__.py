@@ -7,13 +7,14 @@ from pathlib import Path
 import click
 import cpuinfo  # type: ignore[import-untyped]
 
-from benchmarks import ethosu, hifi, memory, quantized, scaling, tosa, xnnpack
+from benchmarks import ethosu, hifi, memory, quantized, rivals, scaling, tosa, xnnpack
 from benchmarks.processes import prepare_process
 from benchmarks.suite import Settings, Suite
 from models.zoo import ZOO
 
 SUITES: dict[str, Suite] = {
     "xnnpack": xnnpack.run,
+    "rivals": rivals.run,
     "tosa": tosa.run,
     "hifi": hifi.run,
     "ethosu": ethosu.run,

@@ -24,6 +24,8 @@ class Flow:
     write: Callable[[ExportedProgram, Path], None]
     warms_up_as: "Flow | None" = None
     """Stands in during the warm-up, for a flow that holds one model's calibration data."""
+    edit: Callable[[nn.Module], object] = lambda model: None
+    """What a user does to the model by hand, before exporting it."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ def build(flow: Flow, name: str, folder: Path) -> Build:
 
 def _export_and_compile(flow: Flow, name: str, path: Path) -> dict[str, float]:
     model, make_inputs = zoo.load(name)
+    flow.edit(model)
     inputs = make_inputs()
     exported: list[ExportedProgram] = []
     return {

@@ -1,16 +1,22 @@
-"""Times `.pte` files against each other on the stock ExecuTorch runtime."""
+"""Times files against each other: a `.pte` on the stock ExecuTorch runtime, `.onnx` on its own."""
 
 import functools
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from benchmarks.processes import in_fresh_process
 from benchmarks.suite import with_progress
 from benchmarks.timing import time_interleaved
 from benchmarks.workloads import Workload
 from lowerdeck.verification import relative_error
+
+_Binder = Callable[..., Callable[[], Sequence[Any]]]
+"""From inputs to a call that does nothing but run the model on them."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,8 @@ class Race:
 
     files: Sequence[Path]
     workload: Path
+    prepare: Callable[[], None] | None = None
+    """Runs first, in the process that loads the files."""
 
 
 @dataclass(frozen=True)
@@ -40,22 +48,45 @@ def _run_races(races: Mapping[str, Race], threads: int, seconds: float) -> dict[
 
     portable_lib._unsafe_reset_threadpool(threads)
     names = with_progress(list(races), f"Timing, threads: {threads}")
-    return {name: _run_race(races[name], seconds) for name in names}
+    return {name: _run_race(races[name], threads, seconds) for name in names}
 
 
-def _run_race(race: Race, seconds: float) -> list[Result]:
-    from executorch.extension.pybindings import portable_lib
-
+def _run_race(race: Race, threads: int, seconds: float) -> list[Result]:
+    if race.prepare:
+        race.prepare()
     calls, expected = Workload.load(race.workload)
-    programs = [portable_lib._load_program(str(path)) for path in race.files]
-    methods = [program.load_method("forward") for program in programs]
+    binders = [
+        _load_onnx(path, threads) if path.suffix == ".onnx" else _load_pte(path)
+        for path in race.files
+    ]
     errors = []
-    for method in methods:
-        outputs = [method(list(inputs)) for inputs in calls][-1]
+    for bind in binders:
+        outputs = list(map(torch.as_tensor, [bind(inputs)() for inputs in calls][-1]))
         # ExecuTorch's own files return their updated state ahead of the model's outputs.
         errors.append(max(map(relative_error, outputs[-len(expected) :], expected)))
-    samples = time_interleaved([functools.partial(m, list(calls[-1])) for m in methods], seconds)
+    samples = time_interleaved([bind(calls[-1]) for bind in binders], seconds)
     return [
         Result(min(times), statistics.median(times), error)
         for times, error in zip(samples, errors, strict=True)
     ]
+
+
+def _load_pte(path: Path) -> _Binder:
+    from executorch.extension.pybindings import portable_lib
+
+    program = portable_lib._load_program(str(path))
+    method = program.load_method("forward")
+    # The method borrows from the program, which the default keeps alive.
+    return lambda inputs, owner=program: functools.partial(method, list(inputs))
+
+
+def _load_onnx(path: Path, threads: int) -> _Binder:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(path, options)
+    names = [each.name for each in session.get_inputs()]
+    return lambda inputs: functools.partial(
+        session.run, None, {name: x.numpy() for name, x in zip(names, inputs, strict=True)}
+    )

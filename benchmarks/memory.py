@@ -1,20 +1,23 @@
-"""How much memory compiling and saving a large model takes, beyond what export left in use."""
+"""How much memory it takes to compile a large model, and to run one with large activations."""
 
 import gc
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import click
 import torch
 
-from benchmarks.flows import LOWERDECK
+from benchmarks.builds import build
+from benchmarks.flows import EXECUTORCH, LOWERDECK
 from benchmarks.processes import in_fresh_process
 from benchmarks.suite import Settings, Table, at_most, megabytes, with_progress
 from models import zoo
 
 _LARGE_MODEL_BYTES = 50_000_000
 _GROWTH_TARGET = 1.5
+_RESIDENT_TARGETS = {"whisper_encoder": 0.333}
 
 
 def run(settings: Settings) -> Iterator[Table]:
@@ -37,6 +40,33 @@ def run(settings: Settings) -> Iterator[Table]:
             )
     if rows:
         yield Table("Peak memory after export", rows)
+    if names := [name for name in settings.models if name in _RESIDENT_TARGETS]:
+        yield Table("Resident memory to load and run", [_resident_row(n, settings) for n in names])
+
+
+def _resident_row(name: str, settings: Settings) -> dict[str, str]:
+    inputs, cache = zoo.load(name)[1](), settings.peer_cache or settings.folder
+    ours, peer = (
+        in_fresh_process(_running_growth, each.path, [x.numpy() for x in inputs])
+        for each in (build(LOWERDECK, name, settings.folder), build(EXECUTORCH, name, cache))
+    )
+    return {
+        "Model": name,
+        "Ours, MB": megabytes(ours),
+        "ExecuTorch, MB": megabytes(peer),
+        "Ratio": f"{ours / peer:.2f}",
+        "Target": at_most(ours / peer, _RESIDENT_TARGETS[name]),
+    }
+
+
+def _running_growth(path: Path, inputs: list[Any]) -> int:
+    from executorch.extension.pybindings import portable_lib
+
+    _reset_peak()
+    before = _peak_resident_bytes()
+    program = portable_lib._load_program(str(path))
+    program.load_method("forward")(list(map(torch.from_numpy, inputs)))
+    return _peak_resident_bytes() - before
 
 
 def _peak_growth(name: str, path: Path) -> int:

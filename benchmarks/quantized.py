@@ -15,11 +15,12 @@ from benchmarks.workloads import Workload
 from lowerdeck.verification import relative_error
 from models import zoo
 
-_CNNS = ("ds_cnn", "resnet8", "wake_words", "resnet18", "mobilenet_v2", "mobilenet_v3_small")
+_SMALL_CNNS = ("ds_cnn", "resnet8", "wake_words")
 _SPEED_UP_TARGETS = {
-    ("minilm", "dynamic-int8"): 2.2,
-    ("llama_50m", "dynamic-int8"): 2.5,
-    **{(name, "int8"): 1.0 for name in _CNNS},
+    ("minilm", "dynamic-int8"): 2.4,
+    ("llama_50m", "dynamic-int8"): 3.0,
+    **{(name, "int8"): 1.0 for name in _SMALL_CNNS},
+    **{(name, "int8"): 1.05 for name in ("resnet18", "mobilenet_v2", "mobilenet_v3_small")},
 }
 _COMPILE_RATIO_TARGET = 10
 _CALIBRATION_BATCHES = 8

@@ -12,13 +12,17 @@ from lowerdeck.pte import describe
 from lowerdeck.verification import TOLERANCE
 
 _SPEED_UP_TARGETS = {
-    "vit_tiny": 1.7,
-    "minilm": 1.4,
-    "whisper_encoder": 2.3,
-    "llama_50m": 1.7,
-    "lstm": 1.3,
+    "resnet18": 1.3,
+    "vit_tiny": 2.0,
+    "minilm": 1.5,
+    "whisper_encoder": 2.7,
+    "lstm": 2.0,
+    "rnnt": 1.15,
+    "llama_50m": 2.0,
 }
+"""On one thread."""
 _SPEED_UP_FLOOR = 0.97
+"""No slower, within the noise of timing."""
 _COMPILE_RATIO_TARGET = 10
 
 
@@ -32,8 +36,9 @@ def run(settings: Settings) -> Iterator[Table]:
 
     for threads in sorted({1, os.cpu_count() or 1}):
         results = run_races(races, threads, settings.seconds)
+        targets = _SPEED_UP_TARGETS if threads == 1 else {}
         title = f"Latency on {threads} thread{'s' if threads > 1 else ''}"
-        yield Table(title, [_latency_row(name, *pair) for name, pair in results.items()])
+        yield Table(title, [_latency_row(name, targets, *pair) for name, pair in results.items()])
     yield Table(
         "Error against eager PyTorch", [_error_row(n, *pair) for n, pair in results.items()]
     )
@@ -41,7 +46,9 @@ def run(settings: Settings) -> Iterator[Table]:
     yield Table("Files (ours / ExecuTorch's)", [_file_row(n, *pair) for n, pair in builds.items()])
 
 
-def _latency_row(name: str, ours: Result, peer: Result) -> dict[str, str]:
+def _latency_row(
+    name: str, targets: dict[str, float], ours: Result, peer: Result
+) -> dict[str, str]:
     speed_up = peer.best_seconds / ours.best_seconds
     return {
         "Model": name,
@@ -49,7 +56,7 @@ def _latency_row(name: str, ours: Result, peer: Result) -> dict[str, str]:
         "ExecuTorch, ms": f"{peer.best_seconds * 1000:.3f}",
         "Speed-up": f"{speed_up:.2f}",
         "By medians": f"{peer.median_seconds / ours.median_seconds:.2f}",
-        "Target": at_least(speed_up, _SPEED_UP_TARGETS.get(name, _SPEED_UP_FLOOR)),
+        "Target": at_least(speed_up, targets.get(name, _SPEED_UP_FLOOR)),
     }
 
 

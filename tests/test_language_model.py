@@ -1,0 +1,26 @@
+"""A Llama from `transformers` with its static cache, as the example compiles and runs it."""
+
+import pytest
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import lowerdeck as ld
+from examples.language_model import Generator, NextToken, export_methods
+
+
+def test_prefill_and_decode_share_their_cache(tmp_path):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 99}
+    config = LlamaConfig(
+        **sizes, num_attention_heads=4, num_key_value_heads=2, initializer_range=0.2
+    )
+    model = NextToken(LlamaForCausalLM(config), context=24).eval().requires_grad_(False)
+    methods, path = export_methods(model, longest_prompt=16), tmp_path / "model.pte"
+    ld.compile(methods, target="xnnpack").save(path)
+    assert path.stat().st_size < 1.3 * sum(weight.nbytes for weight in model.parameters())
+
+    ours, theirs = Generator.load(path), Generator(model, model)
+    for prompt in ([5, 80, 3, 41, 7], [9], list(range(16))):
+        assert ours.generate(prompt, 8)[0] == theirs.generate(prompt, 8)[0]
+    text = list(range(40, 60))
+    assert ours.perplexity(text) == pytest.approx(theirs.perplexity(text), rel=1e-4)
