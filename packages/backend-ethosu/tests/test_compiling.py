@@ -139,7 +139,7 @@ def test_a_lookup_falls_back_only_on_u55(check):
     tokens = torch.tensor([1, 9, 4])
     check(model, tokens, target=U85, quantize="int8")
     report = check(model, tokens, target=U55, quantize="int8", fallbacks={"embedding"}).report
-    assert "has no `take`" in " ".join(report.fallbacks[0].reasons)
+    assert "has no `embedding`" in " ".join(report.fallbacks[0].reasons)
 
 
 def test_a_float_layer_runs_on_the_cpu_between_two_delegates(check, target):

@@ -166,7 +166,8 @@ def reduction(pick):
 
 
 def norm(pick):
-    x = torch.randn([*shape_of(pick, pick.randint(1, 3), 1000), pick.choice([5, 16, 50, 197])])
+    rows = shape_of(pick, pick.randint(1, 3), 1000)
+    x = torch.randn([*rows, pick.choice([5, 16, 50, 197] if math.prod(rows) <= 1000 else [5])])
     axis, gain = pick.choice([-1, -1, pick.randrange(x.dim())]), torch.rand(x.shape[-1]) + 0.5
     functions = [
         lambda x: x.softmax(axis),

@@ -202,7 +202,7 @@ def test_own_float_kernels_vectorize(cc, tmp_path, self_test):
     if done.returncode:
         pytest.skip("Only GCC reports its vectorized loops in this way.")
     vectorized = set()
-    for path, line in re.findall(r"(\S+\.h):(\d+):.*loop vectorized", done.stderr):
+    for path, line in re.findall(r"(saved/kernels/\S+\.h):(\d+):.*loop vectorized", done.stderr):
         before = "\n".join((tmp_path / path).read_text().splitlines()[: int(line)])
         vectorized.add(re.findall(r"^static \w+ ld_(\w+)", before, re.MULTILINE)[-1])
     names = ("pow", "remainder", "exp", "gelu", "sum", "row_sum", "layer_norm")

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn, randn
 
 import lowerdeck as ld
@@ -16,14 +15,14 @@ def refusal(model, *inputs, **options):
 
 
 def test_all_offenders_are_listed_with_their_lines():
-    def model(x, image, filters):
-        first = torch.lgamma(x)
-        return first, x.double().exp(), F.conv2d(image, filters, groups=2)
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            first = torch.lgamma(x)
+            return first, x.double().exp()
 
-    message = refusal(model, randn(3), randn(1, 2, 4, 4), randn(2, 1, 3, 3))
+    message = refusal(Model(), randn(3))
     assert "first = torch.lgamma(x)" in message
     assert "one is float64" in message
-    assert "the weight is computed at run time" in message
 
 
 def test_dynamic_shapes():

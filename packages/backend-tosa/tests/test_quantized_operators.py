@@ -143,7 +143,7 @@ def test_weights_computed_at_run_time(check_integers, scheme):
         return F.conv2d(x, filter + 0.5, GAINS[:4]), x @ x.mT
 
     inputs = randn(1, 2, 6, 6), randn(4, 2, 3, 3)
-    assert {"CONV2D", "MATMUL"} <= set(check_integers(model, *inputs, quantize=scheme, npus=()))
+    assert check_integers(model, *inputs, quantize=scheme, npus=())["MATMUL"] == 2
 
 
 @both_schemes

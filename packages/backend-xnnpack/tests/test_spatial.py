@@ -113,10 +113,8 @@ def test_pools_and_resizes(check, layer, shape):
     check(layer, randn(shape))
 
 
-def test_computed_filters_run_on_the_kernel_and_say_why(check):
-    program = check(F.conv2d, randn(1, 2, 5, 5), randn(3, 2, 2, 2), fallbacks=["conv2d"])
-    (entry,) = program.report.fallbacks
-    assert "computed at run time" in entry.reasons[0]
+def test_computed_filters_become_a_product(check):
+    check(F.conv2d, randn(1, 2, 5, 5), randn(3, 2, 2, 2))
 
 
 def test_channels_last_ends_need_no_transpose(check):

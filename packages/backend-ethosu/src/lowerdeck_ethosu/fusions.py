@@ -12,6 +12,7 @@ _WRITE_IN_PLACE = ("CONCAT", "PAD", "TILE")
 _REDUCTIONS = ("ARGMAX", "REDUCE_ALL", "REDUCE_ANY", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_SUM")
 _CONVOLUTIONS = ("CONV2D", "DEPTHWISE_CONV2D", "TRANSPOSE_CONV2D")
 _WINDOWS = (*_CONVOLUTIONS, "MAX_POOL2D")
+_SMALL_WINDOW = 8
 _VIEWS = ("IDENTITY", "RESHAPE")
 
 
@@ -34,9 +35,22 @@ def merges_wrongly(first: Tensor, second: Tensor, npu: Npu) -> bool:
 def _loses_its_slice(first: Tensor, second: Tensor, npu: Npu) -> bool:
     return first.operator == "SLICE" and (
         second.operator in _REDUCTIONS
-        or (second.operator in _WINDOWS and max(second.shape[0], first.operands[0].shape[0]) > 1)
+        or (second.operator in _WINDOWS and not _is_taken_whole(first, second))
         or (second.operator == "MATMUL" and npu.family != "u85")
     )
+
+
+def _is_taken_whole(cut: Tensor, window: Tensor) -> bool:
+    """Vela cuts up a batch, a dilated window or a large one, and the parts lose the slice."""
+    attributes = window.attributes
+    if window.operator == "MAX_POOL2D":
+        taps = attributes["window"]
+    else:
+        filters = window.operands[1].shape
+        taps = filters[:2] if window.operator == "DEPTHWISE_CONV2D" else filters[1:3]
+    is_small = window.operator != "TRANSPOSE_CONV2D" and max(taps) <= _SMALL_WINDOW
+    is_dense = set(attributes.get("dilation", (1,))) == {1}
+    return is_small and is_dense and window.shape[0] == cut.operands[0].shape[0] == 1
 
 
 def rescale_at_risk(first: Tensor, second: Tensor, npu: Npu) -> Tensor | None:

@@ -42,7 +42,7 @@ def register_runners() -> list[Runner]:
     return [RUNNER]
 
 
-@hookimpl
+@hookimpl(tryfirst=True)
 def edit_pipeline(target: Target, pipeline: Pipeline[Compilation]) -> None:
     from lowerdeck_ethosu.npus import NPUS
     from lowerdeck_ethosu.target import add_passes

@@ -1,5 +1,6 @@
 """Support rules: what Vela compiles, and compiles to the result that TOSA defines."""
 
+import itertools
 import math
 
 import torch
@@ -19,6 +20,8 @@ MOST_REPEATS = 16
 DEEPEST_U55_ARGMAX = 127
 DEEPEST_U85_ARGMAX = 1 << 15
 
+_ON_IMAGES = (ops.integer_conv, ops.integer_conv_transpose, ops.max_pool)
+_LARGEST_TRANSPOSED_BATCH = 16
 _WIDEST_PADDING = 127
 _STEPS_TO_BOUND = 8
 
@@ -32,11 +35,17 @@ def no_floats(node: Node) -> str | None:
     return None
 
 
+def axes_allowed(node: Node) -> int:
+    """Vela unrolls the first of 4 axes, in quadratic memory, and not always rightly."""
+    batches = (math.prod(x.type.max_shape[:-3]) for x in (*node.inputs, *node.outputs))
+    return MOST_AXES if max(batches) == 1 or node.op in _ON_IMAGES else MOST_AXES - 1
+
+
 @support_rule
 def few_axes(node: Node) -> str | None:
-    """Tensors have at most 4 axes."""
-    rank = max(value.rank for value in (*node.inputs, *node.outputs))
-    return None if rank <= MOST_AXES else f"one has {rank}"
+    """Tensors have at most 4 axes. Outside convolutions and pools, the first of 4 has size 1."""
+    longest = max((*node.inputs, *node.outputs), key=lambda x: (x.rank, x.type.max_shape[:1]))
+    return None if longest.rank <= axes_allowed(node) else f"one is {longest.type}"
 
 
 GENERAL = [no_floats, *tosa.RULES, few_axes]
@@ -116,11 +125,21 @@ def shift_fits(node: Node) -> str | None:
     return None if node.attrs.shift <= LONGEST_SHIFT else f"it is {node.attrs.shift}"
 
 
+def can_transpose(x: Value) -> bool:
+    """With more than 3 axes Vela swaps them in pairs, with all the others merged."""
+    shape = list(itertools.dropwhile(lambda size: size == 1, x.type.max_shape)) or [1]
+    if math.prod(shape[:-3]) > _LARGEST_TRANSPOSED_BATCH:
+        return False
+    longest = max(shape) if len(shape) <= 3 else math.prod(shape) // min(shape)
+    return longest * (4 if x.dtype.itemsize > 2 else 1) <= LONGEST_AXIS
+
+
 @support_rule
 def axes_fit(node: Node) -> str | None:
-    """No axis is longer than 65,536."""
-    longest = max((size for x in node.inputs for size in x.type.max_shape), default=1)
-    return None if longest <= LONGEST_AXIS else f"one has {longest} elements"
+    """No axis is longer than 65,536, or a quarter of that for 32 bits. With more than 3 axes,
+    neither are all but the shortest together, and those before the last 3 make at most 16.
+    """
+    return None if can_transpose(node.inputs[0]) else f"it is {node.inputs[0].type}"
 
 
 @support_rule

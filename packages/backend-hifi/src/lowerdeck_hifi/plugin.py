@@ -41,7 +41,7 @@ def register_runners() -> list[Runner]:
     return [RUNNER]
 
 
-@hookimpl
+@hookimpl(tryfirst=True)
 def edit_pipeline(target: Target, pipeline: Pipeline[Compilation]) -> None:
     from lowerdeck_hifi.target import INTEGERS, SERIALIZER
 

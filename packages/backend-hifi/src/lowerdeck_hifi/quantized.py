@@ -182,9 +182,13 @@ def select_among_stored(b: Builder, node: Node) -> Replacement:
 def fuse_activation(b: Builder, node: Node) -> Replacement:
     """Usually saturation does a ReLU's work. Where not, all but the uint8 kernels take limits."""
     (x,) = node.inputs
+    while x.only_user and (reshaped := x.made_by(ops.reshape)):
+        x = reshaped.inputs[0]
     inner = x.made_by(*_WITH_ACTIVATION)
     if not inner or not x.only_user or x.dtype == torch.uint8:
         return None
     low, high = max(inner.attrs.low, node.attrs.low), min(inner.attrs.high, node.attrs.high)
     b.origin = inner.origin
-    return b.like(inner, *inner.inputs, low=low, high=high) if low < high else None
+    if low >= high:
+        return None
+    return b.reshape(b.like(inner, *inner.inputs, low=low, high=high), node.output.shape)

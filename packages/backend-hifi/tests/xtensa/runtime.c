@@ -142,3 +142,11 @@ uint32_t __floatunsisf(uint32_t x)
 {
     return __floatdisf(x);
 }
+
+uint32_t __truncdfsf2(uint64_t x)
+{
+    const uint32_t sign = (uint32_t)(x >> 32) & SIGN, biased = (uint32_t)(x >> 52) & 0x7FF;
+    const uint64_t fraction = x << 12 >> 12;
+    if (biased == 0x7FF) return fraction ? NOT_A_NUMBER : sign | INFINITE;
+    return biased ? rounded(sign, fraction | 1ull << 52, (int)biased - 1075) : sign;
+}

@@ -58,4 +58,7 @@ def register_commands() -> Iterable[click.Command]:  # type: ignore[empty-body]
 
 @_hookspec
 def edit_pipeline(target: Target, pipeline: Pipeline[Compilation]) -> None:
-    """Insert or remove passes, by name, before a compile for `target`."""
+    """Insert or remove passes, by name, before a compile for `target`.
+
+    A backend marks the edits to its own targets `tryfirst`, so that others find those passes.
+    """

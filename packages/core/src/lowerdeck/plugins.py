@@ -57,9 +57,10 @@ class PluginManager(pluggy.PluginManager):
         warnings.warn(self.problems[-1], PluginWarning, stacklevel=2)
 
     def ask_each(self, hook: str, **arguments: object) -> dict[str, Any]:
-        """Each plugin's answer by its name. Plugins are called in alphabetical order."""
+        """Each plugin's answer by its name. But for `tryfirst` and `trylast`, in their order."""
         answers = {}
-        for each in sorted(getattr(self.hook, hook).get_hookimpls(), key=lambda i: i.plugin_name):
+        found = getattr(self.hook, hook).get_hookimpls()
+        for each in sorted(found, key=lambda i: (i.trylast - i.tryfirst, i.plugin_name)):
             try:
                 answer = each.function(*(arguments[name] for name in each.argnames))
                 # A generator runs only now, and may fail as well as a function.

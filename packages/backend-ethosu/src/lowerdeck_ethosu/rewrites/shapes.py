@@ -6,7 +6,7 @@ import torch
 
 from lowerdeck.ir import Builder, Node, Trait, Value, ops, with_size
 from lowerdeck.passes import Replacement, rewrite
-from lowerdeck_ethosu.rules import LONGEST_AXIS, MOST_AXES, MOST_REPEATS
+from lowerdeck_ethosu.rules import MOST_REPEATS, axes_allowed, can_transpose
 
 
 def around(b: Builder, x: Value, axis: int) -> Value:
@@ -21,17 +21,17 @@ def _is_static(node: Node) -> bool:
 
 @rewrite(ops.rescale, ops.table)
 def leading_axes_as_one(b: Builder, node: Node) -> Replacement:
-    """With more than 4 axes, the leading ones are merged."""
+    """With too many axes, the leading ones are merged."""
     x, *parameters = node.inputs
-    if x.rank <= MOST_AXES:
+    if x.rank <= axes_allowed(node):
         return None
     return b.reshape(b.like(node, b.flatten(x, 0, x.rank - 2), *parameters), x.shape)
 
 
 @rewrite(Trait.ELEMENTWISE)
 def elementwise_on_few_axes(b: Builder, node: Node) -> Replacement:
-    """With more than 4 axes, operands are broadcast along the leading ones, which are merged."""
-    shape, merged = node.output.shape, node.output.rank - MOST_AXES + 1
+    """With too many axes, operands are broadcast along the leading ones, which are merged."""
+    shape, merged = node.output.shape, node.output.rank - axes_allowed(node) + 1
     if merged <= 1 or node.inputs[0].dtype.is_floating_point or not _is_static(node):
         return None
 
@@ -45,9 +45,9 @@ def elementwise_on_few_axes(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.slice, ops.pad, ops.concat)
 def move_axis_by_axis(b: Builder, node: Node) -> Replacement:
-    """With more than 4 axes, each is done in turn, with those before and after it merged."""
+    """With too many axes, each is done in turn, with those before and after it merged."""
     x, attrs, shape = node.inputs[0], node.attrs, node.output.shape
-    if x.rank <= MOST_AXES or not _is_static(node):
+    if x.rank <= axes_allowed(node) or not _is_static(node):
         return None
     if node.op is ops.concat:
         parts = (around(b, part, attrs.axis) for part in node.inputs)
@@ -74,9 +74,8 @@ def broadcast_in_steps(b: Builder, node: Node) -> Replacement:
         before, count, after = rows.type.max_shape
         while count < size:
             repeats = min(MOST_REPEATS, math.ceil(size / count))
-            copies = b.broadcast(
-                b.reshape(rows, (before, 1, count, after)), (before, repeats, count, after)
-            )
+            run = count * after
+            copies = b.broadcast(b.reshape(rows, (before, 1, run)), (before, repeats, run))
             count *= repeats
             rows = b.reshape(copies, (before, count, after))
         x = b.reshape(b.narrow(rows, 1, 0, size), with_size(x.shape, axis, size))
@@ -84,23 +83,31 @@ def broadcast_in_steps(b: Builder, node: Node) -> Replacement:
 
 
 @rewrite(ops.transpose)
-def transpose_in_parts(b: Builder, node: Node) -> Replacement:
-    """An axis that is too long is cut into parts, which are joined again afterwards."""
-    (x,), order = node.inputs, node.attrs.order
-    if not _is_static(node) or max(x.type.max_shape) <= LONGEST_AXIS:
+def transpose_in_steps(b: Builder, node: Node) -> Replacement:
+    """One axis after another moves to the front, in parts where that is too large."""
+    (x,), order = node.inputs, list(node.attrs.order)
+    if not _is_static(node):
         return None
+    # The longest rising run at the end of the order is left behind in that order.
+    moved = max((end for end in range(1, x.rank) if order[end - 1] > order[end]), default=0)
+    current = list(range(x.rank))
+    for axis in reversed(order[:moved]):
+        place = current.index(axis)
+        current.insert(0, current.pop(place))
+        shape = (x.shape[place], *with_size(x.shape, place))
+        x = b.reshape(_swap_first_axes(b, around(b, x, place)), shape)
+    return x
 
-    def transposed(part: Value) -> Value:
-        length, axis = max((size, axis) for axis, size in enumerate(part.type.max_shape))
-        if length <= LONGEST_AXIS:
-            return b.transpose(part, order)
-        pieces = (
-            transposed(b.narrow(part, axis, start, min(LONGEST_AXIS, length - start)))
-            for start in range(0, length, LONGEST_AXIS)
-        )
-        return b.concat(*pieces, axis=order.index(axis))
 
-    return transposed(x)
+def _swap_first_axes(b: Builder, x: Value) -> Value:
+    if 1 in x.shape[:2]:
+        return b.reshape(x, (x.shape[1], x.shape[0], x.shape[2]))
+    if can_transpose(x):
+        return b.swap_axes(x, 0, 1)
+    length, axis = max((size, axis) for axis, size in enumerate(x.type.max_shape))
+    half = length // 2
+    pieces = b.narrow(x, axis, 0, half), b.narrow(x, axis, half, length - half)
+    return b.concat(*(_swap_first_axes(b, each) for each in pieces), axis=(1, 0, 2)[axis])
 
 
 @rewrite(ops.sum, ops.amax, ops.amin, ops.argmax, ops.argmin)

@@ -7,6 +7,7 @@ from lowerdeck.passes import Replacement, apply_rewrites, head_by_head, rewrite,
 
 _FEW_ELEMENTS = 1 << 15
 """Up to this, more operations cost more than the memory is worth."""
+_MOST_PARTS = 3
 _NORMS = (ops.layer_norm, ops.rms_norm)
 _BYTES_PER_NORMED_ELEMENT = 9
 _BYTES_PER_SCORE = 12
@@ -16,7 +17,8 @@ def save_sram(graph: Graph) -> None:
     slice_early(graph)
     apply_rewrites(graph, [head_by_head(_FEW_ELEMENTS)])
     others = (_working_bytes(node) for node in graph if node.op not in _NORMS)
-    peak = max([*others, _FEW_ELEMENTS * _BYTES_PER_NORMED_ELEMENT])
+    parts = (_working_bytes(node) // _MOST_PARTS for node in graph if node.op in _NORMS)
+    peak = max([*others, *parts, _FEW_ELEMENTS * _BYTES_PER_NORMED_ELEMENT])
 
     @rewrite(*_NORMS)
     def norm_by_halves(b: Builder, node: Node) -> Replacement:

@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 
 from lowerdeck.ir import Builder, Node, Value, ops, with_size
 from lowerdeck.passes import Replacement, rewrite
@@ -36,18 +37,19 @@ def deep_linear_by_rows(b: Builder, node: Node) -> Replacement:
     depth = x.type.max_shape[-1]
     if depth <= LONGEST_AXIS or (x.shape[1], *weight.shape[1:]) != (1, 1, 1, depth):
         return None
+    if weight.data is None:
+        return None
     count = math.ceil(depth / LONGEST_AXIS)
 
-    def stacked(whole: Value, fill: int) -> Value:
-        padded = b.pad_axis(whole, 3, 0, -depth % count, fill)
+    def stacked(padded: Value) -> Value:
         length = padded.shape[3] // count
         return b.concat(
             *(b.narrow(padded, 3, row * length, length) for row in range(count)), axis=1
         )
 
-    return b.like(
-        node, stacked(x, attrs.zero_point), stacked(weight, attrs.weight_zero_point), bias
-    )
+    filters = F.pad(weight.data, (0, -depth % count), value=attrs.weight_zero_point)
+    rows = stacked(b.pad_axis(x, 3, 0, -depth % count, attrs.zero_point))
+    return b.like(node, rows, stacked(b.constant(filters)), bias)
 
 
 def folded_conv(b: Builder, node: Node, factors: list[int]) -> Value | None:
@@ -56,21 +58,20 @@ def folded_conv(b: Builder, node: Node, factors: list[int]) -> Value | None:
     if attrs.groups != 1 or weight.data is None:
         return None
     filters = _undilated(weight.data, attrs.dilation, attrs.weight_zero_point)
-    weight, padding = b.constant(filters), []
+    padding = []
     for axis, factor, stride, (before, _) in zip(
         (1, 2), factors, attrs.stride, attrs.padding, strict=True
     ):
         # Taps that do nothing make the window begin and end on whole blocks.
         lead, size = -before % factor, x.type.max_shape[axis]
         reach = _round_up(lead + filters.shape[axis], factor)
-        weight = b.pad_axis(
-            weight, axis, lead, reach - lead - filters.shape[axis], attrs.weight_zero_point
-        )
+        sides = (0, 0) * (3 - axis) + (lead, reach - lead - filters.shape[axis])
+        filters = F.pad(filters, sides, value=attrs.weight_zero_point)
         covered = (node.output.type.max_shape[axis] - 1) * stride + reach - before - lead
         length = _round_up(min(size, covered), factor)
         x = with_length(b, x, axis, length, attrs.zero_point)
         padding.append(((before + lead) // factor, (covered - length) // factor))
-    planes = x.made_by(ops.transpose)
+    weight, planes = b.constant(filters), x.made_by(ops.transpose)
     if factors[0] > 1 and planes and planes.attrs.order == _PLANES_TO_PIXELS:
         x = _blocks_of_planes(b, planes.inputs[0], *factors)
         weight = _blocks_of_planes(b, b.transpose(weight, (0, 3, 1, 2)), *factors)

@@ -3,7 +3,7 @@
 
 static int ld_exceeds_T(T a, T b)
 {
-    return a > b || (a != a && b == b);
+    return a > b || (isnan((float)a) && !isnan((float)b));
 }
 
 static int ld_argmax_T(long long *out, const T *in, int rows, int count, int width)
@@ -27,7 +27,7 @@ static int ld_argmin_T(long long *out, const T *in, int rows, int count, int wid
         int best = 0;
         for (int at = 1; at < count; at++) {
             const T x = line[at * width], least = line[best * width];
-            if (x < least || (x != x && least == least)) best = at;
+            if (x < least || (isnan((float)x) && !isnan((float)least))) best = at;
         }
         out[i] = best;
     }

@@ -39,7 +39,7 @@ static int ld_pool_T(T *out, const T *in, ld_window w, int is_average, void *scr
                 const int offset = ld_tap_offset(&w, pixel, tap);
                 if (offset < 0) continue;
                 const T x = in[offset + channel];
-                if (x > peak || x != x) peak = x;
+                if (x > peak || isnan((float)x)) peak = x;
                 sum += x;
                 count++;
             }

@@ -142,9 +142,10 @@ def max_pool(
 ) -> torch.Tensor:
     """Maximum of each 2-D window."""
     least = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
-    return torch.max_pool2d(
-        _channels_first(x, padding, least), window, stride, 0, dilation
-    ).movedim(1, -1)
+    # On a channels-last image of narrow integers, torch counts positions in their own type.
+    wide = x if x.is_floating_point() else x.long()
+    peaks = torch.max_pool2d(_channels_first(wide, padding, least), window, stride, 0, dilation)
+    return peaks.movedim(1, -1).to(x.dtype)
 
 
 @operator(_pool_type, steps_per_element=_window_elements)

@@ -74,10 +74,8 @@ def not_equal_by_equal(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.clamp)
 def clamp_by_extremes(b: Builder, node: Node) -> Replacement:
-    """On integers it is a `maximum` and a `minimum`."""
+    """It is a `maximum` and a `minimum`."""
     (x,), low, high = node.inputs, node.attrs.low, node.attrs.high
-    if x.dtype.is_floating_point:
-        return None
     x = x if low is None else b.maximum(x, low)
     return x if high is None else b.minimum(x, high)
 
