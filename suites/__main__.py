@@ -21,7 +21,9 @@ class _Suite:
 
 
 _SUITES = {
-    "opinfo": _Suite(opinfo.cases, ("xnnpack", "tosa")),
+    "opinfo": _Suite(
+        opinfo.cases, ("xnnpack", "tosa", "hifi4", "ethos-u55-128:int8", "ethos-u85-256:int8")
+    ),
     "executorch-operators": _Suite(executorch_operators.cases, ("xnnpack",)),
     "architectures": _Suite(architectures.cases, ("xnnpack", "tosa")),
 }

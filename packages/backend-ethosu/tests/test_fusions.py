@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import lowerdeck as ld
 from lowerdeck.testing import as_module, assert_close
+from lowerdeck_ethosu import emitter
 from lowerdeck_ethosu.testing import beside_reference_model
 
 FILTERS = torch.linspace(-1, 1, 8 * 8 * 9).cos().reshape(8, 8, 3, 3) / 9
@@ -59,3 +60,17 @@ def test_a_table_is_loaded_again_after_a_transpose(check, npu):
         return x.amin(0).permute(1, 2, 0).reshape(4, 30).amin(0)
 
     check(model, torch.randint(-128, 128, (3, 4, 5, 6), dtype=torch.int8), target=npu)
+
+
+def padded_gains(x):
+    return MOVES["pad"](x) * GAINS
+
+
+def test_an_unknown_fault_is_found_while_compiling_and_mended(check, monkeypatch):
+    monkeypatch.setattr(emitter, "rescale_at_risk", lambda *_: None)
+    x = torch.randn(1, 8, 6, 7).to(memory_format=torch.channels_last)
+    check(padded_gains, x, target="ethos-u55-128", quantize="int8")
+
+    monkeypatch.setattr(emitter, "can_be_parted", lambda *_: False)
+    with pytest.raises(ld.UnsupportedError, match=r"`mul` cannot be compiled(?s:.*)precision="):
+        check(padded_gains, x, target="ethos-u55-128", quantize="int8")

@@ -52,7 +52,8 @@ def test_a_clamp_that_saturation_cannot_do_is_fused(check):
     model = nn.Sequential(nn.Conv1d(2, 4, 3), nn.Hardtanh(0.25, 1.0), nn.Linear(18, 5))
     model.append(nn.Hardtanh(0.125, 0.5))
     inputs = (randn(1, 2, 20),)
-    assert set(check(model, *inputs, quantize=all_integer("int8", inputs))) == {"conv1d", "linear"}
+    kernels = set().union(*check(model, *inputs, quantize=all_integer("int8", inputs)).values())
+    assert {name.partition("_")[0] for name in kernels} == {"conv2d", "matmul", "transpose"}
 
 
 def test_a_sum_on_the_inputs_own_scale_avoids_nnlibs_shortcut(check):

@@ -1,17 +1,17 @@
 """The passes that take a legal module through Vela to a `.pte`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
-from lowerdeck import UnsupportedError
-from lowerdeck.backend import Compilation, Estimate, LayerEstimate, Region
+from lowerdeck.backend import Compilation, Estimate, LayerEstimate
 from lowerdeck.ir import Builder, Origin
 from lowerdeck.passes import Pass, Pipeline
 from lowerdeck.pte import Delegate, PteBuild
 from lowerdeck_ethosu import blob, emitter, search, vela
 from lowerdeck_ethosu.options import system_of
+from lowerdeck_ethosu.regions import RegionCompiler
 from lowerdeck_ethosu.system import System
 from lowerdeck_tosa.api import Encoded
 
@@ -36,7 +36,7 @@ class Build:
         self._container = PteBuild(
             Delegate(
                 blob.DELEGATE_ID,
-                lambda region, *_: _blob(self._delegated[id(region)].compiled),
+                lambda region, *_: blob.write(self._delegated[id(region)].compiled.as_blob()),
                 _MOST_PORTS,
                 compile_specs=lambda region: _specs(self._delegated[id(region)].compiled),
                 input_type=emitter.as_delegate_sees,
@@ -57,50 +57,21 @@ class Build:
             compilation.optimize, compilation.options["sram_budget"], system.sram_limit
         )
         regions = self._container.regions
-        graphs, found = [], []
-        for region in regions:
-            try:
-                graphs.append(self._encode(compilation, region))
-                found.append(search.candidates(_compiler(graphs[-1], system), goal))
-            except vela.VelaError as error:
-                raise self._blame(compilation, region) from error
-        for region, graph, best in zip(regions, graphs, search.choose(found, goal), strict=True):
+        checked = list(map(RegionCompiler(compilation, system).checked, regions))
+        found = [search.candidates(each.compile, goal) for each in checked]
+        chosen = search.choose(found, goal)
+        # The first candidate of each is the one that was checked. Another schedule can fail too.
+        while wrong := [
+            (results, best)
+            for each, results, best in zip(checked, found, chosen, strict=True)
+            if best is not results[0] and not each.probe.accepts(best)
+        ]:
+            for results, best in wrong:
+                results.remove(best)
+            chosen = search.choose(found, goal)
+        for region, each, best in zip(regions, checked, chosen, strict=True):
             assert len(best.inputs) == len(region.inputs), "Vela dropped an input"
-            self._delegated[id(region)] = _Delegated(graph, best)
-
-    def _encode(self, compilation: Compilation, region: Region) -> Encoded:
-        return emitter.encode(region, compilation.lowerings, self._system.npu, self._unfused)
-
-    def _unfused(self, graph: Encoded) -> set[str]:
-        sketch = vela.Schedule("Size", 0, reuses_memory=False)
-        operations = _compiler(graph, self._system)(sketch).operations
-        return {graph.operator_names[each.source] for each in operations if each.source is not None}
-
-    def _blame(self, compilation: Compilation, region: Region) -> UnsupportedError:
-        """Vela names nothing of the model, so find the shortest run of nodes that it refuses."""
-        taken, refused = 0, len(region.nodes)
-        while refused - taken > 1:
-            middle = (taken + refused) // 2
-            # Sums of 48 bits cannot leave the NPU.
-            count = middle + any(
-                y.dtype == torch.int64 and region.nodes[middle - 1].op.name.startswith("integer")
-                for y in region.nodes[middle - 1].outputs
-            )
-            try:
-                graph = self._encode(compilation, Region.around(region.nodes[:count]))
-                vela.compile_tosa(graph.data, self._system)
-                taken = middle
-            except vela.VelaError:
-                refused = middle
-        node = region.nodes[refused - 1]
-        operands = ", ".join(str(x.type) for x in node.inputs)
-        layer = node.origin.module or node.origin.op
-        return UnsupportedError(
-            f"`{node.origin.op}` cannot be compiled for {compilation.target.name}: Vela has no "
-            f"way to run its `{node.op.name}` of {operands}.\n  {node.origin}\n"
-            f'  Keep it on the CPU with `ld.Quantize(..., precision={{"{layer}": "float"}})`, or '
-            "change its shapes."
-        )
+            self._delegated[id(region)] = _Delegated(each.tosa, best)
 
     def _estimate(self, compilation: Compilation) -> None:
         artifact, system = compilation.artifact, self._system
@@ -148,10 +119,6 @@ class Build:
         )
 
 
-def _compiler(graph: Encoded, system: System) -> Callable[[vela.Schedule], vela.Compiled]:
-    return lambda schedule: vela.compile_tosa(graph.data, system, schedule, lists_operations=True)
-
-
 def _origin(graph: Encoded, operation: vela.Operation) -> Origin:
     if operation.source is None:
         return _ENDS
@@ -178,18 +145,6 @@ def _prepare_ends(compilation: Compilation) -> None:
                 if value.dtype == torch.int64 and any(map(compilation.lowerings.find, value.users))
             ),
         ]
-
-
-def _blob(compiled: vela.Compiled) -> bytes:
-    return blob.write(
-        blob.Blob(
-            compiled.commands,
-            compiled.constants,
-            compiled.scratch_bytes,
-            compiled.inputs,
-            compiled.outputs,
-        )
-    )
 
 
 def _specs(compiled: vela.Compiled) -> dict[str, bytes]:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from lowerdeck.backend import LoweringTable, Region
-from lowerdeck.ir import TensorType, Value
-from lowerdeck_ethosu.fusions import merges_wrongly, rescale_at_risk, source_of
+from lowerdeck.ir import Node, TensorType, Value
+from lowerdeck_ethosu.fusions import can_be_parted, merges_wrongly, rescale_at_risk, source_of
 from lowerdeck_ethosu.npus import Npu
 from lowerdeck_tosa.api import TYPES, Encoded, GraphEmitter, Operand, Tensor, Type
 
@@ -34,18 +34,25 @@ def as_delegate_sees(type: TensorType) -> TensorType:
 
 
 def encode(
-    region: Region, lowerings: LoweringTable, npu: Npu, unfused: Callable[[Encoded], set[str]]
+    region: Region,
+    lowerings: LoweringTable,
+    npu: Npu,
+    unfused: Callable[[Encoded], set[str]],
+    isolated: set[Node],
 ) -> Encoded:
-    """`unfused` names the operators of a graph that Vela gives operations of their own."""
+    """`unfused` names the operators of a graph that Vela gives operations of their own.
+
+    The operators of `isolated` nodes are kept apart from whatever makes their operands.
+    """
     inputs, outputs = (
         [(f"{side}_{number}", value) for number, value in enumerate(values)]
         for side, values in (("input", region.inputs), ("output", region.outputs))
     )
-    out = NpuEmitter(npu, set())
+    out = NpuEmitter(npu, set(), isolated)
     graph = out.encode(region.nodes, inputs, outputs, lowerings)
     names = unfused(graph) if out.at_risk else set()
     if guarded := {number for number, rescale in enumerate(out.at_risk) if rescale.name in names}:
-        return NpuEmitter(npu, guarded).encode(region.nodes, inputs, outputs, lowerings)
+        return NpuEmitter(npu, guarded, isolated).encode(region.nodes, inputs, outputs, lowerings)
     return graph
 
 
@@ -57,11 +64,11 @@ class NpuEmitter(GraphEmitter):
     differ only in leading ones.
     """
 
-    def __init__(self, npu: Npu, guarded: set[int]) -> None:
+    def __init__(self, npu: Npu, guarded: set[int], isolated: set[Node]) -> None:
         super().__init__()
         self.at_risk: list[Tensor] = []
         """Rescales, once for each move beside them. `guarded` says which to keep apart."""
-        self._npu, self._guarded = npu, guarded
+        self._npu, self._guarded, self._isolated = npu, guarded, isolated
         self._tables: set[bytes] = set()
         self._reshaped: dict[tuple[Tensor, tuple[int, ...]], Tensor] = {}
         self._depths: dict[Tensor, int] = {}
@@ -81,6 +88,9 @@ class NpuEmitter(GraphEmitter):
     def output(self, value: Value) -> Tensor:
         result = self.tensor(value)
         if value.dtype == torch.int64:
+            # A rescale that two operators read through a reshape would get the wrong shape.
+            if source_of(result).operator == "RESCALE":
+                result = self._kept_apart(source_of(result))
             low = self.reshape(result, (value.type.max_elements, 1))
             high = self.elementwise("MAXIMUM", self.elementwise("MINIMUM", low, 0), -1)
             result = self.operator("CONCAT", [low, high], (low.shape[0], 2), axis=1)
@@ -156,7 +166,8 @@ class NpuEmitter(GraphEmitter):
 
     def _safe(self, x: Tensor, reader: Tensor) -> Tensor:
         source = source_of(x)
-        if merges_wrongly(source, reader, self._npu):
+        is_isolated = self.node in self._isolated and can_be_parted(source, reader)
+        if is_isolated or merges_wrongly(source, reader, self._npu):
             return self._kept_apart(x)
         if rescale := rescale_at_risk(source, reader, self._npu):
             self.at_risk.append(rescale)
@@ -178,7 +189,8 @@ class NpuEmitter(GraphEmitter):
         if x.type is Type.BOOL:
             return super().operator("LOGICAL_OR", [x, x], x.shape)
         if x.type is Type.INT32:
-            return super().operator("MAXIMUM", [x, x], x.shape, nan_mode=PROPAGATE_NAN)
+            least = self.scalar(-(1 << 31), x.type, len(x.shape))
+            return super().operator("MAXIMUM", [x, least], x.shape, nan_mode=PROPAGATE_NAN)
         width = x.size // math.prod(x.shape)
         low, high = (
             limit.to_bytes(width, "little", signed=True)

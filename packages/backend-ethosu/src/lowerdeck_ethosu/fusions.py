@@ -13,6 +13,7 @@ _REDUCTIONS = ("ARGMAX", "REDUCE_ALL", "REDUCE_ANY", "REDUCE_MAX", "REDUCE_MIN",
 _CONVOLUTIONS = ("CONV2D", "DEPTHWISE_CONV2D", "TRANSPOSE_CONV2D")
 _WINDOWS = (*_CONVOLUTIONS, "MAX_POOL2D")
 _SMALL_WINDOW = 8
+_EXTREMES = ("MAX_POOL2D", "REDUCE_MAX", "REDUCE_MIN")
 _VIEWS = ("IDENTITY", "RESHAPE")
 
 
@@ -22,14 +23,29 @@ def source_of(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def can_be_parted(first: Tensor, second: Tensor) -> bool:
+    """Constants stay constants, and a convolution's sums exist only on the way to its rescale."""
+    is_sum = first.operator in _CONVOLUTIONS or first.type is Type.INT48
+    return first.data is None and not is_sum and second.operator not in _VIEWS
+
+
 def merges_wrongly(first: Tensor, second: Tensor, npu: Npu) -> bool:
     pair = first.operator, second.operator
     return (
         _loses_its_slice(first, second, npu)
         or (first.operator in _REDUCTIONS and second.operator in _WRITE_IN_PLACE)
-        or (pair == ("MAX_POOL2D", "RESCALE") and second.size > first.size)
+        or (first.operator in _EXTREMES and _changes_type(second))
+        or (pair == ("RESCALE", "RESCALE") and (first.type, second.type) == (Type.INT8, Type.INT16))
         or (pair == ("TRANSPOSE", "TABLE") and npu.overwrites_tables)
     )
+
+
+def _changes_type(tensor: Tensor) -> bool:
+    """A maximum that takes on such a rescale still saturates as its own type does."""
+    if tensor.operator != "RESCALE":
+        return False
+    is_unsigned = any(tensor.attributes.get(f"{end}_unsigned") for end in ("input", "output"))
+    return is_unsigned or tensor.type != tensor.operands[0].type
 
 
 def _loses_its_slice(first: Tensor, second: Tensor, npu: Npu) -> bool:

@@ -24,6 +24,7 @@ from lowerdeck_ethosu.lowerings import casts, logic, native, real
 from lowerdeck_ethosu.npus import NPUS, Npu
 from lowerdeck_ethosu.options import OPTIONS, system_of
 from lowerdeck_ethosu.rewrites import (
+    batches,
     extremes,
     indexing,
     layers,
@@ -152,6 +153,7 @@ def _lower_to_integers(compilation: Compilation) -> None:
     own = family_of(NPUS[compilation.target.name]).integer_forms
     for graph in compilation.module.graphs if compilation.scheme else ():
         lower_to_integers(graph, [*own, *INTEGER_REWRITES, quantized.back_to_float])
+        apply_rewrites(graph, rewrites_in(batches))
 
 
 def _speed_up(compilation: Compilation) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from lowerdeck_ethosu.blob import End
+from lowerdeck_ethosu.blob import Blob, End
 from lowerdeck_ethosu.system import System
 
 _STANDARD_OUTPUT = 1
@@ -39,7 +39,7 @@ class Schedule:
     """Without it the sizes mean nothing, but a large graph takes a quarter of the time."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Compiled:
     schedule: Schedule
     commands: bytes
@@ -56,6 +56,9 @@ class Compiled:
     cycles: int
     operations: Sequence[Operation]
     """Empty unless they were asked for."""
+
+    def as_blob(self) -> Blob:
+        return Blob(self.commands, self.constants, self.scratch_bytes, self.inputs, self.outputs)
 
 
 def compile_tosa(

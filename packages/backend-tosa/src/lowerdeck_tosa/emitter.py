@@ -71,7 +71,8 @@ class GraphEmitter:
         self._made: list[Tensor] = []
         self._tensors: dict[Value, Tensor] = {}
         self._shared: dict[Hashable, Tensor] = {}
-        self._origin: Origin | None = None
+        self.node: Node | None = None
+        """The one that is being lowered."""
 
     def input(self, name: str, value: Value) -> Tensor:
         """Declare an input of the graph, and let it stand for a value."""
@@ -108,7 +109,7 @@ class GraphEmitter:
 
     def add(self, result: Tensor) -> Tensor:
         """Add the operator that a tensor describes."""
-        result.origin = self._origin
+        result.origin = self.node.origin if self.node else None
         self._made.append(result)
         return result
 
@@ -164,9 +165,9 @@ class GraphEmitter:
     ) -> Encoded:
         entries = [self.input(name, value) for name, value in inputs]
         for node in nodes:
-            self._origin = node.origin
+            self.node = node
             lowerings.emit(self, node)
-        self._origin = None
+        self.node = None
         exits = [self._named(name, self.output(value)) for name, value in outputs]
         made = _needed(self._made, exits)
         for number, tensor in enumerate(made):

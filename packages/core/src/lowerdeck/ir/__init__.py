@@ -6,7 +6,7 @@ from lowerdeck.ir.checker import check_graph, types_agree
 from lowerdeck.ir.dims import Dim, Expr, Shape, Symbol
 from lowerdeck.ir.graph import Graph, Method, Module, Node, Port, State, Value
 from lowerdeck.ir.inference import selects
-from lowerdeck.ir.interpreter import bind_symbols, run_graph
+from lowerdeck.ir.interpreter import bind_symbols, run_graph, run_node
 from lowerdeck.ir.op import Op, Trait, operator
 from lowerdeck.ir.ops.movement import with_size
 from lowerdeck.ir.origin import Origin
@@ -42,6 +42,7 @@ __all__ = [
     "ops",
     "raw_bytes",
     "run_graph",
+    "run_node",
     "selects",
     "types_agree",
     "with_size",

@@ -54,6 +54,14 @@ def apply_typed(
     return list(map(to_stored, result_types, results))
 
 
+def run_node(
+    node: Node, operands: Sequence[torch.Tensor], bindings: Bindings | None = None
+) -> list[torch.Tensor]:
+    """A node's results. Quantized tensors are given and returned as they are stored."""
+    operand_types, result_types = ([x.type for x in side] for side in (node.inputs, node.outputs))
+    return apply_typed(node.op, operands, node.attrs, bindings or {}, operand_types, result_types)
+
+
 def to_real(type: TensorType, stored: torch.Tensor) -> torch.Tensor:
     return type.quant.dequantize(stored) if type.quant else stored
 
@@ -88,14 +96,7 @@ def run_graph(
         return live[value] if value.data is None else value.data
 
     for node in graph:
-        results = apply_typed(
-            node.op,
-            [read(value) for value in node.inputs],
-            node.attrs,
-            bindings,
-            (value.type for value in node.inputs),
-            (value.type for value in node.outputs),
-        )
+        results = run_node(node, [read(value) for value in node.inputs], bindings)
         live.update(zip(node.outputs, results, strict=True))
         if observe:
             observe(node, results)

@@ -1,0 +1,18 @@
+"""Batches of 16-bit images. Vela unrolls a batch itself, but fails where the sums have 48 bits."""
+
+import torch
+
+from lowerdeck.ir import Builder, Node, ops
+from lowerdeck.passes import Replacement, rewrite
+
+
+@rewrite(ops.rescale)
+def wide_conv_image_by_image(b: Builder, node: Node) -> Replacement:
+    sums, *scales = node.inputs
+    conv = sums.made_by(ops.integer_conv, ops.integer_conv_transpose)
+    if not conv or sums.dtype != torch.int64 or sums.shape[0] == 1:
+        return None
+    x, *parameters = conv.inputs
+    images = (b.narrow(x, 0, index, 1) for index in range(x.type.max_shape[0]))
+    results = [b.like(node, b.like(conv, image, *parameters), *scales) for image in images]
+    return b.concat(*results, axis=0)
