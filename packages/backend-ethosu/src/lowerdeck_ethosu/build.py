@@ -57,21 +57,10 @@ class Build:
             compilation.optimize, compilation.options["sram_budget"], system.sram_limit
         )
         regions = self._container.regions
-        checked = list(map(RegionCompiler(compilation, system).checked, regions))
-        found = [search.candidates(each.compile, goal) for each in checked]
-        chosen = search.choose(found, goal)
-        # The first candidate of each is the one that was checked. Another schedule can fail too.
-        while wrong := [
-            (results, best)
-            for each, results, best in zip(checked, found, chosen, strict=True)
-            if best is not results[0] and not each.probe.accepts(best)
-        ]:
-            for results, best in wrong:
-                results.remove(best)
-            chosen = search.choose(found, goal)
-        for region, each, best in zip(regions, checked, chosen, strict=True):
+        chosen = RegionCompiler(compilation, system).best(regions, goal)
+        for region, (tosa, best) in zip(regions, chosen, strict=True):
             assert len(best.inputs) == len(region.inputs), "Vela dropped an input"
-            self._delegated[id(region)] = _Delegated(each.tosa, best)
+            self._delegated[id(region)] = _Delegated(tosa, best)
 
     def _estimate(self, compilation: Compilation) -> None:
         artifact, system = compilation.artifact, self._system

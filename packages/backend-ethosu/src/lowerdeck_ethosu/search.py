@@ -46,12 +46,13 @@ def candidates(compile: Callable[[Schedule], Compiled], goal: Goal) -> list[Comp
     for _ in range(1 if is_long else min(max(_PROBED_BYTES // work, 1), _MOST_PROBES)):
         if enough - too_little <= _FINEST_STEP * enough:
             break
-        middle = (too_little + enough) // 2
-        found.append(probe := compile(Schedule("Performance", middle)))
+        # Cycles mostly stay flat until SRAM is nearly at its least.
+        tried = too_little + (enough - too_little) // 4
+        found.append(probe := compile(Schedule("Performance", tried)))
         if probe.cycles <= TOLERATED_SLOWDOWN * min(each.cycles for each in found):
-            enough = min(middle, probe.sram_bytes)
+            enough = min(tried, probe.sram_bytes)
         else:
-            too_little = middle
+            too_little = tried
     return found
 
 

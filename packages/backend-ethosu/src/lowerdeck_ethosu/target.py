@@ -67,6 +67,8 @@ class Family:
     real_lowerings: Sequence[Lowering]
     integer_forms: Sequence[Rewrite]
     """Tried before those that TOSA uses."""
+    slower_by: Sequence[Rewrite] = ()
+    """Rewrites for speed that only the other family gains from."""
 
     @property
     def lowerings(self) -> list[Lowering]:
@@ -86,6 +88,7 @@ _U85 = Family(
     [*native.U85, *lowerings_in(casts)],
     [*real.SHARED, real.TRANSPOSED_CONV],
     _INTEGER_FORMS,
+    [speed.planes_as_one_matrix],
 )
 
 
@@ -157,5 +160,6 @@ def _lower_to_integers(compilation: Compilation) -> None:
 
 
 def _speed_up(compilation: Compilation) -> None:
+    left_out = family_of(NPUS[compilation.target.name]).slower_by
     for graph in compilation.module.graphs:
-        apply_rewrites(graph, rewrites_in(speed))
+        apply_rewrites(graph, [each for each in rewrites_in(speed) if each not in left_out])

@@ -44,7 +44,9 @@ def sum_over_positions(b: Builder, node: Node) -> Replacement:
     x = _narrow(Fixed.of(b, node.inputs[0]))
     x = x.holding(b.reshape(x.value, (batch, height, width, channels)))
     has_bricks = channels % BRICK == 0 and channels > BRICK
-    if width > 1 and height * width > (_TALLEST_WINDOW if has_bricks else BRICK):
+    # Vela would copy an image that others read in its own shape, which costs more than the sums.
+    is_shared = is_image and not node.inputs[0].only_user
+    if width > 1 and (is_shared or height * width > (_TALLEST_WINDOW if has_bricks else BRICK)):
         rows = _column_sums(x)
         x = rows.at(rows.scale * max(rows.bound / torch.iinfo(torch.int16).max, 1), torch.int16)
     depth = BRICK if has_bricks else channels

@@ -21,7 +21,21 @@ def fold_stem(b: Builder, node: Node) -> Replacement:
     (x, _, _), attrs = node.inputs, node.attrs
     _, _, width, depth = x.type.max_shape
     applies = attrs.stride[1] == 2 and depth <= _SHALLOW_INPUT and width % 2 == 0
-    return folded_conv(b, node, [1, 2]) if applies and set(attrs.dilation) == {1} else None
+    # A transpose runs slower into a reshape, by more than this gains.
+    if not applies or set(attrs.dilation) != {1} or x.made_by(ops.transpose):
+        return None
+    return folded_conv(b, node, [1, 2])
+
+
+@rewrite(ops.transpose)
+def planes_as_one_matrix(b: Builder, node: Node) -> Replacement:
+    """Before the U85, making an image channels-last takes two passes, and a matrix only one."""
+    (x,), shape = node.inputs, node.inputs[0].type.max_shape
+    if node.attrs.order != (0, 2, 3, 1) or shape[0] != 1 or x.dtype.itemsize > 2:
+        return None
+    if math.prod(shape[2:]) > LONGEST_AXIS or len(x.users) > 1:
+        return None
+    return b.reshape(b.swap_axes(b.flatten(x, 2), 1, 2), node.output.shape)
 
 
 @rewrite(ops.amax, ops.amin)
