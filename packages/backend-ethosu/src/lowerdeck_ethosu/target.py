@@ -160,6 +160,8 @@ def _lower_to_integers(compilation: Compilation) -> None:
 
 
 def _speed_up(compilation: Compilation) -> None:
-    left_out = family_of(NPUS[compilation.target.name]).slower_by
+    is_tight = compilation.optimize == "size" or compilation.options["sram_budget"] is not None
+    left_out = [*family_of(NPUS[compilation.target.name]).slower_by]
+    left_out += [] if is_tight else [speed.fold_stem]
     for graph in compilation.module.graphs:
         apply_rewrites(graph, [each for each in rewrites_in(speed) if each not in left_out])

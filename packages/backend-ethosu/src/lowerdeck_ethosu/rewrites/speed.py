@@ -21,10 +21,13 @@ def fold_stem(b: Builder, node: Node) -> Replacement:
     (x, _, _), attrs = node.inputs, node.attrs
     _, _, width, depth = x.type.max_shape
     applies = attrs.stride[1] == 2 and depth <= _SHALLOW_INPUT and width % 2 == 0
-    # A transpose runs slower into a reshape, by more than this gains.
-    if not applies or set(attrs.dilation) != {1} or x.made_by(ops.transpose):
-        return None
-    return folded_conv(b, node, [1, 2])
+    return folded_conv(b, node, [1, 2]) if applies and set(attrs.dilation) == {1} else None
+
+
+@rewrite(ops.integer_conv)
+def fold_untransposed_stem(b: Builder, node: Node) -> Replacement:
+    """After a transpose the fold costs a U85 cycles, though it saves padding pixels to bricks."""
+    return None if node.inputs[0].made_by(ops.transpose) else fold_stem.function(b, node)
 
 
 @rewrite(ops.transpose)
