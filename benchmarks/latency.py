@@ -31,10 +31,19 @@ class Race:
 
 @dataclass(frozen=True)
 class Result:
-    best_seconds: float
-    median_seconds: float
+    seconds: Sequence[float]
+    """Of each round, in which every file of the race runs once."""
     error: float
     """Relative L2 against eager PyTorch, the worst of the outputs."""
+
+    @property
+    def best_seconds(self) -> float:
+        return min(self.seconds)
+
+    def speed_up_over(self, other: "Result") -> float:
+        """The median over the rounds. A machine's speed drifts, but little within one round."""
+        pairs = zip(self.seconds, other.seconds, strict=True)
+        return statistics.median(theirs / ours for ours, theirs in pairs)
 
 
 def run_races(races: Mapping[str, Race], threads: int, seconds: float) -> dict[str, list[Result]]:
@@ -65,10 +74,7 @@ def _run_race(race: Race, threads: int, seconds: float) -> list[Result]:
         # ExecuTorch's own files return their updated state ahead of the model's outputs.
         errors.append(max(map(relative_error, outputs[-len(expected) :], expected)))
     samples = time_interleaved([bind(calls[-1]) for bind in binders], seconds)
-    return [
-        Result(min(times), statistics.median(times), error)
-        for times, error in zip(samples, errors, strict=True)
-    ]
+    return [Result(times, error) for times, error in zip(samples, errors, strict=True)]
 
 
 def _load_pte(path: Path) -> _Binder:

@@ -105,13 +105,13 @@ def _error_row(label: str, ours: float, peer: float) -> dict[str, str]:
 
 
 def _latency_row(label: str, target: float | None, ours: Result, peer: Result) -> dict[str, str]:
-    speed_up = peer.best_seconds / ours.best_seconds
+    speed_up = ours.speed_up_over(peer)
     return {
         "Model": label,
         "Ours, ms": f"{ours.best_seconds * 1000:.3f}",
         "ExecuTorch, ms": f"{peer.best_seconds * 1000:.3f}",
         "Speed-up": f"{speed_up:.2f}",
-        "By medians": f"{peer.median_seconds / ours.median_seconds:.2f}",
+        "By best times": f"{peer.best_seconds / ours.best_seconds:.2f}",
         "Target": at_least(speed_up, target) if target else "",
     }
 

@@ -45,17 +45,17 @@ def run(settings: Settings) -> Iterator[Table]:
     rows, leads = [], []
     for name in settings.models:
         assert all(each.error <= TOLERANCE for each in results[name]), f"a file of {name} is wrong"
-        ours, *others = (each.best_seconds for each in results[name])
-        seconds = dict(zip(rivals[name], others, strict=True))
+        ours, *others = results[name]
+        lead = dict(zip(rivals[name], map(ours.speed_up_over, others), strict=True))
         streaming = results[f"{name}'s weights"][0].best_seconds
         floor = max(demands[name].arithmetic / products_a_second, streaming)
-        leads += [seconds[_ONNX] / ours] if _ONNX in seconds else []
+        leads += [lead[_ONNX]] if _ONNX in lead else []
         rows.append(
             {
                 "Model": name,
-                "Ours, ms": f"{ours * 1000:.3f}",
-                "Over ONNX Runtime": _lead(seconds.get(_ONNX), ours),
-                "Over an expert's ExecuTorch": _lead(seconds.get(expert.EXPERT), ours),
+                "Ours, ms": f"{ours.best_seconds * 1000:.3f}",
+                "Over ONNX Runtime": _ratio(lead.get(_ONNX)),
+                "Over an expert's ExecuTorch": _ratio(lead.get(expert.EXPERT)),
                 "Floor, ms": f"{floor * 1000:.3f}",
                 "Set by": "weights" if floor == streaming else "arithmetic",
             }
@@ -70,5 +70,5 @@ def run(settings: Settings) -> Iterator[Table]:
     )
 
 
-def _lead(theirs: float | None, ours: float) -> str:
-    return f"{theirs / ours:.2f}" if theirs else ""
+def _ratio(lead: float | None) -> str:
+    return f"{lead:.2f}" if lead else ""

@@ -49,13 +49,13 @@ def run(settings: Settings) -> Iterator[Table]:
 def _latency_row(
     name: str, targets: dict[str, float], ours: Result, peer: Result
 ) -> dict[str, str]:
-    speed_up = peer.best_seconds / ours.best_seconds
+    speed_up = ours.speed_up_over(peer)
     return {
         "Model": name,
         "Ours, ms": f"{ours.best_seconds * 1000:.3f}",
         "ExecuTorch, ms": f"{peer.best_seconds * 1000:.3f}",
         "Speed-up": f"{speed_up:.2f}",
-        "By medians": f"{peer.median_seconds / ours.median_seconds:.2f}",
+        "By best times": f"{peer.best_seconds / ours.best_seconds:.2f}",
         "Target": at_least(speed_up, targets.get(name, _SPEED_UP_FLOOR)),
     }
 
