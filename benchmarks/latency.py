@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from benchmarks.processes import in_fresh_process
-from benchmarks.suite import with_progress
+from benchmarks.suite import at_least, with_progress
 from benchmarks.timing import time_interleaved
 from benchmarks.workloads import Workload
 from lowerdeck.verification import relative_error
@@ -96,3 +96,15 @@ def _load_onnx(path: Path, threads: int) -> _Binder:
     return lambda inputs: functools.partial(
         session.run, None, {name: x.numpy() for name, x in zip(names, inputs, strict=True)}
     )
+
+
+def latency_row(label: str, target: float | None, ours: Result, peer: Result) -> dict[str, str]:
+    speed_up = ours.speed_up_over(peer)
+    return {
+        "Model": label,
+        "Ours, ms": f"{ours.best_seconds * 1000:.3f}",
+        "ExecuTorch, ms": f"{peer.best_seconds * 1000:.3f}",
+        "Speed-up": f"{speed_up:.2f}",
+        "By best times": f"{peer.best_seconds / ours.best_seconds:.2f}",
+        "Target": at_least(speed_up, target) if target else "",
+    }

@@ -7,7 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from benchmarks.builds import Build, build
-from benchmarks.latency import Race, Result, run_races
+from benchmarks.latency import Race, latency_row, run_races
 from benchmarks.processes import in_fresh_process
 from benchmarks.quantized_flows import quantized_flows
 from benchmarks.suite import Settings, Table, at_least, at_most, megabytes, with_progress
@@ -56,7 +56,7 @@ def run(settings: Settings) -> Iterator[Table]:
     yield Table(
         "Quantized: latency on 1 thread",
         [
-            _latency_row(label, _SPEED_UP_TARGETS.get(labelled[label]), *pair)
+            latency_row(label, _SPEED_UP_TARGETS.get(labelled[label]), *pair)
             for label, pair in results.items()
         ],
     )
@@ -101,18 +101,6 @@ def _error_row(label: str, ours: float, peer: float) -> dict[str, str]:
         "ExecuTorch": f"{peer:.4f}",
         "Ratio": f"{ours / peer:.2f}",
         "Target": at_most(ours / peer, 1),
-    }
-
-
-def _latency_row(label: str, target: float | None, ours: Result, peer: Result) -> dict[str, str]:
-    speed_up = ours.speed_up_over(peer)
-    return {
-        "Model": label,
-        "Ours, ms": f"{ours.best_seconds * 1000:.3f}",
-        "ExecuTorch, ms": f"{peer.best_seconds * 1000:.3f}",
-        "Speed-up": f"{speed_up:.2f}",
-        "By best times": f"{peer.best_seconds / ours.best_seconds:.2f}",
-        "Target": at_least(speed_up, target) if target else "",
     }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from benchmarks.builds import Build, build
 from benchmarks.flows import EXECUTORCH, LOWERDECK
-from benchmarks.latency import Race, Result, run_races
+from benchmarks.latency import Race, Result, latency_row, run_races
 from benchmarks.suite import Settings, Table, at_least, at_most, megabytes, with_progress
 from benchmarks.workloads import Workload
 from lowerdeck.pte import describe
@@ -38,26 +38,15 @@ def run(settings: Settings) -> Iterator[Table]:
         results = run_races(races, threads, settings.seconds)
         targets = _SPEED_UP_TARGETS if threads == 1 else {}
         title = f"Latency on {threads} thread{'s' if threads > 1 else ''}"
-        yield Table(title, [_latency_row(name, targets, *pair) for name, pair in results.items()])
+        yield Table(
+            title,
+            [latency_row(n, targets.get(n, _SPEED_UP_FLOOR), *pair) for n, pair in results.items()],
+        )
     yield Table(
         "Error against eager PyTorch", [_error_row(n, *pair) for n, pair in results.items()]
     )
     yield Table("Compile time", [_compile_row(name, *pair) for name, pair in builds.items()])
     yield Table("Files (ours / ExecuTorch's)", [_file_row(n, *pair) for n, pair in builds.items()])
-
-
-def _latency_row(
-    name: str, targets: dict[str, float], ours: Result, peer: Result
-) -> dict[str, str]:
-    speed_up = ours.speed_up_over(peer)
-    return {
-        "Model": name,
-        "Ours, ms": f"{ours.best_seconds * 1000:.3f}",
-        "ExecuTorch, ms": f"{peer.best_seconds * 1000:.3f}",
-        "Speed-up": f"{speed_up:.2f}",
-        "By best times": f"{peer.best_seconds / ours.best_seconds:.2f}",
-        "Target": at_least(speed_up, targets.get(name, _SPEED_UP_FLOOR)),
-    }
 
 
 def _error_row(name: str, ours: Result, peer: Result) -> dict[str, str]:

@@ -32,7 +32,7 @@ _START = (
 def _rebuild_tensor(
     data: bytearray, dtype: torch.dtype, shape: list[int], order: list[int]
 ) -> torch.Tensor:
-    # XNNPACK and its kind read a little past the end of their inputs.
+    # Vectorized kernels read a little past the end of their inputs.
     flat = torch.frombuffer(data + bytes(16), dtype=torch.uint8)[: len(data)]
     return flat.view(dtype).view(shape).permute(order)
 

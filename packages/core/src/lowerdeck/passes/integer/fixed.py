@@ -16,7 +16,7 @@ from lowerdeck.passes.rewriting import Replacement, Rewrite, RewriteFunction, re
 ROOM = 2.0**29
 """A rescale's result must stay below this before it saturates."""
 
-# Ethos-U55 fuses an addition with its rescales only if the larger factor is exactly this.
+# Some NPUs fuse an addition with its rescales only if the larger factor is exactly this.
 _ADDITION_GAINS = {torch.int8: 2.0**19, torch.int16: 2.0**14}
 _CONSTANT_STEPS = 32767
 
