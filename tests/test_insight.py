@@ -65,7 +65,7 @@ def test_kernels_and_the_steps_of_a_loop_are_timed():
 def test_other_devices_get_an_estimate_that_says_so(lopsided, target):
     profile = lopsided(target, "int8").profile()
     assert (profile.unit, profile.layers[0].module) == ("cycles", HOSTILE)
-    assert "Estimated, not measured" in str(profile)
+    assert "An estimate." in str(profile)
 
 
 def test_tosa_has_no_cost(lopsided):

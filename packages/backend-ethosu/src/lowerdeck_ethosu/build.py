@@ -16,7 +16,7 @@ from lowerdeck_ethosu.system import System
 from lowerdeck_tosa.api import Encoded
 
 _MOST_PORTS = 1 << 16
-_BASIS = "Vela's estimate for the NPU alone, not a measurement; the CPU's kernels come on top."
+_BASIS = "Vela's figure for the NPU alone, not a measurement; the CPU's kernels come on top."
 _ENDS = Origin("inputs and outputs")
 
 

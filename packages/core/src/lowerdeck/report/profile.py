@@ -47,7 +47,7 @@ class Profile:
             ProfiledLayer(each.op, each.module, each.source, each.kernels, each.cycles)
             for each in layer_costs(estimate)
         )
-        basis = f"Estimated, not measured. {estimate.basis}"
+        basis = f"An estimate. {estimate.basis}"
         return Profile("cycles", basis, estimate.cycles, _costliest_first(layers))
 
     def to_dict(self) -> dict[str, Any]:

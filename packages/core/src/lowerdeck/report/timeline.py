@@ -45,7 +45,7 @@ def buffers_in_order(graph: Graph) -> list[Buffer]:
 def _results(node: Node, step: int, owners: dict[Value, Buffer]) -> Iterator[tuple[Value, Buffer]]:
     for y in node.outputs:
         source = node.inputs[0] if node.inputs else y
-        is_in_place = node.op in (ops.reshape, ops.put) or (
+        is_in_place = node.op in (ops.reshape, ops.reinterpret, ops.put) or (
             node.op is ops.clamp and source.only_user
         )
         shared = owners.get(source) if is_in_place else None
