@@ -35,7 +35,8 @@ def test_each_installs_and_passes_its_own_tests(tmp_path, pytestconfig):
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation"]
     subprocess.run([*pip, "--target", site, *packages], check=True)
 
-    options = ["--import-mode=importlib", "-p", "no:cacheprovider", "-c", os.devnull, "--tb=short"]
+    options = ["--import-mode=importlib", "-c", os.devnull, "--tb=short"]
+    options += ["-p", "no:cacheprovider", "-p", "no:logging"]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", *options, *(each / "tests" for each in packages)],
         env=os.environ | {"PYTHONPATH": str(site)},

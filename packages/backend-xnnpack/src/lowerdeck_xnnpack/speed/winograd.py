@@ -186,7 +186,7 @@ def _mixed(
     taps, channels = torch.tensor(mix[first : last + 1 : step]).float(), x.type.max_shape[3]
     after = (count - 1) * size + last + 1 - before - x.type.max_shape[axis]
     along = slice(None, None, 1 if axis == 1 else -1)
-    weight = b.constant(taps.repeat(channels, 1).reshape(channels, *(len(taps), 1)[along], 1))
+    weight = b.constant(taps.repeat(channels, 1, 1, 1).movedim(3, axis).contiguous())
     return b.conv(
         x,
         weight,
