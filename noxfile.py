@@ -22,6 +22,7 @@ REQUIREMENTS = Path("requirements-dev.txt")
 ENVIRONMENT = Path(".nox/shared")
 EXAMPLES = Path("examples")
 OPERATOR_PAGES = Path("docs/operators")
+IN_PARALLEL = ("--numprocesses=logical", "--maxprocesses=4", "--dist=loadfile")
 
 
 @nox.session
@@ -30,7 +31,7 @@ def test(session: nox.Session) -> None:
     lint(session)
     typecheck(session)
     folders = [*(package / "tests" for package in PACKAGES), Path("tests")]
-    _pytest(session, *folders, "--numprocesses=logical", "--maxprocesses=4", "--dist=loadfile")
+    _pytest(session, *folders, *IN_PARALLEL)
 
 
 @nox.session
@@ -68,7 +69,7 @@ def typecheck(session: nox.Session) -> None:
 @nox.parametrize("package", PACKAGES, ids=[package.name for package in PACKAGES])
 def tests(session: nox.Session, package: Path) -> None:
     """Run one package's own tests. Arguments go to pytest."""
-    _pytest(session, package / "tests")
+    _pytest(session, package / "tests", *IN_PARALLEL)
 
 
 @nox.session

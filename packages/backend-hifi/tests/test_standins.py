@@ -50,6 +50,7 @@ CASES = {
 }
 
 PROGRAM = """
+#include <math.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <string.h>

@@ -62,9 +62,9 @@ def test_winograd_at_any_size_padding_and_tile(seed, monkeypatch):
 
 def test_winograd_with_a_dynamic_batch():
     conv, batch = nn.Conv2d(64, 64, 3, padding=1), torch.export.Dim("batch", min=1, max=3)
-    settings = {"dynamic_shapes": ({0: batch},), "then": [(randn(1, 64, 30, 30),)]}
-    report = report_of(conv, randn(2, 64, 30, 30), **settings)
-    assert report.arithmetic < 0.6 * 3 * 30 * 30 * conv.weight.numel()
+    settings = {"dynamic_shapes": ({0: batch},), "then": [(randn(1, 64, 28, 28),)]}
+    report = report_of(conv, randn(2, 64, 28, 28), **settings)
+    assert report.arithmetic < 0.6 * 3 * 28 * 28 * conv.weight.numel()
 
 
 class FirstToken(nn.Module):

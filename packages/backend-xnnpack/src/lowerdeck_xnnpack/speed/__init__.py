@@ -63,7 +63,8 @@ _LEVERS = [
         # Norms are whole before `decompose`, and a recurrent layer's product exists only after it.
         after=("split", "tidy"),
         grows_file=True,
-        suits=lambda compilation: not compilation.scheme,
+        # Among several methods, the weights are to be stored once.
+        suits=lambda compilation: not compilation.scheme and len(compilation.module.methods) == 1,
     ),
     _Lever(
         "winograd",

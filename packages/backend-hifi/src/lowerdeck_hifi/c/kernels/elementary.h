@@ -71,12 +71,16 @@ static inline float ld_erf(float x)
 static inline float ld_pow(float x, float y)
 {
     /* From 2^24 on, every float is whole and even. */
-    const int is_small = fabsf(y) < 0x1p24f, whole = (int)(is_small ? y : 0.0f);
-    const int is_whole = !is_small | ((float)whole == y), is_odd = is_whole & whole;
-    const float size = fabsf(x), power = ld_exp(y * ld_log(size));
-    const int is_one = (y == 0) | (x == 1) | ((size == 1) & (y == y));
-    const float magnitude = is_one ? 1.0f : power;
-    const uint32_t sign = ld_bits_of_float(x) & (uint32_t)is_odd << 31;
-    const float result = ld_float_from_bits(ld_bits_of_float(magnitude) | sign);
-    return (x < 0) & (size <= FLT_MAX) & !is_whole ? NAN : result;
+    const float small = fabsf(y) < 0x1p24f ? y : 0.0f, size = fabsf(x);
+    const int whole = (int)small;
+    const float fraction = small - (float)whole;
+    /* 1 to any power is 1, and so is -1 to an infinite one, and anything to the power 0. */
+    const float product = y * ld_log(size), of_minus_one = y == y ? 0.0f : y;
+    const float of_one = x == 1 ? 0.0f : of_minus_one, unless_zero = size == 1 ? of_one : product;
+    const float magnitude = ld_exp(y == 0 ? 0.0f : unless_zero);
+    const uint32_t sign = ld_bits_of_float(x) & (uint32_t)whole << 31;
+    const float of_whole = ld_float_from_bits(ld_bits_of_float(magnitude) | sign);
+    const float of_negative = size <= FLT_MAX ? NAN : magnitude;
+    const float of_fraction = x < 0 ? of_negative : magnitude;
+    return fraction == 0 ? of_whole : of_fraction;
 }
