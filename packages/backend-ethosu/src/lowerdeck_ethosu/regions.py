@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 import torch
@@ -17,8 +17,7 @@ from lowerdeck_ethosu.checking import Probe
 from lowerdeck_ethosu.system import System
 from lowerdeck_tosa.api import Encoded
 
-_SMALLEST = vela.Schedule("Size", 0)
-_SKETCH = vela.Schedule("Size", 0, reuses_memory=False)
+_SKETCH = replace(search.SMALLEST, reuses_memory=False)
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class RegionCompiler:
     def _attempt(self, region: Region, probe: Probe, isolated: set[Node]) -> _Source | None:
         try:
             source = self._source(region, probe, isolated)
-            return source if probe.accepts(source.compile(_SMALLEST)) else None
+            return source if probe.accepts(source.compile(search.SMALLEST)) else None
         except vela.VelaError:
             return None
 

@@ -8,6 +8,7 @@ from lowerdeck import UnsupportedError
 from lowerdeck_ethosu.vela import Compiled, Schedule
 
 TOLERATED_SLOWDOWN = 1.01
+SMALLEST = Schedule("Size", 0)
 
 _FINEST_STEP = 0.02
 _MOST_PROBES = 8
@@ -29,7 +30,7 @@ class Goal:
 
 def candidates(compile: Callable[[Schedule], Compiled], goal: Goal) -> list[Compiled]:
     """Results for one region. Cycles do not fall steadily with SRAM, so any may be the best."""
-    smallest = compile(Schedule("Size", 0))
+    smallest = compile(SMALLEST)
     if goal.optimize == "size":
         return [smallest, compile(Schedule("Performance", smallest.sram_bytes))]
     limit = min(goal.sram_limit, goal.sram_limit if goal.sram_budget is None else goal.sram_budget)

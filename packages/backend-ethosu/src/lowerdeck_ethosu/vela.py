@@ -39,7 +39,7 @@ class Schedule:
     """Without it the sizes mean nothing, but a large graph takes a quarter of the time."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Compiled:
     schedule: Schedule
     commands: bytes

@@ -10,7 +10,14 @@ import click
 from lowerdeck import plugins
 from lowerdeck.cli.compiling import compile_, profile
 from lowerdeck.cli.new_backend import new_backend
-from lowerdeck.cli.options import EXISTING_PATH, PATH, json_option, table, target_option
+from lowerdeck.cli.options import (
+    EXISTING_PATH,
+    PATH,
+    json_option,
+    refuse_overwriting,
+    table,
+    target_option,
+)
 from lowerdeck.errors import LowerdeckError
 
 
@@ -63,8 +70,7 @@ def run(
     from lowerdeck.cli import arrays, files, samples
     from lowerdeck.quantize import ConvertingSession
 
-    if output and output.exists() and any(map(output.samefile, (file, *inputs))):
-        raise click.UsageError(f"The output would overwrite {output}. Name another with -o.")
+    refuse_overwriting((file, *inputs), output, "-o")
     description = files.describe(file)
     ports, result_ports = files.ends_of(description, method)
     # A file that records the scales of its ends is run on the model's own floats.

@@ -10,7 +10,14 @@ from typing import TYPE_CHECKING, Any, Literal
 import click
 
 from lowerdeck import plugins
-from lowerdeck.cli.options import EXISTING_FILE, PATH, json_option, table, target_option
+from lowerdeck.cli.options import (
+    EXISTING_FILE,
+    PATH,
+    json_option,
+    refuse_overwriting,
+    table,
+    target_option,
+)
 from lowerdeck.cli.quantizing import quantize_options, to_quantize
 from lowerdeck.errors import LowerdeckError
 
@@ -70,8 +77,8 @@ def compile_(
     """
     suffix = plugins.find_serializer(plugins.find_target(target)).suffix
     output = output or models[0].with_suffix(suffix)
-    _refuse_overwriting(models, output, "-o")
-    _refuse_overwriting((*models, output), report, "--report")
+    refuse_overwriting(models, output, "-o")
+    refuse_overwriting((*models, output), report, "--report")
     program = _compile(models, target, **settings)
     document, sections = program.report.to_dict(), [str(program.report)]
     if timings:
@@ -108,7 +115,7 @@ def profile(
     Time is measured where the target's runtime runs on this machine; elsewhere cycles are
     estimated. A compiled file names no layers, so give the model and the options again.
     """
-    _refuse_overwriting(models, report, "--report")
+    refuse_overwriting(models, report, "--report")
     program = _compile(models, target, **settings)
     profiles = {name: method.profile() for name, method in program.methods.items()}
     if report:
@@ -120,14 +127,6 @@ def profile(
         document = {name: each.to_dict() for name, each in profiles.items()}
         text = "\n\n".join(f"{name}: {each}" for name, each in profiles.items())
     click.echo(json.dumps(document, indent=2) if as_json else text)
-
-
-def _refuse_overwriting(kept: tuple[Path, ...], written: Path | None, flag: str) -> None:
-    for path in kept if written else ():
-        assert written
-        both_exist = written.exists() and path.exists()
-        if written.samefile(path) if both_exist else written.resolve() == path.resolve():
-            raise click.UsageError(f"That would overwrite {path}. Name another with {flag}.")
 
 
 def _compile(

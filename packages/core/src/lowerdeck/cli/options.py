@@ -1,4 +1,4 @@
-"""What several commands share: argument types, options and plain tables."""
+"""What several commands share: argument types, options, checks and plain tables."""
 
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,15 @@ PATH = click.Path(path_type=Path)
 
 target_option = click.option("--target", "-t", required=True, help="See `lowerdeck targets`.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def refuse_overwriting(kept: tuple[Path, ...], written: Path | None, flag: str) -> None:
+    if written is None:
+        return
+    for path in kept:
+        both_exist = written.exists() and path.exists()
+        if written.samefile(path) if both_exist else written.resolve() == path.resolve():
+            raise click.UsageError(f"The output would overwrite {path}. Name another with {flag}.")
 
 
 def table(rows: Any) -> str:
