@@ -81,3 +81,20 @@ def test_interpreter_carries_state():
     state = {}
     results = [run_graph(graph, [torch.full((2,), 2.0)], state)[0][0].item() for _ in range(3)]
     assert results == [1, 3, 5]
+
+
+@pytest.mark.parametrize(
+    ("space", "window", "stride"),
+    [((5, 3), (3, 3), (1, 2)), ((16, 3), (2, 2), (1, 3)), ((3, 16, 3), (2, 2, 2), (2, 1, 2))],
+)
+def test_interpreter_convolves_one_channel_into_one_column(space, window, stride):
+    torch.manual_seed(0)
+    image, weight, bias = torch.randn(2, *space, 1), torch.randn(16, *window, 1), torch.randn(16)
+    geometry = {"stride": stride, "dilation": (1,) * len(space), "groups": 1}
+    graph, b, x = start(*image.shape)
+    constants = Value.constant(weight), Value.constant(bias)
+    graph.set_results([b.conv(x, *constants, padding=((0, 0),) * len(space), **geometry)])
+
+    convolve = torch.conv2d if len(space) == 2 else torch.conv3d
+    exact = convolve(*(t.movedim(-1, 1).double() for t in (image, weight)), bias.double(), stride)
+    torch.testing.assert_close(run_graph(graph, [image])[0], exact.movedim(1, -1).float())

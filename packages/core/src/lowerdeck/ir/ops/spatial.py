@@ -75,7 +75,11 @@ def conv(
     The filter is [outputs, *window, inputs per group].
     """
     none = [0] * len(stride)
+    *_, columns = window_counts(x.shape[1:-1], weight.shape[1:-1], stride, padding, dilation)
     x, weight = _channels_first(x, padding), _channels_first(weight)
+    if columns == 1:
+        # For a result one column wide, torch's channels-last kernel can return garbage.
+        x, weight = (each.clone(memory_format=torch.contiguous_format) for each in (x, weight))
     return torch.convolution(x, weight, bias, stride, none, dilation, False, none, groups).movedim(
         1, -1
     )
