@@ -88,6 +88,7 @@ _ARCHITECTURES = [
     _Architecture("Qwen3ForCausalLM", _text, _GROUPED),
     _Architecture("Gemma2ForCausalLM", _text, _GROUPED | {"sliding_window": 4}),
     _Architecture("Phi3ForCausalLM", _text, _TEXT),
+    _Architecture("MixtralForCausalLM", _text, _GROUPED | {"num_local_experts": 4}),
     _Architecture(
         "T5ForConditionalGeneration",
         _translation,

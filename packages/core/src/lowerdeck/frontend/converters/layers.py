@@ -1,10 +1,11 @@
 """Matrix products, softmax and attention."""
 
+import functools
 import math
 from typing import Any
 
 from lowerdeck.frontend.converters.elementwise import scaled
-from lowerdeck.frontend.registry import CallBuilder, axis_of, converts
+from lowerdeck.frontend.registry import CallBuilder, axis_of, converts, decline_unless, static
 from lowerdeck.ir import Op, Value, ops
 
 
@@ -46,6 +47,27 @@ def addbmm(b: CallBuilder, addend: Value, left: Value, right: Value, **factors: 
 def bilinear(b: CallBuilder, x: Value, y: Value, weight: Value, bias: Value | None) -> Value:
     pairs = b.mul(b.unsqueeze(x, x.rank), b.unsqueeze(y, y.rank - 1))
     return linear(b, b.flatten(pairs, x.rank - 1), b.flatten(weight, 1), bias)
+
+
+@converts("_grouped_mm", "transformers::grouped_mm_fallback")
+def grouped_matmul(
+    b: CallBuilder, rows: Value, experts: Value, ends: Value | None, *extras: Any
+) -> Value:
+    """A mixture of experts: each multiplies the rows before its end that no earlier one took.
+
+    Sizes cannot depend on data, so every expert multiplies all rows, and masks choose.
+    """
+    decline_unless(rows.rank == 2 and experts.rank == 3 and not any(extras))
+    assert ends
+    count = static(experts.shape[0])
+    places = b.unsqueeze(b.cast(b.iota(size=rows.shape[0]), ends.dtype), 1)
+    starts = b.narrow(b.pad_axis(ends, 0, 1, 0), 0, 0, count)
+    masks = b.promote(b.logical_and(b.less_equal(starts, places), b.less(places, ends)))
+    shares = (
+        b.mul(matmul(b, rows, b.select(experts, 0, index)), b.narrow(masks, 1, index, 1))
+        for index in range(count)
+    )
+    return functools.reduce(b.add, shares)
 
 
 def _register_softmax(op: Op, *names: str) -> None:

@@ -1,4 +1,4 @@
-"""Sorting, and what is read from a sorted tensor."""
+"""Sorting, what is read from a sorted tensor, and counting by size."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +9,8 @@ from lowerdeck.frontend.registry import CallBuilder, axis_of, converts, decline_
 from lowerdeck.ir import Builder, TensorType, Value
 
 _aten = torch.ops.aten
+# A bound on the roundings between an offset and its bin, in both directions.
+_ROUNDINGS = 4
 
 
 def _sorted(b: Builder, x: Value, axis: int, descending: bool = False) -> Sequence[Value]:
@@ -98,3 +100,25 @@ def bucketize(b: CallBuilder, x: Value, boundaries: Value, out_int32: bool, righ
 def repeated_positions(b: CallBuilder, counts: Value, output_size: int | None) -> Value:
     decline_unless(not b.result.depends_on_data)
     return searchsorted(b, b.cumsum(counts, axis=0), b.iota(size=b.result.shape[0]), False, True)
+
+
+def _bin_starts(bins: int, span: torch.Tensor) -> torch.Tensor:
+    """The least offset that PyTorch's rounding puts in each bin, so that comparing is exact."""
+    numbers = torch.arange(bins, dtype=span.dtype)
+    starts = numbers * span / bins * (1 - _ROUNDINGS * torch.finfo(span.dtype).eps)
+    while (is_early := starts * bins / span < numbers).any():
+        starts = torch.where(is_early, starts.nextafter(span), starts)
+    return starts
+
+
+@converts("histc.default")
+def histogram(b: CallBuilder, x: Value, bins: int, low: float, high: float) -> Value:
+    """Each bin has the elements that reach its start, less those that reach the next."""
+    decline_unless(low < high and x.dtype in (torch.float32, torch.float64))
+    span = torch.tensor(high, dtype=x.dtype) - torch.tensor(low, dtype=x.dtype)
+    elements = b.unsqueeze(b.flatten(x), 1)
+    reaches = b.less_equal(b.constant(_bin_starts(bins, span)), b.sub(elements, low))
+    is_counted = b.logical_and(reaches, b.less_equal(elements, high))
+    totals = b.reshape(b.sum(b.cast(is_counted, torch.int64), axes=[0]), [bins])
+    following = b.narrow(b.pad_axis(totals, 0, 0, 1), 0, 1, bins)
+    return b.promote(b.sub(totals, following))
