@@ -3,7 +3,7 @@ from lowerdeck.testing import Conformance
 
 class TestFloat(Conformance):
     target = "xnnpack"
-    random_graphs = 40
+    random_graphs = 25
 
 
 class TestInt8(Conformance):

@@ -15,6 +15,7 @@ from lowerdeck.errors import UnsupportedError
 from lowerdeck.ir.op import REGISTRY
 from lowerdeck.testing.cases import Case, broken_rules, choose_cases, rules_of
 from lowerdeck.testing.forms import sampler_of
+from lowerdeck.testing.random_models import FAMILIES
 from lowerdeck.testing.trials import Trial, check_random_graph
 
 _OUTCOMES = ("accepted", "rewritten", "fell back", "refused")
@@ -44,6 +45,7 @@ class Conformance:
     cases: ClassVar[int] = 2
     """Everyday cases for each operator. Those for element types and for rules come on top."""
     random_graphs: ClassVar[int] = 5
+    """Of each family of `random_model`."""
     seed: ClassVar[int] = 0
 
     def pytest_generate_tests(self, metafunc: Any) -> None:
@@ -51,14 +53,15 @@ class Conformance:
             metafunc.parametrize("operator", self._operators())
         if "graph_seed" in metafunc.fixturenames:
             metafunc.parametrize("graph_seed", range(self.seed, self.seed + self.random_graphs))
+            metafunc.parametrize("family", FAMILIES)
 
     def test_operator(self, operator: str) -> None:
         if not self._cover(operator).outcomes:
             raise unittest.SkipTest(f"The kit cannot draw operands for `{operator}`.")
 
-    def test_random_graph(self, graph_seed: int) -> None:
+    def test_random_graph(self, graph_seed: int, family: str) -> None:
         try:
-            check_random_graph(graph_seed, self.target, self.quantize, self.options)
+            check_random_graph(graph_seed, self.target, self.quantize, self.options, family=family)
         except UnsupportedError as refusal:
             raise unittest.SkipTest(f"Refused: {str(refusal).splitlines()[0]}") from None
 

@@ -1,104 +1,16 @@
-"""Seeded random models, thick with views, in-place writes, broadcasts, shared values and state."""
+"""Seeded random models with shared values, repeated outputs and state."""
 
 import random
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-# Draws its parameters for two operands, and returns the function of them that is then replayed.
-Recipe = Callable[[random.Random, Tensor, Tensor], Callable[[Tensor, Tensor], Any]]
+from lowerdeck.testing import random_layers, random_views
+from lowerdeck.testing.random_views import Step
 
-_MOST_ELEMENTS = 2000
-
-
-def _view(rng: random.Random, x: Tensor, _: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-    axis, other = rng.randrange(x.dim()), rng.randrange(x.dim())
-    start, step, order = (
-        rng.randrange(x.shape[axis]),
-        rng.randint(1, 2),
-        rng.sample(range(x.dim()), x.dim()),
-    )
-    return rng.choice(
-        [
-            lambda x, _: x.permute(order),
-            lambda x, _: x.transpose(axis, other),
-            lambda x, _: x[(slice(None),) * axis + (slice(start, None, step),)],
-            lambda x, _: x.select(axis, start),
-            lambda x, _: x.unsqueeze(axis),
-            lambda x, _: x.unsqueeze(0).expand(2, *x.shape),
-            lambda x, _: x.flatten(min(axis, other), max(axis, other)),
-            lambda x, _: x.reshape(x.shape[::-1]),
-            lambda x, _: x.unflatten(axis, (2, -1)),
-            lambda x, _: x.chunk(2, axis)[-1],
-            lambda x, _: x.diagonal(0, axis, other),
-            lambda x, _: x.unfold(axis, 2, 2),
-            lambda x, _: x.contiguous(),
-            lambda x, _: x.to(torch.float32),
-            lambda x, _: x.detach(),
-        ]
-    )
-
-
-def _write(rng: random.Random, x: Tensor, _: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-    if 0 in x.stride():
-        raise ValueError("PyTorch leaves a write to repeated elements undefined.")
-    axis, number = rng.randrange(x.dim()), rng.uniform(-1, 1)
-    index = torch.tensor([rng.randrange(x.shape[axis])])
-    return rng.choice(
-        [
-            lambda x, _: x.add_(number),
-            lambda x, _: x.tanh_(),
-            lambda x, _: x.fill_(number),
-            lambda x, y: x.mul_(y.sigmoid()),
-            lambda x, y: x.copy_(y.cos()),
-            lambda x, y: x.sub_(y.mean()),
-            lambda x, _: x.index_copy_(axis, index, x.mean(axis, keepdim=True)),
-        ]
-    )
-
-
-def _arithmetic(rng: random.Random, x: Tensor, _: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-    axis, number = rng.randrange(x.dim()), rng.uniform(0.5, 2)
-    weights = torch.randn([rng.choice([1, size]) for size in x.shape])
-    return rng.choice(
-        [
-            lambda x, y: x + y,
-            lambda x, y: x * y.tanh(),
-            lambda x, y: torch.maximum(x, y),
-            lambda x, y: x / (y * y + 1),
-            lambda x, y: torch.cat([x, y, x], axis),
-            lambda x, _: x * weights + number,
-            lambda x, _: x.clamp(-number, number),
-            lambda x, _: x.relu(),
-            lambda x, _: x.clone(),
-            lambda x, _: x.sum(axis),
-            lambda x, _: x - x.amax(axis, keepdim=True),
-            lambda x, _: x.softmax(axis),
-            lambda x, _: x.cumsum(axis),
-            lambda x, _: x.flip(axis),
-            lambda x, _: F.pad(x, (1, 0) * (x.dim() - axis)),
-        ]
-    )
-
-
-def _layer(rng: random.Random, x: Tensor, _: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-    outputs, channels = rng.randint(1, 4), x.shape[min(1, x.dim() - 1)]
-    dense, bias = torch.randn(outputs, x.shape[-1]) / 2, torch.randn(outputs)
-    filters = torch.randn(outputs, channels, 3, 3) / 4
-    mean, variance = torch.randn(channels), torch.rand(channels) + 0.5
-    return rng.choice(
-        [
-            lambda x, _: F.linear(x, dense, bias),
-            lambda x, _: F.conv2d(x, filters, bias, padding=1),
-            lambda x, _: F.conv1d(x, filters[:, :, 0], padding=1),
-            lambda x, _: F.batch_norm(x, mean, variance),
-            lambda x, _: F.max_pool2d(x, 2, padding=1),
-            lambda x, y: x.tanh() @ y.tanh().mT,
-        ]
-    )
+# A family's recipes each draw parameters for two operands, and return the step to replay.
+FAMILIES = {"views": random_views, "layers": random_layers}
 
 
 class _Replay(torch.nn.Module):
@@ -107,7 +19,7 @@ class _Replay(torch.nn.Module):
     def __init__(self, state: Tensor) -> None:
         super().__init__()
         self.register_buffer("state", state)
-        self.steps: list[tuple[Callable[[Tensor, Tensor], Tensor], int, int]] = []
+        self.steps: list[tuple[Step, int, int]] = []
         self.returned: Sequence[int] = ()
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -117,16 +29,24 @@ class _Replay(torch.nn.Module):
         return tuple(values[index] for index in self.returned)
 
 
-def random_model(seed: int, steps: int = 20) -> tuple[torch.nn.Module, tuple[Tensor, ...]]:
-    """A model and its inputs. The model may write to those inputs and to a buffer."""
-    rng = random.Random(seed)
+def random_model(
+    seed: int, steps: int = 20, *, family: str = "views"
+) -> tuple[torch.nn.Module, tuple[Tensor, ...]]:
+    """A model and its inputs.
+
+    One of the family `views` is small, and may write to its inputs and to a buffer. One of
+    `layers` is a branching network of convolutions, pools, norms and attention.
+    """
+    if family not in FAMILIES:
+        raise ValueError(f"There is no family {family!r}. Choose from {', '.join(FAMILIES)}.")
+    rng, kit = random.Random(seed), FAMILIES[family]
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        shape = [rng.randint(1, 4) for _ in range(rng.randint(1, 4))]
+        shape = kit.draw_shape(rng)
         *inputs, state = (torch.randn(shape) for _ in range(3))
         model, values = _Replay(state.clone()), [*(x.clone() for x in inputs), state]
         while len(model.steps) < steps:
-            recipe: Recipe = rng.choice([_view, _view, _write, _arithmetic, _arithmetic, _layer])
+            recipe = rng.choice(kit.RECIPES)
             # Recent values are likelier, which makes for deep chains.
             first, second = (max(rng.choices(range(len(values)), k=draws)) for draws in (3, 1))
             try:
@@ -134,8 +54,11 @@ def random_model(seed: int, steps: int = 20) -> tuple[torch.nn.Module, tuple[Ten
                 result = function(values[first], values[second])
             except (RuntimeError, IndexError, ValueError):
                 continue
-            if result.numel() <= _MOST_ELEMENTS:
+            if 0 < result.numel() <= kit.MOST_ELEMENTS:
                 model.steps.append((function, first, second))
                 values.append(result)
     model.returned = [*rng.choices(range(len(values)), k=3), len(values) - 1]
+    if kit.RETURNS_EVERY_BRANCH:
+        continued = {first for _, first, _ in model.steps}
+        model.returned = [index for index in range(len(values)) if index not in continued]
     return model.eval(), tuple(inputs)

@@ -12,7 +12,7 @@ from lowerdeck import plugins
 from lowerdeck.backend import Compilation, FunctionSession, Session, Signature, Target
 from lowerdeck.backend.options import resolve_options
 from lowerdeck.compiler import prepare
-from lowerdeck.frontend import import_program
+from lowerdeck.frontend.importer import import_program
 from lowerdeck.ir import Graph, Module, run_graph
 from lowerdeck.loading import Loader
 from lowerdeck.passes import Pass
@@ -90,19 +90,24 @@ class Trial:
 
 
 def check_random_graph(
-    seed: int, target: str, scheme: str | None = None, options: Mapping[str, Any] | None = None
+    seed: int,
+    target: str,
+    scheme: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    *,
+    family: str = "views",
 ) -> None:
     """Check a `random_model` after each pass and as a file, or raise `UnsupportedError`."""
-    exported, calls, expected = _random_case(seed)
+    exported, calls, expected = _random_case(seed, family)
     Trial(calls, expected, scheme).run(
         lambda: import_program(exported), plugins.find_target(target), options or {}
     )
 
 
 @functools.lru_cache(maxsize=_GRAPHS_TO_KEEP)
-def _random_case(seed: int) -> tuple[ExportedProgram, Calls, list[torch.Tensor]]:
+def _random_case(seed: int, family: str) -> tuple[ExportedProgram, Calls, list[torch.Tensor]]:
     """Export takes most of the time, so targets share it."""
-    model, inputs = random_model(seed, _GRAPH_STEPS[seed % len(_GRAPH_STEPS)])
+    model, inputs = random_model(seed, _GRAPH_STEPS[seed % len(_GRAPH_STEPS)], family=family)
     calls, reference, expected = [inputs] * _CALLS_FOR_STATE, copy.deepcopy(model), []
     for call in calls:
         written = [x.clone() for x in call]
