@@ -5,6 +5,8 @@ import os
 import time
 from collections.abc import Callable, Sequence
 
+import psutil
+
 _MIN_ROUNDS = 10
 
 
@@ -17,8 +19,10 @@ def cpu_seconds(action: Callable[[], object]) -> float:
 
 
 def _cpu_clock() -> float:
-    times = os.times()
-    return time.process_time() + times.children_user + times.children_system
+    ended = os.times()
+    running = [child.cpu_times() for child in psutil.Process().children(recursive=True)]
+    of_running = sum(each.user + each.system for each in running)
+    return time.process_time() + ended.children_user + ended.children_system + of_running
 
 
 def time_interleaved(actions: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:

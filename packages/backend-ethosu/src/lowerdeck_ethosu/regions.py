@@ -15,6 +15,7 @@ from lowerdeck.ir import Node
 from lowerdeck_ethosu import emitter, search, vela
 from lowerdeck_ethosu.checking import Probe
 from lowerdeck_ethosu.system import System
+from lowerdeck_ethosu.vela_process import VelaError
 from lowerdeck_tosa.api import Encoded
 
 _SKETCH = replace(search.SMALLEST, reuses_memory=False)
@@ -34,7 +35,7 @@ class RegionCompiler:
     def best(
         self, regions: Sequence[Region], goal: search.Goal
     ) -> list[tuple[Encoded, vela.Compiled]]:
-        with contextlib.suppress(vela.VelaError):
+        with contextlib.suppress(VelaError):
             sources = [self._source(region, Probe(region), set()) for region in regions]
             chosen = search.choose([search.candidates(x.compile, goal) for x in sources], goal)
             pairs = list(zip(sources, chosen, strict=True))
@@ -62,7 +63,7 @@ class RegionCompiler:
         try:
             source = self._source(region, probe, isolated)
             return source if probe.accepts(source.compile(search.SMALLEST)) else None
-        except vela.VelaError:
+        except VelaError:
             return None
 
     def _source(self, region: Region, probe: Probe, isolated: set[Node]) -> _Source:

@@ -1,20 +1,12 @@
 """Arm's Vela compiler, from TOSA to a command stream, in memory."""
 
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
+from lowerdeck_ethosu import vela_process
 from lowerdeck_ethosu.blob import Blob, End
 from lowerdeck_ethosu.system import System
-
-_STANDARD_OUTPUT = 1
-
-
-class VelaError(Exception):
-    """Vela refused a graph, in its own words, which name nothing of the model."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +59,7 @@ def compile_tosa(
     schedule: Schedule = Schedule(),
     lists_operations: bool = False,
 ) -> Compiled:
-    from ethosu import regor
-
+    """Raises `VelaError` if Vela refuses the graph, or crashes on it."""
     limit = system.sram_limit if schedule.sram_limit is None else schedule.sram_limit
     options: dict[str, dict[str, object]] = {
         "compiler": {
@@ -84,36 +75,20 @@ def compile_tosa(
         },
     }
     architecture = f"Ethos{system.npu.family.upper()}"
-    try:
-        with _without_standard_output():
-            result = regor.compile(architecture, tosa, "TOSA", _system_ini(system), _ini(options))
-    except (RuntimeError, ValueError) as error:
-        raise VelaError(str(error).strip()) from error
+    request = vela_process.Request(architecture, tosa, _system_ini(system), _ini(options))
+    reply = vela_process.run(request)
     return Compiled(
         schedule,
-        result.command_stream,
-        result.read_only.data,
-        result.scratch.size,
-        result.scratch_fast.size,
-        result.scratch_fast.size if system.has_cache else result.scratch.size,
-        list(map(_end, result.inputs)),
-        list(map(_end, result.outputs)),
-        result.perf_report.totalCycles,
-        _operations(result.opt_database.tables) if lists_operations else (),
+        reply.commands,
+        reply.constants,
+        reply.scratch_bytes,
+        reply.fast_scratch_bytes,
+        reply.fast_scratch_bytes if system.has_cache else reply.scratch_bytes,
+        [End(*each) for each in reply.inputs],
+        [End(*each) for each in reply.outputs],
+        reply.cycles,
+        _operations(reply.tables) if lists_operations else (),
     )
-
-
-@contextmanager
-def _without_standard_output() -> Iterator[None]:
-    """Vela writes warnings there from C++, which would spoil a caller's own output."""
-    kept = os.dup(_STANDARD_OUTPUT)
-    try:
-        with Path(os.devnull).open("wb") as sink:
-            os.dup2(sink.fileno(), _STANDARD_OUTPUT)
-        yield
-    finally:
-        os.dup2(kept, _STANDARD_OUTPUT)
-        os.close(kept)
 
 
 def _ini(sections: Mapping[str, Mapping[str, object]]) -> str:
@@ -137,17 +112,9 @@ def _system_ini(system: System) -> str:
     )
 
 
-def _end(tensor: Any) -> End:
-    return End(tuple(tensor.shape), tensor.element_size, tensor.address, tensor.region)
-
-
-def _operations(tables: Mapping[str, Any]) -> list[Operation]:
-    def rows(name: str) -> list[dict[str, str]]:
-        table = tables[name]
-        header = table.header
-        return [dict(zip(header, row, strict=False)) for row in table.data]
-
-    places = {row["id"]: int(row["ext_key"]) for row in rows("source") if row["ext_key"].isdigit()}
+def _operations(tables: Mapping[str, list[dict[str, str]]]) -> list[Operation]:
+    sources = tables["source"]
+    places = {row["id"]: int(row["ext_key"]) for row in sources if row["ext_key"].isdigit()}
     return [
         Operation(
             row["operator"],
@@ -155,5 +122,5 @@ def _operations(tables: Mapping[str, Any]) -> list[Operation]:
             int(row["op_cycles"]),
             int(row["mac_count"]),
         )
-        for row in rows("perf")
+        for row in tables["perf"]
     ]

@@ -13,7 +13,8 @@ from tosa_tools.tosa_serializer import RoundingMode
 
 from lowerdeck_ethosu.npus import NPUS
 from lowerdeck_ethosu.system import System
-from lowerdeck_ethosu.vela import Schedule, VelaError
+from lowerdeck_ethosu.vela import Schedule
+from lowerdeck_ethosu.vela_process import VelaError
 
 SEEDS = range(int(os.environ.get("LOWERDECK_SEEDS", "2")))
 MEMORY_MODES = ("Shared_Sram", "Sram_Only", "Dedicated_Sram_256KB")
