@@ -1,5 +1,7 @@
 """Runs what Vela compiled on the simulator, and compares it with the region that it stands for."""
 
+import functools
+
 import torch
 
 from lowerdeck.backend import Region
@@ -11,33 +13,38 @@ _LONGEST_STREAM_BYTES = 256 << 10
 """A longer one would take the simulator longer than all of the compile."""
 _SAFE_NUMBERS = (0, 1)
 """For wide integers, which may be indices or divisors."""
+_SAMPLES_OF_EACH_TENSOR = 16
+_NODE_BUDGET, _ARITHMETIC_BUDGET = 500, 1 << 20
+"""For all of a region's calls together, beyond the first."""
+
+_Call = tuple[list[torch.Tensor], list[torch.Tensor]]
+"""Inputs, and the results that they should give."""
 
 
 class Probe:
-    """One call of a region on seeded data, with the results that the interpreter gives."""
+    """Calls of a region on seeded data, with the results that the interpreter gives."""
 
     def __init__(self, region: Region) -> None:
         self._region = region
-        self._call: tuple[list[torch.Tensor], list[torch.Tensor]] | None = None
 
     def accepts(self, compiled: vela.Compiled) -> bool:
         if len(compiled.commands) > _LONGEST_STREAM_BYTES:
             return True
-        self._call = self._call or self._interpreted()
-        if self._call is None:
-            return True
-        inputs, expected = self._call
         try:
             simulator = Simulator(compiled.as_blob(), compiled.fast_scratch_bytes)
-            results = simulator.run([_as_given(x).numpy() for x in inputs])
+            return all(_gives(simulator, *call) for call in self._calls)
         except SimulationError:
             return False
-        pairs = zip(results, expected, strict=True)
-        return all(ours.tobytes() == _bytes_of(y).numpy().tobytes() for ours, y in pairs)
 
-    def _interpreted(self) -> tuple[list[torch.Tensor], list[torch.Tensor]] | None:
+    @functools.cached_property
+    def _calls(self) -> list[_Call]:
+        generator = torch.Generator().manual_seed(0)
+        calls = (self._interpreted(generator) for _ in range(_call_count(self._region)))
+        return [call for call in calls if call]
+
+    def _interpreted(self, generator: torch.Generator) -> _Call | None:
         """None if the region takes no such data."""
-        generator, region = torch.Generator().manual_seed(0), self._region
+        region = self._region
         for number in _SAFE_NUMBERS:
             inputs = [_drawn(x, number, generator) for x in region.inputs]
             known = dict(zip(region.inputs, inputs, strict=True))
@@ -49,6 +56,20 @@ class Probe:
                 continue
             return inputs, [known[y] for y in region.outputs]
         return None
+
+
+def _call_count(region: Region) -> int:
+    """In a tensor of few numbers, saturation can hide a fault. Only small regions afford more."""
+    fewest = min(node.output.type.max_elements for node in region.nodes)
+    wanted = _SAMPLES_OF_EACH_TENSOR // max(fewest, 1)
+    by_nodes = _NODE_BUDGET // len(region.nodes)
+    by_arithmetic = _ARITHMETIC_BUDGET // max(sum(node.arithmetic for node in region.nodes), 1)
+    return max(1, min(wanted, by_nodes, by_arithmetic))
+
+
+def _gives(simulator: Simulator, inputs: list[torch.Tensor], expected: list[torch.Tensor]) -> bool:
+    pairs = zip(simulator.run([_as_given(x).numpy() for x in inputs]), expected, strict=True)
+    return all(ours.tobytes() == _bytes_of(y).numpy().tobytes() for ours, y in pairs)
 
 
 def _drawn(x: Value, number: int, generator: torch.Generator) -> torch.Tensor:

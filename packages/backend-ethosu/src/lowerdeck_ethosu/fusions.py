@@ -34,9 +34,18 @@ def merges_wrongly(first: Tensor, second: Tensor, npu: Npu) -> bool:
     return (
         _loses_its_slice(first, second, npu)
         or (first.operator in _REDUCTIONS and second.operator in _WRITE_IN_PLACE)
+        or (_rescales_parts(first) and second.operator in _WRITE_IN_PLACE)
         or (first.operator in _EXTREMES and _changes_type(second))
         or (pair == ("RESCALE", "RESCALE") and (first.type, second.type) == (Type.INT8, Type.INT16))
         or (pair == ("TRANSPOSE", "TABLE") and npu.overwrites_tables)
+    )
+
+
+def _rescales_parts(tensor: Tensor) -> bool:
+    """Such a rescale is right alone, but not if its own result is written in place too."""
+    return tensor.operator == "RESCALE" and source_of(tensor.operands[0]).operator in (
+        "PAD",
+        "TILE",
     )
 
 
@@ -49,6 +58,9 @@ def _changes_type(tensor: Tensor) -> bool:
 
 
 def _loses_its_slice(first: Tensor, second: Tensor, npu: Npu) -> bool:
+    if (first.operator, second.operator) == ("RESCALE", "REDUCE_SUM"):
+        # The sum takes on the rescale, and is then next to whatever came before that.
+        first = source_of(first.operands[0])
     return first.operator == "SLICE" and (
         second.operator in _REDUCTIONS
         or (second.operator in _WINDOWS and not _is_taken_whole(first, second))
