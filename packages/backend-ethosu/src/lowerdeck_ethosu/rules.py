@@ -52,15 +52,6 @@ GENERAL = [no_floats, *tosa.RULES, few_axes]
 
 
 @support_rule
-def constant_parameters(node: Node) -> str | None:
-    """The weights and the bias are constants."""
-    for name, value in zip(("weights are", "bias is"), node.inputs[1:], strict=True):
-        if not value.is_constant:
-            return f"the {name} computed at run time"
-    return None
-
-
-@support_rule
 def one_variable(node: Node) -> str | None:
     """It is a function of one tensor, with single numbers for any other operands."""
     variables = {x for x in node.inputs if uniform(x) is None}

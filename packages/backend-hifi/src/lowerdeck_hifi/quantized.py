@@ -181,9 +181,7 @@ def select_among_stored(b: Builder, node: Node) -> Replacement:
 @rewrite(ops.clamp)
 def fuse_activation(b: Builder, node: Node) -> Replacement:
     """Usually saturation does a ReLU's work. Where not, all but the uint8 kernels take limits."""
-    (x,) = node.inputs
-    while x.only_user and (reshaped := x.made_by(ops.reshape)):
-        x = reshaped.inputs[0]
+    x = node.inputs[0].before_reshapes()
     inner = x.made_by(*_WITH_ACTIVATION)
     if not inner or not x.only_user or x.dtype == torch.uint8:
         return None

@@ -176,7 +176,7 @@ class GraphEmitter:
         constant_bytes = sum(tensor.size for tensor in made if tensor.operator == "CONST")
         if constant_bytes > schema.MAX_FILE_BYTES:
             raise UnsupportedError(
-                f"The weights take {constant_bytes} bytes, and a .tosa file holds 2 GB at most. "
+                f"The weights take {constant_bytes} bytes, and a .tosa file holds at most 2 GiB. "
                 "Quantize the model, or split it."
             )
         return Encoded(

@@ -2,7 +2,13 @@
 
 import torch
 
-from lowerdeck.backend import data_is, shapes_are_static, support_rule
+from lowerdeck.backend import (
+    data_is,
+    rank_at_most,
+    shapes_are_static,
+    sizes_fit_int32,
+    support_rule,
+)
 from lowerdeck.ir import Graph, Node, Value, dtype_name, ops
 from lowerdeck_tosa import schema
 
@@ -10,6 +16,7 @@ FLOATS = (torch.float32, torch.float16)
 WIDE_INTEGERS = (torch.int32, torch.int64)
 NARROW_INTEGERS = (torch.int8, torch.int16)
 
+rank_fits = rank_at_most(schema.MAX_RANK)
 floats = data_is(*FLOATS)
 booleans = data_is(torch.bool)
 floats_or_wide = data_is(*FLOATS, *WIDE_INTEGERS)
@@ -37,22 +44,6 @@ def constants_fit_int32(node: Node) -> str | None:
 
 
 @support_rule
-def rank_fits(node: Node) -> str | None:
-    """Tensors have at most 6 axes."""
-    rank = max(value.rank for value in (*node.inputs, *node.outputs))
-    return None if rank <= schema.MAX_RANK else f"one has {rank}"
-
-
-@support_rule
-def sizes_fit(node: Node) -> str | None:
-    """Tensors are not empty, and take under 2 GB."""
-    for value in (*node.inputs, *node.outputs):
-        if value.type.is_static and not 0 < value.type.max_bytes <= schema.MAX_TENSOR_BYTES:
-            return f"one is {value.type}"
-    return None
-
-
-@support_rule
 def not_quantized(node: Node) -> str | None:
     """Quantized operators have been rewritten to integer ones."""
     quantized = [value for value in (*node.inputs, *node.outputs) if value.quant]
@@ -60,7 +51,14 @@ def not_quantized(node: Node) -> str | None:
     return f"this one has no integer form; {way_out}" if quantized else None
 
 
-GENERAL = [types_exist, not_quantized, constants_fit_int32, shapes_are_static, rank_fits, sizes_fit]
+GENERAL = [
+    types_exist,
+    not_quantized,
+    constants_fit_int32,
+    shapes_are_static,
+    rank_fits,
+    sizes_fit_int32,
+]
 
 
 def fill_of(put: Node) -> Value | None:

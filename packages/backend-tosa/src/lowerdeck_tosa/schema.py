@@ -15,7 +15,6 @@ MAX_RANK = 6
 MAX_WINDOW = 8192
 """Bounds strides and padding too."""
 MAX_CONCAT_PARTS = 64
-MAX_TENSOR_BYTES = 2**31 - 1
 MAX_FILE_BYTES = 2**31 - 1
 
 PROPAGATE_NAN = 1

@@ -13,10 +13,14 @@ from lowerdeck.backend import Compilation, Target
 from lowerdeck.backend.legalize import decompose, legalize
 from lowerdeck.backend.options import resolve_options
 from lowerdeck.errors import LowerdeckError, UnsupportedError
-from lowerdeck.frontend import Methods, Model, find_prequantized, import_methods, to_sources
+from lowerdeck.frontend.export import Model
+from lowerdeck.frontend.importer import import_methods
+from lowerdeck.frontend.methods import Methods, to_sources
+from lowerdeck.frontend.pt2e import find_prequantized
 from lowerdeck.inputs import flatten_inputs
 from lowerdeck.ir import Method
-from lowerdeck.passes import Pass, Pipeline, own_constants, simplify
+from lowerdeck.passes import Pass, Pipeline, simplify
+from lowerdeck.passes.constants import own_constants
 from lowerdeck.program import Program
 from lowerdeck.quantize import Quantize, Quantizer, Simulation, reach_goal
 from lowerdeck.report import build_report, refuse_unsupported

@@ -19,6 +19,17 @@ if TYPE_CHECKING:
     from lowerdeck.frontend import Converter
     from lowerdeck.passes import Pipeline
 
+__all__ = [
+    "edit_pipeline",
+    "hookimpl",
+    "register_commands",
+    "register_lowerings",
+    "register_operators",
+    "register_runners",
+    "register_serializers",
+    "register_targets",
+]
+
 INTERFACES = range(1, 2)
 """The versions that plugins may be written for. A new hook or argument makes a new version."""
 

@@ -7,7 +7,8 @@ import torch
 from torch.export import ExportedProgram
 
 from lowerdeck.errors import LowerdeckError
-from lowerdeck.ir import Port, TensorType, bind_symbols, dims
+from lowerdeck.ir import Port, TensorType, dims
+from lowerdeck.ir.interpreter import bind_symbols
 
 
 def flatten_inputs(
@@ -43,8 +44,7 @@ def check_inputs(ports: Sequence[Port], inputs: Sequence[Any]) -> None:
             if isinstance(given, torch.Tensor) or given != port.literal:
                 raise LowerdeckError(
                     f"The input `{port.name}` was fixed to {port.literal!r} at export, but got "
-                    f"{given!r}. "
-                    "To vary it, make it a tensor and compile again."
+                    f"{given!r}. To vary it, make it a tensor and compile again."
                 )
         elif (
             not isinstance(given, torch.Tensor)

@@ -12,7 +12,9 @@ from torch.utils import _pytree as pytree
 from lowerdeck.backend import Compilation, Session
 from lowerdeck.backend.artifact import replacing
 from lowerdeck.errors import LowerdeckError
-from lowerdeck.frontend import Reference, SizeGuards, Source
+from lowerdeck.frontend.guards import SizeGuards
+from lowerdeck.frontend.methods import Source
+from lowerdeck.frontend.reference import Reference
 from lowerdeck.inputs import flatten_inputs
 from lowerdeck.ir import Method, State
 from lowerdeck.loading import Loader
@@ -41,6 +43,8 @@ class CompiledMethod:
             [port.real for port in ports] for ports in (method.inputs, method.outputs)
         )
         self._guards = SizeGuards(source.exported)
+        # Of the examples, so that a page shows the figures that the user has just seen.
+        self._latest_profile: Profile | None = None
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """Run the emitted file, with the model's own arguments and results. State carries over."""
@@ -55,13 +59,16 @@ class CompiledMethod:
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """As `Program.profile`."""
-        return self._loader.profile(self._name, self._given_or_examples(args, kwargs))
+        profile = self._loader.profile(self._name, self._given_or_examples(args, kwargs))
+        if not args and not kwargs:
+            self._latest_profile = profile
+        return profile
 
     def _page(self) -> MethodPage:
         """What cannot be had, such as a time with no runtime installed, is replaced by why."""
         profile: Profile | str
         try:
-            profile = self.profile()
+            profile = self._latest_profile or self.profile()
         except LowerdeckError as error:
             profile = str(error)
         noise: Sequence[LayerNoise] = ()

@@ -9,7 +9,7 @@ import torch
 from tabulate import tabulate
 
 from lowerdeck.backend import Session
-from lowerdeck.frontend import Reference
+from lowerdeck.frontend.reference import Reference
 from lowerdeck.ir import Port
 from lowerdeck.quantize import LayerNoise, Summary, decibels
 

@@ -4,7 +4,15 @@ from dataclasses import replace
 
 import torch
 
-from lowerdeck.backend import DataRule, Lowering, SupportRule, data_is, lowering
+from lowerdeck.backend import (
+    DataRule,
+    Lowering,
+    SupportRule,
+    constant_bias,
+    constant_weights,
+    data_is,
+    lowering,
+)
 from lowerdeck.ir import Node, Op, ops
 from lowerdeck_ethosu import rules
 from lowerdeck_ethosu.emitter import NpuEmitter
@@ -70,7 +78,8 @@ _SHARED = [
     _as_tosa(ops.max_pool, narrow, rules.strides_fit),
     _as_tosa(
         ops.integer_conv,
-        rules.constant_parameters,
+        constant_weights,
+        constant_bias,
         rules.strides_fit,
         rules.padding_fits,
         rules.channels_fit,
@@ -94,5 +103,5 @@ U85 = [
     *(_as_tosa(op, wide) for op in (ops.equal, ops.less, ops.less_equal)),
     reductions.extremes(data_is(*_NARROW, *_WIDE, torch.bool)),
     reductions.argmax_along_width(narrow, rules.depth_fits),
-    _as_tosa(ops.integer_conv_transpose, rules.constant_parameters),
+    _as_tosa(ops.integer_conv_transpose, constant_weights, constant_bias),
 ]

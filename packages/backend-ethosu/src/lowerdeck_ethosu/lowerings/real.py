@@ -8,7 +8,15 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from lowerdeck.backend import DataRule, Lowering, LoweringTable, SupportRule, support_rule
+from lowerdeck.backend import (
+    DataRule,
+    Lowering,
+    LoweringTable,
+    SupportRule,
+    constant_bias,
+    constant_weights,
+    support_rule,
+)
 from lowerdeck.ir import Node, Op, Trait, dtype_name, ops
 from lowerdeck_ethosu import rules
 from lowerdeck_ethosu.lowerings.native import tosa_lowering
@@ -68,10 +76,10 @@ SHARED = [
     _entry((*_ARITHMETIC, *_COMPARISONS, *_REDUCTIONS, *_NORMS)),
     _entry((ops.cast, ops.clamp, ops.fake_quantize, ops.resize_bilinear)),
     _entry(_FUNCTIONS, [rules.one_variable], "A chain of these is one `table`."),
-    _entry([ops.linear], [rules.constant_parameters]),
+    _entry([ops.linear], [constant_weights, constant_bias]),
     _entry(
         [ops.conv],
-        [rules.constant_parameters, planar, rules.strides_fit_or_plain, rules.channels_fit],
+        [constant_weights, constant_bias, planar, rules.strides_fit_or_plain, rules.channels_fit],
     ),
     _entry([ops.matmul], [rules.one_batch_axis]),
     _entry([ops.max_pool], _POOL_RULES),
@@ -79,7 +87,7 @@ SHARED = [
 ]
 
 TRANSPOSED_CONV = _entry(
-    [ops.conv_transpose], [rules.constant_parameters, *_geometry(ops.integer_conv_transpose)]
+    [ops.conv_transpose], [constant_weights, constant_bias, *_geometry(ops.integer_conv_transpose)]
 )
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from lowerdeck.backend import lowering, support_rule
+from lowerdeck.backend import constant_bias, constant_weights, lowering, support_rule
 from lowerdeck.ir import Node, Value, ops
 from lowerdeck_hifi import operators, rules, scratch
 from lowerdeck_hifi.axes import broadcast_parts
@@ -22,12 +22,6 @@ _LINEAR_KERNELS = {
 }
 _MATMUL_KERNELS = _LINEAR_KERNELS | {torch.int8: "xa_nn_matmul_asym8sxasym8s_asym8s"}
 _INT16_MATMUL = "xa_nn_batch_matmul_sym16sxsym16s_sym16s"
-
-
-@support_rule
-def constant_parameters(node: Node) -> str | None:
-    """The weight and the bias are constants."""
-    return None if all(x.is_constant for x in node.inputs[1:]) else "one is computed at run time"
 
 
 @support_rule
@@ -75,9 +69,9 @@ def multiply_rows(out: Emitter, node: Node) -> None:
     )
 
 
-linear = lowering(ops.linear, rules=[rules.floats, constant_parameters], note="nnlib's `matmul`.")(
-    multiply_rows
-)
+linear = lowering(
+    ops.linear, rules=[rules.floats, constant_weights, constant_bias], note="nnlib's `matmul`."
+)(multiply_rows)
 
 scaled_linear = lowering(
     operators.scaled_linear, note="nnlib's `matmul`: per channel, but per tensor in uint8."

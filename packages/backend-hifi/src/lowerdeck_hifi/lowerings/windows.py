@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from lowerdeck.backend import lowering, support_rule
+from lowerdeck.backend import constant_bias, lowering, support_rule, two_dimensional
 from lowerdeck.ir import Node, ops
 from lowerdeck_hifi import operators, rules, scratch
 from lowerdeck_hifi.calls import ALIGNMENT, NULL, SCRATCH, Argument, Pointer
@@ -39,24 +39,12 @@ def _is_standard(node: Node) -> bool:
 
 
 @support_rule
-def two_dimensional(node: Node) -> str | None:
-    """It is two-dimensional."""
-    return None if node.output.rank == 4 else f"it has {node.output.rank - 2} spatial axes"
-
-
-@support_rule
 def plain_or_depthwise(node: Node) -> str | None:
     """It has one group, or one for each input channel and a constant weight."""
     (x, weight, *_), groups = node.inputs, node.attrs.groups
     if groups not in (1, x.shape[-1]):
         return f"it has {groups}"
     return None if groups == 1 or weight.is_constant else "the weight is computed at run time"
-
-
-@support_rule
-def constant_bias(node: Node) -> str | None:
-    """The bias is a constant."""
-    return None if node.inputs[2].is_constant else "it is computed at run time"
 
 
 @support_rule

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lowerdeck.backend import lowering, support_rule
+from lowerdeck.backend import lowering, support_rule, two_dimensional
 from lowerdeck.ir import Node, Value, ops
 from lowerdeck_tosa import rules, schema
 from lowerdeck_tosa.emitter import GraphEmitter, Operand, Tensor
@@ -44,12 +44,6 @@ def _fit_windows(out: GraphEmitter, node: Node) -> tuple[Operand, list[int]]:
     if tuple(shape) == x.shape:
         return x, sides
     return out.operator("SLICE", [x, out.shape([0] * x.rank), out.shape(shape)], shape), sides
-
-
-@support_rule
-def two_dimensional(node: Node) -> str | None:
-    """It is two-dimensional."""
-    return None if node.output.rank == 4 else f"it is {node.output.rank - 2}-dimensional"
 
 
 @support_rule

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from lowerdeck.backend import lowering, support_rule
+from lowerdeck.backend import lowering, support_rule, unit_steps
 from lowerdeck.ir import Node, ops
 from lowerdeck_tosa import rules, schema
 from lowerdeck_tosa.emitter import GraphEmitter, Tensor
@@ -27,12 +27,6 @@ def broadcast(out: GraphEmitter, node: Node) -> None:
     (x,) = node.inputs
     repeats = (new // old for old, new in zip(x.type.max_shape, node.attrs.shape, strict=True))
     out.result(node, "TILE", x, out.shape(repeats))
-
-
-@support_rule
-def unit_steps(node: Node) -> str | None:
-    """Every step is 1."""
-    return None if set(node.attrs.steps) == {1} else f"they are {list(node.attrs.steps)}"
 
 
 @lowering(ops.slice, rules=[unit_steps])

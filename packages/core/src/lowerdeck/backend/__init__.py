@@ -5,10 +5,20 @@ from lowerdeck.backend.artifact import Artifact, Description, Memory, Session
 from lowerdeck.backend.checksum import SEAL_BYTES, check_seal, seal
 from lowerdeck.backend.ends import FileEnd
 from lowerdeck.backend.estimate import Estimate, LayerEstimate, LayerTime
-from lowerdeck.backend.memory import Buffer, align, peak_internal_bytes, plan_arena
+from lowerdeck.backend.memory import Buffer, align, plan_arena
 from lowerdeck.backend.options import Option
 from lowerdeck.backend.partition import Region, Step, partition
-from lowerdeck.backend.rules import DataRule, data_is, shapes_are_static
+from lowerdeck.backend.rules import (
+    DataRule,
+    constant_bias,
+    constant_weights,
+    data_is,
+    rank_at_most,
+    shapes_are_static,
+    sizes_fit_int32,
+    two_dimensional,
+    unit_steps,
+)
 from lowerdeck.backend.scheme import Scheme
 from lowerdeck.backend.signature import FunctionSession, Signature, port_from_json, port_to_json
 from lowerdeck.backend.support import (
@@ -51,16 +61,21 @@ __all__ = [
     "Target",
     "align",
     "check_seal",
+    "constant_bias",
+    "constant_weights",
     "data_is",
     "flatbuffer",
     "lowering",
     "lowerings_in",
     "partition",
-    "peak_internal_bytes",
     "plan_arena",
     "port_from_json",
     "port_to_json",
+    "rank_at_most",
     "seal",
     "shapes_are_static",
+    "sizes_fit_int32",
     "support_rule",
+    "two_dimensional",
+    "unit_steps",
 ]

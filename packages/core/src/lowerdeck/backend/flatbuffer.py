@@ -52,6 +52,14 @@ def _is_scalar(kind: Kind | None) -> bool:
     return isinstance(kind, str) and kind not in (STRING, BYTES)
 
 
+def _default(kind: Kind) -> Any:
+    if isinstance(kind, Vector):
+        return []
+    if kind == STRING:
+        return ""
+    return 0 if _is_scalar(kind) else None
+
+
 def write(
     root: Table, value: Mapping[str, Any], identifier: bytes, header_size: int = 0
 ) -> bytearray:
@@ -203,15 +211,7 @@ class _Reader:
             if kind is None:
                 continue
             if not offset:
-                value[name] = (
-                    []
-                    if isinstance(kind, Vector)
-                    else ""
-                    if kind == STRING
-                    else 0
-                    if _is_scalar(kind)
-                    else None
-                )
+                value[name] = _default(kind)
             elif isinstance(kind, Union):
                 (tag,) = self._scalars(U8, start + offsets[table.slots[name] - 1])
                 member, member_table = list(kind.members.items())[tag - 1]

@@ -29,12 +29,8 @@ class _Legalizer:
     def __init__(
         self, compilation: Compilation, graph: Graph, keeps: Callable[[Node], bool] | None
     ) -> None:
-        self._keeps = keeps
-        self._graph, self._lowerings, self._fallback = (
-            graph,
-            compilation.lowerings,
-            compilation.target.fallback,
-        )
+        self._graph, self._keeps = graph, keeps
+        self._lowerings, self._fallback = compilation.lowerings, compilation.target.fallback
         # Only a pass that quantization follows has anything to keep.
         self._decompositions = index_by_root(
             [

@@ -29,3 +29,46 @@ def shapes_are_static(node: Node) -> str | None:
         if not value.type.is_static:
             return f"one is {value.type.with_ranges()}; compile without `dynamic_shapes`"
     return None
+
+
+def rank_at_most(most: int) -> SupportRule:
+    """The rule on the number of axes."""
+
+    def check(node: Node) -> str | None:
+        rank = max(value.rank for value in (*node.inputs, *node.outputs))
+        return None if rank <= most else f"one has {rank}"
+
+    return SupportRule(f"Tensors have at most {most} axes.", check)
+
+
+@support_rule
+def sizes_fit_int32(node: Node) -> str | None:
+    """Tensors are not empty, and take under 2 GB."""
+    for value in (*node.inputs, *node.outputs):
+        if value.type.is_static and not 0 < value.type.max_bytes < 2**31:
+            return f"one is {value.type}"
+    return None
+
+
+@support_rule
+def two_dimensional(node: Node) -> str | None:
+    """It has two spatial axes."""
+    return None if node.output.rank == 4 else f"it has {node.output.rank - 2}"
+
+
+@support_rule
+def constant_weights(node: Node) -> str | None:
+    """The weights are a constant."""
+    return None if node.inputs[1].is_constant else "they are computed at run time"
+
+
+@support_rule
+def constant_bias(node: Node) -> str | None:
+    """The bias is a constant."""
+    return None if node.inputs[2].is_constant else "it is computed at run time"
+
+
+@support_rule
+def unit_steps(node: Node) -> str | None:
+    """Every step is 1."""
+    return None if set(node.attrs.steps) <= {1} else f"they are {list(node.attrs.steps)}"

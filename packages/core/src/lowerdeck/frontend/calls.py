@@ -17,7 +17,8 @@ from lowerdeck.frontend.registry import CallBuilder, Converter, Declined
 from lowerdeck.frontend.scalars import Scalar
 from lowerdeck.frontend.sizes import SizeReader
 from lowerdeck.frontend.strided import strided_view
-from lowerdeck.ir import Graph, Origin, Value, types_agree
+from lowerdeck.ir import Graph, Origin, Value
+from lowerdeck.ir.checker import types_agree
 
 Arguments = dict[str, Any]
 """By name. A tensor is a `Tensor`, and a symbolic number a `Scalar`."""

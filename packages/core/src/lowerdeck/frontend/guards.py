@@ -35,6 +35,6 @@ class SizeGuards:
         except AssertionError as error:
             raise LowerdeckError(
                 "These input sizes break what torch.export assumed when it traced the model "
-                f"({error}). "
-                "Pad the inputs to fit, or compile again with such sizes as the examples."
+                f"({error}). Pad the inputs to fit, or compile again with such sizes as the "
+                "examples."
             ) from None

@@ -197,9 +197,8 @@ class _Importer:
             return Port(name, literal=value), None
         if isinstance(result, Scalar):
             raise UnsupportedError(
-                "The model returns a Python number that it computes at run time.\n  "
-                f"{origin_of(node)}\n"
-                "  Return it as a tensor."
+                "The model returns a Python number that it computes at run time.\n"
+                f"  {origin_of(node)}\n  Return it as a tensor."
             )
         port = Port(name, value.type, self._returns_channels_last(node))
         return port, b.transpose(value, channels_last_order(4)) if port.channels_last else value

@@ -94,6 +94,6 @@ def _dtype(numbers: Sequence[Any]) -> torch.dtype:
 def _refuse(number: Any, origin: Origin) -> Value:
     raise UnsupportedError(
         f"The number {number} is computed in Python at run time, in a way that import cannot "
-        "follow.\n"
-        f"  {origin}\n  Compute it with tensor operators, or make the sizes that it uses static."
+        f"follow.\n  {origin}\n"
+        "  Compute it with tensor operators, or make the sizes that it uses static."
     )

@@ -82,8 +82,7 @@ class StoredTensors:
                     if other is not written and _overlap(written.data, other.data):
                         raise UnsupportedError(
                             f"`{written.value.name}` is written, and shares part of its memory "
-                            "with "
-                            f"`{other.value.name}`. Keep one buffer, and take the view in "
+                            f"with `{other.value.name}`. Keep one buffer, and take the view in "
                             "`forward`."
                         )
 

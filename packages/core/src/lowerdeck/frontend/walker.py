@@ -14,7 +14,8 @@ from lowerdeck.frontend.aliases import Tensor
 from lowerdeck.frontend.calls import CallImporter
 from lowerdeck.frontend.scalars import SYMBOLIC, Scalar, import_scalar
 from lowerdeck.frontend.sizes import SizeReader
-from lowerdeck.ir import Builder, Graph, Origin, Value, types_agree
+from lowerdeck.ir import Builder, Graph, Origin, Value
+from lowerdeck.ir.checker import types_agree
 
 _WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 

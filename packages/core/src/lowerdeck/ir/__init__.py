@@ -2,16 +2,16 @@
 
 from lowerdeck.ir import dims, ops
 from lowerdeck.ir.builder import Builder
-from lowerdeck.ir.checker import check_graph, types_agree
+from lowerdeck.ir.checker import check_graph
 from lowerdeck.ir.dims import Dim, Expr, Shape, Symbol
 from lowerdeck.ir.graph import Graph, Method, Module, Node, Port, State, Value
 from lowerdeck.ir.inference import selects
-from lowerdeck.ir.interpreter import bind_symbols, run_graph, run_node
+from lowerdeck.ir.interpreter import run_graph, run_node
 from lowerdeck.ir.op import Op, Trait, operator
 from lowerdeck.ir.ops.movement import with_size
 from lowerdeck.ir.origin import Origin
 from lowerdeck.ir.quantization import Quantization
-from lowerdeck.ir.text import format_graph, format_module
+from lowerdeck.ir.text import format_graph
 from lowerdeck.ir.types import TensorType, dtype_name, raw_bytes
 
 __all__ = [
@@ -32,18 +32,15 @@ __all__ = [
     "TensorType",
     "Trait",
     "Value",
-    "bind_symbols",
     "check_graph",
     "dims",
     "dtype_name",
     "format_graph",
-    "format_module",
     "operator",
     "ops",
     "raw_bytes",
     "run_graph",
     "run_node",
     "selects",
-    "types_agree",
     "with_size",
 ]

@@ -73,6 +73,13 @@ class Value:
         """The producer, if its operator is one of `ops`."""
         return self.producer if self.producer and self.producer.op in ops else None
 
+    def before_reshapes(self) -> Value:
+        """The same elements as they were before any reshapes whose results have no other use."""
+        value = self
+        while value.only_user and value.producer and value.producer.op.name == "reshape":
+            value = value.producer.inputs[0]
+        return value
+
     def __repr__(self) -> str:
         return f"<{self.name or self.producer or 'value'}: {self.type}>"
 
@@ -107,7 +114,7 @@ class Node:
 
     @property
     def body(self) -> Graph | None:
-        """The graph that a loop repeats."""
+        """The graph that this node calls, as a loop does for each step."""
         body: Graph | None = vars(self.attrs).get("body")
         return body
 

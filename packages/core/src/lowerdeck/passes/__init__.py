@@ -1,7 +1,8 @@
 """Passes and rewrites: the manager, the driver, and what all targets share."""
 
-from lowerdeck.passes.constants import own_constants, uniform
+from lowerdeck.passes.constants import uniform
 from lowerdeck.passes.decompositions import DECOMPOSITIONS
+from lowerdeck.passes.decompositions.attention import mask_as_bias
 from lowerdeck.passes.decompositions.calls import rewrite_call
 from lowerdeck.passes.decompositions.elementary import ELEMENTARY_DECOMPOSITIONS
 from lowerdeck.passes.decompositions.recurrent import recurrence_by_unrolling
@@ -21,7 +22,7 @@ __all__ = [
     "Rewrite",
     "apply_rewrites",
     "head_by_head",
-    "own_constants",
+    "mask_as_bias",
     "recurrence_by_unrolling",
     "rewrite",
     "rewrite_call",

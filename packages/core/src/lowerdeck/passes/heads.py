@@ -17,13 +17,12 @@ def head_by_head(most_scores: int) -> Rewrite:
 
 def _split(b: Builder, node: Node, most_scores: int) -> Replacement:
     query, key, value, *_ = node.inputs
-    axis, groups = query.rank - 3, key.shape[-3]
+    axis, count = query.rank - 3, key.type.max_shape[-3]
     scores = math.prod(node.output.type.max_shape[:-1]) * key.type.max_shape[-2]
-    if scores <= most_scores or value.shape[axis] != groups:
+    if scores <= most_scores or not all(isinstance(x.shape[axis], int) for x in node.inputs):
         return None
-    if groups == 1 or not all(isinstance(x.shape[axis], int) for x in node.inputs):
+    if count == 1 or value.shape[axis] != count:
         return None
-    count = key.type.max_shape[axis]
 
     def share(x: Value, group: int) -> Value:
         heads = x.type.max_shape[axis] // count

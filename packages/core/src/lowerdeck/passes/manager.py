@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
 from lowerdeck.errors import InvalidGraphError, LowerdeckError
-from lowerdeck.ir import Module, check_graph, format_module
+from lowerdeck.ir import Module, check_graph
+from lowerdeck.ir.text import format_module
 
 
 class HasModule(Protocol):

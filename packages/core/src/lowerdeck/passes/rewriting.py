@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from types import ModuleType
 
 from lowerdeck.errors import InvalidGraphError
-from lowerdeck.ir import Builder, Graph, Node, Op, Trait, Value, types_agree
+from lowerdeck.ir import Builder, Graph, Node, Op, Trait, Value
+from lowerdeck.ir.checker import types_agree
 from lowerdeck.ir.op import REGISTRY
 
 Replacement = Value | Sequence[Value] | None

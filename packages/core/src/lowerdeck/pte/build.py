@@ -14,9 +14,9 @@ from lowerdeck.backend import (
     align,
     flatbuffer,
     partition,
-    peak_internal_bytes,
     seal,
 )
+from lowerdeck.backend.memory import peak_internal_bytes
 from lowerdeck.errors import UnsupportedError
 from lowerdeck.ir import dtype_name
 from lowerdeck.passes import Pass
@@ -74,8 +74,7 @@ class PteBuild:
                 if port.type and port.type.dtype not in schema.SCALAR_TYPES:
                     raise UnsupportedError(
                         f"`{port.name}` is {dtype_name(port.type.dtype)}, which a .pte cannot "
-                        "hold. "
-                        "Convert it to a real or integer type inside the model."
+                        "hold. Convert it to a real or integer type inside the model."
                     )
             self._steps[name] = partition(
                 method.graph, compilation.lowerings.find, self._delegate.max_ports

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import torch
@@ -35,6 +34,7 @@ class DataSegments:
         self._blobs: dict[str, _Blob] = {}
         self._by_tensor: dict[int, tuple[torch.Tensor, _Blob]] = {}
         self._constants: dict[_Blob, int] = {}
+        self._constants_by_index: dict[int, _Blob] = {}
         self._states: dict[_Blob, int] = {}
         self._payloads: dict[_Blob, int] = {}
         self._named: dict[str, _Blob] = {}
@@ -44,7 +44,10 @@ class DataSegments:
 
     def constant(self, tensor: torch.Tensor) -> int:
         """The index of a constant that kernels read. Index 0 is reserved."""
-        return self._constants.setdefault(self._of_tensor(tensor), len(self._constants) + 1)
+        blob = self._of_tensor(tensor)
+        index = self._constants.setdefault(blob, len(self._constants) + 1)
+        self._constants_by_index[index] = blob
+        return index
 
     def initial_state(self, tensor: torch.Tensor) -> int:
         return self._states.setdefault(self._of_tensor(tensor), len(self._states) + 1)
@@ -66,7 +69,7 @@ class DataSegments:
 
     def external(self, index: int, layout: Mapping[str, Any]) -> str:
         """The key of a kernel's constant in that file, which repeats the tensor's layout."""
-        blob = next(islice(self._constants, index - 1, None))
+        blob = self._constants_by_index[index]
         key = xxhash.xxh3_128_hexdigest(f"{blob.digest} {layout}".encode())
         self._named[key], self._layouts[key] = blob, layout
         return key

@@ -2,7 +2,7 @@
 
 import torch
 
-from lowerdeck.backend import SupportRule, support_rule
+from lowerdeck.backend import SupportRule, rank_at_most, support_rule
 from lowerdeck.ir import Node, dtype_name
 from lowerdeck.pte import schema
 
@@ -23,13 +23,6 @@ def not_quantized(node: Node) -> str | None:
     """No tensor is quantized: the stock runtime has no kernels for that."""
     quantized = (value.type for value in (*node.inputs, *node.outputs) if value.quant)
     return next((f"one is {type}" for type in quantized), None)
-
-
-@support_rule
-def few_axes(node: Node) -> str | None:
-    """Tensors have at most 16 axes."""
-    rank = max(value.rank for value in (*node.inputs, *node.outputs))
-    return None if rank <= _MOST_AXES else f"one has {rank}"
 
 
 @support_rule
@@ -63,12 +56,16 @@ def not_half(node: Node) -> str | None:
     return f"it is {dtype_name(dtype)}" if dtype in (torch.float16, torch.bfloat16) else None
 
 
-def of_type(*allowed: torch.dtype) -> SupportRule:
-    def check(node: Node) -> str | None:
-        dtype = node.inputs[0].dtype
-        return None if dtype in allowed else f"it is {dtype_name(dtype)}"
+@support_rule
+def one_scale(node: Node) -> str | None:
+    """Quantized data has one scale for the whole tensor."""
+    quant = node.inputs[0].quant
+    return f"it has {quant}" if quant and not quant.is_per_tensor else None
 
-    return SupportRule(f"The data is {' or '.join(map(dtype_name, allowed))}.", check)
 
-
-GENERAL: list[SupportRule] = [storable_types, not_quantized, few_axes, sizes_from_inputs]
+GENERAL: list[SupportRule] = [
+    storable_types,
+    not_quantized,
+    rank_at_most(_MOST_AXES),
+    sizes_from_inputs,
+]

@@ -4,11 +4,17 @@ import math
 
 import torch
 
-from lowerdeck.backend import lowering
+from lowerdeck.backend import data_is, lowering
 from lowerdeck.ir import Node, TensorType, Value, dims, ops
 from lowerdeck.ir.ops.movement import with_size
 from lowerdeck.pte.emitter import KernelEmitter, TypedList
-from lowerdeck.pte.kernel_rules import floating_point, not_boolean, not_half, not_quantized, of_type
+from lowerdeck.pte.kernel_rules import (
+    floating_point,
+    not_boolean,
+    not_half,
+    not_quantized,
+    one_scale,
+)
 from lowerdeck.pte.plan import TensorSlot
 
 # Kernels that take exactly the node's inputs.
@@ -53,7 +59,7 @@ def add_or_sub(out: KernelEmitter, node: Node) -> None:
     out.call(f"{node.op.name}.out", *node.inputs, 1, into=node.output)
 
 
-@lowering(ops.remainder, rules=[of_type(torch.float32, torch.float64)])
+@lowering(ops.remainder, rules=[data_is(torch.float32, torch.float64)])
 def remainder(out: KernelEmitter, node: Node) -> None:
     """On integers the kernel gives the sign of the dividend, unlike PyTorch."""
     out.call("remainder.Tensor_out", *node.inputs, into=node.output)
@@ -158,7 +164,7 @@ def pad(out: KernelEmitter, node: Node) -> None:
     out.call("constant_pad_nd.out", node.inputs[0], sides, value, into=node.output)
 
 
-@lowering(ops.take, exempt_from=[not_quantized])
+@lowering(ops.take, rules=[one_scale], exempt_from=[not_quantized])
 def take(out: KernelEmitter, node: Node) -> None:
     (x, indices), axis = node.inputs, node.attrs.axis
     if x.rank == 2 and axis == 0 and x.dtype.is_floating_point:
@@ -195,7 +201,7 @@ def softmax(out: KernelEmitter, node: Node) -> None:
     out.call("_softmax.out", node.inputs[0], node.output.rank - 1, False, into=node.output)
 
 
-@lowering(ops.log_softmax, rules=[of_type(torch.float32)])
+@lowering(ops.log_softmax, rules=[data_is(torch.float32)])
 def log_softmax(out: KernelEmitter, node: Node) -> None:
     out.call("_log_softmax.out", node.inputs[0], node.output.rank - 1, False, into=node.output)
 

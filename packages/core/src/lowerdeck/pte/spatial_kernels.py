@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from lowerdeck.backend import lowering, support_rule
+from lowerdeck.backend import lowering, support_rule, two_dimensional
 from lowerdeck.ir import Node, TensorType, Value, ops
 from lowerdeck.ir.ops.spatial import channels_first_order, channels_last_order
 from lowerdeck.pte.emitter import KernelEmitter
@@ -36,12 +36,6 @@ def _padded(out: KernelEmitter, x: TensorSlot, node: Node, value: float) -> Tens
     space = (size + sum(pair) for size, pair in zip(x.type.shape[2:], padding, strict=True))
     type = x.type.with_shape((*x.type.shape[:2], *space))
     return out.call("constant_pad_nd.out", x, sides, value, into=type) if any(sides) else x
-
-
-@support_rule
-def two_dimensional(node: Node) -> str | None:
-    """It has two spatial axes."""
-    return None if node.output.rank == 4 else f"it has {node.output.rank - 2}"
 
 
 @support_rule

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from lowerdeck.ir import Graph, Node, Port, Quantization, Value, bind_symbols
+from lowerdeck.ir import Graph, Node, Port, Quantization, Value
 from lowerdeck.ir.dims import Bindings
-from lowerdeck.ir.interpreter import apply
+from lowerdeck.ir.interpreter import apply, bind_symbols
 from lowerdeck.ir.op import Attrs
 from lowerdeck.quantize.calibration import graph_inputs
 from lowerdeck.quantize.ranges import MASK_FLOOR

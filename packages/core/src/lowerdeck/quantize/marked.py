@@ -7,7 +7,7 @@ import torch
 
 from lowerdeck.backend import LoweringTable, Scheme, Target
 from lowerdeck.errors import UnsupportedError
-from lowerdeck.frontend import Prequantized
+from lowerdeck.frontend.pt2e import Prequantized
 from lowerdeck.ir import Builder, Graph, Node, Quantization, Trait, Value, dtype_name, ops, selects
 from lowerdeck.passes import Replacement, Rewrite
 from lowerdeck.quantize.selection import Selection, consider, is_exact, is_layer, is_real

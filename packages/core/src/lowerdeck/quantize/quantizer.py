@@ -8,7 +8,8 @@ import torch
 
 from lowerdeck.backend import Compilation, Target
 from lowerdeck.errors import LowerdeckError, UnsupportedError
-from lowerdeck.frontend import Prequantized, by_method
+from lowerdeck.frontend.methods import by_method
+from lowerdeck.frontend.pt2e import Prequantized
 from lowerdeck.ir import Builder, Graph, Node, Port, State, Value, dtype_name
 from lowerdeck.passes import Replacement, Rewrite, apply_rewrites
 from lowerdeck.passes.decompositions.recurrent import recurrence_by_unrolling

@@ -16,7 +16,7 @@ from lowerdeck.passes.rewriting import Replacement, rewrite
 @rewrite(ops.attention)
 def attention_by_matmuls(b: Builder, node: Node) -> Replacement:
     """Two matrix products around a softmax. Query heads that share a key head become its rows."""
-    return attend(b, node, _prepare_mask)
+    return attend(b, node, mask_as_bias)
 
 
 def attend(
@@ -49,7 +49,8 @@ def attend(
     return b.mul(result, sees_a_key) if sees_a_key else result
 
 
-def _prepare_mask(b: Builder, mask: Value, dtype: torch.dtype) -> tuple[Value, Value]:
+def mask_as_bias(b: Builder, mask: Value, dtype: torch.dtype) -> tuple[Value, Value]:
+    """What to add to the scores, and 1 or 0 for whether each query sees any key."""
     return (_boolean_mask if mask.dtype == torch.bool else _additive_mask)(b, mask, dtype)
 
 
@@ -66,14 +67,13 @@ def _causal_bias(b: Builder, rows: Dim, columns: Dim, dtype: torch.dtype) -> Val
 
 
 def _boolean_mask(b: Builder, mask: Value, dtype: torch.dtype) -> tuple[Value, Value]:
-    """What to add to the scores, and 1 or 0 for whether each query sees any key."""
     visible = b.cast(mask, dtype)
     count = b.sum(visible, axes=[mask.rank - 1])
     return b.mul(b.sub(visible, 1.0), _hiding(dtype)), b.clamp(count, high=1.0)
 
 
 def _additive_mask(b: Builder, mask: Value, dtype: torch.dtype) -> tuple[Value, Value]:
-    """As `_boolean_mask`. Only minus infinity hides a key outright."""
+    """Only minus infinity hides a key outright."""
     # The least finite number minus a row's peak is positive only if that peak is minus infinity.
     peak = b.amax(mask, axes=[mask.rank - 1])
     is_blind = b.clamp(b.sub(torch.finfo(dtype).min, peak), 0.0, 1.0)
