@@ -55,6 +55,7 @@ class GraphEmitter:
         # Entry 0 stands for "no constant".
         self._constants: list[dict[str, Any]] = [{"offset": 0, "size": 0}]
         self._ids: dict[Value, int] = {}
+        self._dynamic_ids: dict[object, int] = {}
         self._inputs = [self._external(value, schema.IS_INPUT) for value in region.inputs]
         self._outputs = [self._external(value, schema.IS_OUTPUT) for value in region.outputs]
 
@@ -87,13 +88,15 @@ class GraphEmitter:
         return self.temporary(type, constant=index)
 
     def parameters(self, layer: Node, filters: Value, packed_for: object) -> dict[str, int]:
-        """A layer's filter and bias. Scales and zero points are packed along with them."""
+        """A layer's input, filter and bias. Scales and zero points are packed along with them."""
         x, _, bias = layer.inputs
         assert filters.data is not None
         assert bias.data is not None
+        source = self._layer_input(x, filters, packed_for)
         if filters.quant:
             packed_for = packed_for, x.quant, filters.quant.packed_scales.hex(), layer.output.quant
         return {
+            "input": source,
             "filter": self.constant(filters.data, packed_for, filters.quant),
             "bias": self.constant(bias.data, packed_for, bias.quant),
         }
@@ -130,6 +133,22 @@ class GraphEmitter:
             "constants": self._constants,
         }
 
+    def _layer_input(self, x: Value, filters: Value, packed_for: object) -> int:
+        """Only layers of one form share a dynamically quantized input.
+
+        The runtime refits such a value to a reader. A 1x1 convolution gives it a scale for each
+        pixel, say, of which any other convolution would take the first for the whole image.
+        """
+        if not (x.quant and x.quant.is_dynamic):
+            return self.id(x)
+        assert x.producer
+        assert filters.quant
+        form = x, packed_for, filters.shape[1:], filters.quant.width, filters.quant.block
+        if form not in self._dynamic_ids:
+            real, self._dynamic_ids[form] = self.id(x.producer.inputs[0]), self.temporary(x.type)
+            self.node("convert", input=real, output=self._dynamic_ids[form])
+        return self._dynamic_ids[form]
+
     def _store(self, data: torch.Tensor, use: str = "") -> int:
         # Inline constants would crash the runtime when it loads from a file.
         key = self._data.named(data, use)
@@ -153,6 +172,7 @@ def as_float32(number: float) -> float:
 
 def clamp_limits(node: Node) -> tuple[float, float]:
     low, high = node.attrs.low, node.attrs.high
-    return -math.inf if low is None else as_float32(low), math.inf if high is None else as_float32(
-        high
+    return (
+        -math.inf if low is None else as_float32(low),
+        math.inf if high is None else as_float32(high),
     )

@@ -2,7 +2,7 @@
 
 import torch
 
-from lowerdeck.backend import support_rule
+from lowerdeck.backend import rank_at_most, support_rule
 from lowerdeck.ir import Node, dtype_name
 from lowerdeck_xnnpack import schema
 
@@ -27,13 +27,6 @@ def float32_or_int32(node: Node) -> str | None:
 
 
 @support_rule
-def rank_fits(node: Node) -> str | None:
-    """Tensors have at most 6 axes."""
-    rank = max(value.rank for value in (*node.inputs, *node.outputs))
-    return None if rank <= schema.MAX_RANK else f"one has {rank}"
-
-
-@support_rule
 def sizes_are_usable(node: Node) -> str | None:
     """No tensor is always empty, and no size depends on a tensor's values."""
     for value in (*node.inputs, *node.outputs):
@@ -44,16 +37,4 @@ def sizes_are_usable(node: Node) -> str | None:
     return None
 
 
-@support_rule
-def constant_bias(node: Node) -> str | None:
-    """The bias is a constant."""
-    return None if node.inputs[2].is_constant else "it is computed at run time"
-
-
-@support_rule
-def constant_weights(node: Node) -> str | None:
-    """The weights are a constant."""
-    return None if node.inputs[1].is_constant else "they are computed at run time"
-
-
-GENERAL = [float32, rank_fits, sizes_are_usable]
+GENERAL = [float32, rank_at_most(schema.MAX_RANK), sizes_are_usable]

@@ -1,17 +1,15 @@
 """Matrix products and softmax."""
 
-from lowerdeck.backend import lowering
+from lowerdeck.backend import constant_bias, constant_weights, lowering
 from lowerdeck.ir import Node, ops
 from lowerdeck_xnnpack import schema
 from lowerdeck_xnnpack.encoder import GraphEmitter
-from lowerdeck_xnnpack.rules import constant_bias, constant_weights
 
 
 @lowering(ops.linear, rules=[constant_weights, constant_bias])
 def linear(out: GraphEmitter, node: Node) -> None:
-    x, weight, _ = node.inputs
-    parameters = out.parameters(node, weight, "linear")
-    out.node_with_clamp("fully_connected", node.output, input=out.id(x), **parameters)
+    parameters = out.parameters(node, node.inputs[1], "linear")
+    out.node_with_clamp("fully_connected", node.output, **parameters)
 
 
 @lowering(ops.matmul)

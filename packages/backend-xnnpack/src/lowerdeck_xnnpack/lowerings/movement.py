@@ -1,6 +1,6 @@
 """Nodes that move data. To XNNPACK a size of 0 means "work it out at run time"."""
 
-from lowerdeck.backend import lowering, support_rule
+from lowerdeck.backend import lowering, support_rule, unit_steps
 from lowerdeck.ir import Node, ops, with_size
 from lowerdeck_xnnpack import schema
 from lowerdeck_xnnpack.encoder import GraphEmitter, as_float32
@@ -27,16 +27,6 @@ def reshape(out: GraphEmitter, node: Node) -> None:
 @lowering(ops.transpose, rules=[float32_or_int32], exempt_from=[float32])
 def transpose(out: GraphEmitter, node: Node) -> None:
     out.node("transpose", None, rank=node.output.rank, order=node.attrs.order, **_ends(out, node))
-
-
-@support_rule
-def unit_steps(node: Node) -> str | None:
-    """Every step is 1."""
-    return (
-        None
-        if all(step == 1 for step in node.attrs.steps)
-        else f"they are {list(node.attrs.steps)}"
-    )
 
 
 @support_rule

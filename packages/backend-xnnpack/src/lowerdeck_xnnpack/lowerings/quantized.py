@@ -127,6 +127,9 @@ def convertible(node: Node) -> str | None:
 @lowering(ops.quantize, ops.dequantize, rules=[convertible], exempt_from=[float32])
 def convert(out: GraphEmitter, node: Node) -> None:
     """From one scale to another it goes through float: the direct kernel rounds their ratio."""
+    if node.output.quant and node.output.quant.is_dynamic:
+        # Its readers convert it, each form of layer for itself.
+        return
     (x,), source = node.inputs, out.id(node.inputs[0])
     if x.quant and node.output.quant:
         out.node("convert", input=source, output=(source := out.temporary(x.type.real)))

@@ -5,12 +5,18 @@ from dataclasses import replace
 
 import torch
 
-from lowerdeck.backend import lowering, support_rule
+from lowerdeck.backend import (
+    constant_bias,
+    constant_weights,
+    lowering,
+    support_rule,
+    two_dimensional,
+)
 from lowerdeck.ir import Dim, Node, Value, ops
 from lowerdeck_xnnpack import schema
 from lowerdeck_xnnpack.encoder import GraphEmitter
 from lowerdeck_xnnpack.operators import argmax_pool
-from lowerdeck_xnnpack.rules import constant_bias, constant_weights, float32
+from lowerdeck_xnnpack.rules import float32
 
 
 def _geometry(node: Node, window: Sequence[Dim]) -> dict[str, Dim]:
@@ -32,12 +38,6 @@ def _geometry(node: Node, window: Sequence[Dim]) -> dict[str, Dim]:
 
 
 @support_rule
-def two_dimensional(node: Node) -> str | None:
-    """It has two spatial axes."""
-    return None if node.output.rank == 4 else f"it has {node.output.rank - 2}"
-
-
-@support_rule
 def extends_less_than_stride(node: Node) -> str | None:
     """It extends its result by less than its stride."""
     pairs = zip(node.attrs.padding, node.attrs.stride, strict=True)
@@ -52,7 +52,7 @@ def extends_less_than_stride(node: Node) -> str | None:
 
 
 def _convolution(out: GraphEmitter, node: Node, kind: str, filters: Value, **extra: int) -> None:
-    x, weight, _ = node.inputs
+    weight = node.inputs[1]
     packing = kind, node.attrs.groups, node.attrs.stride, node.attrs.dilation, node.attrs.padding
     out.node_with_clamp(
         kind,
@@ -62,7 +62,6 @@ def _convolution(out: GraphEmitter, node: Node, kind: str, filters: Value, **ext
         group_inputs=weight.shape[3],
         group_outputs=weight.shape[0] // node.attrs.groups,
         groups=node.attrs.groups,
-        input=out.id(x),
         **out.parameters(node, filters, packing),
     )
 
