@@ -1,5 +1,7 @@
 """Each quantized form, on the stock runtime: right, delegated, and really quantized."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,7 @@ from torch import nn, randn
 
 import lowerdeck as ld
 from lowerdeck import testing
+from lowerdeck_xnnpack.api import GraphEmitter
 
 QUICK = settings(max_examples=15, deadline=None, derandomize=True, database=None)
 
@@ -125,6 +128,35 @@ def test_fp16_halves_a_lookup_table(check):
     assert program.report.memory.constant_bytes == 100 * 16 * 2
 
 
+def tied_model():
+    model = nn.Sequential(nn.Embedding(500, 128), nn.Tanh(), nn.Linear(128, 500, bias=False))
+    model[2].weight = model[0].weight
+    return model
+
+
+@pytest.mark.parametrize(("scheme", "bytes_a_weight"), [("dynamic-int8", 1), ("dynamic-int4", 1.5)])
+def test_a_tied_table_is_not_kept_in_float(check, scheme, bytes_a_weight):
+    tokens = torch.tensor([[3, 499, 0]])
+    program = check(tied_model(), tokens, quantize=scheme, fallbacks=["embedding"])
+    assert operators(program, "int8") == {"take": 1}
+    assert program.report.memory.constant_bytes < (bytes_a_weight + 0.2) * 500 * 128
+
+
+def test_a_tied_table_stays_float_on_request(check):
+    quantize = ld.Quantize("dynamic-int8", precision={"embedding": "float"})
+    program = check(tied_model(), torch.tensor([[3]]), quantize=quantize, fallbacks=["embedding"])
+    assert operators(program, "float")["take"] == 1
+
+
+def test_a_table_of_its_own_is_rounded_only_on_request(check):
+    model, tokens = nn.Sequential(nn.Embedding(100, 64), nn.Tanh()), torch.tensor([[3, 99]])
+    plain = ld.compile(model.eval(), (tokens,), "xnnpack", quantize=ld.Quantize("dynamic-int8"))
+    assert plain.report.memory.constant_bytes == 100 * 64 * 4
+    quantize = ld.Quantize("dynamic-int8", precision={"0": "dynamic-int8"})
+    program = check(model, tokens, quantize=quantize, fallbacks=["embedding"])
+    assert program.report.memory.constant_bytes == 100 * (64 + 4)
+
+
 def test_weights_too_large_for_fp16_stay_float(check):
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).requires_grad_(False)
     model[0].weight[0, 0] = 1e6
@@ -157,6 +189,42 @@ def test_a_shared_layer_has_scales_for_each_use(check):
             return self.layer(x), self.layer(x.exp() * 20)
 
     assert operators(check(Twice(), randn(8, 16), quantize="int8"), "int8") == {"linear": 2}
+
+
+READERS = {
+    "pointwise": lambda: nn.Conv2d(32, 8, 1),
+    "strided_pointwise": lambda: nn.Conv2d(32, 8, 1, stride=2),
+    "padded_pointwise": lambda: nn.Conv2d(32, 8, 1, padding=1),
+    "unpadded": lambda: nn.Conv2d(32, 8, 3),
+    "transposed": lambda: nn.ConvTranspose2d(32, 8, 1),
+}
+
+
+class Branches(nn.ModuleList):
+    def forward(self, x):
+        return [branch(x) for branch in self]
+
+
+@pytest.mark.parametrize("names", list(itertools.permutations(READERS, 2)), ids="-".join)
+def test_layers_of_different_forms_read_one_dynamic_input(check, names):
+    model = Branches(READERS[name]() for name in names)
+    # Pixels of unequal size show a scale that was meant for another pixel.
+    check(model, randn(2, 32, 5, 6) * torch.linspace(0.2, 2, 6), quantize="dynamic-int8")
+
+
+def test_layers_of_one_form_share_the_conversion_of_their_input(check, monkeypatch):
+    kinds, emit = [], GraphEmitter.node
+
+    def record(out, kind, *limits, **fields):
+        kinds.append(kind)
+        emit(out, kind, *limits, **fields)
+
+    monkeypatch.setattr(GraphEmitter, "node", record)
+    model = Branches(nn.Linear(32, outputs) for outputs in (8, 16, 24))
+    check(
+        model, randn(3, 32), quantize=ld.Quantize("dynamic-int4", precision={"2": "dynamic-int8"})
+    )
+    assert (kinds.count("convert"), kinds.count("fully_connected")) == (2, 3)
 
 
 @QUICK

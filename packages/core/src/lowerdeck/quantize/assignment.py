@@ -82,7 +82,8 @@ class Assignment:
         elif form := self._selection.weights.get(node):
             if node.op is ops.take:
                 table = self._weight(node.inputs[0], form)
-                return self._emit(node, [table, self._twin(node.inputs[1])], form)
+                result = form if form.is_per_tensor else None
+                return self._emit(node, [table, self._twin(node.inputs[1])], result)
             x, weight, bias = node.inputs
             data = self._as(x, None)
             if node in self._selection.dynamic:

@@ -11,6 +11,7 @@ from lowerdeck.quantize.chains import inside_chains
 from lowerdeck.quantize.precision import Precisions
 
 LAYERS = (ops.conv, ops.conv_transpose, ops.linear)
+_INT8_ROWS = Quantization(torch.int8, axis=0)
 
 
 @dataclass
@@ -81,6 +82,7 @@ def select(
         scheme = precisions.of(node)
         if scheme and node.op is not ops.aten and not node.body:
             consider(node, scheme, lowerings, selection)
+    _select_embeddings(graph, precisions, selection)
     if not precisions.default.is_integer_only:
         anchors = {
             n
@@ -129,6 +131,25 @@ def consider(
         is_narrow_float = forms[0].dtype.is_floating_point
         if is_narrow_float and _can_hold(forms[0], node.inputs[0]):
             selection.weights[node] = forms[0]
+
+
+def _select_embeddings(graph: Graph, precisions: Precisions, selection: Selection) -> None:
+    """Under a dynamic scheme, a table gets int8 rows if the user names it, or a layer shares it.
+
+    Rounding a table saves no time, so it is not done unasked. But a shared one would otherwise be
+    stored twice, and be most of the file.
+    """
+    shared = {layer.inputs[1] for layer in selection.dynamic}
+    for node in graph:
+        if node.op is not ops.take or node.origin.op != "embedding":
+            continue
+        table, scheme = node.inputs[0], precisions.of(node)
+        is_plain = table.is_constant and is_real(table) and table.rank == 2 and not node.attrs.axis
+        is_wanted = (
+            scheme and scheme.is_dynamic and (table in shared or precisions.is_exception(node))
+        )
+        if is_plain and is_wanted and _can_hold(_INT8_ROWS, table):
+            selection.weights[node] = _INT8_ROWS
 
 
 def _can_hold(form: Quantization, weight: Value) -> bool:
