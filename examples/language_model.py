@@ -27,7 +27,7 @@ import lowerdeck as ld
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Why is the sky blue?"
-CONTEXT, LONGEST_PROMPT, NEW_TOKENS = 256, 128, 48
+CONTEXT, LONGEST_PROMPT, NEW_TOKENS, SCORED_TOKENS = 2048, 128, 48, 256
 SCHEMES = (None, "dynamic-int8", "dynamic-int4")
 
 Step = Callable[[Tensor, Tensor], Tensor]
@@ -99,7 +99,7 @@ def main() -> None:
     chat = [{"role": "user", "content": QUESTION}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     # English prose that every Python has: the language reference on its execution model.
-    text = tokenizer(" ".join(topics["execmodel"].split()))["input_ids"][:CONTEXT]
+    text = tokenizer(" ".join(topics["execmodel"].split()))["input_ids"][:SCORED_TOKENS]
     methods = export_methods(model, LONGEST_PROMPT)
 
     def measure(name: str, generator: Generator) -> tuple[list[int], list[str]]:

@@ -18,6 +18,8 @@ CACHE_WRITES = {"aten::index_put_"}
 MASKS = {"aten::_to_copy.out", "aten::le.Tensor_out"}
 NEGATIVE_INDICES = {"aten::lt.Tensor_out", "aten::mul.out", "aten::add.out"}
 DECODER_KERNELS = LOOKUPS | CACHE_WRITES | MASKS | NEGATIVE_INDICES
+# These compute nothing: they cut a large cache to the part that is filled.
+CACHE_VIEWS = {"aten::_local_scalar_dense", "aten::empty.out"}
 
 # Every model that is not listed must be a single delegate call and nothing else.
 ALLOWED_KERNELS = {
@@ -25,7 +27,7 @@ ALLOWED_KERNELS = {
     "lstm": set(),
     "minilm": LOOKUPS | MASKS,
     "baby_llama": DECODER_KERNELS,
-    "llama_50m": DECODER_KERNELS,
+    "llama_50m": DECODER_KERNELS | CACHE_VIEWS,
 }
 
 

@@ -28,6 +28,12 @@ def test_winograd_takes_large_convolutions():
     assert report_of(model, x, optimize="size").file_bytes == direct.file_bytes < fast.file_bytes
 
 
+def test_winograd_adds_at_most_4_mb_to_a_layer():
+    conv, x = nn.Conv2d(512, 512, 3, padding=1), randn(1, 512, 14, 14)
+    added = report_of(conv, x).file_bytes - without("winograd", conv, x).file_bytes
+    assert 1 << 20 < added <= 4 << 20
+
+
 @pytest.mark.parametrize(
     "conv",
     [nn.Conv2d(8, 8, 3), nn.Conv2d(64, 64, 3, stride=2), nn.Conv2d(64, 64, 3, groups=2)],
@@ -135,3 +141,11 @@ def test_the_int8_stem_can_stay_as_it_is():
         without("fold_stem", conv, x, quantize="int8"),
     )
     assert folded.memory.constant_bytes > plain.memory.constant_bytes
+
+
+@pytest.mark.parametrize(("steps", "width", "is_shared"), [(1, 16, 1), (5, 16, 1), (5, 600, 0)])
+def test_small_gates_share_one_sigmoid(steps, width, is_shared):
+    model, x = nn.LSTM(8, width), randn(steps, 1, 8)
+    added = report_of(model, x).arithmetic - without("share_gates", model, x).arithmetic
+    # The shared sigmoid also passes over the one gate that has a tanh.
+    assert added == is_shared * steps * width

@@ -15,13 +15,14 @@ from lowerdeck_xnnpack.encoder import encode
 from lowerdeck_xnnpack.lowerings import elementwise, layers, movement, quantized, spatial
 from lowerdeck_xnnpack.runner import RUNNER
 from lowerdeck_xnnpack.schemes import SCHEMES
+from lowerdeck_xnnpack.speed import filled_cache
 
 SERIALIZER = pte_serializer(
     "xnnpack-pte", Delegate(schema.DELEGATE_ID, encode, schema.MAX_EXTERNAL_VALUES)
 )
 
 LOWERINGS = [
-    *lowerings_in(elementwise, layers, movement, spatial, quantized),
+    *lowerings_in(elementwise, layers, movement, spatial, quantized, filled_cache),
     scan_by_repeated_calls,
 ]
 

@@ -16,7 +16,7 @@ from lowerdeck.passes import (
     recurrence_by_unrolling,
     slice_early,
 )
-from lowerdeck_xnnpack.speed import lookups, stem, winograd
+from lowerdeck_xnnpack.speed import filled_cache, gates, lookups, stem, winograd
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,11 @@ _LEVERS = [
         "slice_early",
         "Where only a slice of a result is used, compute only that, back through the layers.",
         slice_early,
+    ),
+    _Lever(
+        "filled_cache",
+        "Read a large key-value cache only as far as the last key that the mask shows.",
+        _applying(filled_cache.up_to_last_visible_key),
     ),
     _Lever(
         "split_attention",
@@ -72,6 +77,12 @@ _LEVERS = [
         _applying(winograd.by_winograd),
         after=("quantize",),
         grows_file=True,
+    ),
+    _Lever(
+        "share_gates",
+        "Take one sigmoid for all the gates of a small recurrent step.",
+        gates.share_sigmoids,
+        after=("quantize",),
     ),
 ]
 

@@ -4,7 +4,7 @@ Its unit is the time of one multiply-accumulate in a large matrix product.
 """
 
 _PER_MOVED_ELEMENT = 8
-_PER_WEIGHT = 16
+_PER_WEIGHT = 8
 """A model's weights outgrow the cache, so each call reads them from memory."""
 _PER_NODE = 40_000
 """Mostly the waking and joining of threads."""

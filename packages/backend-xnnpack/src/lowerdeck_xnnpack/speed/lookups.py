@@ -13,9 +13,7 @@ _LARGEST_PRODUCT = 1 << 32
 @rewrite(ops.linear, ops.layer_norm, ops.rms_norm)
 def into_table(b: Builder, node: Node) -> Replacement:
     """A function of each row, after a lookup of rows, is a lookup in the function's results."""
-    rows, *parameters = node.inputs
-    while rows.only_user and (reshaped := rows.made_by(ops.reshape)):
-        rows = reshaped.inputs[0]
+    rows, parameters = node.inputs[0].before_reshapes(), node.inputs[1:]
     lookup = rows.made_by(ops.take)
     if not lookup or not rows.only_user or lookup.attrs.axis != 0 or rows.dtype != torch.float32:
         return None

@@ -16,8 +16,10 @@ from lowerdeck.passes import Replacement, rewrite
 from lowerdeck_xnnpack.speed.cost import time_of
 
 _TAPS = 3
-_WORTHWHILE = 0.85
+_WORTHWHILE = 0.9
 """The clock is rough, so a form has to beat the direct one clearly."""
+_MOST_ADDED_WEIGHTS = 1 << 20
+"""For one layer, 4 MB. Past that, a few percent of speed would double a ResNet's file."""
 _BIASED = 1
 """The product that every row of a tile holds once, and that so carries the bias."""
 
@@ -110,6 +112,9 @@ def _cheapest_tiles(conv: Node) -> Tiles:
     is_fixed = weight.is_constant and bias.is_constant
     if not (is_float and is_plain and is_fixed and all(isinstance(n, int) for n in x.shape[1:])):
         return ()
+    if (mixer := x.made_by(ops.conv)) and mixer.origin is conv.origin:
+        # It is already one of the method's products.
+        return ()
     shape = (dims.lower(x.shape[0]), *conv.output.type.max_shape[1:])
     filters = weight.type.max_shape
     choices = (
@@ -118,9 +123,15 @@ def _cheapest_tiles(conv: Node) -> Tiles:
     times = {
         rows + columns: _time(shape, filters, rows + columns)
         for rows, columns in itertools.product(*choices)
+        if _added_weights(filters, rows + columns) <= _MOST_ADDED_WEIGHTS
     }
     best = min(times, key=times.__getitem__)
     return best if times[best] < _WORTHWHILE * times[()] else ()
+
+
+def _added_weights(filters: Sequence[int], tiles: Tiles) -> float:
+    growth = math.prod(len(_METHODS[size].filter_mixes) / _TAPS for _, size in tiles)
+    return math.prod(filters) * (growth - 1)
 
 
 def _time(shape: Sequence[int], filters: Sequence[int], tiles: Tiles) -> float:

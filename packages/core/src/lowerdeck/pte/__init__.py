@@ -2,7 +2,7 @@
 
 from lowerdeck.pte.build import PteBuild, pte_serializer
 from lowerdeck.pte.data import DataSegments
-from lowerdeck.pte.emitter import KernelEmitter
+from lowerdeck.pte.emitter import BodyEmitter, KernelEmitter
 from lowerdeck.pte.fallback import RUNTIME_KERNELS
 from lowerdeck.pte.loops import scan_by_repeated_calls
 from lowerdeck.pte.method import Delegate
@@ -13,6 +13,7 @@ from lowerdeck.pte.weights_file import SEPARATE_WEIGHTS, find_weights
 __all__ = [
     "RUNTIME_KERNELS",
     "SEPARATE_WEIGHTS",
+    "BodyEmitter",
     "DataSegments",
     "Delegate",
     "DelegateCall",

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ class KernelEmitter:
         self.plan, self._data = plan, data
         self.step = -1
         self._slots: dict[Value, TensorSlot] = {}
+        self._sizes: dict[Value, Slot] = {}
         self._needed_until: dict[Buffer, float] = {}
         self._last_read: dict[Value, float] = {
             v: number for number, step in enumerate(steps) for v in step.inputs
@@ -119,6 +121,29 @@ class KernelEmitter:
             self.point_at(base, view)
         return view
 
+    def cut_short(self, source: Value, type: TensorType, offset: int, length: Value) -> TensorSlot:
+        """A view whose second axis is as long as the one number in `length` says at run time.
+
+        No kernel makes a view of fewer elements, but `empty` resizes its result and writes nothing.
+        """
+        base = self.slot(source)
+        assert base.buffer
+        view = self.plan.tensor(type, base.buffer, base.offset + offset)
+        sizes = [
+            self._as_size(length) if axis == 1 else self.plan.size(size)
+            for axis, size in enumerate(type.shape)
+        ]
+        shape = self.plan.sequence("int_list", sizes)
+        self.plan.call_kernel("aten::empty.out", [shape, self.plan.literal(None), view, view])
+        return view
+
+    def _as_size(self, number: Value) -> Slot:
+        if number not in self._sizes:
+            whole = TensorType(torch.int64, number.shape)
+            stored = self.call("_to_copy.out", number, False, None, into=whole)
+            self._sizes[number] = self.plan.integer("aten::_local_scalar_dense", stored)
+        return self._sizes[number]
+
     def point_at(self, base: TensorSlot, view: TensorSlot) -> None:
         """Give `view` its size, and the address of `base`, at run time."""
         self.plan.call_kernel(
@@ -142,3 +167,16 @@ class KernelEmitter:
             case list() | tuple() | range():
                 return self.plan.sequence("int_list", [self.plan.size(size) for size in argument])
         return self.plan.literal(argument)
+
+
+@dataclass(frozen=True)
+class BodyEmitter:
+    """What the lowering of a node with a body is given. The body is a delegate of its own."""
+
+    tensors: KernelEmitter
+    _delegate_id: str
+    _payload: int
+
+    def call_body(self, arguments: Sequence[TensorSlot]) -> None:
+        """The body's inputs, then its outputs."""
+        self.tensors.plan.call_delegate(self._delegate_id, self._payload, arguments)

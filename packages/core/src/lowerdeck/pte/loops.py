@@ -1,17 +1,8 @@
 """Runs a loop by calling one delegate for each step, so that its weights are packed only once."""
 
-from dataclasses import dataclass
-
 from lowerdeck.backend import lowering, support_rule
 from lowerdeck.ir import Node, ops
-from lowerdeck.pte.emitter import KernelEmitter
-
-
-@dataclass(frozen=True)
-class LoopEmitter:
-    tensors: KernelEmitter
-    delegate_id: str
-    body_payload: int
+from lowerdeck.pte.emitter import BodyEmitter
 
 
 @support_rule
@@ -22,7 +13,7 @@ def static_shapes(node: Node) -> str | None:
 
 
 @lowering(ops.scan, rules=[static_shapes])
-def scan_by_repeated_calls(loop: LoopEmitter, node: Node) -> None:
+def scan_by_repeated_calls(loop: BodyEmitter, node: Node) -> None:
     """Each call reads a slice of the input and writes a slice of the history, in the arena."""
     out, body = loop.tensors, node.body
     assert body
@@ -40,5 +31,5 @@ def scan_by_repeated_calls(loop: LoopEmitter, node: Node) -> None:
         )
         # The other carried values alternate between two places, and end in the right one.
         results = [hidden, *(finals if (steps - done) % 2 else spares)]
-        out.plan.call_delegate(loop.delegate_id, loop.body_payload, [x, *carried, *results])
+        loop.call_body([x, *carried, *results])
         carried = results

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from lowerdeck.backend import Compilation, LoweringTable, Region, Step
 from lowerdeck.ir import Expr, Method, Node, TensorType, Value
 from lowerdeck.pte.data import DataSegments
-from lowerdeck.pte.emitter import KernelEmitter
-from lowerdeck.pte.loops import LoopEmitter
+from lowerdeck.pte.emitter import BodyEmitter, KernelEmitter
 from lowerdeck.pte.plan import Plan, Slot, TensorSlot
 
 
@@ -36,12 +35,8 @@ class MethodEmitter:
         plan: Plan,
         steps: Sequence[Step],
     ) -> None:
-        self._compilation, self._delegate, self._data, self._steps = (
-            compilation,
-            delegate,
-            plan.data,
-            steps,
-        )
+        self._compilation, self._delegate = compilation, delegate
+        self._data, self._steps = plan.data, steps
         self._method: Method = compilation.module.methods[plan.name]
         self._graph = self._method.graph
         self._plan = plan
@@ -57,8 +52,8 @@ class MethodEmitter:
                 self._call_delegate(step)
             elif step.body:
                 region = Region(list(step.body), step.body.inputs, step.body.outputs)
-                loop = LoopEmitter(self._out, self._delegate.id, self._payload(region))
-                self._compilation.lowerings.emit(loop, step)
+                emitter = BodyEmitter(self._out, self._delegate.id, self._payload(region))
+                self._compilation.lowerings.emit(emitter, step)
             else:
                 self._kernel(step)
         self._plan.step = None

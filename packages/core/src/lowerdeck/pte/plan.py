@@ -131,6 +131,12 @@ class Plan:
             self._sizes[size] = self._compute_size(size)
         return self._sizes[size]
 
+    def integer(self, kernel: str, *operands: Slot) -> Slot:
+        """Call a kernel that gives an integer."""
+        result = self._add("int", {"value": 0})
+        self.call_kernel(kernel, [*operands, result])
+        return result
+
     def plan_memory(self) -> None:
         self._touch(self.outputs)
         used = plan_arena(self._buffers, ALIGNMENT)
@@ -216,14 +222,9 @@ class Plan:
             elif isinstance(slot, TensorSlot) and slot.buffer:
                 slot.buffer.last = len(self._instructions)
 
-    def _integer(self, kernel: str, *operands: Slot) -> Slot:
-        result = self._add("int", {"value": 0})
-        self.call_kernel(kernel, [*operands, result])
-        return result
-
     def _arithmetic(self, name: str, *operands: Slot) -> Slot:
         return functools.reduce(
-            functools.partial(self._integer, f"executorch_prim::{name}.Scalar"), operands
+            functools.partial(self.integer, f"executorch_prim::{name}.Scalar"), operands
         )
 
     def _compute_size(self, size: Expr) -> Slot:
@@ -246,7 +247,7 @@ class Plan:
             for axis, size in enumerate(slot.type.shape if isinstance(slot, TensorSlot) else ()):
                 match dims.as_linear(size):
                     case (found, scale, offset) if found == symbol:
-                        value = self._integer("aten::sym_size.int", slot, self.literal(axis))
+                        value = self.integer("aten::sym_size.int", slot, self.literal(axis))
                         value = (
                             self._arithmetic("sub", value, self.literal(offset))
                             if offset

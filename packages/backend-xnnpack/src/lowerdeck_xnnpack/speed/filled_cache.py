@@ -1,0 +1,140 @@
+"""Attention over a cache, which reads it only as far as the last key that the mask shows.
+
+XNNPACK packs both caches anew on each call, and that takes most of attention's time. The start of
+one head's cache is contiguous, so a delegate with a dynamic length can be given just that.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from lowerdeck.backend import lowering
+from lowerdeck.ir import (
+    Builder,
+    Graph,
+    Node,
+    Symbol,
+    TensorType,
+    Value,
+    dims,
+    operator,
+    ops,
+    run_graph,
+)
+from lowerdeck.passes import Replacement, mask_as_bias, rewrite
+from lowerdeck.pte import BodyEmitter
+
+_LEAST_ELEMENTS = 1 << 15
+"""In one head's keys. Below that, the extra calls cost more than a half-filled cache saves."""
+_MOST_HEADS = 64
+"""Each head takes three of a delegate's limited inputs and outputs."""
+_HIDDEN_DEPTH = 1e30
+"""A key whose bias is twice this far below its row's peak has a weight of exactly zero."""
+
+
+def _result_types(*operands: TensorType, body: Graph) -> Sequence[TensorType]:
+    return [result.type for result in body.outputs]
+
+
+def _steps(node: Node) -> int:
+    heads, places, _ = node.inputs[-1].type.max_shape
+    return 2 * heads * places
+
+
+@operator(_result_types, steps_per_element=_steps)
+def attend_to_filled(
+    count: torch.Tensor,
+    query: torch.Tensor,
+    bias: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    *,
+    body: Graph,
+) -> Sequence[torch.Tensor]:
+    """Attention over the first `count` places of a cache, with a result for each key head.
+
+    `body` takes the query, then that many places of the bias and of each head's keys and values.
+    """
+    parts = (part for whole in (bias, keys, values) for part in whole[:, : int(count)].split(1))
+    return run_graph(body, [query, *parts])
+
+
+@lowering(attend_to_filled)
+def call_on_short_views(emitter: BodyEmitter, node: Node) -> None:
+    out, (count, query, *wholes) = emitter.tensors, node.inputs
+    assert node.body
+    places = [(whole, head) for whole in wholes for head in range(whole.type.max_shape[0])]
+    views = [
+        out.cut_short(whole, part.type, head * part.type.max_bytes, count)
+        for (whole, head), part in zip(places, node.body.inputs[1:], strict=True)
+    ]
+    emitter.call_body([out.slot(query), *views, *map(out.result, node.outputs)])
+
+
+@rewrite(ops.attention)
+def up_to_last_visible_key(b: Builder, node: Node) -> Replacement:
+    if not _reads_large_cache(node):
+        return None
+    query, keys, values, mask = node.inputs
+    heads, (rows, depth) = keys.shape[-3], query.shape[-2:]
+    b.origin = node.origin.as_piece()
+    bias, sees_a_key = mask_as_bias(b, mask, query.dtype)
+    bias = b.reshape(bias, bias.shape[-3:])
+    # With one query, the heads that share a key head become the rows of one product.
+    grouped = (heads, query.shape[-3] // heads, depth) if rows == 1 else query.shape[-3:]
+    operands = [
+        b.reshape(b.mul(query, node.attrs.scale), grouped),
+        b.transpose(bias, (0, 2, 1)),
+        *(b.reshape(cache, cache.shape[-3:]) for cache in (keys, values)),
+    ]
+    body = _body(b, *(operand.type for operand in operands))
+    results = b.emit(attend_to_filled, [_visible_count(b, bias), *operands], body=body)
+    return b.mul(b.reshape(b.concat(*results, axis=0), node.output.shape), sees_a_key)
+
+
+def _reads_large_cache(node: Node) -> bool:
+    if len(node.inputs) < 4 or node.attrs.causal or node.output.dtype != torch.float32:
+        return False
+    query, keys, values, mask = node.inputs
+    if not all(x.made_by(ops.put) and x.type.is_static for x in (keys, values)) or mask.is_constant:
+        return False
+    heads, places, depth = keys.type.max_shape[-3:]
+    rows = query.shape[-2]
+    is_one_sequence = all(size == 1 for size in (*node.output.shape[:-3], mask.shape[-3]))
+    is_plain = values.shape[-3] == heads and isinstance(query.shape[-3], int)
+    has_usable_sizes = mask.shape[-1] == places and (isinstance(rows, int) or dims.as_linear(rows))
+    is_worthwhile = places * depth >= _LEAST_ELEMENTS and heads <= _MOST_HEADS
+    return bool(is_one_sequence and is_plain and has_usable_sizes and is_worthwhile)
+
+
+def _visible_count(b: Builder, bias: Value) -> Value:
+    """One past the last key that any query gives weight to."""
+    _, rows, places = bias.type.max_shape
+    below_peak = b.sub(bias, b.amax(bias, axes=[2]))
+    counts = b.clamp(b.add(b.mul(below_peak, 1 / _HIDDEN_DEPTH), 2.0), 0.0, 1.0)
+    # Twice the sum, so that no rounding leaves a visible key short of 1.
+    is_visible = b.clamp(b.mul(b.mean(counts, axes=[1]), 2.0 * rows), high=1.0)
+    ordinals = b.constant(torch.arange(1.0, places + 1))
+    return b.clamp(b.amax(b.mul(is_visible, ordinals), axes=[2]), 1.0, float(places))
+
+
+def _body(
+    outer: Builder, query: TensorType, bias: TensorType, keys: TensorType, values: TensorType
+) -> Graph:
+    heads, places, _ = keys.max_shape
+    filled = dims.of(Symbol("filled", 1, places))
+
+    def cut(whole: TensorType) -> list[Value]:
+        part = whole.with_shape((1, filled, whole.shape[2]))
+        return [Value(part) for _ in range(whole.max_shape[0])]
+
+    queries, (bias_rows,), head_keys, head_values = Value(query), cut(bias), cut(keys), cut(values)
+    body = Graph([queries, bias_rows, *head_keys, *head_values])
+    b = Builder(body, origin=outer.origin)
+    addend, share = b.transpose(bias_rows, (0, 2, 1)), query.max_shape[0] // heads
+    results = []
+    for head, (key, value) in enumerate(zip(head_keys, head_values, strict=True)):
+        scores = b.matmul(b.narrow(queries, 0, head * share, share), key, transpose_b=True)
+        results.append(b.matmul(b.softmax(b.add(scores, addend)), value))
+    body.set_results(results)
+    return body

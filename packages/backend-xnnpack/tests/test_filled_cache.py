@@ -1,0 +1,100 @@
+"""Attention that reads a cache only as far as the mask shows it."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, randn
+
+import lowerdeck as ld
+from lowerdeck import testing
+
+PLACES, DEPTH = 512, 64
+VIEW = "aten::empty.out"
+
+
+class Cached(nn.Module):
+    """The cache starts full of numbers, so that reading too little or too much of it shows."""
+
+    def __init__(self, key_heads=2, places=PLACES, batch=1):
+        super().__init__()
+        self.register_buffer("keys", randn(batch, key_heads, places, DEPTH))
+        self.register_buffer("values", randn(batch, key_heads, places, DEPTH // 2))
+        self.out = nn.Linear(DEPTH // 2, 32)
+
+    def forward(self, query, positions, mask):
+        new = query[:, : self.keys.shape[1]]
+        self.keys.index_copy_(2, positions, new)
+        self.values.index_copy_(2, positions, new[..., : DEPTH // 2] * 2)
+        attended = F.scaled_dot_product_attention(
+            query, self.keys, self.values, mask, enable_gqa=True
+        )
+        return self.out(attended)
+
+
+def causal_call(start, rows=1, places=PLACES, batch=1):
+    positions = torch.arange(start, start + rows)
+    return randn(batch, 6, rows, DEPTH), positions, torch.arange(places) <= positions[:, None]
+
+
+def check(model, calls, **settings):
+    program = testing.check(
+        model, *calls[0], target="xnnpack", then=calls[1:], fallbacks=None, **settings
+    )
+    assert {entry.op for entry in program.report.fallbacks} <= {"index_copy_", "cast"}
+    return program
+
+
+@pytest.mark.parametrize(("key_heads", "rows"), [(1, 1), (2, 1), (6, 1), (2, 5), (6, 5)])
+def test_lengths_that_grow_and_shrink(key_heads, rows):
+    calls = [causal_call(start, rows) for start in (0, 1, 77, PLACES - rows, 3)]
+    assert check(Cached(key_heads), calls).report.kernel_calls[VIEW] == 2 * key_heads + 1
+
+
+def test_a_dynamic_number_of_queries():
+    rows = torch.export.Dim("rows", max=32)
+    calls = [causal_call(*each) for each in ((0, 4), (4, 32), (36, 1), (PLACES - 7, 7))]
+    program = check(Cached(), calls, dynamic_shapes=({2: rows}, {0: rows}, {0: rows}))
+    assert VIEW in program.report.kernel_calls
+
+
+@pytest.mark.parametrize("hiding", [None, -math.inf, torch.finfo(torch.float32).min, -5.0])
+def test_masks_with_holes_and_blind_rows(hiding):
+    def masked(visible):
+        mask = visible if hiding is None else randn(visible.shape).masked_fill(~visible, hiding)
+        return *causal_call(0, 3)[:2], mask
+
+    places = torch.arange(PLACES)
+    patterns = [
+        (torch.rand(3, PLACES) < 0.3) & (places < 100),
+        places == torch.tensor([[200], [0], [9]]),
+        places < torch.tensor([[5], [0], [9]]),
+        torch.zeros(3, PLACES, dtype=torch.bool),
+    ]
+    assert VIEW in check(Cached(), list(map(masked, patterns))).report.kernel_calls
+
+
+@pytest.mark.parametrize("scheme", ["int8", "dynamic-int8"])
+def test_quantized(scheme):
+    program = check(Cached(), [causal_call(start) for start in range(6)], quantize=scheme)
+    assert VIEW in program.report.kernel_calls
+
+
+def test_places_past_the_mask_are_never_read():
+    model, call = Cached().eval(), causal_call(20)
+    expected = ld.compile(model, call, "xnnpack").run(*call)
+    model.values[:, :, 21:] = math.nan
+    program = ld.compile(model, call, "xnnpack")
+    assert torch.equal(program.run(*call), expected)
+    assert any("scaled_dot_product" in layer.op for layer in program.profile().layers)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [({"places": 32}, {}), ({"batch": 2}, {}), ({}, {"filled_cache": False})],
+    ids=["small", "batched", "turned off"],
+)
+def test_others_read_the_whole_cache(sizes, options):
+    program = check(Cached(**sizes), [causal_call(9, **sizes)], options=options)
+    assert VIEW not in program.report.kernel_calls
