@@ -1,0 +1,37 @@
+"""What was written against a release, or stored with it, keeps working."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from lowerdeck.testing import assert_close
+from tests.record_release import RELEASES, interface
+
+each_release = pytest.mark.parametrize(
+    "release", sorted(path.stem for path in RELEASES.glob("*.json"))
+)
+
+
+@each_release
+def test_no_public_name_parameter_or_flag_is_gone(release):
+    today = interface()
+    for name, parts in json.loads((RELEASES / f"{release}.json").read_text()).items():
+        assert name in today
+        assert set(parts) <= set(today[name]), name
+
+
+@each_release
+@pytest.mark.parametrize("suffix", [".pte", ".tosa", ".hifi"])
+def test_stored_files_open_and_run(cli, release, suffix):
+    shutil.unpack_archive(RELEASES / f"{release}.zip")
+    paths = list(Path().glob(f"*{suffix}"))
+    assert paths
+    for path in paths:
+        assert json.loads(cli("inspect", path, "--json").stdout)
+        cli("run", path, "inputs.npy", "-o", f"{path}.npz")
+        (actual,) = np.load(f"{path}.npz").values()
+        assert_close(torch.from_numpy(actual), torch.from_numpy(np.load(f"{path}.npy")))
