@@ -25,6 +25,8 @@ class Rewrite:
     function: RewriteFunction
     needs_floats: bool = False
     """Its pieces mean nothing once rounded, so it is only for what quantization leaves alone."""
+    is_for: Callable[[Node], bool] = lambda node: True
+    """Tells apart the nodes of a root that stands for many operators, as `aten` does."""
 
     @property
     def name(self) -> str:

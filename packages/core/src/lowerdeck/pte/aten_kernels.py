@@ -56,8 +56,8 @@ def _kernel_for(overload: OpOverload) -> str | None:
 
 @support_rule
 def has_kernel(node: Node) -> str | None:
-    """There is one for the PyTorch operator."""
-    return None if _kernel_for(node.attrs.overload) else "there is none"
+    """The PyTorch operator is among them."""
+    return None if _kernel_for(node.attrs.overload) else f"`{node.attrs.overload}` is not"
 
 
 @support_rule

@@ -84,7 +84,8 @@ def describe_fallbacks(compilation: Compilation, nodes: Sequence[Node]) -> list[
 def _reasons(compilation: Compilation, node: Node) -> list[str]:
     target, lowerings = compilation.target, compilation.lowerings
     # Without a lowering, a general rule is the cause only if it stopped a rewrite's pieces.
-    has_rewrite = any(node.op in each.roots for each in (*target.decompositions, *DECOMPOSITIONS))
+    rewrites = (*target.decompositions, *DECOMPOSITIONS)
+    has_rewrite = any(node.op in each.roots and each.is_for(node) for each in rewrites)
     is_of_one_type = all(value.dtype == node.output.dtype for value in node.inputs)
     has_rules = node.op in lowerings.by_op or (has_rewrite and is_of_one_type)
     broken = lowerings.refusals(node) if has_rules else []

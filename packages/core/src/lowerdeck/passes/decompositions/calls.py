@@ -20,18 +20,20 @@ def rewrite_call(
     The function takes a builder, the node, and the arguments in the order of the schema.
     """
 
+    def is_named(node: Node) -> bool:
+        overload = node.attrs.overload.name().removeprefix("aten::")
+        return overload in names or overload.partition(".")[0] in names
+
     def decorate(function: Callable[..., Replacement]) -> Rewrite:
         @functools.wraps(function)
         def with_arguments(b: Builder, node: Node) -> Replacement:
-            overload = node.attrs.overload.name().removeprefix("aten::")
-            is_named = overload in names or overload.partition(".")[0] in names
-            if not is_named or not (any_shapes or is_static(node)) or _takes_item(node):
+            if not is_named(node) or not (any_shapes or is_static(node)) or _takes_item(node):
                 return None
             # Whatever is left off the target is then reported as the operator that the user wrote.
             b.origin = node.origin
             return function(b, node, *fill_operands(node.attrs.arguments, node.inputs).values())
 
-        return Rewrite((ops.aten,), with_arguments)
+        return Rewrite((ops.aten,), with_arguments, is_for=is_named)
 
     return decorate
 
