@@ -100,7 +100,7 @@ def add_passes(pipeline: Pipeline[Compilation]) -> None:
     for earlier, name in (
         ("split", "speed-up"),
         ("tidy", "fold-lookups"),
-        ("quantize", "winograd"),
+        ("quantize", "speed-up-late"),
     ):
         pipeline.insert_after(earlier, Pass(name, _pulling(earlier)))
     pipeline.insert_before("decompose", Pass("unroll", _unroll_on_request))
