@@ -2,6 +2,7 @@
 
 import copy
 import json
+import sys
 
 import pytest
 import torch
@@ -195,6 +196,14 @@ GOOD = (torch.ones(2, 4),)
 def test_bad_calibration_data(calibration, message):
     with pytest.raises(ld.LowerdeckError, match=message):
         ld.compile(nn.Linear(4, 4), GOOD, "xnnpack", quantize=ld.Quantize("int8", calibration))
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_calibration_shows_its_progress_only_on_a_terminal(capsys, monkeypatch, is_terminal):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    ld.compile(nn.Linear(4, 4), GOOD, "xnnpack", quantize=ld.Quantize("int8", [GOOD] * 3))
+    shown = capsys.readouterr().err
+    assert ("Calibrating" in shown and "0/3" in shown) if is_terminal else not shown
 
 
 def test_only_float32_models_are_quantized():
