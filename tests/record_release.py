@@ -97,6 +97,8 @@ def store_files(folder):
 
 if __name__ == "__main__":
     stem = RELEASES / version("lowerdeck")
+    if Path(f"{stem}.json").exists():
+        raise SystemExit(f"{stem.name} is recorded already. Raise the version first.")
     with tempfile.TemporaryDirectory() as scratch:
         store_files(Path(scratch))
         shutil.make_archive(stem, "zip", scratch)
