@@ -1,4 +1,4 @@
-"""The two routes to a float32 `.pte` for XNNPACK: ours, and the one that ExecuTorch documents."""
+"""The routes to a float32 `.pte` for XNNPACK: ours, and the one that ExecuTorch documents."""
 
 from importlib.metadata import version
 from pathlib import Path
@@ -11,6 +11,10 @@ from benchmarks.builds import Flow
 
 def _write_with_lowerdeck(exported: ExportedProgram, path: Path) -> None:
     ld.compile(exported, target="xnnpack").save(path)
+
+
+def _write_for_avx2(exported: ExportedProgram, path: Path) -> None:
+    ld.compile(exported, target="xnnpack", options={"tune_for": "avx2"}).save(path)
 
 
 def _write_with_executorch(exported: ExportedProgram, path: Path) -> None:
@@ -27,4 +31,5 @@ def _write_with_executorch(exported: ExportedProgram, path: Path) -> None:
 
 
 LOWERDECK = Flow("lowerdeck", ".pte", _write_with_lowerdeck)
+LOWERDECK_FOR_AVX2 = Flow("lowerdeck-avx2", ".pte", _write_for_avx2)
 EXECUTORCH = Flow(f"executorch-{version('executorch')}", ".pte", _write_with_executorch)

@@ -10,14 +10,15 @@ from torch.export import ExportedProgram
 
 from benchmarks import expert, floors
 from benchmarks.builds import Flow, build
-from benchmarks.flows import LOWERDECK
-from benchmarks.latency import Race, run_races
+from benchmarks.flows import LOWERDECK, LOWERDECK_FOR_AVX2
+from benchmarks.latency import Race, Result, run_races
 from benchmarks.suite import Settings, Table, at_least, with_progress
 from benchmarks.workloads import Workload
 from lowerdeck.verification import TOLERANCE
 
 _WITH_STATE = ("baby_llama", "llama_50m")
 """ONNX has no state."""
+_OVER_ONNX, _TUNED_OVER_ONNX = "Over ONNX Runtime", "The same, tuned for AVX2"
 
 
 def _write_onnx(exported: ExportedProgram, path: Path) -> None:
@@ -34,7 +35,8 @@ def run(settings: Settings) -> Iterator[Table]:
         rivals[name] = [_ONNX] * (name not in _WITH_STATE) + [expert.EXPERT] * (
             name in expert.MODELS
         )
-        builds = [build(LOWERDECK, name, folder), *(build(x, name, cache) for x in rivals[name])]
+        builds = [build(flow, name, folder) for flow in (LOWERDECK, LOWERDECK_FOR_AVX2)]
+        builds += [build(flow, name, cache) for flow in rivals[name]]
         workload = Workload.of(name).save(folder / f"{name}.workload")
         races[name] = Race([each.path for each in builds], workload, expert.load_operators)
         demands[name] = floors.demand_of(name)
@@ -42,33 +44,36 @@ def run(settings: Settings) -> Iterator[Table]:
 
     results = run_races(races, 1, settings.seconds)
     products_a_second = floors.PEAK_PRODUCTS / results["peak"][0].best_seconds
-    rows, leads = [], []
+    rows = []
+    leads: dict[str, list[float]] = {_OVER_ONNX: [], _TUNED_OVER_ONNX: []}
     for name in settings.models:
         assert all(each.error <= TOLERANCE for each in results[name]), f"a file of {name} is wrong"
-        ours, *others = results[name]
-        lead = dict(zip(rivals[name], map(ours.speed_up_over, others), strict=True))
+        ours, tuned, *others = results[name]
+        theirs = dict(zip(rivals[name], others, strict=True))
         streaming = results[f"{name}'s weights"][0].best_seconds
         floor = max(demands[name].arithmetic / products_a_second, streaming)
-        leads += [lead[_ONNX]] if _ONNX in lead else []
+        if _ONNX in theirs:
+            leads[_OVER_ONNX].append(ours.speed_up_over(theirs[_ONNX]))
+            leads[_TUNED_OVER_ONNX].append(tuned.speed_up_over(theirs[_ONNX]))
         rows.append(
             {
                 "Model": name,
                 "Ours, ms": f"{ours.best_seconds * 1000:.3f}",
-                "Over ONNX Runtime": _ratio(lead.get(_ONNX)),
-                "Over an expert's ExecuTorch": _ratio(lead.get(expert.EXPERT)),
+                _OVER_ONNX: _lead(ours, theirs.get(_ONNX)),
+                _TUNED_OVER_ONNX: _lead(tuned, theirs.get(_ONNX)),
+                "Over an expert's ExecuTorch": _lead(ours, theirs.get(expert.EXPERT)),
                 "Floor, ms": f"{floor * 1000:.3f}",
                 "Set by": "weights" if floor == streaming else "arithmetic",
             }
         )
-    if leads:
-        mean = statistics.geometric_mean(leads)
-        rows.append(
-            {"Model": "geometric mean", "Over ONNX Runtime": f"{mean:.2f} ({at_least(mean, 1)})"}
-        )
+    if leads[_OVER_ONNX]:
+        means = {column: statistics.geometric_mean(each) for column, each in leads.items()}
+        cells = {column: f"{mean:.2f} ({at_least(mean, 1)})" for column, mean in means.items()}
+        rows.append({"Model": "geometric mean", **cells})
     yield Table(
         f"Speed-ups on 1 thread, which peaks at {products_a_second / 5e8:.0f} GFLOP/s", rows
     )
 
 
-def _ratio(lead: float | None) -> str:
-    return f"{lead:.2f}" if lead else ""
+def _lead(ours: Result, theirs: Result | None) -> str:
+    return f"{ours.speed_up_over(theirs):.2f}" if theirs else ""

@@ -48,7 +48,7 @@ def test_winograd_leaves_others(conv):
 def test_winograd_at_any_size_padding_and_tile(seed, monkeypatch):
     pick = random.Random(seed)
 
-    def any_tiles(conv):
+    def any_tiles(conv, _window_cost):
         axes = [axis for axis in (1, 2) if conv.inputs[1].shape[axis] == 3]
         is_dense = conv.attrs.groups == 1
         return [(axis, pick.choice([2, 4])) for axis in axes if is_dense]

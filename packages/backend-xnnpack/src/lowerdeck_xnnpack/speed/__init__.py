@@ -16,14 +16,15 @@ from lowerdeck.passes import (
     recurrence_by_unrolling,
     slice_early,
 )
-from lowerdeck_xnnpack.speed import filled_cache, gates, lookups, stem, winograd
+from lowerdeck_xnnpack.speed import filled_cache, gates, lookups, patches, stem, winograd
+from lowerdeck_xnnpack.speed.cost import WINDOW_COSTS
 
 
 @dataclass(frozen=True)
 class _Lever:
     name: str
     help: str
-    apply: Callable[[Graph], object]
+    apply: Callable[[Graph, Compilation], object]
     after: Sequence[str] = ("split",)
     """The passes that it follows."""
     grows_file: bool = False
@@ -34,15 +35,23 @@ class _Lever:
         return is_wanted and compilation.options.get(self.name, True) and self.suits(compilation)
 
 
-def _applying(*rewrites: Rewrite) -> Callable[[Graph], object]:
-    return lambda graph: apply_rewrites(graph, rewrites)
+def _applying(*rewrites: Rewrite) -> Callable[[Graph, Compilation], object]:
+    return lambda graph, _: apply_rewrites(graph, rewrites)
+
+
+def _tuned(rewrite_for: Callable[[float], Rewrite]) -> Callable[[Graph, Compilation], object]:
+    def apply(graph: Graph, compilation: Compilation) -> None:
+        window_cost = WINDOW_COSTS[compilation.options.get(_TUNE_FOR.name, _TUNE_FOR.default)]
+        apply_rewrites(graph, [rewrite_for(window_cost)])
+
+    return apply
 
 
 _LEVERS = [
     _Lever(
         "slice_early",
         "Where only a slice of a result is used, compute only that, back through the layers.",
-        slice_early,
+        lambda graph, _: slice_early(graph),
     ),
     _Lever(
         "filled_cache",
@@ -74,14 +83,21 @@ _LEVERS = [
     _Lever(
         "winograd",
         "Run float convolutions with 3 taps at stride 1 by Winograd's method, if that is faster.",
-        _applying(winograd.by_winograd),
+        _tuned(winograd.by_winograd),
+        after=("quantize",),
+        grows_file=True,
+    ),
+    _Lever(
+        "patches",
+        "Run a float convolution as a matrix product of copied patches, if that is faster.",
+        _tuned(patches.by_patches),
         after=("quantize",),
         grows_file=True,
     ),
     _Lever(
         "share_gates",
         "Take one sigmoid for all the gates of a small recurrent step.",
-        gates.share_sigmoids,
+        lambda graph, _: gates.share_sigmoids(graph),
         after=("quantize",),
     ),
 ]
@@ -93,7 +109,19 @@ _LOOP_STEPS = Option(
     default=True,
 )
 
-OPTIONS = [*(Option(each.name, click.BOOL, each.help, True) for each in _LEVERS), _LOOP_STEPS]
+_TUNE_FOR = Option(
+    "tune_for",
+    click.Choice(list(WINDOW_COSTS)),
+    "The processor that rewrites are chosen for: `any`, or `avx2` for x86 without AVX-512. "
+    "The file runs on all of them.",
+    default="any",
+)
+
+OPTIONS = [
+    *(Option(each.name, click.BOOL, each.help, True) for each in _LEVERS),
+    _LOOP_STEPS,
+    _TUNE_FOR,
+]
 
 
 def add_passes(pipeline: Pipeline[Compilation]) -> None:
@@ -111,7 +139,7 @@ def _pulling(earlier: str) -> Callable[[Compilation], None]:
         for lever in _LEVERS:
             if earlier in lever.after and lever.is_on(compilation):
                 for graph in compilation.module.graphs:
-                    lever.apply(graph)
+                    lever.apply(graph, compilation)
 
     return run
 

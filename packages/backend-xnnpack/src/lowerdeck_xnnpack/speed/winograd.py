@@ -12,7 +12,8 @@ from dataclasses import dataclass
 import torch
 
 from lowerdeck.ir import Builder, Node, Value, dims, ops, with_size
-from lowerdeck.passes import Replacement, rewrite
+from lowerdeck.passes import Replacement, Rewrite, rewrite
+from lowerdeck_xnnpack.speed import patches
 from lowerdeck_xnnpack.speed.cost import time_of
 
 _TAPS = 3
@@ -84,8 +85,15 @@ Tiles = Sequence[tuple[int, int]]
 """The axes to transform, each with its tile size."""
 
 
-@rewrite(ops.conv, ops.clamp)
-def by_winograd(b: Builder, node: Node) -> Replacement:
+def by_winograd(window_cost: float) -> Rewrite:
+    @rewrite(ops.conv, ops.clamp)
+    def conv_by_winograd(b: Builder, node: Node) -> Replacement:
+        return _replace(b, node, window_cost)
+
+    return conv_by_winograd
+
+
+def _replace(b: Builder, node: Node, window_cost: float) -> Replacement:
     """A clamp goes with the convolution before it, so that it fuses into the last sums."""
     conv = node if node.op is ops.conv else node.inputs[0].made_by(ops.conv)
     if not conv:
@@ -93,7 +101,7 @@ def by_winograd(b: Builder, node: Node) -> Replacement:
     user = conv.output.only_user
     if node is not (user if user and user.op is ops.clamp else conv):
         return None
-    if not (tiles := _cheapest_tiles(conv)):
+    if not (tiles := _cheapest_tiles(conv, window_cost)):
         return None
     x, weight, bias = conv.inputs
     assert weight.data is not None
@@ -105,12 +113,9 @@ def by_winograd(b: Builder, node: Node) -> Replacement:
     return _convolve(b, x, weight.data, bias, conv.attrs.padding, tiles, finish)
 
 
-def _cheapest_tiles(conv: Node) -> Tiles:
-    (x, weight, bias), attrs = conv.inputs, conv.attrs
-    is_float = all(each.dtype == torch.float32 for each in (*conv.inputs, conv.output))
-    is_plain = attrs.groups == 1 and {*attrs.stride, *attrs.dilation} == {1} and x.rank == 4
-    is_fixed = weight.is_constant and bias.is_constant
-    if not (is_float and is_plain and is_fixed and all(isinstance(n, int) for n in x.shape[1:])):
+def _cheapest_tiles(conv: Node, window_cost: float) -> Tiles:
+    x, weight, _ = conv.inputs
+    if not patches.is_plain_float(conv) or set(conv.attrs.stride) != {1}:
         return ()
     if (mixer := x.made_by(ops.conv)) and mixer.origin is conv.origin:
         # It is already one of the method's products.
@@ -121,7 +126,7 @@ def _cheapest_tiles(conv: Node) -> Tiles:
         [(), *(((axis, size),) for size in _METHODS if filters[axis] == _TAPS)] for axis in (1, 2)
     )
     times = {
-        rows + columns: _time(shape, filters, rows + columns)
+        rows + columns: _time(shape, filters, rows + columns, window_cost)
         for rows, columns in itertools.product(*choices)
         if _added_weights(filters, rows + columns) <= _MOST_ADDED_WEIGHTS
     }
@@ -134,16 +139,17 @@ def _added_weights(filters: Sequence[int], tiles: Tiles) -> float:
     return math.prod(filters) * (growth - 1)
 
 
-def _time(shape: Sequence[int], filters: Sequence[int], tiles: Tiles) -> float:
+def _time(shape: Sequence[int], filters: Sequence[int], tiles: Tiles, window_cost: float) -> float:
     """Of the convolution with this result and these filters."""
     if not tiles:
         weights = math.prod(filters)
-        return time_of(math.prod(shape[:3]) * weights, math.prod(shape), weights)
+        extra = min(patches.extra_times(shape, filters, (1, 1), window_cost))
+        return time_of(math.prod(shape[:3]) * weights, math.prod(shape), weights) + extra
     (axis, size), *others = tiles
     method, length = _METHODS[size], shape[axis]
     part = [*shape[:axis], math.ceil(length / size), *shape[axis + 1 :]]
     results, inputs = math.prod(part), math.prod(part[:3]) * filters[3]
-    inner = _time(part, [*filters[:axis], 1, *filters[axis + 1 :]], others)
+    inner = _time(part, [*filters[:axis], 1, *filters[axis + 1 :]], others, window_cost)
     mixing = time_of(moved=(size + 1) * inputs)
     copies = size * (1 + bool(length % size))
     sums = time_of(moved=(3 * method.sums + 2 * copies) * results, nodes=method.sums + copies)

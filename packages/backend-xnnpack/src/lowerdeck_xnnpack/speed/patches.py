@@ -1,0 +1,136 @@
+"""Float convolutions as one matrix product, whose rows are the patches that the windows cover.
+
+That pays where the runtime's kernel for windows is slower than its kernel for matrices.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from lowerdeck.ir import Builder, Node, Value, dims, ops
+from lowerdeck.passes import Replacement, Rewrite, rewrite
+from lowerdeck_xnnpack.speed.cost import time_of_copies
+
+_MOST_PATCH_ELEMENTS = 1 << 22
+"""16 MB of working memory."""
+_LEAST_WINDOW_COST = 1.05
+"""The file may meet any processor, so copies that add under 5% are always worth it."""
+
+
+def by_patches(window_cost: float) -> Rewrite:
+    @rewrite(ops.conv)
+    def conv_by_patches(b: Builder, node: Node) -> Replacement:
+        return _multiply_patches(b, node) if _pays(node, window_cost) else None
+
+    return conv_by_patches
+
+
+def is_plain_float(conv: Node) -> bool:
+    """Whether it is a dense float convolution of images of one size, by constant filters."""
+    (x, weight, bias), attrs = conv.inputs, conv.attrs
+    is_float = all(each.dtype == torch.float32 for each in (*conv.inputs, conv.output))
+    is_dense = attrs.groups == 1 and set(attrs.dilation) == {1} and x.rank == 4
+    is_fixed = weight.is_constant and bias.is_constant
+    return is_float and is_dense and is_fixed and all(isinstance(n, int) for n in x.shape[1:])
+
+
+def _pays(conv: Node, window_cost: float) -> bool:
+    if not is_plain_float(conv):
+        return False
+    shape, filters = conv.output.type.max_shape, conv.inputs[1].type.max_shape
+    if math.prod(shape[:3]) * math.prod(filters[1:]) > _MOST_PATCH_ELEMENTS:
+        return False
+    least = (dims.lower(conv.output.shape[0]), *shape[1:])
+    cost = max(window_cost, _LEAST_WINDOW_COST)
+    by_windows, by_copies = extra_times(least, filters, conv.attrs.stride, cost)
+    return by_copies < by_windows
+
+
+def extra_times(
+    shape: Sequence[int], filters: Sequence[int], stride: Sequence[int], window_cost: float
+) -> tuple[float, float]:
+    """What windows, and what patches, would add to the time of this result's matrix product."""
+    if {*filters[1:3], *stride} == {1}:
+        return 0, 0
+    by_windows = (window_cost - 1) * math.prod(shape[:3]) * math.prod(filters)
+    return by_windows, _time_of_patches(shape, filters, stride)
+
+
+def _time_of_patches(shape: Sequence[int], filters: Sequence[int], stride: Sequence[int]) -> float:
+    _, height, width, channels = filters
+    pixels, rows = math.prod(shape[:3]), shape[0] * shape[1] * stride[0]
+    patches, columns = pixels * height * width * channels, rows * shape[2]
+    if (height, width) == tuple(stride):
+        return time_of_copies(patches, pixels * height)
+    parts = math.ceil(width / stride[1])
+    padding = time_of_copies(columns * stride[1] * channels, rows)
+    across = time_of_copies(columns * width * channels, columns * parts, parts)
+    down = time_of_copies(patches, pixels * height, height)
+    return padding + across * (width != stride[1]) + down * (height > 1 or stride[0] > 1)
+
+
+def _multiply_patches(b: Builder, conv: Node) -> Value:
+    (x, weight, bias), attrs = conv.inputs, conv.attrs
+    assert weight.data is not None
+    b.origin = conv.origin
+    window, counts = weight.type.max_shape[1:3], conv.output.type.max_shape[1:3]
+    x = _fitted(b, x, attrs.padding, window, attrs.stride, counts)
+    x = _join_columns(b, x, window[1], attrs.stride[1], counts[1])
+    x = _join_rows(b, x, window[0], attrs.stride[0], counts[0])
+    filters = b.constant(weight.data.reshape(len(weight.data), 1, 1, -1))
+    return b.like(conv, x, filters, bias, stride=(1, 1), padding=((0, 0), (0, 0)))
+
+
+def _fitted(
+    b: Builder,
+    x: Value,
+    padding: Sequence[tuple[int, int]],
+    window: Sequence[int],
+    stride: Sequence[int],
+    counts: Sequence[int],
+) -> Value:
+    """The padded image, cut or filled to the whole strides that the windows touch."""
+    sizes = [
+        (count - 1 + math.ceil(taps / step)) * step
+        for taps, step, count in zip(window, stride, counts, strict=True)
+    ]
+    sides = [
+        (before, max(size - before - length, 0))
+        for (before, _), size, length in zip(padding, sizes, x.type.max_shape[1:3], strict=True)
+    ]
+    x = b.pad(x, [(0, 0), *sides, (0, 0)])
+    return b.narrow(b.narrow(x, 1, 0, sizes[0]), 2, 0, sizes[1])
+
+
+def _join_columns(b: Builder, x: Value, taps: int, stride: int, count: int) -> Value:
+    """Each pixel gets the channels of its window's columns. One stride's are adjacent already."""
+    _, height, width, channels = x.type.max_shape
+    strides = b.reshape(x, (x.shape[0], height, width // stride, stride * channels))
+    parts = [
+        _cut(
+            b, strides, {2: (first // stride, count), 3: (0, min(stride, taps - first) * channels)}
+        )
+        for first in range(0, taps, stride)
+    ]
+    return b.concat(*parts, axis=3)
+
+
+def _join_rows(b: Builder, x: Value, taps: int, stride: int, count: int) -> Value:
+    _, height, width, channels = x.type.max_shape
+    strides = b.reshape(x, (x.shape[0], height // stride, stride, width, channels))
+    if taps == stride:
+        joined = b.swap_axes(strides, 2, 3)
+    else:
+        places = (divmod(tap, stride) for tap in range(taps))
+        parts = [_cut(b, strides, {1: (start, count), 2: (row, 1)}) for start, row in places]
+        joined = b.concat(*parts, axis=4)
+    return b.reshape(joined, (x.shape[0], count, width, taps * channels))
+
+
+def _cut(b: Builder, x: Value, spans: dict[int, tuple[int, int]]) -> Value:
+    """One slice along several axes, each from a start and of a size, since every slice copies."""
+    starts, sizes = zip(
+        *(spans.get(axis, (0, size)) for axis, size in enumerate(x.shape)), strict=True
+    )
+    return x if sizes == x.shape else b.slice(x, starts=starts, sizes=sizes, steps=(1,) * x.rank)
