@@ -131,3 +131,19 @@ def test_mistakes_are_explained(model):
         ld.compile({"encode": model.encode}, (TOKENS,), "xnnpack")
     with pytest.raises(ld.LowerdeckError, match="In the method `decode`: A module needs example"):
         ld.compile({"decode": model.decode}, target="xnnpack")
+
+
+def test_winograd_takes_only_the_filters_that_one_method_reads():
+    first, second = (
+        nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), nn.BatchNorm2d(64)).eval() for _ in range(2)
+    )
+    images = {"small": (torch.randn(1, 64, 18, 18),), "large": (torch.randn(1, 64, 56, 56),)}
+    filter_bytes = first[0].weight.nbytes
+
+    shared = ld.compile({"small": first, "large": first}, images, "xnnpack")
+    assert shared.verify().ok
+    assert shared.report.file_bytes < 1.1 * filter_bytes
+
+    apart = ld.compile({"small": first, "large": second}, images, "xnnpack")
+    assert apart.verify().ok
+    assert apart.report.file_bytes > 2.5 * filter_bytes

@@ -39,12 +39,17 @@ def _applying(*rewrites: Rewrite) -> Callable[[Graph, Compilation], object]:
     return lambda graph, _: apply_rewrites(graph, rewrites)
 
 
-def _tuned(rewrite_for: Callable[[float], Rewrite]) -> Callable[[Graph, Compilation], object]:
-    def apply(graph: Graph, compilation: Compilation) -> None:
-        window_cost = WINDOW_COSTS[compilation.options.get(_TUNE_FOR.name, _TUNE_FOR.default)]
-        apply_rewrites(graph, [rewrite_for(window_cost)])
+def _window_cost(compilation: Compilation) -> float:
+    return WINDOW_COSTS[compilation.options.get(_TUNE_FOR.name, _TUNE_FOR.default)]
 
-    return apply
+
+def _apply_winograd(graph: Graph, compilation: Compilation) -> None:
+    others = (each for each in compilation.module.graphs if each is not graph)
+    apply_rewrites(graph, [winograd.by_winograd(_window_cost(compilation), others)])
+
+
+def _apply_patches(graph: Graph, compilation: Compilation) -> None:
+    apply_rewrites(graph, [patches.by_patches(_window_cost(compilation))])
 
 
 _LEVERS = [
@@ -83,14 +88,14 @@ _LEVERS = [
     _Lever(
         "winograd",
         "Run float convolutions with 3 taps at stride 1 by Winograd's method, if that is faster.",
-        _tuned(winograd.by_winograd),
+        _apply_winograd,
         after=("quantize",),
         grows_file=True,
     ),
     _Lever(
         "patches",
         "Run a float convolution as a matrix product of copied patches, if that is faster.",
-        _tuned(patches.by_patches),
+        _apply_patches,
         after=("quantize",),
         grows_file=True,
     ),

@@ -6,12 +6,12 @@ the input's rows, each mix meets its own mix of the filter's rows, and sums give
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from lowerdeck.ir import Builder, Node, Value, dims, ops, with_size
+from lowerdeck.ir import Builder, Graph, Node, Value, dims, ops, with_size
 from lowerdeck.passes import Replacement, Rewrite, rewrite
 from lowerdeck_xnnpack.speed import patches
 from lowerdeck_xnnpack.speed.cost import time_of
@@ -85,15 +85,21 @@ Tiles = Sequence[tuple[int, int]]
 """The axes to transform, each with its tile size."""
 
 
-def by_winograd(window_cost: float) -> Rewrite:
+def by_winograd(window_cost: float, other_methods: Iterable[Graph]) -> Rewrite:
+    """Filters that another method reads stay as they are, so that the file holds them once."""
+    convs = (node for graph in other_methods for node in graph if node.op is ops.conv)
+    shared = [data for conv in convs if (data := conv.inputs[1].data) is not None]
+
     @rewrite(ops.conv, ops.clamp)
     def conv_by_winograd(b: Builder, node: Node) -> Replacement:
-        return _replace(b, node, window_cost)
+        return _replace(b, node, window_cost, shared)
 
     return conv_by_winograd
 
 
-def _replace(b: Builder, node: Node, window_cost: float) -> Replacement:
+def _replace(
+    b: Builder, node: Node, window_cost: float, shared: Sequence[torch.Tensor]
+) -> Replacement:
     """A clamp goes with the convolution before it, so that it fuses into the last sums."""
     conv = node if node.op is ops.conv else node.inputs[0].made_by(ops.conv)
     if not conv:
@@ -105,6 +111,8 @@ def _replace(b: Builder, node: Node, window_cost: float) -> Replacement:
         return None
     x, weight, bias = conv.inputs
     assert weight.data is not None
+    if any(map(weight.data.equal, shared)):
+        return None
 
     def finish(rows: Value) -> Value:
         return rows if node is conv else b.like(node, rows)
