@@ -1,7 +1,7 @@
 """Float32 models on one thread, beside ONNX Runtime, an expert's ExecuTorch, and the hardware."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,14 +11,13 @@ from torch.export import ExportedProgram
 from benchmarks import expert, floors
 from benchmarks.builds import Flow, build
 from benchmarks.flows import LOWERDECK, LOWERDECK_FOR_AVX2
-from benchmarks.latency import Race, Result, run_races
+from benchmarks.latency import Race, run_races
 from benchmarks.suite import Settings, Table, at_least, with_progress
 from benchmarks.workloads import Workload
 from lowerdeck.verification import TOLERANCE
 
 _WITH_STATE = ("baby_llama", "llama_50m")
 """ONNX has no state."""
-_OVER_ONNX, _TUNED_OVER_ONNX = "Over ONNX Runtime", "The same, tuned for AVX2"
 
 
 def _write_onnx(exported: ExportedProgram, path: Path) -> None:
@@ -27,53 +26,66 @@ def _write_onnx(exported: ExportedProgram, path: Path) -> None:
 
 _ONNX = Flow(f"torch-{version('torch')}", ".onnx", _write_onnx)
 
+_OVER_ONNX, _TUNED_OVER_ONNX = "Over ONNX Runtime", "The same, tuned for AVX2"
+_OVER_EXPERT = "Over an expert's ExecuTorch"
+# Each pair races alone: a file that follows another on its own runtime finds the caches warm.
+_PAIRS = {
+    _OVER_ONNX: (LOWERDECK, _ONNX),
+    _TUNED_OVER_ONNX: (LOWERDECK_FOR_AVX2, _ONNX),
+    _OVER_EXPERT: (LOWERDECK, expert.EXPERT),
+}
+
 
 def run(settings: Settings) -> Iterator[Table]:
     folder, cache = settings.folder, settings.peer_cache or settings.folder
-    races, rivals, demands = {"peak": floors.peak_race(folder)}, {}, {}
+    races, demands = {"peak": floors.peak_race(folder)}, {}
     for name in with_progress(settings.models, "Compiling"):
-        rivals[name] = [_ONNX] * (name not in _WITH_STATE) + [expert.EXPERT] * (
-            name in expert.MODELS
-        )
-        builds = [build(flow, name, folder) for flow in (LOWERDECK, LOWERDECK_FOR_AVX2)]
-        builds += [build(flow, name, cache) for flow in rivals[name]]
         workload = Workload.of(name).save(folder / f"{name}.workload")
-        races[name] = Race([each.path for each in builds], workload, expert.load_operators)
+        for column in _columns(name):
+            our_flow, their_flow = _PAIRS[column]
+            files = [build(our_flow, name, folder).path, build(their_flow, name, cache).path]
+            races[f"{name}: {column}"] = Race(files, workload, expert.load_operators)
         demands[name] = floors.demand_of(name)
         races[f"{name}'s weights"] = floors.streaming_race(demands[name].weights, folder)
 
     results = run_races(races, 1, settings.seconds)
     products_a_second = floors.PEAK_PRODUCTS / results["peak"][0].best_seconds
     rows = []
-    leads: dict[str, list[float]] = {_OVER_ONNX: [], _TUNED_OVER_ONNX: []}
+    leads: dict[str, dict[str, float]] = {column: {} for column in _PAIRS}
     for name in settings.models:
-        assert all(each.error <= TOLERANCE for each in results[name]), f"a file of {name} is wrong"
-        ours, tuned, *others = results[name]
-        theirs = dict(zip(rivals[name], others, strict=True))
+        pairs = {column: results[f"{name}: {column}"] for column in _columns(name)}
+        for column, (ours, theirs) in pairs.items():
+            assert max(ours.error, theirs.error) <= TOLERANCE, f"a file of {name} is wrong"
+            leads[column][name] = ours.speed_up_over(theirs)
+        untuned, _ = pairs.get(_OVER_ONNX) or pairs[_OVER_EXPERT]
         streaming = results[f"{name}'s weights"][0].best_seconds
         floor = max(demands[name].arithmetic / products_a_second, streaming)
-        if _ONNX in theirs:
-            leads[_OVER_ONNX].append(ours.speed_up_over(theirs[_ONNX]))
-            leads[_TUNED_OVER_ONNX].append(tuned.speed_up_over(theirs[_ONNX]))
         rows.append(
             {
                 "Model": name,
-                "Ours, ms": f"{ours.best_seconds * 1000:.3f}",
-                _OVER_ONNX: _lead(ours, theirs.get(_ONNX)),
-                _TUNED_OVER_ONNX: _lead(tuned, theirs.get(_ONNX)),
-                "Over an expert's ExecuTorch": _lead(ours, theirs.get(expert.EXPERT)),
+                "Ours, ms": f"{untuned.best_seconds * 1000:.3f}",
+                **{column: _ratio(leads[column].get(name)) for column in _PAIRS},
                 "Floor, ms": f"{floor * 1000:.3f}",
                 "Set by": "weights" if floor == streaming else "arithmetic",
             }
         )
     if leads[_OVER_ONNX]:
-        means = {column: statistics.geometric_mean(each) for column, each in leads.items()}
-        cells = {column: f"{mean:.2f} ({at_least(mean, 1)})" for column, mean in means.items()}
-        rows.append({"Model": "geometric mean", **cells})
+        means = {column: _mean(leads[column]) for column in (_OVER_ONNX, _TUNED_OVER_ONNX)}
+        rows.append({"Model": "geometric mean", **means})
     yield Table(
         f"Speed-ups on 1 thread, which peaks at {products_a_second / 5e8:.0f} GFLOP/s", rows
     )
 
 
-def _lead(ours: Result, theirs: Result | None) -> str:
-    return f"{ours.speed_up_over(theirs):.2f}" if theirs else ""
+def _columns(name: str) -> list[str]:
+    beside_onnx = [] if name in _WITH_STATE else [_OVER_ONNX, _TUNED_OVER_ONNX]
+    return [*beside_onnx, _OVER_EXPERT] if name in expert.MODELS else beside_onnx
+
+
+def _ratio(lead: float | None) -> str:
+    return f"{lead:.2f}" if lead else ""
+
+
+def _mean(leads: Mapping[str, float]) -> str:
+    mean = statistics.geometric_mean(leads.values())
+    return f"{mean:.2f} ({at_least(mean, 1)})"
