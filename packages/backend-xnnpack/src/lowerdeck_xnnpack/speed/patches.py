@@ -13,7 +13,7 @@ from lowerdeck.passes import Replacement, Rewrite, rewrite
 from lowerdeck_xnnpack.speed.cost import time_of_copies
 
 _MOST_PATCH_ELEMENTS = 1 << 22
-"""16 MB of working memory."""
+"""16 MB, which bounds the working memory that they add."""
 _LEAST_WINDOW_COST = 1.05
 """The file may meet any processor, so copies that add under 5% are always worth it."""
 
