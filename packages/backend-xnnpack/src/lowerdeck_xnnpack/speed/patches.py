@@ -100,7 +100,7 @@ def _fitted(
         for (before, _), size, length in zip(padding, sizes, x.type.max_shape[1:3], strict=True)
     ]
     x = b.pad(x, [(0, 0), *sides, (0, 0)])
-    return b.narrow(b.narrow(x, 1, 0, sizes[0]), 2, 0, sizes[1])
+    return _cut(b, x, {1: (0, sizes[0]), 2: (0, sizes[1])})
 
 
 def _join_columns(b: Builder, x: Value, taps: int, stride: int, count: int) -> Value:
