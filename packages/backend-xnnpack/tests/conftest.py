@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from lowerdeck import testing
+from lowerdeck_xnnpack.api import GraphEmitter
 
 
 @pytest.fixture(autouse=True)
@@ -26,3 +27,16 @@ def check():
         return program
 
     return check
+
+
+@pytest.fixture
+def emitted_nodes(monkeypatch):
+    """The kind and the fields of each XNNPACK node, as they are written."""
+    nodes, emit = [], GraphEmitter.node
+
+    def record(out, kind, *limits, **fields):
+        nodes.append((kind, fields))
+        emit(out, kind, *limits, **fields)
+
+    monkeypatch.setattr(GraphEmitter, "node", record)
+    return nodes

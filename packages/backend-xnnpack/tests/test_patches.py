@@ -9,31 +9,25 @@ from torch import nn, randn
 
 import lowerdeck as ld
 from lowerdeck import testing
-from lowerdeck_xnnpack.api import GraphEmitter
 from lowerdeck_xnnpack.speed import patches
 
 AVX2 = {"tune_for": "avx2"}
 
 
 @pytest.fixture
-def count_windowed(monkeypatch):
+def count_windowed(emitted_nodes):
     """Checks a model, and counts the dense convolutions in its file that are not pointwise."""
-    geometries, emit = [], GraphEmitter.node
-
-    def record(out, kind, *limits, **fields):
-        if kind == "conv":
-            names = ("window_height", "window_width", "stride_height", "stride_width")
-            geometries.append({fields[name] for name in names})
-        emit(out, kind, *limits, **fields)
+    names = ("window_height", "window_width", "stride_height", "stride_width")
 
     def count(model, *inputs, **settings):
-        geometries.clear()
+        emitted_nodes.clear()
         report = testing.check(model, *inputs, target="xnnpack", **settings).report
         assert (report.delegate_calls, dict(report.kernel_calls)) == (1, {})
+        convs = [fields for kind, fields in emitted_nodes if kind == "conv"]
+        geometries = [{fields[name] for name in names} for fields in convs]
         assert geometries
         return sum(each != {1} for each in geometries)
 
-    monkeypatch.setattr(GraphEmitter, "node", record)
     return count
 
 

@@ -11,7 +11,6 @@ from torch import nn, randn
 
 import lowerdeck as ld
 from lowerdeck import testing
-from lowerdeck_xnnpack.api import GraphEmitter
 
 QUICK = settings(max_examples=15, deadline=None, derandomize=True, database=None)
 
@@ -212,18 +211,12 @@ def test_layers_of_different_forms_read_one_dynamic_input(check, names):
     check(model, randn(2, 32, 5, 6) * torch.linspace(0.2, 2, 6), quantize="dynamic-int8")
 
 
-def test_layers_of_one_form_share_the_conversion_of_their_input(check, monkeypatch):
-    kinds, emit = [], GraphEmitter.node
-
-    def record(out, kind, *limits, **fields):
-        kinds.append(kind)
-        emit(out, kind, *limits, **fields)
-
-    monkeypatch.setattr(GraphEmitter, "node", record)
+def test_layers_of_one_form_share_the_conversion_of_their_input(check, emitted_nodes):
     model = Branches(nn.Linear(32, outputs) for outputs in (8, 16, 24))
     check(
         model, randn(3, 32), quantize=ld.Quantize("dynamic-int4", precision={"2": "dynamic-int8"})
     )
+    kinds = [kind for kind, _ in emitted_nodes]
     assert (kinds.count("convert"), kinds.count("fully_connected")) == (2, 3)
 
 
