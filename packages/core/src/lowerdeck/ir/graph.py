@@ -200,16 +200,22 @@ class Graph:
             new.users[user] = None
 
     def erase_if_unused(self, node: Node) -> None:
-        """Erase a node that nothing reads, and then whatever only it read."""
+        """Erase a node that nothing reads and that has no effect, and whatever only it read."""
+        if _is_unused(node):
+            self.erase(node)
+
+    def erase(self, node: Node) -> None:
+        """Erase a node whose uses have all been replaced, and whatever only it read."""
         pending = [node]
         while pending:
             node = pending.pop()
-            if node.is_erased or any(value.users for value in node.outputs):
+            if node.is_erased:
                 continue
-            pending.extend(value.producer for value in node.inputs if value.producer)
+            producers = [value.producer for value in node.inputs if value.producer]
             self._set_inputs(node, ())
             node.previous.next, node.next.previous = node.next, node.previous
             node.is_erased = True
+            pending.extend(filter(_is_unused, producers))
 
     def erase_unused(self) -> None:
         for node in self:
@@ -222,6 +228,10 @@ class Graph:
         node.inputs = inputs
         for value in inputs:
             value.users[node] = None
+
+
+def _is_unused(node: Node) -> bool:
+    return Trait.EFFECT not in node.op.traits and not any(value.users for value in node.outputs)
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,8 @@ class Trait(enum.Flag):
     """It collapses the axes in `attrs.axes` to size 1."""
     STORED = enum.auto()
     """Its type rule and reference see quantized tensors as stored, and not as real numbers."""
+    EFFECT = enum.auto()
+    """It must run even though nothing reads its result, so it is never erased as unused."""
 
 
 class Attrs:

@@ -23,7 +23,7 @@ def merge_common(graph: Graph) -> None:
         if first is not node:
             for old, new in zip(node.outputs, first.outputs, strict=True):
                 graph.replace_uses(old, new)
-            graph.erase_if_unused(node)
+            graph.erase(node)
 
 
 def _identity(data: torch.Tensor) -> Hashable:

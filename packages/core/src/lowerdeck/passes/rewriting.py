@@ -75,7 +75,8 @@ def replace_node(graph: Graph, node: Node, values: Sequence[Value], by: str) -> 
         if not types_agree(old.type, new.type):
             raise InvalidGraphError(f"`{by}` turned {old.type} into {new.type}, at {node.origin}")
         graph.replace_uses(old, new)
-    graph.erase_if_unused(node)
+    if not any(value.users for value in node.outputs):
+        graph.erase(node)
 
 
 def discard_unused(graph: Graph, nodes: Iterable[Node]) -> None:

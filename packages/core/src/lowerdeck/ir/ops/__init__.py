@@ -1,5 +1,6 @@
 """The operators of the IR. `ops.conv` is an `Op`, and `builder.conv(...)` applies it."""
 
+from lowerdeck.ir.ops.checks import CheckFailedError, check
 from lowerdeck.ir.ops.conversions import dequantize, fake_quantize, quantize, reinterpret
 from lowerdeck.ir.ops.elementwise import (
     abs,

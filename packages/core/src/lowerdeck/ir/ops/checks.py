@@ -1,0 +1,27 @@
+"""The operator that fails a call: what a model asserts, and what compiling it assumed."""
+
+import torch
+
+from lowerdeck.errors import LowerdeckError
+from lowerdeck.ir.op import Trait, operator, require
+from lowerdeck.ir.types import TensorType
+
+
+class CheckFailedError(LowerdeckError, RuntimeError):
+    """The inputs of a call break an assertion of the model, or an assumption of the compiler."""
+
+
+def _check_type(condition: TensorType, *, message: str) -> TensorType:
+    require(condition.dtype == torch.bool, "the condition is not boolean")
+    return TensorType(torch.bool, ())
+
+
+@operator(_check_type, Trait.EFFECT)
+def check(condition: torch.Tensor, *, message: str) -> torch.Tensor:
+    """Fail the call unless every element of the condition is true.
+
+    `message` is a sentence for the user that says what was required. Nothing reads the result.
+    """
+    if not condition.all():
+        raise CheckFailedError(message)
+    return torch.tensor(True)
