@@ -2,7 +2,6 @@
 
 from lowerdeck.backend import Target, lowerings_in
 from lowerdeck.ir import ops
-from lowerdeck.passes import rewrites_in
 from lowerdeck.pte import (
     RUNTIME_KERNELS,
     SEPARATE_WEIGHTS,
@@ -10,7 +9,8 @@ from lowerdeck.pte import (
     pte_serializer,
     scan_by_repeated_calls,
 )
-from lowerdeck_xnnpack import decompositions, functions, rules, schema, speed
+from lowerdeck_xnnpack import rules, schema, speed
+from lowerdeck_xnnpack.decompositions import DECOMPOSITIONS
 from lowerdeck_xnnpack.encoder import encode
 from lowerdeck_xnnpack.lowerings import elementwise, layers, movement, quantized, spatial
 from lowerdeck_xnnpack.runner import RUNNER
@@ -32,7 +32,7 @@ TARGET = Target(
     serializer=SERIALIZER.name,
     runner=RUNNER.name,
     rules=rules.GENERAL,
-    decompositions=rewrites_in(decompositions, functions),
+    decompositions=DECOMPOSITIONS,
     fallback=RUNTIME_KERNELS,
     schemes=SCHEMES,
     options=[SEPARATE_WEIGHTS, *speed.OPTIONS],

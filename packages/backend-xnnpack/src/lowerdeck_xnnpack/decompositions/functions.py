@@ -21,6 +21,12 @@ def _polynomial(b: Builder, x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
+@rewrite(ops.rsqrt)
+def rsqrt_by_division(b: Builder, node: Node) -> Replacement:
+    """One over the square root, which is right at zero too."""
+    return b.div(1.0, b.sqrt(node.inputs[0]))
+
+
 @rewrite(ops.erf)
 def erf_by_tanh(b: Builder, node: Node) -> Replacement:
     """The tanh of a rational function."""

@@ -1,0 +1,23 @@
+"""What the rewrites of all reductions share."""
+
+from lowerdeck.ir import Builder, Node, Value, dims, ops
+from lowerdeck.passes import Replacement, rewrite
+
+
+def as_image(b: Builder, node: Node) -> Value:
+    """The input as [kept, 1, reduced, kept], transposed only if the reduced axes lie apart."""
+    (x,), axes = node.inputs, node.attrs.axes
+    first, last = axes[0], axes[-1]
+    between = [axis for axis in range(first, last) if axis not in axes]
+    x = b.transpose(x, [*range(first), *between, *axes, *range(last + 1, x.rank)])
+    start = last + 1 - len(axes)
+    before, reduced, after = map(
+        dims.product, (x.shape[:start], x.shape[start : last + 1], x.shape[last + 1 :])
+    )
+    return b.reshape(x, (before, 1, reduced, after))
+
+
+@rewrite(ops.sum, ops.mean, ops.amax, ops.amin)
+def reduce_nothing(b: Builder, node: Node) -> Replacement:
+    """Over axes of size 1 it is the input."""
+    return node.inputs[0] if node.inputs[0].shape == node.output.shape else None
