@@ -9,7 +9,7 @@ from lowerdeck.backend import Artifact, Compilation, Memory, Signature
 from lowerdeck.ir import Graph, Method, Value
 from lowerdeck.passes import Pass
 from lowerdeck_hifi import manifest, rules
-from lowerdeck_hifi.calls import ALIGNMENT, all_calls
+from lowerdeck_hifi.calls import ALIGNMENT, FIRST_CHECK_STATUS, all_calls
 from lowerdeck_hifi.emitter import Emitter, Plan
 from lowerdeck_hifi.estimate import estimate
 from lowerdeck_hifi.writing.constants import ConstantTable
@@ -60,6 +60,7 @@ def _serialize(compilation: Compilation) -> None:
         plan.activation_bytes + plan.scratch_bytes,
         [f"{call.function} for {label(call.origin)}" for call in plan.calls],
         details,
+        plan.check_messages,
     ).to_text()
     compilation.artifact = Artifact(
         [],
@@ -88,6 +89,7 @@ def _sources(
         scratch_checks=writer.scratch_checks(),
         resets=writer.resets(),
         calls=writer.calls(),
+        check_messages=writer.check_messages(),
     )
     header = fill(
         "model.h",
@@ -95,6 +97,7 @@ def _sources(
         target=compilation.target.name,
         scheme=compilation.scheme.name if compilation.scheme else "float32",
         alignment=ALIGNMENT,
+        first_check_status=FIRST_CHECK_STATUS,
         activation_bytes=plan.activation_bytes,
         scratch_bytes=plan.scratch_bytes,
         ends="".join(end.declaration() for end in ends),

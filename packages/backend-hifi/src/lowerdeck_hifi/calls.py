@@ -25,6 +25,9 @@ TYPE_CODES = {
 }
 """What the name of one of our own kernels ends in. A boolean is an int8 that is 0 or 1."""
 
+FIRST_CHECK_STATUS = -100
+"""What a run returns if the model's first check fails. Each further message counts down by one."""
+
 SCRATCH, NULL = "SCRATCH", "NULL"
 """Arguments that are given as they are to be written, as any string is."""
 
@@ -81,6 +84,8 @@ class Call:
     scratch: Scratch | None = None
     macs: int = 0
     """Over all of its loops."""
+    failure_status: int | None = None
+    """What the run returns if this call fails, where that is not the call's number."""
 
     @property
     def is_in_nnlib(self) -> bool:

@@ -13,6 +13,7 @@ from lowerdeck.backend import Buffer, LoweringTable, align, plan_arena
 from lowerdeck.ir import Graph, Node, Origin, Value, raw_bytes
 from lowerdeck_hifi.calls import (
     ALIGNMENT,
+    FIRST_CHECK_STATUS,
     Argument,
     Call,
     Constant,
@@ -33,6 +34,8 @@ class Plan:
     state: Sequence[tuple[Pointer, Constant]]
     """Each place, and its initial value."""
     activation_bytes: int
+    check_messages: Sequence[str]
+    """What the model's checks require, in the order of their statuses."""
 
     @property
     def calls(self) -> list[Call]:
@@ -53,6 +56,7 @@ class Emitter:
         self._origin = Origin()
         self._places: dict[Value, Pointer] = {}
         self._buffers: list[Buffer] = []
+        self._check_statuses: dict[str, int] = {}
         self._constants: dict[tuple[torch.dtype, bytes], Constant] = {}
         # For each buffer, how many reads of the values in it are yet to come.
         self._unread: Counter[Buffer | Constant] = Counter()
@@ -94,11 +98,17 @@ class Emitter:
         loops: Sequence[int] = (),
         scratch: Scratch | None = None,
         macs: int = 0,
+        failure_status: int | None = None,
     ) -> None:
-        call = Call(function, arguments, self._origin, tuple(loops), scratch, macs)
+        call = Call(function, arguments, self._origin, tuple(loops), scratch, macs, failure_status)
         self._statements.append(call)
         self._keep_alive(call.pointers)
         self._clock += 1
+
+    def check_status(self, message: str) -> int:
+        """The status that a run returns if a check with this message fails."""
+        next_status = FIRST_CHECK_STATUS - len(self._check_statuses)
+        return self._check_statuses.setdefault(message, next_status)
 
     def copy(self, destination: Pointer, source: Pointer, size: int) -> Pointer:
         if size and destination != source:
@@ -134,7 +144,8 @@ class Emitter:
         self.lower(graph)
         outputs = self._deliver(graph)
         size = align(plan_arena(self._buffers, ALIGNMENT), ALIGNMENT)
-        return Plan(self._statements, inputs, outputs, state, max(size, ALIGNMENT))
+        messages = list(self._check_statuses)
+        return Plan(self._statements, inputs, outputs, state, max(size, ALIGNMENT), messages)
 
     def _deliver(self, graph: Graph) -> list[Pointer]:
         """Write the updates, once all that they would overwrite has been copied to safety."""

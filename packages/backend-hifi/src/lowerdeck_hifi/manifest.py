@@ -31,6 +31,8 @@ class Manifest:
     """What to call each call in an error."""
     details: Mapping[str, Any]
     """For `inspect`."""
+    check_messages: Sequence[str]
+    """What the model's checks require, in the order of their statuses."""
 
     def to_text(self) -> str:
         document = {
@@ -44,6 +46,7 @@ class Manifest:
             "arena_bytes": self.arena_bytes,
             "details": self.details,
             "calls": self.calls,
+            "check_messages": self.check_messages,
         }
         return json.dumps(document, indent=1) + "\n"
 
@@ -70,7 +73,8 @@ def _parse(document: dict[str, Any]) -> Manifest:
     if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or not all(fits):
         raise ValueError("its name or its offsets are corrupt")
     signature = Signature(inputs, outputs, updates=document["written_inputs"])
-    return Manifest(name, signature, offsets, size, document["calls"], dict(document["details"]))
+    details, messages = dict(document["details"]), list(document.get("check_messages", ()))
+    return Manifest(name, signature, offsets, size, document["calls"], details, messages)
 
 
 def describe(path: Path) -> Description | None:

@@ -14,7 +14,9 @@ import torch
 from lowerdeck import LowerdeckError
 from lowerdeck.backend import FunctionSession, Remote, Runner, Session
 from lowerdeck.errors import FormatError
+from lowerdeck.ir.ops import CheckFailedError
 from lowerdeck_hifi import manifest
+from lowerdeck_hifi.calls import FIRST_CHECK_STATUS
 from lowerdeck_hifi.manifest import Manifest
 
 # A quick build matters more than a quick run. Floats are never fused, so that all hosts agree.
@@ -63,8 +65,11 @@ class _Loaded:
         self._arena = torch.full((contents.arena_bytes,), _JUNK, dtype=torch.uint8)
         self._call("init", ctypes.c_size_t(contents.arena_bytes))
 
-    def run(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        """The outputs, and then the inputs that the model writes. All are views of the arena."""
+    def run(self, inputs: list[torch.Tensor]) -> list[torch.Tensor] | CheckFailedError:
+        """The outputs, and then the inputs that the model writes. All are views of the arena.
+
+        A failed check is returned, since the worker would report it as a fault of the runtime.
+        """
         signature = self._contents.signature
         ports = [port for port in (*signature.inputs, *signature.outputs) if port.type]
         places = []
@@ -75,12 +80,17 @@ class _Loaded:
             places.append(stored.view(port.type.dtype).view(shape))
         for place, given in zip(places, inputs, strict=False):
             place.copy_(given)
-        self._call("run")
+        try:
+            self._call("run")
+        except CheckFailedError as error:
+            return error
         return [*places[len(inputs) :], *(places[index] for index in signature.updates)]
 
     def _call(self, function: str, *arguments: object) -> None:
         name = f"{self._contents.name}_{function}"
         status = getattr(self._library, name)(ctypes.c_void_p(self._arena.data_ptr()), *arguments)
+        if 0 <= FIRST_CHECK_STATUS - status < len(self._contents.check_messages):
+            raise CheckFailedError(self._contents.check_messages[FIRST_CHECK_STATUS - status])
         if status < 0:
             raise ValueError(f"{name} refuses its arena. Compile or copy the folder again.")
         if status:
@@ -95,9 +105,14 @@ def _open(folder: Path) -> Session:
     if contents is None:
         raise FormatError(f"{folder} has no {manifest.FILE_NAME}. Compile or copy it again.")
     remote = Remote(_Loaded, folder.resolve(), contents, _compiler())
-    return FunctionSession(
-        contents.signature, lambda inputs: remote.call("run", inputs), lambda: remote.is_alive
-    )
+
+    def run(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        results: list[torch.Tensor] | CheckFailedError = remote.call("run", inputs)
+        if isinstance(results, CheckFailedError):
+            raise results
+        return results
+
+    return FunctionSession(contents.signature, run, lambda: remote.is_alive)
 
 
 RUNNER = Runner("hifi-host", _open, lambda found: found.format == manifest.FORMAT)

@@ -227,3 +227,10 @@ def cast(out: Emitter, node: Node) -> None:
         call_flat(
             out, node, f"ld_truncate_{result}" if source == "f32" else f"ld_cast_{source}_{result}"
         )
+
+
+@lowering(ops.check, note="Our own C. The run returns a status that stands for the message.")
+def check(out: Emitter, node: Node) -> None:
+    (condition,), status = node.inputs, out.check_status(node.attrs.message)
+    if count := condition.type.max_elements:
+        out.call("ld_require_all", out.at(condition), count, failure_status=status)

@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 
 from lowerdeck.backend import Buffer
 from lowerdeck.ir import Origin, raw_bytes
-from lowerdeck_hifi.calls import Argument, Call, Pointer, Repeat
+from lowerdeck_hifi.calls import FIRST_CHECK_STATUS, Argument, Call, Pointer, Repeat
 from lowerdeck_hifi.emitter import Plan
 from lowerdeck_hifi.writing.constants import ConstantTable
-from lowerdeck_hifi.writing.text import c_type, comment, label, number, wrapped
+from lowerdeck_hifi.writing.text import c_type, comment, label, number, string, wrapped
 
 _INDENT = 4
 
 
 class SourceWriter:
-    """Gives the bodies of `init`, `reset` and `run`."""
+    """Gives the bodies of `init`, `reset`, `run` and `check_message`."""
 
     def __init__(self, plan: Plan, constants: ConstantTable) -> None:
         self._plan, self._constants = plan, constants
@@ -41,6 +41,12 @@ class SourceWriter:
             lines.append(f"    {statement} {comment(initial.name)}\n")
         return "".join(lines)
 
+    def check_messages(self) -> str:
+        return "".join(
+            f"    case {FIRST_CHECK_STATUS - index}: return {string(message)};\n"
+            for index, message in enumerate(self._plan.check_messages)
+        )
+
     def calls(self) -> str:
         lines = self._block(self._plan.statements, itertools.count(1), _INDENT)
         return "".join(f"{line}\n" for line in lines)
@@ -64,21 +70,21 @@ class SourceWriter:
                 if count > 1:
                     yield " " * inner + f"for (int i{level} = 0; i{level} < {count}; i{level}++)"
                     inner += _INDENT
-            yield self._statement(
-                "CALL", next(numbers), each.function, each.arguments, inner, each.loops
-            )
+            position = next(numbers)
+            status = each.failure_status or position
+            yield self._statement("CALL", status, each.function, each.arguments, inner, each.loops)
 
     def _statement(
         self,
         macro: str,
-        position: int,
+        status: int,
         function: str,
         arguments: Sequence[Argument],
         indent: int,
         loops: Sequence[int] = (),
     ) -> str:
         texts = [self._argument(each, loops) for each in arguments]
-        return wrapped(f"{macro}({position}, {function}(", texts, "));", indent)
+        return wrapped(f"{macro}({status}, {function}(", texts, "));", indent)
 
     def _argument(self, argument: Argument, loops: Sequence[int] = ()) -> str:
         match argument:

@@ -49,6 +49,13 @@ def comment(text: str) -> str:
     return f"/* {safe} */"
 
 
+def string(text: str) -> str:
+    """A literal in UTF-8. Escapes are octal, as a hexadecimal one would swallow the next digits."""
+    encoded = text.encode(errors="backslashreplace")
+    escaped = re.sub(rb'[^ -~]|["?\\]', lambda found: b"\\%03o" % found[0][0], encoded)
+    return f'"{escaped.decode()}"'
+
+
 def label(origin: Origin) -> str:
     """A layer's name, its operator and its line. The folder of the source file is left out."""
     frame = origin.frame

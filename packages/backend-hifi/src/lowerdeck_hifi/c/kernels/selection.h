@@ -5,6 +5,15 @@ static int ld_where_T(T *out, const int8_t *condition, int condition_step, LD_PA
     LD_FOR_PAIRS(T, condition[i * condition_step] ? a : b);
 }
 
+/* Fails unless every element of the condition is true. */
+static int ld_require_all(const int8_t *condition, int count)
+{
+    for (int i = 0; i < count; i++) {
+        if (!condition[i]) return -1;
+    }
+    return 0;
+}
+
 static int ld_cast_T_R(R *out, const T *in, int count)
 {
     for (int i = 0; i < count; i++) out[i] = (R)in[i];

@@ -20,10 +20,10 @@
 #define SCRATCH AT(void, @NAME@_ACTIVATION_BYTES)
 #define INTS(...) ((const int[]){__VA_ARGS__})
 
-/* Returns a call's number if it fails. */
-#define CALL(number, ...) \
+/* Returns if a call fails. The status is the call's number, or that of a check's message. */
+#define CALL(status, ...) \
     do { \
-        if ((__VA_ARGS__) != 0) return number; \
+        if ((__VA_ARGS__) != 0) return status; \
     } while (0)
 
 /* Returns a call's number if nnlib refuses its shapes, or wants more scratch than there is. */
@@ -55,4 +55,11 @@ int @name@_run(void *arena)
     if (!is_usable(arena)) return @NAME@_BAD_ARENA;
 @calls@
     return @NAME@_OK;
+}
+
+const char *@name@_check_message(int status)
+{
+    switch (status) {
+@check_messages@    default: return NULL;
+    }
 }

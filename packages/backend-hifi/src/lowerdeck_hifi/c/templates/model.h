@@ -32,6 +32,7 @@ extern "C" {
 #define @NAME@_OK 0
 #define @NAME@_BAD_ARENA (-1) /* It is NULL, not aligned or too small. */
 #define @NAME@_WRONG_OUTPUT (-2) /* Only from the self-test. */
+#define @NAME@_CHECK_FAILED (@first_check_status@) /* Or lower: see @name@_check_message. */
 
 /* Checks the arena, checks the scratch against what nnlib asks for each call, and resets. */
 int @name@_init(void *arena, size_t bytes);
@@ -39,8 +40,12 @@ int @name@_init(void *arena, size_t bytes);
 /* Puts the state back to its initial value. Call it after a failed run too. */
 int @name@_reset(void *arena);
 
-/* Runs the model once. It fails on an index out of range, or an integer division by zero. */
+/* Runs the model once. It fails on an index out of range, on an integer division by zero, and on
+ * inputs that break one of the model's assertions. */
 int @name@_run(void *arena);
+
+/* The message, in UTF-8, of the assertion that a status stands for. NULL for any other status. */
+const char *@name@_check_message(int status);
 
 /* Runs a known input, and compares the outputs. It resets the state too. */
 int @name@_self_test(void *arena, size_t bytes);
