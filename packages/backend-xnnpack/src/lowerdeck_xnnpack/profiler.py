@@ -19,6 +19,7 @@ _SECONDS = 1.0
 _LEAST_RUNS, _MOST_RUNS = 3, 40
 _SIZE_PREFIX_BYTES = 4
 _CALLS = ("DELEGATE_CALL", "OPERATOR_CALL")
+_JUMP = "JF_CALL"
 
 _ENDS, _OVERHEAD = Origin("inputs, outputs and state"), Origin("the runtime itself")
 
@@ -117,7 +118,7 @@ def _calls(events: Sequence[Event]) -> Iterator[tuple[list[Event], float]]:
         if name in _CALLS:
             yield inner, seconds
             inner = []
-        else:
+        elif name != _JUMP:
             inner.append((name, seconds))
 
 

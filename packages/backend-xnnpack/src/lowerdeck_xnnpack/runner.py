@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from lowerdeck import LowerdeckError
 from lowerdeck.backend import Description, Remote, Runner, Session
-from lowerdeck.ir import Port
+from lowerdeck.ir import Port, ops
+from lowerdeck.pte import failed_check
 from lowerdeck_xnnpack import runtime, schema
 from lowerdeck_xnnpack.profiler import profile
 
@@ -33,7 +35,9 @@ class _LoadedProgram:
 def _open_methods(path: Path) -> dict[str, Session]:
     files, description = runtime.locate(path)
     remote = Remote(_LoadedProgram, files, list(description.methods))
-    return {name: _Session(remote, name, ends[0]) for name, ends in description.methods.items()}
+    return {
+        name: _Session(remote, path, name, ends[0]) for name, ends in description.methods.items()
+    }
 
 
 def _open(path: Path) -> Session:
@@ -42,8 +46,8 @@ def _open(path: Path) -> Session:
 
 
 class _Session:
-    def __init__(self, remote: Remote, name: str, ports: Sequence[Port]) -> None:
-        self._remote, self._name, self._ports = remote, name, ports
+    def __init__(self, remote: Remote, path: Path, name: str, ports: Sequence[Port]) -> None:
+        self._remote, self._path, self._name, self._ports = remote, path, name, ports
 
     @property
     def is_alive(self) -> bool:
@@ -51,7 +55,12 @@ class _Session:
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         laid_out = runtime.lay_out(self._ports, inputs)
-        outputs, written = self._remote.call("run", self._name, laid_out)
+        try:
+            outputs, written = self._remote.call("run", self._name, laid_out)
+        except LowerdeckError as error:
+            if message := failed_check(self._path, str(error)):
+                raise ops.CheckFailedError(message) from None
+            raise
         for index, tensor in written.items():
             inputs[index].detach().copy_(tensor)
         return list(outputs)

@@ -6,7 +6,7 @@ from lowerdeck.pte.emitter import BodyEmitter, KernelEmitter
 from lowerdeck.pte.fallback import RUNTIME_KERNELS
 from lowerdeck.pte.loops import scan_by_repeated_calls
 from lowerdeck.pte.method import Delegate
-from lowerdeck.pte.reader import describe, read_program
+from lowerdeck.pte.reader import describe, failed_check, read_program
 from lowerdeck.pte.stepper import DelegateCall, DelegateData, Stepper
 from lowerdeck.pte.weights_file import SEPARATE_WEIGHTS, find_weights
 
@@ -22,6 +22,7 @@ __all__ = [
     "PteBuild",
     "Stepper",
     "describe",
+    "failed_check",
     "find_weights",
     "pte_serializer",
     "read_program",

@@ -20,11 +20,12 @@ from lowerdeck.backend.memory import peak_internal_bytes
 from lowerdeck.errors import UnsupportedError
 from lowerdeck.ir import dtype_name
 from lowerdeck.passes import Pass
-from lowerdeck.pte import schema
+from lowerdeck.pte import metadata, schema
 from lowerdeck.pte.data import DataSegments
 from lowerdeck.pte.method import Delegate, MethodEmitter
-from lowerdeck.pte.plan import Plan, SharedState
+from lowerdeck.pte.plan import Plan
 from lowerdeck.pte.reader import describe
+from lowerdeck.pte.state import StateArena
 from lowerdeck.pte.weights_file import SEPARATE_WEIGHTS, write_weights
 
 
@@ -43,7 +44,7 @@ class PteBuild:
         self._data = DataSegments()
         self._steps: dict[str, list[Step]] = {}
         self._plans: list[Plan] = []
-        self._shared: SharedState | None = None
+        self._state_arena: StateArena | None = None
 
     @property
     def regions(self) -> list[Region]:
@@ -92,11 +93,10 @@ class PteBuild:
     def _emit(self, compilation: Compilation) -> None:
         module = compilation.module
         self._data.keeps_weights_apart = bool(compilation.options.get(SEPARATE_WEIGHTS.name))
-        self._shared = (
-            SharedState(module.graphs) if len(self._steps) > 1 and module.states else None
-        )
+        if len(module.methods) > 1 and module.states:
+            self._state_arena = StateArena(module)
         for name, steps in self._steps.items():
-            plan = Plan(name, self._data, self._shared)
+            plan = Plan(name, self._data, self._state_arena)
             self._plans.append(MethodEmitter(compilation, self._delegate, plan, steps).run())
 
     def _plan_memory(self, compilation: Compilation) -> None:
@@ -105,7 +105,12 @@ class PteBuild:
 
     def _serialize(self, compilation: Compilation) -> None:
         methods = [plan.as_table() for plan in self._plans]
-        fields, chunks = self._data.lay_out()
+        input_names = {
+            name: [port.name for port in method.inputs]
+            for name, method in compilation.module.methods.items()
+        }
+        notes = {metadata.KEY: metadata.Metadata(input_names).encode()}
+        fields, chunks = self._data.lay_out(notes)
         program = {
             "methods": methods,
             "inline_constants": [],
@@ -122,17 +127,17 @@ class PteBuild:
         seal(head, schema.SEAL_OFFSET, chunks)
 
         arenas = [plan.arena_bytes for plan in self._plans]
-        is_apart = self._data.keeps_weights_apart
+        state, is_apart = self._state_arena, self._data.keeps_weights_apart
         compilation.artifact = Artifact(
             [memoryview(head), *chunks],
             Memory(
-                arena_bytes=max(arenas) + self._shared.arena_bytes if self._shared else sum(arenas),
+                arena_bytes=max(arenas) + state.size if state else sum(arenas),
                 scratch_bytes=max(map(peak_internal_bytes, self.regions), default=0),
                 constant_bytes=self._data.constant_bytes,
             ),
             delegate_calls=sum(plan.delegate_calls for plan in self._plans),
             kernel_calls=dict(sum((plan.kernel_calls for plan in self._plans), Counter[str]())),
-            settings={"share_memory_arenas": "required"} if self._shared else {},
+            settings={"share_memory_arenas": "required"} if state and state.shared else {},
             calls={plan.name: plan.steps_of_calls for plan in self._plans},
             companions={schema.WEIGHTS_SUFFIX: write_weights(self._data)} if is_apart else {},
         )

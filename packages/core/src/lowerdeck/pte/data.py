@@ -82,13 +82,19 @@ class DataSegments:
     def constant_bytes(self) -> int:
         return sum(len(blob.data) for blob in {*self._constants, *self._named.values()})
 
-    def lay_out(self) -> tuple[dict[str, Any], list[bytes | memoryview]]:
-        """The program's fields that describe the segments, and their bytes."""
+    def lay_out(
+        self, notes: Mapping[str, bytes]
+    ) -> tuple[dict[str, Any], list[bytes | memoryview]]:
+        """The program's fields that describe the segments, and their bytes.
+
+        `notes` become named data that stays in the program, even if the weights do not.
+        """
         chunks: list[bytes | memoryview] = []
         end = 0
         constants, named = self._constants, self._named
         if self.keeps_weights_apart:
-            constants, named = {}, {schema.WEIGHTS_MARK: self._of_bytes(memoryview(b""))}
+            constants, named, notes = {}, {}, {**notes, schema.WEIGHTS_MARK: b""}
+        named = named | {key: self._of_bytes(memoryview(note)) for key, note in notes.items()}
         # Constants lie together in one segment. One that a delegate uses too, such as a tied
         # embedding, gets a second segment inside that one.
         groups = self._payloads, constants, self._states, named.values()

@@ -2,7 +2,7 @@
 
 from lowerdeck.backend import Fallback, LoweringTable, lowerings_in
 from lowerdeck.ir import Node, ops
-from lowerdeck.pte import aten_kernels, kernel_rules, kernels, spatial_kernels
+from lowerdeck.pte import aten_kernels, checks, kernel_rules, kernels, spatial_kernels
 
 _CALL_OVERHEAD_STEPS = 20
 
@@ -16,5 +16,8 @@ def _cost(node: Node) -> float:
 
 
 RUNTIME_KERNELS = Fallback(
-    LoweringTable(kernel_rules.GENERAL, lowerings_in(kernels, spatial_kernels, aten_kernels)), _cost
+    LoweringTable(
+        kernel_rules.GENERAL, lowerings_in(kernels, spatial_kernels, aten_kernels, checks)
+    ),
+    _cost,
 )

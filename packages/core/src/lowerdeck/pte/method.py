@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from lowerdeck.backend import Compilation, LoweringTable, Region, Step
 from lowerdeck.ir import Expr, Method, Node, TensorType, Value
+from lowerdeck.pte.checks import require_input_shapes, require_shared_state
 from lowerdeck.pte.data import DataSegments
 from lowerdeck.pte.emitter import BodyEmitter, KernelEmitter
 from lowerdeck.pte.plan import Plan, Slot, TensorSlot
@@ -75,6 +76,7 @@ class MethodEmitter:
             self._plan.inputs.append(slot)
             tensors.append((value, slot))
         # Calls begin only now, so that all inputs count as alive from the start.
+        require_input_shapes(self._plan, self._method.inputs)
         for value, slot in tensors:
             if not slot.buffer:
                 stored = self._plan.tensor(value.type)
@@ -84,21 +86,23 @@ class MethodEmitter:
             self._out.bind(value, self._out.view(slot, value.type) if slot.channels_last else slot)
 
     def _declare_states(self) -> None:
-        """Loading a method writes its initial values, so of several only the first has any."""
-        shared, held = self._plan.shared, {state: x for x, state in self._graph.states.items()}
-        is_first = self._plan.name == next(iter(self._compilation.module.methods))
-        types = shared.types if shared else {state: x.type for state, x in held.items()}
-        for state, type in types.items():
+        plan, arena = self._plan, self._plan.state_arena
+        held = {state: x for x, state in self._graph.states.items()}
+        initialized = arena.initialized_by(plan.name) if arena else list(held)
+        for state in dict.fromkeys([*initialized, *held]):
+            type = arena.types[state] if arena else held[state].type
             buffer = (
-                shared.buffers[state]
-                if shared
-                else self._plan.buffer(type.max_bytes, is_persistent=True)
+                arena.buffers[state] if arena else plan.buffer(type.max_bytes, is_persistent=True)
             )
-            initial = type.quant.quantize(state.initial) if type.quant else state.initial
-            index = self._data.initial_state(initial) if is_first else 0
-            slot = self._plan.tensor(type, buffer, data_index=index)
+            index = 0
+            if state in initialized:
+                initial = type.quant.quantize(state.initial) if type.quant else state.initial
+                index = self._data.initial_state(initial)
+            slot = plan.tensor(type, buffer, data_index=index)
             if state in held:
                 self._written_in_place[held[state]] = self._out.bind(held[state], slot)
+        if arena and arena.needs_sentinel(plan.name):
+            require_shared_state(plan, arena)
 
     def _call_delegate(self, region: Region) -> None:
         delegate, out = self._delegate, self._out

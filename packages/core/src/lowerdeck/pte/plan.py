@@ -8,11 +8,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from lowerdeck.backend import Buffer, Step, plan_arena
 from lowerdeck.errors import InvalidGraphError
-from lowerdeck.ir import Dim, Expr, Graph, Symbol, TensorType, dims
+from lowerdeck.ir import Dim, Expr, Symbol, TensorType, dims
 from lowerdeck.pte import schema
 from lowerdeck.pte.data import ALIGNMENT, OVERREAD_BYTES, DataSegments
+from lowerdeck.pte.state import StateArena
 
 _ARENA, _SHARED_ARENA = 1, 2
 """Runtimes that share memory between methods expect their state in the second arena."""
@@ -43,21 +46,11 @@ class TensorSlot(Slot):
     channels_last: bool = False
 
 
-class SharedState:
-    """The state of a file with several methods, at one place for all of them."""
-
-    def __init__(self, graphs: Sequence[Graph]) -> None:
-        self.types = {state: x.type for graph in graphs for x, state in graph.states.items()}
-        self.buffers = {
-            state: Buffer(type.max_bytes, 0, 0, is_persistent=True)
-            for state, type in self.types.items()
-        }
-        self.arena_bytes = plan_arena(self.buffers.values(), ALIGNMENT) + OVERREAD_BYTES
-
-
 class Plan:
-    def __init__(self, name: str, data: DataSegments, shared: SharedState | None = None) -> None:
-        self.name, self.data, self.shared = name, data, shared
+    def __init__(
+        self, name: str, data: DataSegments, state_arena: StateArena | None = None
+    ) -> None:
+        self.name, self.data, self.state_arena = name, data, state_arena
         self.inputs: list[Slot] = []
         self.outputs: list[Slot] = []
         self.kernel_calls: Counter[str] = Counter()
@@ -66,6 +59,7 @@ class Plan:
         self.step: Step | None = None
         """What the next calls are made for."""
         self.steps_of_calls: list[Step | None] = []
+        """For each kernel or delegate call of a run that passes its checks."""
         self.compile_specs: dict[int, Mapping[str, bytes]] = {}
         """For each payload."""
         self._values: list[TensorSlot | tuple[str, dict[str, Any]]] = []
@@ -74,6 +68,8 @@ class Plan:
         self._literals: dict[tuple[str, str], Slot] = {}
         self._sizes: dict[Dim, Slot] = {}
         self._delegates: dict[tuple[str, int], int] = {}
+        self._input_sizes: dict[tuple[Slot, int], Slot] = {}
+        self._failure_messages: dict[str, int] = {}
 
     def buffer(self, size: int, is_persistent: bool = False) -> Buffer:
         """Arena memory that the next call is the first to use."""
@@ -137,26 +133,35 @@ class Plan:
         self.call_kernel(kernel, [*operands, result])
         return result
 
+    def size_of_input(self, tensor: TensorSlot, axis: int) -> Slot:
+        """An integer that holds the size that the caller's tensor really has along an axis."""
+        if (tensor, axis) not in self._input_sizes:
+            size = self.integer("aten::sym_size.int", tensor, self.literal(axis))
+            self._input_sizes[tensor, axis] = size
+        return self._input_sizes[tensor, axis]
+
+    def compare(self, relation: str, left: Slot, right: Slot) -> Slot:
+        """A boolean that holds "eq", "le" or "ge" of two integers."""
+        result = self._add("bool", {"value": False})
+        self.call_kernel(f"executorch_prim::{relation}.Scalar", [left, right, result])
+        return result
+
+    def require(self, condition: Slot, message: str) -> None:
+        """Fail the call unless a boolean, or all of a boolean tensor, is true."""
+        self._touch([condition])
+        failure = self._failure_messages.setdefault(message, len(self._failure_messages))
+        self._instructions.append(("jump", failure, [condition]))
+
     def plan_memory(self) -> None:
         self._touch(self.outputs)
         used = plan_arena(self._buffers, ALIGNMENT)
         self.arena_bytes = used + OVERREAD_BYTES
 
     def as_table(self) -> dict[str, Any]:
-        kernels = {name: index for index, name in enumerate(self.kernel_calls)}
+        kernels = [*self.kernel_calls, *[schema.FAILING_KERNEL] * bool(self._failure_messages)]
+        kernels = list(dict.fromkeys(kernels))
         inputs, outputs = ([slot.index for slot in slots] for slots in (self.inputs, self.outputs))
-        instructions = [
-            {
-                "call": (
-                    kind,
-                    {
-                        "index": kernels[callee] if isinstance(callee, str) else callee,
-                        "args": [slot.index for slot in slots],
-                    },
-                )
-            }
-            for kind, callee, slots in self._instructions
-        ]
+        instructions = [{"call": call} for call in self._encode_instructions(kernels)]
         return {
             "name": self.name,
             "containers": {"inputs": "", "outputs": ""},
@@ -185,7 +190,7 @@ class Plan:
             "arena_sizes": [
                 0,
                 self.arena_bytes,
-                *([self.shared.arena_bytes] if self.shared else []),
+                *([self.state_arena.size] if self.state_arena else []),
             ],
         }
 
@@ -205,6 +210,25 @@ class Plan:
             f"{b.offset:>10} {b.size:>10} bytes, calls {b.first} to {b.last}" for b in self._buffers
         )
         return "\n".join([f"arena of {self.arena_bytes} bytes", *rows])
+
+    def _encode_instructions(self, kernels: list[str]) -> list[tuple[str, dict[str, Any]]]:
+        """The calls, and after them one failing call for each message, to which checks jump."""
+        first_failure = len(self._instructions) + 1
+
+        def encode(kind: str, callee: str | int, slots: list[Slot]) -> tuple[str, dict[str, Any]]:
+            index = kernels.index(callee) if isinstance(callee, str) else callee
+            if kind == "jump":
+                return kind, {"unless": slots[0].index, "destination": first_failure + index}
+            return kind, {"index": index, "args": [slot.index for slot in slots]}
+
+        encoded = [encode(*instruction) for instruction in self._instructions]
+        if self._failure_messages:
+            encoded.append(encode("jump", len(self._failure_messages), [self.literal(False)]))
+            empty = self.tensor(TensorType(torch.float32, (0,)))
+            for message in self._failure_messages:
+                text = self.literal(schema.FAILURE_PREFIX + message)
+                encoded.append(encode("kernel", schema.FAILING_KERNEL, [empty, text, empty, empty]))
+        return encoded
 
     def _add(self, kind: str, fields: dict[str, Any]) -> Slot:
         self._values.append((kind, fields))
@@ -247,7 +271,8 @@ class Plan:
             for axis, size in enumerate(slot.type.shape if isinstance(slot, TensorSlot) else ()):
                 match dims.as_linear(size):
                     case (found, scale, offset) if found == symbol:
-                        value = self.integer("aten::sym_size.int", slot, self.literal(axis))
+                        assert isinstance(slot, TensorSlot)
+                        value = self.size_of_input(slot, axis)
                         value = (
                             self._arithmetic("sub", value, self.literal(offset))
                             if offset
@@ -270,7 +295,7 @@ class Plan:
         }
         if slot.buffer:
             high, low = divmod(slot.buffer.offset + slot.offset, 1 << 32)
-            arena = _SHARED_ARENA if self.shared and slot.buffer.is_persistent else _ARENA
+            arena = _SHARED_ARENA if self.state_arena and slot.buffer.is_persistent else _ARENA
             fields["allocation"] = {"arena": arena, "offset_low": low, "offset_high": high}
         elif slot.data_index and self.data.keeps_weights_apart:
             layout = {name: fields[name] for name in ("scalar_type", "sizes", "dim_order")}

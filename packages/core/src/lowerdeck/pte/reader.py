@@ -1,16 +1,18 @@
 """Reads a `.pte`, ours or ExecuTorch's."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lowerdeck.backend import Description, check_seal, flatbuffer
 from lowerdeck.errors import FormatError
 from lowerdeck.ir import Port, Symbol, TensorType, dims
-from lowerdeck.pte import schema
+from lowerdeck.pte import metadata, schema
 
 FORMAT = "pte"
 _WIDEST_ELEMENT_BYTES = 16
@@ -120,27 +122,57 @@ def kernel_names(method: dict[str, Any]) -> list[str]:
     return [f"{each['name']}.{each['overload']}".removesuffix(".") for each in method["operators"]]
 
 
+def failed_check(description: Description, log: str) -> str | None:
+    """The message of the file's check that failed, if the runtime's log shows one."""
+    logged = re.search(f"{re.escape(schema.FAILURE_PREFIX)}(.*?)(?: for gelu)?$", log, re.MULTILINE)
+    if not logged:
+        return None
+    # The runtime cuts a long line short, so the whole text comes from the file.
+    messages: list[str] = description.details.get("checks", [])
+    return next((text for text in messages if text.startswith(logged[1])), logged[1])
+
+
 def describe(path: Path) -> Description | None:
     with path.open("rb") as file:
         if file.read(8)[4:] != schema.IDENTIFIER:
             return None
     with reading(path):
-        return _describe(read_program(path), path.stat().st_size)
+        program, segments_start = _read_head(path)
+        recorded = _read_metadata(path, program, segments_start)
+        return _describe(program, recorded, path.stat().st_size)
 
 
-def _describe(program: dict[str, Any], size: int) -> Description:
+def _read_metadata(path: Path, program: dict[str, Any], segments_start: int) -> metadata.Metadata:
+    for entry in program["named_data"]:
+        if entry["key"] == metadata.KEY:
+            segment = program["segments"][entry["segment"]]
+            with path.open("rb") as file:
+                file.seek(segments_start + segment["offset"])
+                # A segment is padded with zeros.
+                return metadata.Metadata.decode(file.read(segment["size"]).rstrip(b"\0"))
+    return metadata.Metadata()
+
+
+def _describe(program: dict[str, Any], recorded: metadata.Metadata, size: int) -> Description:
     delegate_calls, kernel_calls, ends = Counter[str](), Counter[str](), {}
+    checks: list[str] = []
     for method in program["methods"]:
         kernels, chains = kernel_names(method), method["chains"]
         for kind, call in (each["call"] for chain in chains for each in chain["instructions"]):
             if kind == "delegate":
                 delegate_calls[method["delegates"][call["index"]]["id"]] += 1
+            elif kind == "kernel" and (message := _failure_message(method, call)):
+                checks.append(message)
             elif kind == "kernel":
                 kernel_calls[kernels[call["index"]]] += 1
-        ends[method["name"]] = _ports(method, "input"), _ports(method, "output")
+        inputs = _ports(method, "input")
+        if names := recorded.input_names.get(method["name"]):
+            inputs = [replace(port, name=name) for port, name in zip(inputs, names, strict=True)]
+        ends[method["name"]] = inputs, _ports(method, "output")
     values = (each["value"][1] for method in program["methods"] for each in method["values"])
     details = {
         "file_bytes": size,
+        "minimum_runtime": recorded.minimum_runtime or "not recorded",
         "methods": list(ends),
         "separate_weights": any(
             each["key"] == schema.WEIGHTS_MARK for each in program["named_data"]
@@ -150,7 +182,18 @@ def _describe(program: dict[str, Any], size: int) -> Description:
         "delegate_calls": dict(delegate_calls),
         "kernel_calls": dict(kernel_calls),
     }
+    if checks:
+        details |= {"checks": checks, "kernel_for_checks": schema.FAILING_KERNEL}
     return Description(FORMAT, *ends[main_method(program)["name"]], details, ends)
+
+
+def _failure_message(method: dict[str, Any], call: dict[str, Any]) -> str | None:
+    """The message of a kernel call that only a failed check reaches."""
+    for index in call["args"]:
+        kind, fields = method["values"][index]["value"]
+        if kind == "str" and (text := fields["value"] or "").startswith(schema.FAILURE_PREFIX):
+            return text.removeprefix(schema.FAILURE_PREFIX)
+    return None
 
 
 def _ports(method: dict[str, Any], side: str) -> list[Port]:

@@ -34,6 +34,11 @@ WEIGHTS_SUFFIX = ".ptd"
 WEIGHTS_MARK = "lowerdeck.separate_weights"
 """An empty named entry, by which we know that a program needs its `.ptd`."""
 
+FAILING_KERNEL = "aten::gelu.out"
+"""The runtime has no kernel that asserts. This one refuses an unknown `approximate` argument and
+logs it, so a check that fails calls it with its message there."""
+FAILURE_PREFIX = "Lowerdeck check failed: "
+
 SCALAR_TYPES = {
     torch.uint8: 0,
     torch.int8: 1,

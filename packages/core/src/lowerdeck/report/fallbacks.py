@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lowerdeck.backend import Compilation
 from lowerdeck.errors import UnsupportedError
-from lowerdeck.ir import Node, ops
+from lowerdeck.ir import Graph, Node, ops
 from lowerdeck.passes import DECOMPOSITIONS
 
 # These are seldom what the user wrote; mostly import adds them around another operator.
@@ -30,15 +30,32 @@ class Fallback:
 
 
 def left_off(compilation: Compilation) -> list[Node]:
-    """The nodes that the target refuses, less those that need no kernel, such as reshapes."""
+    """The nodes that the target refuses.
+
+    Two kinds that the runtime's kernels can run are not counted: those that cost nothing, such as
+    reshapes, and those that only serve checks, which compute no part of the model's results.
+    """
     fallback = compilation.target.fallback
-    return [
-        node
-        for graph in compilation.module.graphs
-        for node in graph
-        if not compilation.lowerings.find(node)
-        and not (fallback and fallback.kernels.find(node) and fallback.cost(node) == 0)
-    ]
+    refused = []
+    for graph in compilation.module.graphs:
+        for_checks = _nodes_for_checks(graph)
+        for node in graph:
+            if compilation.lowerings.find(node):
+                continue
+            has_kernel = fallback and fallback.kernels.find(node)
+            if not (fallback and has_kernel and (node in for_checks or fallback.cost(node) == 0)):
+                refused.append(node)
+    return refused
+
+
+def _nodes_for_checks(graph: Graph) -> set[Node]:
+    """The checks of a graph, and the nodes whose results lead nowhere else."""
+    found: set[Node] = set()
+    for node in reversed(list(graph)):
+        users = [user for value in node.outputs for user in value.users]
+        if node.op is ops.check or (users and found.issuperset(users)):
+            found.add(node)
+    return found
 
 
 def _label(node: Node) -> str:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from lowerdeck.errors import LowerdeckError
-from lowerdeck.ir import dtype_name
-from lowerdeck.pte import reader
+from lowerdeck.ir import dtype_name, ops
+from lowerdeck.pte import reader, schema
 from lowerdeck.pte.stepper.kernels import find_kernel
 from lowerdeck.pte.stepper.tensors import StoredTensor, place
 
@@ -117,6 +117,8 @@ class Stepper:
             kind, fields = instructions[position]
             try:
                 destination = self._step(kind, fields)
+            except ops.CheckFailedError:
+                raise
             except Exception as error:
                 # PyTorch's operators and a damaged file raise errors of many types.
                 names = self._kernel_names if kind == "kernel" else self._delegate_ids
@@ -131,8 +133,11 @@ class Stepper:
         """Returns where to go on, after a jump."""
         match kind:
             case "kernel":
-                kernel = self._kernels[self._kernel_names[fields["index"]]]
-                if (result := kernel(list(map(self._value, fields["args"])))) is not None:
+                name = self._kernel_names[fields["index"]]
+                arguments = list(map(self._value, fields["args"]))
+                if name == schema.FAILING_KERNEL and arguments[1].startswith(schema.FAILURE_PREFIX):
+                    raise ops.CheckFailedError(arguments[1].removeprefix(schema.FAILURE_PREFIX))
+                if (result := self._kernels[name](arguments)) is not None:
                     self._values[fields["args"][-1]] = result
             case "delegate":
                 self._delegates[fields["index"]]([self._value(x).view() for x in fields["args"]])

@@ -1,0 +1,26 @@
+"""What Lowerdeck records in a `.pte` beyond the format's own fields. Runtimes never read it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+
+KEY = "lowerdeck.metadata"
+"""Of the entry in the file's named data."""
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """The defaults describe a file that has none: ExecuTorch's own, or one from Lowerdeck 0.1.0."""
+
+    input_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """For each method, the model's names for its flat inputs."""
+    minimum_runtime: str | None = None
+    """The oldest release of ExecuTorch that the file is for."""
+
+    def encode(self) -> bytes:
+        return json.dumps(asdict(self), separators=(",", ":")).encode()
+
+    @staticmethod
+    def decode(data: bytes) -> "Metadata":
+        fields = json.loads(data)
+        return Metadata(fields["input_names"], fields["minimum_runtime"])

@@ -1,0 +1,46 @@
+"""Where the state of a `.pte` lies, and which method's loading gives it its initial value."""
+
+from collections import Counter
+
+import torch
+
+from lowerdeck.backend import Buffer, plan_arena
+from lowerdeck.ir import Module, State, TensorType
+from lowerdeck.pte.data import ALIGNMENT, OVERREAD_BYTES
+
+SENTINEL = State("sentinel", torch.tensor([0x4C6F7765]))
+"""Lies beside the shared state. A method that does not find its value there has other memory."""
+
+
+class StateArena:
+    """The state of a file with several methods, at the same offsets for all of them.
+
+    The runtime writes initial values when it loads a method. So that loading one late resets
+    nothing, a state that several methods hold is initialized by the file's first method alone. The
+    others fail a call unless they find the sentinel, which that method writes too.
+    """
+
+    def __init__(self, module: Module) -> None:
+        self._held = {name: each.graph.states.values() for name, each in module.methods.items()}
+        self.first_method = next(iter(module.methods))
+        holders = Counter(state for states in self._held.values() for state in states)
+        self.shared = [state for state, count in holders.items() if count > 1]
+        self.types = {state: x.type for graph in module.graphs for x, state in graph.states.items()}
+        if self.shared:
+            self.shared.append(SENTINEL)
+            self.types[SENTINEL] = TensorType.of(SENTINEL.initial)
+        self.buffers = {
+            state: Buffer(type.max_bytes, 0, 0, is_persistent=True)
+            for state, type in self.types.items()
+        }
+        self.size = plan_arena(self.buffers.values(), ALIGNMENT) + OVERREAD_BYTES
+
+    def initialized_by(self, method: str) -> list[State]:
+        """The states that get their initial values when the runtime loads this method."""
+        private = [state for state in self._held[method] if state not in self.shared]
+        return private + self.shared if method == self.first_method else private
+
+    def needs_sentinel(self, method: str) -> bool:
+        """Whether this method holds a state that another method's loading initializes."""
+        holds_shared = any(state in self.shared for state in self._held[method])
+        return holds_shared and method != self.first_method
