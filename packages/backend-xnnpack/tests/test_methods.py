@@ -117,7 +117,7 @@ def test_saved_programs_share_state_by_name(tmp_path, monkeypatch):
 
     lowerdeck("compile", "many.pt2", "one.pt2", "-t", "xnnpack", "-O", "separate_weights=true")
     np.save("x.npy", [5.0])
-    assert "one.input_0" in lowerdeck("inspect", "many.pte")
+    assert "one.x" in lowerdeck("inspect", "many.pte")
     assert "[5.]" in lowerdeck("run", "many.pte", "x.npy", "--method", "one")
     assert "It has: many, one" in lowerdeck("run", "many.pte", "x.npy", "--method", "two")
     (tmp_path / "many.ptd").unlink()

@@ -8,7 +8,7 @@ import torch
 
 from lowerdeck import LowerdeckError
 from lowerdeck.backend import Description, Remote, Runner, Session
-from lowerdeck.ir import Port, ops
+from lowerdeck.ir import ops
 from lowerdeck.pte import failed_check
 from lowerdeck_xnnpack import runtime, schema
 from lowerdeck_xnnpack.profiler import profile
@@ -35,9 +35,7 @@ class _LoadedProgram:
 def _open_methods(path: Path) -> dict[str, Session]:
     files, description = runtime.locate(path)
     remote = Remote(_LoadedProgram, files, list(description.methods))
-    return {
-        name: _Session(remote, path, name, ends[0]) for name, ends in description.methods.items()
-    }
+    return {name: _Session(remote, description, name) for name in description.methods}
 
 
 def _open(path: Path) -> Session:
@@ -46,19 +44,20 @@ def _open(path: Path) -> Session:
 
 
 class _Session:
-    def __init__(self, remote: Remote, path: Path, name: str, ports: Sequence[Port]) -> None:
-        self._remote, self._path, self._name, self._ports = remote, path, name, ports
+    def __init__(self, remote: Remote, description: Description, name: str) -> None:
+        self._remote, self._description, self._name = remote, description, name
 
     @property
     def is_alive(self) -> bool:
         return self._remote.is_alive
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
-        laid_out = runtime.lay_out(self._ports, inputs)
+        ports, _ = self._description.methods[self._name]
+        laid_out = runtime.lay_out(ports, inputs)
         try:
             outputs, written = self._remote.call("run", self._name, laid_out)
         except LowerdeckError as error:
-            if message := failed_check(self._path, str(error)):
+            if message := failed_check(self._description, str(error)):
                 raise ops.CheckFailedError(message) from None
             raise
         for index, tensor in written.items():
