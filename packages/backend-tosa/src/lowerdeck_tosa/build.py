@@ -18,7 +18,7 @@ from lowerdeck.backend import (
 )
 from lowerdeck.ir import Method, Port, TensorType, Value
 from lowerdeck.passes import Pass
-from lowerdeck_tosa import rules, schema
+from lowerdeck_tosa import checks, rules, schema
 from lowerdeck_tosa.emitter import encode
 
 _Ends = list[tuple[FileEnd, Value]]
@@ -33,8 +33,9 @@ def passes() -> Sequence[Pass[Compilation]]:
 def _serialize(compilation: Compilation) -> None:
     method = compilation.module.methods["forward"]
     graph = method.graph
-    inputs, outputs = _file_ends(method)
-    header = bytes(SEAL_BYTES) + Signature.of(method).to_bytes()
+    check_results, messages = checks.gather_results(graph)
+    inputs, outputs = _file_ends(method, check_results)
+    header = bytes(SEAL_BYTES) + checks.to_header(messages) + Signature.of(method).to_bytes()
     encoded = encode(
         graph,
         [(end.name, value) for end, value in inputs],
@@ -51,7 +52,7 @@ def _serialize(compilation: Compilation) -> None:
     )
 
 
-def _file_ends(method: Method) -> tuple[_Ends, _Ends]:
+def _file_ends(method: Method, check_results: Value | None) -> tuple[_Ends, _Ends]:
     graph, names = method.graph, set[str]()
 
     def end(
@@ -82,6 +83,9 @@ def _file_ends(method: Method) -> tuple[_Ends, _Ends]:
     for target, value in graph.updates.items():
         name = name_of[target]
         outputs.append(end("output", f"{name}.next", value, f"the new value of `{name}`"))
+    if check_results:
+        note = "the call has failed unless all are true; `lowerdeck inspect` lists them"
+        outputs.append(end("output", checks.OUTPUT_NAME, check_results, note))
     # TOSA has no empty tensors, and there is nothing in them to pass.
     inputs, outputs = ([e for e in ends if 0 not in e[1].shape] for ends in (inputs, outputs))
     return inputs, outputs

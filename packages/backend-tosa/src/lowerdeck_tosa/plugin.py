@@ -22,9 +22,11 @@ def register_targets() -> list[Target]:
 
 @hookimpl
 def register_lowerings(target: Target) -> list[Lowering]:
+    from lowerdeck_tosa.checks import check
     from lowerdeck_tosa.target import LOWERINGS, TARGET
 
-    return LOWERINGS if target.serializer == TARGET.serializer else []
+    # `check` is not among the shared lowerings, since only our serializer gives out its result.
+    return [*LOWERINGS, check] if target.serializer == TARGET.serializer else []
 
 
 @hookimpl

@@ -1,6 +1,7 @@
 """Reads a `.tosa` file, ours or another program's."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from lowerdeck.backend import SEAL_BYTES, Description, Signature, check_seal, flatbuffer
 from lowerdeck.errors import FormatError
 from lowerdeck.ir import Port, TensorType
-from lowerdeck_tosa import schema
+from lowerdeck_tosa import checks, schema
 
 FORMAT = "tosa"
 _OPERATORS = {code: name for name, code in schema.CODES.items()}
@@ -24,6 +25,8 @@ class Contents:
     operators: Counter[str]
     """How often each operator occurs, less the constants."""
     types: set[str]
+    checks: Sequence[str] = ()
+    """The message for each element of the last output, if the file has run-time checks."""
 
 
 def read(data: bytes) -> Contents:
@@ -32,15 +35,18 @@ def read(data: bytes) -> Contents:
         version = "{major}.{minor}.{patch}".format(**graph["version"])
         if graph["version"]["major"] != 1:
             raise FormatError(f"it is TOSA {version}, not 1.0")
-        signature = Signature.from_bytes(memoryview(data)[schema.HEADER_OFFSET + SEAL_BYTES :])
-        return _contents(version, graph["regions"][0]["blocks"][0], signature)
+        messages, header = checks.from_header(memoryview(data)[schema.HEADER_OFFSET + SEAL_BYTES :])
+        block = graph["regions"][0]["blocks"][0]
+        return _contents(version, block, Signature.from_bytes(header), messages)
     except (LookupError, TypeError, ValueError) as error:
         raise FormatError(
             "it is corrupt, or uses types or operators that we do not read"
         ) from error
 
 
-def _contents(version: str, block: dict[str, Any], signature: Signature | None) -> Contents:
+def _contents(
+    version: str, block: dict[str, Any], signature: Signature | None, messages: Sequence[str]
+) -> Contents:
     tensors = {tensor["name"]: tensor for tensor in block["tensors"]}
     inputs, outputs = (
         [
@@ -60,6 +66,7 @@ def _contents(version: str, block: dict[str, Any], signature: Signature | None) 
         outputs,
         Counter(name for name in names if not name.startswith("CONST")),
         {schema.Type(tensor["type"]).name.lower() for tensor in tensors.values()},
+        messages,
     )
 
 
@@ -86,5 +93,5 @@ def describe(path: Path) -> Description | None:
         "graph_outputs": {port.name: str(port.type) for port in contents.outputs},
         "types": sorted(contents.types),
         "operators": dict(sorted(contents.operators.items())),
-    }
+    } | ({"checks": list(contents.checks)} if contents.checks else {})
     return Description(FORMAT, contents.signature.inputs, contents.signature.outputs, details)

@@ -6,7 +6,7 @@ import torch
 
 from lowerdeck import LowerdeckError
 from lowerdeck.backend import FunctionSession, Runner, Session
-from lowerdeck_tosa import reader, schema
+from lowerdeck_tosa import checks, reader, schema
 from lowerdeck_tosa.reference_model import ReferenceModel
 
 
@@ -26,7 +26,10 @@ def _open(path: Path) -> Session:
 
     def run(operands: list[torch.Tensor]) -> list[torch.Tensor]:
         """The file leaves out empty tensors."""
-        results = iter(model.run(list(map(_narrowed, names, (x for x in operands if x.numel())))))
+        outputs = model.run(list(map(_narrowed, names, (x for x in operands if x.numel()))))
+        if contents.checks:
+            checks.raise_if_failed(contents.checks, outputs.pop())
+        results = iter(outputs)
         sizes = [port.type.max_elements for port in signature.outputs if port.type]
         sizes += [operands[index].numel() for index in signature.updates]
         return [next(results) if size else torch.empty(0) for size in sizes]
