@@ -12,18 +12,20 @@ from torch.fx.node import map_aggregate
 from lowerdeck.errors import InvalidGraphError, UnsupportedError
 from lowerdeck.frontend import schemas
 from lowerdeck.frontend.aliases import Tensor, View
+from lowerdeck.frontend.assertions import import_assertion, is_assertion
 from lowerdeck.frontend.decomposition import find_decomposition, run_on_fakes
 from lowerdeck.frontend.registry import CallBuilder, Converter, Declined
 from lowerdeck.frontend.scalars import Scalar
 from lowerdeck.frontend.sizes import SizeReader
 from lowerdeck.frontend.strided import strided_view
-from lowerdeck.ir import Graph, Origin, Value
+from lowerdeck.ir import Builder, Graph, Origin, Value
 from lowerdeck.ir.checker import types_agree
 
 Arguments = dict[str, Any]
 """By name. A tensor is a `Tensor`, and a symbolic number a `Scalar`."""
 
-_CHECKS = ("aten::_assert", "aten::sym_constrain", "aten::_functional_assert", "profiler::")
+_NO_EFFECT = ("aten::_assert_tensor_metadata", "profiler::")
+"""Export has already checked a tensor's type and strides, which no call can change."""
 
 
 def _map(function: Any, arguments: Any) -> Any:
@@ -65,8 +67,10 @@ class CallImporter:
 
     def call(self, op: OpOverload, arguments: Arguments, fake: Any, origin: Origin) -> Any:
         """The call's result: a `Tensor`, a list of them, or None. `fake` is torch's idea of it."""
-        if op._schema.name.startswith(_CHECKS):
+        if op._schema.name.startswith(_NO_EFFECT):
             return None
+        if is_assertion(op):
+            return import_assertion(Builder(self._graph, origin=origin), op, arguments)
         b = CallBuilder(self._graph, origin, [self._sizes.type_of(item) for item in _tensors(fake)])
         if schemas.written_arguments(op):
             return self._write(b, op, arguments, fake)
@@ -181,12 +185,12 @@ class CallImporter:
         def observe(
             inner: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], fake: Any
         ) -> None:
-            if not _tensors(fake):
+            if not _tensors(fake) and not is_assertion(inner):
                 return
             result = self.call(
                 inner, schemas.bind(inner, *_map(recall, (args, kwargs))), fake, origin
             )
-            results = result if isinstance(result, list | tuple) else [result]
+            results = result if isinstance(result, list | tuple) else [result] if result else []
             for item, item_fake in zip(results, _tensors(fake), strict=True):
                 known[id(item_fake)] = item if item.fake is item_fake else item.alias(item_fake)
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from lowerdeck.ir import Builder, Dim, Origin, Value, dims
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
-_ARITHMETIC: dict[Any, Callable[..., Value]] = {
+ARITHMETIC: dict[Any, Callable[..., Value]] = {
     operator.add: lambda b, x, y: b.add(x, y),
     operator.sub: lambda b, x, y: b.sub(x, y),
     operator.mul: lambda b, x, y: b.mul(x, y),
@@ -26,6 +27,7 @@ _ARITHMETIC: dict[Any, Callable[..., Value]] = {
     operator.mod: lambda b, x, y: b.remainder(x, y),
     operator.pow: lambda b, x, y: b.pow(x, y),
     operator.neg: lambda b, x: b.neg(x),
+    operator.abs: lambda b, x: b.abs(x),
     operator.eq: lambda b, x, y: b.equal(x, y),
     operator.ne: lambda b, x, y: b.not_equal(x, y),
     operator.lt: lambda b, x, y: b.less(x, y),
@@ -48,6 +50,20 @@ class Scalar:
 
     fake: Any
     read: Callable[[Builder], Dim | Value]
+    element: Value | None = None
+    """For a number that is taken from a tensor, that tensor, of rank 0 and in its own type."""
+    function: Any = None
+    arguments: Sequence[Any] = ()
+    """For a number that is computed from others, the function and what it was applied to."""
+
+    @functools.cached_property
+    def is_from_data(self) -> bool:
+        """Whether a tensor's elements decide the number, whatever export has concluded of it."""
+        return self.element is not None or any(map(_is_from_data, self.arguments))
+
+    @staticmethod
+    def from_tensor(fake: Any, element: Value) -> Scalar:
+        return Scalar(fake, lambda b: b.cast(element, _dtype([fake])), element)
 
     @staticmethod
     def of(number: Any, sizes: SizeReader, origin: Origin) -> Any:
@@ -66,18 +82,31 @@ def import_scalar(
 ) -> Any:
     """The result of a call that returns a number."""
     if function in (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default):
-        value = b.reshape(args[0].read(b), ())
-        return Scalar(fake, lambda _: b.cast(value, _dtype([fake])))
+        return Scalar.from_tensor(fake, b.reshape(args[0].read(b), ()))
+    number = _computed(function, args, fake, sizes, b)
+    if isinstance(number, Scalar):
+        return replace(number, function=function, arguments=args)
+    # Export may know the number only from an assertion, which has yet to be checked.
+    if any(map(_is_from_data, args)):
+        return Scalar(fake, lambda _: number, function=function, arguments=args)
+    return number
+
+
+def _is_from_data(number: Any) -> bool:
+    return isinstance(number, Scalar) and number.is_from_data
+
+
+def _computed(function: Any, args: Sequence[Any], fake: Any, sizes: SizeReader, b: Builder) -> Any:
     is_size = isinstance(fake, torch.SymInt) and not any(
         symbol.from_data for symbol in dims.symbols(sizes.size(fake))
     )
-    if is_size or function not in _ARITHMETIC or any(isinstance(arg, Tensor) for arg in args):
+    if is_size or function not in ARITHMETIC or any(isinstance(arg, Tensor) for arg in args):
         return Scalar.of(fake, sizes, b.origin)
 
     def compute(_: Builder) -> Value:
         dtype = _dtype([fake, *(arg.fake if isinstance(arg, Scalar) else arg for arg in args)])
         numbers = [arg.read(b) if isinstance(arg, Scalar) else arg for arg in args]
-        result = _ARITHMETIC[function](
+        result = ARITHMETIC[function](
             b, *(b.cast(b.tensor(number, dtype), dtype) for number in numbers)
         )
         return b.cast(result, _dtype([fake]))

@@ -11,11 +11,11 @@ from torch._ops import OpOverload
 from lowerdeck.errors import UnsupportedError
 from lowerdeck.frontend import schemas
 from lowerdeck.frontend.aliases import Tensor
+from lowerdeck.frontend.branches import CondImporter
 from lowerdeck.frontend.calls import CallImporter
-from lowerdeck.frontend.scalars import SYMBOLIC, Scalar, import_scalar
+from lowerdeck.frontend.scalars import SYMBOLIC, import_scalar
 from lowerdeck.frontend.sizes import SizeReader
 from lowerdeck.ir import Builder, Graph, Origin, Value
-from lowerdeck.ir.checker import types_agree
 
 _WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 
@@ -41,6 +41,7 @@ def origin_of(node: fx.Node) -> Origin:
 class Walker:
     def __init__(self, graph: Graph, sizes: SizeReader, calls: CallImporter) -> None:
         self._graph, self._sizes, self._calls = graph, sizes, calls
+        self._conds = CondImporter(graph, self.run)
 
     def run(self, module: fx.GraphModule, operands: Sequence[Any]) -> Sequence[Any]:
         """Import a graph, given what its placeholders stand for, and return its results."""
@@ -60,6 +61,10 @@ class Walker:
         returned = fx.map_arg(module.graph.output_node().args[0], results.__getitem__)
         return returned if isinstance(returned, list | tuple) else [returned]
 
+    def finish(self) -> None:
+        """Complete the graph, once it is known which stored tensors are constants."""
+        self._conds.finish()
+
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         target: Any = node.target
         fake, origin = node.meta.get("val"), origin_of(node)
@@ -77,32 +82,8 @@ class Walker:
             position = next(i for i, arg in enumerate(args) if isinstance(arg, fx.GraphModule))
             return self.run(args[position], args[position + 1 :])
         if origin.op == "cond":
-            return self._choose(b, fake, *args)
+            return self._conds.call(b, fake, *args)
         raise UnsupportedError(
             f"The model uses `{origin.op}`, and compiled models have no control flow.\n  {origin}\n"
             "  Unroll it in Python, or compile its body and loop in the application."
         )
-
-    def _choose(
-        self,
-        b: Builder,
-        fakes: Any,
-        predicate: Any,
-        if_true: fx.GraphModule,
-        if_false: fx.GraphModule,
-        operands: Sequence[Any],
-    ) -> list[Tensor]:
-        """`torch.cond`, whose branches are pure: compute both and select."""
-        chosen = predicate.read(b) if isinstance(predicate, Tensor | Scalar) else predicate
-        condition = b.reshape(b.cast(b.tensor(chosen, torch.bool), torch.bool), ())
-        results = []
-        for first, second, fake in zip(
-            self.run(if_true, operands), self.run(if_false, operands), fakes, strict=True
-        ):
-            if not types_agree(first.read(b).type, second.read(b).type):
-                raise UnsupportedError(
-                    f"The branches of `torch.cond` give different shapes.\n  {b.origin}\n"
-                    "  Pad them to one shape."
-                )
-            results.append(Tensor(b.where(condition, first.read(b), second.read(b)), fake))
-        return results

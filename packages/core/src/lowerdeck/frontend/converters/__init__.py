@@ -1,6 +1,7 @@
 """Converters from ATen operators to the IR, by family. Importing a module registers its own."""
 
 from lowerdeck.frontend.converters import (  # noqa: F401
+    checked,
     complex_numbers,
     convolution,
     creation,

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from lowerdeck.frontend.assertions import require
 from lowerdeck.frontend.converters.shapes import fit
 from lowerdeck.frontend.converters.views import wrap_negative
 from lowerdeck.frontend.registry import CallBuilder, axis_of, converts, decline_unless
@@ -39,6 +40,10 @@ def embedding_bag(
     offsets = b.unsqueeze(b.cast(offsets, torch.int64), 1)
     starts, end = b.narrow(offsets, 0, 0, count), b.full([1, 1], indices.shape[0], torch.int64)
     stops = b.concat(b.narrow(offsets, 0, 1, count - 1), end, axis=0)
+    if count != 0:
+        problem = "The offsets of `embedding_bag` must start at 0, and stay within its indices"
+        require(b, b.equal(b.narrow(offsets, 0, 0, 1), 0), problem)
+        require(b, b.less_equal(offsets, end), problem)
     is_member = b.logical_and(b.less_equal(starts, places), b.less(places, stops))
     if padding_index >= 0:
         is_member = b.logical_and(is_member, b.not_equal(indices, padding_index))
@@ -127,7 +132,11 @@ def _put_under_mask(
     values, mask = b.with_rank(values, table.rank), b.flatten(mask)
     if values.shape[first] != 1:
         decline_unless(0 not in values.shape and not values.type.depends_on_data)
-        turns = b.sub(b.cumsum(b.cast(mask, torch.int64), axis=0), 1)
+        counts = b.cumsum(b.cast(mask, torch.int64), axis=0)
+        total = b.narrow(counts, 0, mask.shape[0] - 1, 1)
+        problem = "A mask selects another number of elements than are assigned to them"
+        require(b, b.equal(total, values.shape[first]), problem)
+        turns = b.sub(counts, 1)
         values = b.take(values, b.maximum(turns, 0), axis=first)
     mask = b.reshape(mask, with_size((1,) * table.rank, first, mask.shape[0]))
     return b.reshape(b.where(mask, b.add(table, values) if accumulate else values, table), x.shape)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from lowerdeck.frontend.assertions import require
 from lowerdeck.frontend.registry import CallBuilder, axis_of, converts, decline_unless
 from lowerdeck.ir import Builder, TensorType, Value
 
@@ -99,7 +100,11 @@ def bucketize(b: CallBuilder, x: Value, boundaries: Value, out_int32: bool, righ
 @converts("repeat_interleave.Tensor")
 def repeated_positions(b: CallBuilder, counts: Value, output_size: int | None) -> Value:
     decline_unless(not b.result.depends_on_data)
-    return searchsorted(b, b.cumsum(counts, axis=0), b.iota(size=b.result.shape[0]), False, True)
+    size = b.result.shape[0]
+    require(b, b.less_equal(0, counts), "`repeat_interleave` got a negative count")
+    is_filled = b.equal(b.sum(counts, axes=[0]), size)
+    require(b, is_filled, "The counts of `repeat_interleave` do not add up to its output's size")
+    return searchsorted(b, b.cumsum(counts, axis=0), b.iota(size=size), False, True)
 
 
 def _bin_starts(bins: int, span: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,153 @@
+"""Keeps the branch of a `torch.cond` that is not taken from failing.
+
+That branch still runs, on data that its predicate was meant to keep from it. So each operand that
+could make an operator fail is replaced by a harmless one unless the branch is taken.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from lowerdeck.ir import Builder, Graph, Node, Value, dims, ops
+from lowerdeck.ir.builder import SMALL_CONSTANT_BYTES, fold
+from lowerdeck.ir.ops.foreign import fill_operands
+
+_MAY_OVERFLOW = (ops.add, ops.sub, ops.mul, ops.pow, ops.sum, ops.cumsum, ops.matmul, ops.linear)
+_DIVISIONS = ("aten::div", "aten::fmod")
+_HARMLESS_ARGUMENTS = {"index": 0, "indices": 0, "grid": 0, "mask": False}
+"""For the operators that import leaves as PyTorch has them, by the name of the argument."""
+_LARGEST_EVALUATED_BYTES = 64 * SMALL_CONSTANT_BYTES
+
+
+@dataclass(frozen=True)
+class Branch:
+    is_taken: Value
+    """A boolean of rank 0. For a nested branch it includes the predicates around it."""
+    nodes: Sequence[Node]
+
+
+def predicate_branches(graph: Graph, branches: Sequence[Branch]) -> None:
+    """Guard the nodes of each branch. Nested branches come before those that enclose them."""
+    if not branches:
+        return
+    constants = _Constants(graph)
+    guarded: set[Node] = set()
+    for branch in branches:
+        nodes = [node for node in branch.nodes if node not in guarded]
+        guarded.update(nodes)
+        for node in nodes:
+            b = Builder(graph, node, node.origin)
+            for position, harmless in list(_harmless_operands(b, node, constants)):
+                _guard_operand(b, branch, position, harmless)
+        _zero_incoming_integers(graph, branch, nodes, constants)
+
+
+def _guard_operand(b: Builder, branch: Branch, position: int, harmless: Value | float) -> None:
+    operand = b.before.inputs[position]
+    b.graph.replace_uses(operand, b.where(branch.is_taken, operand, harmless), [b.before])
+
+
+def _harmless_operands(
+    b: Builder, node: Node, constants: "_Constants"
+) -> Iterator[tuple[int, Value | float]]:
+    """The position of each operand that can make a node fail, and a value that cannot."""
+    if node.op is ops.check:
+        yield 0, True
+    elif constants.is_safe(node):
+        return
+    elif node.op is ops.take:
+        yield 1, 0
+    elif node.op is ops.put:
+        # Some targets leave repeated indices undefined.
+        indices, length = node.inputs[1], node.inputs[0].shape[node.attrs.axis]
+        places = b.iota(size=indices.shape[0])
+        if dims.upper(indices.shape[0] - length) > 0:
+            places = b.minimum(places, length - 1)
+        yield 1, b.cast(places, indices.dtype)
+    elif node.op in (ops.floor_div, ops.remainder) and _is_integer(node.output):
+        yield 1, 1
+    elif node.op is ops.cast and _is_integer(node.output):
+        # No integer stands for NaN or infinity.
+        if node.inputs[0].dtype.is_floating_point:
+            yield 0, 0
+    elif node.op is ops.aten:
+        yield from _harmless_arguments(node)
+
+
+def _harmless_arguments(node: Node) -> Iterator[tuple[int, float]]:
+    is_division = node.attrs.overload._schema.name in _DIVISIONS and _is_integer(node.output)
+    harmless = {"other": 1} if is_division else _HARMLESS_ARGUMENTS
+    operands = [(position,) for position in range(len(node.inputs))]
+    for name, argument in fill_operands(node.attrs.arguments, operands).items():
+        for item in argument if isinstance(argument, list) else [argument]:
+            if name in harmless and isinstance(item, tuple):
+                yield item[0], harmless[name]
+
+
+def _zero_incoming_integers(
+    graph: Graph, branch: Branch, nodes: Sequence[Node], constants: "_Constants"
+) -> None:
+    """Give a branch's integer arithmetic zeros, as a target may fail on an overflow."""
+    if not any(node.op in _MAY_OVERFLOW and _is_integer(node.output) for node in nodes):
+        return
+    inside = set(branch.nodes)
+    zeroed: dict[Value, Value] = {}
+    for node in nodes:
+        for x in dict.fromkeys(node.inputs):
+            is_incoming = x.producer not in inside
+            if is_incoming and _is_integer(x) and x.dtype.itemsize > 2 and constants.varies(x):
+                if x not in zeroed:
+                    zeroed[x] = Builder(graph, node, node.origin).where(branch.is_taken, x, 0)
+                graph.replace_uses(x, zeroed[x], [node])
+
+
+def _is_integer(value: Value) -> bool:
+    dtype = value.dtype
+    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+
+
+class _Constants:
+    """Which values the model's constants alone decide. A guard would keep those from folding."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._varying = {*graph.inputs, *graph.states}
+        for node in graph:
+            is_dynamic = node.op is ops.size_value or not node.output.type.is_static
+            if is_dynamic or not self._varying.isdisjoint(node.inputs):
+                self._varying.update(node.outputs)
+        self._folded: dict[Value, Value] = {}
+
+    def varies(self, value: Value) -> bool:
+        return value in self._varying
+
+    def is_safe(self, node: Node) -> bool:
+        """Whether the operands that could make a node fail are constants that do not."""
+        if node.op in (ops.take, ops.put):
+            indices, length = self._data(node.inputs[1]), node.inputs[0].shape[node.attrs.axis]
+            return indices is not None and bool(
+                ((indices >= 0) & (indices < dims.lower(length))).all()
+            )
+        if node.op in (ops.floor_div, ops.remainder):
+            divisor = self._data(node.inputs[1]) if _is_integer(node.output) else None
+            return divisor is not None and bool(divisor.all())
+        return node.op in (ops.cast, ops.aten) and self._data(node.output) is not None
+
+    def _data(self, value: Value) -> torch.Tensor | None:
+        if self.varies(value):
+            return None
+        needed, pending = set(), [value]
+        while pending:
+            each = pending.pop()
+            if each.producer and each not in self._folded and each.producer not in needed:
+                needed.add(each.producer)
+                pending += each.producer.inputs
+        for node in filter(needed.__contains__, self._graph) if needed else ():
+            operands = [self._folded.get(x, x) for x in node.inputs]
+            types, results = [y.type for y in node.outputs], None
+            with contextlib.suppress(IndexError, RuntimeError):
+                results = fold(node.op, operands, node.attrs, types, _LARGEST_EVALUATED_BYTES)
+            self._folded.update(zip(node.outputs, results or node.outputs, strict=True))
+        return self._folded.get(value, value).data
