@@ -1,13 +1,12 @@
 """Imports a model's assertions as `check` nodes, which fail the call when they do not hold."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.overrides import TorchFunctionMode
 
 from lowerdeck.frontend.conditions import as_boolean
 from lowerdeck.frontend.scalars import Scalar
@@ -73,16 +72,3 @@ def require(b: Builder, condition: Value, problem: str) -> None:
     # A builder would evaluate a false constant now, though it may be in a branch never taken.
     check = Node(ops.check, [condition], attrs, [TensorType(torch.bool, ())], b.origin)
     b.graph.insert(check, b.before)
-
-
-class TracedAssertions(TorchFunctionMode):
-    """Lets export trace `torch._assert` on a tensor, whose truth Python would otherwise ask for."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func is torch._assert and isinstance(args[0], torch.Tensor):
-            return torch._assert_async(args[0], str(args[1]))
-        if func is torch._assert and isinstance(args[0], torch.SymBool):
-            return torch._check(args[0])
-        return func(*args, **(kwargs or {}))
