@@ -17,6 +17,8 @@ from lowerdeck.pte.kernel_rules import (
 )
 from lowerdeck.pte.plan import TensorSlot
 
+_LONGEST_FLOAT32_CUMSUM = 16
+
 # Kernels that take exactly the node's inputs.
 _PLAIN = {
     ops.abs: "abs.out",
@@ -120,7 +122,14 @@ def index_of_extreme(out: KernelEmitter, node: Node) -> None:
 
 @lowering(ops.cumsum)
 def cumsum(out: KernelEmitter, node: Node) -> None:
-    out.call("cumsum.out", node.inputs[0], node.attrs.axis, node.output.dtype, into=node.output)
+    """PyTorch keeps the running sum in float64, and the kernel in the type of its result."""
+    (x,), axis = node.inputs, node.attrs.axis
+    if x.dtype == torch.float32 and x.type.max_shape[axis] > _LONGEST_FLOAT32_CUMSUM:
+        wide = TensorType(torch.float64, x.shape)
+        totals = out.call("cumsum.out", x, axis, wide.dtype, into=wide)
+        out.call("_to_copy.out", totals, False, None, into=node.output)
+    else:
+        out.call("cumsum.out", x, axis, x.dtype, into=node.output)
 
 
 @lowering(ops.reshape, exempt_from=[not_quantized])
@@ -206,17 +215,7 @@ def log_softmax(out: KernelEmitter, node: Node) -> None:
     out.call("_log_softmax.out", node.inputs[0], node.output.rank - 1, False, into=node.output)
 
 
-@lowering(ops.layer_norm, rules=[floating_point])
-def layer_norm(out: KernelEmitter, node: Node) -> None:
-    x, weight, bias = node.inputs
-    statistic = x.type.with_shape((*x.shape[:-1], 1))
-    results: list[Value | TensorType] = [node.output, statistic, statistic]
-    out.call(
-        "native_layer_norm.out", x, x.shape[-1:], weight, bias, float(node.attrs.eps), into=results
-    )
-
-
-@lowering(ops.linear, rules=[not_boolean])
+@lowering(ops.linear, rules=[not_boolean, not_half])
 def linear(out: KernelEmitter, node: Node) -> None:
     x, weight, bias = node.inputs
     rows = dims.product(x.shape[:-1])
@@ -230,7 +229,7 @@ def linear(out: KernelEmitter, node: Node) -> None:
     out.bind(node.output, out.view(product, node.output.type))
 
 
-@lowering(ops.matmul, rules=[not_boolean])
+@lowering(ops.matmul, rules=[not_boolean, not_half])
 def matmul(out: KernelEmitter, node: Node) -> None:
     batch = node.output.shape[:-2]
 

@@ -8,7 +8,7 @@ from lowerdeck.backend import lowering, support_rule, two_dimensional
 from lowerdeck.ir import Node, TensorType, Value, ops
 from lowerdeck.ir.ops.spatial import channels_first_order, channels_last_order
 from lowerdeck.pte.emitter import KernelEmitter
-from lowerdeck.pte.kernel_rules import floating_point
+from lowerdeck.pte.kernel_rules import floating_point, not_half
 from lowerdeck.pte.plan import TensorSlot
 
 
@@ -57,7 +57,7 @@ def evenly_padded(node: Node) -> str | None:
     return None if is_even else f"it is {node.attrs.padding}"
 
 
-@lowering(ops.conv, rules=[floating_point, two_dimensional])
+@lowering(ops.conv, rules=[floating_point, not_half, two_dimensional])
 def conv(out: KernelEmitter, node: Node) -> None:
     (_, weight, bias), attrs = node.inputs, node.attrs
 
@@ -78,7 +78,9 @@ def conv(out: KernelEmitter, node: Node) -> None:
     _around(out, node, kernel)
 
 
-@lowering(ops.conv_transpose, rules=[floating_point, two_dimensional, crops_near_side_most])
+@lowering(
+    ops.conv_transpose, rules=[floating_point, not_half, two_dimensional, crops_near_side_most]
+)
 def conv_transpose(out: KernelEmitter, node: Node) -> None:
     (_, weight, bias), attrs = node.inputs, node.attrs
     outputs, *window, inputs = weight.shape
@@ -128,7 +130,7 @@ def max_pool(out: KernelEmitter, node: Node) -> None:
     _around(out, node, kernel)
 
 
-@lowering(ops.avg_pool, rules=[floating_point, evenly_padded])
+@lowering(ops.avg_pool, rules=[floating_point, not_half, evenly_padded])
 def avg_pool(out: KernelEmitter, node: Node) -> None:
     geometry = node.attrs.window, node.attrs.stride, [before for before, _ in node.attrs.padding]
     _around(
