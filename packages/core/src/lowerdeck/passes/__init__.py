@@ -12,6 +12,13 @@ from lowerdeck.passes.ranges import value_range
 from lowerdeck.passes.rewriting import Replacement, Rewrite, apply_rewrites, rewrite, rewrites_in
 from lowerdeck.passes.simplify import simplify
 from lowerdeck.passes.slicing import slice_early
+from lowerdeck.passes.sums import (
+    avg_pool_by_sums,
+    is_long_sum,
+    is_plain_float32,
+    mean_by_tree,
+    needs_division,
+)
 
 __all__ = [
     "DECOMPOSITIONS",
@@ -21,8 +28,13 @@ __all__ = [
     "Replacement",
     "Rewrite",
     "apply_rewrites",
+    "avg_pool_by_sums",
     "head_by_head",
+    "is_long_sum",
+    "is_plain_float32",
     "mask_as_bias",
+    "mean_by_tree",
+    "needs_division",
     "recurrence_by_unrolling",
     "rewrite",
     "rewrite_call",

@@ -1,10 +1,14 @@
 """Folds a layer's neighbours into its weights and attributes. Batch norms vanish here."""
 
+import math
+
 import torch
 
 from lowerdeck.ir import Builder, Node, Value, ops
+from lowerdeck.passes.constants import uniform
 from lowerdeck.passes.orders import inverse
 from lowerdeck.passes.rewriting import Replacement, rewrite
+from lowerdeck.passes.sums.limits import has_whole_weights
 
 _LARGEST_DUPLICATED_BYTES = 1 << 20
 
@@ -46,10 +50,23 @@ def fold_scale(b: Builder, node: Node) -> Replacement:
         return None
     if not weight.only_user and weight.type.max_bytes > _LARGEST_DUPLICATED_BYTES:
         return None
+    if weight.dtype.itemsize < torch.float32.itemsize or _scales_exact_sum(node, layer):
+        return None
     scaled = node.op.reference(weight.data, scale.reshape(-1, *[1] * (weight.rank - 1)))
     return _again(
         b, layer, Value.constant(scaled, weight.name), node.op.reference(bias.data, scale)
     )
+
+
+def _scales_exact_sum(node: Node, layer: Node) -> bool:
+    """Whether a node scales a plain sum, such as a box filter, by a factor that would round.
+
+    With that factor in the weights, each term would round, and a mean of ones would not be 1.
+    """
+    factor = uniform(node.inputs[1])
+    if factor is None or abs(math.frexp(factor)[0]) == 0.5 or layer.op is ops.layer_norm:
+        return False
+    return has_whole_weights(layer)
 
 
 @rewrite(ops.linear)

@@ -1,0 +1,21 @@
+"""Keeps float32 sums and means as accurate as PyTorch's.
+
+A kernel that adds its terms one after another loses accuracy with their number, and one that
+multiplies by the reciprocal of the count makes a mean of ones differ from 1. `split_long_sums`
+mends the first for every target. A target with kernels of the second kind also applies
+`avg_pool_by_sums` or `mean_by_tree` to what quantization leaves in float.
+"""
+
+from lowerdeck.passes.sums.limits import is_long_sum, is_plain_float32, needs_division
+from lowerdeck.passes.sums.pools import avg_pool_by_sums
+from lowerdeck.passes.sums.splitting import split_long_sums
+from lowerdeck.passes.sums.trees import mean_by_tree
+
+__all__ = [
+    "avg_pool_by_sums",
+    "is_long_sum",
+    "is_plain_float32",
+    "mean_by_tree",
+    "needs_division",
+    "split_long_sums",
+]

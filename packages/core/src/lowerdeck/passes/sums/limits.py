@@ -1,0 +1,74 @@
+"""Decides which sums are too long for one accumulator, and which means must be exact."""
+
+import math
+
+import torch
+
+from lowerdeck.ir import Dim, Node, Value, dims, ops
+
+_MOST_TERMS = 256
+_MOST_TERMS_IN_LAYER_NORM = 1024
+"""Layer norms are on a transformer's hot path, where further nodes would cost time."""
+MOST_TERMS_IN_LAYER = 4096
+"""A layer adds this many products in one accumulator, so its input need be no more accurate."""
+
+_LAYER_NORMS = ("layer_norm", "native_layer_norm")
+_LAYERS = (ops.conv, ops.conv_transpose, ops.linear)
+
+
+def is_plain_float32(node: Node) -> bool:
+    """Whether a node's tensors are all float32, not empty, and of sizes that no data decides."""
+    types = [value.type for value in (*node.inputs, *node.outputs)]
+    return all(
+        type.dtype == torch.float32 and type.max_elements and not type.depends_on_data
+        for type in types
+    ) and not any(type.quant for type in types)
+
+
+def is_long_sum(node: Node) -> bool:
+    """Whether a sum, mean or average pool may have too many terms for one float32 accumulator."""
+    terms = dims.upper(_term_count(node))
+    if terms <= (_MOST_TERMS_IN_LAYER_NORM if node.origin.op in _LAYER_NORMS else _MOST_TERMS):
+        return False
+    return terms > MOST_TERMS_IN_LAYER or not _is_rounded_anyway(node.output)
+
+
+def needs_division(node: Node) -> bool:
+    """Whether it would show if a mean or average pool multiplied by the reciprocal of its count."""
+    count = _term_count(node)
+    is_padded = node.op is ops.avg_pool and any(map(any, node.attrs.padding))
+    has_exact_reciprocal = isinstance(count, int) and count.bit_count() == 1 and not is_padded
+    return not has_exact_reciprocal and not _is_rounded_anyway(node.output)
+
+
+def has_whole_weights(layer: Node) -> bool:
+    """Whether a layer's weights are whole numbers, so that it adds whole numbers exactly."""
+    weights = layer.inputs[1].data
+    if weights is None or layer.inputs[1].quant:
+        return False
+    # The first filter of a trained layer settles it, without reading the others.
+    return all(torch.equal(part, part.round()) for part in (weights[:1], weights))
+
+
+def _term_count(node: Node) -> Dim:
+    if node.op is ops.avg_pool:
+        return int(math.prod(node.attrs.window))
+    return dims.product(node.inputs[0].shape[axis] for axis in node.attrs.axes)
+
+
+def _is_rounded_anyway(value: Value) -> bool:
+    """Whether only trained layers, quantization or a norm's square root read a value.
+
+    Their own rounding hides its last bits.
+    """
+    return all(map(_hides_last_bits, value.users))
+
+
+def _hides_last_bits(reader: Node) -> bool:
+    if reader.op in (ops.reshape, ops.transpose, ops.concat):
+        return _is_rounded_anyway(reader.output)
+    if reader.op is ops.add and reader.inputs[1].is_constant:
+        return all(user.op in (ops.sqrt, ops.rsqrt) for user in reader.output.users)
+    if reader.op in _LAYERS:
+        return reader.inputs[1].is_constant and not has_whole_weights(reader)
+    return reader.op is ops.quantize

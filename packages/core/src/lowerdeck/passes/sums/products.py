@@ -1,0 +1,87 @@
+"""Matrix products over a long inner axis, as sums of products over blocks of that axis."""
+
+import torch.nn.functional as F
+
+from lowerdeck.ir import Builder, Node, Value, dims, ops, with_size
+from lowerdeck.passes.constants import uniform
+from lowerdeck.passes.rewriting import Replacement, rewrite
+from lowerdeck.passes.sums.limits import MOST_TERMS_IN_LAYER, is_plain_float32
+
+MOST_CANCELLING_TERMS = 1 << 16
+"""For terms of both signs. Their running sum stays small, and so does what each addition loses."""
+_SHORTEST_BLOCK = 256
+_MOST_AXES = 5
+"""Blocks take one more axis, and most targets have six."""
+
+
+@rewrite(ops.matmul)
+def long_matmul_in_blocks(b: Builder, node: Node) -> Replacement:
+    left, right = node.inputs
+    if not _is_long(node) or left.rank > _MOST_AXES:
+        return None
+    return _product_in_blocks(b, left, right, node.attrs.transpose_b)
+
+
+@rewrite(ops.linear, ops.conv)
+def long_layer_in_blocks(b: Builder, node: Node) -> Replacement:
+    """A pointwise convolution counts too, since some targets write a linear layer as one."""
+    x, weight, bias = node.inputs
+    if not _is_long(node) or (node.op is ops.conv and not _is_pointwise(node)):
+        return None
+    rows, filters = b.flatten(x, 0, x.rank - 1), b.flatten(weight, 1)
+    product = b.reshape(_product_in_blocks(b, rows, filters, transpose_b=True), node.output.shape)
+    return product if uniform(bias) == 0 else b.add(product, bias)
+
+
+def _is_pointwise(conv: Node) -> bool:
+    attrs = conv.attrs
+    is_dense = attrs.groups == 1 and not any(map(any, attrs.padding))
+    return is_dense and {*conv.inputs[1].shape[1:-1], *attrs.stride} == {1}
+
+
+def _is_long(node: Node) -> bool:
+    left, right = node.inputs[:2]
+    depth = dims.upper(left.shape[-1])
+    if depth <= MOST_TERMS_IN_LAYER or not is_plain_float32(node):
+        return False
+    # Trained weights and the values of attention have both signs.
+    is_trained = right.data is not None and bool(right.data.min() < 0 < right.data.max())
+    is_attention = left.before_reshapes().made_by(ops.softmax) is not None
+    # Blocks of a dynamic axis need padding that a delegate cannot do, so they are put off too.
+    is_dynamic = not isinstance(left.shape[-1], int) and 1 not in node.output.shape[-2:]
+    return depth > MOST_CANCELLING_TERMS or not (is_trained or is_attention or is_dynamic)
+
+
+def _product_in_blocks(b: Builder, left: Value, right: Value, transpose_b: bool) -> Value:
+    last = left.rank - 1
+    depth_axis, column_axis = (last, last - 1) if transpose_b else (last - 1, last)
+    (rows, depth), columns = left.shape[-2:], right.shape[column_axis]
+    if columns == 1:
+        vector = b.reshape(right, (*right.shape[:-2], 1, depth))
+        return b.sum(b.mul(left, vector), axes=[last])
+    if rows == 1 and not isinstance(depth, int):
+        # Unlike blocks, this needs no padding by a dynamic amount.
+        vector = left if transpose_b else b.reshape(left, (*left.shape[:-2], depth, 1))
+        totals = b.sum(b.mul(vector, right), axes=[depth_axis])
+        return b.reshape(totals, (*totals.shape[:-2], 1, columns))
+
+    # With blocks this long, their products take no more memory than the larger operand.
+    shorter_side = min(dims.upper(rows), dims.upper(columns))
+    block = min(max(shorter_side, _SHORTEST_BLOCK), MOST_TERMS_IN_LAYER)
+    products = b.matmul(
+        _in_blocks(b, left, last, block), _in_blocks(b, right, depth_axis, block), transpose_b
+    )
+    return b.squeeze(b.sum(products, axes=[last - 1]), last - 1)
+
+
+def _in_blocks(b: Builder, x: Value, axis: int, block: int) -> Value:
+    """Cut matrices along one of their two axes, into a new batch axis just before those."""
+    count = (x.shape[axis] + block - 1) // block
+    filling = count * block - x.shape[axis]
+    if x.data is not None and isinstance(filling, int):
+        # The builder would not fold padding, which makes a large constant larger.
+        x = Value.constant(F.pad(x.data, (0, 0) * (x.rank - 1 - axis) + (0, filling)), x.name)
+    else:
+        x = b.pad(x, [(0, filling if each == axis else 0) for each in range(x.rank)])
+    blocks = b.reshape(x, with_size(x.shape, axis, count, block))
+    return b.swap_axes(blocks, axis - 1, axis) if axis == x.rank - 1 else blocks
