@@ -7,9 +7,9 @@ from lowerdeck.passes.constants import folding
 from lowerdeck.passes.layout import choose_layouts
 from lowerdeck.passes.orders import moves_data
 from lowerdeck.passes.rewriting import Replacement, apply_rewrites, rewrite, rewrites_in
-from lowerdeck.passes.rules import algebra, attention, layers, movement
+from lowerdeck.passes.rules import algebra, attention, checks, layers, movement
 
-_RULES = rewrites_in(movement, algebra, layers, attention)
+_RULES = rewrites_in(movement, algebra, layers, attention, checks)
 
 # A transpose crosses one reshape in each round, and real blocks have few.
 _MOST_LAYOUT_ROUNDS = 6
