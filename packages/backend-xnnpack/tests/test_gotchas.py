@@ -139,10 +139,10 @@ def test_constants_and_arena_leave_room_for_reads_past_the_end(tmp_path):
     program = ld.compile(as_module(lambda x: x + addend), (x,), target="xnnpack")
     program.save(tmp_path / "model.pte")
     file = read_program(tmp_path / "model.pte")
-    (entry,), (method,) = file["named_data"], file["methods"]
-    assert file["segments"][entry["segment"]]["size"] >= addend.nbytes + 16
+    (method,) = file["methods"]
+    assert file["segments"][file["constants"]["segment"]]["size"] >= addend.nbytes + 16
     tensors = [value["value"][1] for value in method["values"]]
-    last = max(tensor["allocation"]["offset_low"] for tensor in tensors)
+    last = max(tensor["allocation"]["offset_low"] for tensor in tensors if tensor["allocation"])
     assert method["arena_sizes"][1] >= last + x.nbytes + 16
 
 

@@ -22,7 +22,12 @@ def count_windowed(emitted_nodes):
     def count(model, *inputs, **settings):
         emitted_nodes.clear()
         report = testing.check(model, *inputs, target="xnnpack", **settings).report
-        assert (report.delegate_calls, dict(report.kernel_calls)) == (1, {})
+        assert report.delegate_calls == 1
+        # A dynamic file reads and compares its input's sizes.
+        size_checks = (
+            ("aten::sym_size", "executorch_prim::") if "dynamic_shapes" in settings else ()
+        )
+        assert all(name.startswith(size_checks) for name in report.kernel_calls)
         convs = [fields for kind, fields in emitted_nodes if kind == "conv"]
         geometries = [{fields[name] for name in names} for fields in convs]
         assert geometries

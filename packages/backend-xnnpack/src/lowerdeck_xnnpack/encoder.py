@@ -1,6 +1,7 @@
 """Encodes one region as the payload of an XNNPACK delegate."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from lowerdeck import UnsupportedError
 from lowerdeck.backend import LoweringTable, Region, align, flatbuffer
 from lowerdeck.ir import Dim, Node, Origin, Quantization, TensorType, Value, dims, ops
-from lowerdeck.pte import DataSegments
+from lowerdeck.pte import DataSegments, Payload
 from lowerdeck_xnnpack import schema, values
 
 _GRAPH_ALIGNMENT = 16
@@ -16,14 +17,14 @@ _NAMED = 2**64 - 1
 """The offset of a constant that is found by its key."""
 
 
-def encode(region: Region, lowerings: LoweringTable, data: DataSegments) -> bytearray:
+def encode(region: Region, lowerings: LoweringTable, data: DataSegments) -> Payload:
     out = emit(region, lowerings, data)
     graph = flatbuffer.write(schema.GRAPH, out.as_table(), schema.IDENTIFIER)
     start = align(schema.HEADER.size, _GRAPH_ALIGNMENT)
     header = schema.HEADER.pack(
         schema.HEADER_MAGIC, schema.HEADER.size, start, len(graph), start + len(graph), 0
     )
-    return bytearray(header.ljust(start, b"\0")) + graph
+    return Payload(bytearray(header.ljust(start, b"\0")) + graph, out.constant_inputs)
 
 
 def emit(region: Region, lowerings: LoweringTable, data: DataSegments) -> "GraphEmitter":
@@ -40,15 +41,31 @@ def _largest(size: Dim) -> int:
     return dims.evaluate(size, {symbol: symbol.high for symbol in dims.symbols(size)})
 
 
+@dataclass(frozen=True)
+class _Constant:
+    value: Value
+    packed_for: object
+
+
 class GraphEmitter:
-    """What a lowering is given: it defines values and appends nodes."""
+    """What a lowering is given: it defines values and appends nodes.
+
+    The runtime frees the constants of a delegate once it is loaded. That is safe only for those
+    that XNNPACK packs, such as filters. Any other constant is an extra input of the delegate. The
+    node that reads a constant decides which it is, so until then the constant's id is provisional.
+    """
 
     def __init__(self, region: Region, data: DataSegments) -> None:
         self.fused: set[Node] = set()
         self.origin = Origin()
         self.kinds: list[tuple[str, Origin]] = []
         """Of each node so far, with the place in the model that it is for."""
+        self.constant_inputs: list[Value] = []
+        """The constants that each call must pass, after the region's inputs and outputs."""
         self._data = data
+        self._provisional: dict[int, _Constant] = {}
+        self._constant_input_ids: dict[tuple[TensorType, str], int] = {}
+        self._external_count = 0
         self._members = set(region.nodes)
         self._nodes: list[dict[str, Any]] = []
         self._values: list[dict[str, Any]] = []
@@ -78,14 +95,10 @@ class GraphEmitter:
     def constant(
         self, data: torch.Tensor, packed_for: object = None, quant: Quantization | None = None
     ) -> int:
-        """A new value for a constant. `packed_for` is whatever decides how a layer packs it.
-
-        Each layer gets values of its own: the runtime frees a packed constant's bytes after
-        loading, which would leave another user of the same value reading freed memory.
-        """
-        type = TensorType.of(data).quantized(quant)
-        index = self._store(values.stored_form(data, quant), f"{type} {packed_for}")
-        return self.temporary(type, constant=index)
+        """An id for a constant. `packed_for` is whatever decides how a layer packs it."""
+        id = -1 - len(self._provisional)
+        self._provisional[id] = _Constant(Value.constant(data, quant=quant), packed_for)
+        return id
 
     def parameters(self, layer: Node, filters: Value, packed_for: object) -> dict[str, int]:
         """A layer's input, filter and bias. Scales and zero points are packed along with them."""
@@ -102,6 +115,11 @@ class GraphEmitter:
         }
 
     def node(self, kind: str, limits: tuple[float, float] | None = None, **fields: Any) -> None:
+        """Append a node. `limits` clamp its result, and `schema.NODES` lists its fields."""
+        fields |= self._pack_constants(kind, fields)
+        for name in schema.OPERAND_FIELDS:
+            if constant := self._provisional.get(fields.get(name, 0)):
+                fields[name] = self._constant_input(constant.value)
         self.kinds.append((kind, self.origin))
         entry: dict[str, Any] = {"node": (kind, fields), "debug_handle": len(self._nodes)}
         self._nodes.append(
@@ -127,7 +145,7 @@ class GraphEmitter:
             "version": "0",
             "nodes": self._nodes,
             "values": self._values,
-            "external_count": len(self._inputs) + len(self._outputs),
+            "external_count": self._external_count,
             "inputs": self._inputs,
             "outputs": self._outputs,
             "constants": self._constants,
@@ -149,9 +167,38 @@ class GraphEmitter:
             self.node("convert", input=real, output=self._dynamic_ids[form])
         return self._dynamic_ids[form]
 
-    def _store(self, data: torch.Tensor, use: str = "") -> int:
-        # Inline constants would crash the runtime when it loads from a file.
-        key = self._data.named(data, use)
+    def _pack_constants(self, kind: str, fields: dict[str, Any]) -> dict[str, int]:
+        """New values for the constants that a node packs, by the names of their fields.
+
+        The weight cache finds a layer's packed weights by the keys of its filter and bias. So the
+        keys cover all that decides the packing, and the last and smallest has its own address.
+        """
+        operands = {name: fields[name] for name in schema.PACKED_FIELDS.get(kind, ())}
+        constants = {name: self._provisional[id] for name, id in operands.items() if id < 0}
+        if any(0 <= id < schema.INTERNAL for id in operands.values()):
+            # A layer with a computed filter or bias packs both on each call.
+            return {name: self._constant_input(each.value) for name, each in constants.items()}
+        layouts = [(str(each.value.type), each.packed_for) for each in constants.values()]
+        use, ids = f"{kind} {fields.get('flags', 0)} {layouts}", {}
+        for name, constant in constants.items():
+            value = constant.value
+            assert value.data is not None
+            stored = values.stored_form(value.data, value.quant)
+            index = self._store(stored, use, own_address=name == list(constants)[-1])
+            ids[name] = self.temporary(value.type, constant=index)
+        return ids
+
+    def _constant_input(self, value: Value) -> int:
+        assert value.data is not None
+        key = value.type, self._data.digest(value.data)
+        if key not in self._constant_input_ids:
+            self._constant_input_ids[key] = self._external(value, schema.IS_INPUT)
+            self._inputs.append(self._constant_input_ids[key])
+            self.constant_inputs.append(value)
+        return self._constant_input_ids[key]
+
+    def _store(self, data: torch.Tensor, use: str = "", own_address: bool = False) -> int:
+        key = self._data.named(data, use, own_address)
         self._constants.append({"offset": _NAMED, "size": data.nbytes, "key": key})
         return len(self._constants) - 1
 
@@ -161,7 +208,8 @@ class GraphEmitter:
                 "The model needs several delegates, and a dynamically quantized tensor would "
                 "cross between two. Use a static scheme, or fewer inputs and outputs."
             )
-        self._ids[value] = self.temporary(value.type, external_id=len(self._values), flags=flags)
+        self._ids[value] = self.temporary(value.type, external_id=self._external_count, flags=flags)
+        self._external_count += 1
         return self._ids[value]
 
 

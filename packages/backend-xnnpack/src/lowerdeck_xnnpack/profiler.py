@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from lowerdeck.backend import Compilation, LayerTime, Region, Remote, Step, flatbuffer
+from lowerdeck.backend import Compilation, LayerTime, Remote, Step, flatbuffer
 from lowerdeck.backend.flatbuffer import STRING, U64, Table, Vector
-from lowerdeck.ir import Origin
-from lowerdeck.pte import DataSegments
+from lowerdeck.ir import Node, Origin
+from lowerdeck.pte import DataSegments, region_of
 from lowerdeck_xnnpack import encoder, runtime
 
 _SECONDS = 1.0
@@ -125,11 +125,10 @@ def _calls(events: Sequence[Event]) -> Iterator[tuple[list[Event], float]]:
 def _kinds_of(step: Step | None, compilation: Compilation) -> list[tuple[str, Origin]]:
     if step is None:
         return [("", _ENDS)]
-    if not isinstance(step, Region):
-        if not step.body:
-            return [("", step.origin)]
-        step = Region(list(step.body), step.body.inputs, step.body.outputs)
-    return encoder.emit(step, compilation.lowerings, DataSegments()).kinds
+    if region := region_of(step):
+        return encoder.emit(region, compilation.lowerings, DataSegments()).kinds
+    assert isinstance(step, Node)
+    return [("", step.origin)]
 
 
 def _attribute(

@@ -106,6 +106,16 @@ NODES = {
     "cos": _UNARY,
 }
 
+OPERAND_FIELDS = ("left", "right", "input", "input1", "input2", "input3", "input4", "input5")
+"""The fields of nodes that name a value to read, other than a layer's filter and bias."""
+PACKED_FIELDS = {
+    **dict.fromkeys(
+        ("fully_connected", "conv", "depthwise_conv", "conv_transpose"), ("filter", "bias")
+    ),
+    "batch_matmul": ("right",),
+}
+"""By kind of node, the operands that XNNPACK copies into its own layout if they are constants."""
+
 _TENSOR = Table(
     datatype=I16, rank=U32, shape=Vector(U32), constant=U32, external_id=U32, flags=U32, id=U32
 )

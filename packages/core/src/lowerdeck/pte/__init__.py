@@ -2,10 +2,10 @@
 
 from lowerdeck.pte.build import PteBuild, pte_serializer
 from lowerdeck.pte.data import DataSegments
+from lowerdeck.pte.delegate import Delegate, Payload, region_of
 from lowerdeck.pte.emitter import BodyEmitter, KernelEmitter
 from lowerdeck.pte.fallback import RUNTIME_KERNELS
 from lowerdeck.pte.loops import scan_by_repeated_calls
-from lowerdeck.pte.method import Delegate
 from lowerdeck.pte.reader import describe, failed_check, read_program
 from lowerdeck.pte.stepper import DelegateCall, DelegateData, Stepper
 from lowerdeck.pte.weights_file import SEPARATE_WEIGHTS, find_weights
@@ -19,6 +19,7 @@ __all__ = [
     "DelegateCall",
     "DelegateData",
     "KernelEmitter",
+    "Payload",
     "PteBuild",
     "Stepper",
     "describe",
@@ -26,5 +27,6 @@ __all__ = [
     "find_weights",
     "pte_serializer",
     "read_program",
+    "region_of",
     "scan_by_repeated_calls",
 ]

@@ -22,7 +22,8 @@ from lowerdeck.ir import dtype_name
 from lowerdeck.passes import Pass
 from lowerdeck.pte import metadata, schema
 from lowerdeck.pte.data import DataSegments
-from lowerdeck.pte.method import Delegate, MethodEmitter
+from lowerdeck.pte.delegate import Delegate, encode_steps
+from lowerdeck.pte.method import MethodEmitter
 from lowerdeck.pte.plan import Plan
 from lowerdeck.pte.reader import describe
 from lowerdeck.pte.state import StateArena
@@ -97,7 +98,8 @@ class PteBuild:
             self._state_arena = StateArena(module)
         for name, steps in self._steps.items():
             plan = Plan(name, self._data, self._state_arena)
-            self._plans.append(MethodEmitter(compilation, self._delegate, plan, steps).run())
+            encoded = list(encode_steps(steps, self._delegate, compilation.lowerings, self._data))
+            self._plans.append(MethodEmitter(compilation, self._delegate, plan, encoded).run())
 
     def _plan_memory(self, compilation: Compilation) -> None:
         for plan in self._plans:

@@ -56,15 +56,22 @@ class DataSegments:
         """The segment that holds a delegate's payload."""
         return self._payloads.setdefault(self._of_bytes(memoryview(data)), len(self._payloads))
 
-    def named(self, tensor: torch.Tensor, use: str) -> str:
+    def digest(self, tensor: torch.Tensor) -> str:
+        """A hash of a tensor's bytes."""
+        return self._of_tensor(tensor).digest
+
+    def named(self, tensor: torch.Tensor, use: str, own_address: bool = False) -> str:
         """The key under which a delegate finds a constant.
 
         Runtimes cache packed weights by key, across all loaded models. So a key stands for the
         bytes, and for `use`, which must cover whatever else decides how they are packed.
+
+        A runtime that loads from a buffer finds the key again by the bytes' address. With
+        `own_address` no other key has these bytes' address, at the cost of a copy for each use.
         """
         blob = self._of_tensor(tensor)
-        key = xxhash.xxh3_128_hexdigest(f"{blob.digest} {use}".encode())
-        self._named[key] = blob
+        key = xxhash.xxh3_128_hexdigest(f"{blob.digest} {use} {own_address}".encode())
+        self._named.setdefault(key, _Blob(blob.data[:], key) if own_address else blob)
         return key
 
     def external(self, index: int, layout: Mapping[str, Any]) -> str:

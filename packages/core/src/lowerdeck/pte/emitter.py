@@ -176,7 +176,9 @@ class BodyEmitter:
     tensors: KernelEmitter
     _delegate_id: str
     _payload: int
+    _constants: Sequence[Value]
 
     def call_body(self, arguments: Sequence[TensorSlot]) -> None:
         """The body's inputs, then its outputs."""
-        self.tensors.plan.call_delegate(self._delegate_id, self._payload, arguments)
+        constants = map(self.tensors.slot, self._constants)
+        self.tensors.plan.call_delegate(self._delegate_id, self._payload, [*arguments, *constants])

@@ -1,31 +1,14 @@
 """Turns a partitioned method into a plan: inputs, state, delegate and kernel calls, outputs."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from lowerdeck.backend import Compilation, LoweringTable, Region, Step
-from lowerdeck.ir import Expr, Method, Node, TensorType, Value
+from lowerdeck.backend import Compilation, Region
+from lowerdeck.ir import Expr, Method, Node, Value
 from lowerdeck.pte.checks import require_input_shapes, require_shared_state
-from lowerdeck.pte.data import DataSegments
+from lowerdeck.pte.delegate import Delegate, EncodedStep, region_of
 from lowerdeck.pte.emitter import BodyEmitter, KernelEmitter
 from lowerdeck.pte.plan import Plan, Slot, TensorSlot
-
-
-@dataclass(frozen=True)
-class Delegate:
-    """A backend of the ExecuTorch runtime."""
-
-    id: str
-    encode: Callable[[Region, LoweringTable, DataSegments], bytes | bytearray]
-    """A region's payload. A call's arguments are the region's inputs, then its outputs."""
-    max_ports: int
-    """The most inputs and outputs that one payload may have."""
-    compile_specs: Callable[[Region], Mapping[str, bytes]] = lambda region: {}
-    input_type: Callable[[TensorType], TensorType] = lambda type: type
-    """The type under which the delegate is to see an input's bytes."""
-    copies_inputs: bool = False
-    """It copies all inputs before it writes an output, so state can be updated in place."""
 
 
 class MethodEmitter:
@@ -34,27 +17,26 @@ class MethodEmitter:
         compilation: Compilation,
         delegate: Delegate,
         plan: Plan,
-        steps: Sequence[Step],
+        steps: Sequence[EncodedStep],
     ) -> None:
         self._compilation, self._delegate = compilation, delegate
         self._data, self._steps = plan.data, steps
         self._method: Method = compilation.module.methods[plan.name]
         self._graph = self._method.graph
         self._plan = plan
-        self._out = KernelEmitter(plan, plan.data, self._graph, steps)
+        self._out = KernelEmitter(plan, plan.data, self._graph, [each.step for each in steps])
         self._written_in_place: dict[Value, TensorSlot] = {}
 
     def run(self) -> Plan:
         self._declare_inputs()
         self._declare_states()
-        for number, step in enumerate(self._steps):
-            self._out.step, self._plan.step = number, step
+        for number, encoded in enumerate(self._steps):
+            step = self._plan.step = encoded.step
+            self._out.step = number
             if isinstance(step, Region):
-                self._call_delegate(step)
+                self._call_delegate(step, self._caller(encoded))
             elif step.body:
-                region = Region(list(step.body), step.body.inputs, step.body.outputs)
-                emitter = BodyEmitter(self._out, self._delegate.id, self._payload(region))
-                self._compilation.lowerings.emit(emitter, step)
+                self._compilation.lowerings.emit(self._caller(encoded), step)
             else:
                 self._kernel(step)
         self._plan.step = None
@@ -104,21 +86,23 @@ class MethodEmitter:
         if arena and arena.needs_sentinel(plan.name):
             require_shared_state(plan, arena)
 
-    def _call_delegate(self, region: Region) -> None:
+    def _call_delegate(self, region: Region, caller: BodyEmitter) -> None:
         delegate, out = self._delegate, self._out
         inputs = [
             out.slot(x) if (type := delegate.input_type(x.type)) == x.type else out.view(x, type)
             for x in region.inputs
         ]
         outputs = [out.result(y, reads_first=delegate.copies_inputs) for y in region.outputs]
-        self._plan.call_delegate(delegate.id, self._payload(region), [*inputs, *outputs])
+        caller.call_body([*inputs, *outputs])
 
-    def _payload(self, region: Region) -> int:
-        payload = self._data.payload(
-            self._delegate.encode(region, self._compilation.lowerings, self._data)
-        )
-        self._plan.compile_specs[payload] = self._delegate.compile_specs(region)
-        return payload
+    def _caller(self, encoded: EncodedStep) -> BodyEmitter:
+        """Store a step's payload, and give what emits calls of it."""
+        region, payload = region_of(encoded.step), encoded.payload
+        assert region
+        assert payload
+        segment = self._data.payload(payload.data)
+        self._plan.compile_specs[segment] = self._delegate.compile_specs(region)
+        return BodyEmitter(self._out, self._delegate.id, segment, payload.constants)
 
     def _kernel(self, node: Node) -> None:
         fallback = self._compilation.target.fallback

@@ -1,0 +1,73 @@
+"""What a backend tells the `.pte` writer about its delegate, and the encoding of its regions."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from lowerdeck.backend import LoweringTable, Region, Step
+from lowerdeck.errors import UnsupportedError
+from lowerdeck.ir import TensorType, Value
+from lowerdeck.pte.data import DataSegments
+
+
+@dataclass(frozen=True)
+class Payload:
+    """An encoded region, and the constants that each call passes after the region's outputs."""
+
+    data: bytes | bytearray
+    constants: Sequence[Value] = ()
+
+
+@dataclass(frozen=True)
+class Delegate:
+    """A backend of the ExecuTorch runtime."""
+
+    id: str
+    encode: Callable[[Region, LoweringTable, DataSegments], bytes | bytearray | Payload]
+    """A region's payload. A call's arguments are the region's inputs, then its outputs."""
+    max_ports: int
+    """The most arguments that one call may have."""
+    compile_specs: Callable[[Region], Mapping[str, bytes]] = lambda region: {}
+    input_type: Callable[[TensorType], TensorType] = lambda type: type
+    """The type under which the delegate is to see an input's bytes."""
+    copies_inputs: bool = False
+    """It copies all inputs before it writes an output, so state can be updated in place."""
+
+
+@dataclass(frozen=True)
+class EncodedStep:
+    """A step, and unless a kernel runs it, the delegate's payload for its region or loop body."""
+
+    step: Step
+    payload: Payload | None = None
+
+
+def region_of(step: Step) -> Region | None:
+    """What the delegate runs for a step: the region itself, or a loop's body."""
+    if isinstance(step, Region):
+        return step
+    return Region(list(step.body), step.body.inputs, step.body.outputs) if step.body else None
+
+
+def encode_steps(
+    steps: Sequence[Step], delegate: Delegate, lowerings: LoweringTable, data: DataSegments
+) -> Iterator[EncodedStep]:
+    """Encode each region, and halve any whose constants take it past the limit on arguments."""
+    for step in steps:
+        if not (region := region_of(step)):
+            yield EncodedStep(step)
+            continue
+        encoded = delegate.encode(region, lowerings, data)
+        payload = encoded if isinstance(encoded, Payload) else Payload(encoded)
+        arguments = len(region.inputs) + len(region.outputs) + len(payload.constants)
+        if arguments <= delegate.max_ports:
+            yield EncodedStep(step, payload)
+        elif step is region and (middle := len(region.nodes) // 2):
+            halves = [Region.around(region.nodes[:middle]), Region.around(region.nodes[middle:])]
+            yield from encode_steps(halves, delegate, lowerings, data)
+        else:
+            origin = region.nodes[0].origin
+            raise UnsupportedError(
+                f"`{origin.op}` has {arguments} operands and results, and one call of "
+                f"{delegate.id} takes at most {delegate.max_ports}.\n  {origin}\n"
+                "  Split it into several operators."
+            )
