@@ -106,8 +106,15 @@ def leaky_relu(out: KernelEmitter, node: Node) -> None:
 
 @lowering(ops.sum, ops.mean)
 def sum_or_mean(out: KernelEmitter, node: Node) -> None:
+    (x,), axes = node.inputs, node.attrs.axes
     kernel = "sum.IntList_out" if node.op is ops.sum else "mean.out"
-    out.call(kernel, node.inputs[0], node.attrs.axes, True, node.output.dtype, into=node.output)
+    if x.dtype.is_floating_point or len(axes) > 1:
+        out.call(kernel, x, axes, True, x.dtype, into=node.output)
+        return
+    # Over a single axis the optimized kernel adds integers as float32, so it gets a second one.
+    operand, result = (each.type.with_shape((*each.shape, 1)) for each in (x, node.output))
+    sums = out.call(kernel, out.view(x, operand), (*axes, x.rank), True, x.dtype, into=result)
+    out.bind(node.output, out.view(sums, node.output.type))
 
 
 @lowering(ops.amax, ops.amin)
@@ -169,7 +176,9 @@ def concat(out: KernelEmitter, node: Node) -> None:
 @lowering(ops.pad)
 def pad(out: KernelEmitter, node: Node) -> None:
     sides = [side for pair in reversed(node.attrs.padding) for side in pair]
-    value = torch.tensor(node.attrs.value, dtype=torch.float64).to(node.output.dtype).item()
+    value = node.attrs.value
+    if not (node.output.dtype == torch.int64 and isinstance(value, int)):
+        value = torch.tensor(value, dtype=torch.float64).to(node.output.dtype).item()
     out.call("constant_pad_nd.out", node.inputs[0], sides, value, into=node.output)
 
 
