@@ -48,7 +48,7 @@ def build_rounding_once(
     steps = [node for node in b.created[start:] if _rounds(node)]
     # The steps that led to a constant were folded, and left no nodes to count.
     is_folded = all(result.is_constant for result in results) and any(map(_is_narrow, arguments))
-    if not is_folded and (not steps or _rounds_once(_name(op), steps, arguments)):
+    if not is_folded and (not steps or _rounds_once(b, _name(op), steps, arguments)):
         return built
 
     wide = copy.copy(b)
@@ -81,7 +81,9 @@ def _rounds(node: Node) -> bool:
     return node.op is getattr(ops, node.op.name, None)
 
 
-def _rounds_once(name: str, steps: Sequence[Node], arguments: Sequence[Any]) -> bool:
+def _rounds_once(
+    b: CallBuilder, name: str, steps: Sequence[Node], arguments: Sequence[Any]
+) -> bool:
     """Whether a call became one node that gives in its narrow type what PyTorch gives."""
     step, *others = steps
     if others:
@@ -89,8 +91,15 @@ def _rounds_once(name: str, steps: Sequence[Node], arguments: Sequence[Any]) -> 
     if name == "mul":
         return all(_is_exact_in(argument, step.output.dtype) for argument in arguments)
     if name in _LAYERS:
-        return step.op is not ops.matmul and step.inputs[1].is_constant
+        return step.op is not ops.matmul and _is_stored(b, step.inputs[1])
     return name in ("add", "sub")
+
+
+def _is_stored(b: CallBuilder, weight: Value) -> bool:
+    """Whether a value is one of the model's own tensors. During import none is a constant yet."""
+    while moved := weight.made_by(ops.reshape, ops.transpose):
+        weight = moved.inputs[0]
+    return weight.producer is None and weight not in b.graph.inputs
 
 
 def _is_exact_in(argument: Any, dtype: torch.dtype) -> bool:
