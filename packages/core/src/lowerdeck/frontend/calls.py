@@ -14,6 +14,7 @@ from lowerdeck.frontend import schemas
 from lowerdeck.frontend.aliases import Tensor, View
 from lowerdeck.frontend.assertions import import_assertion, is_assertion
 from lowerdeck.frontend.decomposition import find_decomposition, run_on_fakes
+from lowerdeck.frontend.narrow_floats import build_rounding_once
 from lowerdeck.frontend.registry import CallBuilder, Converter, Declined
 from lowerdeck.frontend.scalars import Scalar
 from lowerdeck.frontend.sizes import SizeReader
@@ -125,7 +126,7 @@ class CallImporter:
         self, b: CallBuilder, converter: Converter, op: OpOverload, arguments: Arguments, fake: Any
     ) -> Any:
         args, kwargs = schemas.split(op, _as_values(b, arguments))
-        converted = converter.convert(b, *args, **kwargs)
+        converted = build_rounding_once(b, op, converter.convert, *args, **kwargs)
         is_single = isinstance(converted, Value | View)
         items = [converted] if is_single else list(converted)
         # Export records a single fake for some operators with several results; each item's own
@@ -218,4 +219,5 @@ class CallImporter:
                 f"{op} is a view that import cannot follow through the model's in-place writes.\n"
                 f"  {b.origin}\n  Use the out-of-place forms of those writes."
             )
-        return _fresh(b.keep(op, *_as_values(b, arguments).values()), fake)
+        operands = _as_values(b, arguments).values()
+        return _fresh(build_rounding_once(b, op, CallBuilder.keep, op, *operands), fake)
