@@ -91,10 +91,6 @@ def test_every_way_of_saving_gives_the_same_file_and_results(
     paths = save(*samples)
     cli(*QUANTIZE, *calibration(paths))
     assert Path("model.pte").read_bytes() == expected_bytes
-    if save is stacked_npz_with_labels:
-        # A .pte keeps no names, so nothing says that the labels are not meant as an input.
-        assert "cannot be matched" in cli("run", "model.pte", *paths, status=1).stderr
-        return
     results = json.loads(cli("run", "model.pte", *paths, "--json").stdout)["output_0"]
     assert_close(torch.tensor(results), scorer[0](*map(torch.from_numpy, samples)), tolerance=0.03)
 

@@ -132,4 +132,4 @@ def test_a_checkpoint_is_told_how_to_export(cli, scorer, is_zipped):
     torch.save(scorer[0].state_dict(), "model.pt2", _use_new_zipfile_serialization=is_zipped)
     error = cli("compile", "model.pt2", "-t", "xnnpack", status=1).stderr
     assert "torch.export.save(torch.export.export(" in error
-    assert ("is a checkpoint" in error) == is_zipped
+    assert "is a checkpoint" in error

@@ -9,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
+from lowerdeck.backend.destination import writing
 from lowerdeck.backend.ends import FileEnd
 from lowerdeck.backend.estimate import Estimate
 from lowerdeck.backend.folder import save_folder
@@ -53,16 +54,20 @@ class Artifact:
     def size(self) -> int:
         return sum(map(len, chain(self.chunks, self.files.values(), *self.companions.values())))
 
+    def paths(self, path: Path) -> list[Path]:
+        """What saving to `path` writes: that, and then each companion."""
+        if path.suffix in self.companions:
+            raise LowerdeckError(f"Cannot write {path}: a file that goes with it has that name.")
+        return [path, *(path.parent / (path.stem + suffix) for suffix in self.companions)]
+
     def save(self, path: Path) -> None:
         if self.files:
             save_folder(path, self.files)
             return
-        if path.suffix in self.companions:
-            raise LowerdeckError(f"Cannot write {path}: a file that goes with it has that name.")
-        companions = {path.with_suffix(suffix): each for suffix, each in self.companions.items()}
+        contents = zip(self.paths(path), (self.chunks, *self.companions.values()), strict=True)
         # No file takes its place until all are written.
         with ExitStack() as stack:
-            for destination, chunks in {path: self.chunks, **companions}.items():
+            for destination, chunks in contents:
                 file = stack.enter_context(replacing(destination))
                 file.writelines(chunks)
                 file.flush()
@@ -71,11 +76,10 @@ class Artifact:
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole, or else leaves no trace."""
-    destination = path.resolve()
-    if destination.exists() and not destination.is_file():
-        raise LowerdeckError(f"Cannot write {path}: it is a folder or a device. Name a file.")
-    partial = destination.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
+    with writing(path) as destination:
+        if destination.exists() and not destination.is_file():
+            raise LowerdeckError(f"Cannot write {path}: it is a folder or a device. Name a file.")
+        partial = destination.with_name(f".{secrets.token_hex(8)}.partial")
         try:
             with partial.open("xb") as file:
                 yield file
@@ -84,11 +88,6 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             partial.replace(destination)
         finally:
             partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise LowerdeckError(
-            f"Cannot write {path}: {error.strerror}. Choose a folder that exists, is writable and "
-            "has room."
-        ) from error
 
 
 @dataclass(frozen=True)

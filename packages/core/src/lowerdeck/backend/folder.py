@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
+from lowerdeck.backend.destination import writing
 from lowerdeck.errors import LowerdeckError
 
 LISTING = "lowerdeck.sha256"
@@ -16,8 +17,8 @@ _NAMES_TO_SHOW = 5
 
 def save_folder(path: Path, files: Mapping[str, bytes]) -> None:
     """`files` has the contents by relative path. On failure an existing folder is kept."""
-    destination, token = path.resolve(), secrets.token_hex(8)
-    try:
+    token = secrets.token_hex(8)
+    with writing(path) as destination:
         _refuse_to_destroy(path, destination)
         partial, earlier = (destination.with_name(f".{token}.{n}") for n in ("partial", "earlier"))
         partial.mkdir()
@@ -29,11 +30,6 @@ def save_folder(path: Path, files: Mapping[str, bytes]) -> None:
             _swap(partial, destination, earlier)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-    except OSError as error:
-        raise LowerdeckError(
-            f"Cannot write {path}: {error.strerror}. Choose a place in a folder that exists, is "
-            "writable and has room."
-        ) from error
 
 
 def _swap(partial: Path, destination: Path, earlier: Path) -> None:

@@ -15,9 +15,21 @@ from numpy.typing import NDArray
 from lowerdeck.backend.artifact import replacing
 from lowerdeck.errors import FormatError, LowerdeckError
 from lowerdeck.frontend.archive import open_zip
+from lowerdeck.frontend.file_kinds import identify
 from lowerdeck.ir import TensorType, dtype_name
 
 _PREVIEW_ELEMENTS = 6
+_REAL_KINDS = "biuf"
+_OTHER_KINDS = {
+    "c": ("complex numbers", "Stack its real and imaginary parts"),
+    "O": ("Python objects", "Make it one array of numbers, with rows of equal length"),
+    "S": ("text", "Turn the text into numbers, such as token ids"),
+    "U": ("text", "Turn the text into numbers, such as token ids"),
+    "M": ("dates", "Convert it with `.astype('int64')`"),
+    "m": ("durations", "Convert it with `.astype('int64')`"),
+    "V": ("records or raw bytes", "Take one field, or convert it to float32"),
+}
+"""By NumPy's letter for a kind of element: what such an array holds, and what to do."""
 
 
 def read(path: Path) -> list[tuple[str, NDArray[Any]]]:
@@ -31,6 +43,13 @@ def read(path: Path) -> list[tuple[str, NDArray[Any]]]:
                 for entry in archive.infolist()
             ]
     except Exception as error:
+        if isinstance(error, OSError) and error.filename:
+            raise LowerdeckError(f"Cannot read {path}: {error.strerror}.") from error
+        if (kind := identify(path)) and "NumPy" not in kind:
+            raise FormatError(
+                f"{path} is {kind}, and samples must be .npy or .npz files. Load the tensors in "
+                "Python, and save them with `numpy.save` or `numpy.savez`."
+            ) from error
         raise FormatError(
             f"{path} is damaged, or is not a .npy or .npz file of plain arrays. Save tensors with "
             "`numpy.save` or `numpy.savez`."
@@ -49,24 +68,50 @@ def _read_array(file: IO[bytes], size: int) -> NDArray[Any]:
     shape, _, dtype = (
         npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
     )(file)
+    if dtype.hasobject:
+        # Objects are never unpickled. They may be labels that no input needs, so their type stays.
+        return np.empty(0, object)
     if math.prod(shape) * dtype.itemsize > size:
         raise ValueError("the array is cut short")
     file.seek(0)
     return np.asarray(npy.read_array(file, allow_pickle=False))
 
 
-def convert(name: str, array: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:
+def refuse_other_than_numbers(path: Path, name: str, array: NDArray[Any]) -> None:
+    if array.dtype.kind not in _REAL_KINDS:
+        content, way_out = _OTHER_KINDS.get(array.dtype.kind, (array.dtype, "Convert it"))
+        raise LowerdeckError(
+            f"In {path}: The array for `{name}` holds {content}, and inputs must be plain arrays "
+            f"of real numbers. {way_out}, and save it again."
+        )
+
+
+def can_convert(array: NDArray[Any], dtype: torch.dtype) -> bool:
     """Floats may round to the model's precision; any other conversion must be exact."""
-    if array.dtype.kind not in "biuf":
-        raise LowerdeckError(f"The array for `{name}` holds {array.dtype}, not real numbers.")
-    given = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
-    converted = given.to(dtype)
-    if not dtype.is_floating_point and not torch.equal(converted.double(), given.double()):
+    if array.dtype.kind not in _REAL_KINDS:
+        return False
+    if dtype.is_floating_point or dtype.is_complex:
+        return True
+    converted = _to_tensor(array, dtype).numpy()
+    return np.array_equal(converted, array) and np.array_equal(converted < 0, array < 0)
+
+
+def convert(name: str, array: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:
+    if not can_convert(array, dtype):
         raise LowerdeckError(
             f"`{name}` is {dtype_name(dtype)}, which cannot hold the values of the given "
             f"{array.dtype} array."
         )
-    return converted
+    return _to_tensor(array, dtype)
+
+
+def _to_tensor(array: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:
+    readable = array.dtype.newbyteorder("=")
+    if array.dtype.type is np.longdouble:
+        # Torch has no such type.
+        readable = np.dtype(np.float64 if dtype.is_floating_point else np.int64)
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(array.astype(readable, order="C")).to(dtype)
 
 
 def stacked(results: Sequence[Any]) -> Any:

@@ -10,19 +10,13 @@ import click
 from lowerdeck import plugins
 from lowerdeck.cli.compiling import compile_, profile
 from lowerdeck.cli.new_backend import new_backend
-from lowerdeck.cli.options import (
-    EXISTING_PATH,
-    PATH,
-    json_option,
-    refuse_overwriting,
-    table,
-    target_option,
-)
+from lowerdeck.cli.options import EXISTING_PATH, PATH, json_option, table, target_option
+from lowerdeck.cli.overwriting import refuse_overwriting
 from lowerdeck.errors import LowerdeckError
 
 
 class _Commands(click.Group):
-    """Adds the plugins' commands, and turns our errors into a message and exit status 1."""
+    """Adds the plugins' commands, and turns errors into a message and exit status 1."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted({*self.commands, *plugins.commands(self.commands)})
@@ -41,6 +35,12 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except LowerdeckError as error:
             raise click.ClickException(str(error)) from error
+        except BrokenPipeError:
+            # Click ends quietly when the reader of its output has gone.
+            raise
+        except OSError as error:
+            subject = f"Cannot use {error.filename}: " if error.filename else ""
+            raise click.ClickException(f"{subject}{error.strerror or error}.") from error
 
 
 @click.group(cls=_Commands)
@@ -70,7 +70,7 @@ def run(
     from lowerdeck.cli import arrays, files, samples
     from lowerdeck.quantize import ConvertingSession
 
-    refuse_overwriting((file, *inputs), output, "-o")
+    refuse_overwriting([*files.parts_of(file), *samples.sample_files(inputs)], [("-o", output)])
     description = files.describe(file)
     ports, result_ports = files.ends_of(description, method)
     # A file that records the scales of its ends is run on the model's own floats.

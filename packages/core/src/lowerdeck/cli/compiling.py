@@ -3,21 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
 from lowerdeck import plugins
-from lowerdeck.cli.options import (
-    EXISTING_FILE,
-    PATH,
-    json_option,
-    refuse_overwriting,
-    table,
-    target_option,
-)
+from lowerdeck.cli.options import EXISTING_FILE, PATH, json_option, table, target_option
+from lowerdeck.cli.overwriting import refuse_overwriting
 from lowerdeck.cli.quantizing import quantize_options, to_quantize
 from lowerdeck.errors import LowerdeckError
 
@@ -77,9 +71,10 @@ def compile_(
     """
     suffix = plugins.find_serializer(plugins.find_target(target)).suffix
     output = output or models[0].with_suffix(suffix)
-    refuse_overwriting(models, output, "-o")
-    refuse_overwriting((*models, output), report, "--report")
+    _refuse_overwriting(models, [output], report, settings)
     program = _compile(models, target, **settings)
+    # Only now is it known which files go with the output.
+    _refuse_overwriting(models, program._artifact.paths(output), report, settings)
     document, sections = program.report.to_dict(), [str(program.report)]
     if timings:
         document["pass_seconds"] = seconds = program.report.pass_seconds
@@ -115,7 +110,7 @@ def profile(
     Time is measured where the target's runtime runs on this machine; elsewhere cycles are
     estimated. A compiled file names no layers, so give the model and the options again.
     """
-    refuse_overwriting(models, report, "--report")
+    _refuse_overwriting(models, [], report, settings)
     program = _compile(models, target, **settings)
     profiles = {name: method.profile() for name, method in program.methods.items()}
     if report:
@@ -127,6 +122,19 @@ def profile(
         document = {name: each.to_dict() for name, each in profiles.items()}
         text = "\n\n".join(f"{name}: {each}" for name, each in profiles.items())
     click.echo(json.dumps(document, indent=2) if as_json else text)
+
+
+def _refuse_overwriting(
+    models: Sequence[Path], outputs: Sequence[Path], report: Path | None, settings: dict[str, Any]
+) -> None:
+    from lowerdeck.cli.samples import sample_files
+
+    inputs, dump_to = [*models, *sample_files(settings["calibration"])], settings["dump_to"]
+    # Dumps go into their folder, and replace only those of an earlier compile.
+    dumps = dump_to.glob("[0-9][0-9]-*.txt") if dump_to else ()
+    refuse_overwriting(inputs, [("--dump-to", dump) for dump in dumps])
+    written = [("--report", report), *(("-o", output) for output in outputs)]
+    refuse_overwriting([*inputs, *filter(None, [dump_to])], written)
 
 
 def _compile(

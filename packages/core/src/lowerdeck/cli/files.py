@@ -1,13 +1,17 @@
 """Finds out what a compiled file is, and who can run it."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from lowerdeck import plugins
 from lowerdeck.backend import Description, Runner
+from lowerdeck.cli.overwriting import with_contents
 from lowerdeck.errors import FormatError, LowerdeckError
+from lowerdeck.frontend.file_kinds import EXPORTED_PROGRAM, identify
 from lowerdeck.ir import Port
+from lowerdeck.pte.schema import WEIGHTS_SUFFIX
 from lowerdeck.report.ports import format_port, methods_to_dict, port_to_dict
 
 
@@ -18,11 +22,20 @@ def describe(path: Path) -> Description:
             description := serializer.describe(path)
         ):
             return description
+    if (kind := identify(path)) == EXPORTED_PROGRAM:
+        raise FormatError(f"{path} is {kind}. Compile it first, with `lowerdeck compile`.")
     known = ", ".join(sorted({serializer.suffix for serializer in serializers})) or "none"
     raise FormatError(
-        f"{path} is not in a format of any installed backend ({known}). "
-        "If it is an exported model, compile it first with `lowerdeck compile`."
+        f"{path} is {f'{kind}, and ' if kind else ''}not in a format of any installed backend "
+        f"({known}). To make one, export the model with `torch.export.save`, and then compile it "
+        "with `lowerdeck compile`."
     )
+
+
+def parts_of(path: Path) -> list[Path]:
+    """The files that a compiled model consists of: a folder's, or a file and its weights."""
+    weights = [] if path.is_dir() else [path.with_suffix(WEIGHTS_SUFFIX)]
+    return [*with_contents([path]), *filter(os.path.exists, weights)]
 
 
 def find_runner(path: Path, description: Description) -> Runner:
@@ -56,7 +69,10 @@ def to_rows(description: Description) -> list[tuple[str, str]]:
     def text(detail: Any) -> str:
         if isinstance(detail, dict):
             return "\n".join(f"{key}: {value}" for key, value in detail.items()) or "none"
-        return ", ".join(map(str, detail)) if isinstance(detail, list) else str(detail)
+        if not isinstance(detail, list):
+            return str(detail)
+        are_sentences = any(" " in str(item) for item in detail)
+        return ("\n" if are_sentences else ", ").join(map(str, detail))
 
     several = description.methods if len(description.methods) > 1 else {}
     ends = {f"{name}.": each for name, each in several.items()} or {"": ends_of(description, None)}

@@ -13,15 +13,6 @@ target_option = click.option("--target", "-t", required=True, help="See `lowerde
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def refuse_overwriting(kept: tuple[Path, ...], written: Path | None, flag: str) -> None:
-    if written is None:
-        return
-    for path in kept:
-        both_exist = written.exists() and path.exists()
-        if written.samefile(path) if both_exist else written.resolve() == path.resolve():
-            raise click.UsageError(f"The output would overwrite {path}. Name another with {flag}.")
-
-
 def table(rows: Any) -> str:
     from tabulate import tabulate
 

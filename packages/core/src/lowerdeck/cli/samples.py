@@ -6,15 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from lowerdeck.cli.arrays import convert, read
+from lowerdeck.cli.arrays import can_convert, convert, read, refuse_other_than_numbers
+from lowerdeck.cli.matching import Array, Found, Matcher
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.inputs import check_inputs
 from lowerdeck.ir import Port, TensorType, dims
-
-Array = NDArray[Any]
-Found = tuple[Path, Array]
 
 
 def load_calls(
@@ -25,13 +22,15 @@ def load_calls(
     With `fill_last`, samples that are too few for a last batch are joined by those before them.
     """
     types = {port.name: port.type for port in ports if port.type}
+    files = [(path, dict(read(path))) for path in sample_files(paths)]
+    are_listed = not any(path.is_dir() for path in paths)
     columns = {
         name: [
             (path, piece)
             for path, array in found
             for piece in _split(path, name, array, types[name], fill_last)
         ]
-        for name, found in _by_input(paths, types).items()
+        for name, found in Matcher(ports, _could_be).match(files, are_listed).items()
     }
     counts = {len(column) for column in columns.values()} or {1}
     if len(counts) > 1:
@@ -57,7 +56,8 @@ def _call(found: dict[str, Found], ports: Sequence[Port]) -> list[Any]:
     return inputs
 
 
-def _files(paths: Sequence[Path]) -> Iterator[Path]:
+def sample_files(paths: Sequence[Path]) -> Iterator[Path]:
+    """The files among `paths`, and the NumPy files in the folders."""
     for path in paths:
         if not path.is_dir():
             yield path
@@ -67,6 +67,7 @@ def _files(paths: Sequence[Path]) -> Iterator[Path]:
             file
             for file in path.rglob("*")
             if file.suffix.lower() in (".npy", ".npz")
+            and not file.is_dir()
             and not any(part.startswith(".") for part in file.relative_to(path).parts)
         ]
         if not files:
@@ -77,58 +78,12 @@ def _files(paths: Sequence[Path]) -> Iterator[Path]:
         )
 
 
-def _by_input(paths: Sequence[Path], types: dict[str, TensorType]) -> dict[str, list[Found]]:
-    columns: dict[str, list[Found]] = {name: [] for name in types}
-    loose: list[tuple[str, Found]] = []
-    for path in _files(paths):
-        arrays = dict(read(path))
-        if types and set(types) <= set(arrays):
-            # Whatever else the file holds, such as labels, is no input.
-            chosen = [arrays[name] for name in types]
-        elif len(arrays) == len(types) and not set(types) & set(arrays):
-            chosen = list(arrays.values())
-        else:
-            loose += [(key, (path, array)) for key, array in arrays.items()]
-            continue
-        for name, array in zip(types, chosen, strict=True):
-            columns[name].append((path, array))
-
-    owners = [
-        _input_named(f"{path.parent.name}/{key}", list(types)) or _input_fitting(array, types)
-        for key, (path, array) in loose
-    ]
-    is_in_order = len(loose) == len(types) and not any(path.is_dir() for path in paths)
-    if is_in_order and set(owners) != set(types):
-        owners = list(types)
-    if None in owners or not all(columns[name] or name in owners for name in types):
-        needs = ", ".join(f"{name}: {type.with_ranges()}" for name, type in types.items())
-        raise LowerdeckError(
-            f"The model takes {len(types)} tensors ({needs}), but the files hold {len(loose)} "
-            "arrays that cannot be matched to them. Name each array, file or folder after its "
-            "input."
-        )
-    for owner, (_, found) in zip(owners, loose, strict=True):
-        columns[str(owner)].append(found)
-    return columns
-
-
-def _input_named(label: str, names: list[str]) -> str | None:
-    """The input that a label such as `data/mask_003` or `mask/3` names, or else the only one."""
-    matches = [
-        (found.end(), len(name), name)
-        for name in names
-        for found in re.finditer(rf"(?<![a-zA-Z]){re.escape(name)}(?![a-zA-Z])", label)
-    ]
-    return max(matches)[2] if matches else names[0] if len(names) == 1 else None
-
-
-def _input_fitting(array: Array, types: dict[str, TensorType]) -> str | None:
-    """The only input that an array's shape allows. A compiled file may keep no names."""
-    names = [name for name, type in types.items() if _as_calls(array, type, True) is not None]
-    return names[0] if len(names) == 1 else None
+def _could_be(array: Array, type: TensorType) -> bool:
+    return _as_calls(array, type, fill_last=True) is not None and can_convert(array, type.dtype)
 
 
 def _split(path: Path, name: str, array: Array, type: TensorType, fill_last: bool) -> list[Array]:
+    refuse_other_than_numbers(path, name, array)
     if (pieces := _as_calls(array, type, fill_last)) is not None:
         return pieces
     raise LowerdeckError(

@@ -12,22 +12,20 @@ from torch.export.pt2_archive._package import load_pt2
 from torch.utils import _pytree as pytree
 
 from lowerdeck.errors import FormatError, LowerdeckError
+from lowerdeck.frontend.file_kinds import EXPORTED_GRAPH, EXPORTED_PROGRAM, HOW_TO_EXPORT, identify
 
-_HOW_TO_EXPORT = (
-    "Build the model in Python, load its weights, and write it with "
-    "`torch.export.save(torch.export.export(model.eval(), inputs), path)`."
-)
-_GRAPH = re.compile(r"models/[^/]+\.json$")
 _CAUSE_LENGTH = 200
 _GREATEST_COMPRESSION = 1032
 """What deflate can reach."""
 
 
 def load_program(path: Path) -> ExportedProgram:
+    if (kind := identify(path)) not in (None, EXPORTED_PROGRAM):
+        raise FormatError(f"{path} is {kind}, and holds no exported program. {HOW_TO_EXPORT}")
     try:
         with open_zip(path) as archive:
             _check_contents(path, archive)
-            for name in filter(_GRAPH.search, archive.namelist()):
+            for name in filter(EXPORTED_GRAPH.search, archive.namelist()):
                 serialized = archive.read(name).decode()
                 _stand_in_for_containers(serialized)
                 if "quantized_decomposed" in serialized:
@@ -45,7 +43,7 @@ def load_program(path: Path) -> ExportedProgram:
         cause = str(error.__cause__ or error).strip().partition("\n")[0][:_CAUSE_LENGTH]
         raise FormatError(
             f"{path} is not a readable .pt2 file ({cause}). If it is one, it is damaged or comes "
-            f"from another version of torch. {_HOW_TO_EXPORT}"
+            f"from another version of torch. {HOW_TO_EXPORT}"
         ) from error
 
 
@@ -61,13 +59,8 @@ def open_zip(path: Path) -> zipfile.ZipFile:
 
 
 def _check_contents(path: Path, archive: zipfile.ZipFile) -> None:
-    names = archive.namelist()
-    if not any(map(_GRAPH.search, names)):
-        kind = "an archive"
-        if any(name.endswith("/data.pkl") for name in names):
-            is_script = any(name.endswith("/constants.pkl") for name in names)
-            kind = "a TorchScript file" if is_script else "a checkpoint from `torch.save`"
-        raise FormatError(f"{path} is {kind}, and holds no exported program. {_HOW_TO_EXPORT}")
+    if not any(map(EXPORTED_GRAPH.search, archive.namelist())):
+        raise FormatError(f"{path} is an archive, and holds no exported program. {HOW_TO_EXPORT}")
     # Torch reads damaged weights without a word. It can be told to write no checksums, as zeros.
     if any(entry.CRC for entry in archive.infolist()) and (damaged := archive.testzip()):
         raise FormatError(f"{path} is corrupt, in its part {damaged}. Copy or export it again.")
