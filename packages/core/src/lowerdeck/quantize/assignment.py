@@ -15,6 +15,8 @@ from lowerdeck.quantize.marked import given_form, given_weight_scales
 from lowerdeck.quantize.ranges import Ranges
 from lowerdeck.quantize.selection import Selection, accepts, dynamic_input, is_exact, is_real
 
+_COMPARISONS = (ops.equal, ops.not_equal, ops.less, ops.less_equal)
+
 
 class Assignment:
     def __init__(
@@ -61,6 +63,15 @@ class Assignment:
         graph.erase_unused()
         return graph
 
+    def operand(self, node: Node, position: int) -> Value:
+        """After `run`, the value that a node's twin reads in place of one operand."""
+        recipe = self.recipes.get(node)
+        return recipe.operands[position] if recipe else self._as(node.inputs[position], None)
+
+    def quantization(self, value: Value) -> Quantization | None:
+        """After `run`, how a value's twin is quantized."""
+        return self._twin(value).quant
+
     def _output(self, value: Value) -> Value:
         dtype = self._selection.ends.get(value)
         return self._quantized(value, dtype, exactly=True) if dtype else self._as(value, None)
@@ -75,6 +86,8 @@ class Assignment:
             operands, result = self._static(node, scheme)
             if node.op in (ops.less, ops.less_equal):
                 operands = self._with_finite_threshold(node, operands)
+            if (truth := self._outcome_against_infinity(node, operands)) is not None:
+                return [self._b.full(node.output.shape, truth, torch.bool)]
             # Only now are the scales known, and a target's rules may limit their ratios.
             quants = [x.quant for x in operands]
             if scheme.takes_any_node or accepts(self._lowerings, node, quants, result):
@@ -143,6 +156,20 @@ class Assignment:
             if floor is not None:
                 operands[1 - side] = Value.constant(torch.full(limit.type.max_shape, floor))
         return operands
+
+    def _outcome_against_infinity(self, node: Node, operands: list[Value]) -> bool | None:
+        """No integer stands for infinity, so such a comparison has one outcome for all of them."""
+        if node.op not in _COMPARISONS or node.output in self._selection.inside_chains:
+            return None
+        for side in (0, 1):
+            variable, limit = node.inputs[side], uniform(node.inputs[1 - side])
+            quant = operands[side].quant
+            if not quant or variable.is_constant or limit is None or not math.isinf(limit):
+                continue
+            if limit > 0 or self._ranges.finite_floor(variable, quant) is None:
+                numbers = (limit, 0.0) if side else (0.0, limit)
+                return bool(node.op.reference(*map(torch.tensor, numbers)))
+        return None
 
     def _operand(self, node: Node, x: Value, scheme: Scheme, result: torch.dtype) -> Value:
         assert scheme.activations

@@ -10,7 +10,8 @@ from tqdm import tqdm
 
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.inputs import check_inputs
-from lowerdeck.ir import Method, Node, Port, State, Value, run_graph
+from lowerdeck.ir import Graph, Method, Port, State, Value, run_graph
+from lowerdeck.quantize.choices import Choices
 from lowerdeck.quantize.histogram import Histogram
 
 
@@ -18,6 +19,9 @@ class ChannelMeans:
     """The mean of each channel of a layer's input."""
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self._rows, self._sums, self._squares = 0, torch.zeros(()), 0.0
 
     def add(self, tensor: torch.Tensor) -> None:
@@ -42,13 +46,19 @@ class Observations:
 
     histograms: dict[Value, Histogram] = field(default_factory=dict)
     means: dict[Value, ChannelMeans] = field(default_factory=dict)
+    _saw_needed: set[Histogram | ChannelMeans] = field(default_factory=set)
 
-    def record(self, values: Iterable[Value], tensors: Iterable[torch.Tensor]) -> None:
+    def record(
+        self, values: Iterable[Value], tensors: Iterable[torch.Tensor], is_needed: bool = True
+    ) -> None:
+        """What a call discards counts only for a value that no call needs."""
         for value, tensor in zip(values, tensors, strict=True):
-            if value in self.histograms:
-                self.histograms[value].add(tensor)
-            if value in self.means:
-                self.means[value].add(tensor)
+            for watcher in filter(None, (self.histograms.get(value), self.means.get(value))):
+                if is_needed and watcher not in self._saw_needed:
+                    self._saw_needed.add(watcher)
+                    watcher.clear()
+                if is_needed or watcher not in self._saw_needed:
+                    watcher.add(tensor)
 
 
 def calibrate(
@@ -56,13 +66,14 @@ def calibrate(
     batches: Iterable[Any],
     observations: Observations,
     state: dict[State, torch.Tensor],
-) -> None:
-    """`state` carries over from batch to batch, and on to the next method."""
-    graph, number = method.graph, 0
+    calls_to_keep: int = 0,
+) -> list[list[torch.Tensor]]:
+    """Return the inputs of the first calls, as `batches` may be read only once.
 
-    def observe(node: Node, results: list[torch.Tensor]) -> None:
-        observations.record(node.outputs, results)
-
+    `state` carries over from batch to batch, and on to the next method.
+    """
+    graph, choices, number = method.graph, Choices(method.graph), 0
+    kept: list[list[torch.Tensor]] = []
     if isinstance(batches, torch.Tensor | Mapping | str) or not isinstance(batches, Iterable):
         raise LowerdeckError(
             f"`calibration` is a list of batches, each a tuple of inputs, not a "
@@ -75,8 +86,9 @@ def calibrate(
     for number, batch in enumerate(tqdm(batches, "Calibrating", leave=False, disable=None), 1):
         try:
             inputs = graph_inputs(method.inputs, checked_batch(method.inputs, batch))
-            observations.record(graph.inputs, inputs)
-            run_graph(graph, inputs, state, observe)
+            if number <= calls_to_keep:
+                kept.append([x.clone() for x in inputs])
+            _observe_call(graph, inputs, state, choices, observations)
         except (LowerdeckError, IndexError, RuntimeError) as error:
             raise LowerdeckError(f"Calibration batch {number} cannot be used. {error}") from error
     if not number:
@@ -84,6 +96,39 @@ def calibrate(
             "The calibration data is empty. Give a few batches of typical inputs; a generator "
             "is used up after one compile."
         )
+    return kept
+
+
+def _observe_call(
+    graph: Graph,
+    inputs: Sequence[torch.Tensor],
+    state: dict[State, torch.Tensor],
+    choices: Choices,
+    observations: Observations,
+) -> None:
+    """Run one call. A branch that it does not take may see any numbers, and must set no range."""
+    outcomes = {
+        value: bool(state.get(held, held.initial))
+        for value, held in graph.states.items()
+        if value in choices.predicates
+    }
+    undecided: dict[Value, torch.Tensor] = {}
+
+    def see(values: Iterable[Value], tensors: Iterable[torch.Tensor]) -> None:
+        for value, tensor in zip(values, tensors, strict=True):
+            if value in choices.predicates:
+                outcomes[value] = bool(tensor)
+            if value not in choices.conditional:
+                observations.record([value], [tensor])
+            elif value in observations.histograms or value in observations.means:
+                # It may be a view of an input that the call goes on to write.
+                undecided[value] = tensor.clone()
+
+    see(graph.inputs, inputs)
+    run_graph(graph, inputs, state, lambda node, results: see(node.outputs, results))
+    needed = choices.needed(outcomes) if undecided else set()
+    for value, tensor in undecided.items():
+        observations.record([value], [tensor], value in needed)
 
 
 def graph_inputs(ports: Sequence[Port], inputs: Sequence[Any]) -> list[torch.Tensor]:

@@ -21,12 +21,15 @@ class Histogram:
     """Counts on both sides of zero. Its reach is a power of two, so that bins merge exactly."""
 
     def __init__(self, floor: float = -_HUGE) -> None:
+        self._floor = floor
+        self.clear()
+
+    def clear(self) -> None:
         self.low = self.high = 0.0
         """The extremes, with zero included."""
         self.hides = False
         """Whether a number at or below `floor` was seen. Those count for no range."""
         self.has_minus_infinity = False
-        self._floor = floor
         self._reach = 0.0
         self._counts = np.zeros(2 * _BINS_PER_SIDE)
 

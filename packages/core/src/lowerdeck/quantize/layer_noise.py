@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lowerdeck.ir import Graph, Node, Port, Quantization, Value
+from lowerdeck.ir import Graph, Node, Port, Quantization, Value, ops
 from lowerdeck.ir.dims import Bindings
 from lowerdeck.ir.interpreter import apply, bind_symbols
 from lowerdeck.ir.op import Attrs
@@ -94,7 +94,7 @@ class Simulation:
             changed: dict[Value, torch.Tensor] = {}
             for node in self.graph:
                 given = [changed.get(x, exact[x]) for x in node.inputs]
-                if node in group:
+                if node in group or node.op is ops.check:
                     results = self._simulate(node, given, bindings)
                 elif any(x in changed for x in node.inputs):
                     results = apply(node.op, given, node.attrs, bindings)
@@ -115,6 +115,9 @@ class Simulation:
     def _simulate(
         self, node: Node, given: list[torch.Tensor], bindings: Bindings
     ) -> list[torch.Tensor]:
+        if node.op is ops.check:
+            # The exact run has passed it, and noise is only being measured.
+            return [torch.tensor(True)]
         if not (recipe := self.recipes.get(node)):
             return apply(node.op, given, node.attrs, bindings)
         operands = [

@@ -13,15 +13,19 @@ from lowerdeck.frontend.pt2e import Prequantized
 from lowerdeck.ir import Builder, Graph, Node, Port, State, Value, dtype_name
 from lowerdeck.passes import Replacement, Rewrite, apply_rewrites
 from lowerdeck.passes.decompositions.recurrent import recurrence_by_unrolling
+from lowerdeck.quantize.assertions import Assertions
 from lowerdeck.quantize.assignment import Assignment
-from lowerdeck.quantize.calibration import calibrate
+from lowerdeck.quantize.calibration import calibrate, graph_inputs
 from lowerdeck.quantize.layer_noise import Simulation
 from lowerdeck.quantize.marked import implied_scheme, marks_as, select_marked
 from lowerdeck.quantize.options import Quantize
 from lowerdeck.quantize.precision import Precisions, all_nodes
 from lowerdeck.quantize.ranges import Ranges
-from lowerdeck.quantize.selection import LAYERS, is_real, select
+from lowerdeck.quantize.selection import LAYERS, Selection, is_real, select
 from lowerdeck.quantize.summary import Summary, summarize
+
+_CALLS_FOR_ASSERTIONS = 32
+"""The noise in what a model asserts is measured on this many calibration batches."""
 
 
 class Quantizer:
@@ -72,12 +76,16 @@ class Quantizer:
         """The twin of a method's graph, or with no method's name, of a loop's body."""
         method = compilation.module.methods.get(name)
         ends = self._quantized_ends(graph) if method else {}
+        # A model from PT2E rounds as its file will, so its assertions need no allowance.
+        assertions = Assertions(graph) if method and not self._follows_marks else None
         if self._follows_marks and not self.scheme.is_integer_only:
             selection = select_marked(
                 graph, compilation.target, self.scheme, compilation.lowerings, self._given
             )
         else:
-            selection = select(graph, self._precisions, compilation.lowerings, ends)
+            # A file with float inputs has floats, and checks gain nothing from rounding again.
+            kept_float = assertions.own_nodes if assertions and not self._ends else ()
+            selection = select(graph, self._precisions, compilation.lowerings, ends, kept_float)
         if not method:
             # A loop is one node to calibration, so its steps have no ranges.
             selection.weights = {
@@ -85,10 +93,14 @@ class Quantizer:
             }
             selection.static = {}
         ranges = Ranges(graph, selection, self._options)
+        calls_to_keep = _CALLS_FOR_ASSERTIONS if assertions and assertions.compares_floats else 0
+        calls: list[list[torch.Tensor]] = []
         if method and self._options.calibration is not None:
-            if selection.static or self.scheme.activations:
+            if selection.static or self.scheme.activations or calls_to_keep:
                 batches = _batches_for(name, compilation, self._options.calibration)
-                calibrate(method, batches, ranges.observations, self._calibrated_state)
+                calls = calibrate(
+                    method, batches, ranges.observations, self._calibrated_state, calls_to_keep
+                )
         elif ranges.observations.histograms:
             value = next(iter(ranges.observations.histograms))
             place = value.producer.origin if value.producer else f"`{value.name}`"
@@ -99,9 +111,18 @@ class Quantizer:
             )
         bodies = {n: self._quantized(compilation, n.body, "") for n in graph if n.body}
         search_scales = self._options.ranges == "mse"
-        assignment = Assignment(
-            graph, selection, ranges, compilation.lowerings, search_scales, bodies, self._given
-        )
+
+        def assign(selection: Selection, bodies: Mapping[Node, Graph]) -> Assignment:
+            return Assignment(
+                graph, selection, ranges, compilation.lowerings, search_scales, bodies, self._given
+            )
+
+        if assertions and assertions.compares_floats:
+            assertions.widen(ranges, selection)
+            exact = assign(Selection(), {node: node.body for node in graph if node.body})
+            calls = calls or _example_calls(compilation, name)
+            assertions.loosen(exact, assign(selection, bodies), calls)
+        assignment = assign(selection, bodies)
         if method:
             self.simulations[name] = Simulation(graph, method.inputs, assignment.recipes)
         return assignment.run()
@@ -120,6 +141,13 @@ class Quantizer:
             return decomposition.function(b, node) if self._precisions.of(node) else None
 
         return Rewrite(decomposition.roots, split)
+
+
+def _example_calls(compilation: Compilation, name: str) -> list[list[torch.Tensor]]:
+    module = compilation.module
+    if name != module.main_name or compilation.examples is None:
+        return []
+    return [graph_inputs(module.methods[name].inputs, compilation.examples)]
 
 
 def _batches_for(name: str, compilation: Compilation, calibration: Any) -> Any:

@@ -16,6 +16,8 @@ MASK_FLOOR = -9000.0
 _HIDING_MARGIN = 10.0
 """How far below every real score a hidden one lies, which leaves it a weight of 5e-5 at most."""
 _SMALLEST_SCALE = 1e-30
+_ROOM_PAST_LIMIT = 0.1
+"""The share of a range that lies beyond an asserted limit, where it shows the limit broken."""
 
 _EXPONENTIALS = (ops.softmax, ops.log_softmax, ops.exp)
 _CARRY_MASKS = (ops.add, ops.sub, ops.mul, ops.div)
@@ -51,6 +53,7 @@ class Ranges:
         self._masked: set[Value] = set()
         self._extreme: set[Value] = set()
         self._chosen: dict[tuple[Value, int], tuple[float, float]] = {}
+        self._limits: dict[Histogram, list[tuple[float, float]]] = {}
         produced = (y for node in graph for y in node.outputs)
         values = list(filter(is_real, (*graph.inputs, *graph.states, *produced)))
         for value in reversed(values):
@@ -65,6 +68,11 @@ class Ranges:
             ends = given.dequantize(torch.tensor(given.limits))
             return from_range(float(ends[0]), float(ends[1]), dtype)
         return from_range(*self._range(value, dtype), dtype)
+
+    def reach_past(self, value: Value, limits: Iterable[float], growth: float) -> None:
+        """Extend a value's range past each limit that lies within `growth` times its span of it."""
+        if histogram := self.observations.histograms.get(self._owners.get(value, value)):
+            self._limits.setdefault(histogram, []).extend((limit, growth) for limit in limits)
 
     def dtype(self, value: Value, narrowest: torch.dtype) -> torch.dtype:
         """A value takes 16 bits if a node that wants them reads it."""
@@ -218,6 +226,7 @@ class Ranges:
         elif seen.hides:
             # Minus infinity must stay below every other value.
             low -= (high - low) / 16 or 1.0
+        low, high = _past_limits(low, high, self._limits.get(seen, ()))
         least, most = _possible(value.producer)
         low, high = max(low, least), min(high, most)
         if value.users and all(user in self._selection.static for user in value.users):
@@ -238,6 +247,17 @@ class Ranges:
         if user.op is ops.exp and user.output not in self._selection.inside_chains:
             return min(high, 0.0) - 12.0, math.inf
         return _FLATTENING.get(user.op, (-math.inf, math.inf))
+
+
+def _past_limits(
+    low: float, high: float, limits: Iterable[tuple[float, float]]
+) -> tuple[float, float]:
+    ends, span = [low, high], (high - low) or 1.0
+    for limit, growth in limits:
+        if low - growth * span <= limit <= high + growth * span:
+            margin = _ROOM_PAST_LIMIT * max(span, high - limit, limit - low)
+            ends += [limit - margin, limit + margin]
+    return min(ends), max(ends)
 
 
 def _possible(producer: Node | None) -> tuple[float, float]:

@@ -1,6 +1,6 @@
 """Decides which nodes are quantized, and in what form, before any range is known."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -75,12 +75,16 @@ def accepts(
 
 
 def select(
-    graph: Graph, precisions: Precisions, lowerings: LoweringTable, ends: dict[Value, torch.dtype]
+    graph: Graph,
+    precisions: Precisions,
+    lowerings: LoweringTable,
+    ends: dict[Value, torch.dtype],
+    kept_float: Collection[Node] = (),
 ) -> Selection:
     selection = Selection(ends=ends)
     for node in graph:
         scheme = precisions.of(node)
-        if scheme and node.op is not ops.aten and not node.body:
+        if scheme and node.op is not ops.aten and not node.body and node not in kept_float:
             consider(node, scheme, lowerings, selection)
     _select_embeddings(graph, precisions, selection)
     if not precisions.default.is_integer_only:

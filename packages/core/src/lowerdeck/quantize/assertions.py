@@ -1,0 +1,219 @@
+"""Keeps a model's assertions in a quantized graph, without letting rounding break them.
+
+Each comparison of floats that decides a check becomes one of a variable with a constant limit. The
+limit then gives way by as much as quantization is seen to move that variable.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from lowerdeck.ir import Builder, Graph, Node, State, Trait, Value, ops, run_graph, selects
+from lowerdeck.ir.interpreter import to_real, to_stored
+from lowerdeck.ir.op import Op
+from lowerdeck.passes import uniform
+from lowerdeck.quantize.assignment import Assignment
+from lowerdeck.quantize.ranges import Ranges
+from lowerdeck.quantize.selection import Selection, is_real
+
+_ORDERS = (ops.less, ops.less_equal)
+_EQUALITIES = (ops.equal, ops.not_equal)
+_INCREASING = (ops.logical_and, ops.logical_or, ops.cast, ops.add, ops.sum)
+_KEEP_EXTREMES = (ops.amax, ops.amin, ops.max_pool, ops.abs, ops.neg)
+
+_SHARED_REACH, _OWN_REACH = 0.5, 16.0
+"""By how many times its span a range may grow to hold a limit: one that the model's results depend
+on, and one that only checks read."""
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    node: Node
+    """A `less` or `less_equal` of a variable and a constant, which no other node reads."""
+    variable_side: int
+    should_hold: bool
+    """Whether the check passes more easily when the comparison is true."""
+
+    @property
+    def variable(self) -> Value:
+        return self.node.inputs[self.variable_side]
+
+    @property
+    def limit(self) -> Value:
+        return self.node.inputs[1 - self.variable_side]
+
+
+class Assertions:
+    def __init__(self, graph: Graph) -> None:
+        """Give the graph's checks comparisons of their own, which mean the same as before."""
+        self._graph = graph
+        self._comparisons: list[_Comparison] = []
+        self._copies: dict[tuple[Value, bool], Value] = {}
+        for node in graph:
+            if node.op is ops.check:
+                condition = node.inputs[0]
+                graph.replace_uses(condition, self._copy(condition, should_hold=True), [node])
+        if self._comparisons:
+            graph.erase_unused()
+        self.own_nodes: set[Node] = set()
+        """The checks, and the nodes whose results lead nowhere else."""
+        for node in reversed(list(graph)):
+            users = [user for y in node.outputs for user in y.users]
+            if node.op is ops.check or (users and self.own_nodes.issuperset(users)):
+                self.own_nodes.add(node)
+
+    @property
+    def compares_floats(self) -> bool:
+        return bool(self._comparisons)
+
+    def widen(self, ranges: Ranges, selection: Selection) -> None:
+        """Let ranges reach past each limit, or a number beyond it would saturate and pass."""
+        for comparison in self._comparisons:
+            reader, value = comparison.node, comparison.variable
+            limits = {uniform(comparison.limit) or 0.0}
+            while True:
+                is_quantized = value in selection.ends or value.producer in selection.static
+                if is_quantized or reader in selection.static:
+                    is_own = self.own_nodes.issuperset(value.users)
+                    ranges.reach_past(value, limits, _OWN_REACH if is_own else _SHARED_REACH)
+                if not value.producer or not _keeps_extremes(value.producer):
+                    break
+                reader, value = value.producer, value.producer.inputs[0]
+                if reader.op in (ops.abs, ops.neg):
+                    limits = limits | {-limit for limit in limits}
+
+    def loosen(
+        self, exact: Assignment, quantized: Assignment, calls: Sequence[Sequence[torch.Tensor]]
+    ) -> None:
+        """Move each limit, by the noise between a float and a quantized twin of the graph."""
+        (_, expected), (twins, actual) = (self._measure(twin, calls) for twin in (exact, quantized))
+        for index, (comparison, twin) in enumerate(zip(self._comparisons, twins, strict=True)):
+            pairs = zip(expected, actual, strict=False)
+            errors = [_errors(twin, wanted[index], found[index]) for wanted, found in pairs]
+            slack = _largest_likely(torch.cat([torch.empty(0), *errors]))
+            slack += max(self._steps(comparison.variable, quantized), default=0.0)
+            slack += float(twin.quant.scale) if twin.quant and twin.quant.is_per_tensor else 0.0
+            is_upper_limit = (comparison.variable_side == 0) == comparison.should_hold
+            limit = comparison.limit
+            assert limit.data is not None
+            limit.data = limit.data + (slack if is_upper_limit else -slack)
+
+    def _measure(
+        self, assignment: Assignment, calls: Sequence[Sequence[torch.Tensor]]
+    ) -> tuple[list[Value], list[list[torch.Tensor]]]:
+        """Each comparison's variable in a twin of the graph, and its real numbers in each call."""
+        graph = assignment.run()
+        variables = [assignment.operand(c.node, c.variable_side) for c in self._comparisons]
+        graph.set_results(variables, graph.updates)
+        for node in graph:
+            if node.op is ops.check:
+                graph.erase(node)
+        graph.erase_unused()
+        state: dict[State, torch.Tensor] = {}
+        seen = []
+        # Examples stand in where there is no calibration, and the model may fail on those.
+        with contextlib.suppress(IndexError, RuntimeError):
+            for call in calls:
+                given = zip(graph.inputs, call, strict=True)
+                results = run_graph(graph, [to_stored(x.type, t.clone()) for x, t in given], state)
+                seen.append([to_real(x.type, t) for x, t in zip(variables, results, strict=True)])
+        return variables, seen
+
+    def _steps(self, variable: Value, quantized: Assignment) -> Iterator[float]:
+        """The steps of the quantized values that a check computes a variable from."""
+        pending, seen = [variable], set()
+        while pending:
+            value = pending.pop()
+            if value in seen or not is_real(value) or value.is_constant:
+                continue
+            seen.add(value)
+            if (quant := quantized.quantization(value)) and quant.is_per_tensor:
+                yield float(quant.scale)
+            if value.producer and value.producer in self.own_nodes:
+                pending += value.producer.inputs
+
+    def _copy(self, value: Value, should_hold: bool) -> Value:
+        """A boolean or a count, computed again from new comparisons if floats decide it."""
+        if (value, should_hold) not in self._copies:
+            node = value.producer
+            copy = self._copy_node(node, should_hold) if node and len(node.outputs) == 1 else value
+            self._copies[value, should_hold] = copy
+        return self._copies[value, should_hold]
+
+    def _copy_node(self, node: Node, should_hold: bool) -> Value:
+        b = Builder(self._graph, node, node.origin)
+        if any(map(is_real, node.inputs)):
+            return self._copy_comparison(b, node, should_hold) or node.output
+        operands = [
+            x if rises is None else self._copy(x, should_hold == rises)
+            for x, rises in zip(node.inputs, _directions(node), strict=True)
+        ]
+        return node.output if tuple(operands) == node.inputs else b.like(node, *operands)
+
+    def _copy_comparison(self, b: Builder, node: Node, should_hold: bool) -> Value | None:
+        if node.op is ops.cast and node.output.dtype == torch.bool:
+            return self._compare(b, ops.less, 0.0, b.abs(node.inputs[0]), should_hold)
+        if node.op not in (*_ORDERS, *_EQUALITIES):
+            return None
+        left, right = node.inputs
+        limits = [uniform(x) if x.is_constant else None for x in node.inputs]
+        # Rounding makes no NaN and no infinity.
+        if left is right or any(limit is not None and math.isinf(limit) for limit in limits):
+            return None
+        if node.op is ops.equal:
+            return self._compare(b, ops.less_equal, b.abs(b.sub(left, right)), 0.0, should_hold)
+        if node.op is ops.not_equal:
+            distance = b.abs(b.sub(left, right))
+            return b.logical_not(self._compare(b, ops.less_equal, distance, 0.0, not should_hold))
+        if limits[0] is not None and right.shape == node.output.shape:
+            return self._compare(b, node.op, limits[0], right, should_hold)
+        if limits[1] is not None and left.shape == node.output.shape:
+            return self._compare(b, node.op, left, limits[1], should_hold)
+        return self._compare(b, node.op, b.sub(left, right), 0.0, should_hold)
+
+    def _compare(
+        self, b: Builder, op: Op, left: Value | float, right: Value | float, should_hold: bool
+    ) -> Value:
+        result = b.apply(op, left, right)
+        if result.producer:
+            variable_side = 0 if isinstance(left, Value) else 1
+            self._comparisons.append(_Comparison(result.producer, variable_side, should_hold))
+        return result
+
+
+def _directions(node: Node) -> list[bool | None]:
+    """For each operand, whether the result rises or falls with it. None if it may do either."""
+    if node.op is ops.logical_not:
+        return [False]
+    if node.op in _ORDERS:
+        return [False, True]
+    if node.op in _EQUALITIES and uniform(node.inputs[1]) == 0:
+        return [node.op is ops.not_equal, None]
+    if node.op is ops.where:
+        return [None, True, True]
+    is_increasing = node.op in _INCREASING or selects(node.op)
+    return [True if is_increasing and node.op not in (ops.take, ops.put) else None] * len(
+        node.inputs
+    )
+
+
+def _keeps_extremes(node: Node) -> bool:
+    is_movement = Trait.MOVEMENT in node.op.traits and bool(node.inputs)
+    return is_movement or node.op in _KEEP_EXTREMES
+
+
+def _errors(twin: Value, expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
+    """How far each element is off, apart from saturation, which crosses no limit in range."""
+    if twin.quant and twin.quant.is_per_tensor:
+        low, high = twin.quant.dequantize(torch.tensor(twin.quant.limits))
+        expected = expected.clamp(low, high)
+    errors = (actual - expected).abs().flatten()
+    return errors[errors.isfinite()]
+
+
+def _largest_likely(errors: torch.Tensor) -> float:
+    """The fewer errors were seen, the more the next one may exceed them."""
+    return float(errors.max()) * (2 + 16 / math.sqrt(len(errors))) if len(errors) else 0.0
