@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import torch
-
 from lowerdeck.backend import Compilation, Estimate, LayerEstimate
 from lowerdeck.ir import Builder, Origin
 from lowerdeck.passes import Pass, Pipeline
@@ -115,8 +113,7 @@ def _origin(graph: Encoded, operation: vela.Operation) -> Origin:
 
 
 def _prepare_ends(compilation: Compilation) -> None:
-    for method in compilation.module.methods.values():
-        graph = method.graph
+    for graph in compilation.module.graphs:
         # A state that is an output too gets a value of its own, which the NPU writes for free.
         updates = {
             state: Builder(graph).reinterpret(value, to=value.quant)
@@ -125,15 +122,6 @@ def _prepare_ends(compilation: Compilation) -> None:
             for state, value in graph.updates.items()
         }
         graph.set_results(graph.outputs, updates)
-        names = (port.name for port in method.inputs if port.type)
-        method.assumptions = [
-            *method.assumptions,
-            *(
-                f"the values of `{name}` fit in int32"
-                for name, value in zip(names, graph.inputs, strict=True)
-                if value.dtype == torch.int64 and any(map(compilation.lowerings.find, value.users))
-            ),
-        ]
 
 
 def _specs(compiled: vela.Compiled) -> dict[str, bytes]:

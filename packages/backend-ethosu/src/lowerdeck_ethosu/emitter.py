@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lowerdeck.backend import LoweringTable, Region
-from lowerdeck.ir import Node, TensorType, Value
+from lowerdeck.ir import Node, TensorType, Value, ops
 from lowerdeck_ethosu.fusions import can_be_parted, merges_wrongly, rescale_at_risk, source_of
 from lowerdeck_ethosu.npus import Npu
 from lowerdeck_tosa.api import TYPES, Encoded, GraphEmitter, Operand, Tensor, Type
@@ -80,14 +80,14 @@ class NpuEmitter(GraphEmitter):
         if seen is value.type:
             self.bind(value, entry)
         else:
-            column = (*shape[:-1], 1)
-            operands = [entry, self.shape([0] * _RANK), self.shape(column)]
-            self.bind(value, self.operator("SLICE", operands, column))
+            self.bind_pairs(value, entry)
         return entry
 
     def output(self, value: Value) -> Tensor:
         result = self.tensor(value)
-        if value.dtype == torch.int64:
+        if value.made_by(ops.join_words):
+            result = self.pairs(value)
+        elif value.dtype == torch.int64:
             # A rescale that two operators read through a reshape would get the wrong shape.
             if source_of(result).operator == "RESCALE":
                 result = self._kept_apart(source_of(result))
@@ -112,6 +112,10 @@ class NpuEmitter(GraphEmitter):
         **attributes: Any,
     ) -> Tensor:
         tensors, shape = list(map(self.tensor, operands)), tuple(shape)
+        if name == "SELECT" and type is Type.INT32:
+            # Vela's own form of this goes wrong beside a reshape.
+            condition = self.operator("CAST", tensors[:1], tensors[0].shape, Type.INT32)
+            return self.blended(condition, *tensors[1:])
         if name in _COMMUTATIVE and 0 < 2 * self._depth(tensors[1]) < self._depth(tensors[0]):
             # Vela computes the last operand first, which would wait in SRAM all through the other.
             tensors[:2] = tensors[1], tensors[0]
@@ -143,6 +147,14 @@ class NpuEmitter(GraphEmitter):
         tensors += [self.scalar(0, Type.INT8)] if name == "MUL" else []
         extras = {"nan_mode": PROPAGATE_NAN} if name in ("MAXIMUM", "MINIMUM") else {}
         return self.operator(name, tensors, torch.broadcast_shapes(*shapes), Type.INT32, **extras)
+
+    def blended(self, condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+        """A choice between int32s as arithmetic, by a condition that is 0 or 1."""
+        parts = (
+            self.elementwise("MUL", chosen, condition),
+            self.elementwise("MUL", other, self.elementwise("SUB", 1, condition)),
+        )
+        return self.elementwise("ADD", *parts)
 
     def converted(self, operand: Operand, type: Type, is_unsigned: bool = False) -> Tensor:
         """The same numbers in another width, which must hold them. Vela fuses this, unlike CAST."""

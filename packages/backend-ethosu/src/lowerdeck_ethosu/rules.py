@@ -6,8 +6,9 @@ import math
 import torch
 
 from lowerdeck.backend import support_rule
-from lowerdeck.ir import Node, Trait, Value, dtype_name, ops
-from lowerdeck.passes import uniform
+from lowerdeck.ir import Node, Value, dtype_name, ops
+from lowerdeck.passes import uniform, value_range
+from lowerdeck.passes.integer import is_quantized_sum, is_wide
 from lowerdeck_tosa import api as tosa
 
 BRICK = 16
@@ -23,7 +24,7 @@ DEEPEST_U85_ARGMAX = 1 << 15
 _ON_IMAGES = (ops.integer_conv, ops.integer_conv_transpose, ops.max_pool)
 _LARGEST_TRANSPOSED_BATCH = 16
 _WIDEST_PADDING = 127
-_STEPS_TO_BOUND = 8
+_NARROWER_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32)
 
 
 @support_rule
@@ -48,7 +49,25 @@ def few_axes(node: Node) -> str | None:
     return None if longest.rank <= axes_allowed(node) else f"one is {longest.type}"
 
 
-GENERAL = [no_floats, *tosa.RULES, few_axes]
+@support_rule
+def int64_fits(node: Node) -> str | None:
+    """An int64 is proved to fit in int32, or else all that is done with it is moving, adding,
+    comparing and converting.
+
+    Those operators are exact in several int32s, and have been rewritten by the time it matters.
+    """
+    wide = [x for x in (*node.inputs, *node.outputs) if is_wide(x)]
+    if not wide or is_quantized_sum(node) or _keeps_low_bits(node):
+        return None
+    return f"one here may reach {max(value_range(wide[0]), key=abs)}"
+
+
+def _keeps_low_bits(node: Node) -> bool:
+    dtype = node.output.dtype
+    return node.op is ops.cast and not node.output.quant and dtype in _NARROWER_INTEGERS
+
+
+GENERAL = [no_floats, *tosa.RULES, few_axes, int64_fits]
 
 
 @support_rule
@@ -147,35 +166,3 @@ def depth_fits(node: Node) -> str | None:
     """It is at most 32,768 deep."""
     depth = node.inputs[0].type.max_shape[node.attrs.axes[0]]
     return None if depth <= DEEPEST_U85_ARGMAX else f"it is {depth} deep"
-
-
-@support_rule
-def product_fits_int32(node: Node) -> str | None:
-    """A product or a sum over an axis of int64s provably fits in int32."""
-    fits = node.output.dtype != torch.int64 or _largest(node.output, _STEPS_TO_BOUND) < 2**31
-    return None if fits else "this one may not"
-
-
-def _largest(value: Value, steps: int) -> float:
-    """A bound on the size of the elements."""
-    if value.data is not None:
-        return float(value.data.double().abs().max())
-    node = value.producer
-    if value.dtype != torch.int64:
-        return 1 if value.dtype == torch.bool else 2.0 ** (8 * value.dtype.itemsize)
-    if not node or not steps:
-        return math.inf
-    if node.op in (ops.argmax, ops.argmin):
-        return float(node.inputs[0].type.max_shape[node.attrs.axes[0]])
-    bounds = [_largest(x, steps - 1) for x in node.inputs]
-    if node.op is ops.sum:
-        return bounds[0] * node.inputs[0].type.max_elements / value.type.max_elements
-    if node.op is ops.pad:
-        return float(max(bounds[0], abs(node.attrs.value)))
-    if node.op is ops.mul:
-        return math.prod(bounds)
-    is_no_larger_than_sum = Trait.MOVEMENT in node.op.traits or node.op in (
-        *(ops.add, ops.sub, ops.cast, ops.floor_div, ops.where),
-        *(ops.maximum, ops.minimum, ops.amax, ops.amin, ops.abs, ops.neg),
-    )
-    return sum(bounds) if bounds and is_no_larger_than_sum else math.inf

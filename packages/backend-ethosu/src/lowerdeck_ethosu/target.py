@@ -17,7 +17,7 @@ from lowerdeck.passes import (
 )
 from lowerdeck.passes.integer import INTEGER_REWRITES, lower_to_integers
 from lowerdeck.pte import describe
-from lowerdeck_ethosu import rules
+from lowerdeck_ethosu import rules, wide_integers
 from lowerdeck_ethosu.build import Build
 from lowerdeck_ethosu.kernels import CPU
 from lowerdeck_ethosu.lowerings import casts, logic, native, real
@@ -54,8 +54,10 @@ _INTEGER_FORMS = [
 _ADVICE = {
     ops.take: "A lookup only copies the rows that it finds, so this is cheap.",
     ops.put: "State is written in place, so a cache write is cheap.",
-    ops.mul: "If the product fits in int32, convert its operands with `.int()`.",
-    ops.sum: "If the sum fits in int32, convert its operand with `.int()`, and give that `dtype`.",
+    **dict.fromkeys(
+        (ops.mul, ops.sum, ops.floor_div),
+        "If these integers are small, say so with `.clamp(low, high)` where they enter the model.",
+    ),
 }
 
 
@@ -131,7 +133,9 @@ def add_passes(pipeline: Pipeline[Compilation]) -> None:
     pipeline.insert_before("import", Pass("check-system", system_of))
     pipeline.insert_after("split", Pass("check-quantized", _refuse_floats))
     pipeline.insert_after("check-quantized", Pass("save-sram", _save_sram))
-    pipeline.insert_after("quantize", Pass("integers", _lower_to_integers))
+    pipeline.insert_before("decompose", wide_integers.BOUND_INDICES)
+    pipeline.insert_after("quantize", wide_integers.WIDE_INTEGERS)
+    pipeline.insert_after("wide-integers", Pass("integers", _lower_to_integers))
     pipeline.insert_after("legalize", Pass("speed-up", _speed_up))
 
 

@@ -19,7 +19,7 @@ from lowerdeck.backend import (
 from lowerdeck.ir import Method, Port, TensorType, Value
 from lowerdeck.passes import Pass
 from lowerdeck_tosa import checks, rules, schema
-from lowerdeck_tosa.emitter import encode
+from lowerdeck_tosa.wide_integers import PairEmitter, is_stored_as_pairs
 
 _Ends = list[tuple[FileEnd, Value]]
 
@@ -36,7 +36,8 @@ def _serialize(compilation: Compilation) -> None:
     check_results, messages = checks.gather_results(graph)
     inputs, outputs = _file_ends(method, check_results)
     header = bytes(SEAL_BYTES) + checks.to_header(messages) + Signature.of(method).to_bytes()
-    encoded = encode(
+    pairs = [end.name for end, value in (*inputs, *outputs) if end.type.shape != value.shape]
+    encoded = PairEmitter(pairs).encode(
         graph,
         [(end.name, value) for end, value in inputs],
         [(end.name, value) for end, value in outputs],
@@ -56,12 +57,20 @@ def _file_ends(method: Method, check_results: Value | None) -> tuple[_Ends, _End
     graph, names = method.graph, set[str]()
 
     def end(
-        side: Literal["input", "output"], name: str, value: Value, *notes: str
+        side: Literal["input", "output"],
+        name: str,
+        value: Value,
+        *notes: str,
+        in_pairs: bool = False,
     ) -> tuple[FileEnd, Value]:
         _refuse_misfit(name, value)
         while name in names:
             name += "_"
         names.add(name)
+        if in_pairs:
+            stored = TensorType(torch.int32, (value.type.max_elements, 2))
+            note = "int64 in the model, as pairs with the low word first"
+            return FileEnd(side, name, stored, "; ".join([*notes, note])), value
         dtype = value.dtype if 0 in value.shape else schema.DTYPES[schema.TYPES[value.dtype]]
         stored = TensorType(dtype, value.shape, value.quant)
         return FileEnd(side, name, stored, "; ".join([*notes, *_type_notes(value)])), value
@@ -76,13 +85,16 @@ def _file_ends(method: Method, check_results: Value | None) -> tuple[_Ends, _End
 
     inputs = ports("input", method.inputs, graph.inputs)
     outputs = ports("output", method.outputs, graph.outputs)
+    wide = {x for x in graph.states if is_stored_as_pairs(graph, x)}
     for value, state in graph.states.items():
         start = "the model's values" if state.initial.any() else "zero"
-        inputs.append(end("input", state.name, value, f"state, which starts at {start}"))
+        note = f"state, which starts at {start}"
+        inputs.append(end("input", state.name, value, note, in_pairs=value in wide))
     name_of = {value: each.name for each, value in inputs}
     for target, value in graph.updates.items():
         name = name_of[target]
-        outputs.append(end("output", f"{name}.next", value, f"the new value of `{name}`"))
+        note = f"the new value of `{name}`"
+        outputs.append(end("output", f"{name}.next", value, note, in_pairs=target in wide))
     if check_results:
         note = "the call has failed unless all are true; `lowerdeck inspect` lists them"
         outputs.append(end("output", checks.OUTPUT_NAME, check_results, note))

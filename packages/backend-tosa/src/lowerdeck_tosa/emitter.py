@@ -70,6 +70,7 @@ class GraphEmitter:
     def __init__(self) -> None:
         self._made: list[Tensor] = []
         self._tensors: dict[Value, Tensor] = {}
+        self._high_words: dict[Value, Tensor] = {}
         self._shared: dict[Hashable, Tensor] = {}
         self.node: Node | None = None
         """The one that is being lowered."""
@@ -82,6 +83,39 @@ class GraphEmitter:
     def output(self, value: Value) -> Tensor:
         """What the graph is to give for a value."""
         return self.tensor(value)
+
+    def named_output(self, name: str, value: Value) -> Tensor:
+        """As `output`, for an emitter that stores some outputs in a way of their own."""
+        return self.output(value)
+
+    def high_word(self, value: Value) -> Tensor:
+        """The upper 32 bits of an int64. Unless they were given, the lower ones hold the number."""
+        if value in self._high_words:
+            return self._high_words[value]
+        sign = self.tensor(value)
+        for name, limit in (("MINIMUM", 0), ("MAXIMUM", -1)):
+            operands = sign, self.scalar(limit, Type.INT32, len(sign.shape))
+            sign = self.operator(name, operands, sign.shape, nan_mode=schema.PROPAGATE_NAN)
+        return sign
+
+    def bind_words(self, value: Value, low: Operand, high: Operand) -> None:
+        """Let two int32 tensors stand for an int64."""
+        self.bind(value, low)
+        self._high_words[value] = self.reshape(high, value.type.max_shape)
+
+    def bind_pairs(self, value: Value, pairs: Tensor) -> None:
+        """Let rows of two int32s, the low word first, stand for an int64."""
+        *rows, _ = pairs.shape
+        column = (*rows, 1)
+        starts = (self.shape([*[0] * len(rows), word]) for word in (0, 1))
+        words = [self.operator("SLICE", [pairs, at, self.shape(column)], column) for at in starts]
+        self.bind_words(value, *words)
+
+    def pairs(self, value: Value) -> Tensor:
+        """An int64 as rows of two int32s, the low word first."""
+        column = (value.type.max_elements, 1)
+        words = [self.reshape(word, column) for word in (value, self.high_word(value))]
+        return self.operator("CONCAT", words, (column[0], 2), axis=1)
 
     def tensor(self, operand: Operand) -> Tensor:
         if isinstance(operand, Tensor):
@@ -168,7 +202,7 @@ class GraphEmitter:
             self.node = node
             lowerings.emit(self, node)
         self.node = None
-        exits = [self._named(name, self.output(value)) for name, value in outputs]
+        exits = [self._named(name, self.named_output(name, value)) for name, value in outputs]
         made = _needed(self._made, exits)
         for number, tensor in enumerate(made):
             layer = f"{tensor.origin.module}/" if tensor.origin and tensor.origin.module else ""

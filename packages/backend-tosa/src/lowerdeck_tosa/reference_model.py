@@ -22,8 +22,7 @@ class _Loaded:
         outputs, status = model.run(self._data, [x.contiguous().numpy() for x in inputs])
         if status == model.GraphStatus.TOSA_UNPREDICTABLE:
             raise ValueError(
-                "TOSA leaves the result open for these inputs. Look for an index out of range, "
-                "an index that is written twice, or an integer past int32."
+                "TOSA leaves the result open for these inputs. Look for an index out of range."
             )
         if status != model.GraphStatus.TOSA_VALID:
             raise ValueError("the reference model finds the graph invalid.")

@@ -25,7 +25,7 @@ floats_or_narrow = data_is(*FLOATS, *NARROW_INTEGERS)
 
 @support_rule
 def types_exist(node: Node) -> str | None:
-    """Tensors are float32, float16, boolean or integers; int64 is computed as int32."""
+    """Tensors are float32, float16, boolean or integers."""
     for value in (*node.inputs, *node.outputs):
         if value.dtype not in schema.TYPES:
             return f"one is {dtype_name(value.dtype)}"

@@ -49,9 +49,4 @@ def negation(out: NpuEmitter, node: Node) -> None:
 
 @lowering(ops.where, note=_NOTE)
 def where(out: NpuEmitter, node: Node) -> None:
-    condition, chosen, other = map(out.widened, node.inputs)
-    parts = (
-        out.elementwise("MUL", chosen, condition),
-        out.elementwise("MUL", other, out.elementwise("SUB", 1, condition)),
-    )
-    _give(out, node, out.elementwise("ADD", *parts))
+    _give(out, node, out.blended(*map(out.widened, node.inputs)))

@@ -49,7 +49,7 @@ def _operands(out: NpuEmitter, node: Node) -> list[Operand]:
     return [x, out.converted(out.constant(data, TYPES[dtype]), Type.INT32)]
 
 
-@lowering(ops.mul, rules=[wide, rules.product_fits_int32])
+@lowering(ops.mul, rules=[wide])
 def mul(out: NpuEmitter, node: Node) -> None:
     out.bind(node.output, out.elementwise("MUL", *_operands(out, node)))
 
@@ -64,14 +64,20 @@ def _of_any_rank(op: Op, *further: SupportRule) -> Lowering:
     return replace(entry, exempt_from=[*entry.exempt_from, rules.few_axes])
 
 
+def _of_any_range(op: Op) -> Lowering:
+    entry = _of_any_rank(op)
+    return replace(entry, exempt_from=[*entry.exempt_from, rules.int64_fits])
+
+
 _SHARED = [
+    *map(_of_any_range, (ops.high_word, ops.join_words)),
     *map(_of_any_rank, (ops.reshape, ops.reinterpret)),
     *map(_as_tosa, (ops.slice, ops.concat, ops.pad, ops.iota, ops.rescale, ops.table)),
     *map(_as_tosa, (ops.leading_zeros, ops.shift_left, ops.shift_right)),
     *(_as_tosa(op, wide) for op in (ops.abs, ops.neg, ops.sub, ops.maximum, ops.minimum)),
     add,
     mul,
-    reductions.sums(wide, rules.product_fits_int32),
+    reductions.sums(wide),
     _as_tosa(ops.broadcast, rules.few_repeats),
     _as_tosa(ops.mul_shift, rules.shift_fits),
     _as_tosa(ops.clamp, narrow),
@@ -98,7 +104,7 @@ U55 = [
 U85 = [
     *_SHARED,
     *map(_of_any_rank, (ops.transpose, ops.take, ops.put)),
-    *map(_as_tosa, (ops.where, ops.floor_div, ops.integer_matmul)),
+    *map(_as_tosa, (ops.where, ops.floor_div, ops.remainder, ops.integer_matmul)),
     *map(_as_tosa, (ops.logical_and, ops.logical_or, ops.logical_not, ops.not_equal)),
     *(_as_tosa(op, wide) for op in (ops.equal, ops.less, ops.less_equal)),
     reductions.extremes(data_is(*_NARROW, *_WIDE, torch.bool)),

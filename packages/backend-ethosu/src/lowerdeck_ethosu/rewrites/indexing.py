@@ -3,7 +3,7 @@
 import torch
 
 from lowerdeck.ir import Builder, Node, ops
-from lowerdeck.passes import Replacement, rewrite, uniform
+from lowerdeck.passes import Replacement, fits, rewrite, uniform
 from lowerdeck.passes.integer import Fixed
 from lowerdeck_ethosu.rewrites.products import along_axis
 from lowerdeck_ethosu.rules import LONGEST_SHIFT
@@ -43,14 +43,15 @@ def long_shift_in_two(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.floor_div)
 def floor_div_by_shift(b: Builder, node: Node) -> Replacement:
-    """Integers over a constant power of two are shifted, less one where that rounded up."""
+    """Integers that fit in int32 are shifted, if the divisor is a constant power of two."""
     x, divisor = node.inputs[0], uniform(node.inputs[1])
     if x.dtype not in (torch.int32, torch.int64) or x.shape != node.output.shape:
         return None
     if divisor is None or not 2 <= divisor <= 2**30 or int(divisor).bit_count() != 1:
         return None
-    wide, half = b.cast(x, torch.int32), int(divisor) // 2
-    nearest = b.shift_right(wide, half.bit_length())
-    # In halves, since the whole may be 2^31.
-    rest = b.sub(b.sub(wide, b.mul(nearest, half)), b.mul(nearest, half))
-    return b.cast(b.add(nearest, b.clamp(rest, -1, 0)), x.dtype)
+    if not fits(x, torch.int32):
+        return None
+    # The shift rounds to the nearest, so a half is taken off. The clamp changes no quotient.
+    half = int(divisor) // 2
+    lowered = b.sub(b.clamp(b.cast(x, torch.int32), low=half - 2**31), half)
+    return b.cast(b.shift_right(lowered, half.bit_length()), x.dtype)

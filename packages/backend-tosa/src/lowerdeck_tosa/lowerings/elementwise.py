@@ -6,7 +6,7 @@ import torch
 
 from lowerdeck.backend import lowering, support_rule
 from lowerdeck.ir import Node, dtype_name, ops
-from lowerdeck.passes import uniform
+from lowerdeck.passes import uniform, value_range
 from lowerdeck_tosa import rules, schema
 from lowerdeck_tosa.emitter import GraphEmitter, Operand, Tensor, element_bytes
 from lowerdeck_tosa.schema import Type
@@ -72,33 +72,30 @@ def neg(out: GraphEmitter, node: Node) -> None:
 
 @lowering(ops.mul, rules=[rules.floats_or_wide])
 def mul(out: GraphEmitter, node: Node) -> None:
-    if node.output.dtype != torch.int64:
-        out.result(node, "MUL", *node.inputs, out.scalar(0, Type.INT8))
-        return
-    # A plain MUL wraps past int32 in silence. With a shift, the reference model reports it.
-    x, y = node.inputs
-    if y.data is not None and y.data.abs().max() < 2**30:
-        doubled = out.constant(y.data * 2, Type.INT32)
-    else:
-        doubled = out.operator("ADD", [y, y], y.type.max_shape)
-    out.result(node, "MUL", x, doubled, out.scalar(1, Type.INT8))
+    out.result(node, "MUL", *node.inputs, out.scalar(0, Type.INT8))
 
 
 @lowering(ops.div, rules=[rules.floats])
 def div(out: GraphEmitter, node: Node) -> None:
-    x, divisor = node.inputs
+    """A product with the reciprocal, in float32, since that of a float16 can overflow."""
+    (x, divisor), shape = node.inputs, node.output.type.max_shape
+
+    def converted(operand: Operand, type: Type) -> Tensor:
+        tensor = out.tensor(operand)
+        return tensor if tensor.type is type else out.operator("CAST", [tensor], tensor.shape, type)
+
     if divisor.data is None:
-        inverse = out.operator("RECIPROCAL", [divisor], divisor.type.max_shape)
+        result = out.operator("RECIPROCAL", [converted(divisor, Type.FP32)], divisor.type.max_shape)
     else:
-        inverse = out.constant(1 / divisor.data, schema.TYPES[divisor.dtype])
-    if uniform(x) == 1 and divisor.shape == node.output.shape:
-        out.bind(node.output, inverse)
-    else:
-        out.result(node, "MUL", x, inverse, out.scalar(0, Type.INT8))
+        result = out.constant(1 / divisor.data.float(), Type.FP32)
+    if uniform(x) != 1 or divisor.shape != shape:
+        operands = converted(x, Type.FP32), result, out.scalar(0, Type.INT8)
+        result = out.operator("MUL", operands, shape)
+    out.bind(node.output, converted(result, schema.TYPES[node.output.dtype]))
 
 
-@lowering(ops.floor_div, rules=[rules.data_is(*rules.WIDE_INTEGERS)])
-def floor_div(out: GraphEmitter, node: Node) -> None:
+@lowering(ops.floor_div, ops.remainder, rules=[rules.data_is(*rules.WIDE_INTEGERS)])
+def floored(out: GraphEmitter, node: Node) -> None:
     """INTDIV rounds to zero, which is one too high if the rest and the divisor differ in sign."""
     (x, divisor), shape = node.inputs, node.output.type.max_shape
 
@@ -108,14 +105,17 @@ def floor_div(out: GraphEmitter, node: Node) -> None:
     zero, one = (out.scalar(number, Type.INT32, len(shape)) for number in (0, 1))
     quotient = step("INTDIV", x, divisor)
     rest = step("SUB", x, step("MUL", quotient, divisor, out.scalar(0, Type.INT8)))
-    is_too_high = step(
-        "SELECT",
-        out.operator("GREATER", [divisor, zero], divisor.type.max_shape, Type.BOOL),
-        step("GREATER", zero, rest, type=Type.BOOL),
-        step("GREATER", rest, zero, type=Type.BOOL),
-        type=Type.BOOL,
-    )
-    out.result(node, "SUB", quotient, step("SELECT", is_too_high, one, zero))
+    is_too_high = step("GREATER", zero, rest, type=Type.BOOL)
+    if value_range(divisor)[0] < 0:
+        is_negative = out.operator("GREATER", [zero, divisor], divisor.type.max_shape, Type.BOOL)
+        is_whole = step("EQUAL", rest, zero, type=Type.BOOL)
+        signs_differ = step("LOGICAL_XOR", is_too_high, is_negative, type=Type.BOOL)
+        is_partial = step("LOGICAL_NOT", is_whole, type=Type.BOOL)
+        is_too_high = step("LOGICAL_AND", signs_differ, is_partial, type=Type.BOOL)
+    if node.op is ops.remainder:
+        out.result(node, "ADD", rest, step("SELECT", is_too_high, divisor, zero))
+    else:
+        out.result(node, "SUB", quotient, step("SELECT", is_too_high, one, zero))
 
 
 @lowering(ops.clamp, rules=[rules.floats_or_narrow])

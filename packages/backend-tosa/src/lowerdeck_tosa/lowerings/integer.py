@@ -59,6 +59,16 @@ def rescale(out: GraphEmitter, node: Node) -> None:
     )
 
 
+@lowering(ops.high_word, exempt_from=[rules.rank_fits])
+def high_word(out: GraphEmitter, node: Node) -> None:
+    out.bind(node.output, out.high_word(node.inputs[0]))
+
+
+@lowering(ops.join_words, exempt_from=[rules.rank_fits, rules.constants_fit_int32])
+def join_words(out: GraphEmitter, node: Node) -> None:
+    out.bind_words(node.output, *node.inputs)
+
+
 @lowering(ops.reinterpret, exempt_from=[rules.not_quantized, rules.rank_fits])
 def reinterpret(out: GraphEmitter, node: Node) -> None:
     out.bind(node.output, node.inputs[0])

@@ -17,7 +17,7 @@ from lowerdeck.ir.types import TensorType
 class Value:
     """A tensor: the result of a node, a constant (it has `data`), or an input of the graph."""
 
-    __slots__ = ("data", "name", "producer", "type", "users")
+    __slots__ = ("__weakref__", "data", "name", "producer", "type", "users")
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from lowerdeck.passes.decompositions.elementary import ELEMENTARY_DECOMPOSITIONS
 from lowerdeck.passes.decompositions.recurrent import recurrence_by_unrolling
 from lowerdeck.passes.heads import head_by_head
 from lowerdeck.passes.manager import Pass, Pipeline
-from lowerdeck.passes.ranges import value_range
+from lowerdeck.passes.ranges import fits, forget_ranges, value_range
 from lowerdeck.passes.rewriting import Replacement, Rewrite, apply_rewrites, rewrite, rewrites_in
 from lowerdeck.passes.simplify import simplify
 from lowerdeck.passes.slicing import slice_early
@@ -29,6 +29,8 @@ __all__ = [
     "Rewrite",
     "apply_rewrites",
     "avg_pool_by_sums",
+    "fits",
+    "forget_ranges",
     "head_by_head",
     "is_long_sum",
     "is_plain_float32",

@@ -1,62 +1,327 @@
-"""What can be proved about a value's elements without running the graph."""
+"""Interval analysis: what can be proved about a value's elements without running the graph.
+
+Bounds on integers are exact Python ints, and allow for wrap-around. Bounds on floats allow for
+rounding, and say nothing about NaN. Each value's range is computed once and remembered, which is
+sound because a rewrite never changes what a value holds.
+"""
 
 import math
+from collections.abc import Callable, Iterable
+from weakref import WeakKeyDictionary
 
 import torch
 
-from lowerdeck.ir import Value, dims, ops
+from lowerdeck.ir import Graph, Node, Op, Value, dims, ops
 
 Range = tuple[float, float]
 ANY: Range = (-math.inf, math.inf)
 
-_SEARCH_DEPTH = 8
-_KEEP_RANGE = (
-    ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.take,
-    ops.mean, ops.amax, ops.amin, ops.max_pool, ops.avg_pool,
-)  # fmt: skip
+_FLOAT_SLACK = 2.0**-6
+"""More than the relative error of any one operator, even in bfloat16."""
+
+_known: WeakKeyDictionary[Value, Range] = WeakKeyDictionary()
 
 
-def value_range(value: Value, depth: int = _SEARCH_DEPTH) -> Range:
+def value_range(value: Value) -> Range:
     """Bounds on the elements that are not NaN."""
     if value.quant:
         return ANY
+    # An explicit stack, since a graph can be deeper than Python's recursion limit.
+    pending = [value]
+    while value not in _known:
+        top = pending[-1]
+        node = top.producer
+        operands = node.inputs if node and node.op in _RULES and top not in _known else ()
+        if missing := [x for x in operands if x.producer and not x.quant and x not in _known]:
+            pending += missing
+        elif pending.pop() not in _known:
+            _known[top] = _computed_range(top)
+    return _known[value]
+
+
+def type_range(dtype: torch.dtype) -> Range:
+    """The least and the greatest number that a type holds."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return ANY
+    return (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+
+
+def fits(value: Value, dtype: torch.dtype) -> bool:
+    """Whether an integer type is proved to hold every element."""
+    return _is_within(value_range(value), type_range(dtype))
+
+
+def may_overflow(node: Node) -> bool:
+    """Whether the exact result of integer arithmetic may lie outside its type, and so wrap."""
+    return node.op in _ARITHMETIC and not _is_within(
+        _ARITHMETIC[node.op](node), type_range(node.output.dtype)
+    )
+
+
+def forget_ranges(graph: Graph) -> None:
+    """Drop the remembered ranges, after a change from which tighter ones may follow."""
+    for node in graph:
+        for value in node.outputs:
+            _known.pop(value, None)
+
+
+def _is_within(inner: Range, outer: Range) -> bool:
+    return outer[0] <= inner[0] and inner[1] <= outer[1]
+
+
+def _computed_range(value: Value) -> Range:
+    whole, node = type_range(value.dtype), value.producer
+    if value.dtype.is_complex:
+        return whole
     if value.data is not None:
-        is_ordered = value.data.numel() and not value.data.is_complex()
-        return (value.data.min().item(), value.data.max().item()) if is_ordered else ANY
-    if value.dtype == torch.bool:
-        return 0, 1
-    low, high = _derived_range(value, depth - 1) if value.producer and depth else ANY
-    if not value.dtype.is_floating_point and not value.dtype.is_complex:
-        limits = torch.iinfo(value.dtype)
-        if low < limits.min or high > limits.max:
-            return limits.min, limits.max
+        return _data_range(value.data) if value.data.numel() else whole
+    if not node or node.op not in _RULES or value.dtype == torch.bool:
+        return whole
+    if value is not node.output:
+        # The indices that `sort` and `topk` give lie along some axis of their input.
+        is_ranking = node.attrs.overload.name().partition(".")[0] in ("aten::sort", "aten::topk")
+        return (0, max(node.inputs[0].type.max_shape, default=1) - 1) if is_ranking else whole
+    low, high = _remainder_written_out(node) or _RULES[node.op](node)
+    if not low <= high:
+        return whole
+    if not value.dtype.is_floating_point:
+        return (low, high) if _is_within((low, high), whole) else whole
+    if node.op in _SELECTIONS:
+        return low, high
+    limits = torch.finfo(value.dtype)
+    return _rounded_down(low, limits), -_rounded_down(-high, limits)
+
+
+def _data_range(data: torch.Tensor) -> Range:
+    if data.dtype.itemsize == 1 and data.is_floating_point():
+        data = data.float()
+    if not data.is_floating_point():
+        if data.dtype.itemsize > 1 and not data.dtype.is_signed:
+            return type_range(data.dtype)
+        return int(data.min()), int(data.max())
+    low, high = data.min().item(), data.max().item()
     return (low, high) if low <= high else ANY
 
 
-def _derived_range(value: Value, depth: int) -> Range:
-    node = value.producer
-    assert node
-    if node.op in (ops.iota, ops.size_value):
-        low, high = dims.bounds(node.attrs.size)
-        return (0, high - 1) if node.op is ops.iota else (low, high)
-    if node.op in (ops.abs, ops.exp, ops.sigmoid) or (
-        node.op is ops.mul and len(set(node.inputs)) == 1
-    ):
-        return 0, math.inf
-    if node.op in _KEEP_RANGE or (
-        node.op is ops.cast
-        and value.dtype == torch.int64
-        and not node.inputs[0].dtype.is_floating_point
-    ):
-        return value_range(node.inputs[0], depth)
-    if node.op is ops.clamp:
-        low, high = node.attrs.low, node.attrs.high
-        return -math.inf if low is None else low, math.inf if high is None else high
-    if node.op is ops.add:
-        left, right = (value_range(operand, depth) for operand in node.inputs)
-        return left[0] + right[0], left[1] + right[1]
+def _rounded_down(bound: float, limits: torch.finfo) -> float:
+    """A lower bound that still holds after rounding, overflow and underflow."""
+    if bound >= 0:
+        return min(bound, limits.max) * (1 - _FLOAT_SLACK) if bound >= 2 * limits.tiny else 0.0
+    bound = min(bound * (1 + _FLOAT_SLACK), -limits.tiny)
+    return bound if bound >= limits.min else -math.inf
+
+
+def _hull(ranges: Iterable[Range]) -> Range:
+    lows, highs = zip(*ranges, strict=True)
+    return min(lows), max(highs)
+
+
+def _product(left: Range, right: Range) -> Range:
+    # Zero times infinity is NaN, which a range leaves out.
+    corners = [x * y if x and y else 0 for x in left for y in right]
+    return min(corners), max(corners)
+
+
+def _first(node: Node) -> Range:
+    return value_range(node.inputs[0])
+
+
+def _add(node: Node) -> Range:
+    left, right = map(value_range, node.inputs)
+    return left[0] + right[0], left[1] + right[1]
+
+
+def _sub(node: Node) -> Range:
+    left, right = map(value_range, node.inputs)
+    return left[0] - right[1], left[1] - right[0]
+
+
+def _neg(node: Node) -> Range:
+    low, high = _first(node)
+    return -high, -low
+
+
+def _abs(node: Node) -> Range:
+    low, high = _first(node)
+    return max(low, -high, 0), max(-low, high)
+
+
+def _mul(node: Node) -> Range:
+    left, right = node.inputs
+    if left is right:
+        return _product(_abs(node), _abs(node))
+    return _product(value_range(left), value_range(right))
+
+
+def _sum(node: Node) -> Range:
+    shape = node.inputs[0].shape
+    if node.op is ops.cumsum:
+        counts = 1, dims.upper(shape[node.attrs.axis])
+    else:
+        counts = dims.bounds(dims.product(shape[axis] for axis in node.attrs.axes))
+    return _sign_of(_first(node)) if _is_float(node) else _product(_first(node), counts)
+
+
+def _sign_of(terms: Range) -> Range:
+    """The range of a sum of floats, whose rounding error grows with its length."""
+    return 0 if terms[0] >= 0 else -math.inf, 0 if terms[1] <= 0 else math.inf
+
+
+def _floor_div(node: Node) -> Range:
+    if _is_float(node):
+        return ANY
+    dividends, (low, high) = map(value_range, node.inputs)
+    divisors = [each for each in (low, -1, 1, high) if each and low <= each <= high]
+    quotients = [x // divisor for x in dividends for divisor in divisors]
+    return (min(quotients), max(quotients)) if quotients else ANY
+
+
+def _remainder(x: Value, divisor: Value) -> Range:
+    (low, high), (least, most) = value_range(x), value_range(divisor)
+    if x.dtype.is_floating_point:
+        return min(least, 0), max(most, 0)
+    if low >= 0 and least > 0:
+        return 0, min(high, most - 1)
+    return min(least + 1, 0), max(most - 1, 0)
+
+
+def _remainder_written_out(node: Node) -> Range | None:
+    """The range of `x - x // d * d` on integers, which is far tighter than that of its terms."""
+    multiple = node.op is ops.sub and not _is_float(node) and node.inputs[1].made_by(ops.mul)
+    quotient = multiple and multiple.inputs[0].made_by(ops.floor_div)
+    if not multiple or not quotient or quotient.inputs != (node.inputs[0], multiple.inputs[1]):
+        return None
+    return _remainder(*quotient.inputs)
+
+
+def _extreme(node: Node) -> Range:
+    choose = max if node.op is ops.maximum else min
+    left, right = map(value_range, node.inputs)
+    return choose(left[0], right[0]), choose(left[1], right[1])
+
+
+def _clamp(node: Node) -> Range:
+    least = -math.inf if node.attrs.low is None else node.attrs.low
+    most = math.inf if node.attrs.high is None else node.attrs.high
+    low, high = (min(max(bound, least), most) for bound in _first(node))
+    return _in_type(node, low, high)
+
+
+def _pad(node: Node) -> Range:
+    fill = node.attrs.value
+    return (
+        _first(node) if math.isnan(fill) else _in_type(node, *_hull([_first(node), (fill, fill)]))
+    )
+
+
+def _cast(node: Node) -> Range:
+    (x,) = node.inputs
+    low, high = value_range(x)
+    if x.quant and x.quant.is_per_tensor and not x.dtype.is_floating_point:
+        # The integer form of this cast may round by a step.
+        reach = max(abs(limit - x.quant.zero_point) for limit in x.quant.limits) + 1
+        low, high = -reach * x.quant.scale - 1, reach * x.quant.scale + 1
+    return _in_type(node, low, high)
+
+
+def _in_type(node: Node, low: float, high: float) -> Range:
+    """Bounds as floats for a float result, and else rounded towards zero, as a cast does."""
+    if _is_float(node):
+        return float(low), float(high)
+    return (int(low), int(high)) if math.isfinite(low) and math.isfinite(high) else ANY
+
+
+def _rounded(node: Node) -> Range:
+    low, high = _first(node)
+    return low - 1 if low < 0 else 0, high + 1 if high > 0 else 0
+
+
+def _rescale(node: Node) -> Range:
+    x, multipliers, shifts = node.inputs
+    steps = [bound - node.attrs.input_zero_point for bound in value_range(x)]
+    low, high = _product((steps[0], steps[1]), _hull([(0, 0), value_range(multipliers)]))
+    unit, offset = 2 ** value_range(shifts)[0], node.attrs.output_zero_point
+    return low // unit + offset, high // unit + 1 + offset
+
+
+def _shift_right(node: Node) -> Range:
+    numbers, shifts = map(value_range, node.inputs)
+    if not _is_within(shifts, (0, 31)):
+        return ANY
+    results = [(x + 2**shift // 2) // 2**shift for x in numbers for shift in shifts]
+    return min(results), max(results)
+
+
+def _linear(node: Node) -> Range:
     # Weights come last among the operands, so they are scanned only if the data leaves hope.
-    keeps_sign = node.op in (ops.sum, ops.mul, ops.linear)
-    if keeps_sign and all(value_range(operand, depth)[0] >= 0 for operand in node.inputs):
-        return 0, math.inf
-    return ANY
+    keeps_sign = _is_float(node) and all(value_range(x)[0] >= 0 for x in node.inputs)
+    return (0, math.inf) if keeps_sign else ANY
+
+
+def _position(node: Node) -> Range:
+    size = node.attrs.size if node.op is ops.iota else node.inputs[0].shape[node.attrs.axes[0]]
+    return 0, dims.upper(size) - 1
+
+
+def _call(node: Node) -> Range:
+    """The range of the first result of a PyTorch operator that selects or masks."""
+    name = node.attrs.overload.name().removeprefix("aten::").partition(".")[0]
+    if name in ("gather", "sort", "topk"):
+        return _first(node)
+    if name != "bitwise_and":
+        return ANY
+    operands = ops.fill_operands(node.attrs.arguments, node.inputs).values()
+    ranges = [value_range(x) if isinstance(x, Value) else (x, x) for x in operands]
+    masks = [int(high) for low, high in ranges if low >= 0]
+    return (0, min(masks)) if masks else ANY
+
+
+def _is_float(node: Node) -> bool:
+    return node.output.dtype.is_floating_point
+
+
+_Rules = dict[Op, Callable[[Node], Range]]
+
+_ARITHMETIC: _Rules = {
+    ops.add: _add,
+    ops.sub: _sub,
+    ops.neg: _neg,
+    ops.abs: _abs,
+    ops.mul: _mul,
+    ops.sum: _sum,
+    ops.cumsum: _sum,
+    ops.floor_div: _floor_div,
+}
+"""These give the range of the exact result, before it is wrapped or rounded."""
+
+_SELECTIONS: _Rules = {
+    **dict.fromkeys((ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.take), _first),
+    **dict.fromkeys((ops.amax, ops.amin, ops.reinterpret), _first),
+    ops.concat: lambda node: _hull(map(value_range, node.inputs)),
+    ops.put: lambda node: _hull(map(value_range, node.inputs[::2])),
+    ops.where: lambda node: _hull(map(value_range, node.inputs[1:])),
+    ops.maximum: _extreme,
+    ops.minimum: _extreme,
+}
+"""Each element of their results is an operand's, so nothing is rounded."""
+
+_RULES: _Rules = {
+    **_ARITHMETIC,
+    **_SELECTIONS,
+    **dict.fromkeys((ops.iota, ops.argmax, ops.argmin), _position),
+    **dict.fromkeys((ops.floor, ops.ceil, ops.round), _rounded),
+    **dict.fromkeys((ops.mean, ops.avg_pool), lambda node: _sign_of(_first(node))),
+    **dict.fromkeys((ops.sigmoid, ops.softmax), lambda node: (0, 1)),
+    **dict.fromkeys((ops.tanh, ops.sin, ops.cos), lambda node: (-1, 1)),
+    ops.exp: lambda node: (0, math.inf),
+    ops.max_pool: _first,
+    ops.size_value: lambda node: dims.bounds(node.attrs.size),
+    ops.remainder: lambda node: _remainder(*node.inputs),
+    ops.clamp: _clamp,
+    ops.pad: _pad,
+    ops.cast: _cast,
+    ops.linear: _linear,
+    ops.aten: _call,
+    ops.rescale: _rescale,
+    ops.shift_right: _shift_right,
+}

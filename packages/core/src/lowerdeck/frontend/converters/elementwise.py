@@ -147,10 +147,27 @@ def rsub(b: CallBuilder, x: Operand, y: Operand, alpha: Operand) -> Value:
 
 @converts("div")
 def div(b: CallBuilder, x: Operand, y: Operand, rounding_mode: str | None = None) -> Value:
+    if rounding_mode == "trunc" and not b.result.dtype.is_floating_point:
+        x, y = b.promote(x), b.promote(y)
+        floored = b.floor_div(x, y)
+        return b.where(_floor_is_below_truncation(b, x, y), b.add(floored, 1), floored)
     if rounding_mode == "trunc":
-        decline_unless(b.result.dtype.is_floating_point)
         return trunc(b, _promoted(b, ops.div, x, y))
     return _promoted(b, ops.floor_div if rounding_mode else ops.div, x, y)
+
+
+@converts("fmod")
+def integer_fmod(b: CallBuilder, x: Operand, y: Operand) -> Value:
+    """The runtime's kernel computes in floats, as does that for a truncated quotient."""
+    decline_unless(not b.result.dtype.is_floating_point)
+    x, y = b.promote(x), b.promote(y)
+    return b.sub(b.remainder(x, y), b.where(_floor_is_below_truncation(b, x, y), y, 0))
+
+
+def _floor_is_below_truncation(b: CallBuilder, x: Value, y: Value) -> Value:
+    """Whether the quotient of two integers is negative and not whole."""
+    signs_differ = b.not_equal(b.less(x, 0), b.less(y, 0))
+    return b.logical_and(signs_differ, b.not_equal(b.remainder(x, y), 0))
 
 
 @converts("trunc")

@@ -46,11 +46,13 @@ from lowerdeck.ir.ops.foreign import aten, fill_operands
 from lowerdeck.ir.ops.integer import (
     SUM_TYPES,
     TABLE_FRACTION_BITS,
+    high_word,
     integer_avg_pool,
     integer_conv,
     integer_conv_transpose,
     integer_matmul,
     integer_resize,
+    join_words,
     leading_zeros,
     mul_shift,
     rescale,

@@ -171,3 +171,15 @@ def integer_resize(x: torch.Tensor, *, size: tuple[int, ...], align_corners: boo
     """`resize_bilinear` of int8 or int16, times the common denominator of its weights."""
     resized = spatial.resize_bilinear.reference(x.double(), size=size, align_corners=align_corners)
     return (resized * resize_gain(x.shape[1:3], size, align_corners)).round().to(SUM_TYPES[x.dtype])
+
+
+@operator(lambda x: TensorType(torch.int32, x.shape))
+def high_word(x: torch.Tensor) -> torch.Tensor:
+    """The upper 32 bits of an int64. A cast to int32 gives the lower ones."""
+    return (x >> 32).int()
+
+
+@operator(lambda low, high: TensorType(torch.int64, low.shape))
+def join_words(low: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
+    """The int64 whose lower and upper 32 bits are two int32s of one shape."""
+    return (high.long() << 32) | (low.long() & 0xFFFFFFFF)

@@ -6,6 +6,7 @@ import torch
 
 from lowerdeck.ir import Builder, Node, Value, ops
 from lowerdeck.passes.constants import uniform
+from lowerdeck.passes.ranges import value_range
 from lowerdeck.passes.rewriting import Replacement, rewrite
 
 _LARGEST_UNROLLED_EXPONENT = 16
@@ -96,11 +97,11 @@ def remainder_by_division(b: Builder, node: Node) -> Replacement:
 
 
 def has_exact_multiples(divisor: Value) -> bool:
-    """Whether a float32 constant is a positive whole number or power of two."""
+    """Whether a float32 constant is a power of two from 1 up, which rounds no multiple."""
     number = uniform(divisor)
-    if divisor.dtype != torch.float32 or number is None or not 0 < number < math.inf:
+    if divisor.dtype != torch.float32 or number is None or not 1 <= number < math.inf:
         return False
-    return number % 1 == 0 or math.frexp(number)[0] == 0.5
+    return math.frexp(number)[0] == 0.5
 
 
 @rewrite(ops.pow)
@@ -134,6 +135,34 @@ def pow_by_exp(b: Builder, node: Node) -> Replacement:
     base, power = uniform(x), uniform(exponent)
     is_defined = (base is not None and 1 < base < math.inf) or (power is not None and power % 1 > 0)
     return b.exp(b.mul(b.log(x), exponent)) if is_defined and x.dtype.is_floating_point else None
+
+
+@rewrite(ops.pow)
+def integer_pow_by_squaring(b: Builder, node: Node) -> Replacement:
+    """On integers it is a product of repeated squares, or for a constant even base, a lookup."""
+    (x, exponent), result = node.inputs, node.output
+    if result.type.real.dtype.is_floating_point or result.dtype == torch.bool:
+        return None
+    base, power = uniform(x), uniform(exponent)
+    least, most = map(int, value_range(exponent))
+    if base is not None and base % 2 == 0 and power is None:
+        # Such a power is zero for a negative exponent, and from the type's width on.
+        width = 8 * result.dtype.itemsize
+        powers = torch.tensor(base, dtype=result.dtype) ** torch.arange(width + 1)
+        table = b.constant(torch.cat([powers[-1:], powers]).to(result.dtype))
+        places = b.add(b.clamp(b.cast(exponent, torch.int64), -1, width), 1)
+        return b.broadcast(b.take(table, places, axis=0), result.shape)
+    total, square, rest = b.tensor(1, result.dtype), x, exponent
+    for _ in range(max(most, 1).bit_length()):
+        half = b.floor_div(rest, 2)
+        is_odd = b.not_equal(rest, b.mul(half, 2))
+        if uniform(is_odd) != 0:
+            product = square if uniform(total) == 1 else b.mul(total, square)
+            total = product if uniform(is_odd) else b.where(is_odd, product, total)
+        square, rest = b.mul(square, square), half
+    if least < 0:
+        total = b.where(b.logical_and(b.less(exponent, 0), b.not_equal(b.abs(x), 1)), 0, total)
+    return b.broadcast(total, result.shape)
 
 
 @rewrite(ops.amin)

@@ -1,16 +1,20 @@
-"""Remainders and whole quotients from products and comparisons.
+"""Exact remainders and whole quotients from products and comparisons."""
 
-Those of floats are exact while the quotient is below 2^22 and the divisor below 2^115.
-"""
+import math
 
 import torch
 
 from lowerdeck.ir import Builder, Node, Value, ops
 from lowerdeck.passes.decompositions import arithmetic
 from lowerdeck.passes.decompositions.calls import rewrite_call
+from lowerdeck.passes.ranges import value_range
 from lowerdeck.passes.rewriting import Replacement, only_in_float, rewrite
 
 _SPLITTER = 2.0**12 + 1
+_BITS_PER_ROUND = 21
+"""A product with a reciprocal is within a half of the true quotient, up to this many bits."""
+_MODERATE = 2.0**64
+_LEAST_FLOAT = 2.0**-149
 
 
 def _split(b: Builder, x: Value) -> tuple[Value, Value]:
@@ -20,23 +24,40 @@ def _split(b: Builder, x: Value) -> tuple[Value, Value]:
     return high, b.sub(x, high)
 
 
-def _divide_sizes(b: Builder, x: Value, divisor: Value) -> tuple[Value, Value]:
-    """The whole quotient and the rest of |x| over |divisor|."""
-    x, divisor = b.abs(x), b.abs(divisor)
+def _moderating_scale(b: Builder, size: Value) -> Value:
+    """A power of two that takes a divisor away from overflow and from the subnormal numbers."""
+    one = b.tensor(1, size.dtype)
+    raised = b.where(b.less(size, 1 / _MODERATE), _MODERATE, one)
+    return b.where(b.less(_MODERATE, size), 1 / _MODERATE, raised)
+
+
+def _short_rest(b: Builder, x: Value, divisor: Value) -> Value:
+    """The rest of one size over another, where the quotient is below 2^21."""
+    scale = _moderating_scale(b, divisor)
+    size, unit = b.mul(x, scale), b.mul(divisor, scale)
     # The nearest whole number is the true quotient, or one above it.
-    guess = b.floor(b.add(b.div(x, divisor), 0.5))
-    product = b.mul(guess, divisor)
-    (high, low), (divisor_high, divisor_low) = _split(b, guess), _split(b, divisor)
-    rounding = b.sub(b.mul(high, divisor_high), product)
-    for pair in ((high, divisor_low), (low, divisor_high), (low, divisor_low)):
+    guess = b.floor(b.add(b.mul(size, b.div(1.0, unit)), 0.5))
+    product = b.mul(guess, unit)
+    (high, low), (unit_high, unit_low) = _split(b, guess), _split(b, unit)
+    rounding = b.sub(b.mul(high, unit_high), product)
+    for pair in ((high, unit_low), (low, unit_high), (low, unit_low)):
         rounding = b.add(rounding, b.mul(*pair))
-    is_small = b.less(x, divisor)
-    rest = b.sub(b.sub(x, product), rounding)
-    is_high = b.less(rest, 0.0)
-    return (
-        b.where(is_small, 0.0, b.where(is_high, b.sub(guess, 1.0), guess)),
-        b.where(is_small, x, b.where(is_high, b.add(rest, divisor), rest)),
-    )
+    rest = b.sub(b.sub(size, product), rounding)
+    rest = b.where(b.less(rest, 0.0), b.add(rest, unit), rest)
+    return b.where(b.less(x, divisor), x, b.mul(rest, b.div(1.0, scale)))
+
+
+def _rest(b: Builder, x: Value, divisor: Value) -> Value:
+    """The rest of |x| over |divisor|, by long division with as many rounds as their ranges need."""
+    x, multiples = b.abs(x), [b.abs(divisor)]
+    most = min(value_range(x)[1], torch.finfo(x.dtype).max)
+    least = max(value_range(multiples[0])[0], _LEAST_FLOAT)
+    bits = math.log2(max(most / least, 1))
+    for _ in range(math.floor(bits / _BITS_PER_ROUND)):
+        multiples.append(b.mul(multiples[-1], 2.0**_BITS_PER_ROUND))
+    for multiple in reversed(multiples):
+        x = _short_rest(b, x, multiple)
+    return x
 
 
 def _negated_if(b: Builder, condition: Value, x: Value) -> Value:
@@ -49,35 +70,31 @@ def _signs_differ(b: Builder, x: Value, y: Value) -> Value:
 
 @only_in_float
 @rewrite(ops.floor_div, ops.remainder)
-def floored_by_exact_product(b: Builder, node: Node) -> Replacement:
-    """Other floats take the rounding error of quotient times divisor into account."""
+def floored_by_long_division(b: Builder, node: Node) -> Replacement:
+    """Other floats go through a long division, 21 bits at a time, whose rest is exact."""
     x, divisor = node.inputs
     if x.dtype != torch.float32 or arithmetic.has_exact_multiples(divisor):
         return None
-    quotient, rest = _divide_sizes(b, x, divisor)
-    is_negative = _signs_differ(b, x, divisor)
-    steps_down = b.logical_and(is_negative, b.less(0.0, rest))
+    size = _rest(b, x, divisor)
+    rest = _negated_if(b, b.less(x, 0), size)
+    steps_down = b.logical_and(_signs_differ(b, x, divisor), b.less(0.0, size))
     if node.op is ops.remainder:
-        signed = _negated_if(b, b.less(x, 0), rest)
-        return b.where(steps_down, b.add(signed, divisor), signed)
-    floored = b.sub(_negated_if(b, is_negative, quotient), b.cast(steps_down, x.dtype))
-    # Infinity over a number has no rest, and so no floor. A number over zero is as in `div`.
-    defined = b.where(b.equal(rest, rest), floored, rest)
-    return b.where(b.equal(divisor, 0.0), b.div(x, divisor), defined)
+        return b.where(steps_down, b.add(rest, divisor), rest)
+    # These are PyTorch's steps, so that a quotient too large to be exact is rounded alike.
+    scale = _moderating_scale(b, b.abs(divisor))
+    quotient = b.div(b.mul(b.sub(x, rest), scale), b.mul(divisor, scale))
+    quotient = b.sub(quotient, b.cast(steps_down, x.dtype))
+    floor = b.floor(quotient)
+    nearest = b.where(b.less(0.5, b.sub(quotient, floor)), b.add(floor, 1.0), floor)
+    return b.where(b.equal(divisor, 0.0), b.mul(x, b.div(1.0, divisor)), nearest)
 
 
 @only_in_float
-@rewrite_call("fmod", "div.Tensor_mode", "div.Scalar_mode")
-def truncated_by_sizes(b: Builder, node: Node, *arguments: Value | float) -> Replacement:
-    """`fmod`, and an integer division that rounds to zero, work on absolute values."""
+@rewrite_call("fmod")
+def fmod_by_sizes(b: Builder, node: Node, *arguments: Value | float) -> Replacement:
+    """`fmod` is the remainder of the absolute values, with the sign of the dividend."""
     dtype = node.output.dtype
-    if dtype == torch.float64:
+    if dtype == torch.float64 or not dtype.is_floating_point:
         return None
-    wide = torch.float32 if dtype.is_floating_point else dtype
-    x, divisor = (b.cast(b.cast(b.tensor(each, dtype), dtype), wide) for each in arguments[:2])
-    if len(arguments) > 2:
-        size = b.floor_div(b.abs(x), b.abs(divisor))
-        return (
-            None if dtype.is_floating_point else _negated_if(b, _signs_differ(b, x, divisor), size)
-        )
+    x, divisor = (b.cast(b.cast(b.tensor(each, dtype), dtype), torch.float32) for each in arguments)
     return b.cast(_negated_if(b, b.less(x, 0), b.remainder(b.abs(x), b.abs(divisor))), dtype)

@@ -7,6 +7,7 @@ import torch
 from lowerdeck.ir import Builder, Node, Value, dims, with_size
 from lowerdeck.passes.decompositions.calls import rewrite_call
 from lowerdeck.passes.decompositions.products import product
+from lowerdeck.passes.ranges import fits
 from lowerdeck.passes.rewriting import Replacement
 
 _MOST_PAIRS = 1 << 24
@@ -31,7 +32,11 @@ def _flat_places(b: Builder, x: Value, axis: int, indices: Value) -> tuple[Value
     others = x.type.with_shape(with_size(x.shape, axis, 1))
     kept = tuple(map(slice, with_size(indices.shape, axis, 1)))
     offsets = b.constant(torch.arange(others.max_elements).reshape(others.max_shape)[kept])
-    places = b.add(b.mul(b.cast(indices, torch.int64), others.max_elements), offsets)
+    indices = b.cast(indices, torch.int64)
+    if others.max_elements > 1 and not fits(indices, torch.int32):
+        # The product could else wrap around into range.
+        indices = b.clamp(indices, -1, x.type.max_shape[axis])
+    places = b.add(b.mul(indices, others.max_elements), offsets)
     return b.flatten(b.transpose(x, (axis, *range(axis), *range(axis + 1, x.rank)))), places
 
 

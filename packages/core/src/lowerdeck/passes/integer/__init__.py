@@ -15,24 +15,32 @@ from lowerdeck.passes.integer.fixed import (
     stored,
     typed,
 )
+from lowerdeck.passes.integer.indices import clamp_indices, drop_index_clamps
 from lowerdeck.passes.integer.policy import (
     PREPARATIONS,
     has_integer_form,
     needs_16_bits,
 )
+from lowerdeck.passes.integer.wide import is_quantized_sum, split_wide_integers
+from lowerdeck.passes.integer.wide_forms import is_wide
 from lowerdeck.passes.rewriting import Rewrite, apply_rewrites, rewrites_in
 
 __all__ = [
     "INTEGER_REWRITES",
     "PREPARATIONS",
     "Fixed",
+    "clamp_indices",
+    "drop_index_clamps",
     "has_integer_form",
+    "is_quantized_sum",
+    "is_wide",
     "lower_to_integers",
     "needs_16_bits",
     "quant_of",
     "quantized_rewrite",
     "rescale",
     "signed_form",
+    "split_wide_integers",
     "stored",
     "typed",
 ]

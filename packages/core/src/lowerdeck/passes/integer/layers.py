@@ -1,6 +1,8 @@
 """Quantized convolutions, matrix products, pools and resizing."""
 
+import functools
 import math
+import operator
 from dataclasses import replace
 
 import torch
@@ -19,6 +21,8 @@ from lowerdeck.passes.integer.fixed import (
 from lowerdeck.passes.rewriting import Replacement
 
 _LARGEST_SUMMED_SIDE = 64
+_ACCUMULATOR_LIMITS = {torch.int8: 2**31 - 1, torch.int16: 2**47 - 1}
+"""The largest sum of products, by the type of the data."""
 _POINTWISE = {"stride": (1, 1), "padding": ((0, 0), (0, 0)), "dilation": (1, 1), "groups": 1}
 
 
@@ -54,6 +58,19 @@ def _bias(bias: Value, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor
     return (exact / scales).round().clamp(-limit, limit).to(dtype)
 
 
+def _may_overflow(
+    x: Fixed, weights: Value, zero_point: int, bias: Value, scales: torch.Tensor
+) -> bool:
+    """Whether some int8 input takes a layer's sums past int32."""
+    room = _ACCUMULATOR_LIMITS[torch.int8] - float(_bias(bias, scales, torch.int32).abs().max())
+    if math.prod(weights.type.max_shape[1:]) * x.bound * (128 + abs(zero_point)) <= room:
+        return False
+    if weights.data is None:
+        return True
+    sizes = (weights.data.short() - zero_point).abs().flatten(1).sum(1)
+    return float(sizes.max()) * x.bound > room
+
+
 def _requantized(
     b: Builder, sums: Value, scales: torch.Tensor, bound: float, result: Quantization
 ) -> Value:
@@ -78,7 +95,11 @@ def layer_on_integers(b: Builder, node: Node) -> Replacement:
     if not bias.is_constant or not weight.quant or weight.quant.axis or weight.quant.block:
         return None
     x, (values, weight_scales, weight_zero_point) = _narrow(b, source), _weights(b, weight)
-    data, geometry, scales = x.value, vars(node.attrs), weight_scales * x.scale
+    geometry, scales = vars(node.attrs), weight_scales * x.scale
+    if x.value.dtype == torch.int8 and _may_overflow(x, values, weight_zero_point, bias, scales):
+        # The same steps as int16 are summed in 48 bits.
+        x = x.at(x.scale, torch.int16)
+    data = x.value
     if node.op is ops.linear:
         data = b.with_rank(b.flatten(data, 0, data.rank - 1), 4)
         values, geometry = b.reshape(values, (values.shape[0], 1, 1, values.shape[1])), _POINTWISE
@@ -100,7 +121,7 @@ def layer_on_integers(b: Builder, node: Node) -> Replacement:
 
 @quantized_rewrite(ops.matmul)
 def matmul_on_integers(b: Builder, node: Node) -> Replacement:
-    """Exact sums, and a `rescale`."""
+    """Exact sums, in parts if they could overflow the accumulator, and a `rescale`."""
     if not all(x.quant for x in node.inputs):
         return None
     dtype = torch.int16 if any(x.dtype == torch.int16 for x in node.inputs) else torch.int8
@@ -108,11 +129,21 @@ def matmul_on_integers(b: Builder, node: Node) -> Replacement:
     columns = right.value
     if node.attrs.transpose_b:
         columns = b.swap_axes(columns, columns.rank - 2, columns.rank - 1)
-    sums = b.integer_matmul(
-        left.value, columns, left_zero_point=left.zero_point, right_zero_point=right.zero_point
-    )
-    bound = left.value.type.max_shape[-1] * left.bound * right.bound
-    return Fixed(b, sums, left.scale * right.scale, bound).to(quant_of(node.output))
+    depth, largest = left.value.type.max_shape[-1], left.bound * right.bound
+    longest = int(_ACCUMULATOR_LIMITS[dtype] // largest)
+
+    def part(start: int) -> Fixed:
+        count = min(longest, depth - start)
+        sums = b.integer_matmul(
+            b.narrow(left.value, left.value.rank - 1, start, count),
+            b.narrow(columns, columns.rank - 2, start, count),
+            left_zero_point=left.zero_point,
+            right_zero_point=right.zero_point,
+        )
+        return Fixed(b, sums, left.scale * right.scale, count * largest)
+
+    parts = map(part, range(0, max(depth, 1), longest))
+    return functools.reduce(operator.add, parts).to(quant_of(node.output))
 
 
 def window_sums(x: Fixed, window: tuple[int, ...], stride: tuple[int, ...]) -> Fixed | None:
@@ -140,6 +171,9 @@ def avg_pool_on_integers(b: Builder, node: Node) -> Replacement:
     x, attrs = _narrow(b, node.inputs[0]), node.attrs
     if not any(map(any, attrs.padding)) and (sums := window_sums(x, attrs.window, attrs.stride)):
         return sums.times(1 / math.prod(attrs.window)).to(quant_of(node.output))
+    # The pool adds up in int32, so a very large window gets coarser steps.
+    excess = x.bound * math.prod(attrs.window) / 2**30
+    x = x.at(x.scale * excess, x.value.dtype) if excess > 2 else x
     means = b.integer_avg_pool(x.value, zero_point=x.zero_point, **vars(node.attrs))
     return x.holding(means).to(quant_of(node.output))
 

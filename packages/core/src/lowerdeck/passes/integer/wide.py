@@ -1,0 +1,176 @@
+"""Keeps a model's own integers exact on a target that computes them in int32.
+
+Such a target holds an int64 in 32 bits, and its int32 sums saturate or are undefined where
+PyTorch's wrap around. So whatever is not proved to fit is written in several int32s, or else is
+left to a processor that has int64, or else is checked at run time.
+"""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+import torch
+
+from lowerdeck.ir import Builder, Graph, Node, Value, ops
+from lowerdeck.passes.common import merge_common
+from lowerdeck.passes.decompositions.arithmetic import integer_pow_by_squaring
+from lowerdeck.passes.integer.fixed import ROOM, Fixed
+from lowerdeck.passes.integer.indices import SMALL, is_given
+from lowerdeck.passes.integer.wide_forms import Wide, has_wide_form, is_wide, sign_word, wide_form
+from lowerdeck.passes.ranges import fits, forget_ranges, may_overflow, value_range
+from lowerdeck.passes.rewriting import Replacement, apply_rewrites, rewrite
+
+
+def split_wide_integers(
+    graph: Graph,
+    splits: Callable[[Node], bool],
+    *,
+    has_fallback: bool,
+    wide_state: Collection[Value] = (),
+) -> None:
+    """Rewrite the nodes whose integers may not fit in int32. Run it before `lower_to_integers`.
+
+    Args:
+        graph: A graph whose int64 inputs can be read through `high_word`.
+        splits: Whether the target wants a node in int32s, given that it has such a form.
+        has_fallback: Whether a processor with int64 runs the other nodes and takes the results.
+            Without one, a check fails the call if their operands or a result do not fit.
+        wide_state: The state that is stored in 64 bits even without a fallback.
+    """
+    forget_ranges(graph)
+    # A power is still whole if the target refused its constants, which are about to be split.
+    apply_rewrites(graph, [integer_pow_by_squaring, quantized_cast_of_wide])
+    forget_ranges(graph)
+    unproved = [node for node in graph if _is_unproved(node)]
+    if has_fallback:
+        # A reshape of an input is an alias, which costs the fallback nothing.
+        unproved = [n for n in unproved if not (n.op is ops.reshape and is_given(n.output))]
+    chosen = {node for node in unproved if has_wide_form(node) and splits(node)}
+    if has_fallback:
+        chosen -= _connected_by_wide_values([node for node in unproved if node not in chosen])
+
+    splitter = _Splitter(graph, has_fallback)
+    for node in unproved:
+        if node in chosen:
+            splitter.split(node)
+        else:
+            splitter.restore_operands(node)
+    splitter.restore_results(wide_state)
+    if unproved:
+        graph.erase_unused()
+        merge_common(graph)
+
+
+@rewrite(ops.cast)
+def quantized_cast_of_wide(b: Builder, node: Node) -> Replacement:
+    """Only an int32 converts to or from a quantized tensor, so the rest is done on integers."""
+    (x,), result = node.inputs, node.output
+    if x.quant and result.dtype in (torch.int32, torch.int64) and value_range(result)[1] > ROOM:
+        if not x.quant.is_per_tensor or x.dtype.is_floating_point:
+            return None
+        steps = b.cast(Fixed.of(b, x).wide().value, torch.int64)
+        return b.cast(b.mul(steps, min(round(x.quant.scale), 2**63 - 1)), result.dtype)
+    if not result.quant or not is_wide(x):
+        return None
+    quant = result.quant
+    reach = quant.scale * 2**quant.width
+    unit = 2 ** max(math.ceil(math.log2(2 * reach / SMALL)), 0)
+    units = b.clamp(b.floor_div(x, unit) if unit > 1 else x, 1 - SMALL, SMALL - 1)
+    quantized = b.like(node, units, quant=replace(quant, scale=quant.scale / unit))
+    return b.reinterpret(quantized, to=quant) if unit > 1 else quantized
+
+
+def _is_unproved(node: Node) -> bool:
+    # A list, so that every range is worked out before any operand is replaced by its pieces.
+    if [x for x in (*node.inputs, *node.outputs) if is_wide(x)]:
+        # The sums of quantized layers have 48 bits, which the target keeps.
+        return not is_quantized_sum(node)
+    if node.op is ops.clamp and node.output.dtype == torch.int64:
+        return any(abs(limit or 0) >= 2**31 for limit in (node.attrs.low, node.attrs.high))
+    return node.output.dtype == torch.int32 and may_overflow(node)
+
+
+def is_quantized_sum(node: Node) -> bool:
+    """Whether a node makes, moves or rescales the sums of a quantized layer."""
+    while node.op in (ops.rescale, ops.reshape, ops.transpose, ops.slice, ops.concat, ops.pad):
+        if not node.inputs[0].producer:
+            return False
+        node = node.inputs[0].producer
+    return node.op.name.startswith("integer_")
+
+
+def _connected_by_wide_values(nodes: list[Node]) -> set[Node]:
+    """These nodes, and all that are linked to them by passing on wide values.
+
+    Where the fallback runs one of them it runs all, which saves calls and conversions.
+    """
+    found, pending = set(nodes), list(nodes)
+    while pending:
+        node = pending.pop()
+        for x in (*node.inputs, *node.outputs):
+            if x.producer and is_wide(x) and not is_given(x):
+                linked = [each for each in (x.producer, *x.users) if each.outputs]
+                pending += [each for each in linked if each not in found]
+                found.update(linked)
+    return found
+
+
+class _Splitter:
+    def __init__(self, graph: Graph, has_fallback: bool) -> None:
+        self._graph, self._has_fallback = graph, has_fallback
+        self._split: dict[Value, Wide] = {}
+
+    def split(self, node: Node) -> None:
+        b, old = Builder(self._graph, node, node.origin), node.output
+        result = wide_form(b, node, lambda x: self._read(b, x))
+        if isinstance(result, Wide):
+            result = result.within(*map(int, value_range(old)))
+            if is_wide(old):
+                self._split[old] = result
+                return
+            result = result.words[0]
+        self._graph.replace_uses(old, b.broadcast(b.cast(result, old.dtype), old.shape))
+
+    def restore_operands(self, node: Node) -> None:
+        """Give a node that is not split its operands as single tensors."""
+        b = Builder(self._graph, node, node.origin)
+        for x in dict.fromkeys(node.inputs):
+            if is_wide(x) and not x.is_constant:
+                whole = self._restored(
+                    b, x, self._has_fallback, f"An operand of `{node.origin.op}`"
+                )
+                self._graph.replace_uses(x, whole, [node])
+
+    def restore_results(self, wide_state: Collection[Value]) -> None:
+        graph = self._graph
+
+        def restored(x: Value, keeps_64_bits: bool) -> Value:
+            if not is_wide(x) or x.is_constant:
+                return x
+            b = Builder(graph, origin=x.producer.origin) if x.producer else Builder(graph)
+            return self._restored(b, x, keeps_64_bits or self._has_fallback, "A result")
+
+        graph.set_results(
+            [restored(x, False) for x in graph.outputs],
+            {target: restored(x, target in wide_state) for target, x in graph.updates.items()},
+        )
+
+    def _restored(self, b: Builder, x: Value, keeps_64_bits: bool, role: str) -> Value:
+        if keeps_64_bits and x not in self._split:
+            return x
+        lower, upper = (b.broadcast(word, x.shape) for word in self._read(b, x).words)
+        if keeps_64_bits:
+            return b.join_words(lower, upper)
+        b.check(
+            b.equal(upper, sign_word(b, lower)),
+            message=f"{role} is past int32, in which this file holds it, at {b.origin}. "
+            "Bring it into range in the model, as `%` or `clamp` does.",
+        )
+        return b.cast(lower, torch.int64)
+
+    def _read(self, b: Builder, x: Value) -> Wide:
+        if x in self._split:
+            return replace(self._split[x], b=b)
+        low, high = map(int, value_range(x))
+        lower = b.cast(x, torch.int32)
+        return Wide(b, low, high, (lower,) if fits(x, torch.int32) else (lower, b.high_word(x)))
