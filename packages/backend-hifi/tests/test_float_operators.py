@@ -22,12 +22,22 @@ def each(*functions):
 def test_functions_in_nnlib(check):
     model = each(
         *(torch.abs, torch.neg, torch.sin, torch.cos, torch.floor, torch.ceil, torch.round),
-        *(torch.sigmoid, torch.tanh, torch.square, torch.reciprocal, torch.relu, F.relu6),
-        *(F.silu, F.hardswish, F.hardsigmoid, F.hardtanh),
+        *(torch.sigmoid, torch.tanh, torch.square, torch.reciprocal, F.silu),
         lambda x: (x.abs().sqrt(), x.abs().rsqrt(), x.abs().log(), x.abs().log2()),
-        lambda x: (F.gelu(x, approximate="tanh"), x.clamp(2, 1), (x * 2).round().div(2).round()),
+        lambda x: (F.gelu(x, approximate="tanh"), (x * 2).round().div(2).round()),
     )
     assert in_nnlib(check(model, 3 * randn(5, 7)))
+
+
+def test_only_a_layers_clamp_is_nnlibs(check):
+    clamps = torch.relu, F.relu6, F.hardtanh, lambda x: x.clamp(2, 1)
+    x, weights = 3 * randn(5, 7), randn(len(clamps), 7, 7)
+
+    def activations(x):
+        return [clamp(F.linear(x, w) + x) for clamp, w in zip(clamps, weights, strict=True)]
+
+    assert in_nnlib(check(activations, x))
+    assert check(each(*clamps, F.hardswish, F.hardsigmoid), x)["relu"] == {"ld_clamp_f32"}
 
 
 def test_functions_in_our_own_c(check):
@@ -52,11 +62,20 @@ def test_own_functions_over_the_whole_range():
 
 def test_arithmetic_and_logic_broadcast(check):
     model = each(
-        *(torch.add, torch.sub, torch.mul, torch.div, torch.lt, torch.le, torch.gt, torch.ge),
-        *(torch.eq, torch.ne, lambda a, b: (1 - a, a.lerp(b, 0.3), a.masked_fill(b > 0, -9))),
-        lambda a, b: ((a > 0) & (b > 0), (a > 0) | (a < -1), ~(a > b), a.clamp(-b.abs(), b.abs())),
+        *(torch.add, torch.sub, torch.mul, torch.div, torch.lt, torch.gt),
+        lambda a, b: (a <= 0, a >= 1, a == 1, a != 2),
+        lambda a, b: (1 - a, a.lerp(b, 0.3), a.masked_fill(b > 0, -9)),
+        lambda a, b: ((a > 0) & (b > 0), (a > 0) | (a < -1), ~(a > b)),
     )
     assert in_nnlib(check(model, randn(2, 1, 3, 1, 4), randn(3, 1, 2, 4)))
+
+
+def test_comparisons_that_special_values_could_upset_are_our_own(check):
+    model = each(
+        *(torch.le, torch.ge, torch.eq, torch.ne, lambda a, b: a.clamp(-b.abs(), b.abs())),
+    )
+    kernels = check(model, randn(2, 1, 3, 1, 4), randn(3, 1, 2, 4))
+    assert (kernels["eq"], kernels["le"]) == ({"ld_equal_f32"}, {"ld_less_equal_f32"})
 
 
 def test_division_of_floats(check):

@@ -187,6 +187,7 @@ def test_own_float_kernels_vectorize(cc, tmp_path, self_test):
             x.abs() ** y,
             x % y,
             x.exp(),
+            x.maximum(y),
             F.gelu(x),
             x.mean(0),
             x.mean(1),
@@ -205,8 +206,8 @@ def test_own_float_kernels_vectorize(cc, tmp_path, self_test):
     for path, line in re.findall(r"(saved/kernels/\S+\.h):(\d+):.*loop vectorized", done.stderr):
         before = "\n".join((tmp_path / path).read_text().splitlines()[: int(line)])
         vectorized.add(re.findall(r"^static \w+ ld_(\w+)", before, re.MULTILINE)[-1])
-    names = ("pow", "remainder", "exp", "gelu", "sum", "row_sum", "layer_norm")
-    assert vectorized >= {f"{name}_f32" for name in names}
+    names = ("pow", "remainder", "exp", "gelu", "layer_norm", "maximum")
+    assert vectorized >= {"column_sums", "moments_about", *(f"{name}_f32" for name in names)}
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"format": "hifi", "version": 9}'])

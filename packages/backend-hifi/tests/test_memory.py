@@ -89,3 +89,11 @@ def test_a_channels_last_image_needs_no_transpose():
     report = testing.check(nn.Conv2d(4, 6, 3), image, target="hifi4").report
     assert dict(report.kernel_calls) == {"xa_nn_conv2d_std_f32": 1}
     assert report.to_dict()["file_ends"][0]["shape"] == [1, 6, 5, 4]
+
+
+@pytest.mark.parametrize("index", [2, -1, 1 - 2**63])
+def test_a_scatter_out_of_range_fails(index):
+    model, x = testing.as_module(lambda x, i: x.scatter(1, i, 1.0)), randn(2, 2)
+    program = ld.compile(model, (x, torch.tensor([[0], [1]])), "hifi4")
+    with pytest.raises(ld.LowerdeckError, match="range"):
+        program.run(x, torch.tensor([[0], [index]]))

@@ -77,16 +77,12 @@ def test_quantized_mean_past_the_kernels_limits(check):
 
 @pytest.mark.parametrize("name", ["minimum", "maximum"])
 def test_float_extremes(check, name):
-    function, short = getattr(torch, name), name[:3]
+    function = getattr(torch, name)
 
     def model(*xs):
         return *on_all_pairs(function)(*xs), function(xs[0], torch.tensor(0.25))
 
-    assert check(model, *operands())[name] == {
-        f"elm_{short}_f32xf32_f32",
-        f"elm_{short}_4D_Bcast_f32xf32_f32",
-        "vec_activation_min_max_f32_f32",
-    }
+    assert check(model, *operands())[name] - {"ld_clamp_f32"} == {f"ld_{name}_f32"}
 
 
 @pytest.mark.parametrize("name", ["minimum", "maximum"])
@@ -214,7 +210,7 @@ class Linears(nn.Module):
     [
         ("int8", "matmul_v2_per_chan_sym8sxasym8s_asym8s"),
         ("uint8", "matmul_asym8uxasym8u_asym8u"),
-        ("int16x8", "matmul_v2_per_chan_sym8sxsym16s_sym16s"),
+        ("int16x8", "conv2d_pointwise_v2_per_chan_sym8sxsym16s"),
     ],
 )
 def test_quantized_linear(check, scheme, kernel):

@@ -94,7 +94,7 @@ def test_precision_by_layer(check, scheme):
     inputs = (randn(2, 8, 16) / 3,)
     quantize = ld.Quantize(scheme, [inputs], precision={"up": "int16x8", "down": "float"})
     kernels = check(Block(), *inputs, quantize=quantize)["linear"]
-    assert {"matmul_v2_per_chan_sym8sxsym16s_sym16s", "matmul_f32xf32_f32"} <= kernels
+    assert {"conv2d_pointwise_v2_per_chan_sym8sxsym16s", "matmul_f32xf32_f32"} <= kernels
 
 
 @pytest.mark.filterwarnings("ignore:The tensor attributes")

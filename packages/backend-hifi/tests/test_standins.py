@@ -30,6 +30,9 @@ MEAN = (
     "scratch)"
 )
 POOL = "xa_nn_avgpool_8(c, a, 1, 300, 1, 1, {window}, 1, 1, 0, 0, 1, 1, 0, 0, scratch)"
+POOL_16 = "xa_nn_avgpool_16(H(c), H({input}), 1, 4, 1, 1, 2, 1, 1, 0, 0, 1, 1, 0, 0, scratch)"
+SOFTMAX = "xa_nn_vec_softmax_asym8s_16(H(c), {row}, {least_difference}, 1, 1, 5, scratch)"
+LOG = "xa_nn_elm_logn_f32_f32(F({out}), F(a), 4)"
 
 # For each argument, a value that nnlib takes and then those that it refuses.
 CASES = {
@@ -47,7 +50,20 @@ CASES = {
     SELECT: {"condition": [r"\1\0", r"\2\0"], "size": [2, 1]},
     MEAN: {"size": [1024, 1025], "axis": [0, -1]},
     POOL: {"window": [256, 257]},
+    POOL_16: {"input": ["a", "a + 8"]},
+    SOFTMAX: {"row": ["a + 8", "a + 5"], "least_difference": [-255, -40000]},
+    LOG: {"out": ["c", "a"]},
 }
+
+# Where nnlib's results are not the exact ones, neither are the stand-ins'.
+POOL_OF_A_ROW = "xa_nn_{0}({1}(c), {1}(b), 1, {2}, 1, 1, {2}, 1, 1, 0, 0, 1, 1, 0, 0, scratch)"
+QUIRKS = [
+    f"F(b)[0] = NAN, F(b)[1] = 2, {POOL_OF_A_ROW.format('maxpool_f32', 'F', 2)}, F(c)[0] == 2",
+    f"F(b)[0] = 41, F(b)[1] = 0, {POOL_OF_A_ROW.format('avgpool_f32', 'F', 41)}, F(c)[0] < 1",
+    # The exact mean is 32639 and 99/199.
+    "memset(b, 127, 2 * 199), H(b)[0] += 99, "
+    f"{POOL_OF_A_ROW.format('avgpool_16', 'H', 199)}, H(c)[0] == 32640",
+]
 
 PROGRAM = """
 #include <math.h>
@@ -57,6 +73,7 @@ PROGRAM = """
 {includes}
 #define S(...) ((const int[]){{__VA_ARGS__}})
 #define U(x) ((uint8_t *)(x))
+#define H(x) ((int16_t *)(void *)(x))
 #define I(x) ((int *)(void *)(x))
 #define F(x) ((float *)(void *)(x))
 #define EXPECT(status, ...) if ((__VA_ARGS__) != status) failures++, puts(#__VA_ARGS__);
@@ -81,6 +98,7 @@ def test_refusals_and_junk(build_and_run, tmp_path):
             checks += [f"EXPECT(-1, {call.format(**valid | {name: each})})" for each in refused]
     size = "xa_nn_conv2d_std_getsize(4, 4, 2, 4, 2, 2, 1, 0, 2, 0, 1, 1, 1, -4, -5, 1, 1, 0)"
     checks[1:1] = [f"EXPECT(1, scratch[0] && scratch[{size} - 1] && !scratch[{size}])"]
+    checks += [f"EXPECT(1, ({each}))" for each in QUIRKS]
     headers = headers_for(re.findall(r"xa_nn_\w+", "".join(checks)))
     (tmp_path / "standins").mkdir()
     for path, text in headers.items():

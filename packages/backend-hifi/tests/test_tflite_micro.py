@@ -178,8 +178,12 @@ def test_linear(compare, dtype):
     weight, bias, scaling = layer(x, y, (80, 33))
     options = "FullyConnectedOptions", {}
     expected = in_tflite_micro("FULLY_CONNECTED", options, [x, weight, bias], y)
-    name = f"matmul_v2_per_chan_{LAYER_TYPES[dtype]}_{LAYER_TYPES[dtype][6:]}"
-    compare(expected, name, weight, x, bias, 80, 33, 33, 300, 33, 80, 1, *scaling, *y.limits, None)
+    if dtype is np.int16:
+        name, layout = "conv2d_pointwise_v2_per_chan_sym8sxsym16s", (300, 1, 33, 80, *scaling, 0)
+    else:
+        name = "matmul_v2_per_chan_sym8sxasym8s_asym8s"
+        layout = (80, 33, 33, 300, 33, 80, 1, *scaling)
+    compare(expected, name, weight, x, bias, *layout, *y.limits, None)
 
 
 @both_widths

@@ -78,6 +78,7 @@ def test_pools(check_layers, scheme, average, maximum):
             (nn.AvgPool2d((2, 3), (1, 2), 1, count_include_pad=False), (2, 3, 7, 6)),
             (nn.AvgPool2d(3, 2, 1, ceil_mode=True), (1, 1, 8, 10)),
             (nn.AvgPool2d(5, 1, 2, count_include_pad=False), (1, 2, 3, 4)),
+            (nn.AvgPool2d((2, 4), 1), (1, 3, 5, 6)),
             (nn.AvgPool1d(300, 20), (1, 2, 400)),
         ],
         scheme,

@@ -86,6 +86,7 @@ def _sources(
         rounds_once=int(compilation.options["rounding"] == "single"),
         standins=_includes(headers, "standins/"),
         kernels=_includes(headers, "kernels/"),
+        nnlib_functions=writer.nnlib_functions(),
         scratch_checks=writer.scratch_checks(),
         resets=writer.resets(),
         calls=writer.calls(),

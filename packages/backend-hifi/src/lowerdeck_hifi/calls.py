@@ -25,6 +25,8 @@ TYPE_CODES = {
 }
 """What the name of one of our own kernels ends in. A boolean is an int8 that is 0 or 1."""
 
+NNLIB_PREFIX = "xa_nn_"
+
 FIRST_CHECK_STATUS = -100
 """What a run returns if the model's first check fails. Each further message counts down by one."""
 
@@ -89,7 +91,7 @@ class Call:
 
     @property
     def is_in_nnlib(self) -> bool:
-        return self.function.startswith("xa_nn_")
+        return self.function.startswith(NNLIB_PREFIX)
 
     @property
     def pointers(self) -> list[Pointer]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -56,6 +57,7 @@ class Emitter:
         self._origin = Origin()
         self._places: dict[Value, Pointer] = {}
         self._buffers: list[Buffer] = []
+        self._margins: dict[Buffer, int] = {}
         self._check_statuses: dict[str, int] = {}
         self._constants: dict[tuple[torch.dtype, bytes], Constant] = {}
         # For each buffer, how many reads of the values in it are yet to come.
@@ -90,6 +92,17 @@ class Emitter:
         """Memory for a node's result: that of an operand in `over`, if nothing else needs it."""
         spent = next((x for x in over if self._is_spent(x, node)), None)
         return self.bind(node.output, self.at(spent) if spent else self.allocate(node.output))
+
+    def with_margin(self, place: Pointer, size: int) -> Pointer:
+        """The same data, with at least `size` bytes after it that a kernel may load and ignore."""
+        storage = place.storage
+        if isinstance(storage, Buffer):
+            self._margins[storage] = max(size, self._margins.get(storage, 0))
+        elif size:
+            zeros = storage.data.new_zeros(math.ceil(size / storage.data.itemsize))
+            padded = self.constant(torch.cat([storage.data.flatten(), zeros]), storage.name)
+            return replace(place, storage=padded.storage)
+        return place
 
     def call(
         self,
@@ -143,7 +156,10 @@ class Emitter:
             state.append((place, Constant(held.name, initial)))
         self.lower(graph)
         outputs = self._deliver(graph)
-        size = align(plan_arena(self._buffers, ALIGNMENT), ALIGNMENT)
+        end = plan_arena(self._buffers, ALIGNMENT)
+        # A margin may lie in other tensors, so it costs memory only at the arena's end.
+        reaches = [buffer.offset + buffer.size + margin for buffer, margin in self._margins.items()]
+        size = align(max([end, *reaches]), ALIGNMENT)
         messages = list(self._check_statuses)
         return Plan(self._statements, inputs, outputs, state, max(size, ALIGNMENT), messages)
 

@@ -65,7 +65,8 @@ def softmax_parameters(input_scale: float) -> tuple[int, int, int] | None:
     fraction, shift = math.frexp(input_scale * 2**26)
     if not 0 <= shift <= 30:
         return None
-    return -((31 << 26) >> shift), shift, min(round(fraction * 2**31), _INT32_MAX)
+    # HiFi 5 keeps 16 bits of the least difference, and no two bytes differ by more than 255.
+    return -min((31 << 26) >> shift, 255), shift, min(round(fraction * 2**31), _INT32_MAX)
 
 
 def softmax(x: Tensor, least_difference: int, left_shift: int, multiplier: int) -> Tensor:

@@ -17,6 +17,9 @@ from lowerdeck_hifi.fixed_point import split_scale, split_scales
 _LONGEST_SOFTMAX = 4095
 _MOST_TERMS = {torch.int8: 2**23, torch.int16: 2**16 - 1}
 
+_LARGEST_SUM = {torch.int8: 2**31 - 1, torch.uint8: 2**31 - 1, torch.int16: 2**47 - 1}
+"""What the accumulator of a matrix product or a convolution holds, by the type of its data."""
+
 _SOFTMAX_RESULT = Quantization(torch.int16, 2.0**-16, -(2**15))
 _WITH_ACTIVATION = (
     operators.scaled_conv,
@@ -54,44 +57,73 @@ def _has_one_scale_each(node: Node) -> bool:
     return all(x.quant and x.quant.is_per_tensor for x in node.inputs)
 
 
+def _narrow_and_wide(forms: Sequence[Quantization]) -> list[Sequence[Quantization]]:
+    """The forms, and then the same in 16 bits, whose kernels have room for far larger sums."""
+    return [forms] if forms[0].dtype == torch.int16 else [forms, list(map(_symmetric_int16, forms))]
+
+
+def _largest_step(form: Quantization) -> int:
+    """The farthest that a stored integer lies from the zero point."""
+    return max(abs(limit - form.zero_point) for limit in form.limits)
+
+
+def _largest_sum(weight: Value, x: Quantization, offsets: torch.Tensor) -> float:
+    """A bound on a layer's sums. The weights are read only if their count leaves it in doubt."""
+    assert weight.data is not None
+    rough = weight.data[0].numel() * 255 * _largest_step(x) + float(offsets.abs().max())
+    if rough <= _LARGEST_SUM[x.dtype]:
+        return rough
+    sizes = (weight.data.int() - quant_of(weight).zero_point).abs().flatten(1).sum(1)
+    return float((sizes * _largest_step(x) + offsets.abs()).max())
+
+
 @quantized_rewrite(ops.conv, ops.linear)
 def layer_by_kernel(b: Builder, node: Node) -> Replacement:
     source, weight, bias = node.inputs
     if not (weight.is_constant and weight.quant and bias.data is not None and bias.quant):
         return None
-    x, y = _forms(source, node.output, takes_uint8=weight.dtype == torch.uint8)
-    weight_form = weight.quant if x.dtype == torch.uint8 else signed_form(weight.quant)
-    if weight_form.zero_point and x.dtype != torch.uint8:
-        return None
-    steps = (weight_form.scales.double() * x.scale).expand(bias.data.shape)
-    offsets = (bias.data.double() * bias.quant.scales.double() / steps).round()
-    integers = b.apply(
-        operators.scaled_conv if node.op is ops.conv else operators.scaled_linear,
-        stored_as(b, source, x),
-        stored_as(b, weight, weight_form),
-        b.constant(offsets, torch.int64 if x.dtype == torch.int16 else torch.int32),
-        *map(b.constant, split_scales(steps / y.scale)),
-        zero_points=(x.zero_point, weight_form.zero_point, y.zero_point),
-        low=y.limits[0],
-        high=y.limits[1],
-        **vars(node.attrs),
-    )
-    return _result(b, node, integers, y)
+    forms = _forms(source, node.output, takes_uint8=weight.dtype == torch.uint8)
+    for x, y in _narrow_and_wide(forms):
+        weight_form = weight.quant if x.dtype == torch.uint8 else signed_form(weight.quant)
+        if weight_form.zero_point and x.dtype != torch.uint8:
+            return None
+        steps = (weight_form.scales.double() * x.scale).expand(bias.data.shape)
+        offsets = (bias.data.double() * bias.quant.scales.double() / steps).round()
+        if _largest_sum(weight, x, offsets) > _LARGEST_SUM[x.dtype]:
+            continue
+        integers = b.apply(
+            operators.scaled_conv if node.op is ops.conv else operators.scaled_linear,
+            stored_as(b, source, x),
+            stored_as(b, weight, weight_form),
+            b.constant(offsets, torch.int64 if x.dtype == torch.int16 else torch.int32),
+            *map(b.constant, split_scales(steps / y.scale)),
+            zero_points=(x.zero_point, weight_form.zero_point, y.zero_point),
+            low=y.limits[0],
+            high=y.limits[1],
+            **vars(node.attrs),
+        )
+        return _result(b, node, integers, y)
+    return None
 
 
 @quantized_rewrite(ops.matmul)
 def matmul_by_kernel(b: Builder, node: Node) -> Replacement:
     if not _has_one_scale_each(node):
         return None
-    forms = _forms(*node.inputs, node.output, takes_uint8=True)
-    integers = b.apply(
-        operators.scaled_matmul,
-        *_operands(b, node, forms),
-        transpose_b=node.attrs.transpose_b,
-        zero_points=[form.zero_point for form in forms],
-        scale=split_scale(forms[0].scale * forms[1].scale / forms[2].scale),
-    )
-    return _result(b, node, integers, forms[2])
+    depth = node.inputs[0].type.max_shape[-1]
+    for forms in _narrow_and_wide(_forms(*node.inputs, node.output, takes_uint8=True)):
+        left, right, y = forms
+        if depth * _largest_step(left) * _largest_step(right) > _LARGEST_SUM[y.dtype]:
+            continue
+        integers = b.apply(
+            operators.scaled_matmul,
+            *_operands(b, node, forms),
+            transpose_b=node.attrs.transpose_b,
+            zero_points=[form.zero_point for form in forms],
+            scale=split_scale(left.scale * right.scale / y.scale),
+        )
+        return _result(b, node, integers, y)
+    return None
 
 
 @quantized_rewrite(ops.add, ops.sub, ops.mul)

@@ -67,10 +67,17 @@ def convolution(w: Window, out_channels: int, dtype: torch.dtype) -> Scratch:
     # A single row is run as a single column.
     is_row = w.height == w.kernel_height == w.out_height == 1
     rows, columns = (w.padded_width, 1) if is_row else (w.padded_height, w.kernel_width)
+    pixels = (rows + 15) * columns
+    if is_row and dtype in (torch.uint8, torch.float32):
+        # But not by these kernels, although `getsize` reckons so. They add rows until the
+        # bytes are a multiple of 16, and only HiFi 4 pads the channels first.
+        row_bytes = w.kernel_width * w.channels * dtype.itemsize
+        pixels = max(pixels, align(w.padded_height, 16 // math.gcd(row_bytes, 16)) * w.kernel_width)
     padded_filter = out_channels * w.kernel_height * w.kernel_width if w.channels % 4 else 0
-    size = ((rows + 15) * columns + padded_filter) * align(w.channels, 4) * dtype.itemsize
+    size = (pixels + padded_filter) * align(w.channels, 4) * dtype.itemsize
     if dtype == torch.int16:
-        size = max(size, out_channels * w.kernel_height * align(w.kernel_width * w.channels, 8))
+        filter_rows = w.kernel_width if is_row else w.kernel_height
+        size = max(size, out_channels * filter_rows * align(columns * w.channels, 8))
     # Unlike the kernel itself, this takes y before x.
     arguments = (
         *w[:5], w.channels, w.y_stride, w.top, w.x_stride, w.left, w.out_height, w.out_width,

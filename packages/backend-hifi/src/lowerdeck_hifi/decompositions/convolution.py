@@ -162,4 +162,4 @@ def avg_pool_by_conv(b: Builder, node: Node) -> Replacement:
         return b.conv(image, ones, b.zero_bias(ones), groups=channels, **geometry)
 
     counts = window_sums(b.constant(torch.ones(1, *x.type.max_shape[1:3], 1, dtype=x.dtype)))
-    return b.mul(window_sums(x), b.div(1.0, counts))
+    return b.div(window_sums(x), counts)

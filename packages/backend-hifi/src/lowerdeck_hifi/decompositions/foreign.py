@@ -86,7 +86,11 @@ def scatter_by_positions(b: Builder, node: Node) -> Replacement:
     )
     others = torch.arange(math.prod(x.type.max_shape[1:])).reshape(x.type.max_shape[1:])
     offsets = b.constant(others[tuple(map(slice, indices.shape[1:]))])
-    positions = b.add(b.mul(b.cast(indices, torch.int64), others.numel()), offsets)
+    indices = b.cast(indices, torch.int64)
+    if others.numel() > 1:
+        # A huge index could else wrap around into the range when it is multiplied.
+        indices = b.minimum(b.maximum(indices, -1), x.type.max_shape[0])
+    positions = b.add(b.mul(indices, others.numel()), offsets)
     operands = (b.flatten(each) for each in (x, positions, source))
     write: Callable[..., Value] = b.accumulate if name == "scatter_add" else b.put
     written = write(*operands, **({} if name == "scatter_add" else {"axis": 0}))

@@ -27,6 +27,8 @@ _UNARY = {
     ops.sigmoid: "vec_sigmoid",
     ops.tanh: "vec_tanh",
 }
+# These kernels make several passes, and forbid their result to overlap their operand.
+_NEVER_IN_PLACE = (ops.log, ops.sin, ops.cos, ops.sigmoid, ops.tanh)
 _BINARY = {ops.add: "add", ops.sub: "sub", ops.mul: "mul", ops.div: "div"}
 _EXTREMES = {ops.minimum: "min", ops.maximum: "max"}
 _COMPARISONS = {ops.less_equal: 2, ops.less: 3, ops.equal: 4, ops.not_equal: 5}
@@ -79,9 +81,8 @@ def same_shapes(node: Node) -> str | None:
 
 @lowering(*_UNARY, rules=[rules.floats], note="nnlib.")
 def unary(out: Emitter, node: Node) -> None:
-    name = _UNARY[node.op]
-    # The guide lets only its basic kernels work in place.
-    call_flat(out, node, f"xa_nn_{name}_f32_f32", may_overwrite=name.startswith("elm"))
+    may_overwrite = node.op not in _NEVER_IN_PLACE
+    call_flat(out, node, f"xa_nn_{_UNARY[node.op]}_f32_f32", may_overwrite=may_overwrite)
 
 
 @support_rule
@@ -95,12 +96,32 @@ def own_unary(out: Emitter, node: Node) -> None:
     call_flat(out, node, f"ld_{node.op.name}_f32", may_overwrite=True)
 
 
-@lowering(ops.clamp, rules=[rules.floats_or_quantized], note="nnlib.")
-def clamp(out: Emitter, node: Node) -> None:
-    (x,), low, high = node.inputs, node.attrs.low, node.attrs.high
+def _follows_layer(x: Value, steps: int = 3) -> bool:
+    """Whether a value is a layer's result, or is a few sums, pools or reshapes away from one."""
+    if x.made_by(ops.conv, ops.linear, ops.matmul):
+        return True
+    node = x.made_by(ops.add, ops.mul, ops.max_pool, ops.avg_pool, ops.reshape, ops.transpose)
+    return bool(node and steps and any(_follows_layer(each, steps - 1) for each in node.inputs))
+
+
+@support_rule
+def is_activation(node: Node) -> str | None:
+    """In float, it is a layer's activation, since the kernel need not keep a NaN."""
+    (x,) = node.inputs
+    fits = x.dtype != torch.float32 or (x.only_user and _follows_layer(x))
+    return None if fits else "its operand is no layer's result, or is read elsewhere too"
+
+
+def _limits(node: Node) -> tuple[float, float]:
+    """Where a clamp's limits cross, the upper one wins."""
+    low, high = node.attrs.low, node.attrs.high
     low, high = -math.inf if low is None else float(low), math.inf if high is None else float(high)
-    # Where the limits cross, the upper one wins.
-    limits: list[float] = [min(low, high), high]
+    return min(low, high), high
+
+
+@lowering(ops.clamp, rules=[rules.floats_or_quantized, is_activation], note="nnlib.")
+def clamp(out: Emitter, node: Node) -> None:
+    (x,), limits = node.inputs, list(_limits(node))
     if x.dtype != torch.float32:
         least, most = torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max
         limits = [int(min(max(limit, least), most)) for limit in limits]
@@ -108,13 +129,18 @@ def clamp(out: Emitter, node: Node) -> None:
     out.call(function, out.result(node, over=[x]), out.at(x), *limits, x.type.max_elements)
 
 
-@lowering(*_BINARY, *_EXTREMES, rules=[rules.floats], note="nnlib.")
+@lowering(ops.clamp, rules=[rules.floats], note="Our own C.")
+def own_clamp(out: Emitter, node: Node) -> None:
+    call_flat(out, node, "ld_clamp_f32", *_limits(node), may_overwrite=True)
+
+
+@lowering(*_BINARY, rules=[rules.floats], note="nnlib.")
 def binary(out: Emitter, node: Node) -> None:
-    name = (_BINARY | _EXTREMES)[node.op]
+    name = _BINARY[node.op]
     loops, tensors = in_four_axes(out, node)
     if same_shapes.check(node):
-        function = f"xa_nn_elm_{name}_{'4D_Bcast' if node.op in _EXTREMES else 'broadcast_4D'}"
-        out.call(f"{function}_f32xf32_f32", *(x for pair in tensors for x in pair), loops=loops)
+        function = f"xa_nn_elm_{name}_broadcast_4D_f32xf32_f32"
+        out.call(function, *(x for pair in tensors for x in pair), loops=loops)
     else:
         count = node.output.type.max_elements
         out.call(f"xa_nn_elm_{name}_f32xf32_f32", *(x for x, _ in tensors), count)
@@ -127,7 +153,17 @@ def int8_extreme(out: Emitter, node: Node) -> None:
     out.call(f"xa_nn_elm_{_EXTREMES[node.op]}_4D_Bcast_8x8_8", *result, *strided, loops=loops)
 
 
-@lowering(*_COMPARISONS, rules=[rules.floats], note="nnlib.")
+@support_rule
+def safe_from_special_values(node: Node) -> str | None:
+    """It is `less`, or an operand is a finite constant, which for equality holds no zero."""
+    # On HiFi 4, equality compares bits, which is wrong for two NaNs and for 0 and -0. The last
+    # element of `less_equal` is found by subtracting, which is wrong for two infinities.
+    finite = [x.data for x in node.inputs if x.data is not None and x.data.isfinite().all()]
+    is_safe = node.op is ops.less or any(node.op is ops.less_equal or x.all() for x in finite)
+    return None if is_safe else "neither operand is such a constant"
+
+
+@lowering(*_COMPARISONS, rules=[rules.floats, safe_from_special_values], note="nnlib.")
 def compare(out: Emitter, node: Node) -> None:
     loops, tensors = in_four_axes(out, node)
     function = "xa_nn_elm_compare_broadcast_4D_f32xf32_f32"
@@ -186,9 +222,10 @@ own_where = lowering(ops.where, rules=[has_other_width], note=_OWN)(_own_pairs)
 
 own_power = lowering(ops.pow, rules=[rules.floats, no_simpler_power], note=_OWN)(_own_pairs)
 
-own_floats = lowering(ops.remainder, ops.floor_div, ops.prelu, rules=[rules.floats], note=_OWN)(
-    _own_pairs
-)
+# nnlib's float minimum and maximum are bare instructions, which need not keep a NaN.
+own_floats = lowering(
+    ops.remainder, ops.floor_div, ops.prelu, *_EXTREMES, rules=[rules.floats], note=_OWN
+)(_own_pairs)
 
 own_integers = lowering(
     *(ops.add, ops.sub, ops.mul, ops.pow, ops.remainder, ops.floor_div, *_EXTREMES),
@@ -196,9 +233,7 @@ own_integers = lowering(
     note=_OWN,
 )(_own_pairs)
 
-own_comparisons = lowering(*_COMPARISONS, rules=[data_is(torch.bool, *rules.INTEGERS)], note=_OWN)(
-    _own_pairs
-)
+own_comparisons = lowering(*_COMPARISONS, note=_OWN)(_own_pairs)
 
 
 @lowering(operators.c_function, note="Our own C, which for floats calls the C library.")

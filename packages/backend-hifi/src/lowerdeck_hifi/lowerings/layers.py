@@ -7,21 +7,28 @@ from dataclasses import replace
 import torch
 
 from lowerdeck.backend import constant_bias, constant_weights, lowering, support_rule
-from lowerdeck.ir import Node, Value, ops
+from lowerdeck.ir import Node, TensorType, Value, ops
 from lowerdeck_hifi import operators, rules, scratch
-from lowerdeck_hifi.axes import broadcast_parts
+from lowerdeck_hifi.axes import Sizes, broadcast_parts
 from lowerdeck_hifi.calls import NULL, SCRATCH, Argument, Pointer
 from lowerdeck_hifi.emitter import Emitter
 from lowerdeck_hifi.lowerings.movement import call_transpose
+from lowerdeck_hifi.scratch import CHANNELS_LAST
 
 _LINEAR_KERNELS = {
     torch.float32: "xa_nn_matmul_f32xf32_f32",
     torch.uint8: "xa_nn_matmul_asym8uxasym8u_asym8u",
     torch.int8: "xa_nn_matmul_v2_per_chan_sym8sxasym8s_asym8s",
-    torch.int16: "xa_nn_matmul_v2_per_chan_sym8sxsym16s_sym16s",
+    # The matching `matmul_v2` is in nnlib's header, but neither core's library exports it.
+    torch.int16: "xa_nn_conv2d_pointwise_v2_per_chan_sym8sxsym16s",
 }
 _MATMUL_KERNELS = _LINEAR_KERNELS | {torch.int8: "xa_nn_matmul_asym8sxasym8s_asym8s"}
 _INT16_MATMUL = "xa_nn_batch_matmul_sym16sxsym16s_sym16s"
+
+# A serial sum of floats is about as accurate as PyTorch's up to this many terms.
+_LONGEST_SERIAL_SUM = 4096
+_BLOCK_DEPTH = 512
+_SOFTMAX_ROW_ALIGNMENT = 8
 
 
 @support_rule
@@ -48,25 +55,64 @@ def _rows(node: Node) -> tuple[int, int]:
     return math.prod(outer), length
 
 
+def _zero_bias(out: Emitter, channels: int, dtype: torch.dtype) -> Pointer:
+    return out.constant(torch.zeros(channels, dtype=dtype), "zeros")
+
+
+def _multiply_floats(
+    out: Emitter, tensors: Sequence[Pointer], sizes: Sizes, loops: Sequence[int] = ()
+) -> None:
+    """Call the float `matmul` on a result, a weight, data and a bias.
+
+    `sizes` are the channels, the depth and the rows. nnlib adds its products one after another,
+    which loses digits over a long depth. So that is cut into blocks, whose results are summed.
+    """
+    (result, weight, data, bias), (channels, depth, rows) = tensors, sizes
+    function, (_, _, *steps) = _LINEAR_KERNELS[torch.float32], _dense_layout(*sizes)
+    batches, count = math.prod(loops), rows * channels
+
+    def multiply(operands: Sequence[Pointer], length: int, loops: Sequence[int]) -> None:
+        macs = math.prod(loops) * count * length
+        out.call(function, *operands, channels, length, *steps, loops=loops, macs=macs)
+
+    if depth <= _LONGEST_SERIAL_SUM:
+        multiply(tensors, depth, loops)
+        return
+    # The last block may be shorter, and adds the bias.
+    whole = (depth - 1) // _BLOCK_DEPTH
+    parts = out.allocate(Value(TensorType(torch.float32, (batches, whole + 1, count))))
+    parts = replace(parts, strides=tuple(stride * (whole + 1) for stride in result.strides))
+    moves = [(parts, count), (weight, _BLOCK_DEPTH), (data, _BLOCK_DEPTH)]
+    blocks = [
+        replace(x, strides=(*x.strides[: len(loops)], step * x.dtype.itemsize)) for x, step in moves
+    ]
+    multiply([*blocks, _zero_bias(out, channels, torch.float32)], _BLOCK_DEPTH, (*loops, whole))
+    multiply(
+        [*(x.plus(whole * step) for x, step in moves), bias], depth - whole * _BLOCK_DEPTH, loops
+    )
+    out.call("ld_sum_f32", result, parts, batches, whole + 1, count)
+
+
 def multiply_rows(out: Emitter, node: Node) -> None:
     """A linear layer, or a convolution of 1x1, which is the same on channels-last data."""
     (x, weight, bias, *scales), (rows, depth) = node.inputs, _rows(node)
-    quantization: tuple[Argument, ...] = ()
-    if scales:
-        in_zero, weight_zero, out_zero = node.attrs.zero_points
-        quantization = (
-            (-weight_zero, -in_zero, *one_scale(node), out_zero)
-            if x.dtype == torch.uint8
-            else (-in_zero, *map(out.at, scales), out_zero, node.attrs.low, node.attrs.high, NULL)
-        )
-    out.call(
-        _LINEAR_KERNELS[x.dtype],
-        out.result(node),
-        *map(out.at, (weight, x, bias)),
-        *_dense_layout(weight.type.max_shape[0], depth, rows),
-        *quantization,
-        macs=node.arithmetic,
-    )
+    result, channels = out.result(node), weight.type.max_shape[0]
+    operands, layout = list(map(out.at, (weight, x, bias))), _dense_layout(channels, depth, rows)
+    if not scales:
+        _multiply_floats(out, [result, *operands], (channels, depth, rows))
+        return
+    in_zero, weight_zero, out_zero = node.attrs.zero_points
+    activation = node.attrs.low, node.attrs.high, NULL
+    arguments: list[Argument]
+    if x.dtype == torch.uint8:
+        arguments = [*operands, *layout, -weight_zero, -in_zero, *one_scale(node), out_zero]
+    elif x.dtype == torch.int8:
+        arguments = [*operands, *layout, -in_zero, *map(out.at, scales), out_zero, *activation]
+    else:
+        pointers = [replace(each, drops_const=True) for each in (*operands, *map(out.at, scales))]
+        arguments = [*pointers[:3], rows, 1, depth, channels, -in_zero, *pointers[3:], out_zero]
+        arguments += [CHANNELS_LAST, *activation]
+    out.call(_LINEAR_KERNELS[x.dtype], result, *arguments, macs=node.arithmetic)
 
 
 linear = lowering(
@@ -74,7 +120,8 @@ linear = lowering(
 )(multiply_rows)
 
 scaled_linear = lowering(
-    operators.scaled_linear, note="nnlib's `matmul`: per channel, but per tensor in uint8."
+    operators.scaled_linear,
+    note="nnlib's `matmul`, or in 16 bits its `conv2d_pointwise`. Per channel, but for uint8.",
 )(multiply_rows)
 
 
@@ -84,11 +131,13 @@ def _multiply_matrices(
     """`tensors` are the result, the second operand with its summed axis last, and the first."""
     (result, weight, data), channels = tensors, node.output.type.max_shape[-1]
     depth = node.inputs[0].type.max_shape[-1]
+    if node.op is ops.matmul:
+        no_bias = _zero_bias(out, channels, torch.float32)
+        _multiply_floats(out, [*tensors, no_bias], (channels, depth, rows), loops)
+        return
     macs = math.prod(loops) * rows * channels * depth
-    quantization: tuple[int, ...] = ()
-    if node.op is operators.scaled_matmul:
-        left_zero, right_zero, out_zero = node.attrs.zero_points
-        quantization = (-right_zero, -left_zero, *node.attrs.scale, out_zero)
+    left_zero, right_zero, out_zero = node.attrs.zero_points
+    quantization = (-right_zero, -left_zero, *node.attrs.scale, out_zero)
     arguments: list[Argument]
     if result.dtype == torch.int16:
         sides = (rows, channels), (channels, depth), (rows, depth)
@@ -97,9 +146,8 @@ def _multiply_matrices(
         arguments = [result, shapes[0], weight, shapes[1], data, shapes[2], 0, 0]
         arguments += [*quantization, SCRATCH]
     else:
-        no_bias = torch.zeros(channels, dtype=torch.int32 if quantization else torch.float32)
         function, memory = _MATMUL_KERNELS[result.dtype], None
-        arguments = [result, weight, data, out.constant(no_bias, "zeros")]
+        arguments = [result, weight, data, _zero_bias(out, channels, torch.int32)]
         arguments += [*_dense_layout(channels, depth, rows), *quantization]
     out.call(function, *arguments, loops=loops, scratch=memory, macs=macs)
 
@@ -162,22 +210,27 @@ def _row_by_row(out: Emitter, node: Node) -> tuple[Pointer, Pointer]:
 
 @lowering(ops.softmax, rules=[rules.floats], note="nnlib, for each row.")
 def softmax(out: Emitter, node: Node) -> None:
-    rows, length = _rows(node)
-    out.call("xa_nn_vec_softmax_f32_f32", *_row_by_row(out, node), length, loops=[rows])
+    (rows, length), (result, x) = _rows(node), _row_by_row(out, node)
+    out.call("xa_nn_vec_softmax_f32_f32", result, x, length, loops=[rows])
+    if length > _LONGEST_SERIAL_SUM:
+        out.call("ld_divide_by_sum", result, length, loops=[rows])
 
 
 @lowering(operators.scaled_softmax, note="nnlib, for each row.")
 def scaled_softmax(out: Emitter, node: Node) -> None:
-    rows, length = _rows(node)
-    arguments: tuple[Argument, ...] = (
-        *_row_by_row(out, node),
-        *node.attrs.parameters,
-        length,
-        SCRATCH,
-    )
-    out.call(
-        "xa_nn_vec_softmax_asym8s_16", *arguments, loops=[rows], scratch=scratch.softmax(length)
-    )
+    (x,), (rows, length) = node.inputs, _rows(node)
+    function, memory = "xa_nn_vec_softmax_asym8s_16", scratch.softmax(length)
+    rest: tuple[Argument, ...] = (*node.attrs.parameters, length, SCRATCH)
+    if rows == 1 or length % _SOFTMAX_ROW_ALIGNMENT == 0:
+        out.call(function, *_row_by_row(out, node), *rest, loops=[rows], scratch=memory)
+        return
+    # HiFi 5 misreads a row that is not aligned, so each is first copied to a place that is.
+    result, source = out.result(node), out.at(x)
+    with out.repeating(rows, outer=[result, source]):
+        row = out.allocate(Value(x.type.with_shape((length,))))
+        out.copy(row, replace(source, step_stride=length), length)
+        shares = replace(result, step_stride=length * result.dtype.itemsize)
+        out.call(function, shares, row, *rest, scratch=memory)
 
 
 @lowering(ops.scan, note="A loop in the C.")

@@ -51,10 +51,22 @@ def few_axes(node: Node) -> str | None:
     return None if fits else f"it has {node.output.rank}"
 
 
+def _words_read_past_end(shape: Sizes, order: Sizes) -> int:
+    """How far `transpose_32_32` reads beyond its input on HiFi 5.
+
+    It gathers a row of the result four words at a time, and loads three for any that are left.
+    """
+    axis = next((axis for axis in reversed(order) if shape[axis] > 1), order[0])
+    is_gathered = axis != len(shape) - 1 and shape[axis] % 4
+    return (3 - shape[axis] % 4) * math.prod(shape[axis + 1 :]) if is_gathered else 0
+
+
 def call_transpose(out: Emitter, result: Pointer, x: Pointer, shape: Sizes, order: Sizes) -> None:
     word, rank = _WORDS[x.dtype.itemsize], len(shape)
     moved, bits = tuple(shape[axis] for axis in order), 8 * word.itemsize
     function = f"xa_nn_transpose_{bits}_{bits}"
+    if word == torch.int32:
+        x = out.with_margin(x, _words_read_past_end(shape, order) * word.itemsize)
     out.call(function, result.cast(word), moved, x.cast(word), shape, order, rank, rank)
 
 

@@ -8,8 +8,9 @@ import torch
 
 from lowerdeck.backend import constant_bias, lowering, support_rule, two_dimensional
 from lowerdeck.ir import Node, ops
+from lowerdeck.passes import needs_division
 from lowerdeck_hifi import operators, rules, scratch
-from lowerdeck_hifi.calls import ALIGNMENT, NULL, SCRATCH, Argument, Pointer
+from lowerdeck_hifi.calls import ALIGNMENT, NULL, SCRATCH, TYPE_CODES, Argument, Pointer
 from lowerdeck_hifi.emitter import Emitter
 from lowerdeck_hifi.lowerings.layers import multiply_rows, one_scale
 from lowerdeck_hifi.scratch import CHANNELS_LAST, Window
@@ -22,6 +23,8 @@ _CONV_TYPES = {
 }
 _POOL_TYPES = {torch.float32: "f32", torch.uint8: "asym8u", torch.int8: "8", torch.int16: "16"}
 _LARGEST_AVERAGED_SIDE = 256
+_LARGEST_EXACT_AVERAGE = {1: 1024, 2: 198}
+"""By the bytes of an element: up to this count, nnlib's Q31 reciprocal rounds every sum right."""
 
 
 def kernel_size(node: Node) -> Sequence[int]:
@@ -77,14 +80,36 @@ def even_channels(node: Node) -> str | None:
     return f"it has {channels}" if _is_standard(node) and channels % 2 else None
 
 
+def _misaligned_image(node: Node) -> str | None:
+    batch = node.output.type.max_shape[0]
+    sizes = (x.type.max_bytes // batch for x in (node.inputs[0], node.output) if batch > 1)
+    return next((f"one is {size}" for size in sizes if size % ALIGNMENT), None)
+
+
 @support_rule
 def images_align(node: Node) -> str | None:
     """Unless it is depthwise, 1x1 or 8-bit, each image of a batch is a multiple of 16 bytes."""
-    x, batch = node.inputs[0], node.output.type.max_shape[0]
-    if batch <= 1 or x.dtype.itemsize == 1 or not _is_standard(node):
-        return None
-    sizes = (value.type.max_bytes // batch for value in (x, node.output))
-    return next((f"one is {size}" for size in sizes if size % ALIGNMENT), None)
+    is_exempt = node.inputs[0].dtype.itemsize == 1 or not _is_standard(node)
+    return None if is_exempt else _misaligned_image(node)
+
+
+@support_rule
+def averaged_images_align(node: Node) -> str | None:
+    """In 16 bits, each image of a batch is a multiple of 16 bytes."""
+    return _misaligned_image(node) if node.output.dtype == torch.int16 else None
+
+
+@support_rule
+def reciprocal_is_exact(node: Node) -> str | None:
+    """Multiplying by a reciprocal is as good as dividing. In float, the window's size is a power of
+    two, or only layers read the result. It is at most 1024 in 8 bits, and 198 in 16.
+    """
+    window, dtype = node.attrs.window, node.output.dtype
+    if dtype.is_floating_point:
+        is_exact = not needs_division(node)
+    else:
+        is_exact = math.prod(window) <= _LARGEST_EXACT_AVERAGE.get(dtype.itemsize, 0)
+    return None if is_exact else f"it is {window}"
 
 
 @support_rule
@@ -177,25 +202,32 @@ scaled_conv = lowering(operators.scaled_conv, rules=[*_GEOMETRY, images_align], 
 
 def _pool(out: Emitter, node: Node) -> None:
     kind, dtype = "maxpool" if node.op is ops.max_pool else "avgpool", node.output.dtype
+    images, window, batch = _images(out, node), _window(node), node.output.type.max_shape[:1]
     out.call(
         f"xa_nn_{kind}_{_POOL_TYPES[dtype]}",
-        *_images(out, node),
-        *_window(node),
-        CHANNELS_LAST,
-        CHANNELS_LAST,
-        SCRATCH,
-        loops=node.output.type.max_shape[:1],
-        scratch=scratch.pool(_window(node), kind, dtype),
+        *(*images, *window, CHANNELS_LAST, CHANNELS_LAST, SCRATCH),
+        loops=batch,
+        scratch=scratch.pool(window, kind, dtype),
     )
+    if node.op is ops.max_pool and dtype.is_floating_point:
+        out.call("ld_restore_pooled_nans", *images, *window, loops=batch)
 
 
 max_pool = lowering(
-    ops.max_pool, rules=[rules.floats_or_quantized, undilated, window_fits], note="nnlib."
+    ops.max_pool,
+    rules=[rules.floats_or_quantized, undilated, window_fits],
+    note="nnlib. In float, our own C then restores any NaN.",
 )(_pool)
 
+_AVERAGES = ops.avg_pool, ops.integer_avg_pool
+_AVERAGE_RULES = [rules.floats_or_quantized, window_fits, average_is_small]
+
 avg_pool = lowering(
-    ops.avg_pool,
-    ops.integer_avg_pool,
-    rules=[rules.floats_or_quantized, window_fits, average_is_small],
-    note="nnlib.",
+    *_AVERAGES, rules=[*_AVERAGE_RULES, reciprocal_is_exact, averaged_images_align], note="nnlib."
 )(_pool)
+
+
+@lowering(*_AVERAGES, rules=_AVERAGE_RULES, note="Our own C, which divides.")
+def own_avg_pool(out: Emitter, node: Node) -> None:
+    function, batch = f"ld_avg_pool_{TYPE_CODES[node.output.dtype]}", node.output.type.max_shape[:1]
+    out.call(function, *_images(out, node), *_window(node), loops=batch)

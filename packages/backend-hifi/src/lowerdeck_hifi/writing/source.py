@@ -5,16 +5,17 @@ from collections.abc import Iterator, Sequence
 
 from lowerdeck.backend import Buffer
 from lowerdeck.ir import Origin, raw_bytes
-from lowerdeck_hifi.calls import FIRST_CHECK_STATUS, Argument, Call, Pointer, Repeat
+from lowerdeck_hifi.calls import FIRST_CHECK_STATUS, NNLIB_PREFIX, Argument, Call, Pointer, Repeat
 from lowerdeck_hifi.emitter import Plan
 from lowerdeck_hifi.writing.constants import ConstantTable
 from lowerdeck_hifi.writing.text import c_type, comment, label, number, string, wrapped
 
 _INDENT = 4
+_RELEASES = "Needs nnlib 5.1.0 (HiFi 4) or 4.1.0 (HiFi 5)."
 
 
 class SourceWriter:
-    """Gives the bodies of `init`, `reset`, `run` and `check_message`."""
+    """Gives the bodies of the functions in the template `model.c`."""
 
     def __init__(self, plan: Plan, constants: ConstantTable) -> None:
         self._plan, self._constants = plan, constants
@@ -29,6 +30,13 @@ class SourceWriter:
             self._statement("CHECK_SCRATCH", position, each.getsize, each.arguments, _INDENT) + "\n"
             for each, position in first.items()
         )
+
+    def nnlib_functions(self) -> str:
+        """A use of each, whose comment a compiler prints with the error if it is not declared."""
+        calls = self._plan.calls
+        names = {call.function for call in calls if call.is_in_nnlib}
+        names |= {call.scratch.getsize for call in calls if call.scratch}
+        return "".join(f"    (void){name}; {comment(_RELEASES)}\n" for name in sorted(names))
 
     def resets(self) -> str:
         lines = []
@@ -84,6 +92,8 @@ class SourceWriter:
         loops: Sequence[int] = (),
     ) -> str:
         texts = [self._argument(each, loops) for each in arguments]
+        if function.startswith(NNLIB_PREFIX) and macro == "CALL" and texts[0] in texts[1:]:
+            texts[0] = texts[0].replace("AT(", "IN_PLACE(", 1)
         return wrapped(f"{macro}({status}, {function}(", texts, "));", indent)
 
     def _argument(self, argument: Argument, loops: Sequence[int] = ()) -> str:

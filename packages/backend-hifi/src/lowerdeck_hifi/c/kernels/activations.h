@@ -22,6 +22,16 @@ static int ld_gelu_f32(float *out, const float *in, int count)
     return 0;
 }
 
+/* Unlike nnlib's, it is sure to keep a NaN. */
+static int ld_clamp_f32(float *out, const float *in, int count, float low, float high)
+{
+    for (int i = 0; i < count; i++) {
+        const float raised = in[i] < low ? low : in[i];
+        out[i] = raised > high ? high : raised;
+    }
+    return 0;
+}
+
 /* Any function of the C library. */
 static int ld_map_f32(float *out, const float *in, int count, float (*function)(float))
 {

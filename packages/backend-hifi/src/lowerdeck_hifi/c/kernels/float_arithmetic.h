@@ -5,9 +5,29 @@ static int ld_prelu_f32(float *out, LD_PAIR_PARAMETERS(float))
     LD_FOR_PAIRS(float, a * (a > 0 ? 1.0f : b));
 }
 
+/* Whether a power lies within ld_pow's error of a whole number, or of a float of 8 bits. */
+static inline int ld_may_be_exact(float power)
+{
+    const float size = fabsf(power), held = size < 0x1p24f ? size : 0x1p24f;
+    const int is_whole = fabsf(held - (float)(int)(held + 0.5f)) <= held * 1e-5f;
+    return is_whole | (((ld_bits_of_float(power) + 256) & 0xFFFF) < 512);
+}
+
+/* ld_pow vectorizes, but may give 99.99999 for 10^2, which a later floor would make 99. So the C
+ * library does each power that may be exact. A block is held back, as `out` may be an operand. */
 static int ld_pow_f32(float *out, LD_PAIR_PARAMETERS(float))
 {
-    LD_FOR_PAIRS(float, ld_pow(a, b));
+    for (int first = 0; first < count; first += LD_LANES) {
+        const int lanes = count - first < LD_LANES ? count - first : LD_LANES;
+        const float *a = left + first * left_step, *b = right + first * right_step;
+        float powers[LD_LANES];
+        for (int i = 0; i < lanes; i++) powers[i] = ld_pow(a[i * left_step], b[i * right_step]);
+        for (int i = 0; i < lanes; i++) {
+            const int is_redone = ld_may_be_exact(powers[i]);
+            out[first + i] = is_redone ? powf(a[i * left_step], b[i * right_step]) : powers[i];
+        }
+    }
+    return 0;
 }
 
 /* From a remainder of either sign to the one with the divisor's. */

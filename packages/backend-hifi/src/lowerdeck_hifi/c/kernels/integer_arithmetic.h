@@ -54,16 +54,6 @@ static int ld_pow_T(T *out, LD_PAIR_PARAMETERS(T))
     LD_FOR_PAIRS(T, ld_power_T(a, b));
 }
 
-static int ld_minimum_T(T *out, LD_PAIR_PARAMETERS(T))
-{
-    LD_FOR_PAIRS(T, a < b ? a : b);
-}
-
-static int ld_maximum_T(T *out, LD_PAIR_PARAMETERS(T))
-{
-    LD_FOR_PAIRS(T, a > b ? a : b);
-}
-
 static int ld_bitwise_and_T(T *out, LD_PAIR_PARAMETERS(T))
 {
     LD_FOR_PAIRS(T, a & b);
@@ -111,24 +101,4 @@ static int ld_fmod_T(T *out, LD_PAIR_PARAMETERS(T))
 {
     if (ld_has_zero_T(right, right_step, count)) return -1;
     LD_FOR_PAIRS(T, ld_rest_T(a, b));
-}
-
-static int ld_equal_T(int8_t *out, LD_PAIR_PARAMETERS(T))
-{
-    LD_FOR_PAIRS(T, a == b);
-}
-
-static int ld_not_equal_T(int8_t *out, LD_PAIR_PARAMETERS(T))
-{
-    LD_FOR_PAIRS(T, a != b);
-}
-
-static int ld_less_T(int8_t *out, LD_PAIR_PARAMETERS(T))
-{
-    LD_FOR_PAIRS(T, a < b);
-}
-
-static int ld_less_equal_T(int8_t *out, LD_PAIR_PARAMETERS(T))
-{
-    LD_FOR_PAIRS(T, a <= b);
 }

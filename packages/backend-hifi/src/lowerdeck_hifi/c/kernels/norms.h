@@ -1,26 +1,44 @@
 /* Norms of each row of floats. Each may write over its input. */
 
-/* The mean of (x - center)^2, in eight sums that a compiler can keep in vectors. */
-static float ld_mean_square(const float *in, int count, float center)
+typedef struct {
+    float sum, squares;
+} ld_moments;
+
+/* The sums of x - center and of its square. Halves are summed apart, which keeps the error low. */
+static ld_moments ld_moments_about(const float *in, int count, float center)
 {
-    float lanes[8] = {0};
-    int i = 0;
-    for (; i + 8 <= count; i += 8) {
-        for (int lane = 0; lane < 8; lane++) {
-            lanes[lane] += (in[i + lane] - center) * (in[i + lane] - center);
+    if (count > 16 * LD_LANES) {
+        const ld_moments a = ld_moments_about(in, count / 2, center);
+        const ld_moments b = ld_moments_about(in + count / 2, count - count / 2, center);
+        const ld_moments both = {a.sum + b.sum, a.squares + b.squares};
+        return both;
+    }
+    float sums[LD_LANES] = {0}, squares[LD_LANES] = {0};
+    for (int first = 0; first < count; first += LD_LANES) {
+        const int lanes = count - first < LD_LANES ? count - first : LD_LANES;
+        for (int lane = 0; lane < lanes; lane++) {
+            const float deviation = in[first + lane] - center;
+            sums[lane] += deviation;
+            squares[lane] += deviation * deviation;
         }
     }
-    for (; i < count; i++) lanes[0] += (in[i] - center) * (in[i] - center);
-    return ld_row_sum_f32(lanes, 8) / (float)count;
+    const ld_moments moments = {ld_fold_lanes(sums), ld_fold_lanes(squares)};
+    return moments;
 }
 
 static int ld_layer_norm_f32(float *out, const float *in, const float *weight, const float *bias,
                              int rows, int count, float epsilon)
 {
     for (int row = 0; row < rows; row++, in += count, out += count) {
-        const float mean = ld_row_sum_f32(in, count) / (float)count;
-        const float factor = 1 / sqrtf(ld_mean_square(in, count, mean) + epsilon);
-        for (int i = 0; i < count; i++) out[i] = (in[i] - mean) * factor * weight[i] + bias[i];
+        const float mean = ld_row_sum(in, count) / (float)count;
+        const ld_moments moments = ld_moments_about(in, count, mean);
+        /* What the mean was rounded by, which the factor would magnify in a nearly constant row. */
+        const float offset = moments.sum / (float)count;
+        const float variance = fabsf(moments.squares / (float)count - offset * offset);
+        const float factor = 1 / sqrtf(variance + epsilon);
+        for (int i = 0; i < count; i++) {
+            out[i] = (in[i] - mean - offset) * factor * weight[i] + bias[i];
+        }
     }
     return 0;
 }
@@ -29,7 +47,8 @@ static int ld_rms_norm_f32(float *out, const float *in, const float *weight, int
                            float epsilon)
 {
     for (int row = 0; row < rows; row++, in += count, out += count) {
-        const float factor = 1 / sqrtf(ld_mean_square(in, count, 0) + epsilon);
+        const float mean_square = ld_moments_about(in, count, 0).squares / (float)count;
+        const float factor = 1 / sqrtf(mean_square + epsilon);
         for (int i = 0; i < count; i++) out[i] = in[i] * factor * weight[i];
     }
     return 0;

@@ -1,17 +1,6 @@
 /* Reductions along the middle axis of [rows, count, width]. The inner loops run along memory, so
  * that a compiler can vectorize them. */
 
-/* A compiler may not reorder one sum of floats, so there are eight, which also round less. */
-static WIDE ld_row_sum_T(const T *in, int count)
-{
-    WIDE lanes[8] = {0}, sum = 0;
-    for (; count >= 8; count -= 8, in += 8) {
-        for (int lane = 0; lane < 8; lane++) lanes[lane] += in[lane];
-    }
-    for (int lane = 0; lane < 8; lane++) sum += lanes[lane] + (lane < count ? in[lane] : 0);
-    return sum;
-}
-
 /* The body of a reduction. `result` is written in terms of what is `held` so far, and of x. */
 #define LD_FOLD(type, result) \
     for (int row = 0; row < rows; row++, in += count * width, out += width) { \
@@ -25,25 +14,21 @@ static WIDE ld_row_sum_T(const T *in, int count)
     } \
     return 0
 
+/* Integers wrap around, as PyTorch's do, and so are added and multiplied unsigned. */
 static int ld_sum_T(T *restrict out, const T *restrict in, int rows, int count, int width)
 {
-    if (width > 1) {
-        LD_FOLD(T, (T)(held + x));
-    }
-    for (int row = 0; row < rows; row++) out[row] = (T)ld_row_sum_T(in + row * count, count);
-    return 0;
-}
-
-static int ld_mean_f32(float *out, const float *in, int rows, int count, int width)
-{
-    const int status = ld_sum_f32(out, in, rows, count, width);
-    for (int i = 0; i < rows * width; i++) out[i] /= (float)count;
-    return status;
+    LD_FOLD(T, (T)((uint64_t)held + (uint64_t)x));
 }
 
 static int ld_product_T(T *restrict out, const T *restrict in, int rows, int count, int width)
 {
-    LD_FOLD(T, (T)((WIDE)held * x));
+    LD_FOLD(T, (T)((uint64_t)held * (uint64_t)x));
+}
+
+static int ld_product_f32(float *restrict out, const float *restrict in, int rows, int count,
+                          int width)
+{
+    LD_FOLD(float, held * x);
 }
 
 /* Here and below NaN wins, as in PyTorch. */
@@ -61,7 +46,9 @@ static int ld_cumsum_T(T *restrict out, const T *restrict in, int rows, int coun
 {
     for (int row = 0; row < rows; row++, in += count * width, out += count * width) {
         memcpy(out, in, (size_t)width * sizeof(T));
-        for (int i = width; i < count * width; i++) out[i] = (T)(out[i - width] + in[i]);
+        for (int i = width; i < count * width; i++) {
+            out[i] = (T)((uint64_t)out[i - width] + (uint64_t)in[i]);
+        }
     }
     return 0;
 }

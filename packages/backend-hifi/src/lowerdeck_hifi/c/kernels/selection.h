@@ -61,10 +61,21 @@ static int ld_put_T(int8_t *out, const int8_t *in, const T *indices, int count, 
     return 0;
 }
 
+/* Integers wrap around, as PyTorch's do. */
+static T ld_plus_T(T a, T b)
+{
+    return (T)((uint64_t)a + (uint64_t)b);
+}
+
+static float ld_plus_f32(float a, float b)
+{
+    return a + b;
+}
+
 /* Adds single elements at flat positions, which may repeat. */
 static int ld_accumulate_T(T *out, const T *in, const long long *positions, int count, int size)
 {
     if (!ld_indices_fit_i64(positions, count, size)) return -1;
-    for (int i = 0; i < count; i++) out[positions[i]] += in[i];
+    for (int i = 0; i < count; i++) out[positions[i]] = ld_plus_T(out[positions[i]], in[i]);
     return 0;
 }

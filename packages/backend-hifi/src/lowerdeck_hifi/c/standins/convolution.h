@@ -1,18 +1,27 @@
 /* Stand-ins for nnlib's standard convolutions. The weight is [out channels, height, width, in]. */
 
-/* An upper bound on what HiFi 4 and HiFi 5 ask for. */
+/* An upper bound on what HiFi 4 and HiFi 5 ask for. A single row is run as a single column. */
 static int ld_convolution_scratch(ld_window w, int out_channels, int element_bytes)
 {
-    /* A single row is run as a single column. */
     const int is_row = w.height == 1 && w.kernel_height == 1 && w.out_height == 1;
     const int rows =
         is_row ? ld_padded_size(w.width, w.left, w.kernel_width, w.x_stride, w.out_width)
                : ld_padded_size(w.height, w.top, w.kernel_height, w.y_stride, w.out_height);
-    const int columns = is_row ? 1 : w.kernel_width, depth = ld_round_up(w.channels, 4);
-    const int filter = w.channels % 4 ? out_channels * w.kernel_height * w.kernel_width : 0;
-    const int wide = out_channels * w.kernel_height * ld_round_up(w.kernel_width * w.channels, 8);
-    const int bytes = ((rows + 15) * columns + filter) * depth * element_bytes;
+    const int columns = is_row ? 1 : w.kernel_width, taps = w.kernel_height * w.kernel_width;
+    const int filter = w.channels % 4 ? out_channels * taps : 0;
+    const int wide = out_channels * (taps / columns) * ld_round_up(columns * w.channels, 8);
+    const int bytes = ((rows + 15) * columns + filter) * ld_round_up(w.channels, 4) * element_bytes;
     return 256 + ld_larger(bytes, element_bytes == 2 ? wide : 0);
+}
+
+/* What the uint8 and float kernels use. They never run a row as a column, although getsize reckons
+ * so, and may thus use more than it says. Their buffer grows by rows to a multiple of 16 bytes. */
+static int ld_upright_scratch(ld_window w, int out_channels, int element_bytes)
+{
+    int rows = ld_padded_size(w.height, w.top, w.kernel_height, w.y_stride, w.out_height);
+    while (rows * w.kernel_width * w.channels * element_bytes % 16) rows++;
+    rows += w.channels % 4 ? out_channels * w.kernel_height : 0;
+    return 256 + rows * w.kernel_width * ld_round_up(w.channels, 4) * element_bytes;
 }
 
 static int xa_nn_conv2d_std_getsize(
@@ -59,6 +68,7 @@ static int xa_nn_conv2d_std_f32(
     const ld_window w = LD_WINDOW_OF_ARGUMENTS;
     /* Releases disagree on how the weights of an odd number of channels are padded. */
     LD_REQUIRE(channels % 2 == 0);
+    LD_REQUIRE(ld_is_window(w) && ld_take_scratch(scratch, ld_upright_scratch(w, out_channels, 4)));
     return ld_convolve_f32_f32(out, in, weight, bias, w, out_channels, NULL, out_format, scratch);
 }
 
@@ -70,6 +80,7 @@ static int xa_nn_conv2d_std_asym8uxasym8u(
 {
     const ld_window w = LD_WINDOW_OF_ARGUMENTS;
     const ld_scaling q = {in_offset, weight_offset, &multiplier, &shift, 0, out_zero, 0, 255};
+    LD_REQUIRE(ld_is_window(w) && ld_take_scratch(scratch, ld_upright_scratch(w, out_channels, 1)));
     return ld_convolve_u8_u8(out, in, weight, bias, w, out_channels, &q, out_format, scratch);
 }
 

@@ -6,10 +6,7 @@ static float ld_apply_operator(char symbol, float a, float b)
     case '+': return a + b;
     case '-': return a - b;
     case '*': return a * b;
-    case '/': return a / b;
-    /* A minimum or maximum keeps a NaN, as PyTorch's does. nnlib's guide leaves that open. */
-    case '<': return a < b || a != a ? a : b;
-    default: return a > b || a != a ? a : b;
+    default: return a / b;
     }
 }
 
@@ -32,6 +29,7 @@ static int ld_broadcast_binary(float *out, const int *shape, const float *a, con
     return 0;
 }
 
+/* As on HiFi 4, equality is that of the bits, and two infinities are not in order. */
 static int xa_nn_elm_compare_broadcast_4D_f32xf32_f32(
     int8_t *out, const int *shape, const float *a, const int *a_shape, const float *b,
     const int *b_shape, int kind)
@@ -41,7 +39,8 @@ static int xa_nn_elm_compare_broadcast_4D_f32xf32_f32(
     for (int i = 0, count = ld_count(shape, 4); i < count; i++) {
         const float x = a[ld_broadcast_index(i, shape, a_shape, 4)];
         const float y = b[ld_broadcast_index(i, shape, b_shape, 4)];
-        const int8_t by_kind[] = {x >= y, x > y, x <= y, x < y, x == y, x != y};
+        const int is_same = memcmp(&x, &y, sizeof x) == 0;
+        const int8_t by_kind[] = {x - y >= 0, x > y, x - y <= 0, x < y, is_same, !is_same};
         out[i] = by_kind[kind];
     }
     return 0;
@@ -110,30 +109,6 @@ static int xa_nn_elm_div_broadcast_4D_f32xf32_f32(
     const int *b_shape)
 {
     return ld_broadcast_binary(out, shape, a, a_shape, b, b_shape, '/');
-}
-
-static int xa_nn_elm_min_f32xf32_f32(float *out, const float *a, const float *b, int count)
-{
-    return ld_flat_binary(out, a, b, count, '<');
-}
-
-static int xa_nn_elm_min_4D_Bcast_f32xf32_f32(
-    float *out, const int *shape, const float *a, const int *a_shape, const float *b,
-    const int *b_shape)
-{
-    return ld_broadcast_binary(out, shape, a, a_shape, b, b_shape, '<');
-}
-
-static int xa_nn_elm_max_f32xf32_f32(float *out, const float *a, const float *b, int count)
-{
-    return ld_flat_binary(out, a, b, count, '>');
-}
-
-static int xa_nn_elm_max_4D_Bcast_f32xf32_f32(
-    float *out, const int *shape, const float *a, const int *a_shape, const float *b,
-    const int *b_shape)
-{
-    return ld_broadcast_binary(out, shape, a, a_shape, b, b_shape, '>');
 }
 
 static int xa_nn_elm_logicaland_boolxbool_bool(

@@ -68,16 +68,14 @@ static int xa_nn_matmul_v2_per_chan_sym8sxasym8s_asym8s(
     return ld_matmul_i8_i8(out, weight, in, bias, m, &q);
 }
 
-static int xa_nn_matmul_v2_per_chan_sym8sxsym16s_sym16s(
-    int16_t *out, const int8_t *weight, const int16_t *in, const long long *bias, int channels,
-    int depth, int weight_step, int rows, int in_step, int out_row_step, int out_channel_step,
-    int in_offset, const int *multipliers, const int *shifts, int out_zero, int low, int high,
-    void *dma)
+static int xa_nn_conv2d_pointwise_v2_per_chan_sym8sxsym16s(
+    int16_t *out, int8_t *weight, int16_t *in, long long *bias, int height, int width, int depth,
+    int channels, int in_offset, int *multipliers, int *shifts, int out_zero, int out_format,
+    int low, int high, void *dma)
 {
-    const ld_matrices m = {
-        channels, depth, weight_step, rows, in_step, out_row_step, out_channel_step};
+    const ld_matrices m = {channels, depth, depth, height * width, depth, channels, 1};
     const ld_scaling q = {in_offset, 0, multipliers, shifts, 1, out_zero, low, high};
-    LD_REQUIRE(dma == NULL);
+    LD_REQUIRE(height > 0 && width > 0 && bias != NULL && out_format == 0 && dma == NULL);
     return ld_matmul_i16_i8(out, weight, in, bias, m, &q);
 }
 

@@ -176,7 +176,17 @@ static int xa_nn_transpose_32_32(
     int *out, const int *out_shape, const int *in, const int *shape, const int *order, int out_rank,
     int rank)
 {
-    return ld_transpose_i32(out, out_shape, in, shape, order, out_rank, rank);
+    LD_REQUIRE(ld_transpose_i32(out, out_shape, in, shape, order, out_rank, rank) == 0);
+    /* HiFi 5 gathers a row of the result four words at a time, and loads three for any that are
+     * left. This loads all up to its last word, so that a sanitizer sees any that is missing. */
+    int last = rank - 1;
+    while (last > 0 && out_shape[last] == 1) last--;
+    const int axis = order[last], left = shape[axis] % 4;
+    const int strides = axis != rank - 1 && left ? 3 - left : 0;
+    const volatile char *end = (const volatile char *)(in + ld_count(shape, rank));
+    const int bytes = 4 * strides * ld_count(shape + axis + 1, rank - 1 - axis);
+    for (int i = 0; i < bytes; i++) (void)end[i];
+    return 0;
 }
 
 static int xa_nn_broadcast_32_32(

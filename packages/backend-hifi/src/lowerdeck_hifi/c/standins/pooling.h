@@ -12,38 +12,57 @@ static int ld_pool_scratch(ld_window w, int is_average, int element_bytes)
     return 128 + 8 * depth * (columns + 1) + 4 * (w.out_height + w.out_width + divisors);
 }
 
-/* Ties go away from zero. */
-static T ld_average_T(WIDE sum, int count)
+/* 1 / count in Q31, rounded up. */
+static long long ld_pool_reciprocal(int count)
 {
-    return (T)((sum + (sum < 0 ? -count : count) / 2) / count);
+    return count > 1 ? ((1LL << 31) + count - 1) / count : INT32_MAX;
 }
 
-static float ld_average_f32(float sum, int count)
+/* nnlib multiplies by a reciprocal, with ties away from zero. For a window of more than 1024, that
+ * is the product of those of the rows and columns that lie in the image. */
+static T ld_average_T(WIDE sum, int rows, int columns, int area)
 {
-    return sum / (float)count;
+    const long long reciprocal = area <= 1024
+                                     ? ld_pool_reciprocal(rows * columns)
+                                     : ld_pool_reciprocal(rows) * ld_pool_reciprocal(columns) >> 31;
+    return (T)((sum * reciprocal + (1LL << 30) - (sum < 0)) >> 31);
 }
 
+static float ld_average_f32(float sum, int rows, int columns, int area)
+{
+    (void)area;
+    return sum * (1 / (float)(rows * columns));
+}
+
+/* How many of a window's rows or columns lie in the image, or 1 if none does. */
+static int ld_overlap(int start, int window, int size)
+{
+    return ld_larger((start + window < size ? start + window : size) - ld_larger(start, 0), 1);
+}
+
+/* The core's maximum need not keep a NaN, so this one loses it. */
 static int ld_pool_T(T *out, const T *in, ld_window w, int is_average, void *scratch)
 {
-    const int pixels = w.out_height * w.out_width;
+    const int pixels = w.out_height * w.out_width, area = w.kernel_height * w.kernel_width;
     LD_REQUIRE(ld_is_window(w));
     LD_REQUIRE(!is_average || sizeof(T) == 4 || ld_larger(w.kernel_height, w.kernel_width) <= 256);
     LD_REQUIRE(LD_ARE_APART(out, pixels * w.channels, in, w.height * w.width * w.channels));
     LD_REQUIRE(ld_take_scratch(scratch, ld_pool_scratch(w, is_average, sizeof(T))));
     for (int pixel = 0; pixel < pixels; pixel++) {
+        const int y = pixel / w.out_width * w.y_stride - w.top;
+        const int x = pixel % w.out_width * w.x_stride - w.left;
+        const int rows = ld_overlap(y, w.kernel_height, w.height);
+        const int columns = ld_overlap(x, w.kernel_width, w.width);
         for (int channel = 0; channel < w.channels; channel++) {
             WIDE sum = 0;
             T peak = T_MIN;
-            int count = 0;
-            for (int tap = 0; tap < w.kernel_height * w.kernel_width; tap++) {
+            for (int tap = 0; tap < area; tap++) {
                 const int offset = ld_tap_offset(&w, pixel, tap);
                 if (offset < 0) continue;
-                const T x = in[offset + channel];
-                if (x > peak || isnan((float)x)) peak = x;
-                sum += x;
-                count++;
+                if (in[offset + channel] > peak) peak = in[offset + channel];
+                sum += in[offset + channel];
             }
-            *out++ = is_average ? ld_average_T(sum, ld_larger(count, 1)) : peak;
+            *out++ = is_average ? ld_average_T(sum, rows, columns, area) : peak;
         }
     }
     return 0;
@@ -92,6 +111,7 @@ static int xa_nn_avgpool_16(
     int in_format, int out_format, void *scratch)
 {
     const ld_window w = LD_WINDOW_OF_ARGUMENTS;
+    LD_REQUIRE(ld_is_aligned(out, 16) && ld_is_aligned(in, 16)); /* On HiFi 5. */
     return in_format || out_format ? -1 : ld_pool_i16(out, in, w, 1, scratch);
 }
 

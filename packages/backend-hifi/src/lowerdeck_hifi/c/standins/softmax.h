@@ -52,7 +52,9 @@ static int xa_nn_vec_softmax_asym8s_16(
     void *scratch)
 {
     LD_REQUIRE(count > 0 && LD_ARE_APART(out, count, in, count));
-    LD_REQUIRE(ld_within(left_shift, 0, 31) && multiplier >= 0 && least_difference <= 0);
+    LD_REQUIRE(ld_within(left_shift, 0, 31) && multiplier >= 0);
+    /* HiFi 5 misreads a row that is not aligned, and keeps 16 bits of the least difference. */
+    LD_REQUIRE(ld_is_aligned(in, 8) && ld_within(least_difference, INT16_MIN, 0));
     LD_REQUIRE(ld_take_scratch(scratch, get_softmax_scratch_size(-4, 16, count)));
     int *powers = scratch, peak = INT8_MIN, headroom = 0;
     long long sum = 0; /* Q12.19 */

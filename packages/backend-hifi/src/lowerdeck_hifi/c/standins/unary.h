@@ -13,7 +13,8 @@ static int xa_nn_vec_activation_min_max_f32_f32(
     float *out, const float *in, float low, float high, int count)
 {
     LD_REQUIRE(low <= high);
-    LD_MAP_FLOATS(x < low ? low : x > high ? high : x);
+    /* The core's instructions need not keep a NaN. */
+    LD_MAP_FLOATS(x > high ? high : x > low ? x : low);
 }
 
 static int ld_limit_T(T *out, const T *in, int low, int high, int count)
@@ -64,16 +65,19 @@ static int xa_nn_elm_rsqrt_f32_f32(float *out, const float *in, int count)
 
 static int xa_nn_elm_logn_f32_f32(float *out, const float *in, int count)
 {
+    LD_REQUIRE(out != in);
     LD_MAP_FLOATS(logf(x));
 }
 
 static int xa_nn_elm_sine_f32_f32(float *out, const float *in, int count)
 {
+    LD_REQUIRE(out != in);
     LD_MAP_FLOATS(sinf(x));
 }
 
 static int xa_nn_elm_cosine_f32_f32(float *out, const float *in, int count)
 {
+    LD_REQUIRE(out != in);
     LD_MAP_FLOATS(cosf(x));
 }
 

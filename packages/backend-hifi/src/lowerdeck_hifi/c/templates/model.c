@@ -17,6 +17,9 @@
 
 /* A tensor, by its offset in bytes. */
 #define AT(type, offset) ((type *)(void *)((char *)arena + (offset)))
+/* A result in the place of its operand. nnlib's guide allows that for the kernels that get one,
+ * although their prototypes say `restrict`. The compound literal keeps a compiler from warning. */
+#define IN_PLACE(type, offset) ((type *){AT(type, offset)})
 #define SCRATCH AT(void, @NAME@_ACTIVATION_BYTES)
 #define INTS(...) ((const int[]){__VA_ARGS__})
 
@@ -33,6 +36,11 @@
         if (wanted < 0 || wanted > @NAME@_SCRATCH_BYTES) return number; \
     } while (0)
 
+/* An older nnlib lacks some of these functions. Naming each makes that an error which says why. */
+static void requires_nnlib_5_1_0_on_hifi4_or_4_1_0_on_hifi5(void)
+{
+@nnlib_functions@}
+
 static int is_usable(const void *arena)
 {
     return arena != NULL && (uintptr_t)arena % @NAME@_ALIGNMENT == 0;
@@ -40,6 +48,7 @@ static int is_usable(const void *arena)
 
 int @name@_init(void *arena, size_t bytes)
 {
+    requires_nnlib_5_1_0_on_hifi4_or_4_1_0_on_hifi5();
     if (!is_usable(arena) || bytes < @NAME@_ARENA_BYTES) return @NAME@_BAD_ARENA;
 @scratch_checks@    return @name@_reset(arena);
 }
