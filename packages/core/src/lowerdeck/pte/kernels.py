@@ -37,7 +37,6 @@ _PLAIN = {
     ops.round: "round.out",
     ops.mul: "mul.out",
     ops.div: "div.out",
-    ops.pow: "pow.Tensor_Tensor_out",
     ops.minimum: "minimum.out",
     ops.maximum: "maximum.out",
     ops.equal: "eq.Tensor_out",
@@ -59,6 +58,12 @@ def plain(out: KernelEmitter, node: Node) -> None:
 @lowering(ops.add, ops.sub, rules=[not_boolean])
 def add_or_sub(out: KernelEmitter, node: Node) -> None:
     out.call(f"{node.op.name}.out", *node.inputs, 1, into=node.output)
+
+
+@lowering(ops.pow, rules=[floating_point])
+def pow_(out: KernelEmitter, node: Node) -> None:
+    """On integers the kernel rounds as a float does."""
+    out.call("pow.Tensor_Tensor_out", *node.inputs, into=node.output)
 
 
 @lowering(ops.remainder, rules=[data_is(torch.float32, torch.float64)])
