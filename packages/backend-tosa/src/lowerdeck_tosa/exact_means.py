@@ -33,7 +33,8 @@ def _refine_quotient(b: Builder, node: Node) -> Replacement:
     """Add to the product with the reciprocal its exact remainder, divided likewise."""
     total, count = node.inputs
     is_power_of_two = math.frexp(uniform(count) or 0)[0] == 0.5
-    if total.dtype != torch.float32 or is_power_of_two or not _is_total(total):
+    is_mean = _is_total(total) or "avg_pool" in node.origin.op
+    if total.dtype != torch.float32 or is_power_of_two or not is_mean:
         return None
     reciprocal = b.div(1.0, count)
     quotient, remainder = b.mul(total, reciprocal), total

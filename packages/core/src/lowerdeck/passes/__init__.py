@@ -18,6 +18,7 @@ from lowerdeck.passes.sums import (
     is_plain_float32,
     mean_by_tree,
     needs_division,
+    with_zero_terms,
 )
 
 __all__ = [
@@ -45,4 +46,5 @@ __all__ = [
     "slice_early",
     "uniform",
     "value_range",
+    "with_zero_terms",
 ]

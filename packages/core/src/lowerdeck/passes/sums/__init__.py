@@ -9,7 +9,7 @@ mends the first for every target. A target with kernels of the second kind also 
 from lowerdeck.passes.sums.limits import is_long_sum, is_plain_float32, needs_division
 from lowerdeck.passes.sums.pools import avg_pool_by_sums
 from lowerdeck.passes.sums.splitting import split_long_sums
-from lowerdeck.passes.sums.trees import mean_by_tree
+from lowerdeck.passes.sums.trees import mean_by_tree, with_zero_terms
 
 __all__ = [
     "avg_pool_by_sums",
@@ -18,4 +18,5 @@ __all__ = [
     "mean_by_tree",
     "needs_division",
     "split_long_sums",
+    "with_zero_terms",
 ]

@@ -9,7 +9,7 @@ from lowerdeck.passes.decompositions.arithmetic import (
 )
 from lowerdeck.passes.rewriting import Replacement, apply_rewrites, rewrite
 from lowerdeck.passes.sums.limits import MOST_TERMS_IN_LAYER, is_long_sum, is_plain_float32
-from lowerdeck.passes.sums.pools import divided_window_sums
+from lowerdeck.passes.sums.pools import long_pool_by_sums, staged_pool_by_sums
 from lowerdeck.passes.sums.products import (
     MOST_CANCELLING_TERMS,
     long_layer_in_blocks,
@@ -31,7 +31,8 @@ def split_long_sums(graph: Graph) -> bool:
         _renormalize(graph, node)
     rewrites = [
         _long_reduction_by_tree,
-        _long_pool_by_sums,
+        staged_pool_by_sums,
+        long_pool_by_sums,
         _long_rows_by_pieces,
         long_matmul_in_blocks,
         long_layer_in_blocks,
@@ -48,11 +49,6 @@ def _long_reduction_by_tree(b: Builder, node: Node) -> Replacement:
         return None
     build = sum_by_tree if node.op is ops.sum else mean_by_tree
     return build(b, node.inputs[0], node.attrs.axes)
-
-
-@rewrite(ops.avg_pool)
-def _long_pool_by_sums(b: Builder, node: Node) -> Replacement:
-    return divided_window_sums(b, node) if is_plain_float32(node) and is_long_sum(node) else None
 
 
 @rewrite(*_BY_PIECES)

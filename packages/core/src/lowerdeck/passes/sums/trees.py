@@ -1,6 +1,6 @@
 """Builds a long sum as a tree of short ones, whose error grows only with the tree's height."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from lowerdeck.ir import Builder, Dim, Value, dims, ops, with_size
 
@@ -11,10 +11,9 @@ _UNPADDED = ((0, 0), (0, 0))
 
 def sum_by_tree(b: Builder, x: Value, axes: Sequence[int]) -> Value:
     """The sum over some axes, which stay with size 1."""
-    for run in _adjacent_runs(axes):
-        before, length, after = map(
-            dims.product, (x.shape[: run.start], x.shape[run.start : run.stop], x.shape[run.stop :])
-        )
+    for run in _runs(x, axes):
+        parts = x.shape[: run.start], x.shape[run.start : run.stop], x.shape[run.stop :]
+        before, length, after = map(dims.product, parts)
         if length != 1:
             add_up = _static_sum if isinstance(length, int) else _dynamic_sum
             total = add_up(b, _reshaped(b, x, before, 1, length, after))
@@ -24,30 +23,48 @@ def sum_by_tree(b: Builder, x: Value, axes: Sequence[int]) -> Value:
 
 def mean_by_tree(b: Builder, x: Value, axes: Sequence[int]) -> Value:
     """The sum over some axes, divided by the number of its terms."""
-    count = dims.product(x.shape[axis] for axis in axes)
-    divisor = count if isinstance(count, int) else sum_by_tree(b, ones_along(b, x, axes), axes)
-    return b.div(sum_by_tree(b, x, axes), divisor)
+    count = b.tensor(1.0, x.dtype)
+    for run in _runs(x, axes):
+        length = dims.product(x.shape[run.start : run.stop])
+        if isinstance(length, int):
+            count = b.mul(count, float(length))
+        else:
+            count = sum_by_tree(b, b.mul(ones_along(b, x, run.start), count), run)
+    return b.div(sum_by_tree(b, x, axes), count)
 
 
-def ones_along(b: Builder, x: Value, axes: Sequence[int]) -> Value:
-    """Ones, with the sizes of `x` along `axes` and size 1 along the other axes.
+def ones_along(b: Builder, x: Value, axis: int) -> Value:
+    """Ones, with the size of `x` along one axis and size 1 along the others.
 
-    They are padding beside a slice of `x`. That way they follow its dynamic sizes even inside a
+    They are padding beside a slice of `x`. That way they follow a dynamic size even inside a
     delegate, which cannot read a size as a number.
     """
-    sizes = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
-    if tuple(sizes) != x.shape:
+    sizes = with_size((1,) * x.rank, axis, x.shape[axis])
+    if sizes != x.shape:
         x = b.slice(x, starts=[0] * x.rank, sizes=sizes, steps=[1] * x.rank)
-    if 1 not in sizes:
-        x = b.unsqueeze(x, x.rank)
-    spare = max(axis for axis, size in enumerate(x.shape) if size == 1)
-    return b.reshape(b.narrow(b.pad_axis(x, spare, 0, 1, value=1.0), spare, 1, 1), sizes)
+    rows = b.pad_axis(b.reshape(x, (1, sizes[axis])), 0, 0, 1, value=1.0)
+    return b.reshape(b.narrow(rows, 0, 1, 1), sizes)
 
 
-def _adjacent_runs(axes: Sequence[int]) -> Iterator[range]:
-    starts = [axis for axis in axes if axis - 1 not in axes]
-    stops = [axis + 1 for axis in axes if axis + 1 not in axes]
-    return map(range, starts, stops)
+def with_zero_terms(b: Builder, x: Value, count: int) -> Value:
+    """Append zeros to the length of [before, 1, length, after]."""
+    before, _, length, after = x.shape
+    if not count or not isinstance(after, int):
+        return b.pad_axis(x, 2, 0, count)
+    # Padding copies the last axis a row at a time, which is slow if the rows are short.
+    rows = b.pad_axis(_reshaped(b, x, before, length * after), 1, 0, count * after)
+    return b.reshape(rows, (before, 1, length + count, after))
+
+
+def _runs(x: Value, axes: Sequence[int]) -> list[range]:
+    """The axes in groups that are summed together: static neighbours, or one dynamic axis."""
+    runs: list[range] = []
+    for axis in axes:
+        is_joined = axis - 1 in axes and all(
+            isinstance(n, int) for n in x.shape[axis - 1 : axis + 1]
+        )
+        runs.append(range(runs.pop().start if is_joined else axis, axis + 1))
+    return runs
 
 
 def _reshaped(b: Builder, x: Value, *shape: Dim) -> Value:
@@ -62,13 +79,13 @@ def _static_sum(b: Builder, x: Value) -> Value:
     assert isinstance(length, int)
     if length > _BLOCK:
         # The first level reads all of the data. It adds long slices to each other, which kernels
-        # do a vector at a time, and takes fewer of them where that saves a padded copy.
+        # do a vector at a time, and takes half as many where that saves a padded copy.
         slices = _BLOCK // 2 if length % _BLOCK == _BLOCK // 2 else _BLOCK
-        x, length = b.pad_axis(x, 2, 0, -length % slices), -(-length // slices)
+        x, length = with_zero_terms(b, x, -length % slices), -(-length // slices)
         x = b.sum(_reshaped(b, x, before, 1, slices, length * after), axes=[2])
     while length > _BLOCK:
         # Adding neighbours keeps a count of ones exact up to the last level, even beyond 2**24.
-        x = b.pad_axis(_reshaped(b, x, before, 1, length, after), 2, 0, -length % _BLOCK)
+        x = with_zero_terms(b, _reshaped(b, x, before, 1, length, after), -length % _BLOCK)
         length = -(-length // _BLOCK)
         x = b.sum(_reshaped(b, x, before * length, 1, _BLOCK, after), axes=[2])
     return b.sum(_reshaped(b, x, before, 1, length, after), axes=[2])
@@ -82,10 +99,10 @@ def _dynamic_sum(b: Builder, x: Value) -> Value:
     """
     scale = 1
     if dims.lower(x.shape[2]) == 0:
-        x = b.pad_axis(x, 2, 0, 1)
+        x = with_zero_terms(b, x, 1)
     while (most := dims.upper(x.shape[2])) > 1:
         block = min(_BLOCK, 1 << (most - 1).bit_length())
-        padded = b.pad_axis(x, 2, 0, block - 1)
+        padded = with_zero_terms(b, x, block - 1)
         x = b.avg_pool(padded, window=(1, block), stride=(1, block), padding=_UNPADDED)
         scale *= block
     return b.mul(b.reshape(x, with_size(x.shape, 2, 1)), float(scale))
