@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from lowerdeck.ir import Builder, Dim, Value, dims, ops, with_size
+from lowerdeck.passes.constants import uniform
 
 _BLOCK = 16
 """The terms of each short sum. A power of two, so that dividing by it is exact."""
@@ -29,7 +30,8 @@ def mean_by_tree(b: Builder, x: Value, axes: Sequence[int]) -> Value:
         if isinstance(length, int):
             count = b.mul(count, float(length))
         else:
-            count = sum_by_tree(b, b.mul(ones_along(b, x, run.start), count), run)
+            ones = ones_along(b, x, run.start)
+            count = sum_by_tree(b, ones if uniform(count) == 1 else b.mul(ones, count), run)
     return b.div(sum_by_tree(b, x, axes), count)
 
 
