@@ -205,7 +205,11 @@ def _pool(out: Emitter, node: Node) -> None:
     images, window, batch = _images(out, node), _window(node), node.output.type.max_shape[:1]
     out.call(
         f"xa_nn_{kind}_{_POOL_TYPES[dtype]}",
-        *(*images, *window, CHANNELS_LAST, CHANNELS_LAST, SCRATCH),
+        *images,
+        *window,
+        CHANNELS_LAST,
+        CHANNELS_LAST,
+        SCRATCH,
         loops=batch,
         scratch=scratch.pool(window, kind, dtype),
     )
