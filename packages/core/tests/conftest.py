@@ -8,6 +8,7 @@ from lowerdeck.backend import Artifact, Description, Memory, Runner, Serializer,
 from lowerdeck.frontend.importer import import_program
 from lowerdeck.hookspecs import hookimpl
 from lowerdeck.ir import check_graph, ops, run_graph
+from lowerdeck.ir.op import REGISTRY
 from lowerdeck.passes import Pass
 from lowerdeck.testing import as_module
 
@@ -95,3 +96,10 @@ def toy(install):
     backend = ToyBackend()
     install(backend)
     return backend
+
+
+@pytest.fixture
+def interpreter(toy):
+    """The toy backend, taking every operator."""
+    toy.lowerings = [lowering(*REGISTRY.values())(print)]
+    return toy

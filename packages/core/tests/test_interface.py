@@ -119,16 +119,6 @@ class Branching(nn.Module):
         return x if x.sum() > 0 else -x
 
 
-class Forgetful(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.total = torch.zeros(3)
-
-    def forward(self, x):
-        self.total = self.total + x
-        return self.total
-
-
 @pytest.mark.parametrize(
     ("model", "inputs", "options", "message"),
     [
@@ -142,7 +132,6 @@ class Forgetful(nn.Module):
         (nn.Tanh(), (randn(3),), {"optimize": "fast"}, '"speed" or "size"'),
         (nn.Tanh(), (randn(3),), {"dynamic_shapes": ({0: Dim("n")},)}, "no upper bound"),
         (Branching(), (randn(3),), {}, r"(?s)test_interface\.py:\d+: return x if.*torch\.cond"),
-        (Forgetful(), (randn(3),), {}, "`self.total`.*register_buffer"),
         (as_module(torch.randn_like), (randn(3),), {}, "draws random numbers"),
         (nn.LSTM(3, 3), (randn(4, 1, 3),), {"dynamic_shapes": ({0: Dim("n", max=9)},)}, "one step"),
     ],
@@ -190,7 +179,7 @@ def test_saving_keeps_a_link_and_the_old_permissions(tmp_path):
     assert stat.S_IMODE((tmp_path / "real").stat().st_mode) == 0o640
 
 
-def test_sizes_that_break_a_traced_branch_are_refused_and_reported():
+def test_sizes_that_break_a_traced_branch_are_refused_and_reported(interpreter):
     model = as_module(lambda x: x + 1 if x.shape[0] % 2 == 0 else x - 1)
     program = compile_toy(model, randn(4), dynamic_shapes=(({0: Dim.DYNAMIC(max=9)},),))
     assert program.report.assumptions == ["(inputs[0].shape[0] % 2) == 0"]

@@ -1,7 +1,8 @@
 """`compile`: the flow from a model to a program."""
 
+import contextlib
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -11,10 +12,10 @@ from torch.export import ExportedProgram
 from lowerdeck import plugins
 from lowerdeck.backend import Compilation, Target
 from lowerdeck.backend.legalize import decompose, legalize
+from lowerdeck.backend.long_sums import split_sums
 from lowerdeck.backend.options import resolve_options
 from lowerdeck.errors import LowerdeckError, UnsupportedError
-from lowerdeck.frontend.export import Model
-from lowerdeck.frontend.importer import import_methods
+from lowerdeck.frontend.export import TORCH_LOCK, Model
 from lowerdeck.frontend.methods import Methods, to_sources
 from lowerdeck.frontend.pt2e import find_prequantized
 from lowerdeck.inputs import flatten_inputs
@@ -29,6 +30,13 @@ from lowerdeck.report import build_report, refuse_unsupported
 _FOLD_LIMIT_BYTES = {"speed": 4 << 20, "size": 0}
 
 
+@contextlib.contextmanager
+def _one_at_a_time() -> Iterator[None]:
+    with TORCH_LOCK:
+        yield
+
+
+@_one_at_a_time()
 def compile(
     model: Model | Methods,
     inputs: tuple[Any, ...] | Mapping[str, tuple[Any, ...]] | None = None,
@@ -67,17 +75,12 @@ def compile(
     # A plugin's operators must be known to torch before a file that uses them is loaded.
     converters = plugins.converters()
     _refuse_other_methods(chosen, model)
-    sources = to_sources(model, inputs, kwargs, dynamic_shapes)
-    programs = {name: source.exported for name, source in sources.items()}
+    sources = to_sources(model, inputs, kwargs, dynamic_shapes, converters)
+    programs = {name: source.exported for name, source in sources.methods.items()}
 
     def import_(compilation: Compilation) -> None:
-        compilation.module = module = import_methods(programs, converters)
-        examples = {
-            name: flatten_inputs(source.exported, module.methods[name].inputs, *source.examples)
-            for name, source in sources.items()
-            if source.examples
-        }
-        compilation.examples = examples.get(module.main_name)
+        compilation.module, examples = sources.import_(converters, flatten_inputs)
+        compilation.examples = examples.get(compilation.module.main_name)
 
     def start(quantize: Quantize | None) -> tuple[Compilation, Pipeline[Compilation], Any]:
         quantizer = _quantizer(chosen, quantize, programs.values())
@@ -93,12 +96,13 @@ def compile(
 
     snr_db = None
     if isinstance(quantize, Quantize) and quantize.snr_goal is not None:
-        if set(sources) != {"forward"}:
+        if set(programs) != {"forward"}:
             raise LowerdeckError(
                 "`snr_goal` tunes one method. Compile each alone with it, and then all together "
                 "with the `precision` that they print."
             )
-        quantize, snr_db = reach_goal(quantize, chosen, sources["forward"].examples, attempt)
+        examples = sources.methods["forward"].examples
+        quantize, snr_db = reach_goal(quantize, chosen, examples, attempt)
 
     compilation, pipeline, quantizer = start(quantize)
     check = bool(dump_to or os.environ.get("LOWERDECK_CHECK"))
@@ -168,6 +172,7 @@ def _shared_passes(
         Pass("tidy", simplify_),
         Pass("quantize", quantizer.quantize if quantizer else _skip),
         Pass("legalize", legalize),
+        Pass("split-sums", split_sums),
         Pass("check-support", refuse_unsupported),
         Pass("own-constants", own_constants_),
     ]

@@ -7,6 +7,7 @@ import torch
 from torch.export import ExportedProgram
 
 from lowerdeck.errors import LowerdeckError
+from lowerdeck.frontend.sizes import TRACED_MINIMUM
 from lowerdeck.ir import Port, TensorType, dims
 from lowerdeck.ir.interpreter import bind_symbols
 
@@ -73,6 +74,12 @@ def _misfit(expected: TensorType, tensor: torch.Tensor, bindings: dims.Bindings)
         return "Reshape it."
     for axis, (size, actual) in enumerate(zip(expected.shape, tensor.shape, strict=True)):
         low, high = dims.bounds(size)
+        if actual < low <= TRACED_MINIMUM and not isinstance(size, int):
+            return (
+                f"Axis {axis} may be {actual} only if `dynamic_shapes` allows it and the model "
+                "computes as it does at larger sizes, which are all that torch.export traces. "
+                "Compile for that size separately."
+            )
         if not low <= actual <= high:
             return (
                 f"For that size on axis {axis}, compile again, with `dynamic_shapes` that allow it."

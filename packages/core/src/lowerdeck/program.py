@@ -6,23 +6,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.utils import _pytree as pytree
 
 from lowerdeck.backend import Compilation, Session
 from lowerdeck.backend.artifact import replacing
 from lowerdeck.errors import LowerdeckError
-from lowerdeck.frontend.guards import SizeGuards
-from lowerdeck.frontend.methods import Source
 from lowerdeck.frontend.reference import Reference
+from lowerdeck.frontend.sources import Sources
 from lowerdeck.inputs import flatten_inputs
-from lowerdeck.ir import Method, State
+from lowerdeck.ir import Method
 from lowerdeck.loading import Loader
 from lowerdeck.quantize import LayerNoise, Simulation
 from lowerdeck.report import MethodPage, Profile, Report, html_report
 from lowerdeck.verification import Verification, compare_runs, join, noise_limit
 
-_CALLS_TO_VERIFY_STATE = 3
+_CALLS_TO_VERIFY = 3
+"""A model with several phases gets one more call for each further phase."""
 
 
 class CompiledMethod:
@@ -32,17 +31,18 @@ class CompiledMethod:
         self,
         name: str,
         method: Method,
-        source: Source,
+        sources: Sources,
         loader: Loader,
         noise: float,
         simulation: Simulation | None,
     ) -> None:
-        self._name, self._source, self._loader = name, source, loader
-        self._noise, self._simulation, self._states = noise, simulation, method.state_names
+        self._name, self._sources, self._loader = name, sources, loader
+        self._source = sources.methods[name]
+        self._noise, self._simulation = noise, simulation
+        self._has_state = bool(method.graph.states)
         self._inputs, self._outputs = (
             [port.real for port in ports] for ports in (method.inputs, method.outputs)
         )
-        self._guards = SizeGuards(source.exported)
         # Of the examples, so that a page shows the figures that the user has just seen.
         self._latest_profile: Profile | None = None
 
@@ -50,12 +50,14 @@ class CompiledMethod:
         """Run the emitted file, with the model's own arguments and results. State carries over."""
         inputs = self._checked(args, kwargs)
         outputs = self._loader.session(self._name).run(inputs)
-        return pytree.tree_unflatten(outputs, self._source.exported.call_spec.out_spec)
+        return pytree.tree_unflatten(outputs, self._source.steps[0].result_structure)
 
     def verify(self, *args: Any, per_layer: bool = False, **kwargs: Any) -> Verification:
         """As `Program.verify`, for this method alone."""
         inputs = self._given_or_examples(args, kwargs)
-        return self._verify(self._loader.open(), {}, inputs, per_layer)
+        session = self._loader.open()[self._name]
+        with self._sources.references(self._loader.compilation.module.methods) as references:
+            return self._verify(session, references[self._name], inputs, per_layer)
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """As `Program.profile`."""
@@ -77,17 +79,16 @@ class CompiledMethod:
         return MethodPage(self._name, profile, noise)
 
     def _verify(
-        self,
-        sessions: Mapping[str, Session],
-        state: dict[State, torch.Tensor],
-        inputs: list[Any],
-        per_layer: bool,
+        self, session: Session, reference: Reference, inputs: list[Any], per_layer: bool
     ) -> Verification:
-        reference = Reference(self._source.exported, self._states, state)
-        calls = _CALLS_TO_VERIFY_STATE if self._states else 1
-        result = compare_runs(
-            sessions[self._name], reference, inputs, self._inputs, self._outputs, calls, self._noise
-        )
+        calls, repeats = 1, 1
+        if self._has_state:
+            calls = _CALLS_TO_VERIFY + len(self._source.steps) - 1
+        elif self._source.is_module:
+            # The file has no state, but the module may keep some where compiling cannot see it.
+            repeats = _CALLS_TO_VERIFY
+        ports = self._inputs, self._outputs
+        result = compare_runs(session, reference, inputs, *ports, calls, self._noise, repeats)
         if not per_layer:
             return result
         if not self._simulation:
@@ -102,9 +103,7 @@ class CompiledMethod:
         return self._checked(*self._source.examples)
 
     def _checked(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
-        inputs = flatten_inputs(self._source.exported, self._inputs, args, kwargs)
-        self._guards.check(inputs)
-        return inputs
+        return flatten_inputs(self._source.exported, self._inputs, args, kwargs)
 
 
 class Program:
@@ -119,17 +118,15 @@ class Program:
         self,
         compilation: Compilation,
         report: Report,
-        sources: Mapping[str, Source],
+        sources: Sources,
         simulations: Mapping[str, Simulation],
     ) -> None:
         assert compilation.artifact
-        self.report = report
+        self.report, self._sources = report, sources
         self._artifact, self._loader = compilation.artifact, Loader(compilation)
         noise = noise_limit(report.quantization)
         self.methods = {
-            name: CompiledMethod(
-                name, method, sources[name], self._loader, noise, simulations.get(name)
-            )
+            name: CompiledMethod(name, method, sources, self._loader, noise, simulations.get(name))
             for name, method in compilation.module.methods.items()
         }
 
@@ -148,20 +145,20 @@ class Program:
     def verify(self, *args: Any, per_layer: bool = False, **kwargs: Any) -> Verification:
         """Compare the emitted file with PyTorch, on these inputs or else on the examples.
 
-        Both start from the initial state, and a model with state is called several times. Several
-        methods take their turns on their examples, over one state. Neither the model, the inputs
-        nor this program's state changes. `per_layer` adds the noise of each quantized layer, from
-        a simulation.
+        PyTorch runs the module's own code, or for an exported program, its graph. Both sides start
+        from the state at compile time, and are compared over several calls. Several methods take
+        their turns on their examples, over one state. Neither the model, the inputs nor this
+        program's state changes. `per_layer` adds the noise of each quantized layer, from a
+        simulation.
         """
         if args or kwargs or len(self.methods) == 1:
             return self._main().verify(*args, per_layer=per_layer, **kwargs)
-        sessions, state = self._loader.open(), dict[State, torch.Tensor]()
-        return join(
-            {
-                name: method._verify(sessions, state, method._given_or_examples((), {}), per_layer)
-                for name, method in self.methods.items()
-            }
-        )
+        sessions, results = self._loader.open(), {}
+        with self._sources.references(self._loader.compilation.module.methods) as references:
+            for name, method in self.methods.items():
+                inputs = method._given_or_examples((), {})
+                results[name] = method._verify(sessions[name], references[name], inputs, per_layer)
+        return join(results)
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """Where a call's time goes, on these inputs or else the examples. State is left alone."""

@@ -9,6 +9,7 @@ import torch
 from tabulate import tabulate
 
 from lowerdeck.backend import Session
+from lowerdeck.errors import LowerdeckError
 from lowerdeck.frontend.reference import Reference
 from lowerdeck.ir import Port
 from lowerdeck.quantize import LayerNoise, Summary, decibels
@@ -135,15 +136,23 @@ def compare_runs(
     output_ports: Sequence[Port],
     calls: int,
     noise: float = 0.0,
+    repeats: int = 1,
 ) -> Verification:
-    """Compare the outputs, and any input that either side writes. `noise` is the error allowed."""
+    """Compare the outputs, and any input that either side writes. `noise` is the error allowed.
+
+    Each of the session's `calls` is compared with `repeats` calls of the reference.
+    """
+
+    def fresh_inputs() -> list[Any]:
+        return [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in inputs]
+
     checks: dict[str, OutputCheck] = {}
-    for _ in range(calls):
-        ours, theirs = (
-            [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in inputs]
-            for _ in range(2)
-        )
-        results = list(zip(output_ports, session.run(ours), reference.run(theirs), strict=True))
+    for call in range(calls * repeats):
+        if call % repeats == 0:
+            ours = fresh_inputs()
+            outputs = session.run(ours)
+        theirs = fresh_inputs()
+        results = list(zip(output_ports, outputs, _run(reference, theirs, outputs), strict=True))
         results += [
             (port, actual, expected)
             for port, given, actual, expected in zip(input_ports, inputs, ours, theirs, strict=True)
@@ -155,6 +164,23 @@ def compare_runs(
                 checks.get(port.name, check), check, key=lambda each: (not each.ok, each.error)
             )
     return Verification(list(checks.values()), calls)
+
+
+def _run(reference: Reference, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+    """PyTorch's results, which must be as many as the file's `outputs`."""
+    try:
+        expected = reference.run(inputs)
+    except Exception as error:
+        raise LowerdeckError(
+            f"The model fails in PyTorch on these inputs ({type(error).__name__}: {error}), so "
+            "there is nothing to compare with."
+        ) from error
+    if len(expected) != len(outputs):
+        raise LowerdeckError(
+            f"The model returns {len(expected)} results in PyTorch, and the file {len(outputs)}. "
+            "Make `forward` return the same structure on every call, whether exported or not."
+        )
+    return expected
 
 
 def _check(port: Port, actual: Any, expected: Any, noise: float) -> OutputCheck:

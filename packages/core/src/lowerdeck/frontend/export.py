@@ -4,9 +4,10 @@ import contextlib
 import io
 import os
 import re
+import sys
+import threading
 import traceback
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,14 @@ from torch.utils import _pytree as pytree
 
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.frontend.archive import load_program
+from lowerdeck.frontend.lost_assertions import export_with_assertions
 from lowerdeck.ir.origin import user_frame
 
 Model = torch.nn.Module | ExportedProgram | str | os.PathLike[str]
 Examples = tuple[tuple[Any, ...], dict[str, Any]]
+
+TORCH_LOCK = threading.RLock()
+"""Held while compiling. Export patches `nn.Module`, builtins and torch's settings process-wide."""
 
 # What to do about the failures that users meet most, by a pattern in the failure's text.
 _ADVICE = {
@@ -44,11 +49,10 @@ def to_exported(
     model: Model, inputs: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
 ) -> tuple[ExportedProgram, Examples | None]:
     """The exported program, and the example inputs if there are any."""
-    examples = None if inputs is None and kwargs is None else _as_examples(inputs, kwargs)
     if isinstance(model, torch.nn.Module):
-        if examples is None:
-            raise LowerdeckError("A module needs example inputs: `ld.compile(model, (x,), ...)`.")
-        return _export(model, examples, dynamic_shapes), examples
+        required = module_examples(inputs, kwargs)
+        return export_module(model, required, dynamic_shapes), required
+    examples = None if inputs is None and kwargs is None else _as_examples(inputs, kwargs)
     if not isinstance(model, ExportedProgram | str | os.PathLike):
         raise LowerdeckError(
             f"Cannot compile a {type(model).__name__}. Give a torch.nn.Module, an ExportedProgram "
@@ -62,6 +66,13 @@ def to_exported(
     program = model if isinstance(model, ExportedProgram) else load_program(Path(model))
     stored = program.example_inputs
     return program, examples or (_as_examples(*stored) if stored else None)
+
+
+def module_examples(inputs: Any, kwargs: Mapping[str, Any] | None) -> Examples:
+    """Copies of the example arguments, which a module must be given."""
+    if inputs is None and kwargs is None:
+        raise LowerdeckError("A module needs example inputs: `ld.compile(model, (x,), ...)`.")
+    return _as_examples(inputs, kwargs)
 
 
 def _as_examples(inputs: Any, kwargs: Mapping[str, Any] | None) -> Examples:
@@ -79,34 +90,50 @@ def _as_examples(inputs: Any, kwargs: Mapping[str, Any] | None) -> Examples:
     return args, keywords
 
 
-def _export(model: torch.nn.Module, examples: Examples, dynamic_shapes: Any) -> ExportedProgram:
-    # On a failure torch prints the partial graph, which buries the cause.
-    with warnings.catch_warnings(record=True) as caught, contextlib.redirect_stderr(io.StringIO()):
-        warnings.simplefilter("always", UserWarning)
+def export_module(
+    model: torch.nn.Module,
+    examples: Examples,
+    dynamic_shapes: Any,
+    stands_for: torch.nn.Module | None = None,
+) -> ExportedProgram:
+    """Trace one call. The model is changed meanwhile, so this is for a replica.
+
+    If the model is a shell around another, `stands_for` is the one that errors speak of.
+    """
+    explained = model if stands_for is None else stands_for
+    with TORCH_LOCK, _stderr_unless_failing():
         try:
-            program = torch.export.export(model, *examples, dynamic_shapes=dynamic_shapes)
+            return export_with_assertions(
+                lambda: torch.export.export(model, *examples, dynamic_shapes=dynamic_shapes)
+            )
         except Exception as error:
-            raise LowerdeckError(_explain_failure(model, error)) from error
-    for warning in caught:
-        text = str(warning.message)
-        if "assigned during export" in text:
-            _refuse_lost_state(program, re.findall(r"self\.([\w.]+)", text))
-        if "_flat_weights" not in text:
-            warnings.warn_explicit(
-                warning.message, warning.category, warning.filename, warning.lineno
-            )
-    return program
+            raise LowerdeckError(_explain_failure(explained, error)) from error
 
 
-def _refuse_lost_state(program: ExportedProgram, assigned: list[str]) -> None:
-    """Export freezes a plain attribute that `forward` both reads and rebinds."""
-    read = {node.name for node in program.graph.find_nodes(op="placeholder") if node.users}
-    for name, target in program.graph_signature.inputs_to_lifted_tensor_constants.items():
-        if name in read and target in assigned:
-            raise LowerdeckError(
-                f"`forward` reads and assigns `self.{target}`, but torch.export keeps state only "
-                "in buffers, so every call would start afresh. Declare it with `register_buffer`."
-            )
+class _HeldBack:
+    """A text stream that holds back what the thread that made it writes."""
+
+    def __init__(self, stream: Any) -> None:
+        self.held = io.StringIO()
+        self._stream, self._thread = stream, threading.get_ident()
+
+    def write(self, text: str) -> Any:
+        is_held = threading.get_ident() == self._thread and not self.held.closed
+        return (self.held if is_held else self._stream).write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextlib.contextmanager
+def _stderr_unless_failing() -> Iterator[None]:
+    """On a failure torch prints the partial graph, which buries the cause."""
+    stream: Any = _HeldBack(sys.stderr)
+    with stream.held:
+        with contextlib.redirect_stderr(stream):
+            yield
+        if sys.stderr and stream.held.tell():
+            sys.stderr.write(stream.held.getvalue())
 
 
 def _explain_failure(model: torch.nn.Module, error: Exception) -> str:
@@ -115,8 +142,9 @@ def _explain_failure(model: torch.nn.Module, error: Exception) -> str:
         "torch.export could not trace the model.",
         *(f"  {line}" for line in cause.splitlines()[:12]),
     ]
-    frames = traceback.format_tb(error.__traceback__)[1:]
-    if frame := user_frame("".join(frames)):
+    frames = traceback.extract_tb(error.__traceback__)
+    others = [frame for frame in frames if Path(frame.filename).parent != Path(__file__).parent]
+    if frame := user_frame("".join(traceback.format_list(others))):
         lines.append(f"At {frame}: {frame.code}")
     is_recurrent = any(isinstance(module, torch.nn.RNNBase) for module in model.modules())
     if is_recurrent and re.search("Constraints violated|specialized it to", cause):

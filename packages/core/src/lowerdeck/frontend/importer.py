@@ -1,6 +1,6 @@
 """Turns an exported program into an IR module: its inputs, weights, state and outputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from lowerdeck.frontend import converters as _converters  # noqa: F401  (fills C
 from lowerdeck.frontend import schemas
 from lowerdeck.frontend.aliases import Tensor
 from lowerdeck.frontend.calls import CallImporter
-from lowerdeck.frontend.guards import SizeGuards
+from lowerdeck.frontend.guards import check_guards
 from lowerdeck.frontend.oversize import refuse_oversize
 from lowerdeck.frontend.registry import CONVERTERS, Converter
 from lowerdeck.frontend.scalars import Scalar
@@ -49,19 +49,16 @@ def import_program(
     program: ExportedProgram, converters: Mapping[str, Converter] | None = None
 ) -> Module:
     """The program as a module with one method, `forward`. `converters` add to the built-in ones."""
-    return import_methods({"forward": program}, converters)
+    importer = Importer(program, converters or {})
+    return Module({"forward": importer.finish(importer.walk())})
 
 
-def import_methods(
-    programs: Mapping[str, ExportedProgram], converters: Mapping[str, Converter] | None = None
-) -> Module:
-    """A tensor that any of the programs writes is state in all that hold it."""
-    all_converters = CONVERTERS | dict(converters or {})
-    importers = {name: _Importer(program, all_converters) for name, program in programs.items()}
+def shared_states(importers: Iterable["Importer"]) -> dict[Placement, State]:
+    """Walk every program. A tensor that any of them writes is state in all that hold it."""
     states: dict[Placement, State] = {}
-    for importer in importers.values():
+    for importer in importers:
         states = importer.walk() | states
-    return Module({name: importer.finish(states) for name, importer in importers.items()})
+    return states
 
 
 def _is_channels_last(fake: Any) -> bool:
@@ -85,11 +82,25 @@ def _refuse_complex(ports: Sequence[Port]) -> None:
             )
 
 
-class _Importer:
-    def __init__(self, program: ExportedProgram, converters: Mapping[str, Converter]) -> None:
+class Importer:
+    """Imports one program, in two stages, so that programs can agree on their state in between."""
+
+    def __init__(
+        self,
+        program: ExportedProgram,
+        converters: Mapping[str, Converter],
+        assigned: int = 0,
+        lows: Mapping[str, int] | None = None,
+    ) -> None:
+        """The last `assigned` outputs are new values of state, which get no port.
+
+        `converters` add to the built-in ones, and `lows` replaces symbols' lower bounds.
+        """
+        converters = CONVERTERS | dict(converters)
         self._program = program
+        self._ports_wanted = len(program.graph_signature.user_outputs) - assigned
         self._graph = Graph()
-        self._sizes = SizeReader(program.range_constraints)
+        self._sizes = SizeReader(program.range_constraints, lows)
         self._stored = StoredTensors(program)
         self._fakes = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
         self._calls = list(all_calls(program.graph_module))
@@ -120,6 +131,11 @@ class _Importer:
         for spec, result, node in zip(signature.output_specs, results, nodes, strict=True):
             if spec.kind in _MUTATIONS:
                 mutations.append((spec.target, result.read(b)))
+            elif (
+                spec.kind == OutputKind.USER_OUTPUT
+                and len(self._output_ports) == self._ports_wanted
+            ):
+                self._outputs.append(result.read(b))
             elif spec.kind == OutputKind.USER_OUTPUT:
                 port, value = self._output(b, f"output_{len(self._output_ports)}", result, node)
                 self._output_ports.append(port)
@@ -133,7 +149,8 @@ class _Importer:
             by_name[target or ""].write(b, value)
         return self._stored.written()
 
-    def finish(self, states: Mapping[Placement, State]) -> Method:
+    def finish(self, states: Mapping[Placement, State], guards: Sequence[str] = ()) -> Method:
+        """The method, given all of the model's state. `guards` add to the program's own."""
         b = Builder(self._graph, origin=Origin("output"))
         updates = {
             value: b.transpose(tensor.read(b), channels_last_order(4))
@@ -143,13 +160,15 @@ class _Importer:
             if tensor.writes
         }
         self._graph.set_results(self._outputs, updates | self._stored.settle(b, states))
+        self._walker.finish()
+        assumptions = check_guards(self._graph, self._program, self._input_ports, guards)
         self._graph.erase_unused()
         _refuse_complex([*self._input_ports, *self._output_ports])
         return Method(
             self._graph,
             self._input_ports,
             self._output_ports,
-            SizeGuards(self._program).conditions,
+            assumptions,
             {value.name: state for value, state in self._graph.states.items()},
         )
 

@@ -1,49 +1,79 @@
-"""Gets an exported program for each method, from one model or from a dict of them."""
+"""Gets the source of each method, from one model or from a dict of them."""
 
 import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.export.dynamic_shapes import _tree_map_with_path
+from torch.utils import _pytree as pytree
 
-from lowerdeck.errors import LowerdeckError
-from lowerdeck.frontend.export import Examples, Model, to_exported
+from lowerdeck.errors import LowerdeckError, UnsupportedError
+from lowerdeck.frontend.export import Examples, Model, module_examples, to_exported
+from lowerdeck.frontend.importer import import_program
+from lowerdeck.frontend.phases import Behaviour, Explorer, Step
+from lowerdeck.frontend.probing import SmallSizes
+from lowerdeck.frontend.registry import Converter
+from lowerdeck.frontend.replica import Replica
+from lowerdeck.frontend.sizes import declared_lows
+from lowerdeck.frontend.sources import Source, Sources
 
 Methods = Mapping[str, Model | Callable[..., Any]]
 
 
-@dataclass(frozen=True)
-class Source:
-    """What one method is compiled from."""
-
-    exported: ExportedProgram
-    examples: Examples | None
-
-
 def to_sources(
-    model: Model | Methods, inputs: Any, kwargs: Any, dynamic_shapes: Any
-) -> dict[str, Source]:
+    model: Model | Methods,
+    inputs: Any,
+    kwargs: Any,
+    dynamic_shapes: Any,
+    converters: Mapping[str, Converter],
+) -> Sources:
     """With a dict of methods, each other argument is a dict by the same names, or None."""
-    if not isinstance(model, Mapping):
-        return {"forward": Source(*to_exported(model, inputs, kwargs, dynamic_shapes))}
-    if not model or not all(isinstance(name, str) and name for name in model):
-        raise LowerdeckError('Several methods are a dict by name: `{"encode": model.encode, ...}`.')
     arguments = {"inputs": inputs, "kwargs": kwargs, "dynamic_shapes": dynamic_shapes}
-    columns = [by_method(label, given, list(model)) for label, given in arguments.items()]
-    sources: dict[str, Source] = {}
-    by_name: dict[str, torch.Tensor] = {}
-    for name, each in model.items():
+    if not isinstance(model, Mapping):
+        models: Methods = {"forward": model}
+        columns = [{"forward": given} for given in arguments.values()]
+    elif model and all(isinstance(name, str) and name for name in model):
+        models = model
+        columns = [dict(by_method(label, given, list(model))) for label, given in arguments.items()]
+    else:
+        raise LowerdeckError('Several methods are a dict by name: `{"encode": model.encode, ...}`.')
+
+    def in_method(name: str, error: LowerdeckError) -> LowerdeckError:
+        return type(error)(f"In the method `{name}`: {error}" if models is model else str(error))
+
+    live: dict[str, Any] = {}
+    to_trace: dict[str, tuple[Examples, Any]] = {}
+    saved: dict[str, tuple[ExportedProgram, Examples | None]] = {}
+    for name, each in models.items():
+        args, keywords, shapes = (column.get(name) for column in columns)
         try:
-            exported, examples = to_exported(_as_model(each), *(c.get(name) for c in columns))
+            if _is_module_or_method(each):
+                live[name], to_trace[name] = each, (module_examples(args, keywords), shapes)
+            else:
+                saved[name] = to_exported(each, args, keywords, shapes)  # type: ignore[arg-type]
         except LowerdeckError as error:
-            raise type(error)(f"In the method `{name}`: {error}") from error
-        is_live = callable(each) and not isinstance(each, ExportedProgram)
-        sources[name] = Source(exported if is_live else _sharing(exported, by_name), examples)
-    return sources
+            raise in_method(name, error) from error.__cause__
+
+    replica, behaviour, sources = None, Behaviour({}), {}
+    if live:
+        replica = Replica(live)
+        check = functools.partial(_require_static_sizes, converters)
+        behaviour = Explorer(replica, to_trace, check, in_method).explore()
+    for name, (examples, shapes) in to_trace.items():
+        steps = behaviour.steps[name]
+        lows = declared_lows(steps[0].program, _minimums(live[name], examples, shapes))
+        sources[name] = Source(steps, examples, SmallSizes(lows), is_module=True)
+    phases = max(map(len, behaviour.steps.values()), default=1)
+    by_name: dict[str, torch.Tensor] = {}
+    for name, (program, stored_examples) in saved.items():
+        shared = _sharing(program, by_name) if len(saved) > 1 else program
+        steps = [Step(shared, next_phase=phase) for phase in range(phases)]
+        sources[name] = Source(steps, stored_examples, SmallSizes(declared_lows(program)))
+    return Sources({name: sources[name] for name in models}, behaviour, replica)
 
 
 def by_method(label: str, given: Any, names: list[str]) -> Mapping[str, Any]:
@@ -56,24 +86,35 @@ def by_method(label: str, given: Any, names: list[str]) -> Mapping[str, Any]:
     return given
 
 
-def _as_model(method: Any) -> Any:
-    """A bound method of a module, as a module whose `forward` it is."""
-    if not inspect.ismethod(method) or not isinstance(method.__self__, torch.nn.Module):
-        return method
-    # It shares the module's tensors and layers, under the same paths.
-    twin = copy.copy(method.__self__)
+def _is_module_or_method(model: Any) -> bool:
+    return isinstance(model.__self__ if inspect.ismethod(model) else model, torch.nn.Module)
 
-    @functools.wraps(method)
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        # The method may itself call the module's own `forward`.
-        del twin.forward
-        try:
-            return method.__func__(twin, *args, **kwargs)
-        finally:
-            twin.forward = forward
 
-    twin.forward = forward
-    return twin
+def _require_static_sizes(converters: Mapping[str, Converter], program: ExportedProgram) -> None:
+    """Raise unless a program imports, with no shape that a carried number decides."""
+    (graph,) = import_program(program, converters).graphs
+    if any(value.type.depends_on_data for node in graph for value in node.outputs):
+        raise UnsupportedError("A shape depends on the model's state.")
+
+
+def _minimums(method: Any, examples: Examples, dynamic_shapes: Any) -> list[dict[int, int]]:
+    """For each flat input, the declared minimum of each dynamic axis."""
+    if not dynamic_shapes:
+        return []
+    function = method.forward if isinstance(method, torch.nn.Module) else method
+    if hasattr(dynamic_shapes, "dynamic_shapes"):
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(function, *examples)
+    named = dict(inspect.signature(function).bind(*examples[0], **examples[1]).arguments)
+    arguments = named if isinstance(dynamic_shapes, dict) else type(dynamic_shapes)(named.values())
+    found: dict[int, dict[int, int]] = {}
+
+    def note(path: Any, argument: Any, shape: Any) -> None:
+        if isinstance(argument, torch.Tensor) and shape:
+            axes = shape.items() if isinstance(shape, dict) else enumerate(shape)
+            found[id(argument)] = {i: dim.min or 0 for i, dim in axes if hasattr(dim, "min")}
+
+    _tree_map_with_path(note, arguments, dynamic_shapes, tree_name="inputs")
+    return [found.get(id(argument), {}) for argument in pytree.tree_leaves(examples)]
 
 
 def _sharing(exported: ExportedProgram, by_name: dict[str, torch.Tensor]) -> ExportedProgram:

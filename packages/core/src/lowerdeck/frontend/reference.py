@@ -1,18 +1,42 @@
-"""Runs an exported program on PyTorch, without touching the model that it came from."""
+"""PyTorch's own results for a method, got without touching the user's model."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
 
+from lowerdeck.frontend.replica import Replica
 from lowerdeck.frontend.stored import placement, stored_tensor
 from lowerdeck.ir import State
 
 
-class Reference:
-    """The right answers: the exported operators as PyTorch runs them, from the initial state."""
+class Reference(Protocol):
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        """One call on flat inputs. State carries over, and written inputs change in place."""
+
+
+@dataclass(frozen=True)
+class ModuleReference:
+    """Runs the model's own Python code, within `Replica.from_the_start`."""
+
+    replica: Replica
+    method: str
+    input_structure: pytree.TreeSpec
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        results = self.replica.call(
+            self.method, *pytree.tree_unflatten(inputs, self.input_structure)
+        )
+        # A result may be the state itself, which the next call writes.
+        return pytree.tree_map_only(torch.Tensor, torch.clone, pytree.tree_leaves(results))
+
+
+class GraphReference:
+    """Runs an exported program's operators, where the module is gone."""
 
     def __init__(
         self, program: ExportedProgram, names: Mapping[str, State], held: dict[State, torch.Tensor]
@@ -34,7 +58,6 @@ class Reference:
 
     @torch.no_grad()
     def run(self, inputs: Sequence[Any]) -> list[Any]:
-        """One call on flat inputs. State carries over, and written inputs change in place."""
         signature = self._program.graph_signature
         given = iter(inputs)
         operands = {

@@ -1,23 +1,28 @@
 """Turns torch's symbolic sizes into the IR's."""
 
 import functools
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from lowerdeck.ir import Dim, Symbol, TensorType, dims
 
 UNBOUNDED = 2**31 - 1
 """The bound of a size that has none, which is the most that a runtime's sizes can hold."""
+TRACED_MINIMUM = 2
+"""Export traces as if no dynamic size were less than this."""
 
 
 class SizeReader:
     """Converts sympy expressions, given the program's range for each symbol."""
 
-    def __init__(self, ranges: Mapping[Any, Any]) -> None:
-        self._ranges = ranges
+    def __init__(self, ranges: Mapping[Any, Any], lows: Mapping[str, int] | None = None) -> None:
+        """`lows` replaces the lower bounds of some symbols, by name."""
+        self._ranges, self._lows = ranges, lows or {}
         self._sizes: dict[Any, Dim] = {}
 
     def type_of(self, tensor: torch.Tensor) -> TensorType:
@@ -39,7 +44,8 @@ class SizeReader:
             return int(expression)
         if expression.is_Symbol:
             limits = self._ranges.get(expression) or shape_env.var_to_range[expression]
-            return _symbol(str(expression), limits, shape_env.is_unbacked_symint(expression))
+            from_data = shape_env.is_unbacked_symint(expression)
+            return _symbol(str(expression), limits, from_data, self._lows.get(str(expression)))
         match type(expression).__name__:
             case "Add":
                 return sum(operands())
@@ -90,6 +96,29 @@ class SizeReader:
         return None
 
 
-def _symbol(name: str, limits: Any, from_data: bool) -> Dim:
-    low, high = int(max(limits.lower, -UNBOUNDED)), int(min(limits.upper, UNBOUNDED))
+def _symbol(name: str, limits: Any, from_data: bool, low: int | None = None) -> Dim:
+    low = int(max(limits.lower, -UNBOUNDED)) if low is None else low
+    high = int(min(limits.upper, UNBOUNDED))
     return low if low == high else dims.of(Symbol(name, low, high, from_data))
+
+
+def declared_lows(program: ExportedProgram, minimums: Sequence[Any] = ()) -> dict[str, int]:
+    """1 for each symbol that export bounds by 2 although no axis was declared so.
+
+    That is so of `Dim.AUTO` and `Dim.DYNAMIC`, and of the root of a derived `Dim`. `minimums` has,
+    for each flat input, the declared minimum by axis, which for those two the program has lost.
+    """
+    reader, names = SizeReader(program.range_constraints), program.graph_signature.user_inputs
+    nodes = list(program.graph.find_nodes(op="placeholder"))[-len(names) :] if names else []
+    allows_one: dict[str, bool] = {}
+    for node, declared in itertools.zip_longest(nodes, minimums):
+        fake = node.meta.get("val")
+        for axis, size in enumerate(fake.shape if isinstance(fake, torch.Tensor) else ()):
+            if (linear := dims.as_linear(reader.size(size))) and linear[0].low == TRACED_MINIMUM:
+                symbol, scale, offset = linear
+                limits = program.range_constraints.get(size.node.expr)
+                least = (declared or {}).get(axis, limits.lower if limits else UNBOUNDED)
+                allows_one[symbol.name] = allows_one.get(symbol.name, True) and (
+                    max(least, 1) <= scale + offset
+                )
+    return {name: 1 for name, is_allowed in allows_one.items() if is_allowed}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch.export import ExportedProgram
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from lowerdeck.errors import LowerdeckError, UnsupportedError
 from lowerdeck.frontend.aliases import Tensor
@@ -23,6 +24,12 @@ def stored_tensor(program: ExportedProgram, name: str) -> torch.Tensor:
 def placement(tensor: torch.Tensor) -> Placement:
     """Equal for two names of one tensor, such as tied weights."""
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether a tensor has elements of its own in CPU memory, so that it has a placement."""
+    is_plain = not is_traceable_wrapper_subclass(tensor) and not torch.nn.parameter.is_lazy(tensor)
+    return is_plain and tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
 
 
 @dataclass

@@ -1,0 +1,263 @@
+"""Reads, refills and copies the Python objects that a model is made of.
+
+A *holder* can change in place: a module, a list, a dict, a closure's cell, a plain object. A
+*compound* cannot, and is rebuilt when a part changes: a tuple, a bound method, a closure.
+Everything else is a leaf.
+"""
+
+import argparse
+import contextlib
+import copy
+import enum
+import functools
+import sys
+import types
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Key(NamedTuple):
+    """The place of one part in its holder or compound."""
+
+    is_attribute: bool
+    label: Hashable
+
+
+Parts = dict[Key, Any]
+
+
+class Leaf:
+    """The base of our own placeholders, which are never taken apart."""
+
+
+@dataclass(eq=False)
+class Scope:
+    """Some variables of a Python module or of a class, seen as one holder."""
+
+    owner: dict[str, Any] | type
+    names: Collection[str]
+
+
+class Kind(enum.Enum):
+    LEAF = enum.auto()
+    HOLDER = enum.auto()
+    COMPOUND = enum.auto()
+
+
+CONTAINERS = (OrderedDict, dict, list, deque, set)
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+_COMPOUNDS = (
+    tuple,
+    types.FunctionType,
+    types.MethodType,
+    types.BuiltinMethodType,
+    functools.partial,
+    weakref.ref,
+)
+_LEAVES = (Leaf, torch.Tensor, torch.jit.ScriptModule, type, enum.Enum, str, int, float)
+# A recurrent layer derives these from its parameters whenever those are replaced.
+_DERIVED_BY_RNN = ("_flat_weights", "_flat_weight_refs")
+_CELL = Key(True, "cell_contents")
+
+
+@functools.lru_cache(maxsize=1024)
+def kind_of(cls: type) -> Kind:
+    """Objects of torch and of the standard library, such as loggers and locks, are leaves."""
+    if issubclass(cls, _LEAVES):
+        return Kind.LEAF
+    if issubclass(cls, _COMPOUNDS):
+        return Kind.COMPOUND
+    if issubclass(cls, (torch.nn.Module, Scope, types.CellType, *CONTAINERS, *_NAMESPACES)):
+        return Kind.HOLDER
+    package = str(cls.__module__).partition(".")[0]
+    if package in ("torch", "numpy") or package in sys.stdlib_module_names:
+        return Kind.LEAF
+    has_attributes = cls.__dictoffset__ or _slots(cls)
+    return Kind.HOLDER if has_attributes and not issubclass(cls, types.ModuleType) else Kind.LEAF
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(cls: type) -> dict[str, Any]:
+    return {
+        name: member
+        for base in cls.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    }
+
+
+def parts_of(item: Any) -> Parts:
+    """What a holder or a compound contains."""
+    cls: Any = type(item)
+    if kind_of(cls) is Kind.COMPOUND:
+        return _compound_parts(item)
+    if cls is Scope:
+        variables = item.owner if isinstance(item.owner, dict) else vars(item.owner)
+        return {Key(True, name): variables[name] for name in item.names if name in variables}
+    parts: Parts = {}
+    if cls is types.CellType:
+        with contextlib.suppress(ValueError):
+            parts[_CELL] = item.cell_contents
+        return parts
+    if isinstance(item, dict):
+        pairs = OrderedDict.items(item) if isinstance(item, OrderedDict) else dict.items(item)
+        parts = {Key(False, label): part for label, part in list(pairs)}
+    elif isinstance(item, CONTAINERS):
+        parts = {Key(False, index): part for index, part in enumerate(list(item))}
+    if cls.__dictoffset__:
+        parts |= {Key(True, name): part for name, part in list(vars(item).items())}
+    for name, slot in _slots(cls).items():
+        with contextlib.suppress(AttributeError):
+            parts[Key(True, name)] = slot.__get__(item)
+    return parts
+
+
+def is_derived(holder: Any, key: Key) -> bool:
+    """Whether torch keeps this attribute in step with others, so that it is no state."""
+    return key.label in _DERIVED_BY_RNN and isinstance(holder, torch.nn.RNNBase)
+
+
+def _compound_parts(item: Any) -> Parts:
+    if isinstance(item, tuple):
+        return {Key(False, index): part for index, part in enumerate(item)}
+    if isinstance(item, types.FunctionType):
+        cells = zip(item.__code__.co_freevars, item.__closure__ or (), strict=True)
+        return {Key(True, "__defaults__"): item.__defaults__} | {
+            Key(True, name): cell for name, cell in cells
+        }
+    if isinstance(item, functools.partial):
+        return {Key(True, name): getattr(item, name) for name in ("func", "args", "keywords")}
+    if isinstance(item, weakref.ref):
+        return {Key(True, "target"): item()} if type(item) is weakref.ref else {}
+    return {Key(True, "__self__"): item.__self__}
+
+
+def have_same_parts(first: Parts, second: Parts) -> bool:
+    return list(first) == list(second) and all(first[key] is second[key] for key in first)
+
+
+def rebuilt(compound: Any, parts: Parts) -> Any:
+    """A compound like this one with these parts, or the same one if it has them already."""
+    if have_same_parts(parts, _compound_parts(compound)):
+        return compound
+    values = list(parts.values())
+    cls: Any = type(compound)
+    if isinstance(compound, tuple):
+        return cls._make(values) if hasattr(cls, "_make") else cls(values)
+    if cls is types.MethodType:
+        return cls(compound.__func__, *values)
+    if cls is types.BuiltinMethodType:
+        return getattr(values[0], compound.__name__)
+    if cls is weakref.ref:
+        return compound if values[0] is None else cls(*values)
+    if cls is types.FunctionType:
+        defaults, *cells = values
+        new = cls(
+            compound.__code__, compound.__globals__, compound.__name__, defaults, tuple(cells)
+        )
+        new.__kwdefaults__ = compound.__kwdefaults__
+    else:
+        function, args, keywords = values
+        new = functools.partial(function, *args, **keywords)
+    vars(new).update(vars(compound))
+    return new
+
+
+def refill(holder: Any, parts: Parts) -> None:
+    """Make a holder contain exactly these parts, without running any code of its class."""
+    old = parts_of(holder)
+    if have_same_parts(old, parts):
+        return
+    if base := next((base for base in CONTAINERS if isinstance(holder, base)), None):
+        _refill_items(base, holder, {k.label: v for k, v in parts.items() if not k.is_attribute})
+    for key in old.keys() - parts.keys():
+        if key.is_attribute:
+            _set_attribute(holder, str(key.label))
+    for key, part in parts.items():
+        if key.is_attribute and (key not in old or old[key] is not part):
+            _set_attribute(holder, str(key.label), part)
+
+
+def _refill_items(base: Any, container: Any, items: dict[Hashable, Any]) -> None:
+    base.clear(container)
+    if issubclass(base, dict):
+        for label, item in items.items():
+            base.__setitem__(container, label, item)
+    else:
+        (base.update if base is set else base.extend)(container, items.values())
+
+
+def _set_attribute(holder: Any, name: str, *value: Any) -> None:
+    """Set an attribute, or without a value, delete it."""
+    owner = holder.owner if isinstance(holder, Scope) else holder
+    if isinstance(owner, type | types.CellType):
+        setattr(owner, name, *value) if value else delattr(owner, name)
+    elif slot := _slots(type(owner)).get(name):
+        slot.__set__(owner, *value) if value else slot.__delete__(owner)
+    else:
+        variables = owner if isinstance(holder, Scope) else vars(owner)
+        variables.update({name: value[0]}) if value else variables.pop(name)
+
+
+class Copier:
+    """Copies holders and compounds. Tensors become new objects over the same memory."""
+
+    def __init__(self, shared: Collection[int]) -> None:
+        """`shared` has the `id` of each object that must keep its identity."""
+        self._shared = shared
+        # Each original is kept so that its `id` is not reused, and each copy for weak references.
+        self._copies: dict[int, tuple[Any, Any]] = {}
+
+    def copy(self, item: Any) -> Any:
+        cls = type(item)
+        kind = kind_of(cls)
+        if (kind is Kind.LEAF and not issubclass(cls, torch.Tensor)) or id(item) in self._shared:
+            return item
+        if id(item) in self._copies:
+            return self._copies[id(item)][1]
+        if kind is Kind.COMPOUND:
+            new = rebuilt(item, self._copy_parts(item))
+        elif kind is Kind.LEAF:
+            new = item if torch.nn.parameter.is_lazy(item) else like(item, item.detach())
+        else:
+            new = _blank(item)
+        self._copies[id(item)] = item, new
+        if kind is Kind.HOLDER and new is not item and (parts := self._copy_parts(item)):
+            refill(new, parts)
+        return new
+
+    def _copy_parts(self, item: Any) -> Parts:
+        return {key: self.copy(part) for key, part in parts_of(item).items()}
+
+
+def _blank(holder: Any) -> Any:
+    """A new holder of the same class to be refilled, or the same one if it cannot be copied."""
+    cls: Any = type(holder)
+    if cls in (dict, OrderedDict, list, set, types.CellType):
+        return cls()
+    # A copy's finalizer would release what the original still uses.
+    if hasattr(cls, "__del__"):
+        return holder
+    try:
+        if isinstance(holder, CONTAINERS + _NAMESPACES):
+            return copy.copy(holder)
+        return object.__new__(cls) if parts_of(holder) else holder
+    except Exception:
+        return holder
+
+
+def like(original: Any, data: torch.Tensor) -> torch.Tensor:
+    """A new tensor `data`, made a parameter if `original` is one, and given its attributes."""
+    if type(data) is not torch.Tensor:
+        is_parameter = isinstance(original, torch.nn.Parameter)
+        return torch.nn.Parameter(data, original.requires_grad) if is_parameter else data
+    if issubclass(type(original), torch.nn.Parameter):
+        data = torch.Tensor._make_subclass(type(original), data, original.requires_grad)
+    vars(data).update(vars(original))
+    return data
