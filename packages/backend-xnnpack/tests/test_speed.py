@@ -20,17 +20,22 @@ def without(lever, model, *inputs, **settings):
     return report_of(model, *inputs, options={lever: False}, **settings)
 
 
+def anywhere(model, *inputs, **settings):
+    """Without this option, Winograd's method keeps off a layer that an infinity can reach."""
+    return report_of(model, *inputs, options={"assume_finite": True}, **settings)
+
+
 def test_winograd_takes_large_convolutions():
     model, x = nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), nn.ReLU()), randn(1, 64, 28, 28)
-    fast, direct = report_of(model, x, tolerance=1e-5), without("winograd", model, x)
+    fast, direct = anywhere(model, x, tolerance=1e-5), without("winograd", model, x)
     assert fast.arithmetic < 0.6 * direct.arithmetic
     assert (fast.delegate_calls, dict(fast.kernel_calls)) == (1, {})
-    assert report_of(model, x, optimize="size").file_bytes == direct.file_bytes < fast.file_bytes
+    assert anywhere(model, x, optimize="size").file_bytes == direct.file_bytes < fast.file_bytes
 
 
 def test_winograd_adds_at_most_4_mb_to_a_layer():
     conv, x = nn.Conv2d(512, 512, 3, padding=1), randn(1, 512, 14, 14)
-    added = report_of(conv, x).file_bytes - without("winograd", conv, x).file_bytes
+    added = anywhere(conv, x).file_bytes - without("winograd", conv, x).file_bytes
     assert 1 << 20 < added <= 4 << 20
 
 
@@ -41,7 +46,7 @@ def test_winograd_adds_at_most_4_mb_to_a_layer():
 )
 def test_winograd_leaves_others(conv):
     x = randn(1, conv.in_channels, 28, 28)
-    assert report_of(conv, x).arithmetic == without("winograd", conv, x).arithmetic
+    assert anywhere(conv, x).arithmetic == without("winograd", conv, x).arithmetic
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -63,13 +68,13 @@ def test_winograd_at_any_size_padding_and_tile(seed, monkeypatch):
         results = [F.conv2d(F.pad(x, padding), weight, bias) for weight, padding in pairs]
         return results[0].relu(), results[1], results[1].relu(), *results[2:]
 
-    report_of(model, randn(pick.randint(1, 2), 2, pick.randint(3, 9), pick.randint(3, 9)))
+    anywhere(model, randn(pick.randint(1, 2), 2, pick.randint(3, 9), pick.randint(3, 9)))
 
 
 def test_winograd_with_a_dynamic_batch():
     conv, batch = nn.Conv2d(64, 64, 3, padding=1), torch.export.Dim("batch", min=1, max=3)
     settings = {"dynamic_shapes": ({0: batch},), "then": [(randn(1, 64, 28, 28),)]}
-    report = report_of(conv, randn(2, 64, 28, 28), **settings)
+    report = anywhere(conv, randn(2, 64, 28, 28), **settings)
     assert report.arithmetic < 0.6 * 3 * 28 * 28 * conv.weight.numel()
 
 

@@ -1,8 +1,10 @@
 """IR operators that only this backend has."""
 
+from collections.abc import Sequence
+
 import torch
 
-from lowerdeck.ir import TensorType, operator, with_size
+from lowerdeck.ir import TensorType, Trait, operator, ops, with_size
 
 
 def _argmax_pool_types(x: TensorType) -> tuple[TensorType, TensorType]:
@@ -15,6 +17,33 @@ def argmax_pool(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """The maximum along the width of a channels-last image, and its first index.
 
     The maximum is a result even where only the index is wanted: the runtime crashes if a node
-    has a result that neither leaves the delegate nor is read.
+    has a result that neither leaves the delegate nor is read. It means nothing for a row
+    that has a NaN.
     """
     return tuple(x.max(2, keepdim=True))
+
+
+@operator(ops.prelu.infer, Trait.ELEMENTWISE)
+def fill_or_negate(selector: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """The negated operand where the selector is -1, and elsewhere the selector, from zero up.
+
+    This is XNNPACK's PReLU with `x` for the slopes. It is the one node that chooses without
+    arithmetic, so that an infinity or NaN that is not chosen leaves no trace.
+    """
+    return torch.where(selector < 0, -x, selector)
+
+
+def _taken_type(x: TensorType, *, runs: Sequence[tuple[int, int]]) -> TensorType:
+    return x.with_shape(with_size(x.shape, 1, sum(count for _, count in runs)))
+
+
+@operator(_taken_type, Trait.MOVEMENT)
+def take_rows(x: torch.Tensor, *, runs: Sequence[tuple[int, int]]) -> torch.Tensor:
+    """Two or more slices along the middle of three axes, joined. Each has a start and a count."""
+    return torch.cat([x.narrow(1, *run) for run in runs], 1)
+
+
+@operator(lambda x: x, Trait.ELEMENTWISE)
+def mark_nan(x: torch.Tensor) -> torch.Tensor:
+    """1 where the input is NaN, and 0 elsewhere."""
+    return x.isnan().to(x.dtype)

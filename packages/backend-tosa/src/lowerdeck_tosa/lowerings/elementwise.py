@@ -6,7 +6,7 @@ import torch
 
 from lowerdeck.backend import lowering, support_rule
 from lowerdeck.ir import Node, dtype_name, ops
-from lowerdeck.passes import uniform, value_range
+from lowerdeck.passes import is_rounded, must_be_exact, uniform, value_range
 from lowerdeck_tosa import rules, schema
 from lowerdeck_tosa.emitter import GraphEmitter, Operand, Tensor, element_bytes
 from lowerdeck_tosa.schema import Type
@@ -75,7 +75,21 @@ def mul(out: GraphEmitter, node: Node) -> None:
     out.result(node, "MUL", *node.inputs, out.scalar(0, Type.INT8))
 
 
-@lowering(ops.div, rules=[rules.floats])
+@support_rule
+def reciprocal_suffices(node: Node) -> str | None:
+    """The dividend is 1, the divisor a power of two, or the quotient neither rounded nor returned.
+
+    Otherwise the last bit counts, which a product with the reciprocal may get wrong.
+    """
+    dividend, divisor = map(uniform, node.inputs)
+    if dividend == 1 or (divisor and abs(math.frexp(divisor)[0]) == 0.5):
+        return None
+    # The quotient that ends a softmax, say, is inexact in any case.
+    last_bit_counts = is_rounded if node.origin.is_piece else must_be_exact
+    return "it is" if last_bit_counts(node.output) else None
+
+
+@lowering(ops.div, rules=[rules.floats, reciprocal_suffices])
 def div(out: GraphEmitter, node: Node) -> None:
     """A product with the reciprocal, in float32, since that of a float16 can overflow."""
     (x, divisor), shape = node.inputs, node.output.type.max_shape

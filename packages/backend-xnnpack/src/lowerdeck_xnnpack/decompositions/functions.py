@@ -54,5 +54,4 @@ def log1p_by_bounds(b: Builder, node: Node, x: Value) -> Replacement:
 
     capped = b.clamp(x, high=1.0)
     from_below = b.neg(from_above(b.neg(b.div(capped, b.add(capped, 1.0)))))
-    # Where either operand is NaN, the x86 minimum and maximum give the second.
     return b.minimum(from_above(x), b.maximum(from_below, b.log(b.add(x, 1.0))))

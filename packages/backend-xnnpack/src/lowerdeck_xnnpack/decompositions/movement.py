@@ -1,9 +1,17 @@
 """Broadcasts and lookups, in the forms that XNNPACK and the runtime's kernels take."""
 
+import itertools
+
 import torch
 
-from lowerdeck.ir import Builder, Node, Quantization, Value, ops
-from lowerdeck.passes import Replacement, rewrite
+from lowerdeck.ir import Builder, Node, Quantization, Value, dims, ops
+from lowerdeck.passes import Replacement, rewrite, weigh_taps
+from lowerdeck_xnnpack.operators import take_rows
+
+_MOST_RUNS = 4096
+"""Each is a node of the delegate. Past this, a lookup by the runtime's kernel is smaller."""
+_LEAST_ROW = 64
+"""Slices of fewer adjacent elements are slower than two transposes."""
 
 
 @rewrite(ops.broadcast)
@@ -33,3 +41,25 @@ def take_rows_and_scales(b: Builder, node: Node) -> Replacement:
     steps = Value.constant(table.data, table.name, Quantization(quant.dtype))
     rows = b.dequantize(b.take(steps, indices, axis=0))
     return b.mul(rows, b.take(b.constant(quant.scales[:, None]), indices, axis=0))
+
+
+@rewrite(ops.resample)
+def resample_by_slices(b: Builder, node: Node) -> Replacement:
+    """The elements that each result reads are slices, up to 4096 in all. They are joined, weighed
+    and summed.
+    """
+    (x, places, _), axis = node.inputs, node.attrs.axis
+    assert places.data is not None
+    listed = enumerate(places.data.flatten().tolist())
+    groups = (list(run) for _, run in itertools.groupby(listed, lambda item: item[1] - item[0]))
+    runs = [(run[0][1], len(run)) for run in groups]
+    if x.dtype != torch.float32 or not 1 < len(runs) <= _MOST_RUNS:
+        return None
+    before, after = dims.product(x.shape[:axis]), dims.product(x.shape[axis + 1 :])
+    order = list(range(x.rank))
+    if dims.upper(after) < _LEAST_ROW:
+        order, before, after = [axis, *order[:axis], *order[axis + 1 :]], 1, before * after
+    rows = b.reshape(b.transpose(x, order), (before, x.shape[axis], after))
+    taken = b.reshape(b.apply(take_rows, rows, runs=runs), (before, *places.shape, after))
+    result = b.reshape(weigh_taps(b, node, taken), (node.output.shape[each] for each in order))
+    return b.transpose(result, map(order.index, range(x.rank)))

@@ -1,13 +1,15 @@
 """Elementwise nodes. One that needs no parameter is a row in a table."""
 
-import math
-
 import torch
 
 from lowerdeck.backend import lowering, support_rule
 from lowerdeck.ir import Node, ops
-from lowerdeck.passes import value_range
+from lowerdeck.passes import may_hold_nan
 from lowerdeck_xnnpack.encoder import GraphEmitter, as_float32, clamp_limits
+from lowerdeck_xnnpack.lowerings.roots import log, rsqrt, sqrt  # noqa: F401
+from lowerdeck_xnnpack.lowerings.steps import Step
+from lowerdeck_xnnpack.lowerings.subnormals import no_subnormal_constant
+from lowerdeck_xnnpack.operators import fill_or_negate, mark_nan
 from lowerdeck_xnnpack.rules import float32, float32_or_int32
 
 UNARY = {
@@ -21,9 +23,7 @@ UNARY = {
     ops.sin: "sin",
     ops.tanh: "tanh",
 }
-BINARY = {ops.minimum: "minimum", ops.maximum: "maximum", ops.prelu: "prelu"}
 CLAMPING_BINARY = {ops.add: "add", ops.sub: "subtract", ops.mul: "multiply", ops.div: "divide"}
-_LARGEST_RADICAND = torch.finfo(torch.float32).max
 
 
 def _unary(out: GraphEmitter, node: Node, kind: str, **fields: float) -> None:
@@ -35,19 +35,42 @@ def unary(out: GraphEmitter, node: Node) -> None:
     _unary(out, node, UNARY[node.op])
 
 
-@lowering(*BINARY)
-def binary(out: GraphEmitter, node: Node) -> None:
+def _binary(out: GraphEmitter, node: Node, kind: str) -> None:
     left, right = map(out.id, node.inputs)
-    out.node(BINARY[node.op], left=left, right=right, output=out.id(node.output))
+    out.node(kind, left=left, right=right, output=out.id(node.output))
 
 
-@lowering(ops.sub, ops.div)
+@lowering(ops.prelu, fill_or_negate)
+def prelu(out: GraphEmitter, node: Node) -> None:
+    _binary(out, node, "prelu")
+
+
+@lowering(ops.minimum, ops.maximum)
+def extreme(out: GraphEmitter, node: Node) -> None:
+    """On x86 the node drops a NaN in one operand, and broadcasting decides in which."""
+    nans = [Step.of(out, x).only_nan() for x in node.inputs if may_hold_nan(x)]
+    if not nans:
+        _binary(out, node, node.op.name)
+        return
+    left, right = (Step.of(out, x) for x in node.inputs)
+    result = left.binary(node.op.name, right, node.output.type)
+    if len(nans) > 1:
+        result = result.binary("add", nans[0])
+    result.finish("add", nans[-1], node.output)
+
+
+@lowering(mark_nan)
+def nan_by_quantizing(out: GraphEmitter, node: Node) -> None:
+    out.node("copy", input=Step.of(out, node.inputs[0]).is_nan().id, output=out.id(node.output))
+
+
+@lowering(ops.sub, ops.div, rules=[no_subnormal_constant])
 def clamping_binary(out: GraphEmitter, node: Node) -> None:
     left, right = map(out.id, node.inputs)
     out.node_with_clamp(CLAMPING_BINARY[node.op], node.output, left=left, right=right)
 
 
-@lowering(ops.add, ops.mul, rules=[float32_or_int32], exempt_from=[float32])
+@lowering(ops.add, ops.mul, rules=[float32_or_int32, no_subnormal_constant], exempt_from=[float32])
 def add_or_mul(out: GraphEmitter, node: Node) -> None:
     if (
         node.op is ops.mul
@@ -59,7 +82,7 @@ def add_or_mul(out: GraphEmitter, node: Node) -> None:
         clamping_binary.emit(out, node)
 
 
-@lowering(ops.clamp)
+@lowering(ops.clamp, rules=[no_subnormal_constant])
 def clamp(out: GraphEmitter, node: Node) -> None:
     out.node("clamp", clamp_limits(node), input=out.id(node.inputs[0]), output=out.id(node.output))
 
@@ -91,43 +114,12 @@ def leaky_relu(out: GraphEmitter, node: Node) -> None:
 
 @lowering(ops.exp)
 def exp(out: GraphEmitter, node: Node) -> None:
-    """On x86, exp(NaN) gives 0, and a maximum with NaN gives its second operand."""
-    x, plain = out.id(node.inputs[0]), out.temporary(node.output.type)
-    out.node("exp", input=x, output=plain)
-    out.node("maximum", left=plain, right=x, output=out.id(node.output))
-
-
-@lowering(ops.sqrt, ops.log)
-def sqrt_or_log(out: GraphEmitter, node: Node) -> None:
-    """Depending on the processor, infinity and NaN give anything.
-
-    So the input is added again, scaled down until only those two leave a trace.
-    """
-
-    def step(kind: str, limits: tuple[float, float] | None = None, **operands: int) -> int:
-        result = out.temporary(node.output.type)
-        out.node(kind, limits, **operands, output=result)
-        return result
-
-    x, shrink = out.id(node.inputs[0]), out.constant(torch.tensor(2.0**-90))
-    trace = step("multiply", left=x, right=shrink)
-    if node.op is ops.sqrt:
-        plain = step("square_root", input=step("clamp", (-math.inf, _LARGEST_RADICAND), input=x))
+    """On x86 the node gives 0 for NaN."""
+    if may_hold_nan(node.inputs[0]):
+        x = Step.of(out, node.inputs[0])
+        x.unary("exp").finish("add", x.only_nan(), node.output)
     else:
-        plain, trace = step("log", input=x), step("multiply", left=trace, right=shrink)
-    out.node("add", left=plain, right=trace, output=out.id(node.output))
-
-
-@support_rule
-def above_zero(node: Node) -> str | None:
-    """The input is provably above zero, as after adding an epsilon (on x86, zero gives NaN)."""
-    least = value_range(node.inputs[0])[0]
-    return None if least >= torch.finfo(torch.float32).tiny else "it may be zero"
-
-
-@lowering(ops.rsqrt, rules=[above_zero])
-def rsqrt(out: GraphEmitter, node: Node) -> None:
-    _unary(out, node, "reciprocal_square_root")
+        _unary(out, node, "exp")
 
 
 @support_rule

@@ -1,9 +1,11 @@
 """Nodes that move data. To XNNPACK a size of 0 means "work it out at run time"."""
 
 from lowerdeck.backend import lowering, support_rule, unit_steps
-from lowerdeck.ir import Node, ops, with_size
+from lowerdeck.ir import Dim, Node, Value, ops, with_size
 from lowerdeck_xnnpack import schema
 from lowerdeck_xnnpack.encoder import GraphEmitter, as_float32
+from lowerdeck_xnnpack.lowerings.steps import Step
+from lowerdeck_xnnpack.operators import take_rows
 from lowerdeck_xnnpack.rules import float32, float32_or_int32
 
 
@@ -75,23 +77,42 @@ def pad(out: GraphEmitter, node: Node) -> None:
 
 @lowering(ops.concat)
 def concat(out: GraphEmitter, node: Node) -> None:
-    """One node joins at most five tensors, so more are joined as a tree."""
-    axis, most = node.attrs.axis, schema.MAX_CONCAT_INPUTS
+    axis = node.attrs.axis
+    _join(out, [(out.id(part), part.shape[axis]) for part in node.inputs], axis, node.output)
 
-    def join(ids: list[int], result: int) -> None:
+
+@lowering(take_rows)
+def slice_and_join(out: GraphEmitter, node: Node) -> None:
+    x = Step.of(out, node.inputs[0])
+    whole = [size if isinstance(size, int) else 0 for size in x.type.shape]
+    slices = {
+        (start, count): x.unary(
+            "slice",
+            x.type.with_shape(with_size(x.type.shape, 1, count)),
+            rank=3,
+            offsets=(0, start, 0),
+            sizes=with_size(whole, 1, count),
+        )
+        for start, count in dict.fromkeys(node.attrs.runs)
+    }
+    _join(out, [(slices[run].id, run[1]) for run in node.attrs.runs], 1, node.output)
+
+
+def _join(out: GraphEmitter, parts: list[tuple[int, Dim]], axis: int, result: Value) -> None:
+    """Join tensors, given by id and size along the axis. Over five are joined as a tree."""
+    most = schema.MAX_CONCAT_INPUTS
+
+    def join(ids: list[int], output: int) -> None:
         inputs = {f"input{number}": id for number, id in enumerate(ids, start=1)}
-        out.node(f"concat{len(ids)}", None, axis=axis, **inputs, output=result)
+        out.node(f"concat{len(ids)}", None, axis=axis, **inputs, output=output)
 
-    parts = [(out.id(part), part.shape[axis]) for part in node.inputs]
     while len(parts) > most:
         groups, parts = [parts[start : start + most] for start in range(0, len(parts), most)], []
         for group in groups:
             if len(group) > 1:
                 size = sum(size for _, size in group)
-                joined = out.temporary(
-                    node.output.type.with_shape(with_size(node.output.shape, axis, size))
-                )
+                joined = out.temporary(result.type.with_shape(with_size(result.shape, axis, size)))
                 join([id for id, _ in group], joined)
                 group = [(joined, size)]
             parts += group
-    join([id for id, _ in parts], out.id(node.output))
+    join([id for id, _ in parts], out.id(result))

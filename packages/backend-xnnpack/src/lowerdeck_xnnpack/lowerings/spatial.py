@@ -9,12 +9,15 @@ from lowerdeck.backend import (
     constant_bias,
     constant_weights,
     lowering,
+    shielded_input,
     support_rule,
     two_dimensional,
 )
 from lowerdeck.ir import Dim, Node, Value, ops
+from lowerdeck.passes import may_hold_nan, value_range
 from lowerdeck_xnnpack import schema
 from lowerdeck_xnnpack.encoder import GraphEmitter
+from lowerdeck_xnnpack.lowerings.steps import Step
 from lowerdeck_xnnpack.operators import argmax_pool
 from lowerdeck_xnnpack.rules import float32
 
@@ -89,12 +92,73 @@ def conv_transpose(out: GraphEmitter, node: Node) -> None:
     _convolution(out, node, "conv_transpose", filters, extra_height=height, extra_width=width)
 
 
-@lowering(ops.max_pool, ops.avg_pool)
+def _is_dilated(node: Node) -> bool:
+    return set(node.attrs.dilation) != {1}
+
+
+def _has_no_negatives(x: Value) -> bool:
+    return value_range(x)[0] >= 0
+
+
+def _nan_if_negative(x: Step) -> Step:
+    """NaN where `x` is minus infinity or NaN, and zero where it is not negative."""
+    negative = x.clamp(high=0.0)
+    return negative.binary("add", negative.unary("abs"))
+
+
+@lowering(ops.avg_pool)
+def avg_pool(out: GraphEmitter, node: Node) -> None:
+    """On x86 the node gives minus infinity for NaN, which has to be told from a true one."""
+    (source,), result, geometry = node.inputs, node.output, _geometry(node, node.attrs.window)
+    x = Step.of(out, source)
+    if not may_hold_nan(result):
+        out.node_with_clamp("average_pool", result, **geometry, input=x.id)
+        return
+    plain = x.unary("average_pool", result.type, **geometry)
+    if _has_no_negatives(source):
+        plain.finish("add", _nan_if_negative(plain), result)
+    else:
+        # Only for a NaN is the average of the negated input minus infinity too.
+        negated = x.unary("negate").unary("average_pool", result.type, **geometry)
+        plain.binary("subtract", negated).finish("multiply", x.number(0.5), result)
+
+
+@support_rule
+def dilates_static_channels(node: Node) -> str | None:
+    """With dilation, the number of channels is static."""
+    return "it is not" if _is_dilated(node) and not isinstance(node.output.shape[3], int) else None
+
+
+@lowering(ops.max_pool, rules=[dilates_static_channels])
 def pool(out: GraphEmitter, node: Node) -> None:
-    kind = "max_pool" if node.op is ops.max_pool else "average_pool"
-    out.node_with_clamp(
-        kind, node.output, **_geometry(node, node.attrs.window), input=out.id(node.inputs[0])
-    )
+    """On x86 the node loses a NaN, so the windows that hold one are found by averaging."""
+    x, geometry = Step.of(out, node.inputs[0]), _geometry(node, node.attrs.window)
+    if node.output.quant or not may_hold_nan(node.inputs[0]):
+        out.node_with_clamp("max_pool", node.output, **geometry, input=x.id)
+    else:
+        peaks = x.unary("max_pool", node.output.type, **geometry)
+        peaks.finish("add", _nan_in_windows(x, node), node.output)
+
+
+def _nan_in_windows(x: Step, node: Node) -> Step:
+    """NaN for each window of a max pool that holds one, and zero for the others."""
+    attrs, type, geometry = node.attrs, node.output.type, _geometry(node, node.attrs.window)
+    if _is_dilated(node):
+        channels = type.max_shape[3]
+        packing = "depthwise_conv", channels, attrs.stride, attrs.dilation, attrs.padding
+        layer = {
+            "filter": x.out.constant(torch.ones(1, *attrs.window, channels), packing),
+            "bias": x.out.constant(torch.zeros(channels), packing),
+            "group_inputs": 1,
+            "group_outputs": 1,
+            "groups": channels,
+        }
+        return x.only_nan().unary("depthwise_conv", type, **geometry, **layer)
+    if attrs.window == x.type.shape[1:3] and not any(map(any, attrs.padding)):
+        return x.only_nan().unary("global_average_pool", type, flags=schema.KEEP_AXES)
+    # After a ReLU, this spares a pass over the whole input.
+    averaged = x if _has_no_negatives(node.inputs[0]) else x.only_nan()
+    return _nan_if_negative(averaged.unary("average_pool", type, **geometry))
 
 
 @support_rule
@@ -103,7 +167,7 @@ def static_size(node: Node) -> str | None:
     return None if all(isinstance(size, int) for size in node.attrs.size) else "they are dynamic"
 
 
-@lowering(ops.resize_bilinear, rules=[static_size])
+@lowering(ops.resize_bilinear, rules=[static_size, shielded_input])
 def resize_bilinear(out: GraphEmitter, node: Node) -> None:
     (height, width), flags = (
         node.attrs.size,
@@ -152,6 +216,12 @@ def static_float32_input(node: Node) -> str | None:
 
 @lowering(argmax_pool, rules=[static_float32_input], exempt_from=[float32])
 def argmax(out: GraphEmitter, node: Node) -> None:
-    (x,), (peaks, indices) = node.inputs, node.outputs
-    ends = {"input": out.id(x), "output": out.id(peaks), "indices": out.id(indices)}
-    out.node("argmax_pool", None, window_height=1, window_width=x.shape[2], **ends)
+    x, (peaks, indices) = Step.of(out, node.inputs[0]), node.outputs
+    if may_hold_nan(node.inputs[0]):
+        # The node skips a NaN. So a row that has one is replaced by 1 there, and 0 elsewhere.
+        is_nan = x.is_nan()
+        has_nan = is_nan.unary("global_average_pool", peaks.type, flags=schema.KEEP_AXES)
+        negated = has_nan.unary("ceiling").binary("subtract", 1.0).binary("prelu", x, x.type)
+        x = is_nan.binary("subtract", negated)
+    ends = {"input": x.id, "output": out.id(peaks), "indices": out.id(indices)}
+    out.node("argmax_pool", None, window_height=1, window_width=x.type.shape[2], **ends)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import click
 
 from lowerdeck.backend import Compilation, Option
-from lowerdeck.ir import Graph
+from lowerdeck.ir import Graph, ops
 from lowerdeck.passes import (
     Pass,
     Pipeline,
@@ -43,9 +43,20 @@ def _window_cost(compilation: Compilation) -> float:
     return WINDOW_COSTS[compilation.options.get(_TUNE_FOR.name, _TUNE_FOR.default)]
 
 
+def _assumes_finite(compilation: Compilation) -> bool:
+    return bool(compilation.options.get(_ASSUME_FINITE.name, _ASSUME_FINITE.default))
+
+
 def _apply_winograd(graph: Graph, compilation: Compilation) -> None:
     others = (each for each in compilation.module.graphs if each is not graph)
-    apply_rewrites(graph, [winograd.by_winograd(_window_cost(compilation), others)])
+    convs = {node for node in graph if node.op is ops.conv and patches.is_plain_float(node)}
+    if not _assumes_finite(compilation):
+        convs = set(filter(winograd.spreads_no_infinity, convs))
+    apply_rewrites(graph, [winograd.by_winograd(_window_cost(compilation), others, convs)])
+
+
+def _apply_filled_cache(graph: Graph, compilation: Compilation) -> None:
+    filled_cache.shorten_reads(graph, compilation.module, _assumes_finite(compilation))
 
 
 def _apply_patches(graph: Graph, compilation: Compilation) -> None:
@@ -61,7 +72,7 @@ _LEVERS = [
     _Lever(
         "filled_cache",
         "Read a large key-value cache only as far as the last key that the mask shows.",
-        _applying(filled_cache.up_to_last_visible_key),
+        _apply_filled_cache,
     ),
     _Lever(
         "split_attention",
@@ -122,10 +133,19 @@ _TUNE_FOR = Option(
     default="any",
 )
 
+_ASSUME_FINITE = Option(
+    "assume_finite",
+    click.BOOL,
+    "Apply `winograd` and `filled_cache` even where an infinity or NaN would then reach other "
+    "results than in PyTorch.",
+    default=False,
+)
+
 OPTIONS = [
     *(Option(each.name, click.BOOL, each.help, True) for each in _LEVERS),
     _LOOP_STEPS,
     _TUNE_FOR,
+    _ASSUME_FINITE,
 ]
 
 

@@ -12,6 +12,7 @@ from lowerdeck.backend import lowering
 from lowerdeck.ir import (
     Builder,
     Graph,
+    Module,
     Node,
     Symbol,
     TensorType,
@@ -21,8 +22,10 @@ from lowerdeck.ir import (
     ops,
     run_graph,
 )
-from lowerdeck.passes import Replacement, mask_as_bias, rewrite
+from lowerdeck.passes import Replacement, apply_rewrites, mask_as_bias, may_hold_nan, rewrite
 from lowerdeck.pte import BodyEmitter
+from lowerdeck_xnnpack.operators import fill_or_negate, mark_nan
+from lowerdeck_xnnpack.speed.cache_watch import CacheWatch
 
 _LEAST_ELEMENTS = 1 << 15
 """In one head's keys. Below that, the extra calls cost more than a half-filled cache saves."""
@@ -71,11 +74,22 @@ def call_on_short_views(emitter: BodyEmitter, node: Node) -> None:
     emitter.call_body([out.slot(query), *views, *map(out.result, node.outputs)])
 
 
-@rewrite(ops.attention)
-def up_to_last_visible_key(b: Builder, node: Node) -> Replacement:
-    if not _reads_large_cache(node):
-        return None
+def shorten_reads(graph: Graph, module: Module, assumes_finite: bool) -> None:
+    """Rewrite each attention of the graph that reads a large cache."""
+    watch = None if assumes_finite else CacheWatch(module)
+
+    @rewrite(ops.attention)
+    def up_to_last_visible_key(b: Builder, node: Node) -> Replacement:
+        return _replace(b, node, watch) if _reads_large_cache(node) else None
+
+    if apply_rewrites(graph, [up_to_last_visible_key]) and watch:
+        watch.record_writes()
+
+
+def _replace(b: Builder, node: Node, watch: CacheWatch | None) -> Replacement:
     query, keys, values, mask = node.inputs
+    if watch and not all(watch.can_watch(b.graph, cache) for cache in (keys, values)):
+        return None
     heads, (rows, depth) = keys.shape[-3], query.shape[-2:]
     b.origin = node.origin.as_piece()
     bias, sees_a_key = mask_as_bias(b, mask, query.dtype)
@@ -88,7 +102,11 @@ def up_to_last_visible_key(b: Builder, node: Node) -> Replacement:
         *(b.reshape(cache, cache.shape[-3:]) for cache in (keys, values)),
     ]
     body = _body(b, *(operand.type for operand in operands))
-    results = b.emit(attend_to_filled, [_visible_count(b, bias), *operands], body=body)
+    counts = [_visible_count(b, bias)]
+    if watch:
+        counts += [*watch.places_to_read(b, keys), *watch.places_to_read(b, values)]
+    count = b.amax(b.concat(*map(b.flatten, counts), axis=0), axes=[0])
+    results = b.emit(attend_to_filled, [count, *operands], body=body)
     return b.mul(b.reshape(b.concat(*results, axis=0), node.output.shape), sees_a_key)
 
 
@@ -115,6 +133,10 @@ def _visible_count(b: Builder, bias: Value) -> Value:
     # Twice the sum, so that no rounding leaves a visible key short of 1.
     is_visible = b.clamp(b.mul(b.mean(counts, axes=[1]), 2.0 * rows), high=1.0)
     ordinals = b.constant(torch.arange(1.0, places + 1))
+    if may_hold_nan(is_visible):
+        # A NaN in the mask counts as a visible key, so that it reaches the result.
+        is_nan = b.apply(mark_nan, is_visible)
+        is_visible = b.apply(fill_or_negate, b.sub(b.mul(is_nan, 2.0), 1.0), b.neg(is_visible))
     return b.clamp(b.amax(b.mul(is_visible, ordinals), axes=[2]), 1.0, float(places))
 
 

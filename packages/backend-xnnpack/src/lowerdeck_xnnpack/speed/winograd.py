@@ -6,13 +6,13 @@ the input's rows, each mix meets its own mix of the filter's rows, and sums give
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from lowerdeck.ir import Builder, Graph, Node, Value, dims, ops, with_size
-from lowerdeck.passes import Replacement, Rewrite, rewrite
+from lowerdeck.passes import Replacement, Rewrite, is_exposed, is_pooled_whole, rewrite
 from lowerdeck_xnnpack.speed import patches
 from lowerdeck_xnnpack.speed.cost import time_of
 
@@ -85,25 +85,39 @@ Tiles = Sequence[tuple[int, int]]
 """The axes to transform, each with its tile size."""
 
 
-def by_winograd(window_cost: float, other_methods: Iterable[Graph]) -> Rewrite:
-    """Filters that another method reads stay as they are, so that the file holds them once."""
-    convs = (node for graph in other_methods for node in graph if node.op is ops.conv)
-    shared = [data for conv in convs if (data := conv.inputs[1].data) is not None]
+def by_winograd(
+    window_cost: float, other_methods: Iterable[Graph], convs: Collection[Node]
+) -> Rewrite:
+    """The rewrite, for those of `convs` that gain by it.
+
+    Filters that another method reads stay as they are, so that the file holds them once.
+    """
+    others = (node for graph in other_methods for node in graph if node.op is ops.conv)
+    shared = [data for conv in others if (data := conv.inputs[1].data) is not None]
 
     @rewrite(ops.conv, ops.clamp)
     def conv_by_winograd(b: Builder, node: Node) -> Replacement:
-        return _replace(b, node, window_cost, shared)
+        conv = node if node.op is ops.conv else node.inputs[0].producer
+        return _replace(b, node, conv, window_cost, shared) if conv and conv in convs else None
 
     return conv_by_winograd
 
 
+def spreads_no_infinity(conv: Node) -> bool:
+    """Whether an infinity in the model's input cannot show in the results as a tile of NaN.
+
+    Either earlier layers have made it NaN, or this one does so in PyTorch too and a pool follows.
+    """
+    x = conv.inputs[0]
+    if not is_exposed(x):
+        return True
+    return not is_exposed(x, layers=1) and is_pooled_whole(conv.output)
+
+
 def _replace(
-    b: Builder, node: Node, window_cost: float, shared: Sequence[torch.Tensor]
+    b: Builder, node: Node, conv: Node, window_cost: float, shared: Sequence[torch.Tensor]
 ) -> Replacement:
     """A clamp goes with the convolution before it, so that it fuses into the last sums."""
-    conv = node if node.op is ops.conv else node.inputs[0].made_by(ops.conv)
-    if not conv:
-        return None
     user = conv.output.only_user
     if node is not (user if user and user.op is ops.clamp else conv):
         return None
@@ -124,9 +138,6 @@ def _replace(
 def _cheapest_tiles(conv: Node, window_cost: float) -> Tiles:
     x, weight, _ = conv.inputs
     if not patches.is_plain_float(conv) or set(conv.attrs.stride) != {1}:
-        return ()
-    if (mixer := x.made_by(ops.conv)) and mixer.origin is conv.origin:
-        # It is already one of the method's products.
         return ()
     shape = (dims.lower(x.shape[0]), *conv.output.type.max_shape[1:])
     filters = weight.type.max_shape

@@ -21,6 +21,7 @@ from lowerdeck.backend.rules import (
 )
 from lowerdeck.backend.scheme import Scheme
 from lowerdeck.backend.signature import FunctionSession, Signature, port_from_json, port_to_json
+from lowerdeck.backend.special_rules import shielded_input
 from lowerdeck.backend.support import (
     Lowering,
     LoweringTable,
@@ -74,6 +75,7 @@ __all__ = [
     "rank_at_most",
     "seal",
     "shapes_are_static",
+    "shielded_input",
     "sizes_fit_int32",
     "support_rule",
     "two_dimensional",

@@ -6,12 +6,15 @@ from lowerdeck.passes.decompositions.attention import mask_as_bias
 from lowerdeck.passes.decompositions.calls import rewrite_call
 from lowerdeck.passes.decompositions.elementary import ELEMENTARY_DECOMPOSITIONS
 from lowerdeck.passes.decompositions.recurrent import recurrence_by_unrolling
+from lowerdeck.passes.decompositions.resampling import weigh_taps
+from lowerdeck.passes.exactness import is_rounded, must_be_exact
 from lowerdeck.passes.heads import head_by_head
 from lowerdeck.passes.manager import Pass, Pipeline
 from lowerdeck.passes.ranges import fits, forget_ranges, value_range
 from lowerdeck.passes.rewriting import Replacement, Rewrite, apply_rewrites, rewrite, rewrites_in
 from lowerdeck.passes.simplify import simplify
 from lowerdeck.passes.slicing import slice_early
+from lowerdeck.passes.special_values import is_exposed, is_pooled_whole, largest_size, may_hold_nan
 from lowerdeck.passes.sums import (
     avg_pool_by_sums,
     is_long_sum,
@@ -33,10 +36,16 @@ __all__ = [
     "fits",
     "forget_ranges",
     "head_by_head",
+    "is_exposed",
     "is_long_sum",
     "is_plain_float32",
+    "is_pooled_whole",
+    "is_rounded",
+    "largest_size",
     "mask_as_bias",
+    "may_hold_nan",
     "mean_by_tree",
+    "must_be_exact",
     "needs_division",
     "recurrence_by_unrolling",
     "rewrite",
@@ -46,5 +55,6 @@ __all__ = [
     "slice_early",
     "uniform",
     "value_range",
+    "weigh_taps",
     "with_zero_terms",
 ]

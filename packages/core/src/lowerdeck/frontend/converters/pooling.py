@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from lowerdeck.frontend.converters.convolution import Sizes, in_channels_last
-from lowerdeck.frontend.converters.resampling import resample
-from lowerdeck.frontend.registry import CallBuilder, converts, decline_unless, per_axis
+from lowerdeck.frontend.converters.resampling import resample, weight_type, window_taps
+from lowerdeck.frontend.registry import CallBuilder, converts, decline_unless, per_axis, static
 from lowerdeck.ir import Dim, Op, Value, ops
 from lowerdeck.ir.ops.spatial import window_counts
 
@@ -150,9 +150,12 @@ def adaptive_avg_pool(b: CallBuilder, x: Value, sizes: Sequence[Dim]) -> Value:
     if collapsed := [axis for axis in axes if b.result.shape[axis] == 1]:
         x = b.mean(x, axes=collapsed)
     for axis in axes:
-        size = b.result.shape[axis]
-        if x.shape[axis] != size:
-            x = resample(b, x, axis, lambda rows, size=size: torch.adaptive_avg_pool1d(rows, size))  # type: ignore[misc]
+        if x.shape[axis] != b.result.shape[axis]:
+            whole, size = static(x.shape[axis]), static(b.result.shape[axis])
+            edges = torch.arange(size + 1) * whole
+            starts, stops = edges[:-1] // size, -(-edges[1:] // size)
+            ones = torch.ones(size, int((stops - starts).max()), dtype=weight_type(x))
+            x = resample(b, x, axis, window_taps(starts, stops, ones), averages=True)
     return x
 
 

@@ -1,25 +1,46 @@
-"""Resizing. Where the IR has no operator, PyTorch itself is asked which samples it would take."""
+"""Resizing. Each result reads exactly the elements that it reads in PyTorch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 
+from lowerdeck.frontend.converters.byte_images import resize_bytes
 from lowerdeck.frontend.converters.convolution import in_channels_last
 from lowerdeck.frontend.registry import CallBuilder, converts, decline_unless, static
-from lowerdeck.ir import Builder, Value
+from lowerdeck.ir import Builder, Value, ops
 from lowerdeck.ir.ops.movement import with_size
+from lowerdeck.ir.ops.resampling import Taps, sample_positions
 
 Scales = Sequence[float] | None
 
+_CUBIC_SLOPE = -0.75
+# The modes and paddings of `grid_sample`.
+_LINEAR, _NEAREST = 0, 1
+_ZEROS, _BORDER = 0, 1
+_FAR_OUTSIDE = -9.0
 
-def resample(
-    b: Builder, x: Value, axis: int, linear_map: Callable[[torch.Tensor], torch.Tensor]
-) -> Value:
-    """Apply along one axis a linear map, given as a function on [1, rows, length] tensors."""
-    identity = torch.eye(static(x.shape[axis]), dtype=torch.promote_types(x.dtype, torch.float32))
-    weight = b.constant(linear_map(identity[None])[0].T, x.dtype)
-    return b.swap_axes(b.linear(b.swap_axes(x, axis, x.rank - 1), weight), axis, x.rank - 1)
+
+def resample(b: Builder, x: Value, axis: int, taps: Taps, averages: bool = False) -> Value:
+    return b.resample(x, *map(b.constant, taps), axis=axis, averages=averages)
+
+
+def weight_type(x: Value) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def window_taps(starts: torch.Tensor, stops: torch.Tensor, weights: torch.Tensor) -> Taps:
+    """The taps of windows of unequal length. `weights` has a row as long as the longest for each.
+
+    A short window repeats its last place. The copies share that place's weight, as halves,
+    quarters and so on, since a weight of zero would turn an infinity there into NaN.
+    """
+    offsets, last = torch.arange(weights.shape[1]), (stops - starts - 1)[:, None]
+    repeats = offsets - last
+    halvings = torch.where(repeats < 0, 0, (repeats + 1).minimum(repeats[:, -1:]))
+    kept = offsets.minimum(last)
+    return starts[:, None] + kept, weights.gather(1, kept) * 0.5**halvings
 
 
 def _nearest(b: CallBuilder, x: Value, scales: Scales, mode: str) -> Value:
@@ -57,6 +78,40 @@ def nearest_exact(b: CallBuilder, x: Value, sizes: object, scales: Scales) -> Va
     return _nearest(b, x, scales, "nearest-exact")
 
 
+def _cubic_taps(
+    old: int, new: int, align_corners: bool, factor: float | None, dtype: torch.dtype
+) -> Taps:
+    positions = sample_positions(old, new, align_corners, factor, dtype)[:, None]
+    near, steps = positions.floor().clamp(max=old - 1), torch.arange(-1, 3)
+    distances = ((positions - near).clamp(0, 1) - steps).abs()
+    inner = ((_CUBIC_SLOPE + 2) * distances - (_CUBIC_SLOPE + 3)) * distances**2 + 1
+    outer = (((distances - 5) * distances + 8) * distances - 4) * _CUBIC_SLOPE
+    weights = torch.where((steps == 0) | (steps == 1), inner, outer)
+    return (near.long() + steps).clamp(0, old - 1), weights
+
+
+def _antialiased_taps(
+    mode: str, old: int, new: int, align_corners: bool, factor: float | None, dtype: torch.dtype
+) -> Taps:
+    """PyTorch resizes each unit vector: with 1 to show the weights, and with NaN the windows."""
+    sizing = {"scale_factor": [1.0, factor]} if factor else {"size": [1, new]}
+
+    def response(height: float) -> torch.Tensor:
+        units = torch.full((old,), height, dtype=dtype).diag()[None, :, None]
+        resized = F.interpolate(
+            units, mode=mode, align_corners=align_corners, antialias=True, **sizing
+        )
+        return resized[0, :, 0].T
+
+    is_read = response(torch.nan).isnan().int()
+    starts, lengths = is_read.argmax(1), is_read.sum(1)
+    places = (starts[:, None] + torch.arange(int(lengths.max()))).clamp(max=old - 1)
+    return window_taps(starts, starts + lengths, response(1.0).gather(1, places))
+
+
+_PLAIN_TAPS = {"bilinear": ops.linear_taps, "bicubic": _cubic_taps}
+
+
 def _separable(
     b: CallBuilder,
     x: Value,
@@ -65,21 +120,16 @@ def _separable(
     mode: str,
     antialias: bool = False,
 ) -> Value:
+    if x.dtype == torch.uint8 and x.rank == 4:
+        return resize_bytes(b, x, align_corners, scales, mode, antialias)
     decline_unless(x.dtype.is_floating_point)
-
-    def along(axis: int) -> Callable[[torch.Tensor], torch.Tensor]:
-        sizing = (
-            {"scale_factor": [1.0, scales[axis - 2]]}
-            if scales
-            else {"size": [1, static(b.result.shape[axis])]}
-        )
-        return lambda rows: F.interpolate(
-            rows[:, :, None], mode=mode, align_corners=align_corners, antialias=antialias, **sizing
-        )[:, :, 0]
-
-    for axis in range(2, x.rank):
-        x = resample(b, x, axis, along(axis))
-    return x
+    taps_of = partial(_antialiased_taps, mode) if antialias else _PLAIN_TAPS[mode]
+    x = b.cast(x, weight_type(x))
+    for axis in reversed(range(2, x.rank)):
+        old, new = static(x.shape[axis]), static(b.result.shape[axis])
+        factor = scales[axis - 2] if scales else None
+        x = resample(b, x, axis, taps_of(old, new, align_corners, factor, x.dtype))
+    return b.promote(x)
 
 
 @converts("upsample_linear1d.vec", "upsample_bilinear2d.vec", "upsample_trilinear3d.vec")
@@ -94,7 +144,7 @@ def linear(b: CallBuilder, x: Value, sizes: object, align_corners: bool, scales:
             for whole, size, scale in zip(space, resized, scales, strict=True)
         )
     )
-    if x.rank == 5 or not is_by_ratio:
+    if x.rank == 5 or not is_by_ratio or x.dtype == torch.uint8:
         return _separable(b, x, align_corners, scales, "bilinear")
     decline_unless(x.dtype.is_floating_point)
     image = b.unsqueeze(x, 2) if x.rank == 3 else x
@@ -122,3 +172,18 @@ def smooth_bicubic(
     b: CallBuilder, x: Value, sizes: object, align_corners: bool, scales: Scales
 ) -> Value:
     return _separable(b, x, align_corners, scales, "bicubic", antialias=True)
+
+
+@converts("grid_sampler_2d.default")
+def grid_sample(
+    b: CallBuilder, x: Value, grid: Value, mode: int, padding: int, align_corners: bool
+) -> Value:
+    """A coordinate that is not finite is replaced here, since kernels differ in what they read."""
+    is_usable = b.equal(grid, grid) if padding == _BORDER else b.less(b.abs(grid), torch.inf)
+    usable = b.where(is_usable, grid, _FAR_OUTSIDE if padding == _ZEROS else -1.0)
+    overload = torch.ops.aten.grid_sampler_2d.default
+    (result,) = b.keep(overload, x, usable, mode, padding, align_corners)
+    if mode == _NEAREST or (mode == _LINEAR and padding != _ZEROS):
+        return result
+    # The weights of such a sample are NaN.
+    return b.add(result, b.unsqueeze(b.squeeze(b.sum(b.mul(grid, 0.0), axes=[3]), 3), 1))

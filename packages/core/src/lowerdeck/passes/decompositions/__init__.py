@@ -9,13 +9,17 @@ from lowerdeck.passes.decompositions import (
     convolution,
     lookups,
     movement,
+    powers,
     products,
     ranking,
     recurrent,
+    resampling,
     sampling,
 )
 from lowerdeck.passes.rewriting import rewrites_in
 
+# The exact forms of `powers` come ahead of the plain ones of `arithmetic`.
 DECOMPOSITIONS = rewrites_in(
-    arithmetic, attention, convolution, movement, recurrent, lookups, products, ranking, sampling
-)
+    powers, arithmetic, attention, convolution, movement, recurrent, lookups, products, ranking,
+    resampling, sampling,
+)  # fmt: skip

@@ -10,7 +10,14 @@ from collections.abc import Callable
 import torch
 
 from lowerdeck.ir import Builder, Dim, Node, Value, ops
-from lowerdeck.passes.rewriting import Replacement, rewrite
+from lowerdeck.passes.rewriting import Replacement, only_in_float, rewrite
+
+
+@only_in_float
+@rewrite(ops.attention)
+def causal_attention_by_choice(b: Builder, node: Node) -> Replacement:
+    """In float, causal attention overwrites the scores of later keys, even infinite or NaN ones."""
+    return attend(b, node, mask_as_bias, overwrites=True) if node.attrs.causal else None
 
 
 @rewrite(ops.attention)
@@ -23,8 +30,12 @@ def attend(
     b: Builder,
     node: Node,
     prepare: Callable[[Builder, Value, torch.dtype], tuple[Value, Value]],
+    overwrites: bool = False,
 ) -> Value:
-    """`prepare` gives what a mask adds to the scores, and a factor for each query's result."""
+    """`prepare` gives what a mask adds to the scores, and a factor for each query's result.
+
+    With `overwrites`, causality replaces the hidden scores. Otherwise it is a bias on them.
+    """
     query, key, value, *mask = node.inputs
     heads, rows = query.shape[-3:-1]
 
@@ -40,7 +51,10 @@ def attend(
 
     scores = product(b.mul(query, node.attrs.scale), key, transpose_b=True)
     sees_a_key = None
-    if node.attrs.causal:
+    if node.attrs.causal and overwrites:
+        row, column = (b.iota(size=size) for size in (rows, key.shape[-2]))
+        scores = b.where(b.less(b.unsqueeze(row, 1), column), -torch.inf, scores)
+    elif node.attrs.causal:
         scores = b.add(scores, _causal_bias(b, rows, key.shape[-2], query.dtype))
     if mask:
         bias, sees_a_key = prepare(b, mask[0], query.dtype)

@@ -1,21 +1,59 @@
 """Activations and other elementwise functions from the few that every target has."""
 
 import math
+from collections.abc import Callable
 
 import torch
 
 from lowerdeck.ir import Builder, Node, Value, ops
-from lowerdeck.passes.constants import uniform
-from lowerdeck.passes.decompositions import arithmetic
-from lowerdeck.passes.rewriting import Replacement, rewrite
+from lowerdeck.passes.decompositions import arithmetic, powers
+from lowerdeck.passes.decompositions.powers import leading_half
+from lowerdeck.passes.exactness import must_be_exact
+from lowerdeck.passes.rewriting import Replacement, only_in_float, rewrite
 
-_LARGEST_INTEGER_EXPONENT = 31
+_EXPONENT_BITS = 7
+"""No larger power of a whole number is a finite float32."""
+_LEAST_RADICAND = 2.0**-100
+"""Below this, the error of a guessed root's square is subnormal, and loses bits."""
+
+
+@only_in_float
+@rewrite(ops.sqrt)
+def sqrt_from_short_guess(b: Builder, node: Node) -> Replacement:
+    """Where it is rounded or returned, it is a guess of few bits from `rsqrt`, corrected."""
+    if node.output.dtype == torch.float64 or not must_be_exact(node.output):
+        return None
+    x = b.cast(node.inputs[0], torch.float32)
+    plain = b.div(1.0, b.rsqrt(x))
+    guess = leading_half(b, plain)
+    # The square of the guess is exact, and sqrt(x) - g = (x - g * g) / (sqrt(x) + g).
+    step = b.mul(b.sub(x, b.mul(guess, guess)), b.div(1.0, b.add(plain, guess)))
+    is_ordinary = b.logical_and(b.less(_LEAST_RADICAND, x), b.less(b.abs(step), math.inf))
+    return b.cast(b.where(is_ordinary, b.add(guess, step), plain), node.output.dtype)
 
 
 @rewrite(ops.sqrt)
 def sqrt_by_rsqrt(b: Builder, node: Node) -> Replacement:
-    """One over `rsqrt`, which is right at zero and infinity too."""
+    """Otherwise it is one over `rsqrt`, which is right at zero and infinity too."""
     return b.div(1.0, b.rsqrt(node.inputs[0]))
+
+
+@only_in_float
+@rewrite(ops.div)
+def quotient_from_short_guess(b: Builder, node: Node) -> Replacement:
+    """A quotient that is rounded or returned is a guess of few bits, plus that of the rest.
+
+    That is for a target that multiplies by the reciprocal, where 49 / 49 is a last bit below 1.
+    """
+    x, divisor = (b.cast(each, torch.float32) for each in node.inputs)
+    if node.output.dtype == torch.float64:
+        return None
+    inverse = b.div(1.0, divisor)
+    plain = b.mul(x, inverse)
+    guess, high = leading_half(b, plain), leading_half(b, divisor)
+    rest = b.sub(b.sub(x, b.mul(guess, high)), b.mul(guess, b.sub(divisor, high)))
+    refined = b.add(guess, b.mul(rest, inverse))
+    return b.cast(b.where(b.equal(refined, refined), refined, plain), node.output.dtype)
 
 
 @rewrite(ops.gelu)
@@ -82,7 +120,7 @@ def clamp_by_extremes(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.floor_div)
 def floor_div_by_floor(b: Builder, node: Node) -> Replacement:
-    """Floats over a constant that is a whole number or a power of two: a corrected floor."""
+    """Floats over a constant power of two: a corrected floor."""
     x, divisor = node.inputs
     if not arithmetic.has_exact_multiples(divisor):
         return None
@@ -90,34 +128,62 @@ def floor_div_by_floor(b: Builder, node: Node) -> Replacement:
     # The quotient is rounded, but its product with such a divisor is exact.
     is_high = b.less(x, b.mul(guess, divisor))
     is_low = b.less_equal(b.mul(b.add(guess, 1.0), divisor), x)
-    return b.add(guess, b.sub(b.cast(is_low, x.dtype), b.cast(is_high, x.dtype)))
+    floor = b.add(guess, b.sub(b.cast(is_low, x.dtype), b.cast(is_high, x.dtype)))
+    # As in PyTorch, infinity has no floored quotient.
+    return b.add(floor, b.mul(x, 0.0))
 
 
+@only_in_float
 @rewrite(ops.pow)
-def integer_pow_by_products(b: Builder, node: Node) -> Replacement:
-    """A small constant power of integers is a product."""
-    x, exponent = node.inputs[0], uniform(node.inputs[1])
-    if x.dtype.is_floating_point or exponent not in range(_LARGEST_INTEGER_EXPONENT + 1):
+def pow_by_squares(b: Builder, node: Node) -> Replacement:
+    """Where a power of floats is rounded or returned, its whole part is a product of squares."""
+    if not node.output.dtype.is_floating_point or not must_be_exact(node.output):
         return None
-    assert exponent is not None
-    result = x if exponent else b.tensor(1, x.dtype)
-    for _ in range(int(exponent) - 1):
-        result = b.mul(result, x)
-    return b.broadcast(result, node.output.shape)
+    forms = (
+        powers.power_from_nearest_power,
+        powers.root_from_short_guess,
+        arithmetic.pow_by_products,
+    )
+    simpler = next(filter(None, (form.function(b, node) for form in forms)), None)
+    return simpler or _signed_power(b, node, _magnitude_by_squares)
 
 
 @rewrite(ops.pow)
 def pow_by_magnitude(b: Builder, node: Node) -> Replacement:
     """Any other power of floats is an exponential, with the sign and special cases chosen apart."""
-    x, exponent = node.inputs
-    if not x.dtype.is_floating_point:
+    if not node.output.dtype.is_floating_point:
         return None
     for simpler in (arithmetic.pow_by_products, arithmetic.pow_by_exp):
         if result := simpler.function(b, node):
             return result
+    return _signed_power(b, node, _magnitude_by_exp)
+
+
+def _magnitude_by_exp(b: Builder, size: Value, exponent: Value) -> Value:
+    return b.exp(b.mul(b.log(size), exponent))
+
+
+def _magnitude_by_squares(b: Builder, size: Value, exponent: Value) -> Value:
+    factors, rest = [size], b.abs(exponent)
+    for _ in range(_EXPONENT_BITS - 1):
+        factors.append(b.mul(factors[-1], factors[-1]))
+    power = b.tensor(1, size.dtype)
+    steps = [(2.0**bit, factor) for bit, factor in enumerate(factors)]
+    for step, factor in [*reversed(steps), (0.5, b.sqrt(size))]:
+        is_set = b.less_equal(step, rest)
+        power = b.where(is_set, b.mul(power, factor), power)
+        rest = b.where(is_set, b.sub(rest, step), rest)
+    power = b.where(b.equal(rest, 0.0), power, b.mul(power, _magnitude_by_exp(b, size, rest)))
+    return b.where(b.less(exponent, 0.0), b.div(1.0, power), power)
+
+
+def _signed_power(
+    b: Builder, node: Node, magnitude_of: Callable[[Builder, Value, Value], Value]
+) -> Value:
+    x, exponent = node.inputs
     size = b.abs(x)
     is_one = b.logical_or(b.equal(exponent, 0.0), b.equal(size, 1.0))
-    magnitude = b.where(is_one, 1.0, b.exp(b.mul(b.log(size), exponent)))
+    magnitude = b.where(is_one, 1.0, magnitude_of(b, size, exponent))
     signed = b.where(_is_odd(b, exponent), b.neg(magnitude), magnitude)
     is_whole = b.equal(b.floor(exponent), exponent)
     is_real = b.logical_or(is_whole, b.logical_or(b.equal(x, -torch.inf), b.equal(x, 0.0)))

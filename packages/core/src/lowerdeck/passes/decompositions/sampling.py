@@ -6,16 +6,24 @@ import itertools
 import torch
 
 from lowerdeck.ir import Builder, Node, Value, dims
+from lowerdeck.ir.ops.foreign import fill_operands
 from lowerdeck.passes.decompositions.calls import rewrite_call
 from lowerdeck.passes.rewriting import Replacement, only_in_float
 
 _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
 _CUBIC_SLOPE = -0.75
+MAX_POOLS = (
+    "max_pool2d_with_indices", "max_pool3d_with_indices",
+    "adaptive_max_pool2d", "adaptive_max_pool3d",
+)  # fmt: skip
 
 
-def _extremes_of_windows(b: Builder, node: Node, windows: list[list[range]]) -> Replacement:
-    """`windows` has, for each pooled axis, the places that each result covers."""
+def extremes_of_windows(b: Builder, node: Node, may_hold_nan: bool) -> Replacement:
+    """A max pool's values and indices."""
+    windows = _windows(node)
+    if not all(map(all, windows)):
+        return None
     x, result = node.inputs[0], node.output
     first, table = x.rank - len(windows), torch.zeros(1, 1, dtype=torch.int64)
     for size, spans in zip(x.type.max_shape[first:], windows, strict=True):
@@ -24,41 +32,48 @@ def _extremes_of_windows(b: Builder, node: Node, windows: list[list[range]]) -> 
         places = torch.tensor([[span[min(tap, len(span) - 1)] for tap in taps] for span in spans])
         table = (table[:, None, :, None] * size + places[None, :, None]).flatten(2).flatten(0, 1)
     planes = b.flatten(b.flatten(x, first), 0, first)
-    covered = b.take(planes, b.constant(table), axis=1)
     starts = b.constant(torch.arange(len(table))[:, None] * table.shape[1])
-    indices = b.take(
-        b.constant(table.flatten()), b.add(b.argmax(covered, axes=[2]), starts), axis=0
-    )
-    return b.reshape(b.amax(covered, axes=[2]), result.shape), b.reshape(indices, result.shape)
+
+    def first_peak(table: torch.Tensor) -> tuple[Value, Value]:
+        covered = b.take(planes, b.constant(table), axis=1)
+        place = b.add(b.argmax(covered, axes=[2]), starts)
+        return b.amax(covered, axes=[2]), b.take(b.constant(table.flatten()), place, axis=0)
+
+    peaks, indices = first_peak(table)
+    if may_hold_nan:
+        # PyTorch's pools name the first of equal numbers, but the last of several NaNs.
+        indices = b.where(b.equal(peaks, peaks), indices, first_peak(table.flip(1))[1])
+    return b.reshape(peaks, result.shape), b.reshape(indices, result.shape)
 
 
-@rewrite_call("max_pool2d_with_indices", "max_pool3d_with_indices")
-def pool_indices_by_lookup(b: Builder, node: Node, x: Value, *geometry: list[int]) -> Replacement:
-    """A max pool's indices come from `argmax` over a copy of each window."""
+def _windows(node: Node) -> list[list[range]]:
+    """For each axis of a max pool, the places that each result covers."""
+    arguments = fill_operands(node.attrs.arguments, node.inputs)
+    _, *geometry = arguments.values()
     count = len(geometry[0])
-    sizes = x.type.max_shape[-count:], node.output.type.max_shape[-count:]
-    windows = []
-    for whole, results, window, stride, padding, dilation in zip(
-        *sizes, *geometry[:4], strict=True
-    ):
-        starts = range(-padding, results * stride - padding, stride)
-        windows.append(
-            [
-                range(max(start, start % dilation), min(start + window * dilation, whole), dilation)
-                for start in starts
-            ]
+    sizes = node.inputs[0].type.max_shape[-count:], node.output.type.max_shape[-count:]
+    if "output_size" in arguments:
+        return [
+            [range(i * whole // size, -(-(i + 1) * whole // size)) for i in range(size)]
+            for whole, size in zip(*sizes, strict=True)
+        ]
+    return [
+        [
+            range(max(start, start % dilation), min(start + window * dilation, whole), dilation)
+            for start in range(-padding, results * stride - padding, stride)
+        ]
+        for whole, results, window, stride, padding, dilation in zip(
+            *sizes, *geometry[:4], strict=True
         )
-    return _extremes_of_windows(b, node, windows) if all(map(all, windows)) else None
-
-
-@rewrite_call("adaptive_max_pool2d", "adaptive_max_pool3d")
-def adaptive_indices_by_lookup(b: Builder, node: Node, x: Value, sizes: list[int]) -> Replacement:
-    """So do an adaptive one's."""
-    windows = [
-        [range(i * whole // size, -(-(i + 1) * whole // size)) for i in range(size)]
-        for whole, size in zip(x.type.max_shape[-len(sizes) :], sizes, strict=True)
     ]
-    return _extremes_of_windows(b, node, windows)
+
+
+@rewrite_call(*MAX_POOLS)
+def pool_indices_by_lookup(b: Builder, node: Node, x: Value, *_: object) -> Replacement:
+    """A max pool's indices come from `argmax` over a copy of each window. For floats, a reversed
+    copy finds the last NaN.
+    """
+    return extremes_of_windows(b, node, may_hold_nan=x.dtype.is_floating_point)
 
 
 def _inside(b: Builder, place: Value, size: int, padding: int, align_corners: bool) -> Value:
@@ -85,7 +100,10 @@ def _cubic_weight(b: Builder, distance: Value, is_near: bool) -> Value:
 def _taps(
     b: Builder, place: Value, size: int, mode: int, padding: int, align_corners: bool
 ) -> list[tuple[Value, Value]]:
-    """The index and the weight of each element that a sample reads along one axis."""
+    """The index and the weight of each element that a sample reads along one axis.
+
+    A place outside the image has the index `size`, where the caller puts a zero.
+    """
     inside = functools.partial(_inside, b, size=size, padding=padding, align_corners=align_corners)
     place = b.add(b.mul(place, (size - align_corners) / 2), (size - 1) / 2)
     place = place if mode == _CUBIC else inside(place)
@@ -102,8 +120,8 @@ def _taps(
         ]
     found = []
     for tap, weight in taps:
-        clamped = b.clamp(tap, 0.0, size - 1.0)
-        found.append((b.cast(clamped, torch.int64), b.where(b.equal(clamped, tap), weight, 0.0)))
+        is_inside = b.logical_and(b.less_equal(0.0, tap), b.less(tap, float(size)))
+        found.append((b.cast(b.where(is_inside, tap, float(size)), torch.int64), weight))
     return found
 
 
@@ -116,7 +134,9 @@ def grid_sample_by_lookups(
     if x.dtype not in (torch.float32, torch.float64):
         return None
     batch, _, *space = x.type.max_shape
-    rows = b.flatten(b.swap_axes(b.flatten(x, 2), 1, 2), 0, 2)
+    # A weight of zero on a real element would let an infinity at the edge spread outside.
+    padded = b.pad(x, [(0, 0), (0, 0), *[(0, 1)] * len(space)])
+    rows = b.flatten(b.swap_axes(b.flatten(padded, 2), 1, 2), 0, 2)
     points = b.reshape(grid, (batch, dims.product(grid.shape[1:-1]), len(space)))
     # The grid names the last axis first.
     per_axis = [
@@ -127,7 +147,7 @@ def grid_sample_by_lookups(
     for corner in itertools.product(*per_axis):
         row = b.constant(torch.arange(batch)[:, None])
         for size, (index, _) in zip(space, corner, strict=True):
-            row = b.add(b.mul(row, size), index)
+            row = b.add(b.mul(row, size + 1), index)
         weight = functools.reduce(b.mul, (weight for _, weight in corner))
         terms.append(b.mul(b.take(rows, row, axis=0), b.unsqueeze(weight, 2)))
     return b.reshape(b.swap_axes(functools.reduce(b.add, terms), 1, 2), node.output.shape)

@@ -6,7 +6,9 @@ import math
 import torch
 
 from lowerdeck.ir import Builder, Node, Value, ops
-from lowerdeck.passes.rewriting import Replacement, rewrite
+from lowerdeck.passes.decompositions import resampling, sampling
+from lowerdeck.passes.decompositions.calls import rewrite_call
+from lowerdeck.passes.rewriting import Replacement, only_in_float, rewrite
 
 
 @rewrite(ops.conv)
@@ -51,9 +53,20 @@ def max_pool_by_slices(b: Builder, node: Node) -> Replacement:
     return x
 
 
+# The forms that handle infinity and NaN come ahead of the cheaper ones for quantized numbers.
+float_pool_indices = only_in_float(sampling.pool_indices_by_lookup)
+float_resize = resampling.resize_axis_by_axis
+
+
+@rewrite_call(*sampling.MAX_POOLS)
+def quantized_pool_indices(b: Builder, node: Node, *_: object) -> Replacement:
+    """Quantized, a max pool's indices need only one copy of each window."""
+    return sampling.extremes_of_windows(b, node, may_hold_nan=False)
+
+
 @rewrite(ops.resize_bilinear)
 def resize_by_lookups(b: Builder, node: Node) -> Replacement:
-    """Along each axis it is a weighted sum of two lookups."""
+    """Quantized, along each axis it is a weighted sum of two lookups."""
     (x,) = node.inputs
     for axis in (1, 2):
         old, new = x.type.max_shape[axis], node.output.type.max_shape[axis]

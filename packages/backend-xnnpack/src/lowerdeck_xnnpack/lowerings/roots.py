@@ -1,0 +1,79 @@
+"""Roots and logarithms. XNNPACK's nodes approximate them, and only on part of the floats' range."""
+
+import math
+
+import torch
+
+from lowerdeck.backend import lowering, support_rule
+from lowerdeck.ir import Node, ops
+from lowerdeck.passes import is_rounded, largest_size, must_be_exact, value_range
+from lowerdeck_xnnpack.encoder import GraphEmitter
+from lowerdeck_xnnpack.lowerings.steps import Step
+from lowerdeck_xnnpack.lowerings.subnormals import no_subnormal_constant
+
+_TINY = torch.finfo(torch.float32).tiny
+_LARGEST_RADICAND = 2.0**125
+"""On x86, the roots of numbers from 2^126 up come out too large by half."""
+_LARGEST_LOG_INPUT = 2.0**127
+"""Not far above this, `log` overflows inside."""
+
+
+@support_rule
+def not_rounded(node: Node) -> str | None:
+    """The result is not rounded, compared or cast to an integer, for which its last bit counts."""
+    # The rewrites that use a logarithm make up for its error themselves.
+    is_exempt = node.op is ops.log and node.origin.is_piece
+    return "it is" if not is_exempt and is_rounded(node.output) else None
+
+
+@lowering(ops.sqrt, rules=[not_rounded, no_subnormal_constant])
+def sqrt(out: GraphEmitter, node: Node) -> None:
+    """A step of Newton's method makes an exact root exact, and mends that of infinity."""
+    x = Step.of(out, node.inputs[0])
+    guess = x.clamp(high=_LARGEST_RADICAND).unary("square_root")
+    if largest_size(node.inputs[0]) > _LARGEST_RADICAND:
+        excess = x.binary("multiply", 1 / _LARGEST_RADICAND).clamp(1.0, 8.0)
+        guess = guess.binary("multiply", excess.unary("square_root"))
+    twice = guess.binary("add", x.binary("divide", guess.clamp(low=_TINY)))
+    twice.finish("multiply", x.number(0.5), node.output)
+
+
+@lowering(ops.log, rules=[not_rounded, no_subnormal_constant])
+def log(out: GraphEmitter, node: Node) -> None:
+    """The node gives a finite number for infinity and NaN, so a second term carries those."""
+    x = Step.of(out, node.inputs[0])
+    if largest_size(node.inputs[0]) <= _LARGEST_LOG_INPUT:
+        x.unary("log").finish("add", x.only_nan(), node.output)
+        return
+    # This is 1 for the largest numbers, which are halved, and 0 for other positive ones. It takes
+    # two products, since 2^-127 is subnormal.
+    halvings = x.binary("multiply", 2.0**-64).binary("multiply", 2.0**-63).unary("floor")
+    reduced = x.binary("divide", halvings.binary("add", 1.0).clamp(1.0, 2.0))
+    reduced.unary("log").finish("add", halvings.binary("multiply", math.log(2)), node.output)
+
+
+def _is_in_norm(node: Node) -> bool:
+    return "norm" in node.origin.op
+
+
+@support_rule
+def above_zero(node: Node) -> str | None:
+    """The input is provably above zero, as after adding an epsilon (on x86, zero gives NaN)."""
+    return None if value_range(node.inputs[0])[0] >= 16 * _TINY else "it may be zero"
+
+
+@support_rule
+def may_be_inexact(node: Node) -> str | None:
+    """The result is neither rounded nor returned, so that its last bit does not count."""
+    return "it is" if not _is_in_norm(node) and must_be_exact(node.output) else None
+
+
+@lowering(ops.rsqrt, rules=[above_zero, may_be_inexact])
+def rsqrt(out: GraphEmitter, node: Node) -> None:
+    x = Step.of(out, node.inputs[0])
+    # PyTorch's sum of squares overflows before a norm's variance gets too large for the node.
+    if _is_in_norm(node) or largest_size(node.inputs[0]) <= _LARGEST_RADICAND:
+        out.node("reciprocal_square_root", input=x.id, output=out.id(node.output))
+    else:
+        fourfold = x.binary("multiply", 1 / 16).unary("reciprocal_square_root")
+        fourfold.finish("multiply", x.number(0.25), node.output)

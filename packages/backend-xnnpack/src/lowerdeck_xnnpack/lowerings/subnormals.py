@@ -1,0 +1,25 @@
+"""XNNPACK flushes subnormal numbers to zero, so a model's tiniest epsilons need kernels."""
+
+import torch
+
+from lowerdeck.backend import support_rule
+from lowerdeck.ir import Node, ops
+
+_ARITHMETIC = (ops.add, ops.sub, ops.mul, ops.div, ops.clamp)
+_LEAST_NORMAL = torch.finfo(torch.float32).tiny
+
+
+def _subnormal_constant(node: Node) -> float | None:
+    """A subnormal number that the node has as a limit or a single operand, such as an epsilon."""
+    limits = (node.attrs.low, node.attrs.high) if node.op is ops.clamp else ()
+    singles = (x.data for x in node.inputs if x.data is not None and x.data.numel() == 1)
+    numbers = (*limits, *(data.item() for data in singles if data.is_floating_point()))
+    return next((number for number in numbers if number and abs(number) < _LEAST_NORMAL), None)
+
+
+@support_rule
+def no_subnormal_constant(node: Node) -> str | None:
+    """Neither it nor the arithmetic just before it has a subnormal constant."""
+    earlier = (made for x in node.inputs if (made := x.made_by(*_ARITHMETIC)))
+    number = next(filter(None, map(_subnormal_constant, (node, *earlier))), None)
+    return f"one is {number:.3g}" if number and not node.output.quant else None

@@ -1,0 +1,72 @@
+"""Keeps track of whether a key-value cache holds infinity or NaN, without reading all of it.
+
+In PyTorch such a number reaches attention's result even from a place that the mask hides. So
+attention may skip the hidden places only while none has ever been written.
+"""
+
+import torch
+
+from lowerdeck.ir import Builder, Graph, Module, Node, State, TensorType, Value, ops
+from lowerdeck_xnnpack.operators import mark_nan
+
+
+def writes_to(cache: Value) -> tuple[Value, list[Node]]:
+    """What a cache was before the `put` nodes that made it, and those nodes."""
+    puts = []
+    while put := cache.made_by(ops.put):
+        puts.append(put)
+        cache = put.inputs[0]
+    return cache, puts
+
+
+class CacheWatch:
+    """One number of state, which turns NaN for good when a watched cache gets infinity or NaN."""
+
+    def __init__(self, module: Module) -> None:
+        self._module = module
+        self._flag = State("filled_cache.non_finite", torch.zeros(1))
+        self._caches: set[State] = set()
+
+    def can_watch(self, graph: Graph, cache: Value) -> bool:
+        """Whether the cache is state, written by whole places. The caller may alter an input."""
+        source, puts = writes_to(cache)
+        return source in graph.states and all(put.attrs.axis == cache.rank - 2 for put in puts)
+
+    def places_to_read(self, b: Builder, cache: Value) -> list[Value]:
+        """Counts of places, such that past the largest the cache is certainly finite."""
+        (source, puts), places = writes_to(cache), float(cache.type.max_shape[-2])
+        self._caches.add(b.graph.states[source])
+        counts = [b.mul(b.apply(mark_nan, self._flag_in(b.graph)), places)]
+        # The flag does not know of this call's writes yet.
+        previous = b.constant(torch.arange(places) - 1)
+        for put in puts:
+            written = b.cast(put.inputs[1], torch.float32)
+            wrapped = b.sub(written, b.mul(b.floor(b.div(written, places)), places))
+            # A maximum over a dynamic axis would leave the delegate, so places are counted.
+            reached = b.clamp(b.sub(b.unsqueeze(wrapped, 1), previous), 0.0, 1.0)
+            counts.append(b.sum(b.clamp(b.ceil(b.mean(reached, axes=[0])), high=1.0), axes=[1]))
+        return counts
+
+    def record_writes(self) -> None:
+        """Make every method that writes a watched cache update the flag."""
+        if not all(cache.initial.isfinite().all() for cache in self._caches):
+            self._flag.initial.fill_(torch.nan)
+        for graph in self._module.graphs:
+            written = []
+            for target, update in graph.updates.items():
+                if graph.states.get(target) in self._caches:
+                    source, puts = writes_to(update)
+                    written += [put.inputs[2] for put in puts] if source is target else [update]
+            if written:
+                b, flag = Builder(graph), self._flag_in(graph)
+                numbers = b.concat(*map(b.flatten, written), axis=0)
+                # Zero times the mean is NaN if any number is not finite.
+                update = b.add(flag, b.mul(b.mean(numbers, axes=[0]), 0.0))
+                graph.set_results(graph.outputs, graph.updates | {flag: update})
+
+    def _flag_in(self, graph: Graph) -> Value:
+        if self._flag not in graph.states.values():
+            graph.states[Value(TensorType.of(self._flag.initial), name=self._flag.name)] = (
+                self._flag
+            )
+        return next(value for value, state in graph.states.items() if state is self._flag)

@@ -1,0 +1,63 @@
+"""Where the last bit of a float matters: ahead of a rounding, or in a result as it is returned."""
+
+from collections import deque
+
+from lowerdeck.ir import Node, Trait, Value, ops
+
+_MOST_NODES = 128
+"""How many of the nodes that follow a value are searched, the nearest first."""
+_STEPS = (
+    ops.floor, ops.ceil, ops.round, ops.floor_div, ops.remainder,
+    ops.equal, ops.not_equal, ops.less, ops.less_equal,
+)  # fmt: skip
+_STEP_CALLS = ("aten::fmod", "aten::sign")
+_CARRIERS = Trait.ELEMENTWISE | Trait.MOVEMENT | Trait.REDUCTION
+
+
+def is_rounded(value: Value) -> bool:
+    """Whether the value, or arithmetic on it, is rounded, compared or cast to an integer.
+
+    An error in its last bit can then change a result by a whole step. The search ends at layers,
+    whose own rounding errors are larger.
+    """
+    pending, seen = deque(value.users), set(value.users)
+    for _ in range(_MOST_NODES):
+        if not pending:
+            break
+        node = pending.popleft()
+        if _is_step(node):
+            return True
+        if node.op.traits & _CARRIERS or node.op in (ops.cumsum, ops.max_pool, ops.aten):
+            fresh = [user for user in node.output.users if user not in seen]
+            seen.update(fresh)
+            pending += fresh if node.output.dtype.is_floating_point else ()
+    return False
+
+
+def is_returned(value: Value) -> bool:
+    """Whether the graph returns the value's elements unchanged, for the caller to round.
+
+    While the legalizer tries a decomposition, its results count as returned.
+    """
+    pending, seen = [value], {value}
+    while pending:
+        for user in pending.pop().users:
+            if not user.outputs:
+                return True
+            if (
+                Trait.MOVEMENT in user.op.traits or user.op is ops.cast
+            ) and user.output not in seen:
+                seen.add(user.output)
+                pending.append(user.output)
+    return False
+
+
+def must_be_exact(value: Value) -> bool:
+    """Whether a root, power or logarithm has to be exact wherever its true value is a float."""
+    return is_returned(value) or is_rounded(value)
+
+
+def _is_step(node: Node) -> bool:
+    if node.op is ops.aten:
+        return node.attrs.overload.name().partition(".")[0] in _STEP_CALLS
+    return node.op in _STEPS or (node.op is ops.cast and not node.output.dtype.is_floating_point)
