@@ -112,6 +112,21 @@ def test_an_assertion_fails_the_calls_that_break_it(name):
     assert all(node.output.dtype != torch.float64 for node in graph)
 
 
+def test_a_negative_index_fails_index_add_but_not_index_fill():
+    def add(x, i):
+        return x.index_add(1, i, x[:, :2], alpha=2)
+
+    def fill(x, i):
+        return x.index_fill(1, i, 9.0)
+
+    x, valid, negative = torch.randn(2, 3), tensor([2, 0]), tensor([0, -1])
+    assert run_graph(graph_of(fill, x, valid), [x, negative])[0].equal(fill(x, negative))
+    graph = graph_of(add, x, valid)
+    torch.testing.assert_close(run_graph(graph, [x, valid])[0], add(x, valid))
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        run_graph(graph, [x, negative])
+
+
 class Reading(torch.nn.Module):
     def forward(self, x):
         torch._assert((x >= 0).all(), "negative reading")

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 
 from lowerdeck.frontend.assertions import require
+from lowerdeck.frontend.converters.elementwise import scaled
 from lowerdeck.frontend.converters.shapes import fit
 from lowerdeck.frontend.converters.views import wrap_negative
 from lowerdeck.frontend.registry import CallBuilder, axis_of, converts, decline_unless
 from lowerdeck.ir import Value
+from lowerdeck.ir.builder import Operand
 from lowerdeck.ir.ops.movement import with_size
 
 Indices = Sequence[Value | None]
@@ -121,6 +123,25 @@ def index_put(b: CallBuilder, x: Value, indices: Indices, values: Value, accumul
     order = _adjacent_order(x, indices)
     moved = b.reshape(written, (x.shape[axis] for axis in order))
     return b.transpose(moved, map(order.index, range(x.rank)))
+
+
+@converts("index_add.default")
+def index_add(
+    b: CallBuilder, x: Value, axis: int, indices: Value, values: Value, alpha: Operand
+) -> Value:
+    """Unlike `index_put`, this fails on a negative index, as the lookup does."""
+    decline_unless(x.rank and x.rank == values.rank and 0 not in values.shape)
+    axis = axis_of(x, axis)
+    places = b.take(b.iota(size=x.shape[axis]), b.flatten(indices), axis=0)
+    return index_put(b, x, [*[None] * axis, places], scaled(b, values, alpha), accumulate=True)
+
+
+@converts("index_fill.int_Scalar", "index_fill.int_Tensor")
+def index_fill(b: CallBuilder, x: Value, axis: int, indices: Value, fill: Operand) -> Value:
+    """Unlike `index_copy`, this counts a negative index from the end."""
+    decline_unless(x.rank)
+    indexed = [*[None] * axis_of(x, axis), b.flatten(indices)]
+    return index_put(b, x, indexed, b.promote(fill), accumulate=False)
 
 
 def _put_under_mask(
