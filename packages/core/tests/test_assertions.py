@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import tensor
 from torch.export import Dim
 
+from lowerdeck.errors import UnsupportedError
 from lowerdeck.frontend.importer import import_program
 from lowerdeck.frontend.lost_assertions import export_with_assertions
 from lowerdeck.ir import ops, run_graph
@@ -62,6 +63,12 @@ CASES = {
     "flag": (on_item(lambda flag: flag), [[True]], [[False]]),
     "interval": (on_item(lambda n: (n > 0) & (n < 5)), [[1], [4]], [[0], [5]]),
     "one_value": (on_item(lambda n: n + 1 == 3), [[2]], [[1], [3]]),
+    "sum": (
+        asserting(lambda x: torch._check(x[0].item() + x[1].item() + 1 == 4)),
+        [[1, 2], [5, -2]],
+        [[1, 1]],
+    ),
+    "narrow": (lambda x: x.narrow(0, x[0].item(), 2), [[1, 5, 6], [-3, 5, 6]], [[2, 5, 6]]),
     "either": (on_item(lambda n: (n == 1) | (n == 3)), [[1], [3]], [[2]]),
     "not_equal": (on_item(lambda n: n != 2), [[1]], [[2]]),
     "multiple": (on_item(lambda n: n % 4 == 0), [[8], [-4]], [[6]]),
@@ -158,6 +165,12 @@ def test_an_assertion_on_a_size_is_checked(imported):
     run_graph(graph, [torch.ones(9)])
     with pytest.raises(CheckFailedError):
         run_graph(graph, [torch.ones(8)])
+
+
+def test_an_assertion_that_cannot_be_computed_is_refused():
+    model = asserting(lambda x: torch._check(x.nonzero().shape[0] > 1))
+    with pytest.raises(UnsupportedError, match="a size that a tensor's values decide"):
+        graph_of(model, torch.ones(3))
 
 
 @pytest.mark.parametrize(

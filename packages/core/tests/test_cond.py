@@ -71,7 +71,11 @@ def every_failure(x, i):
     torch._check(first > 0)
     torch._check(first < 4)
     return (
-        x[i].sum() + x[first] + F.embedding(i, x[:, None]).sum() + x.gather(0, i).sum(),
+        x[i].sum()
+        + x[first]
+        + x.narrow(0, first, 1).sum()
+        + F.embedding(i, x[:, None]).sum()
+        + x.gather(0, i).sum(),
         x.index_copy(0, i, x[:2]) + x.index_put((i,), x[:2], accumulate=True),
         x.scatter(0, i, 1.0) + x.scatter_add(0, i, x) + x.scatter_reduce(0, i, x, "amax"),
         x.masked_scatter(torch.arange(4) < i[0], x[:2]) + F.one_hot(i, 4).sum(0),

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from lowerdeck.errors import UnsupportedError
 from lowerdeck.frontend.aliases import Tensor
 from lowerdeck.frontend.scalars import ARITHMETIC, Scalar
 from lowerdeck.ir import Builder, Expr, Symbol, Value, dims
@@ -50,6 +51,8 @@ def _evaluate(b: Builder, number: Any, floats: torch.dtype) -> Any:
         return truth if if_true else b.logical_not(truth)
     is_logic = function in _LOGIC and isinstance(number.fake, torch.SymBool | bool)
     if not (is_logic or function in ARITHMETIC or function is torch.sym_ite):
+        if number.is_from_data:
+            raise _cannot_compute(b, f"`{function.__name__}` of a number from `.item()`")
         return number.read(b)
     operands = [_evaluate(b, argument, floats) for argument in number.arguments]
     if not any(isinstance(operand, Value | Expr) for operand in operands):
@@ -62,18 +65,24 @@ def _evaluate(b: Builder, number: Any, floats: torch.dtype) -> Any:
 
 
 def _size(b: Builder, number: Scalar) -> Any:
-    """A size. One that depends on data has only the bounds that hold without any assertion."""
+    """A size or stride. One that data decides has only the bounds that hold without assertions."""
     size, source = number.read(b), next(iter(number.arguments), None)
-    if (
-        isinstance(size, Expr)
-        and isinstance(source, Tensor)
-        and source.read(b).type.depends_on_data
-    ):
-        producer = source.root.read(b).producer
-        operands = producer.inputs if producer else ()
-        most = max((operand.type.max_elements for operand in operands), default=dims.upper(size))
-        return dims.of(Symbol(str(size), 0, max(most, dims.upper(size)), from_data=True))
-    return size
+    if not isinstance(size, Expr) or not _depends_on_data(size) or not isinstance(source, Tensor):
+        return size
+    producer = source.root.read(b).producer
+    limits = (x.type.max_elements for x in (producer.inputs if producer else ()))
+    return dims.of(Symbol(str(size), 0, max([dims.upper(size), *limits]), from_data=True))
+
+
+def _depends_on_data(size: Expr) -> bool:
+    return any(symbol.from_data for symbol in dims.symbols(size))
+
+
+def _cannot_compute(b: Builder, subject: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"A condition depends on {subject}, which a compiled model cannot compute.\n  {b.origin}\n"
+        "  Write the condition with tensor operators, such as `mask.sum() > 0`."
+    )
 
 
 def _outcomes(comparison: Scalar) -> tuple[Any, bool, bool] | None:
@@ -132,6 +141,8 @@ def _as_float32(number: Number, rounds_up: bool) -> Number:
 
 
 def _as_tensor(b: Builder, number: Number, dtype: torch.dtype) -> Value:
+    if isinstance(number, Expr) and _depends_on_data(number):
+        raise _cannot_compute(b, "a size that a tensor's values decide")
     return b.cast(b.tensor(number, dtype), dtype)
 
 

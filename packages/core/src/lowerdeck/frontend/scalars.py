@@ -35,6 +35,7 @@ ARITHMETIC: dict[Any, Callable[..., Value]] = {
     operator.gt: lambda b, x, y: b.less(y, x),
     operator.ge: lambda b, x, y: b.less_equal(y, x),
     math.trunc: lambda b, x: x,
+    round: lambda b, x: b.round(x),
     math.floor: lambda b, x: b.floor(x),
     math.ceil: lambda b, x: b.ceil(x),
     torch.sym_float: lambda b, x: x,
@@ -83,6 +84,8 @@ def import_scalar(
     """The result of a call that returns a number."""
     if function in (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default):
         return Scalar.from_tensor(fake, b.reshape(args[0].read(b), ()))
+    if function is torch.sym_sum:
+        return functools.reduce(lambda total, term: _add(total, term, sizes, b), args[0])
     number = _computed(function, args, fake, sizes, b)
     if isinstance(number, Scalar):
         return replace(number, function=function, arguments=args)
@@ -90,6 +93,11 @@ def import_scalar(
     if any(map(_is_from_data, args)):
         return Scalar(fake, lambda _: number, function=function, arguments=args)
     return number
+
+
+def _add(left: Any, right: Any, sizes: SizeReader, b: Builder) -> Any:
+    left_fake, right_fake = (x.fake if isinstance(x, Scalar) else x for x in (left, right))
+    return import_scalar(operator.add, (left, right), left_fake + right_fake, sizes, b)
 
 
 def _is_from_data(number: Any) -> bool:

@@ -6,6 +6,7 @@ limit then gives way by as much as quantization is seen to move that variable.
 
 import contextlib
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -21,7 +22,7 @@ from lowerdeck.quantize.selection import Selection, is_real
 
 _ORDERS = (ops.less, ops.less_equal)
 _EQUALITIES = (ops.equal, ops.not_equal)
-_INCREASING = (ops.logical_and, ops.logical_or, ops.cast, ops.add, ops.sum)
+_INCREASING = (ops.check, ops.logical_and, ops.logical_or, ops.cast, ops.add, ops.sum)
 _KEEP_EXTREMES = (ops.amax, ops.amin, ops.max_pool, ops.abs, ops.neg)
 
 _SHARED_REACH, _OWN_REACH = 0.5, 16.0
@@ -51,11 +52,7 @@ class Assertions:
         """Give the graph's checks comparisons of their own, which mean the same as before."""
         self._graph = graph
         self._comparisons: list[_Comparison] = []
-        self._copies: dict[tuple[Value, bool], Value] = {}
-        for node in graph:
-            if node.op is ops.check:
-                condition = node.inputs[0]
-                graph.replace_uses(condition, self._copy(condition, should_hold=True), [node])
+        self._copy_conditions()
         if self._comparisons:
             graph.erase_unused()
         self.own_nodes: set[Node] = set()
@@ -135,23 +132,34 @@ class Assertions:
             if value.producer and value.producer in self.own_nodes:
                 pending += value.producer.inputs
 
-    def _copy(self, value: Value, should_hold: bool) -> Value:
-        """A boolean or a count, computed again from new comparisons if floats decide it."""
-        if (value, should_hold) not in self._copies:
-            node = value.producer
-            copy = self._copy_node(node, should_hold) if node and len(node.outputs) == 1 else value
-            self._copies[value, should_hold] = copy
-        return self._copies[value, should_hold]
-
-    def _copy_node(self, node: Node, should_hold: bool) -> Value:
-        b = Builder(self._graph, node, node.origin)
-        if any(map(is_real, node.inputs)):
-            return self._copy_comparison(b, node, should_hold) or node.output
-        operands = [
-            x if rises is None else self._copy(x, should_hold == rises)
-            for x, rises in zip(node.inputs, _directions(node), strict=True)
-        ]
-        return node.output if tuple(operands) == node.inputs else b.like(node, *operands)
+    def _copy_conditions(self) -> None:
+        """Compute each check's condition again from new comparisons, if floats decide it."""
+        nodes = list(self._graph)
+        # For each boolean or count, True if a check wants it high, and False if one wants it low.
+        wishes: dict[Value, set[bool]] = defaultdict(set)
+        for node in reversed(nodes):
+            for should_hold in {True} if node.op is ops.check else wishes.get(node.output, ()):
+                for x, rises in zip(node.inputs, _directions(node), strict=True):
+                    if rises is not None:
+                        wishes[x].add(should_hold == rises)
+        copies: dict[tuple[Value, bool], Value] = {}
+        for node in nodes:
+            if node.op is ops.check:
+                (condition,) = node.inputs
+                self._graph.replace_uses(
+                    condition, copies.get((condition, True), condition), [node]
+                )
+            for should_hold in sorted(wishes.get(node.output, ())):
+                b = Builder(self._graph, node, node.origin)
+                operands = tuple(
+                    x if rises is None else copies.get((x, should_hold == rises), x)
+                    for x, rises in zip(node.inputs, _directions(node), strict=True)
+                )
+                if operands != node.inputs:
+                    copies[node.output, should_hold] = b.like(node, *operands)
+                elif any(map(is_real, operands)):
+                    copy = self._copy_comparison(b, node, should_hold)
+                    copies[node.output, should_hold] = copy or node.output
 
     def _copy_comparison(self, b: Builder, node: Node, should_hold: bool) -> Value | None:
         if node.op is ops.cast and node.output.dtype == torch.bool:
@@ -163,16 +171,24 @@ class Assertions:
         # Rounding makes no NaN and no infinity.
         if left is right or any(limit is not None and math.isinf(limit) for limit in limits):
             return None
-        if node.op is ops.equal:
-            return self._compare(b, ops.less_equal, b.abs(b.sub(left, right)), 0.0, should_hold)
-        if node.op is ops.not_equal:
-            distance = b.abs(b.sub(left, right))
-            return b.logical_not(self._compare(b, ops.less_equal, distance, 0.0, not should_hold))
-        if limits[0] is not None and right.shape == node.output.shape:
+        if node.op in _ORDERS and limits[0] is not None and right.shape == node.output.shape:
             return self._compare(b, node.op, limits[0], right, should_hold)
-        if limits[1] is not None and left.shape == node.output.shape:
+        if node.op in _ORDERS and limits[1] is not None and left.shape == node.output.shape:
             return self._compare(b, node.op, left, limits[1], should_hold)
-        return self._compare(b, node.op, b.sub(left, right), 0.0, should_hold)
+        if node.op is ops.not_equal:
+            return b.logical_not(self._compare_gap(b, ops.equal, left, right, not should_hold))
+        return self._compare_gap(b, node.op, left, right, should_hold)
+
+    def _compare_gap(
+        self, b: Builder, op: Op, left: Value, right: Value, should_hold: bool
+    ) -> Value:
+        gap = b.abs(b.sub(left, right)) if op is ops.equal else b.sub(left, right)
+        result = self._compare(
+            b, ops.less if op is ops.less else ops.less_equal, gap, 0.0, should_hold
+        )
+        # Two equal infinities have no gap to measure.
+        may_be_equal = should_hold and op is not ops.less and uniform(right) is None
+        return b.logical_or(result, b.equal(left, right)) if may_be_equal else result
 
     def _compare(
         self, b: Builder, op: Op, left: Value | float, right: Value | float, should_hold: bool
@@ -186,6 +202,8 @@ class Assertions:
 
 def _directions(node: Node) -> list[bool | None]:
     """For each operand, whether the result rises or falls with it. None if it may do either."""
+    if any(map(is_real, node.inputs)):
+        return [None] * len(node.inputs)
     if node.op is ops.logical_not:
         return [False]
     if node.op in _ORDERS:
