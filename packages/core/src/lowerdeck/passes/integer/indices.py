@@ -109,6 +109,8 @@ def _implied(node: Node, required: Range | None) -> _Requirements:
         # A product of int32s can wrap back into range, as in a hash.
         if node.output.dtype == torch.int64:
             yield node.inputs[0], (-(-low // stride), high // stride)
+    elif node.op is ops.floor_div and (divisor := uniform(node.inputs[1])) and divisor > 0:
+        yield node.inputs[0], (low * divisor, (high + 1) * divisor - 1)
     elif node.op in (ops.add, ops.sub):
         left, right = node.inputs
         if is_small(offsets := value_range(right)):
