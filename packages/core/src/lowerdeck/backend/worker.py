@@ -5,12 +5,10 @@ One worker serves the whole process, since starting it imports torch and takes s
 
 from __future__ import annotations
 
-import atexit
 import io
 import itertools
 import os
 import pickle
-import subprocess
 import sys
 import tempfile
 import threading
@@ -20,13 +18,12 @@ from typing import IO, Any
 
 import torch
 
+from lowerdeck.backend.child import ChildProcess
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.ir import raw_bytes
 
 _LOG_LINES = 8
-_START = (
-    "import sys; sys.path[:] = sys.argv[1:]; from lowerdeck.backend.worker import serve; serve()"
-)
+_START = "from lowerdeck.backend.worker import serve; serve()"
 
 
 def _rebuild_tensor(
@@ -51,52 +48,41 @@ class _Pickler(pickle.Pickler):
         return _rebuild_tensor, (bytearray(raw_bytes(stored)), obj.dtype, list(stored.shape), order)
 
 
-def _send(pipe: IO[bytes], message: object) -> None:
-    # Pickled whole first, so that a failure leaves nothing half-written in the pipe.
+def _pickled(message: object) -> memoryview:
+    """The whole message, so that a failure to pickle leaves nothing half-written in a pipe."""
     buffer = io.BytesIO()
     _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(message)
-    pipe.write(buffer.getbuffer())
+    return buffer.getbuffer()
+
+
+def _send(pipe: IO[bytes], message: memoryview) -> None:
+    pipe.write(message)
     pipe.flush()
 
 
 class _Worker:
     def __init__(self) -> None:
-        self.owner = os.getpid()
         self.released: list[int] = []
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (open for the worker's life)
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _START, *sys.path],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-        )
-        atexit.register(self.stop)
-
-    @property
-    def is_alive(self) -> bool:
-        return self.owner == os.getpid() and self._process.poll() is None
-
-    def stop(self) -> None:
-        if self.owner == os.getpid() and not self._log.closed:
-            self._process.kill()
-            self._process.communicate()
-            self._log.close()
+        weakref.finalize(self, self._log.close)
+        self.process = ChildProcess(_START, self._log)
 
     def request(self, handle: int, action: Callable[..., Any] | str, args: tuple[Any, ...]) -> Any:
-        assert self._process.stdin
-        assert self._process.stdout
         released, self.released = self.released, []
         self._log.truncate(0)
+        message = _pickled((released, handle, action, args))
         try:
-            _send(self._process.stdin, (released, handle, action, args))
-            failure, result = pickle.load(self._process.stdout)
+            _send(self.process.requests, message)
+            failure, result = pickle.load(self.process.replies)
         except (EOFError, OSError, pickle.UnpicklingError):
-            message = f"The runtime crashed (exit status {self._process.wait()}).{self._log_tail()}"
-            self.stop()
-            raise LowerdeckError(message) from None
-        except KeyboardInterrupt:
-            # Its reply would else be taken for the next request's.
-            self.stop()
+            status = self.process.wait()
+            self.process.stop()
+            raise LowerdeckError(
+                f"The runtime crashed (exit status {status}).{self._log_tail()}"
+            ) from None
+        except BaseException:
+            # After an interrupt, its reply would be taken for the next request's.
+            self.process.stop()
             raise
         if failure:
             raise LowerdeckError(f"{failure}{self._log_tail()}")
@@ -113,13 +99,23 @@ _handles = itertools.count()
 _shared: _Worker | None = None
 
 
+def _renew_lock() -> None:
+    """In a fork, the thread that held the lock is gone, and would never release it."""
+    global _lock
+    _lock = threading.Lock()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
 class Remote:
     """An object that lives in the worker. `factory` must be importable there."""
 
     def __init__(self, factory: Callable[..., object], *args: Any) -> None:
         global _shared
         with _lock:
-            if _shared is None or not _shared.is_alive:
+            if _shared is None or not _shared.process.is_alive:
                 _shared = _Worker()
             self._worker, self._handle = _shared, next(_handles)
             self._worker.request(self._handle, factory, args)
@@ -129,7 +125,7 @@ class Remote:
 
     @property
     def is_alive(self) -> bool:
-        return self._worker.is_alive
+        return self._worker.process.is_alive
 
     def call(self, method: str, *args: Any) -> Any:
         with _lock:
@@ -156,4 +152,4 @@ def serve() -> None:
                 objects[handle], reply = action(*args), (None, None)
         except Exception as error:
             reply = f"The runtime failed: {error}", None
-        _send(replies, reply)
+        _send(replies, _pickled(reply))
