@@ -1,6 +1,9 @@
 """Whatever happens to Vela, the user's process lives, and can compile again."""
 
+import os
+import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,9 +15,11 @@ from lowerdeck_ethosu import vela_process
 X = torch.linspace(-2, 2, 24).reshape(4, 6)
 
 
-def assert_compiles():
+def assert_compiles(**options):
     quantize = ld.Quantize("int8", [(X,)])
-    program = ld.compile(as_module(torch.tanh), (X,), target="ethos-u55-128", quantize=quantize)
+    program = ld.compile(
+        as_module(torch.tanh), (X,), "ethos-u55-128", quantize=quantize, options=options
+    )
     assert_close(program.run(X), X.tanh(), 0.02)
 
 
@@ -24,7 +29,9 @@ def vela_that(monkeypatch):
 
     def replace(expression):
         start = f"from ethosu import regor; real = regor.compile; regor.compile = {expression}; "
-        monkeypatch.setattr(vela_process, "_START", f"import os; {start}{vela_process._START}")
+        monkeypatch.setattr(
+            vela_process, "_START", f"import os, time; {start}{vela_process._START}"
+        )
         monkeypatch.setattr(vela_process, "_shared", None)
 
     return replace
@@ -67,3 +74,64 @@ def test_what_vela_prints_reaches_neither_the_user_nor_the_replies(vela_that, ca
     vela_that("lambda *arguments: os.write(1, b'Warning') and real(*arguments)")
     assert_compiles()
     assert capfd.readouterr().out == ""
+
+
+def test_a_vela_that_never_ends_is_stopped(vela_that, monkeypatch):
+    vela_that("lambda *_: sum(range(1 << 62))")
+    with pytest.raises(ld.LowerdeckError, match=r"time limit of 0.1 s.*vela_time_limit"):
+        assert_compiles(vela_time_limit=0.1)
+    assert not vela_process._shared.is_alive
+    monkeypatch.undo()
+    assert_compiles()
+
+
+def test_a_vela_that_hangs_idle_is_stopped(vela_that):
+    vela_that("lambda *_: time.sleep(1000)")
+    with pytest.raises(ld.LowerdeckError, match="time limit"):
+        assert_compiles(vela_time_limit=0.01)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no timer for processor time.")
+def test_waiting_for_the_processor_does_not_count(vela_that):
+    vela_that(
+        "lambda *arguments, naps=[0.6]: time.sleep(sum(naps)) or naps.clear() or real(*arguments)"
+    )
+    assert_compiles(vela_time_limit=0.5)
+
+
+@pytest.fixture
+def compile_exported():
+    exported, quantize = (
+        torch.export.export(as_module(torch.tanh), (X,)),
+        ld.Quantize("int8", [(X,)]),
+    )
+    return lambda *_: ld.compile(exported, target="ethos-u55-128", quantize=quantize)
+
+
+def test_vela_serves_several_threads_and_outlives_them(compile_exported, monkeypatch):
+    monkeypatch.setattr(vela_process, "_shared", None)
+    with ThreadPoolExecutor(3) as threads:
+        programs = list(threads.map(compile_exported, range(3)))
+    process = vela_process._shared
+    for program in [*programs, compile_exported()]:
+        assert_close(program.run(X), X.tanh(), 0.02)
+    assert vela_process._shared is process
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere torch does not survive a fork.")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_fork_during_a_run_of_vela_gets_its_own(compile_exported):
+    compile_exported()
+    process = vela_process._shared
+    with vela_process._lock:
+        if not (fork := os.fork()):
+            try:
+                signal.alarm(120)
+                torch.set_num_threads(1)
+                compile_exported()
+                os._exit(vela_process._shared is process)
+            finally:
+                os._exit(2)
+    assert os.waitpid(fork, 0)[1] == 0
+    compile_exported()
+    assert vela_process._shared is process

@@ -1,21 +1,21 @@
 """Writes a region as the TOSA graph that Vela is given."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from lowerdeck.backend import LoweringTable, Region
 from lowerdeck.ir import Node, TensorType, Value, ops
 from lowerdeck_ethosu.fusions import can_be_parted, merges_wrongly, rescale_at_risk, source_of
 from lowerdeck_ethosu.npus import Npu
-from lowerdeck_tosa.api import TYPES, Encoded, GraphEmitter, Operand, Tensor, Type
+from lowerdeck_tosa.api import TYPES, GraphEmitter, Operand, Tensor, Type
 
 _SINGLE_ROUND = 1
 PROPAGATE_NAN = 1
 
 _RANK = 4
+_MANY_STEPS = 16
 _COMMUTATIVE = ("ADD", "MUL", "MAXIMUM", "MINIMUM")
 _OF_FIXED_RANK = ("ARGMAX", "GATHER", "IDENTITY", "MATMUL", "RESHAPE", "SCATTER")
 _DATA_OPERANDS = {"MUL": 2, "NEGATE": 1, "PAD": 1, "RESCALE": 1, "SLICE": 1, "TABLE": 1, "TILE": 1}
@@ -31,29 +31,6 @@ _FOR_A_NEW_AXIS: dict[str, list[tuple[int, ...]]] = {
 def as_delegate_sees(type: TensorType) -> TensorType:
     """The NPU has no int64, so it takes each as a pair of int32s, the low half first."""
     return TensorType(torch.int32, (type.max_elements, 2)) if type.dtype == torch.int64 else type
-
-
-def encode(
-    region: Region,
-    lowerings: LoweringTable,
-    npu: Npu,
-    unfused: Callable[[Encoded], set[str]],
-    isolated: set[Node],
-) -> Encoded:
-    """`unfused` names the operators of a graph that Vela gives operations of their own.
-
-    The operators of `isolated` nodes are kept apart from whatever makes their operands.
-    """
-    inputs, outputs = (
-        [(f"{side}_{number}", value) for number, value in enumerate(values)]
-        for side, values in (("input", region.inputs), ("output", region.outputs))
-    )
-    out = NpuEmitter(npu, set(), isolated)
-    graph = out.encode(region.nodes, inputs, outputs, lowerings)
-    names = unfused(graph) if out.at_risk else set()
-    if guarded := {number for number, rescale in enumerate(out.at_risk) if rescale.name in names}:
-        return NpuEmitter(npu, guarded, isolated).encode(region.nodes, inputs, outputs, lowerings)
-    return graph
 
 
 class NpuEmitter(GraphEmitter):
@@ -116,6 +93,8 @@ class NpuEmitter(GraphEmitter):
             # Vela's own form of this goes wrong beside a reshape.
             condition = self.operator("CAST", tensors[:1], tensors[0].shape, Type.INT32)
             return self.blended(condition, *tensors[1:])
+        if name == "CONCAT":
+            tensors = self._steps_in_order(shape) or tensors
         if name in _COMMUTATIVE and 0 < 2 * self._depth(tensors[1]) < self._depth(tensors[0]):
             # Vela computes the last operand first, which would wait in SRAM all through the other.
             tensors[:2] = tensors[1], tensors[0]
@@ -176,6 +155,28 @@ class NpuEmitter(GraphEmitter):
     def stored(self, type: Type) -> Type:
         return Type.INT8 if type is Type.BOOL and not self._npu.has_booleans else type
 
+    def _steps_in_order(self, shape: tuple[int, ...]) -> list[Tensor]:
+        """All operands of a long `concat` whose each part needs the one before, as a loop's do.
+
+        Left alone, Vela begins with the last part and holds all others in memory meanwhile, and its
+        time grows with the fourth power of their number. It begins with the first if each part has
+        an operator to itself, and all are joined at once, not in TOSA's groups of 64.
+        """
+        node = self.node
+        if not node or node.op is not ops.concat or shape != node.output.type.max_shape:
+            return []
+        parts = list(map(self.tensor, node.inputs))
+        is_chain = self._depth(parts[-1]) - self._depth(parts[0]) >= len(parts) - 1
+        if len(parts) < _MANY_STEPS or not is_chain:
+            return []
+
+        for number, (value, x) in enumerate(zip(node.inputs, parts, strict=True)):
+            if not value.is_constant and not _is_read_once(value):
+                # This takes the place of the copy, so it costs nothing.
+                own = self._kept_apart(self.reshape(x, _with_leading_ones(x.shape)))
+                parts[number] = self.reshape(own, x.shape)
+        return parts
+
     def _safe(self, x: Tensor, reader: Tensor) -> Tensor:
         source = source_of(x)
         is_isolated = self.node in self._isolated and can_be_parted(source, reader)
@@ -222,6 +223,12 @@ class NpuEmitter(GraphEmitter):
             for entry, x in zip(entries, operands[count:], strict=False)
         ]
         return [*data, *shapes, *operands[count + len(shapes) :]]
+
+
+def _is_read_once(value: Value) -> bool:
+    while value.only_user and (view := value.made_by(ops.reshape, ops.reinterpret)):
+        value = view.inputs[0]
+    return value.only_user is not None
 
 
 def _with_leading_ones(shape: tuple[int, ...]) -> tuple[int, ...]:

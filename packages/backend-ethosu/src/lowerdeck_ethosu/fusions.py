@@ -34,19 +34,22 @@ def merges_wrongly(first: Tensor, second: Tensor, npu: Npu) -> bool:
     return (
         _loses_its_slice(first, second, npu)
         or (first.operator in _REDUCTIONS and second.operator in _WRITE_IN_PLACE)
-        or (_rescales_parts(first) and second.operator in _WRITE_IN_PLACE)
+        or (_rescales_parts(first, npu) and second.operator in _WRITE_IN_PLACE)
         or (first.operator in _EXTREMES and _changes_type(second))
         or (pair == ("RESCALE", "RESCALE") and (first.type, second.type) == (Type.INT8, Type.INT16))
         or (pair == ("TRANSPOSE", "TABLE") and npu.overwrites_tables)
     )
 
 
-def _rescales_parts(tensor: Tensor) -> bool:
+def _rescales_parts(tensor: Tensor, npu: Npu) -> bool:
     """Such a rescale is right alone, but not if its own result is written in place too."""
-    return tensor.operator == "RESCALE" and source_of(tensor.operands[0]).operator in (
-        "PAD",
-        "TILE",
-    )
+    if tensor.operator != "RESCALE":
+        return False
+    whole = source_of(tensor.operands[0])
+    if whole.operator == "CONCAT":
+        # A reflecting pad joins slices so.
+        return npu.family != "u85" and any(source_of(x).operator == "SLICE" for x in whole.operands)
+    return whole.operator in ("PAD", "TILE")
 
 
 def _changes_type(tensor: Tensor) -> bool:

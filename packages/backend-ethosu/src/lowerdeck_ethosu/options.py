@@ -30,6 +30,12 @@ OPTIONS = [
         click.IntRange(min=0),
         "The most bytes of SRAM for the NPU. The fastest result that fits is chosen.",
     ),
+    Option(
+        "vela_time_limit",
+        click.FloatRange(min=0.001),
+        "The most seconds of processor time for one run of Vela. The default is 60, and 20 more "
+        "for each megabyte of the quantized graph.",
+    ),
 ]
 
 

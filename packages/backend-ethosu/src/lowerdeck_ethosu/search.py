@@ -1,22 +1,24 @@
 """Tries Vela's schedules on a model's regions, and keeps the best."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from lowerdeck import UnsupportedError
+from lowerdeck_ethosu.sources import SMALLEST, Source
 from lowerdeck_ethosu.vela import Compiled, Schedule
+from lowerdeck_ethosu.vela_server import VelaError
 
 TOLERATED_SLOWDOWN = 1.01
-SMALLEST = Schedule("Size", 0)
 
 _FINEST_STEP = 0.02
 _MOST_PROBES = 8
 _PROBED_BYTES = 8 << 20
 """Vela's time follows the size of its result, so larger models get fewer probes."""
 _COMMAND_WEIGHT = 16
-_MANY_OPERATIONS = 400
-"""Past this, placing tensors in memory is most of Vela's time."""
+_SHARES = (1, 0.9, 0.7)
+"""Of the SRAM limit, to ask for in turn until Vela manages one."""
 
 
 @dataclass(frozen=True)
@@ -28,29 +30,46 @@ class Goal:
     """What the memory mode allows."""
 
 
-def candidates(compile: Callable[[Schedule], Compiled], goal: Goal) -> list[Compiled]:
+def candidates(source: Source, goal: Goal) -> list[Compiled]:
     """Results for one region. Cycles do not fall steadily with SRAM, so any may be the best."""
-    smallest = compile(SMALLEST)
-    if goal.optimize == "size":
-        return [smallest, compile(Schedule("Performance", smallest.sram_bytes))]
+    found: list[Compiled] = []
+
+    def attempt(schedule: Schedule) -> Compiled | None:
+        """Vela fails where it cannot pack a cache, and other schedules may still do."""
+        with contextlib.suppress(VelaError):
+            found.append(source.compile(schedule))
+            return found[-1]
+        return None
+
+    def fastest_within(limit: int) -> Compiled | None:
+        results = (attempt(Schedule("Performance", int(limit * share))) for share in _SHARES)
+        return next(filter(None, results), None)
+
     limit = min(goal.sram_limit, goal.sram_limit if goal.sram_budget is None else goal.sram_budget)
-    is_long = len(smallest.operations) > _MANY_OPERATIONS
-    if is_long and goal.sram_budget is None:
-        sketch = compile(Schedule("Performance", limit, reuses_memory=False))
+    is_hurried = source.is_long and goal.optimize == "speed" and goal.sram_budget is None
+    # A smaller cache costs cycles, and Vela takes very long to pack a long graph into one.
+    if is_hurried and source.has_cache and fastest_within(limit):
+        return found
+    found.append(smallest := source.compile(SMALLEST))
+    if goal.optimize == "size":
+        attempt(Schedule("Performance", smallest.sram_bytes))
+        return found
+    if is_hurried and not source.has_cache:
+        sketch = source.compile(Schedule("Performance", limit, reuses_memory=False))
         if smallest.cycles <= TOLERATED_SLOWDOWN * sketch.cycles:
-            return [smallest]
-    found = [smallest, compile(Schedule("Performance", limit))]
+            return found
+    fastest = fastest_within(limit) or smallest
     if goal.sram_budget is not None:
-        found.append(compile(Schedule("Performance", goal.sram_limit)))
-    too_little, enough = smallest.sram_bytes, min(found[1].sram_bytes, limit)
+        attempt(Schedule("Performance", goal.sram_limit))
+    too_little, enough = smallest.sram_bytes, min(fastest.sram_bytes, limit)
     work = len(smallest.constants) + _COMMAND_WEIGHT * len(smallest.commands)
-    for _ in range(1 if is_long else min(max(_PROBED_BYTES // work, 1), _MOST_PROBES)):
+    for _ in range(1 if source.is_long else min(max(_PROBED_BYTES // work, 1), _MOST_PROBES)):
         if enough - too_little <= _FINEST_STEP * enough:
             break
         # Cycles mostly stay flat until SRAM is nearly at its least.
         tried = too_little + (enough - too_little) // 4
-        found.append(probe := compile(Schedule("Performance", tried)))
-        if probe.cycles <= TOLERATED_SLOWDOWN * min(each.cycles for each in found):
+        probe = attempt(Schedule("Performance", tried))
+        if probe and probe.cycles <= TOLERATED_SLOWDOWN * min(each.cycles for each in found):
             enough = min(tried, probe.sram_bytes)
         else:
             too_little = tried

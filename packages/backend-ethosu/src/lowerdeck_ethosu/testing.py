@@ -11,7 +11,9 @@ import torch
 from numpy.typing import NDArray
 
 from lowerdeck_ethosu import blob, runner, vela
+from lowerdeck_ethosu.regions import RegionCompiler
 from lowerdeck_ethosu.simulator import Simulator
+from lowerdeck_ethosu.simulator.machine import Observer
 from lowerdeck_tosa import api as tosa
 
 
@@ -35,12 +37,13 @@ def beside_reference_model() -> Iterator[list[tosa.Contents]]:
     """
     sources: dict[tuple[bytes, bytes], bytes] = {}
     compared: list[tosa.Contents] = []
-    compile_tosa = vela.compile_tosa
+    best = RegionCompiler.best
 
-    def compile_and_keep(graph: bytes, *arguments: Any, **options: Any) -> vela.Compiled:
-        compiled = compile_tosa(graph, *arguments, **options)
-        sources[compiled.commands, compiled.constants] = bytes(graph)
-        return compiled
+    def compile_and_keep(*arguments: Any) -> list[tuple[tosa.Encoded, vela.Compiled]]:
+        results = best(*arguments)
+        for graph, compiled in results:
+            sources[compiled.commands, compiled.constants] = bytes(graph.data)
+        return results
 
     class Checked(Simulator):
         def __init__(self, loaded: blob.Blob, fast_scratch_bytes: int) -> None:
@@ -48,8 +51,10 @@ def beside_reference_model() -> Iterator[list[tosa.Contents]]:
             source = sources[bytes(loaded.commands), bytes(loaded.constants)]
             self._graph, self._reference = tosa.read(source), tosa.ReferenceModel(source)
 
-        def run(self, inputs: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
-            results = super().run(inputs)
+        def run(
+            self, inputs: Sequence[NDArray[Any]], observe: Observer | None = None
+        ) -> list[NDArray[Any]]:
+            results = super().run(inputs, observe)
             typed = [
                 _bytes_of(array).view(port.type.dtype).reshape(port.type.max_shape)
                 for array, port in zip(inputs, self._graph.inputs, strict=True)
@@ -63,7 +68,7 @@ def beside_reference_model() -> Iterator[list[tosa.Contents]]:
             return results
 
     with (
-        mock.patch.object(vela, "compile_tosa", compile_and_keep),
+        mock.patch.object(RegionCompiler, "best", compile_and_keep),
         mock.patch.object(runner, "Simulator", Checked),
         mock.patch.object(runner, "Remote", _Local),
     ):

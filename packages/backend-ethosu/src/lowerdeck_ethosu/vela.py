@@ -1,12 +1,17 @@
 """Arm's Vela compiler, from TOSA to a command stream, in memory."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from lowerdeck_ethosu import vela_process
 from lowerdeck_ethosu.blob import Blob, End
+from lowerdeck_ethosu.placements import Placement, placements_in
 from lowerdeck_ethosu.system import System
+from lowerdeck_ethosu.vela_server import Request
+
+_SECONDS_FOR_ANY_GRAPH, _SECONDS_PER_MEGABYTE = 60, 20
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,10 @@ class Operation:
     """The place, among the TOSA graph's operators, of the one that it comes from."""
     cycles: int
     macs: int
+    result: str
+    """The name of the tensor that it writes, which is TOSA's unless Vela added the tensor."""
+    commands: Sequence[int]
+    """Where the commands that start it are, in words of the command stream."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,7 @@ class Schedule:
     sram_limit: int | None = None
     """A wish, which Vela may exceed. The system's own limit holds without one."""
     reuses_memory: bool = True
-    """Without it the sizes mean nothing, but a large graph takes a quarter of the time."""
+    """Without it the sizes mean nothing, but Vela spends no time on placing tensors."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,8 @@ class Compiled:
     cycles: int
     operations: Sequence[Operation]
     """Empty unless they were asked for."""
+    placements: Sequence[Placement]
+    """Empty unless they were asked for."""
 
     def as_blob(self) -> Blob:
         return Blob(self.commands, self.constants, self.scratch_bytes, self.inputs, self.outputs)
@@ -58,8 +69,13 @@ def compile_tosa(
     system: System,
     schedule: Schedule = Schedule(),
     lists_operations: bool = False,
+    lists_placements: bool = False,
+    time_limit: float | None = None,
 ) -> Compiled:
-    """Raises `VelaError` if Vela refuses the graph, or crashes on it."""
+    """Raises `VelaError` if Vela refuses the graph, or crashes on it.
+
+    `time_limit` is in seconds of processor time. Past it, this raises `TimeLimitError`.
+    """
     limit = system.sram_limit if schedule.sram_limit is None else schedule.sram_limit
     options: dict[str, dict[str, object]] = {
         "compiler": {
@@ -72,11 +88,14 @@ def compile_tosa(
             "arena_size_limit": limit,
             "cpu_tensor_alignment": 16,
             "tensor_allocator": "HillClimb" if schedule.reuses_memory else "LinearAlloc",
+            "verbose_allocation": str(lists_placements).lower(),
         },
     }
     architecture = f"Ethos{system.npu.family.upper()}"
-    request = vela_process.Request(architecture, tosa, _system_ini(system), _ini(options))
-    reply = vela_process.run(request)
+    seconds = time_limit or _SECONDS_FOR_ANY_GRAPH + _SECONDS_PER_MEGABYTE * len(tosa) // 10**6
+    reply = vela_process.run(
+        Request(architecture, tosa, _system_ini(system), _ini(options), seconds)
+    )
     return Compiled(
         schedule,
         reply.commands,
@@ -88,6 +107,7 @@ def compile_tosa(
         [End(*each) for each in reply.outputs],
         reply.cycles,
         _operations(reply.tables) if lists_operations else (),
+        placements_in(reply.printed),
     )
 
 
@@ -115,12 +135,17 @@ def _system_ini(system: System) -> str:
 def _operations(tables: Mapping[str, list[dict[str, str]]]) -> list[Operation]:
     sources = tables["source"]
     places = {row["id"]: int(row["ext_key"]) for row in sources if row["ext_key"].isdigit()}
+    commands = defaultdict(list)
+    for row in tables["queue"]:
+        commands[row["scheduled_id"]].append(int(row["offset"]) // 4)
     return [
         Operation(
             row["operator"],
             places.get(row["source_id"]),
             int(row["op_cycles"]),
             int(row["mac_count"]),
+            row["name"],
+            commands[row["id"]],
         )
         for row in tables["perf"]
     ]

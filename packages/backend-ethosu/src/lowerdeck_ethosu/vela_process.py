@@ -1,100 +1,38 @@
-"""Keeps Vela in a process of its own, since on some graphs it crashes or takes all memory.
+"""Keeps Vela in a process of its own, since on some graphs it crashes, hangs or takes all memory.
 
-That process imports this module alone. So it imports nothing slow, and starts in milliseconds.
 Core's worker would not do: it imports torch, and a crash there ends the user's loaded programs.
 """
 
-import atexit
 import contextlib
 import os
 import pickle
-import subprocess
+import signal
 import sys
 import threading
-from typing import Any, NamedTuple
+import time
 
-_START = (
-    "import sys; sys.path[:] = sys.argv[1:]; "
-    "from lowerdeck_ethosu.vela_process import serve; serve()"
+from lowerdeck import LowerdeckError
+from lowerdeck.backend import ChildProcess
+from lowerdeck_ethosu.vela_server import (
+    WALL_SECONDS_PER_PROCESSOR_SECOND,
+    Reply,
+    Request,
+    VelaError,
 )
-_STANDARD_OUTPUT = 1
-_MEMORY_FOR_ANY_GRAPH = 4 << 30
-_MEMORY_PER_GRAPH_BYTE = 64
+
+_START = "from lowerdeck_ethosu.vela_server import serve; serve()"
 
 
-class VelaError(Exception):
-    """Vela failed on a graph. Its words name nothing of the model."""
+class TimeLimitError(LowerdeckError):
+    """Vela used up its time. This is no `VelaError`, since a search for the cause takes as long."""
 
 
 class _CrashError(VelaError):
     pass
 
 
-class Request(NamedTuple):
-    architecture: str
-    tosa: bytes | bytearray
-    system_ini: str
-    options_ini: str
-
-
-class Reply(NamedTuple):
-    """Vela's result in plain values, which its own classes are not."""
-
-    commands: bytes
-    constants: bytes
-    scratch_bytes: int
-    fast_scratch_bytes: int
-    inputs: list[tuple[tuple[int, ...], int, int, int]]
-    """Each one's shape, bytes per element, address and region."""
-    outputs: list[tuple[tuple[int, ...], int, int, int]]
-    cycles: int
-    tables: dict[str, list[dict[str, str]]]
-
-
-class _Process:
-    def __init__(self) -> None:
-        self._owner = os.getpid()
-        self._child = subprocess.Popen(
-            [sys.executable, "-c", _START, *sys.path],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-        )
-        atexit.register(self._stop)
-
-    @property
-    def is_alive(self) -> bool:
-        return self._owner == os.getpid() and self._child.poll() is None
-
-    def ask(self, request: Request) -> Reply:
-        assert self._child.stdin
-        assert self._child.stdout
-        try:
-            pickle.dump(request, self._child.stdin, pickle.HIGHEST_PROTOCOL)
-            self._child.stdin.flush()
-            reply: Reply | Exception = pickle.load(self._child.stdout)
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-            status = self._child.wait()
-            self._stop()
-            raise _CrashError(f"Vela crashed (exit status {status}).") from None
-        except BaseException:
-            # After an interrupt, its reply would be taken for the next request's.
-            self._stop()
-            raise
-        if isinstance(reply, Exception):
-            raise reply
-        return reply
-
-    def _stop(self) -> None:
-        atexit.unregister(self._stop)
-        if self._owner == os.getpid():
-            self._child.kill()
-            with contextlib.suppress(BrokenPipeError), self._child:
-                pass
-
-
 _lock = threading.Lock()
-_shared: _Process | None = None
+_shared: ChildProcess | None = None
 
 
 def run(request: Request) -> Reply:
@@ -103,63 +41,49 @@ def run(request: Request) -> Reply:
         if _shared and _shared.is_alive:
             # A crash may come of memory that an earlier graph spoiled, so a new process decides.
             with contextlib.suppress(_CrashError):
-                return _shared.ask(request)
-        _shared = _Process()
-        return _shared.ask(request)
+                return _ask(_shared, request)
+        if _shared:
+            _shared.stop()
+        _shared = ChildProcess(_START)
+        return _ask(_shared, request)
 
 
-def serve() -> None:
-    """The main loop of Vela's process."""
-    replies = os.fdopen(os.dup(_STANDARD_OUTPUT), "wb")
-    # Vela writes warnings from C++, which must not get among the replies.
-    os.dup2(sys.stderr.fileno(), _STANDARD_OUTPUT)
-    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        pickle.dump(_answer(pickle.load(sys.stdin.buffer)), replies, pickle.HIGHEST_PROTOCOL)
-        replies.flush()
-
-
-def _answer(request: Request) -> Reply | Exception:
+def _ask(child: ChildProcess, request: Request) -> Reply:
+    start = time.monotonic()
     try:
-        return _compile(request)
-    except (RuntimeError, ValueError, MemoryError) as error:
-        return VelaError(str(error).strip())
-    except Exception as error:
-        return error
+        pickle.dump(request, child.requests, pickle.HIGHEST_PROTOCOL)
+        child.requests.flush()
+        reply: Reply | Exception = pickle.load(child.replies)
+    except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+        status = child.wait()
+        child.stop()
+        if _was_timed_out(status, time.monotonic() - start, request.processor_seconds):
+            raise TimeLimitError(
+                f"Vela did not finish within its time limit of {request.processor_seconds:g} s. "
+                'Allow it more processor time with `options={"vela_time_limit": SECONDS}`, or '
+                "compile a smaller graph: fewer time steps in a call, or the model in parts."
+            ) from None
+        raise _CrashError(f"Vela crashed (exit status {status}).") from None
+    except BaseException:
+        # After an interrupt, its reply would be taken for the next request's.
+        child.stop()
+        raise
+    if isinstance(reply, Exception):
+        raise reply
+    return reply
 
 
-def _compile(request: Request) -> Reply:
-    from ethosu import regor
-
-    _limit_memory(_MEMORY_FOR_ANY_GRAPH + _MEMORY_PER_GRAPH_BYTE * len(request.tosa))
-    result = regor.compile(
-        request.architecture, request.tosa, "TOSA", request.system_ini, request.options_ini
-    )
-    return Reply(
-        result.command_stream,
-        result.read_only.data,
-        result.scratch.size,
-        result.scratch_fast.size,
-        list(map(_end, result.inputs)),
-        list(map(_end, result.outputs)),
-        result.perf_report.totalCycles,
-        {name: _rows(table) for name, table in result.opt_database.tables.items()},
-    )
+def _was_timed_out(status: int, wall_seconds: float, limit: float) -> bool:
+    if sys.platform != "win32" and status == -signal.SIGPROF:
+        return True
+    return status == 1 and wall_seconds >= limit * WALL_SECONDS_PER_PROCESSOR_SECOND
 
 
-def _limit_memory(size: int) -> None:
-    """Only Linux holds a process to such a limit."""
-    if sys.platform == "linux":
-        import resource
-
-        _, most = resource.getrlimit(resource.RLIMIT_AS)
-        allowed = size if most == resource.RLIM_INFINITY else min(size, most)
-        resource.setrlimit(resource.RLIMIT_AS, (allowed, most))
+def _renew_lock() -> None:
+    """In a fork, the thread that held the lock is gone, and would never release it."""
+    global _lock
+    _lock = threading.Lock()
 
 
-def _end(tensor: Any) -> tuple[tuple[int, ...], int, int, int]:
-    return tuple(tensor.shape), tensor.element_size, tensor.address, tensor.region
-
-
-def _rows(table: Any) -> list[dict[str, str]]:
-    header = table.header
-    return [dict(zip(header, row, strict=False)) for row in table.data]
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_renew_lock)

@@ -33,6 +33,9 @@ _WITHOUT_EFFECT = {0x01, 0x11, 0x12, 0x13}
 _LEFTOVER = 0xA5
 """What scratch memory holds before a call, as the runtime neither clears nor keeps it."""
 
+Observer = Callable[[int, Array], None]
+"""Is told the position of each command that computes a result, in words, and that result."""
+
 
 @dataclass(frozen=True)
 class _Instruction:
@@ -63,7 +66,7 @@ class Simulator:
         self._state = State(npu, Registers(npu.family), Memory(regions), TableMemory(npu))
         self._instructions = self._decode(commands)
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
+    def run(self, inputs: Sequence[Array], observe: Observer | None = None) -> list[Array]:
         """Takes each input's elements in row-major order, and gives each output's bytes."""
         self._scratch.fill(_LEFTOVER)
         self._fast_scratch.fill(_LEFTOVER)
@@ -79,16 +82,19 @@ class Simulator:
                     f"{end.element_bytes}, and got {values.nbytes} in ones of {values.itemsize}."
                 )
             self._scratch[end.offset :][: end.size] = values.ravel().view(np.uint8)
-        self._execute()
+        self._execute(observe)
         return [self._scratch[end.offset :][: end.size].copy() for end in self._blob.outputs]
 
-    def _execute(self) -> None:
-        instructions, index = self._instructions, 0
+    def _execute(self, observe: Observer | None) -> None:
+        instructions, held, index = self._instructions, self._state.held, 0
         while index < len(instructions):
+            earlier = held.get(LAST_RESULT)
             try:
                 target = instructions[index].run()
             except SimulationError as error:
                 raise self._stopped(instructions[index].position, error) from None
+            if observe and held.get(LAST_RESULT) is not earlier:
+                observe(instructions[index].position, held[LAST_RESULT])
             if target is None:
                 index += 1
             else:

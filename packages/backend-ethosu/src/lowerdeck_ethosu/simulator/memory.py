@@ -70,18 +70,21 @@ class FeatureMap:
 
     def __init__(self, memory: Memory, registers: Registers, name: str, shape: Shape) -> None:
         self._shape = shape
-        self._pieces: list[tuple[tuple[slice, slice, slice], Array]] = []
         region, dtype = registers[f"{name}_region"], element_type(registers, name)
         size, row_stride = registers[f"{name}_bits"] // 8, registers[f"{name}_stride_y"]
+        self._pieces: list[tuple[tuple[slice, slice, slice], Array]] = []
+        runs = _runs(registers, name, shape[2], size)
         for tile, rows, columns in _tiles(registers, name, shape):
             base = registers[f"{name}_base{tile}"]
             area = rows.stop - rows.start, columns.stop - columns.start
-            for channels, offset, sizes, strides in _runs(registers, name, shape[2], size):
+            for channels, offset, sizes, strides in runs:
                 layout = (*area, *sizes), (row_stride, *strides)
                 view = memory.view(region, base + offset, *layout, dtype, writes=name == "ofm")
                 self._pieces.append(((rows, columns, channels), view))
 
     def read(self) -> Array:
+        if len(self._pieces) == 1:
+            return self._pieces[0][1].astype(np.int64, order="C").reshape(self._shape)
         values = np.empty(self._shape, np.int64)
         for place, view in self._pieces:
             values[place].reshape(view.shape)[...] = view
@@ -96,6 +99,8 @@ class FeatureMap:
 def _tiles(registers: Registers, name: str, shape: Shape) -> list[tuple[int, slice, slice]]:
     """Tiles 0 and 1 are the upper left and right ones, and 2 and 3 lie below them."""
     height, width, _ = shape
+    if width <= registers[f"{name}_left_width"] and height <= registers[f"{name}_left_height"]:
+        return [(0, slice(0, height), slice(0, width))] if height and width else []
     tiles = []
     edges = 0, min(width, registers[f"{name}_left_width"]), width
     for side, (left, right) in enumerate(itertools.pairwise(edges)):

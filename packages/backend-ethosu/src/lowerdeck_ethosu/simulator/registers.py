@@ -262,15 +262,24 @@ class Registers(dict[str, Any]):
 
     def __init__(self, family: str) -> None:
         self._table = _TABLES[family]
+        self._decoded: dict[tuple[int, int], dict[str, Any]] = {}
+        """A long stream repeats few settings."""
 
     def __missing__(self, name: str) -> Any:
         raise SimulationError(f"it needs `{name}`, which no command has set")
 
     def set(self, code: int, operand: int) -> None:
+        if (fields := self._decoded.get((code, operand))) is None:
+            fields = self._decoded[code, operand] = self._fields(code, operand)
+        self.update(fields)
+
+    def _fields(self, code: int, operand: int) -> dict[str, Any]:
         if code not in self._table:
             raise not_modelled(f"it has the command {code:#06x}")
+        fields = {}
         for field in self._table[code]:
-            self[field.name] = field.decode(operand & field.mask)
+            fields[field.name] = field.decode(operand & field.mask)
             operand &= ~field.mask
         if operand:
             raise not_modelled(f"it sets the bits {operand:#x} of the register {code:#06x}")
+        return fields

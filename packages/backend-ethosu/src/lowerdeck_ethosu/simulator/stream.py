@@ -1,5 +1,6 @@
 """The driver's payload: a header that names the NPU, and then the commands."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ from lowerdeck_ethosu.simulator.errors import SimulationError, not_modelled
 
 HAS_PAYLOAD = 0x4000
 """In a command's code, this announces a second word."""
+OPERATION_CODES = range(0x02, 0x11)
+"""The commands that start a kernel or a DMA. None has a payload."""
 
 _MAGIC = b"COP1"
 _CONFIGURATION, _COMMANDS, _NOTHING = 1, 2, 5
@@ -20,10 +23,12 @@ _FAMILIES = {0: "u55", 1: "u65", 2: "u85"}
 class Stream:
     npu: Npu
     words: list[int]
+    start: int
+    """The length of the header, in words."""
 
-    def commands(self) -> Iterator[tuple[int, int, int]]:
+    def commands(self, start: int = 0) -> Iterator[tuple[int, int, int]]:
         """Each command's place in words, its code, and its 16 or 48 bits of operand."""
-        words = enumerate(self.words)
+        words = enumerate(self.words[start:], start)
         for position, word in words:
             operand = word >> 16
             if word & HAS_PAYLOAD:
@@ -49,10 +54,23 @@ def parse(payload: bytes) -> Stream:
             length = (word & 0xFF00) << 8 | word >> 16
             if position + length > len(words):
                 raise SimulationError(f"it has {len(words) - position} of its {length} words")
-            return Stream(npu, words[position : position + length])
+            return Stream(npu, words[position : position + length], position)
         elif action != _NOTHING:
             raise not_modelled(f"its header has the driver action {action} at word {position - 1}")
     raise SimulationError("it ends inside its header")
+
+
+def shortened(payload: bytes, kept: int, dropped: int) -> bytes:
+    """The payload up to the last operation that starts between two positions, and then a stop.
+
+    At `kept` is an operation that stays, and at `dropped` the first that goes.
+    """
+    parsed = parse(payload)
+    between = itertools.takewhile(lambda command: command[0] < dropped, parsed.commands(kept))
+    length = 1 + max(at for at, code, _ in between if code in OPERATION_CODES)
+    words = [*parsed.words[:length], parsed.words[-1]]
+    announcement = _COMMANDS | len(words) >> 16 << 8 | (len(words) & 0xFFFF) << 16
+    return payload[: 4 * (parsed.start - 1)] + np.array([announcement, *words], "<u4").tobytes()
 
 
 def _npu(configuration: int) -> Npu:
