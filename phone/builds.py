@@ -1,11 +1,13 @@
 """Installs releases of ExecuTorch beside the development one, and builds `runner.cpp` on them."""
 
 import hashlib
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 from filelock import FileLock
+from packaging.version import Version
 
 _FOLDER = Path(sys.prefix, "share", "executorch-releases")
 _SOURCE = Path(__file__).with_name("runner.cpp")
@@ -20,21 +22,27 @@ _LIBRARIES = [
 ]
 
 
-def install_release(release: str, architecture: str = "x86_64") -> Path:
-    """The folder that holds the package `executorch` of a release, without its dependencies."""
-    folder = _FOLDER / f"{release}-{architecture}"
-    with FileLock(f"{folder}.lock"):
-        if not (stamp := folder / "installed").exists():
-            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
-            place = ["--upgrade", f"--target={folder}", f"--platform=manylinux_2_28_{architecture}"]
-            subprocess.run([*pip, *place, f"executorch=={release}"], check=True)
-            stamp.touch()
-    return folder
+# The bindings of these releases do not load beside the development version of torch.
+_TORCH_FOR = {"1.0.1": "2.9.1", "1.1.0": "2.9.1", "1.2.0": "2.12.0", "1.3.1": "2.12.0"}
+
+
+def has_libraries(release: str) -> bool:
+    """Whether a release's wheels hold the C++ libraries that `runner.cpp` links."""
+    return Version(release) >= Version("1.5.0")
+
+
+def bindings_command(release: str) -> list[str]:
+    """The command that serves `runner.cpp`'s requests through a release's Python bindings."""
+    folders = [_install_release(release, "x86_64"), _SOURCE.parents[1]]
+    if version := _TORCH_FOR.get(release):
+        folders.append(_install(f"torch-{version}", f"torch=={version}"))
+    search_path = f"PYTHONPATH={os.pathsep.join(map(str, folders))}"
+    return ["env", search_path, sys.executable, "-m", "phone.bindings"]
 
 
 def build_runner(release: str, architecture: str) -> Path:
-    """The runner's executable. Wheels hold the C++ libraries that it needs from 1.5.0 on."""
-    package = install_release(release, architecture) / "executorch"
+    """The executable of `runner.cpp`, linked against a release's libraries."""
+    package = _install_release(release, architecture) / "executorch"
     runner = package.with_name(f"runner-{hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:12]}")
     with FileLock(f"{runner}.lock"):
         if not runner.exists():
@@ -50,3 +58,19 @@ def build_runner(release: str, architecture: str) -> Path:
                 [compiler, *_FLAGS, *paths, _SOURCE, "-o", runner, *_LIBRARIES], check=True
             )
     return runner
+
+
+def _install_release(release: str, architecture: str) -> Path:
+    platform = f"--platform=manylinux_2_28_{architecture}"
+    return _install(f"{release}-{architecture}", "--no-deps", platform, f"executorch=={release}")
+
+
+def _install(name: str, *arguments: str) -> Path:
+    """A folder of its own into which pip has installed these packages, once."""
+    folder = _FOLDER / name
+    with FileLock(f"{folder}.lock"):
+        if not (stamp := folder / "installed").exists():
+            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--upgrade"]
+            subprocess.run([*pip, f"--target={folder}", *arguments], check=True)
+            stamp.touch()
+    return folder

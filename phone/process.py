@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import struct
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -14,12 +13,10 @@ import torch
 
 from lowerdeck.ir import raw_bytes
 from lowerdeck.pte import schema
-from phone.builds import build_runner
+from phone import builds, protocol
 
 Source = Literal["file", "mapping", "buffer"]
 SOURCES: tuple[Source, ...] = ("file", "mapping", "buffer")
-
-_NUMBER, _FLOAT = struct.Struct("<q"), struct.Struct("<d")
 
 
 @dataclass(frozen=True)
@@ -33,13 +30,19 @@ class Settings:
     shared_workspace: bool = True
     thread_pool: bool = False
 
+    def __str__(self) -> str:
+        switches = ("weight_cache", "shared_workspace", "thread_pool")
+        return "-".join([self.cpu, self.release, *(name for name in switches if vars(self)[name])])
+
     def command(self) -> list[str]:
+        if not builds.has_libraries(self.release):
+            return builds.bindings_command(self.release)
         switches = (self.weight_cache, self.shared_workspace, self.thread_pool)
         arguments = [str(int(switch)) for switch in switches]
         if self.cpu == "x86_64":
-            return [str(build_runner(self.release, "x86_64")), *arguments]
+            return [str(builds.build_runner(self.release, "x86_64")), *arguments]
         emulator = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", self.cpu]
-        return [*emulator, str(build_runner(self.release, "aarch64")), *arguments]
+        return [*emulator, str(builds.build_runner(self.release, "aarch64")), *arguments]
 
 
 class Phone:
@@ -72,72 +75,37 @@ class Phone:
         self.request("open", handle, *paths, source, share_arenas)
         return Module(self, handle)
 
-    def request(self, *fields: str | int | float | memoryview) -> None:
-        """Send a request, and read the status with which its reply begins."""
+    def request(self, *fields: protocol.Field) -> protocol.Reader:
+        """Send a request, check the status with which its reply begins, and give the rest."""
         assert self._process.stdin
+        assert self._process.stdout
         self._log.truncate(0)
-        self._process.stdin.writelines(map(_encode, fields))
-        self._process.stdin.flush()
-        if status := self._read_number():
+        reply = protocol.Reader(self._process.stdout)
+        try:
+            protocol.write(self._process.stdin, fields)
+            status = reply.number()
+        except (BrokenPipeError, EOFError):
+            ending = f"crashed with status {self._process.wait()}"
+            raise RuntimeError(f"The runtime {ending}.\n{self._read_log()}") from None
+        if status:
             raise RuntimeError(f"The runtime gave error {status:#x}.\n{self._read_log()}")
-
-    def read_values(self) -> list[Any]:
-        return [self._read_value() for _ in range(self._read_number())]
+        return reply
 
     def _start(self) -> None:
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (open for the process's life)
         # glibc then fills freed memory with junk, so that reading it gives a wrong result.
-        environment = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+        tunables = "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0"
         self._process = subprocess.Popen(
             self._command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=environment | {"MALLOC_PERTURB_": "165"},
+            env=os.environ | {"GLIBC_TUNABLES": tunables},
         )
-
-    def _read(self, size: int) -> bytes:
-        assert self._process.stdout
-        data = self._process.stdout.read(size)
-        if len(data) < size:
-            status = self._process.wait()
-            raise RuntimeError(f"The runtime crashed with status {status}.\n{self._read_log()}")
-        return data
 
     def _read_log(self) -> str:
         self._log.seek(0)
         return self._log.read().decode(errors="replace")
-
-    def _read_number(self) -> int:
-        return int(_NUMBER.unpack(self._read(_NUMBER.size))[0])
-
-    def _read_bytes(self) -> bytes:
-        return self._read(self._read_number())
-
-    def _read_list(self) -> list[int]:
-        return [self._read_number() for _ in range(self._read_number())]
-
-    def _read_value(self) -> Any:
-        match self._read_bytes():
-            case b"tensor":
-                return self._read_tensor()
-            case b"str":
-                return self._read_bytes().decode()
-            case b"int":
-                return self._read_number()
-            case b"bool":
-                return bool(self._read_number())
-            case b"float":
-                return _FLOAT.unpack(self._read(_FLOAT.size))[0]
-        return None
-
-    def _read_tensor(self) -> torch.Tensor:
-        dtype = schema.DTYPES[self._read_number()]
-        shape, order, data = self._read_list(), self._read_list(), bytearray(self._read_bytes())
-        if not data:
-            return torch.empty(shape, dtype=dtype)
-        stored = torch.frombuffer(data, dtype=dtype).view([shape[axis] for axis in order])
-        return stored.permute([order.index(axis) for axis in range(len(order))])
 
 
 @dataclass(frozen=True)
@@ -162,31 +130,9 @@ class Module:
 
     def run(self, method: str, *inputs: Any, repeats: int = 1) -> list[Any]:
         """The flat outputs of the last of `repeats` calls. Written inputs are updated in place."""
-        fields = [field for value in inputs for field in _fields_of(value)]
-        self.phone.request("run", self.handle, method, repeats, len(inputs), *fields)
-        outputs, afterwards = self.phone.read_values(), self.phone.read_values()
+        reply = self.phone.request("run", self.handle, method, repeats, *protocol.fields_of(inputs))
+        outputs, afterwards = reply.values(), reply.values()
         for given, written in zip(inputs, afterwards, strict=True):
             if isinstance(given, torch.Tensor) and raw_bytes(given) != raw_bytes(written):
                 given.detach().copy_(written)
         return outputs
-
-
-def _fields_of(value: Any) -> list[Any]:
-    if not isinstance(value, torch.Tensor):
-        return [type(value).__name__, *([] if value is None else [value])]
-    is_channels_last = not value.is_contiguous() and value.is_contiguous(
-        memory_format=torch.channels_last
-    )
-    order = schema.CHANNELS_LAST if is_channels_last else list(range(value.dim()))
-    layout = [value.dim(), *value.shape, value.dim(), *order]
-    data = raw_bytes(value.detach().permute(order))
-    return ["tensor", schema.SCALAR_TYPES[value.dtype], *layout, data]
-
-
-def _encode(field: str | int | float | memoryview) -> bytes:
-    if isinstance(field, int):
-        return _NUMBER.pack(field)
-    if isinstance(field, float):
-        return _FLOAT.pack(field)
-    data = field.encode() if isinstance(field, str) else bytes(field)
-    return _NUMBER.pack(len(data)) + data

@@ -4,7 +4,7 @@
 //
 // Requests arrive on standard input and replies leave on standard output. A number is 8 bytes in
 // the machine's order. A string, or a tensor's data, is its length and then its bytes. Each reply
-// begins with the runtime's error code. process.py is the other side.
+// begins with the runtime's error code. protocol.py is the other side.
 
 #include <executorch/extension/data_loader/buffer_data_loader.h>
 #include <executorch/extension/module/module.h>

@@ -1,5 +1,8 @@
 """What the integration tests share: the stock runtime, the command line and a small model."""
 
+import contextlib
+import functools
+
 import pytest
 import torch
 from click.testing import CliRunner
@@ -7,6 +10,8 @@ from executorch.extension.pybindings import portable_lib
 from torch import nn
 
 from lowerdeck.cli import main
+from phone.process import Phone, Settings
+from phone.runner import running_on
 
 
 @pytest.fixture(scope="session")
@@ -31,6 +36,20 @@ def load_in_runtime():
         return forward
 
     return load
+
+
+@pytest.fixture(scope="session")
+def phone_with():
+    """Gives the one process for some `Settings`, so that files meet in its weight cache."""
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(lambda settings: stack.enter_context(Phone(settings)))
+
+
+@pytest.fixture(params=["x86_64", "cortex-a76"])
+def on_phone(request, phone_with):
+    """Runs the test's `xnnpack` programs through C++'s `Module`, with the phones' settings."""
+    with running_on(phone := phone_with(Settings(request.param))):
+        yield phone
 
 
 @pytest.fixture

@@ -156,6 +156,12 @@ def test_a_table_of_its_own_is_rounded_only_on_request(check):
     assert program.report.memory.constant_bytes == 100 * (64 + 4)
 
 
+def test_a_convolution_whose_bias_would_drown_in_fp16_stays_float(check):
+    model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.Tanh(), nn.Conv2d(4, 4, 1))
+    model[2].bias.data.fill_(1013.2)
+    assert operators(check(model, randn(1, 4, 6, 6), quantize="fp16"), "float")["conv2d"] == 1
+
+
 def test_weights_too_large_for_fp16_stay_float(check):
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).requires_grad_(False)
     model[0].weight[0, 0] = 1e6

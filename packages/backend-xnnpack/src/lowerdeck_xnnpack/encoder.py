@@ -108,6 +108,10 @@ class GraphEmitter:
         source = self._layer_input(x, filters, packed_for)
         if filters.quant:
             packed_for = packed_for, x.quant, filters.quant.packed_scales.hex(), layer.output.quant
+        if filters.dtype == torch.float16 and layer.op is not ops.linear:
+            # Releases up to 1.4.1 read a convolution's bias in the type of its filter.
+            bias = Value.constant(bias.data.half(), quant=filters.quant)
+            assert bias.data is not None
         return {
             "input": source,
             "filter": self.constant(filters.data, packed_for, filters.quant),

@@ -12,7 +12,7 @@ from lowerdeck.pte import (
 from lowerdeck_xnnpack import rules, schema, speed
 from lowerdeck_xnnpack.decompositions import DECOMPOSITIONS
 from lowerdeck_xnnpack.encoder import encode
-from lowerdeck_xnnpack.lowerings import elementwise, layers, movement, quantized, spatial
+from lowerdeck_xnnpack.lowerings import elementwise, layers, movement, quantized, roots, spatial
 from lowerdeck_xnnpack.runner import RUNNER
 from lowerdeck_xnnpack.schemes import SCHEMES
 from lowerdeck_xnnpack.speed import filled_cache
@@ -22,7 +22,7 @@ SERIALIZER = pte_serializer(
 )
 
 LOWERINGS = [
-    *lowerings_in(elementwise, layers, movement, spatial, quantized, filled_cache),
+    *lowerings_in(elementwise, roots, layers, movement, spatial, quantized, filled_cache),
     scan_by_repeated_calls,
 ]
 

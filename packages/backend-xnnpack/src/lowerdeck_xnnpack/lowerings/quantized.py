@@ -9,6 +9,7 @@ from lowerdeck_xnnpack.lowerings import elementwise, layers, movement, spatial
 from lowerdeck_xnnpack.rules import float32, float32_or_int32
 
 _LARGEST_RATIO = 256
+_LARGEST_BIAS_TO_NORM = 16
 _LEAST_RATIOS = {ops.add: 2**-10, ops.sub: 2**-10, ops.mul: 2**-16, ops.mean: 2**-8}
 
 
@@ -87,20 +88,45 @@ def dynamic_only_if_dense(node: Node) -> str | None:
     return None if node.attrs.groups == 1 else f"it has {node.attrs.groups}"
 
 
+@support_rule
+def bias_survives_float16(node: Node) -> str | None:
+    """With fp16 weights the bias is fp16 too, so it is at most 16 times the longest filter's norm.
+
+    Rounding a larger bias would drown the sum.
+    """
+    weight, bias = (value.data for value in node.inputs[1:])
+    if _layer_form(node) != "fp16" or weight is None or bias is None:
+        return None
+    norm, largest = float(weight.half().float().flatten(1).norm(dim=1).max()), bias.abs().max()
+    fits = largest <= min(_LARGEST_BIAS_TO_NORM * norm, torch.finfo(torch.float16).max)
+    return None if fits else f"it is {largest:.3g}, and that norm {norm:.3g}"
+
+
+@support_rule
+def sum_fits_int32(node: Node) -> str | None:
+    """It has fewer than 2^23 terms, whose sum fits in 32 bits."""
+    terms = node.inputs[0].type.max_elements // node.output.type.max_elements
+    return None if terms < 1 << 23 else f"it has {terms:,}"
+
+
 def _also(float_form: Lowering, *rules: SupportRule, only: tuple[Op, ...] = ()) -> Lowering:
     kept = [rule for rule in float_form.rules if rule is not float32_or_int32]
     return Lowering(only or float_form.ops, float_form.emit, [*rules, *kept], [float32])
 
 
 linear = _also(layers.linear, quantized_layer, sums_can_be_rescaled)
-conv = _also(spatial.conv, quantized_layer, sums_can_be_rescaled, dynamic_only_if_dense)
-conv_transpose = _also(
-    spatial.conv_transpose, quantized_layer, sums_can_be_rescaled, dynamic_only_if_dense
+_CONVOLUTION_RULES = (
+    quantized_layer,
+    sums_can_be_rescaled,
+    dynamic_only_if_dense,
+    bias_survives_float16,
 )
+conv = _also(spatial.conv, *_CONVOLUTION_RULES)
+conv_transpose = _also(spatial.conv_transpose, *_CONVOLUTION_RULES)
 arithmetic = _also(
     elementwise.clamping_binary, all_int8, comparable_scales, only=(ops.add, ops.sub, ops.mul)
 )
-mean = _also(spatial.mean, all_int8, comparable_scales)
+mean = _also(spatial.mean, all_int8, comparable_scales, sum_fits_int32)
 activation = _also(elementwise.unary, all_int8, only=(ops.hardswish, ops.sigmoid, ops.tanh))
 gelu = _also(elementwise.gelu, all_int8)
 elu = _also(elementwise.elu, all_int8)

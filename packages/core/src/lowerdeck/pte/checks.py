@@ -41,6 +41,7 @@ def require_shared_state(plan: Plan, arena: StateArena) -> None:
     found = plan.integer("aten::_local_scalar_dense", sentinel)
     plan.require(
         plan.compare("eq", found, plan.literal(SENTINEL.initial.item())),
-        f"`{plan.name}` shares state with other methods. Construct the Module with "
-        f"share_memory_arenas=true, and load `{arena.first_method}` before this call.",
+        # The way out comes first, as the runtime's log keeps only about 130 characters.
+        f"Set the Module's share_memory_arenas=true, and load `{arena.first_method}` first: "
+        f"`{plan.name}` shares state with other methods.",
     )

@@ -9,6 +9,7 @@ from lowerdeck.pte.checks import require_input_shapes, require_shared_state
 from lowerdeck.pte.delegate import Delegate, EncodedStep, region_of
 from lowerdeck.pte.emitter import BodyEmitter, KernelEmitter
 from lowerdeck.pte.plan import Plan, Slot, TensorSlot
+from lowerdeck.pte.state import used_states
 
 
 class MethodEmitter:
@@ -69,7 +70,7 @@ class MethodEmitter:
 
     def _declare_states(self) -> None:
         plan, arena = self._plan, self._plan.state_arena
-        held = {state: x for x, state in self._graph.states.items()}
+        held = used_states(self._graph)
         initialized = arena.initialized_by(plan.name) if arena else list(held)
         for state in dict.fromkeys([*initialized, *held]):
             type = arena.types[state] if arena else held[state].type
@@ -142,6 +143,7 @@ class MethodEmitter:
         pending = [
             (target, self._detached(value))
             for written, value in self._graph.updates.items()
+            if value is not written
             if (target := self._written_in_place[written]).buffer is None
             or self._out.slot(value).buffer is not target.buffer
         ]

@@ -37,7 +37,7 @@ WEIGHTS_MARK = "lowerdeck.separate_weights"
 FAILING_KERNEL = "aten::gelu.out"
 """The runtime has no kernel that asserts. This one refuses an unknown `approximate` argument and
 logs it, so a check that fails calls it with its message there."""
-FAILURE_PREFIX = "Lowerdeck check failed: "
+FAILURE_PREFIX = "Lowerdeck check: "
 
 SCALAR_TYPES = {
     torch.uint8: 0,

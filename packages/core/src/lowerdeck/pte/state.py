@@ -5,11 +5,22 @@ from collections import Counter
 import torch
 
 from lowerdeck.backend import Buffer, plan_arena
-from lowerdeck.ir import Module, State, TensorType
+from lowerdeck.ir import Graph, Module, State, TensorType, Value
 from lowerdeck.pte.data import ALIGNMENT, OVERREAD_BYTES
 
 SENTINEL = State("sentinel", torch.tensor([0x4C6F7765]))
 """Lies beside the shared state. A method that does not find its value there has other memory."""
+
+
+def used_states(graph: Graph) -> dict[State, Value]:
+    """The states that a graph reads or writes, each with the value that holds it on entry."""
+    changes = {x: new for x, new in graph.updates.items() if new is not x}
+    in_results = {*graph.outputs, *changes, *changes.values()}
+    return {
+        state: x
+        for x, state in graph.states.items()
+        if x in in_results or any(user is not graph.end for user in x.users)
+    }
 
 
 class StateArena:
@@ -21,11 +32,11 @@ class StateArena:
     """
 
     def __init__(self, module: Module) -> None:
-        self._held = {name: each.graph.states.values() for name, each in module.methods.items()}
+        self._held = {name: used_states(each.graph) for name, each in module.methods.items()}
         self.first_method = next(iter(module.methods))
         holders = Counter(state for states in self._held.values() for state in states)
         self.shared = [state for state, count in holders.items() if count > 1]
-        self.types = {state: x.type for graph in module.graphs for x, state in graph.states.items()}
+        self.types = {state: x.type for held in self._held.values() for state, x in held.items()}
         if self.shared:
             self.shared.append(SENTINEL)
             self.types[SENTINEL] = TensorType.of(SENTINEL.initial)

@@ -36,7 +36,7 @@ class Report:
     """The inputs and outputs of each. Those above are of `forward`, or else of the first."""
     state: Sequence[Port]
     assumptions: Sequence[str]
-    """What export assumed of dynamic sizes. The file does not check these."""
+    """Conditions on the inputs, beyond their types, without which a call fails."""
     memory: Memory
     file_bytes: int
     file_ends: Sequence[FileEnd]
@@ -99,7 +99,7 @@ class Report:
         lines += format_estimate(self.estimate) if self.estimate else []
         lines += [str(self.quantization)] if self.quantization else []
         if self.assumptions:
-            lines.append("Right only where these hold, which the file does not check:")
+            lines.append("A call fails unless:")
             lines += [f"  {condition}" for condition in self.assumptions]
         if not self.fallbacks:
             return "\n".join([*lines, f"All {self.operators} operators are on {self.target}."])

@@ -1,0 +1,63 @@
+"""Serves the requests of `runner.cpp` through the Python bindings of an old release.
+
+Wheels before 1.5.0 have no C++ libraries, and no way to turn the weight cache on. Their bindings
+always read a file, and always let its methods share memory.
+"""
+
+import importlib
+import os
+import sys
+from typing import Any
+
+from phone import protocol
+
+# After `protocol` has imported torch, whose libraries the bindings link.
+runtime = importlib.import_module("executorch.extension.pybindings._portable_lib")
+
+_OK, _FAILED = 0, 1
+
+
+class _Module:
+    def __init__(self, program: str, weights: str) -> None:
+        self._program = runtime._load_program(program, **{"data_path": weights} if weights else {})
+        self._methods: dict[str, Any] = {}
+
+    def method(self, name: str) -> Any:
+        if name not in self._methods:
+            self._methods[name] = self._program.load_method(name)
+        return self._methods[name]
+
+
+def _answer(requests: protocol.Reader, modules: dict[int, _Module]) -> list[protocol.Field]:
+    request, handle = requests.string(), requests.number()
+    if request == "open":
+        program, weights, _, _ = *(requests.string() for _ in range(3)), requests.number()
+        modules[handle] = _Module(program, weights)
+    elif request == "load":
+        modules[handle].method(requests.string())
+    elif request == "run":
+        name, repeats, inputs = requests.string(), requests.number(), requests.values()
+        outputs = [modules[handle].method(name)(inputs) for _ in range(repeats)][-1]
+        return [*protocol.fields_of(outputs), *protocol.fields_of(inputs)]
+    else:
+        modules.pop(handle, None)
+    return []
+
+
+def main() -> None:
+    # Whatever the runtime prints goes to the log, and not among the replies.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    requests, modules = protocol.Reader(sys.stdin.buffer), dict[int, _Module]()
+    while True:
+        try:
+            protocol.write(replies, [_OK, *_answer(requests, modules)])
+        except RuntimeError as error:
+            print(error, flush=True)
+            protocol.write(replies, [_FAILED])
+        except EOFError:
+            return
+
+
+if __name__ == "__main__":
+    main()
