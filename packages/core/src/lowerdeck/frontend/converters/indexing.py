@@ -57,8 +57,13 @@ def embedding_bag(
         if has_last_offset and padding_index < 0 and table.dtype != torch.float64:
             # Only in these sums does PyTorch heed a last offset that falls short of the end.
             is_member = b.logical_and(is_member, b.less(places, b.narrow(offsets, 0, count, 1)))
-        shares = b.promote(is_member)
-        bags = b.matmul(b.mul(shares, weights) if weights else shares, rows)
+        shares = b.where(is_member, weights, 0) if weights else b.promote(is_member)
+        if table.producer or table in b.graph.inputs:
+            # In a product, one infinite row would meet the zeros of every other bag.
+            terms = b.where(b.unsqueeze(is_member, 2), b.mul(b.unsqueeze(shares, 2), rows), 0)
+            bags = b.squeeze(b.sum(terms, axes=[1]), 1)
+        else:
+            bags = b.matmul(shares, rows)
         bags = b.div(bags, b.clamp(sizes, low=1.0)) if mode == _MEAN_MODE else bags
     saved_for_training = [b.full(type.shape, 0, type.dtype) for type in b.results[1:]]
     return bags, *saved_for_training
