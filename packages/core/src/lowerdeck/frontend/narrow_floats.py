@@ -26,7 +26,7 @@ _LAYERS = {
 _KEPT_WITH_STEPS = {
     "avg_pool2d", "_adaptive_avg_pool2d", "avg_pool3d", "_adaptive_avg_pool3d", "grid_sampler_2d",
     "grid_sampler_3d", "upsample_bilinear2d", "_cdist_forward", "_pdist_forward", "logcumsumexp",
-    "_logcumsumexp", "cumprod",
+    "_logcumsumexp", "cumprod", "scatter_add", "scatter_reduce",
 }  # fmt: skip
 
 
@@ -77,7 +77,8 @@ def _rounds(node: Node) -> bool:
     if node.op is ops.aten:
         kept = node.attrs.overload
         is_pointwise = kept.namespace == "aten" and torch.Tag.pointwise in kept.tags
-        return is_pointwise or _name(kept) in _KEPT_WITH_STEPS
+        accumulates = dict(node.attrs.arguments).get("accumulate", False)
+        return is_pointwise or accumulates or _name(kept) in _KEPT_WITH_STEPS
     return node.op is getattr(ops, node.op.name, None)
 
 

@@ -82,6 +82,7 @@ def _in_blocks(b: Builder, x: Value, axis: int, block: int) -> Value:
         # The builder would not fold padding, which makes a large constant larger.
         x = Value.constant(F.pad(x.data, (0, 0) * (x.rank - 1 - axis) + (0, filling)), x.name)
     else:
-        x = b.pad(x, [(0, filling if each == axis else 0) for each in range(x.rank)])
+        padding = [(0, filling if each == axis else 0) for each in range(x.rank)]
+        x = b.apply(ops.pad, x, padding=padding, value=0) if filling else x
     blocks = b.reshape(x, with_size(x.shape, axis, count, block))
     return b.swap_axes(blocks, axis - 1, axis) if axis == x.rank - 1 else blocks
