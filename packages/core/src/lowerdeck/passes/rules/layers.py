@@ -6,6 +6,7 @@ import torch
 
 from lowerdeck.ir import Builder, Node, Value, ops
 from lowerdeck.passes.constants import uniform
+from lowerdeck.passes.exactness import is_rounded
 from lowerdeck.passes.orders import inverse
 from lowerdeck.passes.rewriting import Replacement, rewrite
 from lowerdeck.passes.sums.limits import has_whole_weights
@@ -51,6 +52,8 @@ def fold_scale(b: Builder, node: Node) -> Replacement:
     if not weight.only_user and weight.type.max_bytes > _LARGEST_DUPLICATED_BYTES:
         return None
     if weight.dtype.itemsize < torch.float32.itemsize or _scales_exact_sum(node, layer):
+        return None
+    if node.op is ops.div and is_rounded(node.output):
         return None
     scaled = node.op.reference(weight.data, scale.reshape(-1, *[1] * (weight.rank - 1)))
     return _again(
