@@ -1,51 +1,53 @@
-"""Sums and means, as XNNPACK's linear layers and average pools."""
+"""Sums and means, as XNNPACK's linear layers and average pools.
+
+Long ones are left to core's `split-sums` pass, whose short pieces come back here.
+"""
 
 import torch
 
-from lowerdeck.ir import Builder, Node, dims, ops
-from lowerdeck.passes import Replacement, rewrite
+from lowerdeck.ir import Builder, Node, Value, dims, ops
+from lowerdeck.passes import Replacement, is_long_sum, needs_division, rewrite, with_zero_terms
 from lowerdeck_xnnpack.decompositions.reductions import as_image
-
-_LONGEST_LINEAR_ROW = 16384
 
 
 @rewrite(ops.sum, ops.mean)
 def reduce_rows_by_linear(b: Builder, node: Node) -> Replacement:
-    """Over several rows of a static, moderate length it is a `linear` with constant weights.
+    """Over several short rows of a static length it is a `linear` with constant weights.
 
     That is up to three times as fast as a pool of one channel. But the runtime pads the weights
-    to a whole tile of outputs, and one row, or a very long one, does not repay reading them.
+    to a whole tile of outputs, and one row does not repay reading them.
     """
     (x,), first, result = node.inputs, node.attrs.axes[0], node.output
     length = dims.product(x.shape[first:])
     is_by_rows = x.dtype == torch.float32 and all(size == 1 for size in result.shape[first:])
     if not is_by_rows or result.type.max_elements == 1:
         return None
-    if not isinstance(length, int) or not 0 < length <= _LONGEST_LINEAR_ROW:
+    if not isinstance(length, int) or not length or is_long_sum(node):
         return None
-    weights = torch.full((1, length), 1.0 if node.op is ops.sum else 1 / length, dtype=x.dtype)
-    return b.reshape(b.linear(b.flatten(x, first), b.constant(weights)), result.shape)
+    is_divided = node.op is ops.mean and needs_division(node)
+    weight = 1.0 if node.op is ops.sum or is_divided else 1 / length
+    totals = b.linear(b.flatten(x, first), b.constant(torch.full((1, length), weight), x.dtype))
+    return b.reshape(b.div(totals, float(length)) if is_divided else totals, result.shape)
 
 
 @rewrite(ops.mean)
 def mean_by_pool(b: Builder, node: Node) -> Replacement:
     """Otherwise it is a global average pool."""
+    if len(node.attrs.axes) > 1 and not node.inputs[0].type.is_static and is_long_sum(node):
+        # The tree of short sums is faster on these axes as they are, than merged into one.
+        return None
     return b.reshape(b.mean(as_image(b, node), axes=(1, 2)), node.output.shape)
 
 
 @rewrite(ops.sum)
 def sum_by_pool_or_matmul(b: Builder, node: Node) -> Replacement:
-    """Otherwise it is a global average pool times the count, or if dynamic, a product with ones.
-
-    The count is padded to a power of two, so that a sum of whole numbers stays exact.
-    """
-    if node.output.dtype != torch.float32:
+    """Otherwise it is a global average pool times the count, or if dynamic, a product with ones."""
+    if node.output.dtype != torch.float32 or is_long_sum(node):
         return None
     image = as_image(b, node)
     count, channels = image.shape[2:]
     if isinstance(count, int):
-        padded = 1 << (count - 1).bit_length()
-        total = b.mul(b.mean(b.pad_axis(image, 2, 0, padded - count), axes=(1, 2)), padded)
+        total = b.mul(*padded_mean(b, image))
     elif channels == 1:
         total = b.matmul(
             b.squeeze(image, 1, 3), b.full((1, count), 1, image.dtype), transpose_b=True
@@ -53,3 +55,13 @@ def sum_by_pool_or_matmul(b: Builder, node: Node) -> Replacement:
     else:
         total = b.matmul(b.full((1, count), 1, image.dtype), image)
     return b.reshape(total, node.output.shape)
+
+
+def padded_mean(b: Builder, image: Value) -> tuple[Value, int]:
+    """Pad an image's static width with zeros to a power of two. Give the mean, and that width.
+
+    The pool multiplies by the reciprocal of its count, which is exact only for such a count.
+    """
+    count = image.type.max_shape[2]
+    padded = 1 << (count - 1).bit_length()
+    return b.mean(with_zero_terms(b, image, padded - count), axes=(1, 2)), padded

@@ -19,8 +19,10 @@ from lowerdeck.passes.sums import (
     avg_pool_by_sums,
     is_long_sum,
     is_plain_float32,
+    long_pool_by_sums,
     mean_by_tree,
     needs_division,
+    staged_pool_by_sums,
     with_zero_terms,
 )
 
@@ -42,6 +44,7 @@ __all__ = [
     "is_pooled_whole",
     "is_rounded",
     "largest_size",
+    "long_pool_by_sums",
     "mask_as_bias",
     "may_hold_nan",
     "mean_by_tree",
@@ -53,6 +56,7 @@ __all__ = [
     "rewrites_in",
     "simplify",
     "slice_early",
+    "staged_pool_by_sums",
     "uniform",
     "value_range",
     "weigh_taps",

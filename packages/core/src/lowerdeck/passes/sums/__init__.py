@@ -7,7 +7,7 @@ mends the first for every target. A target with kernels of the second kind also 
 """
 
 from lowerdeck.passes.sums.limits import is_long_sum, is_plain_float32, needs_division
-from lowerdeck.passes.sums.pools import avg_pool_by_sums
+from lowerdeck.passes.sums.pools import avg_pool_by_sums, long_pool_by_sums, staged_pool_by_sums
 from lowerdeck.passes.sums.splitting import split_long_sums
 from lowerdeck.passes.sums.trees import mean_by_tree, with_zero_terms
 
@@ -15,8 +15,10 @@ __all__ = [
     "avg_pool_by_sums",
     "is_long_sum",
     "is_plain_float32",
+    "long_pool_by_sums",
     "mean_by_tree",
     "needs_division",
     "split_long_sums",
+    "staged_pool_by_sums",
     "with_zero_terms",
 ]

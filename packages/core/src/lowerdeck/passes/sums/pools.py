@@ -26,6 +26,7 @@ def avg_pool_by_sums(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.avg_pool)
 def long_pool_by_sums(b: Builder, node: Node) -> Replacement:
+    """A float32 pool with a large window is summed one axis at a time."""
     return _divided_sums(b, node) if _stands_alone(node) and is_long_sum(node) else None
 
 
