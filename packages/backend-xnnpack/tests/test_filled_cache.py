@@ -98,3 +98,37 @@ def test_places_past_the_mask_are_never_read_if_assumed_finite():
 def test_others_read_the_whole_cache(sizes, options):
     program = check(Cached(**sizes), [causal_call(9, **sizes)], options=options)
     assert VIEW not in program.report.kernel_calls
+
+
+@pytest.mark.parametrize("special", [math.nan, math.inf])
+def test_a_special_value_past_the_mask_reaches_the_result_until_it_is_overwritten(special):
+    query, positions, _ = causal_call(300)
+    query[0, 0, 0, 3] = special
+    hidden_write = query, positions, causal_call(5)[2]
+    calls = [causal_call(4), hidden_write, causal_call(6), causal_call(300), causal_call(7)]
+    assert VIEW in check(Cached(), calls).report.kernel_calls
+
+
+def test_a_nan_in_the_initial_cache_or_the_mask_reaches_the_result():
+    model = Cached()
+    model.values[0, 1, 400, 2] = math.nan
+    check(model, [causal_call(20)])
+    query, positions, is_visible = causal_call(20)
+    mask = torch.where(is_visible, 0.0, -math.inf)
+    mask[0, 400] = math.nan
+    check(Cached(), [(query, positions, mask)])
+
+
+def test_another_methods_writes_are_watched():
+    class Loadable(Cached):
+        def load(self, values):
+            return self.values.copy_(values).sum()
+
+    model, call, values = Loadable().eval(), causal_call(20), randn(1, 2, PLACES, DEPTH // 2)
+    methods = {"forward": model.forward, "load": model.load}
+    program = ld.compile(methods, {"forward": call, "load": (values,)}, "xnnpack")
+    assert VIEW in program.report.kernel_calls
+    values[0, 0, 400, 0] = math.nan
+    program.methods["load"].run(values)
+    model.load(values)
+    testing.assert_close(program.run(*call), model(*call))

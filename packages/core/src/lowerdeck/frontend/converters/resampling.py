@@ -144,7 +144,9 @@ def linear(b: CallBuilder, x: Value, sizes: object, align_corners: bool, scales:
             for whole, size, scale in zip(space, resized, scales, strict=True)
         )
     )
-    if x.rank == 5 or not is_by_ratio or x.dtype == torch.uint8:
+    # The runtime's kernel for other types would interpolate a signal along a height of 1 too.
+    is_signal = x.rank == 3 and x.dtype != torch.float32 and x.type.is_static
+    if x.rank == 5 or is_signal or not is_by_ratio or x.dtype == torch.uint8:
         return _separable(b, x, align_corners, scales, "bilinear")
     decline_unless(x.dtype.is_floating_point)
     image = b.unsqueeze(x, 2) if x.rank == 3 else x

@@ -1,0 +1,45 @@
+"""The pass that makes up for the runtime's max pool kernel, which skips over NaN."""
+
+import torch
+
+from lowerdeck.backend import Compilation
+from lowerdeck.ir import Builder, Node, Value, dims, ops
+from lowerdeck.passes import Pass, may_hold_nan
+
+_WITH_INDICES = torch.ops.aten.max_pool2d_with_indices.default
+
+
+def _peaks_with_nan(b: Builder, node: Node) -> Value:
+    (x,) = node.inputs
+    has_nan = b.like(node, b.cast(b.not_equal(x, x), torch.uint8))
+    return b.where(b.cast(has_nan, torch.bool), torch.nan, node.output)
+
+
+def _indices_with_nan(b: Builder, node: Node) -> Value:
+    """PyTorch names the last NaN of a window, which has the largest place of them all."""
+    x, *geometry = ops.fill_operands(node.attrs.arguments, node.inputs).values()
+    places = b.reshape(b.iota(size=dims.product(x.shape[-2:])), x.shape[-2:])
+    indices = node.outputs[1]
+    marked = b.where(b.equal(x, x), -1, places)
+    last, _ = b.call(_WITH_INDICES, marked, *geometry, types=[indices.type] * 2)
+    return b.where(b.less(last, 0), indices, last)
+
+
+def _restore_nan(compilation: Compilation) -> None:
+    for graph in compilation.module.graphs:
+        for node in graph:
+            if node.op is ops.max_pool and not compilation.lowerings.find(node):
+                result, mend = node.output, _peaks_with_nan
+            elif node.op is ops.aten and node.attrs.overload is _WITH_INDICES:
+                result, mend = node.outputs[1], _indices_with_nan
+            else:
+                continue
+            if may_hold_nan(node.inputs[0]):
+                users = list(result.users)
+                graph.replace_uses(
+                    result, mend(Builder(graph, node.next, node.origin), node), users
+                )
+
+
+KERNEL_POOLS = Pass("kernel-pools", _restore_nan)
+"""Follows the pass `decompose`, which decides what stays on the runtime's kernels."""
