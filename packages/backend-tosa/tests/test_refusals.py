@@ -20,7 +20,7 @@ REFUSED = {
     "large_constant": (lambda x: x + 2**40, torch.arange(3), "one holds 1099511627776"),
     "large_fill": (lambda x: F.pad(x, (1, 1), value=2**40), torch.arange(3), "fill fits in int32"),
     "seven_axes": (lambda x: x.exp(), randn([2] * 7), "at most 6 axes, but one has 7"),
-    "long_window": (lambda x: F.avg_pool1d(x, 9000), randn(1, 1, 18000), "one is 9000"),
+    "long_window": (lambda x: F.avg_pool1d(x, 9000, 4500), randn(1, 1, 18000), "one is 9000"),
 }
 
 

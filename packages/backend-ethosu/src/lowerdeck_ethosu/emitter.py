@@ -72,7 +72,9 @@ class NpuEmitter(GraphEmitter):
             high = self.elementwise("MAXIMUM", self.elementwise("MINIMUM", low, 0), -1)
             result = self.operator("CONCAT", [low, high], (low.shape[0], 2), axis=1)
         # The delegate only counts bytes.
-        return _before_reshape(result)
+        result = _before_reshape(result)
+        # Vela turns an output's true from -1 into 1, for the operators that read it too.
+        return self._kept_apart(result) if result.type is Type.BOOL else result
 
     def reshape(self, operand: Operand, shape: Iterable[int]) -> Tensor:
         key = _before_reshape(self.tensor(operand)), tuple(shape)

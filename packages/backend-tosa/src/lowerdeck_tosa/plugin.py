@@ -45,7 +45,6 @@ def register_runners() -> list[Runner]:
 
 @hookimpl(tryfirst=True)
 def edit_pipeline(target: Target, pipeline: Pipeline[Compilation]) -> None:
-    from lowerdeck_tosa.exact_means import EXACT_MEANS
     from lowerdeck_tosa.repeated_indices import REPEATED_INDICES
     from lowerdeck_tosa.target import INTEGERS, TARGET
     from lowerdeck_tosa.wide_integers import WIDE_INTEGERS
@@ -54,4 +53,3 @@ def edit_pipeline(target: Target, pipeline: Pipeline[Compilation]) -> None:
         pipeline.insert_after("quantize", WIDE_INTEGERS)
         pipeline.insert_after(WIDE_INTEGERS.name, INTEGERS)
         pipeline.insert_after(INTEGERS.name, REPEATED_INDICES)
-        pipeline.insert_before("check-support", EXACT_MEANS)

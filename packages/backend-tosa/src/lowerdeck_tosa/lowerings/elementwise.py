@@ -77,13 +77,19 @@ def mul(out: GraphEmitter, node: Node) -> None:
 
 @support_rule
 def reciprocal_suffices(node: Node) -> str | None:
-    """The dividend is 1, the divisor a power of two, or the quotient neither rounded nor returned.
+    """The dividend is 1, the divisor a power of two, or the quotient is not a mean, and is
+    neither rounded nor returned.
 
     Otherwise the last bit counts, which a product with the reciprocal may get wrong.
     """
     dividend, divisor = map(uniform, node.inputs)
     if dividend == 1 or (divisor and abs(math.frexp(divisor)[0]) == 0.5):
         return None
+    total = node.inputs[0]
+    while moved := total.made_by(ops.reshape, ops.transpose):
+        total = moved.inputs[0]
+    if total.made_by(ops.sum, ops.conv) or "avg_pool" in node.origin.op:
+        return "it is a mean"
     # The quotient that ends a softmax, say, is inexact in any case.
     last_bit_counts = is_rounded if node.origin.is_piece else must_be_exact
     return "it is" if last_bit_counts(node.output) else None

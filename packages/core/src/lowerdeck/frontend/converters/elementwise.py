@@ -1,6 +1,5 @@
 """Arithmetic, activations, comparisons and logic."""
 
-import math
 from typing import Any
 
 import torch
@@ -217,12 +216,12 @@ def exp2(b: CallBuilder, x: Value) -> Value:
 
 @converts("log2")
 def log2(b: CallBuilder, x: Value) -> Value:
-    return b.mul(b.log(b.promote(x)), 1 / math.log(2))
+    return b.keep(torch.ops.aten.log2.default, b.promote(x))[0]
 
 
 @converts("log10")
 def log10(b: CallBuilder, x: Value) -> Value:
-    return b.mul(b.log(b.promote(x)), 1 / math.log(10))
+    return b.keep(torch.ops.aten.log10.default, b.promote(x))[0]
 
 
 @converts("clamp", "clip", "hardtanh", "clamp_min.default")

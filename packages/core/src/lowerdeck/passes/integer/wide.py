@@ -156,7 +156,8 @@ class _Splitter:
         )
 
     def _restored(self, b: Builder, x: Value, keeps_64_bits: bool, role: str) -> Value:
-        if keeps_64_bits and x not in self._split:
+        # A dynamic shape is refused later, and a check would only add to that message.
+        if x not in self._split and (keeps_64_bits or not x.type.is_static):
             return x
         lower, upper = (b.broadcast(word, x.shape) for word in self._read(b, x).words)
         if keeps_64_bits:
