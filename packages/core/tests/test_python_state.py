@@ -3,6 +3,7 @@
 import copy
 import itertools
 import pickle
+import random
 import types
 from collections import deque
 
@@ -13,8 +14,10 @@ from torch import nn, randn
 from torch.export import Dim
 
 import lowerdeck as ld
+from lowerdeck.frontend.methods import to_sources
 from lowerdeck.frontend.phases import MAX_PHASES
-from lowerdeck.ir import ops
+from lowerdeck.inputs import flatten_inputs
+from lowerdeck.ir import ops, run_graph
 from lowerdeck.testing import assert_close
 
 pytestmark = pytest.mark.usefixtures("interpreter")
@@ -265,14 +268,15 @@ def test_a_layer_that_every_phase_applies_runs_once(interpreter):
 
 @starts_with(head=nn.Linear(3, 3))
 def stashed_activation(self, x):
-    self.last = self.head(x)
+    self.last, self.last_shape = self.head(x), x.shape
     return self.last + 1
 
 
-@starts_with(log=[], text="", seen={}, calls=0, seconds=0.0)
+@starts_with(log=[], text="", seen=np.int64(0), calls=0, seconds=0.0)
 def statistics(self, x):
     self.log.append(x.mean())
     self.text += "."
+    self.seen += 1
     self.calls += 1
     self.seconds += 0.1
     return x + 1
@@ -291,6 +295,13 @@ def recomputed_weight(self, x):
     return self.layer(x)
 
 
+@starts_with(table=randn(1, 3), head=nn.Linear(3, 3))
+def moved_to_where_it_is(self, x):
+    self.table = self.table.to(x.device)
+    self.head.weight.data = self.head.weight.data.to(x.dtype)
+    return self.head(x + self.table)
+
+
 @starts_with(ratio=torch.tensor(2.0), order=torch.tensor([2, 0, 1]))
 def constants_read_into_python(self, x):
     return x[:, self.order.tolist()] if self.ratio / 4 < 1 else x
@@ -298,7 +309,14 @@ def constants_read_into_python(self, x):
 
 @pytest.mark.parametrize(
     "make",
-    [constants_read_into_python, stashed_activation, statistics, lazy_cache, recomputed_weight],
+    [
+        moved_to_where_it_is,
+        constants_read_into_python,
+        stashed_activation,
+        statistics,
+        lazy_cache,
+        recomputed_weight,
+    ],
 )
 def test_harmless_writes_leave_no_state(make, interpreter):
     model = make()
@@ -311,6 +329,12 @@ def test_harmless_writes_leave_no_state(make, interpreter):
 def growing_list(self, x):
     self.history.append(x)
     return sum(self.history)
+
+
+@starts_with(keys=None)
+def growing_tensor(self, x):
+    self.keys = x if self.keys is None else torch.cat([self.keys, x])
+    return self.keys.mean(0)
 
 
 @starts_with(calls=0)
@@ -349,6 +373,7 @@ def tensor_read_into_python(self, x):
     [
         (growing_list, rf"`self.history` is read, and is still changing after {MAX_PHASES} calls"),
         (branch_on_a_late_call, r"`self.calls` is read.*\n.*py:\d+: self.calls \+= 1"),
+        (growing_tensor, "`self.keys` is read"),
         (array, "`self.phase` is read"),
         (alias_written_in_place, "shares its memory"),
         (result_that_grows, "`self.previous` changes the shapes"),
@@ -440,3 +465,30 @@ def test_verify_calls_a_module_without_state_several_times(tmp_path):
             return x * (log.tell() // 3)
 
     assert not ld.compile(Stateful(step), (randn(3),), "toy").verify().ok
+
+
+def test_methods_share_state_that_one_of_them_resets():
+    class Stream(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell, self.h, self.steps = nn.GRUCell(3, 3), None, 0
+
+        def step(self, x):
+            self.h, self.steps = self.cell(x, self.h), self.steps + 1
+            return self.h
+
+        def peek(self, x):
+            return x if self.h is None else self.h * self.steps
+
+        def reset(self, x):
+            self.h = None
+            return x + 1
+
+    # The toy backend's file holds one method, so this runs the imported graphs.
+    model, names = Stream(), ("step", "peek", "reset")
+    methods = {name: getattr(model, name) for name in names}
+    sources = to_sources(methods, dict.fromkeys(names, (randn(1, 3),)), None, None, {})
+    module, state = sources.import_({}, flatten_inputs)[0], {}
+    for name in random.Random(0).choices(names, weights=(3, 3, 1), k=40):
+        x = randn(1, 3)
+        assert_close(run_graph(module.methods[name].graph, [x], state), [methods[name](x)])

@@ -140,3 +140,27 @@ def test_a_branch_at_one_that_writes_state_leaves_the_model_alone():
     program = ld.compile(model, (randn(4),), "toy", dynamic_shapes=({0: Dim("n", max=9)},))
     assert model.steps == 0
     assert program.report.assumptions == ["x.shape[0] >= 2"]
+
+
+class Centred(nn.Module):
+    def forward(self, x):
+        _, length, channels = x.shape
+        if channels == 1 or length == 1:
+            return x
+        return x - x.mean(1, keepdim=True)
+
+
+class CentredByAHelper(nn.Module):
+    def forward(self, x):
+        return self.centre(x) * 2
+
+    def centre(self, x):
+        return x - x.mean(1, keepdim=True) if 1 < x.size(-2) else x  # noqa: SIM300
+
+
+@pytest.mark.parametrize(("form", "model"), [("file", Centred()), ("program", CentredByAHelper())])
+def test_a_saved_programs_branch_is_found_in_its_source(form, model, tmp_path):
+    shapes = ({0: Dim("batch", max=4), 1: Dim("length", max=9)},)
+    program = in_form(form, model, (randn(2, 5, 3),), shapes, tmp_path)
+    assert program.report.assumptions == ["x.shape[1] >= 2"]
+    assert program.verify(randn(1, 2, 3)).ok

@@ -22,6 +22,7 @@ from lowerdeck.inputs import flatten_inputs
 from lowerdeck.ir import Method
 from lowerdeck.passes import Pass, Pipeline, simplify
 from lowerdeck.passes.constants import own_constants
+from lowerdeck.passes.manager import without_collection
 from lowerdeck.program import Program
 from lowerdeck.quantize import Quantize, Quantizer, Simulation, reach_goal
 from lowerdeck.report import build_report, refuse_unsupported
@@ -32,7 +33,7 @@ _FOLD_LIMIT_BYTES = {"speed": 4 << 20, "size": 0}
 
 @contextlib.contextmanager
 def _one_at_a_time() -> Iterator[None]:
-    with TORCH_LOCK:
+    with TORCH_LOCK, without_collection():
         yield
 
 

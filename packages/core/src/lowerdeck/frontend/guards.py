@@ -24,7 +24,7 @@ GUARD = "size check"
 """The operator name in the origin of each node that computes a guard."""
 
 _SIZE = re.compile(r"(L\[.*?)\.size\(\)\[(\d+)\]")
-_OPERATORS: dict[type, Callable[..., Any]] = {
+OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -148,12 +148,12 @@ class _Evaluator(ast.NodeVisitor):
         return choices[0] if test else choices[1]
 
     def visit_BinOp(self, node: ast.BinOp) -> Any:
-        function = _OPERATORS[type(node.op)]
+        function = OPERATORS[type(node.op)]
         return self._arithmetic(function, self.visit(node.left), self.visit(node.right))
 
     def visit_Compare(self, node: ast.Compare) -> Value | bool:
         (relation,), (other,) = node.ops, node.comparators
-        function, left, right = _OPERATORS[type(relation)], self.visit(node.left), self.visit(other)
+        function, left, right = OPERATORS[type(relation)], self.visit(node.left), self.visit(other)
         if _are_sizes(left, right):
             low, high = dims.bounds(left - right)
             outcomes = {function(gap, 0) for gap in (low, high, min(max(0, low), high))}

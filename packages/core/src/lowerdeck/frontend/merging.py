@@ -55,7 +55,8 @@ def merge_phases(
     A `carried` state is kept only if some result depends on it. Those in `made_later` are the
     ones that phase 0 does not read.
     """
-    pool, copies = _copy_all(steps)
+    changed = _changed_states(steps)
+    pool, copies = _copy_all(steps, [state for state in carried if state not in changed])
     phase = State("phase", torch.zeros((), dtype=torch.int32))
     returns_to_start = any(step.next_phase == 0 for row in steps.values() for step in row[1:])
     unwritten = () if returns_to_start else made_later
@@ -117,7 +118,20 @@ class _Copy:
     updates: dict[Value, Value] = field(default_factory=dict)
 
 
-def _copy_all(steps: Mapping[str, Sequence[ImportedStep]]) -> tuple[_Pool, dict[str, list[_Copy]]]:
+def _changed_states(steps: Mapping[str, Sequence[ImportedStep]]) -> set[State]:
+    """The states that some step gives another value. `self.w = self.w.to(x.device)` does not."""
+    changed = set()
+    for step in (step for row in steps.values() for step in row):
+        graph = step.method.graph
+        pairs = [(graph.states.get(old), new) for old, new in graph.updates.items()]
+        pairs += zip(reversed(step.assigned), reversed(graph.outputs), strict=False)
+        changed |= {state for state, new in pairs if state and graph.states.get(new) is not state}
+    return changed
+
+
+def _copy_all(
+    steps: Mapping[str, Sequence[ImportedStep]], unchanged: Collection[State]
+) -> tuple[_Pool, dict[str, list[_Copy]]]:
     """Copy every step. A state that is one constant throughout a phase is read as that constant.
 
     So a cache that the first call fills from the weights leaves no state behind.
@@ -128,9 +142,13 @@ def _copy_all(steps: Mapping[str, Sequence[ImportedStep]]) -> tuple[_Pool, dict[
         name: [_unused_twin(value) for value in row[0].method.graph.inputs]
         for name, row in steps.items()
     }
+    at_first = {
+        pool.state(state): pool.constant(Value.constant(state.initial, state.name))
+        for state in unchanged
+    }
     while True:
         copies: dict[str, list[_Copy]] = {name: [] for name in steps}
-        known: dict[int, dict[Value, Value]] = {0: {}}
+        known = {0: at_first}
         conflicts = set()
         # Phases are numbered as they were found, so an earlier one leads to each.
         for phase, column in enumerate(zip(*steps.values(), strict=True)):

@@ -14,9 +14,9 @@ import sys
 import types
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -64,8 +64,15 @@ _LEAVES = (Leaf, torch.Tensor, torch.jit.ScriptModule, type, enum.Enum, str, int
 _DERIVED_BY_RNN = ("_flat_weights", "_flat_weight_refs")
 _CELL = Key(True, "cell_contents")
 
+_Result = TypeVar("_Result")
 
-@functools.lru_cache(maxsize=1024)
+
+def _cached(function: Callable[[type], _Result]) -> Callable[[type], _Result]:
+    """Remember the answer for each class, as a model has thousands of objects of a few classes."""
+    return functools.lru_cache(maxsize=1024)(function)
+
+
+@_cached
 def kind_of(cls: type) -> Kind:
     """Objects of torch and of the standard library, such as loggers and locks, are leaves."""
     if issubclass(cls, _LEAVES):
@@ -81,7 +88,7 @@ def kind_of(cls: type) -> Kind:
     return Kind.HOLDER if has_attributes and not issubclass(cls, types.ModuleType) else Kind.LEAF
 
 
-@functools.lru_cache(maxsize=1024)
+@_cached
 def _slots(cls: type) -> dict[str, Any]:
     return {
         name: member
@@ -148,6 +155,8 @@ def rebuilt(compound: Any, parts: Parts) -> Any:
         return compound
     values = list(parts.values())
     cls: Any = type(compound)
+    if cls is torch.Size and any(isinstance(value, Leaf) for value in values):
+        return tuple(values)
     if isinstance(compound, tuple):
         return cls._make(values) if hasattr(cls, "_make") else cls(values)
     if cls is types.MethodType:
@@ -158,7 +167,7 @@ def rebuilt(compound: Any, parts: Parts) -> Any:
         return compound if values[0] is None else cls(*values)
     if cls is types.FunctionType:
         defaults, *cells = values
-        new = cls(
+        new: Any = cls(
             compound.__code__, compound.__globals__, compound.__name__, defaults, tuple(cells)
         )
         new.__kwdefaults__ = compound.__kwdefaults__

@@ -355,8 +355,7 @@ def _is_structure(item: Any) -> bool:
 def _may_overflow(number: Any) -> bool:
     if not isinstance(number, torch.SymInt):
         return False
-    import sympy
-
-    expression = number.node.expr
-    is_large = any(abs(each) >= _LARGEST_FACTOR for each in expression.atoms(sympy.Integer))
-    return is_large or bool(expression.atoms(sympy.Pow))
+    terms = [number.node.expr]
+    for term in terms:
+        terms += term.args
+    return any((term.is_Integer and abs(term) >= _LARGEST_FACTOR) or term.is_Pow for term in terms)

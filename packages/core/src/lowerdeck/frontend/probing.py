@@ -60,21 +60,25 @@ class Prober:
         )
         self._tolerance = _ROUNDED_TOLERANCE if is_rounded else _TOLERANCE
 
-    def small_sizes(self) -> SmallSizes:
-        """Try each symbol at 1 and at 0, and those that pass at 1 in combination."""
+    def small_sizes(self, known_lows: Mapping[str, int]) -> SmallSizes:
+        """Try each symbol at 1 and at 0, and those that pass at 1 in combination.
+
+        Sizes below `known_lows` are ruled out without a try.
+        """
         found, may_be_one = SmallSizes(), []
         for symbol in self._sizes:
             if symbol.low >= TRACED_MINIMUM:
                 continue
             is_guarded = self._breaks_a_guard({symbol: 1})
-            if is_guarded or not self._agrees_at({symbol: 1}):
+            known_low = known_lows.get(symbol.name, 0)
+            if is_guarded or known_low > 1 or not self._agrees_at({symbol: 1}):
                 found.lows[symbol.name] = TRACED_MINIMUM
                 port, axis, least = self._axis_of(symbol, TRACED_MINIMUM)
                 if not is_guarded:
                     found.notes.append(f"{self._method.inputs[port].name}.shape[{axis}] >= {least}")
                 continue
             may_be_one.append(symbol)
-            if symbol.low == 0 and not self._agrees_at({symbol: 0}):
+            if symbol.low == 0 and (known_low or not self._agrees_at({symbol: 0})):
                 found.lows[symbol.name] = 1
         failed: list[set[Symbol]] = []
         for group in _groups(may_be_one):

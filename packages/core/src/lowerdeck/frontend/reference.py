@@ -32,7 +32,9 @@ class ModuleReference:
             self.method, *pytree.tree_unflatten(inputs, self.input_structure)
         )
         # A result may be the state itself, which the next call writes.
-        return pytree.tree_map_only(torch.Tensor, torch.clone, pytree.tree_leaves(results))
+        return [
+            x.clone() if isinstance(x, torch.Tensor) else x for x in pytree.tree_leaves(results)
+        ]
 
 
 class GraphReference:

@@ -113,7 +113,8 @@ def declared_lows(program: ExportedProgram, minimums: Sequence[Any] = ()) -> dic
     allows_one: dict[str, bool] = {}
     for node, declared in itertools.zip_longest(nodes, minimums):
         fake = node.meta.get("val")
-        for axis, size in enumerate(fake.shape if isinstance(fake, torch.Tensor) else ()):
+        shape: Any = fake.shape if isinstance(fake, torch.Tensor) else ()
+        for axis, size in enumerate(shape):
             if (linear := dims.as_linear(reader.size(size))) and linear[0].low == TRACED_MINIMUM:
                 symbol, scale, offset = linear
                 limits = program.range_constraints.get(size.node.expr)

@@ -134,7 +134,7 @@ class Snapshot:
         attributes = frozenset(pair for pair in children.items() if pair[0].is_attribute)
         ordered = tuple(pair for pair in children.items() if not pair[0].is_attribute)
         code = getattr(item, "__func__", item) if type(item) is types.MethodType else item
-        identity = code.__code__ if type(code) is types.FunctionType else type(item)
+        identity: Any = code.__code__ if type(code) is types.FunctionType else type(item)
         self.descriptions[name] = identity, attributes, ordered
 
 
@@ -153,7 +153,7 @@ def _part_name(prefix: str, owner: Any, key: Key, is_table: bool) -> str:
     return f"{prefix}.{key.label}" if key.is_attribute or is_table else f"{prefix}[{key.label!r}]"
 
 
-def _describe_leaf(item: Any) -> Hashable:
+def _describe_leaf(item: Any) -> Any:
     cls = type(item)
     if issubclass(cls, torch.Tensor):
         if torch.nn.parameter.is_lazy(item) or item.is_nested:
@@ -166,7 +166,7 @@ def _describe_leaf(item: Any) -> Hashable:
         return cls, repr(item)
     if cls is types.GeneratorType and item.gi_frame:
         return id(item), item.gi_frame.f_lasti, repr(item.gi_frame.f_locals)
-    if issubclass(cls, _PICKLED):
+    if issubclass(cls, _PICKLED) and not (issubclass(cls, np.ndarray) and not item.flags.writeable):
         try:
             return _Pickled(pickle.dumps(item, pickle.HIGHEST_PROTOCOL))
         except (TypeError, AttributeError, NotImplementedError, pickle.PicklingError):

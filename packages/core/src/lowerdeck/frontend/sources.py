@@ -17,6 +17,7 @@ from lowerdeck.frontend.probing import Prober, SmallSizes
 from lowerdeck.frontend.reference import GraphReference, ModuleReference, Reference
 from lowerdeck.frontend.registry import Converter
 from lowerdeck.frontend.replica import Replica
+from lowerdeck.frontend.size_branches import lows_from_source
 from lowerdeck.ir import Method, Module, Port, State
 
 Flatten = Callable[[ExportedProgram, Sequence[Port], tuple[Any, ...], dict[str, Any]], list[Any]]
@@ -115,7 +116,7 @@ class Sources:
         if carried or behaviour.differences:
             self._refuse_differences(steps)
             made_later = [carried[key] for key in behaviour.made_later if key in carried]
-            methods = merge_phases(steps, set(carried.values()), made_later)
+            methods = merge_phases(steps, list(carried.values()), made_later)
         else:
             methods = {name: row[0].method for name, row in steps.items()}
         for name, method in methods.items():
@@ -146,7 +147,7 @@ class Sources:
         prober = Prober(method, examples, start)
         if refusal and self._replica and source.is_module and not prober.is_a_cache(self._replica):
             raise UnsupportedError(refusal)
-        found = prober.small_sizes()
+        found = prober.small_sizes({} if source.is_module else lows_from_source(source.exported))
         source.small_sizes = SmallSizes(
             source.small_sizes.lows | found.lows, found.guards, found.notes
         )

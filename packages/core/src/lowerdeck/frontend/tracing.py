@@ -54,7 +54,11 @@ class _Sink(Leaf):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return self.marker.cls
+        if self.marker.cls.__module__.partition(".")[0] != "torch":
+            return self.marker.cls
+        # Native code that `isinstance` had told this is a tensor would crash on it.
+        self.marker.was_read = True
+        return _Sink
 
     def _write(self, *args: Any) -> "_Sink":
         return self
@@ -95,7 +99,7 @@ def trace_call(
     """
     method, call = replica.methods[name], Call()
     module = module_of(method)
-    if method is module and isinstance(module, torch.fx.GraphModule):
+    if method is module and isinstance(module, torch.fx.GraphModule | torch.jit.ScriptModule):
         # A graph has no Python state, and export keeps its source lines only if it is the root.
         call.program = export_module(module, examples, dynamic_shapes)
         call.after = replica.snapshot()
@@ -113,6 +117,8 @@ def trace_call(
             given = _replace_markers(before)
             with tracker:
                 result = pytree.tree_map(tracker.current, method(*args, **kwargs))
+            if any(tracker.current(x) is not x for x in pytree.tree_leaves((args, kwargs))):
+                raise TypeError("The model assigns an input's `.data`. Use `copy_` to write it.")
             call.after = replica.snapshot()
             if changed := _assigned_data(call.after, tracker):
                 call.after.restore(changed)

@@ -83,9 +83,13 @@ class UserCode:
         return Frame(file, line, linecache.getline(file, line).strip())
 
 
-def _is_users(function: types.FunctionType) -> bool:
-    file = function.__code__.co_filename
+def is_users_file(file: str) -> bool:
+    """Whether a source file is outside the installed libraries."""
     return not file.startswith((*_LIBRARIES, "<frozen", "<eval_with_key"))
+
+
+def _is_users(function: types.FunctionType) -> bool:
+    return is_users_file(function.__code__.co_filename)
 
 
 def _is_variable(name: str, item: Any) -> bool:

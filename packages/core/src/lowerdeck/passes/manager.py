@@ -29,7 +29,7 @@ class Pass(Generic[Context]):
 
 
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
+def without_collection() -> Iterator[None]:
     """With torch loaded, one full garbage collection takes longer than a small model's compile."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -68,7 +68,7 @@ class Pipeline(Generic[Context]):
             raise LowerdeckError(f"There is no pass `{name}`. The passes are: {', '.join(names)}.")
         return names.index(name)
 
-    @_without_collection()
+    @without_collection()
     def run(
         self, context: Context, *, check: bool = False, dump_to: Path | None = None
     ) -> dict[str, float]:
