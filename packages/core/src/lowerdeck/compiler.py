@@ -33,7 +33,7 @@ _FOLD_LIMIT_BYTES = {"speed": 4 << 20, "size": 0}
 
 @contextlib.contextmanager
 def _one_at_a_time() -> Iterator[None]:
-    with TORCH_LOCK, without_collection():
+    with TORCH_LOCK:
         yield
 
 
@@ -76,7 +76,8 @@ def compile(
     # A plugin's operators must be known to torch before a file that uses them is loaded.
     converters = plugins.converters()
     _refuse_other_methods(chosen, model)
-    sources = to_sources(model, inputs, kwargs, dynamic_shapes, converters)
+    with without_collection():
+        sources = to_sources(model, inputs, kwargs, dynamic_shapes, converters)
     programs = {name: source.exported for name, source in sources.methods.items()}
 
     def import_(compilation: Compilation) -> None:
