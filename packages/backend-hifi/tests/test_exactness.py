@@ -95,6 +95,10 @@ def test_products_of_a_long_depth(check):
     assert "ld_sum_f32" in check(model, randn(2, 4, 5000), randn(2, 3, 5000))["linear"]
 
 
+def test_a_rounded_rsqrt_is_a_division(check):
+    assert check(lambda x: x.rsqrt().long(), 0.25 ** torch.arange(9))["rsqrt"] == {"ld_rsqrt_f32"}
+
+
 def test_a_constant_row_has_a_norm_of_zero():
     x = (1000 * rand(9, 1)).expand(9, 77).contiguous()
     assert not run(lambda x: F.layer_norm(x, (77,)), x).any()
@@ -103,6 +107,7 @@ def test_a_constant_row_has_a_norm_of_zero():
 def test_exact_powers_and_roots_do_not_step_down():
     def model(base, exponent, square, half):
         powers = base**exponent, 10 ** exponent[:, :1], square**half, square.sqrt()
+        powers += (1 / square).rsqrt(), (base**3) ** (1 / 3), (2**base).log2()
         return *(y.floor() for y in powers), 2.0**-exponent
 
     base, exponent = torch.arange(1.0, 25), torch.arange(6.0)[:, None]

@@ -48,5 +48,4 @@ def edit_pipeline(target: Target, pipeline: Pipeline[Compilation]) -> None:
     if target.serializer == SERIALIZER.name:
         pipeline.insert_after("quantize", INTEGERS)
         # The lowerings split long sums themselves, without the copies that the shared pass makes.
-        if any(each.name == "split-sums" for each in pipeline):
-            pipeline.remove("split-sums")
+        pipeline.remove("split-sums")

@@ -7,7 +7,7 @@ import torch
 
 from lowerdeck.backend import data_is, lowering, support_rule
 from lowerdeck.ir import Node, Value, ops
-from lowerdeck.passes import uniform
+from lowerdeck.passes import is_rounded, uniform
 from lowerdeck_hifi import operators, rules
 from lowerdeck_hifi.axes import Sizes, broadcast_parts, strides_of
 from lowerdeck_hifi.calls import TYPE_CODES, Argument, Pointer
@@ -79,7 +79,13 @@ def same_shapes(node: Node) -> str | None:
     return next((f"one is {x.type}" for x in node.inputs if x.shape != node.output.shape), None)
 
 
-@lowering(*_UNARY, rules=[rules.floats], note="nnlib.")
+@support_rule
+def may_be_approximate(node: Node) -> str | None:
+    """An `rsqrt`, which nnlib only approximates, is not rounded or compared afterwards."""
+    return "it is" if node.op is ops.rsqrt and is_rounded(node.output) else None
+
+
+@lowering(*_UNARY, rules=[rules.floats, may_be_approximate], note="nnlib.")
 def unary(out: Emitter, node: Node) -> None:
     may_overwrite = node.op not in _NEVER_IN_PLACE
     call_flat(out, node, f"xa_nn_{_UNARY[node.op]}_f32_f32", may_overwrite=may_overwrite)
@@ -91,7 +97,9 @@ def exact_form(node: Node) -> str | None:
     return None if vars(node.attrs).get("approximate", "none") == "none" else "it uses tanh"
 
 
-@lowering(ops.exp, ops.erf, ops.gelu, rules=[rules.floats, exact_form], note="Our own C.")
+@lowering(
+    ops.exp, ops.erf, ops.gelu, ops.rsqrt, rules=[rules.floats, exact_form], note="Our own C."
+)
 def own_unary(out: Emitter, node: Node) -> None:
     call_flat(out, node, f"ld_{node.op.name}_f32", may_overwrite=True)
 

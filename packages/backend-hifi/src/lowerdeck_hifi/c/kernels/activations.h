@@ -1,4 +1,4 @@
-/* Functions of one float that nnlib lacks. Each may write over its input. */
+/* Functions of one float that nnlib lacks, or only approximates. Each may write over its input. */
 
 static int ld_exp_f32(float *out, const float *in, int count)
 {
@@ -19,6 +19,13 @@ static int ld_gelu_f32(float *out, const float *in, int count)
         const float rest = 1 - tail;
         out[i] = x * (x < 0 ? tail : rest);
     }
+    return 0;
+}
+
+/* Unlike nnlib's, it is exact for an exact square. */
+static int ld_rsqrt_f32(float *out, const float *in, int count)
+{
+    for (int i = 0; i < count; i++) out[i] = 1 / sqrtf(in[i]);
     return 0;
 }
 
