@@ -88,7 +88,7 @@ def test_long_softmaxes_and_products(target):
     check_against_float64(model, bright(3, 100_003), target, 3e-6)
 
 
-@pytest.mark.parametrize("target", ["xnnpack", "tosa"])
+@on_float_targets
 def test_pools_with_large_windows(target):
     def model(x):
         overlapping = F.avg_pool2d(x, 61, 30, 30, count_include_pad=False)
@@ -145,7 +145,7 @@ def test_means_of_whole_numbers_equal_pytorchs(target, counts):
     check(model, whole_numbers(3, 5000), target=target, tolerance=0)
 
 
-@pytest.mark.parametrize("target", ["xnnpack", "tosa"])
+@on_float_targets
 def test_pools_of_whole_numbers_equal_pytorchs(target):
     def model(x):
         return (

@@ -23,7 +23,7 @@ def test_functions_in_nnlib(check):
     model = each(
         *(torch.abs, torch.neg, torch.sin, torch.cos, torch.floor, torch.ceil, torch.round),
         *(torch.sigmoid, torch.tanh, torch.square, torch.reciprocal, F.silu),
-        lambda x: (x.abs().sqrt(), x.abs().rsqrt(), x.abs().log(), x.abs().log2()),
+        lambda x: (x.abs().sqrt(), x.abs().rsqrt(), x.abs().log(), x.abs().log2().tanh()),
         lambda x: (F.gelu(x, approximate="tanh"), (x * 2).round().div(2).round()),
     )
     assert in_nnlib(check(model, 3 * randn(5, 7)))

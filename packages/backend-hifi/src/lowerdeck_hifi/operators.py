@@ -24,8 +24,8 @@ _GEOMETRY = ("stride", "padding", "dilation", "groups", "transpose_b", "axes")
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     name: getattr(torch, name)
     for name in """
-        acos acosh asin asinh atan atan2 atanh cosh sinh tan expm1 log1p fmod bitwise_and
-        bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift
+        acos acosh asin asinh atan atan2 atanh cosh sinh tan expm1 log1p log2 log10 fmod
+        bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift
     """.split()  # noqa: SIM905
 } | {"trunc_div": lambda a, b: torch.div(a, b, rounding_mode="trunc")}
 

@@ -43,9 +43,10 @@ def register_runners() -> list[Runner]:
 
 @hookimpl(tryfirst=True)
 def edit_pipeline(target: Target, pipeline: Pipeline[Compilation]) -> None:
-    from lowerdeck_hifi.target import INTEGERS, SERIALIZER
+    from lowerdeck_hifi.target import INTEGERS, POOLS, SERIALIZER
 
     if target.serializer == SERIALIZER.name:
         pipeline.insert_after("quantize", INTEGERS)
-        # The lowerings split long sums themselves, without the copies that the shared pass makes.
+        # The lowerings split long sums, but for pools, without the copies of the shared pass.
         pipeline.remove("split-sums")
+        pipeline.insert_before("legalize", POOLS)

@@ -12,6 +12,7 @@ from lowerdeck_hifi.decompositions import convolution, foreign, plain
 from lowerdeck_hifi.estimate import PEAK_RATES
 from lowerdeck_hifi.integers import lower_quantized
 from lowerdeck_hifi.lowerings import elementwise, layers, movement, reductions, scaled, windows
+from lowerdeck_hifi.pools import split_pools
 from lowerdeck_hifi.runner import RUNNER
 from lowerdeck_hifi.schemes import SCHEMES
 
@@ -52,6 +53,7 @@ SERIALIZER = Serializer("hifi", ".hifi", build.passes, manifest.describe, writes
 LOWERINGS = lowerings_in(layers, windows, elementwise, scaled, reductions, movement)
 
 INTEGERS = Pass("integers", lower_quantized)
+POOLS = Pass("split-pools", split_pools)
 
 TARGETS = [
     Target(

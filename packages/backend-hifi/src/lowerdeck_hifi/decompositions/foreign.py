@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from lowerdeck.ir import Builder, Node, Value, ops
-from lowerdeck.passes import Replacement, rewrite
+from lowerdeck.passes import Replacement, must_be_exact, only_in_float, rewrite
 from lowerdeck_hifi import operators
+
+_LOGARITHMS = ("log2", "log10")
 
 
 def _call(node: Node) -> tuple[str, dict[str, Any]]:
@@ -28,13 +30,22 @@ def function_in_c(b: Builder, node: Node) -> Replacement:
         name, arguments = "bitwise_xor", {**arguments, "other": -1}
     elif name == "div" and arguments.pop("rounding_mode", None) == "trunc":
         name = "trunc_div"
-    if name not in operators.FUNCTIONS:
+    if name not in operators.FUNCTIONS or name in _LOGARITHMS:
         return None
     operands = [b.cast(b.tensor(x, dtype), dtype) for x in arguments.values()]
     if name == "trunc_div" and dtype.is_floating_point:
         quotient = b.div(*operands)
         return b.where(b.less(quotient, 0), b.ceil(quotient), b.floor(quotient))
     return b.apply(operators.c_function, *operands, name=name)
+
+
+@only_in_float
+@rewrite(ops.aten)
+def exact_logarithm_in_c(b: Builder, node: Node) -> Replacement:
+    """A `log2` or `log10` that is rounded or returned is a `c_function`."""
+    name, _ = _call(node)
+    is_wanted = name in _LOGARITHMS and must_be_exact(node.output)
+    return b.apply(operators.c_function, *node.inputs, name=name) if is_wanted else None
 
 
 @rewrite(ops.aten)

@@ -1,0 +1,10 @@
+"""The pass that keeps large float average pools accurate."""
+
+from lowerdeck.backend import Compilation
+from lowerdeck.passes import apply_rewrites, long_pool_by_sums, staged_pool_by_sums
+
+
+def split_pools(compilation: Compilation) -> None:
+    """Write such pools as sums, which our own C adds pairwise, and one division."""
+    for graph in compilation.module.graphs:
+        apply_rewrites(graph, [staged_pool_by_sums, long_pool_by_sums])
