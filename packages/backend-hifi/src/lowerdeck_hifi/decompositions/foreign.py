@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lowerdeck.ir import Builder, Node, Value, ops
-from lowerdeck.passes import Replacement, must_be_exact, only_in_float, rewrite
+from lowerdeck.passes import Replacement, must_be_exact, rewrite
 from lowerdeck_hifi import operators
 
 _LOGARITHMS = ("log2", "log10")
@@ -39,7 +39,6 @@ def function_in_c(b: Builder, node: Node) -> Replacement:
     return b.apply(operators.c_function, *operands, name=name)
 
 
-@only_in_float
 @rewrite(ops.aten)
 def exact_logarithm_in_c(b: Builder, node: Node) -> Replacement:
     """A `log2` or `log10` that is rounded or returned is a `c_function`."""

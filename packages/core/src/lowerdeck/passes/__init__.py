@@ -11,14 +11,7 @@ from lowerdeck.passes.exactness import is_rounded, must_be_exact
 from lowerdeck.passes.heads import head_by_head
 from lowerdeck.passes.manager import Pass, Pipeline
 from lowerdeck.passes.ranges import fits, forget_ranges, value_range
-from lowerdeck.passes.rewriting import (
-    Replacement,
-    Rewrite,
-    apply_rewrites,
-    only_in_float,
-    rewrite,
-    rewrites_in,
-)
+from lowerdeck.passes.rewriting import Replacement, Rewrite, apply_rewrites, rewrite, rewrites_in
 from lowerdeck.passes.simplify import simplify
 from lowerdeck.passes.slicing import slice_early
 from lowerdeck.passes.special_values import is_exposed, is_pooled_whole, largest_size, may_hold_nan
@@ -57,7 +50,6 @@ __all__ = [
     "mean_by_tree",
     "must_be_exact",
     "needs_division",
-    "only_in_float",
     "recurrence_by_unrolling",
     "rewrite",
     "rewrite_call",
