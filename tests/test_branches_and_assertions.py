@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn, tensor
 
 import lowerdeck as ld
-from lowerdeck.testing import assert_close
+from lowerdeck.testing import assert_close, check
 
 pytestmark = pytest.mark.usefixtures("_seeded_without_gradients")
 
@@ -146,3 +146,12 @@ def test_a_branch_may_guard_against_nan(target):
     program = ld.compile(Repair(), (torch.ones(3),), target)
     assert program.run(tensor([2.5, 0, 1])).tolist() == [2, 5, 0]
     assert program.run(tensor([math.nan, math.inf, 1])).tolist() == [0, 0, 0]
+
+
+def test_a_predicate_that_leaves_the_u85_still_selects_on_it():
+    def model(x):
+        return x > 0.5, torch.where(x > 0.5, x, -x)
+
+    check(
+        model, tensor([0.1, 0.9, 0.3, 0.7]), target="ethos-u85-256", quantize="int8", fallbacks=None
+    )

@@ -23,7 +23,7 @@ def describe(path: Path) -> Description:
         ):
             return description
     if (kind := identify(path)) == EXPORTED_PROGRAM:
-        raise FormatError(f"{path} is {kind}. Compile it first, with `lowerdeck compile`.")
+        raise FormatError(f"{path} is {kind}: compile it first, with `lowerdeck compile`.")
     known = ", ".join(sorted({serializer.suffix for serializer in serializers})) or "none"
     raise FormatError(
         f"{path} is {f'{kind}, and ' if kind else ''}not in a format of any installed backend "

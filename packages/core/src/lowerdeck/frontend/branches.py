@@ -30,7 +30,7 @@ class CondImporter:
     def call(
         self,
         b: Builder,
-        fakes: Sequence[Any],
+        fakes: Any,
         predicate: Any,
         if_true: fx.GraphModule,
         if_false: fx.GraphModule,

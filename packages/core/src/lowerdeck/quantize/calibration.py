@@ -40,20 +40,24 @@ class ChannelMeans:
         return means * (1 - noise / signal) if signal > max(noise, 0) else None
 
 
+Watcher = Histogram | ChannelMeans
+
+
 @dataclass
 class Observations:
     """What to watch, and once calibrated, what was seen."""
 
     histograms: dict[Value, Histogram] = field(default_factory=dict)
     means: dict[Value, ChannelMeans] = field(default_factory=dict)
-    _saw_needed: set[Histogram | ChannelMeans] = field(default_factory=set)
+    _saw_needed: set[Watcher] = field(default_factory=set)
 
     def record(
         self, values: Iterable[Value], tensors: Iterable[torch.Tensor], is_needed: bool = True
     ) -> None:
         """What a call discards counts only for a value that no call needs."""
         for value, tensor in zip(values, tensors, strict=True):
-            for watcher in filter(None, (self.histograms.get(value), self.means.get(value))):
+            watchers: list[Watcher | None] = [self.histograms.get(value), self.means.get(value)]
+            for watcher in filter(None, watchers):
                 if is_needed and watcher not in self._saw_needed:
                     self._saw_needed.add(watcher)
                     watcher.clear()
