@@ -144,6 +144,11 @@ def test_logic(check):
     assert {"LOGICAL_AND", "LOGICAL_XOR", "REDUCE_ANY", "REDUCE_ALL"} <= set(operators)
 
 
+def shielded(resize):
+    """RESIZE is used only where no infinity or NaN of the input can arrive as it is."""
+    return nn.Sequential(nn.ReLU6(), nn.Conv2d(2, 2, 1), resize)
+
+
 LAYERS = {
     "conv": (lambda: nn.Conv2d(3, 5, 3, padding=1), (2, 3, 7, 8), "CONV2D"),
     "conv_uneven": (lambda: nn.Conv2d(3, 5, (3, 2), 3, (2, 0), 2), (1, 3, 12, 11), "CONV2D"),
@@ -175,10 +180,10 @@ LAYERS = {
         (1, 2, 8, 7),
         "AVG_POOL2D",
     ),
-    "adaptive_pool": (lambda: nn.AdaptiveAvgPool2d((3, 2)), (1, 2, 7, 5), "CONV2D"),
+    "adaptive_pool": (lambda: nn.AdaptiveAvgPool2d((3, 2)), (1, 2, 7, 5), "GATHER"),
     "nearest": (lambda: nn.Upsample(scale_factor=2), (1, 2, 3, 4), "TILE"),
-    "bilinear": (lambda: nn.Upsample((7, 3), mode="bilinear"), (1, 2, 3, 5), "RESIZE"),
-    "bilinear_corners": (lambda: nn.UpsamplingBilinear2d((7, 1)), (1, 2, 3, 5), "RESIZE"),
+    "bilinear": (lambda: shielded(nn.Upsample((7, 3), mode="bilinear")), (1, 2, 3, 5), "RESIZE"),
+    "bilinear_corners": (lambda: shielded(nn.UpsamplingBilinear2d((7, 1))), (1, 2, 3, 5), "RESIZE"),
     "bilinear_steep": (lambda: nn.Upsample((2, 5), mode="bilinear"), (1, 2, 70, 3), "GATHER"),
     "bicubic": (lambda: nn.Upsample(scale_factor=2, mode="bicubic"), (1, 2, 4, 4), "CONV2D"),
     "pixel_shuffle": (lambda: nn.PixelShuffle(2), (1, 8, 3, 3), "TRANSPOSE"),

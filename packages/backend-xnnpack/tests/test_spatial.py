@@ -113,6 +113,13 @@ def test_pools_and_resizes(check, layer, shape):
     check(layer, randn(shape))
 
 
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_a_resize_after_two_layers_is_one_node(check, emitted_nodes, align_corners):
+    resize = nn.Upsample((9, 4), mode="bilinear", align_corners=align_corners)
+    check(nn.Sequential(nn.Conv2d(2, 16, 1), nn.Conv2d(16, 3, 1), resize), randn(1, 2, 5, 7))
+    assert [kind for kind, _ in emitted_nodes].count("resize_bilinear") == 1
+
+
 def test_computed_filters_become_a_product(check):
     check(F.conv2d, randn(1, 2, 5, 5), randn(3, 2, 2, 2))
 

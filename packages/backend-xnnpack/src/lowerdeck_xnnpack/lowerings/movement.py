@@ -84,7 +84,7 @@ def concat(out: GraphEmitter, node: Node) -> None:
 @lowering(take_rows)
 def slice_and_join(out: GraphEmitter, node: Node) -> None:
     x = Step.of(out, node.inputs[0])
-    whole = [size if isinstance(size, int) else 0 for size in x.type.shape]
+    whole = tuple(size if isinstance(size, int) else 0 for size in x.type.shape)
     slices = {
         (start, count): x.unary(
             "slice",
