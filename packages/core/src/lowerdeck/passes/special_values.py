@@ -48,13 +48,13 @@ def is_exposed(value: Value, layers: int = 2) -> bool:
         seen.add(item)
         if not (node := x.producer) or _makes_infinity(node):
             return True
+        # Behind a clamp there is only NaN, which needs just one layer.
+        needed = 1 if bound.size <= _LARGEST else needed
         if node.op in _LAYERS:
             channels = node.inputs[1].type.max_shape[-1]
             counts = needed == 1 or channels >= _LEAST_MIXED_CHANNELS
             pending.append((node.inputs[0], needed - counts))
         else:
-            # Behind a clamp there is only NaN, which needs just one layer.
-            needed = 1 if bound.size <= _LARGEST else needed
             pending += [(operand, needed) for operand in node.inputs]
     return False
 
