@@ -155,7 +155,7 @@ class Clock(nn.Module):
 
 
 @pytest.mark.parametrize("target", ["tosa", U55])
-@pytest.mark.parametrize("start", [2**31 - 40_000, 2**40])
+@pytest.mark.parametrize("start", [0, 2**31 - 40_000, 2**40])
 def test_a_counter_passes_int32(target, start):
     x = torch.arange(4, dtype=torch.int16)
     check(Clock(start), x, then=[(x,)] * 5, target=target, fallbacks=None)

@@ -65,4 +65,5 @@ def test_a_chain_deeper_than_the_stack_keeps_exact_bounds():
     x = b.add(b.cast(graph.inputs[0], torch.int64), 2**60)
     for _ in range(2000):
         x = b.add(b.maximum(x, x), 1)
+    assert value_range(x, depth=8) == (-(2**63), 2**63 - 1)
     assert value_range(x) == (2**60 + 1872, 2**60 + 2127)

@@ -13,7 +13,8 @@ from lowerdeck_tosa.reference_model import ReferenceModel
 
 def _narrowed(port: Port, x: torch.Tensor) -> torch.Tensor:
     if port.type and port.type.max_elements == 2 * x.numel():
-        return x.reshape(-1, 1).contiguous().view(torch.int32)
+        # A copy, since `contiguous` leaves an axis of size 1 any stride, which `view` refuses.
+        return x.reshape(-1, 1).clone(memory_format=torch.contiguous_format).view(torch.int32)
     stored = x.to(schema.DTYPES[schema.TYPES[x.dtype]])
     if x.dtype == torch.int64 and len(misfits := x[stored != x]):
         raise LowerdeckError(

@@ -12,7 +12,9 @@ from lowerdeck_tosa.api import TYPES, Tensor, Type
 def cast(out: NpuEmitter, node: Node) -> None:
     source, result = node.inputs[0].dtype, node.output.dtype
     x = out.tensor(node.inputs[0])
-    if Type.BOOL in (x.type, out.stored(TYPES[result])):
+    if source == result:
+        out.bind(node.output, x)
+    elif Type.BOOL in (x.type, out.stored(TYPES[result])):
         out.result(node, "CAST", x)
     elif result == torch.bool:
         out.bind(node.output, _is_not_zero(out, out.converted(x, Type.INT32)))

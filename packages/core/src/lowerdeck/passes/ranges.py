@@ -22,19 +22,25 @@ _FLOAT_SLACK = 2.0**-6
 _known: WeakKeyDictionary[Value, Range] = WeakKeyDictionary()
 
 
-def value_range(value: Value) -> Range:
-    """Bounds on the elements that are not NaN."""
+def value_range(value: Value, depth: float = math.inf) -> Range:
+    """Bounds on the elements that are not NaN.
+
+    `depth` limits the work: if more operators in a row than that have to be analysed first, the
+    range is only that of the type.
+    """
     if value.quant:
         return ANY
     # An explicit stack, since a graph can be deeper than Python's recursion limit.
-    pending = [value]
+    pending = [(value, 1)]
     while value not in _known:
-        top = pending[-1]
+        top, distance = pending[-1]
+        if top.producer and distance > depth:
+            return type_range(value.dtype)
         node = top.producer
         operands = node.inputs if node and node.op in _RULES and top not in _known else ()
         if missing := [x for x in operands if x.producer and not x.quant and x not in _known]:
-            pending += missing
-        elif pending.pop() not in _known:
+            pending += [(x, distance + 1) for x in missing]
+        elif pending.pop()[0] not in _known:
             _known[top] = _computed_range(top)
     return _known[value]
 

@@ -132,7 +132,7 @@ class Digits:
     def from_float(b: Builder, x: Value, low: int, high: int) -> Digits:
         """A float32, rounded towards zero. Every step is exact."""
         x = b.clamp(x, float(low), float(high))
-        rest, limbs = b.where(b.less(x, 0.0), b.ceil(x), b.floor(x)), []
+        rest, limbs = b.where(b.less(x, 0.0), b.ceil(x), b.floor(x)), list[Limb]()
         for _ in range(64 // BITS):
             above = b.floor(b.mul(rest, 1 / BASE))
             digit = b.cast(b.sub(rest, b.mul(above, float(BASE))), torch.int32)

@@ -89,7 +89,8 @@ def has_wide_form(node: Node) -> bool:
     if node.op in _LOOKUPS:
         return not is_wide(node.inputs[1])
     if node.op is ops.cumsum:
-        return node.output.type.max_shape[node.attrs.axis] <= MOST_TERMS
+        length: int = node.output.type.max_shape[node.attrs.axis]
+        return length <= MOST_TERMS
     if node.op in (ops.floor_div, ops.remainder) and any(map(is_wide, node.inputs)):
         divisors = node.inputs[1].data
         return divisors is not None and bool(divisors.all())
