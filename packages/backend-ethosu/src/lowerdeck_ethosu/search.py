@@ -55,9 +55,10 @@ def candidates(source: Source, goal: Goal) -> list[Compiled]:
         attempt(Schedule("Performance", smallest.sram_bytes))
         return found
     if is_hurried and not source.has_cache:
-        sketch = source.compile(Schedule("Performance", limit, reuses_memory=False))
-        if smallest.cycles <= TOLERATED_SLOWDOWN * sketch.cycles:
-            return found
+        with contextlib.suppress(VelaError):
+            sketch = source.compile(Schedule("Performance", limit, reuses_memory=False))
+            if smallest.cycles <= TOLERATED_SLOWDOWN * sketch.cycles:
+                return found
     fastest = fastest_within(limit) or smallest
     if goal.sram_budget is not None:
         attempt(Schedule("Performance", goal.sram_limit))

@@ -74,7 +74,13 @@ class Source:
         is_quick = not self.is_long or not schedule.reuses_memory
         if is_quick or (schedule == SMALLEST and self._smallest_packs_at_once):
             return self._run_vela(self.tosa, schedule)
-        return self._with_ballast(schedule)
+        try:
+            return self._with_ballast(schedule)
+        except VelaError:
+            # The search can do without any other schedule.
+            if schedule != SMALLEST:
+                raise
+        return self._run_vela(self.tosa, schedule)
 
     def _with_ballast(self, schedule: Schedule) -> Compiled:
         """Vela's first placement, unless that wastes memory and a search for less is affordable."""
