@@ -20,6 +20,11 @@ class History(nn.Module):
         return self.layer(x)[0]
 
 
+@pytest.fixture(autouse=True)
+def _no_graph_has_few_operations(monkeypatch):
+    monkeypatch.setattr(sources, "_FEW_OPERATIONS", 0)
+
+
 @pytest.fixture
 def results(monkeypatch):
     """All that Vela gives, as it gives it."""

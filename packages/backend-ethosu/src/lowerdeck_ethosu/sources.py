@@ -22,6 +22,8 @@ SKETCH = replace(SMALLEST, reuses_memory=False)
 
 _MANY_NODES = 400
 """Past this, placing tensors in memory can be nearly all of Vela's time."""
+_FEW_OPERATIONS = 500
+"""Where the nodes fuse into no more than these, Vela's own search takes a few seconds at most."""
 _BALLAST_PER_PEAK_BYTE, _LEAST_BALLAST, _MOST_BALLAST = 4, 1 << 20, 1 << 28
 _TOLERATED_WASTE, _NEGLIGIBLE_BYTES = 1.02, 256
 _MOST_OPERATIONS_TO_SEARCH = 2500
@@ -72,6 +74,7 @@ class Source:
 
     def _compile(self, schedule: Schedule) -> Compiled:
         is_quick = not self.is_long or not schedule.reuses_memory
+        is_quick = is_quick or len(self.compile(SKETCH).operations) <= _FEW_OPERATIONS
         if is_quick or (schedule == SMALLEST and self._smallest_packs_at_once):
             return self._run_vela(self.tosa, schedule)
         try:
