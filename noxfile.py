@@ -7,6 +7,9 @@ caller's environment variables, such as the HF_HUB_* settings that model downloa
 import hashlib
 import json
 import logging
+import os
+import re
+import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,9 +23,21 @@ nox.options.sessions = ["test"]
 PACKAGES = sorted(path.parent for path in Path("packages").glob("*/pyproject.toml"))
 REQUIREMENTS = Path("requirements-dev.txt")
 ENVIRONMENT = Path(".nox/shared")
+NEWEST_TORCH = "2.16.0"
 EXAMPLES = Path("examples")
 OPERATOR_PAGES = Path("docs/operators")
 IN_PARALLEL = ("--numprocesses=logical", "--maxprocesses=4", "--dist=loadfile")
+TEST_FOLDERS = [*(package / "tests" for package in PACKAGES), Path("tests")]
+# The programs that tests call, and Debian's packages for each.
+SYSTEM_PROGRAMS = {
+    "cc": ["gcc", "libc6-dev"],
+    "cmake": ["cmake"],
+    "make": ["make"],
+    "x86_64-linux-gnu-g++": ["g++"],
+    "aarch64-linux-gnu-g++": ["g++-aarch64-linux-gnu"],
+    "qemu-aarch64": ["qemu-user"],
+    "xtensa-lx106-elf-gcc": ["gcc-xtensa-lx106", "picolibc-xtensa-lx106-elf"],
+}
 
 
 @nox.session
@@ -30,8 +45,7 @@ def test(session: nox.Session) -> None:
     """Everything that CI checks: lint, types, each package's tests and the integration tests."""
     lint(session)
     typecheck(session)
-    folders = [*(package / "tests" for package in PACKAGES), Path("tests")]
-    _pytest(session, *folders, *IN_PARALLEL)
+    _pytest(session, *TEST_FOLDERS, *IN_PARALLEL)
 
 
 @nox.session
@@ -59,6 +73,7 @@ def typecheck(session: nox.Session) -> None:
         *sources,
         *EXAMPLES.glob("*.py"),
         "models",
+        "phone",
         "benchmarks",
         "suites",
         "noxfile.py",
@@ -86,8 +101,15 @@ def installs(session: nox.Session) -> None:
 
 @nox.session
 def long(session: nox.Session) -> None:
-    """Compile a graph of 20,000 operators, and over 2 GiB of weights. Needs 12 GB of memory."""
-    _pytest(session, "tests/test_large_models.py", "-m", "long")
+    """The slow tests, then `newest-torch`. Needs 12 GB of memory and 25 GB of disk."""
+    _pytest(session, *TEST_FOLDERS, "-m", "long")
+    session.notify("newest-torch", posargs=[])
+
+
+@nox.session(name="newest-torch")
+def newest_torch(session: nox.Session) -> None:
+    """Run the quick tests beside the newest torch that core admits. Arguments go to pytest."""
+    _pytest(session, *TEST_FOLDERS, *IN_PARALLEL, torch=NEWEST_TORCH)
 
 
 @nox.session
@@ -142,10 +164,11 @@ def demo(session: nox.Session) -> None:
         _run(session, "python", f"examples/{name}.py")
 
 
-def _pytest(session: nox.Session, *arguments: str | Path) -> None:
+def _pytest(session: nox.Session, *arguments: str | Path, torch: str | None = None) -> None:
+    _install_system_programs(session)
     # Test models are small, and torch's threads would only fight the other test processes.
     environment = {"LOWERDECK_CHECK": "1", "OMP_NUM_THREADS": "1"}
-    _run(session, "pytest", *arguments, *session.posargs, env=environment)
+    _run(session, "pytest", *arguments, *session.posargs, env=environment, torch=torch)
     if session.name == "test":
         # Leave pytest's summary as the last line, where people and CI look for it.
         logging.getLogger("nox").setLevel(logging.ERROR)
@@ -161,27 +184,55 @@ def _operator_pages(session: nox.Session) -> Iterator[tuple[Path, str]]:
         yield OPERATOR_PAGES / f"{family}.md", lowerdeck("ops", "--target", targets[0])
 
 
-def _run(session: nox.Session, program: str, *arguments: str | Path, **options: Any) -> Any:
-    """Run a program of the shared environment."""
-    _install_if_outdated(session)
+def _run(
+    session: nox.Session,
+    program: str,
+    *arguments: str | Path,
+    torch: str | None = None,
+    **options: Any,
+) -> Any:
+    """Run a program of the shared environment, or of a second one with this version of torch."""
+    environment = ENVIRONMENT.with_name(f"torch-{torch}") if torch else ENVIRONMENT
+    _install_if_outdated(session, environment, torch)
     # The install leaves modules uncompiled, so each new process would compile all of torch again.
     session.env["PYTHONDONTWRITEBYTECODE"] = None
-    return session.run(ENVIRONMENT / "bin" / program, *arguments, **options)
+    return session.run(environment / "bin" / program, *arguments, **options)
 
 
-def _install_if_outdated(session: nox.Session) -> None:
+def _install_if_outdated(session: nox.Session, environment: Path, torch: str | None) -> None:
     manifests = [REQUIREMENTS, *(package / "pyproject.toml" for package in PACKAGES)]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in manifests)).hexdigest()
-    stamp = ENVIRONMENT / "installed-from"
+    stamp = environment / "installed-from"
     if stamp.exists() and stamp.read_text() == digest:
         return
     session.log("Installing the development environment. This takes a few minutes, once.")
-    session.run(sys.executable, "-m", "venv", ENVIRONMENT)
+    session.run(sys.executable, "-m", "venv", environment)
+    pins, requirements = REQUIREMENTS.read_text(), environment / REQUIREMENTS.name
+    requirements.write_text(re.sub(r"(?m)^torch==.*", f"torch=={torch}", pins) if torch else pins)
     # Compiling every module of torch and transformers ahead takes longer than installing them.
-    install = (str(ENVIRONMENT / "bin/python"), "-m", "pip", "install", "--no-compile")
+    install = (str(environment / "bin/python"), "-m", "pip", "install", "--no-compile")
     # Alone and first, so that no other package's range picks the build of torch.
-    session.run(*install, "--constraint", REQUIREMENTS, "torch", silent=True)
+    session.run(*install, "--constraint", requirements, "torch", silent=True)
     # The requirements pin what the packages' extras name.
     editables = [f"--editable={package}" for package in PACKAGES]
-    session.run(*install, "--requirement", REQUIREMENTS, *editables, silent=True)
+    session.run(*install, "--requirement", requirements, *editables, silent=True)
     stamp.write_text(digest)
+
+
+def _install_system_programs(session: nox.Session) -> None:
+    """Install the compilers and emulators that are missing, with Debian's or Ubuntu's apt."""
+    missing = [
+        package
+        for program, packages in SYSTEM_PROGRAMS.items()
+        if not shutil.which(program)
+        for package in packages
+    ]
+    if not missing:
+        return
+    if not shutil.which("apt-get"):
+        session.error(f"The tests need what these Debian packages hold: {', '.join(missing)}.")
+    session.log(f"Installing {', '.join(missing)}, which the tests need.")
+    as_root = ["sudo"] if os.geteuid() else []
+    apt = [*as_root, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "--quiet", "--yes"]
+    session.run(*apt, "update", silent=True)
+    session.run(*apt, "install", "--no-install-recommends", *missing, silent=True)
