@@ -1,9 +1,10 @@
 """Serves the requests of `runner.cpp` through the Python bindings of an old release.
 
 Wheels before 1.5.0 have no C++ libraries, and no way to turn the weight cache on. Their bindings
-always read a file, and always let its methods share memory.
+always read from a file.
 """
 
+import functools
 import importlib
 import os
 import sys
@@ -19,8 +20,13 @@ _OK, _FAILED = 0, 1
 
 class _Module:
     def __init__(self, program: str, weights: str) -> None:
-        self._program = runtime._load_program(program, **{"data_path": weights} if weights else {})
+        self._program = runtime._load_program(program)
         self._methods: dict[str, Any] = {}
+        if weights:
+            # Only this class takes a .ptd, and its methods share no memory.
+            module = runtime._load_for_executorch(program, weights)
+            for name in module.method_names():
+                self._methods[name] = functools.partial(module.run_method, name)
 
     def method(self, name: str) -> Any:
         if name not in self._methods:

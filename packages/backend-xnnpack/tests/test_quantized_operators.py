@@ -159,7 +159,7 @@ def test_a_table_of_its_own_is_rounded_only_on_request(check):
 def test_a_convolution_whose_bias_would_drown_in_fp16_stays_float(check):
     model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.Tanh(), nn.Conv2d(4, 4, 1))
     model[2].bias.data.fill_(1013.2)
-    assert operators(check(model, randn(1, 4, 6, 6), quantize="fp16"), "float")["conv2d"] == 1
+    assert operators(check(model, randn(1, 4, 6, 6), quantize="fp16"), "float")["conv"] == 1
 
 
 def test_weights_too_large_for_fp16_stay_float(check):

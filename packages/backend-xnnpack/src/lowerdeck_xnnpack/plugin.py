@@ -45,8 +45,10 @@ def register_runners() -> list[Runner]:
 def edit_pipeline(target: Target, pipeline: Pipeline[Compilation]) -> None:
     from lowerdeck_xnnpack import speed
     from lowerdeck_xnnpack.exact_means import EXACT_MEANS
+    from lowerdeck_xnnpack.kernel_pools import KERNEL_POOLS
     from lowerdeck_xnnpack.target import TARGET
 
     if target.serializer == TARGET.serializer:
         speed.add_passes(pipeline)
+        pipeline.insert_after("decompose", KERNEL_POOLS)
         pipeline.insert_before("legalize", EXACT_MEANS)

@@ -18,7 +18,8 @@ from lowerdeck_xnnpack.schemes import SCHEMES
 from lowerdeck_xnnpack.speed import filled_cache
 
 SERIALIZER = pte_serializer(
-    "xnnpack-pte", Delegate(schema.DELEGATE_ID, encode, schema.MAX_EXTERNAL_VALUES)
+    "xnnpack-pte",
+    Delegate(schema.DELEGATE_ID, encode, schema.MAX_EXTERNAL_VALUES, oldest_release="1.1.0"),
 )
 
 LOWERINGS = [

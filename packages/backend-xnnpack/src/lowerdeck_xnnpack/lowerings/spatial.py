@@ -92,8 +92,13 @@ def conv_transpose(out: GraphEmitter, node: Node) -> None:
     _convolution(out, node, "conv_transpose", filters, extra_height=height, extra_width=width)
 
 
-def _is_dilated(node: Node) -> bool:
-    return set(node.attrs.dilation) != {1}
+def _is_padded(node: Node) -> bool:
+    return any(map(any, node.attrs.padding))
+
+
+def _needs_convolution(max_pool: Node) -> bool:
+    """Whether an average pool cannot have this max pool's windows, as a convolution can."""
+    return _is_padded(max_pool) or set(max_pool.attrs.dilation) != {1}
 
 
 def _has_no_negatives(x: Value) -> bool:
@@ -106,7 +111,13 @@ def _nan_if_negative(x: Step) -> Step:
     return negative.binary("add", negative.unary("abs"))
 
 
-@lowering(ops.avg_pool)
+@support_rule
+def unpadded(node: Node) -> str | None:
+    """It has no padding, with which the node fails up to ExecuTorch 1.4.1."""
+    return f"it has {node.attrs.padding}" if _is_padded(node) else None
+
+
+@lowering(ops.avg_pool, rules=[unpadded])
 def avg_pool(out: GraphEmitter, node: Node) -> None:
     """On x86 the node gives minus infinity for NaN, which has to be told from a true one."""
     (source,), result, geometry = node.inputs, node.output, _geometry(node, node.attrs.window)
@@ -124,14 +135,15 @@ def avg_pool(out: GraphEmitter, node: Node) -> None:
 
 
 @support_rule
-def dilates_static_channels(node: Node) -> str | None:
-    """With dilation, the number of channels is static."""
-    return "it is not" if _is_dilated(node) and not isinstance(node.output.shape[3], int) else None
+def static_channels(node: Node) -> str | None:
+    """With padding or dilation, the number of channels is static."""
+    is_static = isinstance(node.output.shape[3], int)
+    return "it is not" if _needs_convolution(node) and not is_static else None
 
 
-@lowering(ops.max_pool, rules=[dilates_static_channels])
+@lowering(ops.max_pool, rules=[static_channels])
 def pool(out: GraphEmitter, node: Node) -> None:
-    """On x86 the node loses a NaN, so the windows that hold one are found by averaging."""
+    """On x86 the node loses a NaN, so the windows that hold one are found by summing."""
     x, geometry = Step.of(out, node.inputs[0]), _geometry(node, node.attrs.window)
     if node.output.quant or not may_hold_nan(node.inputs[0]):
         out.node_with_clamp("max_pool", node.output, **geometry, input=x.id)
@@ -143,22 +155,22 @@ def pool(out: GraphEmitter, node: Node) -> None:
 def _nan_in_windows(x: Step, node: Node) -> Step:
     """NaN for each window of a max pool that holds one, and zero for the others."""
     attrs, type, geometry = node.attrs, node.output.type, _geometry(node, node.attrs.window)
-    if _is_dilated(node):
-        channels = type.max_shape[3]
-        packing = "depthwise_conv", channels, attrs.stride, attrs.dilation, attrs.padding
-        layer = {
-            "filter": x.out.constant(torch.ones(1, *attrs.window, channels), packing),
-            "bias": x.out.constant(torch.zeros(channels), packing),
-            "group_inputs": 1,
-            "group_outputs": 1,
-            "groups": channels,
-        }
-        return x.only_nan().unary("depthwise_conv", type, **geometry, **layer)
-    if attrs.window == x.type.shape[1:3] and not any(map(any, attrs.padding)):
+    if attrs.window == x.type.shape[1:3] and not _needs_convolution(node):
         return x.only_nan().unary("global_average_pool", type, flags=schema.KEEP_AXES)
     # After a ReLU, this spares a pass over the whole input.
-    averaged = x if _has_no_negatives(node.inputs[0]) else x.only_nan()
-    return _nan_if_negative(averaged.unary("average_pool", type, **geometry))
+    summed = x if _has_no_negatives(node.inputs[0]) else x.only_nan()
+    if not _needs_convolution(node):
+        return _nan_if_negative(summed.unary("average_pool", type, **geometry))
+    channels = type.max_shape[3]
+    packing = "depthwise_conv", channels, attrs.stride, attrs.dilation, attrs.padding
+    layer = {
+        "filter": x.out.constant(torch.ones(1, *attrs.window, channels), packing),
+        "bias": x.out.constant(torch.zeros(channels), packing),
+        "group_inputs": 1,
+        "group_outputs": 1,
+        "groups": channels,
+    }
+    return _nan_if_negative(summed.unary("depthwise_conv", type, **geometry, **layer))
 
 
 @support_rule
@@ -223,5 +235,7 @@ def argmax(out: GraphEmitter, node: Node) -> None:
         has_nan = is_nan.unary("global_average_pool", peaks.type, flags=schema.KEEP_AXES)
         negated = has_nan.unary("ceiling").binary("subtract", 1.0).binary("prelu", x, x.type)
         x = is_nan.binary("subtract", negated)
+    # ExecuTorch 1.0 crashes on the pool. It lacks this unused node, and so refuses the file.
+    x.unary("sin")
     ends = {"input": x.id, "output": out.id(peaks), "indices": out.id(indices)}
     out.node("argmax_pool", None, window_height=1, window_width=x.type.shape[2], **ends)

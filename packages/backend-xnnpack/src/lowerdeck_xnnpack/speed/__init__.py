@@ -16,7 +16,6 @@ from lowerdeck.passes import (
     recurrence_by_unrolling,
     slice_early,
 )
-from lowerdeck_xnnpack.kernel_pools import KERNEL_POOLS
 from lowerdeck_xnnpack.speed import filled_cache, gates, lookups, patches, stem, winograd
 from lowerdeck_xnnpack.speed.cost import WINDOW_COSTS
 
@@ -158,7 +157,6 @@ def add_passes(pipeline: Pipeline[Compilation]) -> None:
     ):
         pipeline.insert_after(earlier, Pass(name, _pulling(earlier)))
     pipeline.insert_before("decompose", Pass("unroll", _unroll_on_request))
-    pipeline.insert_after("decompose", KERNEL_POOLS)
 
 
 def _pulling(earlier: str) -> Callable[[Compilation], None]:

@@ -49,6 +49,8 @@ class Artifact:
     """The main method's memory plan, if the backend has all of it, for the report's chart."""
     calls: Mapping[str, Sequence[Step | None]] = field(default_factory=dict)
     """For a profiler: the step that each of a method's instructions is part of, if any."""
+    minimum_runtime: str | None = None
+    """The name and oldest release of the runtime that runs the file, if it needs one."""
 
     @property
     def size(self) -> int:

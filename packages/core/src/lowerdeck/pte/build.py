@@ -26,6 +26,7 @@ from lowerdeck.pte.delegate import Delegate, encode_steps
 from lowerdeck.pte.method import MethodEmitter
 from lowerdeck.pte.plan import Plan
 from lowerdeck.pte.reader import describe
+from lowerdeck.pte.releases import minimum_runtime
 from lowerdeck.pte.state import StateArena
 from lowerdeck.pte.weights_file import SEPARATE_WEIGHTS, write_weights
 
@@ -111,7 +112,9 @@ class PteBuild:
             name: [port.name for port in method.inputs]
             for name, method in compilation.module.methods.items()
         }
-        notes = {metadata.KEY: metadata.Metadata(input_names).encode()}
+        kernel_calls = dict(sum((plan.kernel_calls for plan in self._plans), Counter[str]()))
+        runtime = minimum_runtime(self._delegate.oldest_release, kernel_calls)
+        notes = {metadata.KEY: metadata.Metadata(input_names, runtime).encode()}
         fields, chunks = self._data.lay_out(notes)
         program = {
             "methods": methods,
@@ -138,7 +141,8 @@ class PteBuild:
                 constant_bytes=self._data.constant_bytes,
             ),
             delegate_calls=sum(plan.delegate_calls for plan in self._plans),
-            kernel_calls=dict(sum((plan.kernel_calls for plan in self._plans), Counter[str]())),
+            kernel_calls=kernel_calls,
+            minimum_runtime=runtime,
             settings={"share_memory_arenas": "required"} if state and state.shared else {},
             calls={plan.name: plan.steps_of_calls for plan in self._plans},
             companions={schema.WEIGHTS_SUFFIX: write_weights(self._data)} if is_apart else {},

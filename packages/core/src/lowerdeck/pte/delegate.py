@@ -31,6 +31,8 @@ class Delegate:
     """The type under which the delegate is to see an input's bytes."""
     copies_inputs: bool = False
     """It copies all inputs before it writes an output, so state can be updated in place."""
+    oldest_release: str = "1.5.1"
+    """The oldest release of ExecuTorch that runs its payloads right."""
 
 
 @dataclass(frozen=True)

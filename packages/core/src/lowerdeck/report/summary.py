@@ -44,6 +44,8 @@ class Report:
     quantization: Summary | None
     estimate: Estimate | None
     settings: Mapping[str, str | int | None]
+    minimum_runtime: str | None
+    """The name and oldest release of the runtime that runs the file, if it needs one."""
 
     def to_dict(self) -> dict[str, Any]:
         """The same report, ready for JSON."""
@@ -67,6 +69,7 @@ class Report:
             "file_ends": [end.to_dict() for end in self.file_ends],
             "estimate": self.estimate and estimate_to_dict(self.estimate),
             "settings": dict(self.settings),
+            "minimum_runtime": self.minimum_runtime,
         }
 
     def __str__(self) -> str:
@@ -93,6 +96,8 @@ class Report:
             f"{format_bytes(memory.scratch_bytes)}, constants "
             f"{format_bytes(memory.constant_bytes)}",
         ]
+        if self.minimum_runtime:
+            lines.append(f"Runtime: {self.minimum_runtime} or later")
         if self.settings:
             pairs = (f"{name}={value}" for name, value in self.settings.items())
             lines.append(f"Settings: {', '.join(pairs)}")
@@ -146,4 +151,5 @@ def build_report(
         quantization=quantization,
         estimate=artifact.estimate,
         settings=artifact.settings,
+        minimum_runtime=artifact.minimum_runtime,
     )
