@@ -71,6 +71,15 @@ def test_minilm_pt2_compiles_in_a_fresh_process(minilm, tmp_path, load_in_runtim
     assert_close(forward(*tokens.values()), model(**tokens).to_tuple())
 
 
+def test_minilm_from_the_command_line_is_right_on_a_phone(minilm, cli, on_phone):
+    model, tokenize, exported = minilm
+    torch.export.save(exported, "model.pt2")
+    cli("compile", "model.pt2", "--target", "xnnpack", "-o", "model.pte", "--verify")
+    with on_phone.open(Path("model.pte").resolve(), "mapping") as module:
+        for tokens in (tokenize("Bread needs time to rise."), tokenize("Snow.")):
+            assert_close(module.run("forward", *tokens.values()), model(**tokens).to_tuple())
+
+
 def test_resnet_50_is_one_delegate():
     model = load(transformers.AutoModelForImageClassification, "microsoft/resnet-50")
     image = torch.randn(1, 3, 224, 224, generator=torch.Generator().manual_seed(0))
