@@ -79,7 +79,8 @@ class Phone:
         """Send a request, check the status with which its reply begins, and give the rest."""
         assert self._process.stdin
         assert self._process.stdout
-        self._log.truncate(0)
+        self._log.seek(0)
+        self._log.truncate()
         reply = protocol.Reader(self._process.stdout)
         try:
             protocol.write(self._process.stdin, fields)
@@ -92,7 +93,7 @@ class Phone:
         return reply
 
     def _start(self) -> None:
-        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (open for the process's life)
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115  (open for the process's life)
         # glibc then fills freed memory with junk, so that reading it gives a wrong result.
         tunables = "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0"
         self._process = subprocess.Popen(

@@ -20,7 +20,7 @@ import torch
 
 from lowerdeck.backend.child import ChildProcess
 from lowerdeck.errors import LowerdeckError
-from lowerdeck.ir import raw_bytes
+from lowerdeck.ir import ops, raw_bytes
 
 _LOG_LINES = 8
 _START = "from lowerdeck.backend.worker import serve; serve()"
@@ -63,13 +63,14 @@ def _send(pipe: IO[bytes], message: memoryview) -> None:
 class _Worker:
     def __init__(self) -> None:
         self.released: list[int] = []
-        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (open for the worker's life)
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115  (open for the worker's life)
         weakref.finalize(self, self._log.close)
         self.process = ChildProcess(_START, self._log)
 
     def request(self, handle: int, action: Callable[..., Any] | str, args: tuple[Any, ...]) -> Any:
         released, self.released = self.released, []
-        self._log.truncate(0)
+        self._log.seek(0)
+        self._log.truncate()
         message = _pickled((released, handle, action, args))
         try:
             _send(self.process.requests, message)
@@ -84,6 +85,8 @@ class _Worker:
             # After an interrupt, its reply would be taken for the next request's.
             self.process.stop()
             raise
+        if isinstance(failure, ops.CheckFailedError):
+            raise failure
         if failure:
             raise LowerdeckError(f"{failure}{self._log_tail()}")
         return result
@@ -140,7 +143,7 @@ def serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     objects: dict[int, object] = {}
-    reply: tuple[str | None, Any]
+    reply: tuple[ops.CheckFailedError | str | None, Any]
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         released, handle, action, args = pickle.load(sys.stdin.buffer)
         for old in released:
@@ -150,6 +153,8 @@ def serve() -> None:
                 reply = None, getattr(objects[handle], action)(*args)
             else:
                 objects[handle], reply = action(*args), (None, None)
+        except ops.CheckFailedError as error:
+            reply = error, None
         except Exception as error:
             reply = f"The runtime failed: {error}", None
         _send(replies, _pickled(reply))
