@@ -20,6 +20,8 @@ NEGATIVE_INDICES = {"aten::lt.Tensor_out", "aten::mul.out", "aten::add.out"}
 DECODER_KERNELS = LOOKUPS | CACHE_WRITES | MASKS | NEGATIVE_INDICES
 # These compute nothing: they cut a large cache to the part that is filled.
 CACHE_VIEWS = {"aten::_local_scalar_dense", "aten::empty.out"}
+# This stores the one number that says whether the cache holds infinity or NaN.
+CACHE_WATCH = {"aten::copy_"}
 
 # Every model that is not listed must be a single delegate call and nothing else.
 ALLOWED_KERNELS = {
@@ -27,7 +29,7 @@ ALLOWED_KERNELS = {
     "lstm": set(),
     "minilm": LOOKUPS | MASKS,
     "baby_llama": DECODER_KERNELS,
-    "llama_50m": DECODER_KERNELS | CACHE_VIEWS,
+    "llama_50m": DECODER_KERNELS | CACHE_VIEWS | CACHE_WATCH,
 }
 
 
@@ -74,8 +76,8 @@ def test_only_lookups_masks_and_cache_writes_are_outside_the_delegate(compiled):
     assert set(kernels) <= ALLOWED_KERNELS.get(compiled.name, set())
     if compiled.name not in ALLOWED_KERNELS:
         assert details["delegate_calls"] == {"XnnpackBackend": 1}
-    # These prepare integers once a call. More of them would be a layer's own arithmetic.
-    assert all(kernels.get(name, 0) <= 1 for name in NEGATIVE_INDICES)
+    # These run once a call. More of them would be a layer's own arithmetic.
+    assert all(kernels.get(name, 0) <= 1 for name in NEGATIVE_INDICES | CACHE_WATCH)
 
 
 def test_report_agrees_with_the_file(compiled):

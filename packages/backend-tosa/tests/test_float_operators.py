@@ -185,7 +185,7 @@ LAYERS = {
     "bilinear": (lambda: shielded(nn.Upsample((7, 3), mode="bilinear")), (1, 2, 3, 5), "RESIZE"),
     "bilinear_corners": (lambda: shielded(nn.UpsamplingBilinear2d((7, 1))), (1, 2, 3, 5), "RESIZE"),
     "bilinear_steep": (lambda: nn.Upsample((2, 5), mode="bilinear"), (1, 2, 70, 3), "GATHER"),
-    "bicubic": (lambda: nn.Upsample(scale_factor=2, mode="bicubic"), (1, 2, 4, 4), "CONV2D"),
+    "bicubic": (lambda: nn.Upsample(scale_factor=2, mode="bicubic"), (1, 2, 4, 4), "GATHER"),
     "pixel_shuffle": (lambda: nn.PixelShuffle(2), (1, 8, 3, 3), "TRANSPOSE"),
     "prelu": (lambda: nn.PReLU(3), (2, 3, 4), "CLAMP"),
     "glu": (nn.GLU, (3, 8), "SIGMOID"),

@@ -140,10 +140,13 @@ def test_winograd_takes_only_the_filters_that_one_method_reads():
     images = {"small": (torch.randn(1, 64, 18, 18),), "large": (torch.randn(1, 64, 56, 56),)}
     filter_bytes = first[0].weight.nbytes
 
-    shared = ld.compile({"small": first, "large": first}, images, "xnnpack")
+    # Winograd otherwise skips a model's first layer.
+    options = {"assume_finite": True}
+
+    shared = ld.compile({"small": first, "large": first}, images, "xnnpack", options=options)
     assert shared.verify().ok
     assert shared.report.file_bytes < 1.1 * filter_bytes
 
-    apart = ld.compile({"small": first, "large": second}, images, "xnnpack")
+    apart = ld.compile({"small": first, "large": second}, images, "xnnpack", options=options)
     assert apart.verify().ok
     assert apart.report.file_bytes > 2.5 * filter_bytes

@@ -3,6 +3,7 @@
 import torch
 
 from lowerdeck.backend import Compilation, Scheme, Serializer, Target, lowerings_in
+from lowerdeck.ir import Node, ops
 from lowerdeck.passes import ELEMENTARY_DECOMPOSITIONS, Pass, rewrites_in
 from lowerdeck.passes import integer as integer_rewrites
 from lowerdeck_tosa import build, decompositions, reader, rules
@@ -13,6 +14,14 @@ SERIALIZER = Serializer("tosa", ".tosa", build.passes, reader.describe)
 
 LOWERINGS = [*lowerings_in(elementwise, integer, layers, movement, reductions), *integer.LAYERS]
 
+
+def _is_quantized_whole(node: Node) -> bool:
+    """Whether a node that TOSA refuses in float has an integer form as it is."""
+    # A float resize is refused for an infinite input, which a quantized one cannot have.
+    is_native_resize = node.op is ops.resize_bilinear and not layers.resize_fits.check(node)
+    return is_native_resize or integer_rewrites.has_integer_form(node)
+
+
 SCHEMES = [
     Scheme(
         name,
@@ -22,7 +31,7 @@ SCHEMES = [
         has_tables=True,
         keeps_float_constants=True,
         decompositions=integer_rewrites.PREPARATIONS,
-        keeps_whole=integer_rewrites.has_integer_form,
+        keeps_whole=_is_quantized_whole,
         is_wide=integer_rewrites.needs_16_bits,
     )
     for name, activations in (("int8", torch.int8), ("int16x8", torch.int16))

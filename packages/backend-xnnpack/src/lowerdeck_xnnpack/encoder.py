@@ -108,14 +108,14 @@ class GraphEmitter:
         source = self._layer_input(x, filters, packed_for)
         if filters.quant:
             packed_for = packed_for, x.quant, filters.quant.packed_scales.hex(), layer.output.quant
+        bias_data, bias_quant = bias.data, bias.quant
         if filters.dtype == torch.float16 and layer.op is not ops.linear:
             # Releases up to 1.4.1 read a convolution's bias in the type of its filter.
-            bias = Value.constant(bias.data.half(), quant=filters.quant)
-            assert bias.data is not None
+            bias_data, bias_quant = bias_data.half(), filters.quant
         return {
             "input": source,
             "filter": self.constant(filters.data, packed_for, filters.quant),
-            "bias": self.constant(bias.data, packed_for, bias.quant),
+            "bias": self.constant(bias_data, packed_for, bias_quant),
         }
 
     def node(self, kind: str, limits: tuple[float, float] | None = None, **fields: Any) -> None:

@@ -30,7 +30,7 @@ def fill_or_negate(selector: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     This is XNNPACK's PReLU with `x` for the slopes. It is the one node that chooses without
     arithmetic, so that an infinity or NaN that is not chosen leaves no trace.
     """
-    return torch.where(selector < 0, -x, selector)
+    return torch.where(selector < 0, selector * x, selector)
 
 
 def _taken_type(x: TensorType, *, runs: Sequence[tuple[int, int]]) -> TensorType:
