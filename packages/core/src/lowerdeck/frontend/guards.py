@@ -163,7 +163,8 @@ class _Evaluator(ast.NodeVisitor):
 
     def visit_Call(self, node: ast.Call) -> Any:
         name, operands = ast.unparse(node.func), list(map(self.visit, node.args))
-        if name in ("min", "max"):
+        if name in ("min", "max", "torch.sym_min", "torch.sym_max"):
+            name = name.removeprefix("torch.sym_")
             if _are_sizes(*operands):
                 return functools.reduce(getattr(dims, f"{name}imum"), operands)
             return functools.reduce(getattr(self._b, f"{name}imum"), self._tensors(operands))

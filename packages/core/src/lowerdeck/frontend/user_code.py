@@ -3,17 +3,30 @@
 import dis
 import inspect
 import linecache
+import os
 import re
+import site
 import sysconfig
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
+
 from lowerdeck.frontend import objects
 from lowerdeck.frontend.objects import Kind, Scope
 from lowerdeck.ir.origin import Frame
 
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+# torch may lie outside this environment's own folders, as it does on PYTHONPATH.
+_LIBRARIES = tuple(
+    folder + os.sep
+    for folder in (
+        sysconfig.get_path("stdlib"),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+        *torch.__path__,
+    )
+)
 _READS = ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF")
 _WRITES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
 
