@@ -21,6 +21,7 @@ RUNTIME_SETTINGS = [
     ),
     Settings(thread_pool=True),
     Settings("cortex-a76"),
+    Settings("cortex-a53"),
     Settings(release="1.6.0"),
 ]
 

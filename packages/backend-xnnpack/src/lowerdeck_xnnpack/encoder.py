@@ -8,11 +8,12 @@ import torch
 
 from lowerdeck import UnsupportedError
 from lowerdeck.backend import LoweringTable, Region, align, flatbuffer
-from lowerdeck.ir import Dim, Node, Origin, Quantization, TensorType, Value, dims, ops
+from lowerdeck.ir import Dim, Node, Origin, Quantization, TensorType, Value, dims, ops, raw_bytes
 from lowerdeck.pte import DataSegments, Payload
 from lowerdeck_xnnpack import schema, values
 
 _GRAPH_ALIGNMENT = 16
+_OVERREAD_BYTES = 16
 _NAMED = 2**64 - 1
 """The offset of a constant that is found by its key."""
 
@@ -21,10 +22,13 @@ def encode(region: Region, lowerings: LoweringTable, data: DataSegments) -> Payl
     out = emit(region, lowerings, data)
     graph = flatbuffer.write(schema.GRAPH, out.as_table(), schema.IDENTIFIER)
     start = align(schema.HEADER.size, _GRAPH_ALIGNMENT)
+    weights = out.inline_weights or b""
+    weights_start = align(start + len(graph), _GRAPH_ALIGNMENT)
     header = schema.HEADER.pack(
-        schema.HEADER_MAGIC, schema.HEADER.size, start, len(graph), start + len(graph), 0
+        schema.HEADER_MAGIC, schema.HEADER.size, start, len(graph), weights_start, len(weights)
     )
-    return Payload(bytearray(header.ljust(start, b"\0")) + graph, out.constant_inputs)
+    head = bytearray(header.ljust(start, b"\0")) + graph
+    return Payload(head.ljust(weights_start, b"\0") + weights, out.constant_inputs, len(weights))
 
 
 def emit(region: Region, lowerings: LoweringTable, data: DataSegments) -> "GraphEmitter":
@@ -39,6 +43,17 @@ def emit(region: Region, lowerings: LoweringTable, data: DataSegments) -> "Graph
 def _largest(size: Dim) -> int:
     """With every symbol at its bound. Unlike each size's own bound, these agree with each other."""
     return dims.evaluate(size, {symbol: symbol.high for symbol in dims.symbols(size)})
+
+
+def _must_avoid_weight_cache(region: Region) -> bool:
+    """Whether the region has fp16 weights, which the runtime's weight cache can crash on.
+
+    On a processor without fp16 arithmetic, such as a Cortex-A53, XNNPACK widens them and tells the
+    cache, through a pointer that ExecuTorch leaves uninitialized. A delegate that has no named
+    constant does not use the cache.
+    """
+    operands = (value for node in region.nodes for value in node.inputs)
+    return any(value.is_constant and value.dtype == torch.float16 for value in operands)
 
 
 @dataclass(frozen=True)
@@ -62,6 +77,9 @@ class GraphEmitter:
         """Of each node so far, with the place in the model that it is for."""
         self.constant_inputs: list[Value] = []
         """The constants that each call must pass, after the region's inputs and outputs."""
+        self.inline_weights = bytearray() if _must_avoid_weight_cache(region) else None
+        """The packed constants, if they lie in the payload and not in the file's named data."""
+        self._inline_offsets: dict[str, int] = {}
         self._data = data
         self._provisional: dict[int, _Constant] = {}
         self._constant_input_ids: dict[tuple[TensorType, str], int] = {}
@@ -202,8 +220,17 @@ class GraphEmitter:
         return self._constant_input_ids[key]
 
     def _store(self, data: torch.Tensor, use: str = "", own_address: bool = False) -> int:
-        key = self._data.named(data, use, own_address)
-        self._constants.append({"offset": _NAMED, "size": data.nbytes, "key": key})
+        """Store a packed constant, and return its index in the graph's table."""
+        if self.inline_weights is None:
+            place = {"offset": _NAMED, "key": self._data.named(data, use, own_address)}
+        else:
+            if (digest := self._data.digest(data)) not in self._inline_offsets:
+                self._inline_offsets[digest] = len(self.inline_weights)
+                padding = align(data.nbytes + _OVERREAD_BYTES, _GRAPH_ALIGNMENT) - data.nbytes
+                self.inline_weights += raw_bytes(data)
+                self.inline_weights += bytes(padding)
+            place = {"offset": self._inline_offsets[digest]}
+        self._constants.append({**place, "size": data.nbytes})
         return len(self._constants) - 1
 
     def _external(self, value: Value, flags: int) -> int:

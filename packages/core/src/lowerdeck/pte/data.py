@@ -37,6 +37,7 @@ class DataSegments:
         self._constants_by_index: dict[int, _Blob] = {}
         self._states: dict[_Blob, int] = {}
         self._payloads: dict[_Blob, int] = {}
+        self._weight_bytes_in: dict[_Blob, int] = {}
         self._named: dict[str, _Blob] = {}
         self._layouts: dict[str, Mapping[str, Any]] = {}
         self.keeps_weights_apart = False
@@ -52,9 +53,11 @@ class DataSegments:
     def initial_state(self, tensor: torch.Tensor) -> int:
         return self._states.setdefault(self._of_tensor(tensor), len(self._states) + 1)
 
-    def payload(self, data: bytes | bytearray) -> int:
-        """The segment that holds a delegate's payload."""
-        return self._payloads.setdefault(self._of_bytes(memoryview(data)), len(self._payloads))
+    def payload(self, data: bytes | bytearray, weight_bytes: int = 0) -> int:
+        """The segment that holds a delegate's payload, of which `weight_bytes` are weights."""
+        blob = self._of_bytes(memoryview(data))
+        self._weight_bytes_in[blob] = weight_bytes
+        return self._payloads.setdefault(blob, len(self._payloads))
 
     def digest(self, tensor: torch.Tensor) -> str:
         """A hash of a tensor's bytes."""
@@ -87,7 +90,8 @@ class DataSegments:
 
     @property
     def constant_bytes(self) -> int:
-        return sum(len(blob.data) for blob in {*self._constants, *self._named.values()})
+        stored = sum(len(blob.data) for blob in {*self._constants, *self._named.values()})
+        return stored + sum(self._weight_bytes_in.values())
 
     def lay_out(
         self, notes: Mapping[str, bytes]

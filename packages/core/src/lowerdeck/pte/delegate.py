@@ -15,6 +15,8 @@ class Payload:
 
     data: bytes | bytearray
     constants: Sequence[Value] = ()
+    weight_bytes: int = 0
+    """How much of `data` is weights, for the report."""
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,7 @@ class MethodEmitter:
         region, payload = region_of(encoded.step), encoded.payload
         assert region
         assert payload
-        segment = self._data.payload(payload.data)
+        segment = self._data.payload(payload.data, payload.weight_bytes)
         self._plan.compile_specs[segment] = self._delegate.compile_specs(region)
         return BodyEmitter(self._out, self._delegate.id, segment, payload.constants)
 
