@@ -23,7 +23,7 @@ _LIBRARIES = [
 
 
 # The bindings of these releases do not load beside the development version of torch.
-_TORCH_FOR = {"1.0.1": "2.9.1", "1.1.0": "2.10.0", "1.2.0": "2.12.0", "1.3.1": "2.12.0"}
+_TORCH_FOR = {"1.0.1": "2.9.1", "1.2.0": "2.12.0", "1.3.1": "2.12.0"}
 
 
 def has_libraries(release: str) -> bool:

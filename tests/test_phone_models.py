@@ -22,7 +22,7 @@ LONG_SETTINGS = [
     Settings(release="1.6.0"),
     Settings("cortex-a76", release="1.6.0"),
     Settings(release="1.4.1"),
-    Settings(release="1.1.0"),
+    Settings(release="1.2.0"),
 ]
 SMALL_MODELS = ["ds_cnn", "resnet8", "wake_words", "autoencoder", "rnnt", "baby_llama", "lstm"]
 SAMPLED_OPERATORS = 12

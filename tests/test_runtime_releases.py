@@ -13,10 +13,10 @@ from lowerdeck.testing import as_module, assert_close
 from lowerdeck.testing.checks import SCHEME_TOLERANCES
 from phone.process import Settings
 
-OLDEST = "1.1.0"
+OLDEST = "1.2.0"
 # Releases before 1.4.1 need a torch of their own, which takes gigabytes.
 RELEASES = [
-    *(pytest.param(each, marks=pytest.mark.long) for each in ("1.0.1", OLDEST, "1.2.0", "1.3.1")),
+    *(pytest.param(each, marks=pytest.mark.long) for each in ("1.0.1", OLDEST, "1.3.1")),
     "1.4.1",
     "1.6.0",
 ]

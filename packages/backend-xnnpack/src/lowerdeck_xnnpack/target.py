@@ -19,7 +19,7 @@ from lowerdeck_xnnpack.speed import filled_cache
 
 SERIALIZER = pte_serializer(
     "xnnpack-pte",
-    Delegate(schema.DELEGATE_ID, encode, schema.MAX_EXTERNAL_VALUES, oldest_release="1.1.0"),
+    Delegate(schema.DELEGATE_ID, encode, schema.MAX_EXTERNAL_VALUES, oldest_release="1.2.0"),
 )
 
 LOWERINGS = [

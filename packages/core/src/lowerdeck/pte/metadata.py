@@ -15,7 +15,7 @@ class Metadata:
     input_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """For each method, the model's names for its flat inputs."""
     minimum_runtime: str | None = None
-    """The oldest release that runs the file, such as "ExecuTorch 1.1.0"."""
+    """The oldest release that runs the file, such as "ExecuTorch 1.2.0"."""
 
     def encode(self) -> bytes:
         return json.dumps(asdict(self), separators=(",", ":")).encode()
