@@ -17,6 +17,7 @@ FLOWS = [
     ("xnnpack", "int8", None),
     ("tosa", None, None),
     ("tosa", "int8", None),
+    ("tosa", "int8", "float"),
     ("ethos-u55-128", "int8", None),
     *(
         pytest.param(*flow, marks=pytest.mark.long)
@@ -25,7 +26,6 @@ FLOWS = [
             ("xnnpack", "int8", "int8"),
             ("xnnpack", "dynamic-int8", None),
             ("tosa", "int16x8", None),
-            ("tosa", "int8", "float"),
             ("hifi4", None, None),
             ("hifi4", "int8", None),
             ("hifi5", "int8", "int8"),

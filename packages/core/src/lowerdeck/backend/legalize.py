@@ -20,8 +20,13 @@ def legalize(compilation: Compilation, keeps: Callable[[Node], bool] | None = No
     """Decompose each refused node, if its pieces leave less work off the target than it does."""
     for graph in compilation.module.graphs:
         legalizer = _Legalizer(compilation, graph, keeps)
+        original = set(graph)
         for node in graph:
             legalizer.visit(node, ())
+        # A rule may ask how a result is used, which a piece shows only once it is in place.
+        for node in graph:
+            if node not in original and not legalizer.can_run(node):
+                legalizer.visit(node, ())
         graph.erase_unused()
 
 
@@ -39,6 +44,11 @@ class _Legalizer:
                 if not (keeps and each.needs_floats)
             ]
         )
+
+    def can_run(self, node: Node) -> bool:
+        """Whether the target or its fallback takes the node as it is."""
+        fallback = self._fallback
+        return bool(self._lowerings.find(node) or (fallback and fallback.kernels.find(node)))
 
     def visit(self, node: Node, enclosing: Sequence[Rewrite]) -> float:
         """Legalize a node, and return the cost of what stays off the target.

@@ -101,11 +101,14 @@ def export_module(
     If the model is a shell around another, `stands_for` is the one that errors speak of.
     """
     explained = model if stands_for is None else stands_for
-    with TORCH_LOCK, _stderr_unless_failing():
+
+    @_stderr_unless_failing()
+    def export() -> ExportedProgram:
+        return torch.export.export(model, *examples, dynamic_shapes=dynamic_shapes)
+
+    with TORCH_LOCK:
         try:
-            return export_with_assertions(
-                lambda: torch.export.export(model, *examples, dynamic_shapes=dynamic_shapes)
-            )
+            return export_with_assertions(export)
         except Exception as error:
             raise LowerdeckError(_explain_failure(explained, error)) from error
 
