@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -167,7 +168,13 @@ def safetensors(path):
     path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def torchscript(path):
+    """The members of such an archive, since the newest torch can no longer write one."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for member in ("data.pkl", "constants.pkl", "code/__torch__.py"):
+            archive.writestr(f"model/{member}", pickle.dumps(LeavesATrace()))
+
+
 @pytest.mark.parametrize(
     ("save", "kind"),
     [
@@ -177,7 +184,7 @@ def safetensors(path):
             lambda path: torch.save(LeavesATrace(), path, _use_new_zipfile_serialization=False),
             "in its old format",
         ),
-        (lambda path: torch.jit.trace(nn.ReLU(), torch.ones(1)).save(path), "a TorchScript file"),
+        (torchscript, "a TorchScript file"),
         (lambda path: path.write_bytes(pickle.dumps(LeavesATrace())), "a Python pickle"),
         (safetensors, "a safetensors checkpoint"),
         (lambda path: path.write_bytes(b"\x08\x0a\x12\x07pytorch\x1a\x032.1"), "an ONNX model"),

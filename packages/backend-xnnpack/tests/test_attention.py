@@ -1,7 +1,11 @@
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import randn
+
+import lowerdeck as ld
 
 attend = F.scaled_dot_product_attention
 
@@ -80,4 +84,6 @@ def test_multihead_attention_with_padding(check):
 def test_a_mask_and_causality_together_can_blind_a_query(check):
     q, k, _ = operands()
     padding = (torch.arange(7) >= 2).expand(5, 7)
-    check(lambda q, k: attend(q, k, k, padding, is_causal=True), q, k)
+    refusal = pytest.raises(ld.LowerdeckError, match="attn_mask should not be set when is_causal")
+    with refusal if torch.__version__ >= "2.16" else contextlib.nullcontext():
+        check(lambda q, k: attend(q, k, k, padding, is_causal=True), q, k)

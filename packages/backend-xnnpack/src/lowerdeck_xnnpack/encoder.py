@@ -28,7 +28,8 @@ def encode(region: Region, lowerings: LoweringTable, data: DataSegments) -> Payl
         schema.HEADER_MAGIC, schema.HEADER.size, start, len(graph), weights_start, len(weights)
     )
     head = bytearray(header.ljust(start, b"\0")) + graph
-    return Payload(head.ljust(weights_start, b"\0") + weights, out.constant_inputs, len(weights))
+    payload = head.ljust(weights_start, b"\0") + weights
+    return Payload(payload, out.constant_inputs, out.inline_weight_bytes)
 
 
 def emit(region: Region, lowerings: LoweringTable, data: DataSegments) -> "GraphEmitter":
@@ -79,6 +80,8 @@ class GraphEmitter:
         """The constants that each call must pass, after the region's inputs and outputs."""
         self.inline_weights = bytearray() if _must_avoid_weight_cache(region) else None
         """The packed constants, if they lie in the payload and not in the file's named data."""
+        self.inline_weight_bytes = 0
+        """Their size without padding."""
         self._inline_offsets: dict[str, int] = {}
         self._data = data
         self._provisional: dict[int, _Constant] = {}
@@ -229,6 +232,7 @@ class GraphEmitter:
                 padding = align(data.nbytes + _OVERREAD_BYTES, _GRAPH_ALIGNMENT) - data.nbytes
                 self.inline_weights += raw_bytes(data)
                 self.inline_weights += bytes(padding)
+                self.inline_weight_bytes += data.nbytes
             place = {"offset": self._inline_offsets[digest]}
         self._constants.append({**place, "size": data.nbytes})
         return len(self._constants) - 1
