@@ -26,7 +26,8 @@ _FEW_OPERATIONS = 500
 """Where the nodes fuse into no more than these, Vela's own search takes a few seconds at most."""
 _BALLAST_PER_PEAK_BYTE, _LEAST_BALLAST, _MOST_BALLAST = 4, 1 << 20, 1 << 28
 _TOLERATED_WASTE, _NEGLIGIBLE_BYTES = 1.02, 256
-_MOST_OPERATIONS_TO_SEARCH = 2500
+_MOST_OPERATIONS_TO_SEARCH, _MOST_OPERATIONS_TO_SEARCH_ON_REQUEST = 1000, 2500
+"""A search takes about 5 s at the first size, and 40 s at the second."""
 
 
 class Source:
@@ -72,6 +73,13 @@ class Source:
     def _smallest_packs_at_once(self) -> bool:
         return packs_at_once(self.compile(SKETCH).placements, SCRATCH)
 
+    @property
+    def _most_operations_to_search(self) -> int:
+        """A long search is only for a user who has asked for little SRAM."""
+        compilation = self._compilation
+        is_requested = compilation.optimize == "size" or compilation.options["sram_budget"]
+        return _MOST_OPERATIONS_TO_SEARCH_ON_REQUEST if is_requested else _MOST_OPERATIONS_TO_SEARCH
+
     def _compile(self, schedule: Schedule) -> Compiled:
         is_quick = not self.is_long or not schedule.reuses_memory
         is_quick = is_quick or len(self.compile(SKETCH).operations) <= _FEW_OPERATIONS
@@ -94,7 +102,7 @@ class Source:
         first = self._placed_within(schedule, ample)
         enough = int(_TOLERATED_WASTE * peak_bytes(first.placements, SCRATCH)) + _NEGLIGIBLE_BYTES
         is_wasteful = first.scratch_bytes > enough and not self.has_cache
-        if is_wasteful and len(first.operations) <= _MOST_OPERATIONS_TO_SEARCH:
+        if is_wasteful and len(first.operations) <= self._most_operations_to_search:
             with contextlib.suppress(VelaError):
                 second = self._placed_within(schedule, enough)
                 return min(first, second, key=lambda each: each.scratch_bytes)
