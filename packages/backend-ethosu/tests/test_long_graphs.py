@@ -66,9 +66,14 @@ def test_vela_has_no_cause_to_search_for_places(check, results, npu):
         assert placements.packs_at_once(each.placements, SCRATCH)
 
 
-def test_the_steps_of_a_loop_do_not_wait_in_memory(check, results, target):
+@pytest.mark.parametrize(
+    "build",
+    [lambda: History(nn.RNN(8, 16)), lambda: nn.LSTM(8, 16)],
+    ids=["history", "history and final states"],
+)
+def test_the_steps_of_a_loop_do_not_wait_in_memory(check, results, target, build):
     """Vela's time grows with the cube of the number of tensors that are alive at once."""
-    check(History(nn.RNN(8, 16)), torch.randn(70, 1, 8), target=target, quantize="int8")
+    check(build(), torch.randn(70, 1, 8), target=target, quantize="int8")
     in_scratch = [each for each in results[-1].placements if each.region == SCRATCH]
     alive = (
         sum(each.first_step <= born.first_step <= each.last_step for each in in_scratch)

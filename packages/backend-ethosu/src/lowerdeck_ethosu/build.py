@@ -55,6 +55,8 @@ class Build:
             compilation.optimize, compilation.options["sram_budget"], system.sram_limit
         )
         regions = self._container.regions
+        for region in regions:
+            emitter.put_history_last(region)
         chosen = RegionCompiler(compilation, system).best(regions, goal)
         for region, (tosa, best) in zip(regions, chosen, strict=True):
             assert len(best.inputs) == len(region.inputs), "Vela dropped an input"

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from lowerdeck.backend import Region
 from lowerdeck.ir import Node, TensorType, Value, ops
 from lowerdeck_ethosu.fusions import can_be_parted, merges_wrongly, rescale_at_risk, source_of
 from lowerdeck_ethosu.npus import Npu
@@ -225,6 +226,16 @@ class NpuEmitter(GraphEmitter):
             for entry, x in zip(entries, operands[count:], strict=False)
         ]
         return [*data, *shapes, *operands[count + len(shapes) :]]
+
+
+def put_history_last(region: Region) -> None:
+    """Order the outputs of a region with an unrolled loop so that the largest is the last.
+
+    Vela computes the last output first. If that were a final state, every step's result would wait
+    in memory for the `concat` that joins them into the history.
+    """
+    if any(node.op is ops.concat and len(node.inputs) >= _MANY_STEPS for node in region.nodes):
+        region.outputs.sort(key=lambda output: output.type.max_elements)
 
 
 def _is_read_once(value: Value) -> bool:

@@ -12,7 +12,8 @@ class Region:
 
     nodes: Sequence[Node]
     inputs: Sequence[Value]
-    outputs: Sequence[Value]
+    outputs: list[Value]
+    """In the order of a call's arguments, which a backend may change before it encodes them."""
 
     @staticmethod
     def around(nodes: Sequence[Node]) -> "Region":

@@ -49,7 +49,8 @@ def region_of(step: Step) -> Region | None:
     """What the delegate runs for a step: the region itself, or a loop's body."""
     if isinstance(step, Region):
         return step
-    return Region(list(step.body), step.body.inputs, step.body.outputs) if step.body else None
+    body = step.body
+    return Region(list(body), body.inputs, list(body.outputs)) if body else None
 
 
 def encode_steps(
