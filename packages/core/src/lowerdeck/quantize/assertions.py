@@ -16,6 +16,7 @@ from lowerdeck.ir import Builder, Graph, Node, State, Trait, Value, ops, run_gra
 from lowerdeck.ir.interpreter import to_real, to_stored
 from lowerdeck.ir.op import Op
 from lowerdeck.passes import uniform
+from lowerdeck.passes.checks import nodes_for_checks
 from lowerdeck.quantize.assignment import Assignment
 from lowerdeck.quantize.ranges import Ranges
 from lowerdeck.quantize.selection import Selection, is_real
@@ -55,12 +56,8 @@ class Assertions:
         self._copy_conditions()
         if self._comparisons:
             graph.erase_unused()
-        self.own_nodes: set[Node] = set()
+        self.own_nodes = nodes_for_checks(graph)
         """The checks, and the nodes whose results lead nowhere else."""
-        for node in reversed(list(graph)):
-            users = [user for y in node.outputs for user in y.users]
-            if node.op is ops.check or (users and self.own_nodes.issuperset(users)):
-                self.own_nodes.add(node)
 
     @property
     def compares_floats(self) -> bool:

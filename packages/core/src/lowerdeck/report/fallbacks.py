@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from lowerdeck.backend import Compilation
 from lowerdeck.errors import UnsupportedError
-from lowerdeck.ir import Graph, Node, ops
+from lowerdeck.ir import Node, ops
 from lowerdeck.passes import DECOMPOSITIONS
+from lowerdeck.passes.checks import nodes_for_checks
 
 # These are seldom what the user wrote; mostly import adds them around another operator.
 _HELPERS = (ops.cast, ops.transpose, ops.broadcast, ops.iota, ops.size_value)
@@ -38,7 +39,7 @@ def left_off(compilation: Compilation) -> list[Node]:
     fallback = compilation.target.fallback
     refused = []
     for graph in compilation.module.graphs:
-        for_checks = _nodes_for_checks(graph)
+        for_checks = nodes_for_checks(graph)
         for node in graph:
             if compilation.lowerings.find(node):
                 continue
@@ -46,16 +47,6 @@ def left_off(compilation: Compilation) -> list[Node]:
             if not (fallback and has_kernel and (node in for_checks or fallback.cost(node) == 0)):
                 refused.append(node)
     return refused
-
-
-def _nodes_for_checks(graph: Graph) -> set[Node]:
-    """The checks of a graph, and the nodes whose results lead nowhere else."""
-    found: set[Node] = set()
-    for node in reversed(list(graph)):
-        users = [user for value in node.outputs for user in value.users]
-        if node.op is ops.check or (users and found.issuperset(users)):
-            found.add(node)
-    return found
 
 
 def _label(node: Node) -> str:
