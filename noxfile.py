@@ -27,7 +27,7 @@ NEWEST_TORCH = "2.16.0"
 EXAMPLES = Path("examples")
 OPERATOR_PAGES = Path("docs/operators")
 IN_PARALLEL = ("--numprocesses=logical", "--maxprocesses=4", "--dist=loadfile")
-TEST_FOLDERS = [*(package / "tests" for package in PACKAGES), Path("tests")]
+TEST_FOLDERS = [*sorted(Path("packages").glob("*/tests")), Path("tests")]
 # The programs that tests call, and Debian's packages for each.
 SYSTEM_PROGRAMS = {
     "cc": ["gcc", "libc6-dev"],

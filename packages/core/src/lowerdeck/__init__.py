@@ -1,6 +1,7 @@
 """Lowerdeck compiles PyTorch models for edge hardware. Start with `compile`."""
 
 import importlib
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from lowerdeck.errors import LowerdeckError, UnsupportedError
@@ -11,6 +12,9 @@ if TYPE_CHECKING:
     from lowerdeck.quantize import Quantize
 
 __all__ = ["LowerdeckError", "Program", "Quantize", "UnsupportedError", "compile"]
+
+# Other distributions add subpackages, which an editable install leaves in folders of their own.
+__path__ = pkgutil.extend_path(__path__, __name__)
 
 # Loaded on first use, since they import torch and the command line must start without it.
 _LAZY = {

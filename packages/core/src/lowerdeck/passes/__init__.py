@@ -1,5 +1,7 @@
 """Passes and rewrites: the manager, the driver, and what all targets share."""
 
+import pkgutil
+
 from lowerdeck.passes.constants import uniform
 from lowerdeck.passes.decompositions import DECOMPOSITIONS
 from lowerdeck.passes.decompositions.attention import mask_as_bias
@@ -25,6 +27,9 @@ from lowerdeck.passes.sums import (
     staged_pool_by_sums,
     with_zero_terms,
 )
+
+# Other distributions add subpackages, which an editable install leaves in folders of their own.
+__path__ = pkgutil.extend_path(__path__, __name__)
 
 __all__ = [
     "DECOMPOSITIONS",

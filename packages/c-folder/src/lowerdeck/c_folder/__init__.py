@@ -1,0 +1,1 @@
+"""A compiled model as a folder of C, for every backend that writes one."""
