@@ -15,7 +15,7 @@ from lowerdeck.ir.dims import Dim, Expr
 from lowerdeck.ir.graph import Graph, Node, Value
 from lowerdeck.ir.inference import INFERRED, infer_types, selects
 from lowerdeck.ir.interpreter import apply_typed
-from lowerdeck.ir.op import REGISTRY, Attrs, Op, Trait
+from lowerdeck.ir.op import Attrs, Op, Trait, calling_module, find_operator
 from lowerdeck.ir.ops import foreign
 from lowerdeck.ir.ops.movement import Padding, with_size
 from lowerdeck.ir.origin import UNKNOWN, Origin
@@ -81,9 +81,7 @@ class Builder:
         self.created: list[Node] = []
 
     def __getattr__(self, name: str) -> Callable[..., Value]:
-        if name not in REGISTRY:
-            raise AttributeError(f"there is no operator {name}")
-        return functools.partial(self.apply, REGISTRY[name])
+        return functools.partial(self.apply, find_operator(name, calling_module()))
 
     def emit(self, op: Op, inputs: Sequence[Value], **attributes: Any) -> Sequence[Value]:
         """Apply an operator to exactly these inputs, and return all of its results."""
@@ -93,7 +91,7 @@ class Builder:
             types = infer_types(op, [value.type for value in inputs], attrs, quant)
         except InvalidGraphError as error:
             operands = ", ".join(str(value.type) for value in inputs)
-            raise InvalidGraphError(f"{op.name}({operands}): {error}, at {self.origin}") from None
+            raise InvalidGraphError(f"{op}({operands}): {error}, at {self.origin}") from None
         if folded := fold(op, inputs, attrs, types, SMALL_CONSTANT_BYTES):
             return folded
         node = Node(op, inputs, attrs, types, self.origin)
