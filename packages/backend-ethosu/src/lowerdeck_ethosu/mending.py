@@ -140,4 +140,6 @@ def _around(nodes: Iterable[Node], places: dict[Node, int]) -> Region:
 
 
 def _is_wide_sum(node: Node | None) -> TypeGuard[Node]:
-    return bool(node and node.op.name.startswith("integer") and node.output.dtype == torch.int64)
+    return bool(
+        node and node.op.qualified_name.startswith("integer") and node.output.dtype == torch.int64
+    )

@@ -23,7 +23,7 @@ def check_graph(graph: Graph) -> None:
         try:
             _check_node(node, defined)
         except InvalidGraphError as error:
-            raise InvalidGraphError(f"{node.op.name} at {node.origin}: {error}") from None
+            raise InvalidGraphError(f"{node.op} at {node.origin}: {error}") from None
         defined.update(node.outputs)
     for target, value in graph.updates.items():
         require(target in graph.inputs or target in graph.states, "an update has no target")

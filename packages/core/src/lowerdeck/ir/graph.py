@@ -76,7 +76,7 @@ class Value:
     def before_reshapes(self) -> Value:
         """The same elements as they were before any reshapes whose results have no other use."""
         value = self
-        while value.only_user and value.producer and value.producer.op.name == "reshape":
+        while value.only_user and value.producer and value.producer.op.qualified_name == "reshape":
             value = value.producer.inputs[0]
         return value
 
@@ -127,7 +127,7 @@ class Node:
         return steps * self.output.type.max_elements
 
     def __repr__(self) -> str:
-        return f"<{self.op.name}>"
+        return f"<{self.op}>"
 
 
 HOLD = Op("hold", "Keeps its operands alive.", lambda *types: (), lambda *tensors: ())

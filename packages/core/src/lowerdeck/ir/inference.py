@@ -26,7 +26,7 @@ _SELECTING = {"max_pool", "amax", "amin", "clamp", "maximum", "minimum", "where"
 
 def selects(op: Op) -> bool:
     """Whether each result element is an operand's or a constant, so that no new scale is needed."""
-    return Trait.MOVEMENT in op.traits or op.name in _SELECTING
+    return Trait.MOVEMENT in op.traits or op.qualified_name in _SELECTING
 
 
 def infer_types(
@@ -56,12 +56,12 @@ def _kept(
     if quant.block:
         return None
     axis, source = quant.axis, operands[0].shape
-    if op.name == "transpose":
+    if op.qualified_name == "transpose":
         return replace(quant, axis=attrs.order.index(axis))
-    if op.name == "slice":
+    if op.qualified_name == "slice":
         kept = quant.scales[attrs.starts[axis] :: attrs.steps[axis]][: attrs.sizes[axis]]
         return quant.with_scales(kept, axis)
-    if op.name == "pad" and attrs.value != 0:
+    if op.qualified_name == "pad" and attrs.value != 0:
         return None
-    stays_put = op.name in ("reshape", "pad") and source[: axis + 1] == result.shape[: axis + 1]
-    return quant if stays_put else None
+    axis_stays = source[: axis + 1] == result.shape[: axis + 1]
+    return quant if op.qualified_name in ("reshape", "pad") and axis_stays else None

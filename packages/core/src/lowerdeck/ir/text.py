@@ -35,7 +35,7 @@ def format_graph(graph: Graph, name: str = "graph") -> str:
         attrs = [f"{key}={_format_attribute(value)}" for key, value in vars(node.attrs).items()]
         results, arguments = declare(node.outputs), ", ".join([*map(use, node.inputs), *attrs])
         comment = f"  # {node.origin.module}" if node.origin.module else ""
-        lines.append(f"{results} = {node.op.name}({arguments}){comment}")
+        lines.append(f"{results} = {node.op}({arguments}){comment}")
     lines += [f"update {use(target)} <- {use(value)}" for target, value in graph.updates.items()]
     lines.append(f"return {', '.join(map(use, graph.outputs))}")
     return f"{name}({declare(graph.inputs)}):\n" + textwrap.indent("\n".join(lines), "  ")

@@ -67,7 +67,8 @@ def _names(node: Node) -> list[str]:
     """The operator in the IR and in PyTorch, and each module around it."""
     path = node.origin.module.split(".")
     modules = [".".join(path[: depth + 1]) for depth in range(len(path))]
-    return [node.op.name, node.origin.op.removesuffix("_"), *modules, own_name(node)]
+    operator = [node.op.name, node.op.qualified_name, node.origin.op.removesuffix("_")]
+    return [*operator, *modules, own_name(node)]
 
 
 def own_name(node: Node) -> str:

@@ -46,7 +46,7 @@ def _options(target: Target) -> list[str]:
 def _rules_and_table(table: LoweringTable, operators: Sequence[Op]) -> list[str]:
     rows = [
         (
-            f"`{op.name}`",
+            f"`{op}`",
             op.summary,
             _conditions(entry, table.general_rules),
         )
@@ -71,7 +71,7 @@ def _conditions(entry: Lowering, general: Sequence[SupportRule]) -> str:
 def _rewrite_rows(target: Target) -> Iterable[tuple[str, str]]:
     for each in (*target.decompositions, *DECOMPOSITIONS):
         roots = (
-            f"`{root.name}`" if isinstance(root, Op) else f"any {str(root.name).lower()} operator"
+            f"`{root}`" if isinstance(root, Op) else f"any {str(root.name).lower()} operator"
             for root in each.roots
         )
         yield ", ".join(roots), each.summary

@@ -96,7 +96,7 @@ def is_quantized_sum(node: Node) -> bool:
         if not node.inputs[0].producer:
             return False
         node = node.inputs[0].producer
-    return node.op.name.startswith("integer_")
+    return node.op.qualified_name.startswith("integer_")
 
 
 def _connected_by_wide_values(nodes: list[Node]) -> set[Node]:
