@@ -81,10 +81,7 @@ def test_pretrained_minilm_keeps_its_embeddings_in_dynamic_int8():
     from transformers import AutoModel, AutoTokenizer
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    try:
-        tokenizer, encoder = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name)
-    except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")
+    tokenizer, encoder = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name)
     model = SentenceEmbedder(encoder).eval().requires_grad_(False)
     encoded = tokenizer(SENTENCES, padding=True, return_tensors="pt")
     inputs = encoded["input_ids"], encoded["attention_mask"]

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import shutil
 import subprocess
 from collections import defaultdict
 
@@ -11,7 +10,7 @@ import torch
 
 from lowerdeck import testing
 
-# Large constants are strings, and longer ones than C99 promises.
+# Large constants are written as strings, which are longer than C99 guarantees to support.
 WARNINGS = ["-Wall", "-Wextra", "-Werror", "-pedantic", "-Wno-overlength-strings"]
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 
@@ -23,10 +22,8 @@ def _seeded():
 
 @pytest.fixture
 def cc(monkeypatch):
-    """The C compiler's command. For the length of a test the runner too makes warnings errors."""
+    """The C compiler's command. During the test, warnings are errors in the runner's builds too."""
     compiler = shlex.split(os.environ.get("CC") or "cc")
-    if not shutil.which(compiler[0]):
-        pytest.skip("Building the C needs a C compiler.")
     monkeypatch.setenv("CC", shlex.join([*compiler, *WARNINGS]))
     return [*compiler, "-std=c99", *WARNINGS]
 

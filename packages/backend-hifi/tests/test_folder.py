@@ -159,9 +159,6 @@ def test_init_fails_if_the_real_library_wants_more_scratch(self_test, tmp_path, 
     assert self_test(program, *flags, f"-DMODEL_SCRATCH_BYTES={larger}") == 0
 
 
-@pytest.mark.skipif(
-    not (shutil.which("cmake") and shutil.which("make")), reason="Needs CMake and make."
-)
 def test_cmake_builds_it_with_the_stand_ins_or_a_library(cc, tmp_path):
     def run(*command):
         subprocess.run(command, check=True, cwd=tmp_path, stdout=subprocess.DEVNULL)
@@ -181,7 +178,7 @@ def test_cmake_builds_it_with_the_stand_ins_or_a_library(cc, tmp_path):
     build_and_test(*(f"-D{name}={value}" for name, value in settings.items()))
 
 
-def test_own_float_kernels_vectorize(cc, tmp_path, self_test):
+def test_own_float_kernels_vectorize(tmp_path, self_test):
     def model(x, y):
         return (
             x.abs() ** y,
@@ -197,11 +194,9 @@ def test_own_float_kernels_vectorize(cc, tmp_path, self_test):
     program = ld.compile(testing.as_module(model), (randn(9, 256), randn(9, 256)), "hifi4")
     assert self_test(program, sanitized=True) == 0
     flags = ["-O3", "-fno-trapping-math", "-fopt-info-vec-optimized", "-c", "-o", "model.o"]
-    done = subprocess.run(
-        [*cc, *flags, "saved/model.c"], cwd=tmp_path, capture_output=True, text=True
-    )
-    if done.returncode:
-        pytest.skip("Only GCC reports its vectorized loops in this way.")
+    # Only GCC reports its vectorized loops in this way.
+    command = ["gcc", "-std=c99", *flags, "saved/model.c"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     vectorized = set()
     for path, line in re.findall(r"(saved/kernels/\S+\.h):(\d+):.*loop vectorized", done.stderr):
         before = "\n".join((tmp_path / path).read_text().splitlines()[: int(line)])

@@ -2,18 +2,22 @@
 
 import ctypes
 import math
+import platform
 import subprocess
+import sys
 from dataclasses import dataclass, field
 
+import flatbuffers
 import numpy as np
 import pytest
 
 from lowerdeck_hifi.writing.library import headers_for
 
-_REASON = "Needs the tflite-micro wheel."
-runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime", reason=_REASON)
-schema = pytest.importorskip("tflite_micro.tensorflow.lite.micro.python.schema_py_generated")
-flatbuffers = pytest.importorskip("flatbuffers")
+if (sys.platform, platform.machine(), sys.version_info[:2]) != ("linux", "x86_64", (3, 11)):
+    pytest.skip("tflite-micro's wheel is for Python 3.11 on x86-64 Linux.", allow_module_level=True)
+
+from tflite_micro.python.tflite_micro import runtime
+from tflite_micro.tensorflow.lite.micro.python import schema_py_generated as schema
 
 RNG = np.random.default_rng(0)
 ASYMMETRIC = {np.int8: "asym8s", np.uint8: "asym8u", np.int16: "asym16s"}

@@ -2,7 +2,6 @@
 loads trap. This is no HiFi core, and runs the stand-ins.
 """
 
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -15,11 +14,6 @@ import lowerdeck as ld
 
 COMPILER, EMULATOR = "xtensa-lx106-elf-gcc", "qemu-xtensa"
 FLAGS = ["-std=c99", "-O2", "-mlongcalls", "-Wall", "-Wextra", "-Werror"]
-
-pytestmark = pytest.mark.skipif(
-    not (shutil.which(COMPILER) and shutil.which(EMULATOR)),
-    reason="Needs Debian's gcc-xtensa-lx106, picolibc-xtensa-lx106-elf and qemu-user.",
-)
 
 # The self-test leaves its outputs in the arena.
 MAIN = """
