@@ -9,8 +9,8 @@ from executorch.extension.pybindings import portable_lib
 
 import lowerdeck as ld
 from lowerdeck.testing import assert_close
-from lowerdeck_ethosu.testing import beside_reference_model
 from models.cases import CASES
+from tests.ethosu_reference import beside_reference_model
 from tests.subjects import INT8_ERRORS, Subject
 
 U55, U85 = "ethos-u55-128", "ethos-u85-256"

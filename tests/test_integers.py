@@ -11,8 +11,8 @@ from torch import nn
 import lowerdeck as ld
 from lowerdeck.ir import ops
 from lowerdeck.testing import as_module, check
-from lowerdeck_ethosu.testing import beside_reference_model
 from lowerdeck_tosa import api
+from tests.ethosu_reference import beside_reference_model
 
 U55, U85 = "ethos-u55-128", "ethos-u85-256"
 TARGETS = ["xnnpack", "tosa", U55, U85]

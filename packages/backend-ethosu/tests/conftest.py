@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lowerdeck import testing
-from lowerdeck_ethosu.testing import beside_reference_model
+from tests.ethosu_reference import beside_reference_model
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ from torch import nn
 import lowerdeck as ld
 from lowerdeck.testing import as_module, assert_close
 from lowerdeck_ethosu import checking, emitter, mending, vela
-from lowerdeck_ethosu.testing import beside_reference_model
+from tests.ethosu_reference import beside_reference_model
 
 U55 = "ethos-u55-128"
 

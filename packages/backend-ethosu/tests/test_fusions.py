@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import lowerdeck as ld
 from lowerdeck.testing import as_module, assert_close, check_random_graph
 from lowerdeck_ethosu import checking, emitter
-from lowerdeck_ethosu.testing import beside_reference_model
+from tests.ethosu_reference import beside_reference_model
 
 FILTERS = torch.linspace(-1, 1, 8 * 8 * 9).cos().reshape(8, 8, 3, 3) / 9
 GAINS = torch.linspace(0.5, 4, 8).reshape(8, 1, 1)

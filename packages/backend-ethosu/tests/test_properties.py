@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import lowerdeck as ld
 from lowerdeck.testing import as_module, assert_close
 from lowerdeck_ethosu.npus import NPUS
-from lowerdeck_ethosu.testing import beside_reference_model
+from tests.ethosu_reference import beside_reference_model
 
 OPERATORS_PER_MODEL = 5
 SIZES = [1, 1, 2, 3, 4, 5, 7, 8, 13, 16, 17, 32, 40]

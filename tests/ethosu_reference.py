@@ -1,4 +1,4 @@
-"""Checks the simulator against Arm's reference model, for tests. It needs `lowerdeck-tosa[run]`."""
+"""Checks each run of the Ethos-U simulator against Arm's TOSA reference model."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -17,23 +17,24 @@ from lowerdeck_ethosu.simulator.machine import Observer
 from lowerdeck_tosa import api as tosa
 
 
-class _Local:
-    """In the place of the worker process, which the patches would not reach."""
+class _InProcess:
+    """Replaces the worker process, since the patches below would not reach another process."""
 
     is_alive = True
 
     def __init__(self, make: Callable[..., Any], *arguments: Any) -> None:
-        self._made = make(*arguments)
+        self._instance = make(*arguments)
 
     def call(self, method: str, *arguments: Any) -> Any:
-        return copy.deepcopy(getattr(self._made, method)(*copy.deepcopy(arguments)))
+        return copy.deepcopy(getattr(self._instance, method)(*copy.deepcopy(arguments)))
 
 
 @contextmanager
 def beside_reference_model() -> Iterator[list[tosa.Contents]]:
-    """Inside, each delegate call of a program must equal that of its TOSA, bit for bit.
+    """Assert that each NPU call gives the same bits as the TOSA graph that Vela compiled it from.
 
-    The program has to be compiled inside too. The list gets the graph of each call compared.
+    Compile and run the program inside this context. The yielded list collects the TOSA graph of
+    each call that was compared.
     """
     sources: dict[tuple[bytes, bytes], bytes] = {}
     compared: list[tosa.Contents] = []
@@ -70,7 +71,7 @@ def beside_reference_model() -> Iterator[list[tosa.Contents]]:
     with (
         mock.patch.object(RegionCompiler, "best", compile_and_keep),
         mock.patch.object(runner, "Simulator", Checked),
-        mock.patch.object(runner, "Remote", _Local),
+        mock.patch.object(runner, "Remote", _InProcess),
     ):
         yield compared
 
