@@ -5,7 +5,7 @@ import torch
 
 from lowerdeck import plugins
 from lowerdeck.backend import Artifact, Description, Memory, Runner, Serializer, Target, lowering
-from lowerdeck.frontend.importer import import_program
+from lowerdeck.frontend.aten.importer import import_program
 from lowerdeck.hookspecs import hookimpl
 from lowerdeck.ir import check_graph, ops, run_graph
 from lowerdeck.ir.op import REGISTRY

@@ -9,8 +9,8 @@ from torch import tensor
 from torch.export import Dim
 
 from lowerdeck.errors import UnsupportedError
-from lowerdeck.frontend.importer import import_program
-from lowerdeck.frontend.lost_assertions import export_with_assertions
+from lowerdeck.frontend.aten.importer import import_program
+from lowerdeck.frontend.capture.lost_assertions import export_with_assertions
 from lowerdeck.ir import ops, run_graph
 from lowerdeck.ir.ops.checks import CheckFailedError
 from lowerdeck.passes import simplify

@@ -7,8 +7,8 @@ from torch import nn, randn
 from torch.export import Dim
 
 import lowerdeck as ld
-from lowerdeck.frontend.export import to_exported
-from lowerdeck.frontend.importer import import_program
+from lowerdeck.frontend.aten.importer import import_program
+from lowerdeck.frontend.capture.export import to_exported
 from lowerdeck.ir import check_graph, ops, run_graph
 from lowerdeck.passes import simplify
 from lowerdeck.testing import as_module, assert_close, random_model

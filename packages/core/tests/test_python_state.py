@@ -15,7 +15,7 @@ from torch.export import Dim
 
 import lowerdeck as ld
 from lowerdeck.frontend.methods import to_sources
-from lowerdeck.frontend.phases import MAX_PHASES
+from lowerdeck.frontend.python_state.find_phases import MAX_PHASES
 from lowerdeck.inputs import flatten_inputs
 from lowerdeck.ir import ops, run_graph
 from lowerdeck.testing import assert_close

@@ -9,7 +9,7 @@ from torch import nn, randn
 
 from lowerdeck import Quantize
 from lowerdeck.backend import Compilation, LoweringTable, Scheme, Target
-from lowerdeck.frontend.importer import import_program
+from lowerdeck.frontend.aten.importer import import_program
 from lowerdeck.ir import Builder, Graph, Quantization, Value, check_graph, ops, run_graph
 from lowerdeck.ir.interpreter import to_real, to_stored
 from lowerdeck.passes import simplify

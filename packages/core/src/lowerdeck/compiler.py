@@ -15,7 +15,7 @@ from lowerdeck.backend.legalize import decompose, legalize
 from lowerdeck.backend.long_sums import split_sums
 from lowerdeck.backend.options import resolve_options
 from lowerdeck.errors import LowerdeckError, UnsupportedError
-from lowerdeck.frontend.export import TORCH_LOCK, Model
+from lowerdeck.frontend.capture.export import TORCH_LOCK, Model
 from lowerdeck.frontend.methods import Methods, to_sources
 from lowerdeck.frontend.pt2e import find_prequantized
 from lowerdeck.inputs import flatten_inputs

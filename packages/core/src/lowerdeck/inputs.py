@@ -7,7 +7,7 @@ import torch
 from torch.export import ExportedProgram
 
 from lowerdeck.errors import LowerdeckError
-from lowerdeck.frontend.sizes import TRACED_MINIMUM
+from lowerdeck.frontend.symbolic.sizes import TRACED_MINIMUM
 from lowerdeck.ir import Port, TensorType, dims
 from lowerdeck.ir.interpreter import bind_symbols
 

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from lowerdeck.backend.artifact import replacing
 from lowerdeck.errors import FormatError, LowerdeckError
-from lowerdeck.frontend.archive import open_zip
-from lowerdeck.frontend.file_kinds import identify
+from lowerdeck.frontend.capture.file_kinds import identify
+from lowerdeck.frontend.capture.pt2_files import open_zip
 from lowerdeck.ir import TensorType, dtype_name
 
 _PREVIEW_ELEMENTS = 6

@@ -147,7 +147,7 @@ def _compile(
     **quantizing: Any,
 ) -> Program:
     from lowerdeck.compiler import compile
-    from lowerdeck.frontend.export import to_exported
+    from lowerdeck.frontend.capture.export import to_exported
 
     if any("=" not in option for option in options):
         raise click.UsageError("Write each --option as NAME=VALUE.")

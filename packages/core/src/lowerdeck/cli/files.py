@@ -9,7 +9,7 @@ from lowerdeck import plugins
 from lowerdeck.backend import Description, Runner
 from lowerdeck.cli.overwriting import with_contents
 from lowerdeck.errors import FormatError, LowerdeckError
-from lowerdeck.frontend.file_kinds import EXPORTED_PROGRAM, identify
+from lowerdeck.frontend.capture.file_kinds import EXPORTED_PROGRAM, identify
 from lowerdeck.ir import Port
 from lowerdeck.pte.schema import WEIGHTS_SUFFIX
 from lowerdeck.report.ports import format_port, methods_to_dict, port_to_dict

@@ -74,7 +74,7 @@ def quantize_options(command: Command) -> Command:
 
 def to_quantize(exported: ExportedProgram, scheme: str | None, **options: Any) -> Quantize | None:
     from lowerdeck.cli.samples import load_calls
-    from lowerdeck.frontend.importer import import_program
+    from lowerdeck.frontend.aten.importer import import_program
     from lowerdeck.quantize import Quantize
 
     given = {name: value for name, value in options.items() if value not in (None, (), {})}

@@ -12,14 +12,14 @@ from torch.export.dynamic_shapes import _tree_map_with_path
 from torch.utils import _pytree as pytree
 
 from lowerdeck.errors import LowerdeckError, UnsupportedError
-from lowerdeck.frontend.export import Examples, Model, module_examples, to_exported
-from lowerdeck.frontend.importer import import_program
-from lowerdeck.frontend.phases import Behaviour, Explorer, Step
-from lowerdeck.frontend.probing import SmallSizes
-from lowerdeck.frontend.registry import Converter
-from lowerdeck.frontend.replica import Replica
-from lowerdeck.frontend.sizes import declared_lows
+from lowerdeck.frontend.aten.importer import import_program
+from lowerdeck.frontend.aten.registry import Converter
+from lowerdeck.frontend.capture.export import Examples, Model, module_examples, to_exported
+from lowerdeck.frontend.python_state.find_phases import Behaviour, Explorer, Step
+from lowerdeck.frontend.python_state.model_copy import Replica
+from lowerdeck.frontend.small_sizes.comparison import SmallSizes
 from lowerdeck.frontend.sources import Source, Sources
+from lowerdeck.frontend.symbolic.sizes import declared_lows
 
 Methods = Mapping[str, Model | Callable[..., Any]]
 

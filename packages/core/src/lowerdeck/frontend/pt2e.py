@@ -12,8 +12,8 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from lowerdeck.frontend.registry import CallBuilder, converts, decline_unless
-from lowerdeck.frontend.stored import stored_tensor
+from lowerdeck.frontend.aten.registry import CallBuilder, converts, decline_unless
+from lowerdeck.frontend.stored_tensors import stored_tensor
 from lowerdeck.ir import Node, Quantization, Value, ops, with_size
 
 _NAMESPACE = "quantized_decomposed"

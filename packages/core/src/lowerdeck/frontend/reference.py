@@ -9,8 +9,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from lowerdeck.frontend.replica import Replica
-from lowerdeck.frontend.stored import placement, stored_tensor
+from lowerdeck.frontend.python_state.model_copy import Replica
+from lowerdeck.frontend.stored_tensors import placement, stored_tensor
 from lowerdeck.ir import State
 
 

@@ -9,15 +9,15 @@ import torch
 from torch.export import ExportedProgram
 
 from lowerdeck.errors import UnsupportedError
-from lowerdeck.frontend.export import Examples
-from lowerdeck.frontend.importer import Importer, shared_states
-from lowerdeck.frontend.merging import ImportedStep, merge_phases
-from lowerdeck.frontend.phases import Behaviour, Step
-from lowerdeck.frontend.probing import Prober, SmallSizes
+from lowerdeck.frontend.aten.importer import Importer, shared_states
+from lowerdeck.frontend.aten.registry import Converter
+from lowerdeck.frontend.capture.export import Examples
+from lowerdeck.frontend.python_state.find_phases import Behaviour, Step
+from lowerdeck.frontend.python_state.merge_phases import ImportedStep, merge_phases
+from lowerdeck.frontend.python_state.model_copy import Replica
 from lowerdeck.frontend.reference import GraphReference, ModuleReference, Reference
-from lowerdeck.frontend.registry import Converter
-from lowerdeck.frontend.replica import Replica
-from lowerdeck.frontend.size_branches import lows_from_source
+from lowerdeck.frontend.small_sizes.comparison import Prober, SmallSizes
+from lowerdeck.frontend.small_sizes.source_scan import lows_from_source
 from lowerdeck.ir import Method, Module, Port, State
 
 Flatten = Callable[[ExportedProgram, Sequence[Port], tuple[Any, ...], dict[str, Any]], list[Any]]

@@ -12,7 +12,7 @@ from lowerdeck import plugins
 from lowerdeck.backend import Compilation, FunctionSession, Session, Signature, Target
 from lowerdeck.backend.options import resolve_options
 from lowerdeck.compiler import prepare
-from lowerdeck.frontend.importer import import_program
+from lowerdeck.frontend.aten.importer import import_program
 from lowerdeck.ir import Graph, Module, run_graph
 from lowerdeck.loading import Loader
 from lowerdeck.passes import Pass

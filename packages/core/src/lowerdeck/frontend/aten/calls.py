@@ -1,0 +1,223 @@
+"""Imports one operator call: by our converter, else torch's decomposition, else as it stands."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.node import map_aggregate
+
+from lowerdeck.errors import InvalidGraphError, UnsupportedError
+from lowerdeck.frontend.aliasing import Tensor, View
+from lowerdeck.frontend.aten import schemas
+from lowerdeck.frontend.aten.as_strided import strided_view
+from lowerdeck.frontend.aten.half_precision import build_rounding_once
+from lowerdeck.frontend.aten.registry import CallBuilder, Converter, Declined
+from lowerdeck.frontend.aten.torch_decompositions import find_decomposition, run_on_fakes
+from lowerdeck.frontend.symbolic.assertions import import_assertion, is_assertion
+from lowerdeck.frontend.symbolic.scalars import Scalar
+from lowerdeck.frontend.symbolic.sizes import SizeReader
+from lowerdeck.ir import Builder, Graph, Origin, Value
+from lowerdeck.ir.checker import types_agree
+
+Arguments = dict[str, Any]
+"""By name. A tensor is a `Tensor`, and a symbolic number a `Scalar`."""
+
+_NO_EFFECT = ("aten::_assert_tensor_metadata", "profiler::")
+"""Export has already checked a tensor's type and strides, which no call can change."""
+
+
+def _map(function: Any, arguments: Any) -> Any:
+    return map_aggregate(arguments, function)
+
+
+def _tensors(result: Any) -> list[torch.Tensor]:
+    items = result if isinstance(result, list | tuple) else [result]
+    return [item for item in items if isinstance(item, torch.Tensor)]
+
+
+def _fresh(values: Sequence[Value], fake: Any) -> Tensor | list[Tensor]:
+    results = [Tensor(value, each) for value, each in zip(values, _tensors(fake), strict=True)]
+    return results[0] if isinstance(fake, torch.Tensor) else results
+
+
+def _as_fake(argument: Any) -> Any:
+    return argument.fake if isinstance(argument, Tensor | Scalar) else argument
+
+
+def _as_values(b: CallBuilder, arguments: Arguments) -> Arguments:
+    read: Arguments = _map(
+        lambda item: item.read(b) if isinstance(item, Tensor | Scalar) else item, arguments
+    )
+    return read
+
+
+class CallImporter:
+    def __init__(
+        self,
+        graph: Graph,
+        sizes: SizeReader,
+        fake_mode: FakeTensorMode,
+        converters: Mapping[str, Converter],
+        has_writes: bool,
+    ) -> None:
+        self._graph, self._sizes, self._fake_mode = graph, sizes, fake_mode
+        self._converters, self._has_writes = converters, has_writes
+
+    def call(self, op: OpOverload, arguments: Arguments, fake: Any, origin: Origin) -> Any:
+        """The call's result: a `Tensor`, a list of them, or None. `fake` is torch's idea of it."""
+        if op._schema.name.startswith(_NO_EFFECT):
+            return None
+        if is_assertion(op):
+            return import_assertion(Builder(self._graph, origin=origin), op, arguments)
+        b = CallBuilder(self._graph, origin, [self._sizes.type_of(item) for item in _tensors(fake)])
+        if schemas.written_arguments(op):
+            return self._write(b, op, arguments, fake)
+        if op._schema.name == "aten::as_strided":
+            source = arguments["self"]
+            return source.root.viewed(
+                b, strided_view(source.root.fake, fake, self._sizes, origin), fake
+            )
+        if converter := self._find_converter(op):
+            try:
+                return self._convert(b, converter, op, arguments, fake)
+            except Declined:
+                pass
+        result = self._decompose(op, arguments, origin)
+        if result is NotImplemented:
+            return self._keep(b, op, arguments, fake)
+        if op._can_decompose() or schemas.returns_view(op):
+            return result
+        # PyTorch's own kernel gives new memory, with its own strides, whatever the pieces gave.
+        parts = [result] if isinstance(result, Tensor) else [part for part in result if part]
+        return _fresh([part.read(b) for part in parts], fake)
+
+    def _find_converter(self, op: OpOverload) -> Converter | None:
+        name = op._schema.name
+        if schemas.changes_only_metadata(op) or torch.Tag.view_copy in op.tags:
+            name = name.removesuffix("_").removesuffix("_copy")
+        return self._converters.get(f"{name}.{op._overloadname}") or self._converters.get(name)
+
+    def _write(self, b: CallBuilder, op: OpOverload, arguments: Arguments, fake: Any) -> Any:
+        targets = [arguments[name] for name in schemas.written_arguments(op)]
+        pure = schemas.pure_form(op)
+        if pure is None or not all(isinstance(target, Tensor) for target in targets):
+            result = self._decompose(op, arguments, b.origin)
+            if result is NotImplemented:
+                raise UnsupportedError(
+                    f"{op} writes to its arguments, and has no form that returns the result.\n"
+                    f"  {b.origin}\n  Use an operator that returns a new tensor."
+                )
+            return result
+        operands = [arguments[a.name] for a in op._schema.arguments if not a.is_out]
+        pure_arguments = schemas.bind(pure, operands, {})
+        # `half += single` computes in the wider type, and `out=` may be of any type and shape.
+        dtypes = {item.fake.dtype for item in (*operands, *targets) if isinstance(item, Tensor)}
+        if len(dtypes) > 1 or len(operands) < len(arguments):
+            fake = self._run_fake(pure, pure_arguments)
+        results = self.call(pure, pure_arguments, fake, b.origin)
+        for target, result in zip(targets, results if len(targets) > 1 else [results], strict=True):
+            target.write(b, b.cast(result.read(b), target.fake.dtype))
+        return targets if len(targets) > 1 else targets[0]
+
+    def _convert(
+        self, b: CallBuilder, converter: Converter, op: OpOverload, arguments: Arguments, fake: Any
+    ) -> Any:
+        args, kwargs = schemas.split(op, _as_values(b, arguments))
+        converted = build_rounding_once(b, op, converter.convert, *args, **kwargs)
+        is_single = isinstance(converted, Value | View)
+        items = [converted] if is_single else list(converted)
+        # Export records a single fake for some operators with several results; each item's own
+        # node then supplies the right one.
+        fakes = _tensors(fake)
+        is_typed = len(fakes) == len(items)
+        fakes = fakes if is_typed else fakes[:1] * len(items)
+        source: Any = next(iter(arguments.values()), None)
+        if converter.is_view and self._aliases(converter, op, arguments, source):
+            results = [
+                source.viewed(b, view, each) for view, each in zip(items, fakes, strict=True)
+            ]
+        else:
+            values = [item.read(b, args[0]) if converter.is_view else item for item in items]
+            results = [Tensor(value, each) for value, each in zip(values, fakes, strict=True)]
+        for result, expected in zip(results, b.results if is_typed else (), strict=False):
+            if not types_agree(result.read(b).type, expected):
+                actual = result.read(b).type
+                raise InvalidGraphError(
+                    f"{op} was imported as {actual}, not {expected}, at {b.origin}"
+                )
+        return results[0] if is_single else results
+
+    def _aliases(
+        self, converter: Converter, op: OpOverload, arguments: Arguments, source: Any
+    ) -> bool:
+        if torch.Tag.view_copy in op.tags or not isinstance(source, Tensor):
+            return False
+        if not (converter.may_copy and self._has_writes):
+            return True
+        # A program loaded from a file has lost the links between its fakes, so ask again.
+        return self._run_fake(op, arguments).untyped_storage() is source.fake.untyped_storage()
+
+    def _run_fake(self, op: OpOverload, arguments: Arguments) -> Any:
+        args, kwargs = schemas.split(op, _map(_as_fake, arguments))
+        return run_on_fakes(lambda: op(*args, **kwargs), self._fake_mode)
+
+    def _decompose(self, op: OpOverload, arguments: Arguments, origin: Origin) -> Any:
+        decomposition = find_decomposition(op)
+        if decomposition is None:
+            return NotImplemented
+        # Keyed by identity; each `Tensor` keeps its fake alive.
+        known: dict[int, Tensor | Scalar] = {}
+
+        def remember(argument: Any) -> Any:
+            if isinstance(argument, Tensor | Scalar):
+                known[id(argument.fake)] = argument
+            return _as_fake(argument)
+
+        def recall(argument: Any) -> Any:
+            if id(argument) in known:
+                return known[id(argument)]
+            if isinstance(argument, torch.Tensor):
+                return Tensor(Value.constant(argument), argument)
+            return Scalar.of(argument, self._sizes, origin)
+
+        def observe(
+            inner: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], fake: Any
+        ) -> None:
+            if not _tensors(fake) and not is_assertion(inner):
+                return
+            result = self.call(
+                inner, schemas.bind(inner, *_map(recall, (args, kwargs))), fake, origin
+            )
+            results = result if isinstance(result, list | tuple) else [result] if result else []
+            for item, item_fake in zip(results, _tensors(fake), strict=True):
+                known[id(item_fake)] = item if item.fake is item_fake else item.alias(item_fake)
+
+        fakes = _map(remember, arguments)
+        # Some decompositions edit their lists, and a graph's own are frozen.
+        thawed = {name: list(x) if isinstance(x, list) else x for name, x in fakes.items()}
+        args, kwargs = schemas.split(op, thawed)
+        outer_has_writes, self._has_writes = self._has_writes, True
+        try:
+            result = run_on_fakes(lambda: decomposition(*args, **kwargs), self._fake_mode, observe)
+        except GuardOnDataDependentSymNode:
+            return NotImplemented
+        finally:
+            self._has_writes = outer_has_writes
+        return result if result is NotImplemented else _map(recall, result)
+
+    def _keep(self, b: CallBuilder, op: OpOverload, arguments: Arguments, fake: Any) -> Any:
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            raise UnsupportedError(
+                f"{op} draws random numbers, which a compiled model cannot repeat.\n  {b.origin}\n"
+                "  Call `model.eval()` if that turns it off, or pass the noise in as an input."
+            )
+        if schemas.returns_view(op) and self._has_writes:
+            raise UnsupportedError(
+                f"{op} is a view that import cannot follow through the model's in-place writes.\n"
+                f"  {b.origin}\n  Use the out-of-place forms of those writes."
+            )
+        operands = _as_values(b, arguments).values()
+        return _fresh(build_rounding_once(b, op, CallBuilder.keep, op, *operands), fake)

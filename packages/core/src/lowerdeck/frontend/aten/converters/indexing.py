@@ -1,0 +1,188 @@
+"""Reads and writes at indices that are tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lowerdeck.frontend.aten.converters.elementwise import scaled
+from lowerdeck.frontend.aten.converters.shapes import fit
+from lowerdeck.frontend.aten.converters.views import wrap_negative
+from lowerdeck.frontend.aten.registry import CallBuilder, axis_of, converts, decline_unless
+from lowerdeck.frontend.symbolic.assertions import require
+from lowerdeck.ir import Value
+from lowerdeck.ir.builder import Operand
+from lowerdeck.ir.ops.movement import with_size
+
+Indices = Sequence[Value | None]
+
+_aten = torch.ops.aten
+_MEAN_MODE, _MAX_MODE = 1, 2
+
+
+@converts("embedding")
+def embedding(b: CallBuilder, table: Value, indices: Value, *training_options: Any) -> Value:
+    return b.take(table, indices, axis=0)
+
+
+@converts("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(
+    b: CallBuilder,
+    table: Value,
+    indices: Value,
+    offsets: Value,
+    scale_gradients: bool,
+    mode: int,
+    sparse: bool,
+    weights: Value | None,
+    has_last_offset: bool,
+    padding_index: int,
+) -> Sequence[Value]:
+    count, places = b.result.shape[0], b.iota(size=indices.shape[0])
+    offsets = b.unsqueeze(b.cast(offsets, torch.int64), 1)
+    starts, end = b.narrow(offsets, 0, 0, count), b.full([1, 1], indices.shape[0], torch.int64)
+    stops = b.concat(b.narrow(offsets, 0, 1, count - 1), end, axis=0)
+    if count != 0:
+        problem = "The offsets of `embedding_bag` must start at 0, and stay within its indices"
+        require(b, b.equal(b.narrow(offsets, 0, 0, 1), 0), problem)
+        require(b, b.less_equal(offsets, end), problem)
+    is_member = b.logical_and(b.less_equal(starts, places), b.less(places, stops))
+    if padding_index >= 0:
+        is_member = b.logical_and(is_member, b.not_equal(indices, padding_index))
+    rows, sizes = b.take(table, indices, axis=0), b.sum(b.promote(is_member), axes=[1])
+    if mode == _MAX_MODE:
+        peaks = b.amax(b.where(b.unsqueeze(is_member, 2), rows, -torch.inf), axes=[1])
+        bags = b.where(b.less(0, sizes), b.squeeze(peaks, 1), 0)
+    else:
+        if has_last_offset and padding_index < 0 and table.dtype != torch.float64:
+            # Only in these sums does PyTorch heed a last offset that falls short of the end.
+            is_member = b.logical_and(is_member, b.less(places, b.narrow(offsets, 0, count, 1)))
+        shares = b.where(is_member, weights, 0) if weights else b.promote(is_member)
+        if table.producer or table in b.graph.inputs:
+            # In a product, one infinite row would meet the zeros of every other bag.
+            terms = b.where(b.unsqueeze(is_member, 2), b.mul(b.unsqueeze(shares, 2), rows), 0)
+            bags = b.squeeze(b.sum(terms, axes=[1]), 1)
+        else:
+            bags = b.matmul(shares, rows)
+        bags = b.div(bags, b.clamp(sizes, low=1.0)) if mode == _MEAN_MODE else bags
+    saved_for_training = [b.full(type.shape, 0, type.dtype) for type in b.results[1:]]
+    return bags, *saved_for_training
+
+
+@converts("index_select")
+def index_select(b: CallBuilder, x: Value, axis: int, indices: Value) -> Value:
+    taken = b.take(b.with_rank(x, max(x.rank, 1)), b.flatten(indices), axis=axis_of(x, axis))
+    return b.reshape(taken, b.result.shape)
+
+
+@converts("index_copy")
+def index_copy(b: CallBuilder, x: Value, axis: int, indices: Value, values: Value) -> Value:
+    decline_unless(x.rank and values.rank)
+    return b.put(x, b.flatten(indices), values, axis=axis_of(x, axis))
+
+
+def _adjacent_order(x: Value, indices: Indices) -> list[int]:
+    """The order of the axes in PyTorch's result: indexed ones that lie apart come first."""
+    decline_unless(all(index.dtype in (torch.int32, torch.int64) for index in indices if index))
+    indexed = [axis for axis, index in enumerate(indices) if index]
+    is_adjacent = indexed[-1] - indexed[0] < len(indexed)
+    return sorted(range(x.rank), key=lambda axis: not is_adjacent and axis not in indexed)
+
+
+def _merge_indexed_axes(b: CallBuilder, x: Value, indices: Indices) -> tuple[Value, int, Value]:
+    """`x` with its indexed axes merged into one, that axis, and the indices into it."""
+    order = _adjacent_order(x, indices)
+    x = b.transpose(x, order)
+    indexed = {order.index(axis): index for axis, index in enumerate(indices) if index}
+    first = min(indexed)
+    merged = b.constant(0)
+    for axis, index in indexed.items():
+        position = wrap_negative(b, b.cast(index, torch.int64), x.shape[axis])
+        if axis > first:
+            # The lookup fails on an index out of range, which would else land in the next row.
+            position = b.take(b.iota(size=x.shape[axis]), position, axis=0)
+        merged = b.add(b.mul(merged, x.shape[axis]), position) if axis > first else position
+    return b.flatten(x, first, first + len(indexed)), first, merged
+
+
+@converts("index.Tensor", "_unsafe_index")
+def index(b: CallBuilder, x: Value, indices: Indices) -> Value:
+    table, axis, positions = _merge_indexed_axes(b, x, indices)
+    return b.take(table, positions, axis=axis)
+
+
+@converts("index_put", "_unsafe_index_put")
+def index_put(b: CallBuilder, x: Value, indices: Indices, values: Value, accumulate: bool) -> Value:
+    values = b.promote(values)
+    *skipped, last = indices
+    if last and last.dtype == torch.bool and not any(skipped):
+        return _put_under_mask(b, x, len(skipped), last, values, accumulate)
+    table, axis, positions = _merge_indexed_axes(b, x, indices)
+    values = fit(b, values, with_size(table.shape, axis, *positions.shape))
+    values, positions = b.flatten(values, axis, axis + positions.rank), b.flatten(positions)
+    if accumulate:
+        arguments = table, [*[None] * axis, positions], values, True
+        (written,) = b.call(_aten.index_put.default, *arguments, types=[table.type])
+    else:
+        written = b.put(table, positions, values, axis=axis)
+    order = _adjacent_order(x, indices)
+    moved = b.reshape(written, (x.shape[axis] for axis in order))
+    return b.transpose(moved, map(order.index, range(x.rank)))
+
+
+@converts("index_add.default")
+def index_add(
+    b: CallBuilder, x: Value, axis: int, indices: Value, values: Value, alpha: Operand
+) -> Value:
+    """Unlike `index_put`, this fails on a negative index, as the lookup does."""
+    decline_unless(x.rank and x.rank == values.rank and 0 not in values.shape)
+    axis = axis_of(x, axis)
+    places = b.take(b.iota(size=x.shape[axis]), b.flatten(indices), axis=0)
+    return index_put(b, x, [*[None] * axis, places], scaled(b, values, alpha), accumulate=True)
+
+
+@converts("index_fill.int_Scalar", "index_fill.int_Tensor")
+def index_fill(b: CallBuilder, x: Value, axis: int, indices: Value, fill: Operand) -> Value:
+    """Unlike `index_copy`, this counts a negative index from the end."""
+    decline_unless(x.rank)
+    indexed = [*[None] * axis_of(x, axis), b.flatten(indices)]
+    return index_put(b, x, indexed, b.promote(fill), accumulate=False)
+
+
+def _put_under_mask(
+    b: CallBuilder, x: Value, first: int, mask: Value, values: Value, accumulate: bool
+) -> Value:
+    """The masked axes count as one, along which the values repeat, or else are used up in turn."""
+    table = b.flatten(x, first, first + mask.rank)
+    values = b.squeeze(values, *range(values.rank - table.rank))
+    values, mask = b.with_rank(values, table.rank), b.flatten(mask)
+    if values.shape[first] != 1:
+        decline_unless(0 not in values.shape and not values.type.depends_on_data)
+        counts = b.cumsum(b.cast(mask, torch.int64), axis=0)
+        total = b.narrow(counts, 0, mask.shape[0] - 1, 1)
+        problem = "A mask selects another number of elements than are assigned to them"
+        require(b, b.equal(total, values.shape[first]), problem)
+        turns = b.sub(counts, 1)
+        values = b.take(values, b.maximum(turns, 0), axis=first)
+    mask = b.reshape(mask, with_size((1,) * table.rank, first, mask.shape[0]))
+    return b.reshape(b.where(mask, b.add(table, values) if accumulate else values, table), x.shape)
+
+
+def _register_with_wide_indices(overload: torch._ops.OpOverload) -> None:
+    """PyTorch takes int32 indices here too, but runtimes' kernels do not."""
+
+    @converts(f"{overload._schema.name}.{overload._overloadname}")
+    def widened(
+        b: CallBuilder, x: Value, axis: int, indices: Value, *args: Any, **kwargs: Any
+    ) -> Value:
+        wide = b.cast(indices, torch.int64)
+        return b.keep(overload, x, axis_of(x, axis), wide, *args, *kwargs.values())[0]
+
+
+for _overload in (
+    _aten.gather.default,
+    _aten.scatter.src,
+    _aten.scatter.value,
+    _aten.scatter_add.default,
+):
+    _register_with_wide_indices(_overload)

@@ -1,0 +1,89 @@
+"""Walks an exported graph, and the subgraphs that it wraps."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+from lowerdeck.errors import UnsupportedError
+from lowerdeck.frontend.aliasing import Tensor
+from lowerdeck.frontend.aten import schemas
+from lowerdeck.frontend.aten.calls import CallImporter
+from lowerdeck.frontend.aten.cond import CondImporter
+from lowerdeck.frontend.symbolic.scalars import SYMBOLIC, import_scalar
+from lowerdeck.frontend.symbolic.sizes import SizeReader
+from lowerdeck.ir import Builder, Graph, Origin, Value
+
+_WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
+
+
+def all_calls(module: fx.GraphModule) -> Iterator[fx.Node]:
+    """The calls of a graph and of its subgraphs."""
+    for part in module.modules():
+        if isinstance(part, fx.GraphModule):
+            yield from (node for node in part.graph.nodes if node.op == "call_function")
+
+
+def origin_of(node: fx.Node) -> Origin:
+    target: Any = node.target
+    name = (
+        target._schema.name.removeprefix("aten::")
+        if isinstance(target, OpOverload)
+        else target.__name__
+    )
+    path, _ = next(reversed((node.meta.get("nn_module_stack") or {"": ("", "")}).values()))
+    return Origin(name, path, node.meta.get("stack_trace") or "")
+
+
+class Walker:
+    def __init__(self, graph: Graph, sizes: SizeReader, calls: CallImporter) -> None:
+        self._graph, self._sizes, self._calls = graph, sizes, calls
+        self._conds = CondImporter(graph, self.run)
+
+    def run(self, module: fx.GraphModule, operands: Sequence[Any]) -> Sequence[Any]:
+        """Import a graph, given what its placeholders stand for, and return its results."""
+        results: dict[fx.Node, Any] = dict(
+            zip(module.graph.find_nodes(op="placeholder"), operands, strict=True)
+        )
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                found = operator.attrgetter(node.target)(module)
+                is_tensor = isinstance(found, torch.Tensor)
+                results[node] = (
+                    Tensor(Value.constant(found), node.meta["val"]) if is_tensor else found
+                )
+            elif node.op == "call_function":
+                args, kwargs = fx.map_arg((node.args, node.kwargs), results.__getitem__)
+                results[node] = self._call(node, args, kwargs)
+        returned = fx.map_arg(module.graph.output_node().args[0], results.__getitem__)
+        return returned if isinstance(returned, list | tuple) else [returned]
+
+    def finish(self) -> None:
+        """Complete the graph, once it is known which stored tensors are constants."""
+        self._conds.finish()
+
+    def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        target: Any = node.target
+        fake, origin = node.meta.get("val"), origin_of(node)
+        b = Builder(self._graph, origin=origin)
+        if target is operator.getitem:
+            item = args[0][args[1]]
+            if isinstance(item, Tensor) and isinstance(fake, torch.Tensor):
+                item.fake = fake
+            return item
+        if isinstance(fake, (*SYMBOLIC, int, float)):
+            return import_scalar(target, args, fake, self._sizes, b)
+        if isinstance(target, OpOverload):
+            return self._calls.call(target, schemas.bind(target, args, kwargs), fake, origin)
+        if origin.op in _WRAPPERS:
+            position = next(i for i, arg in enumerate(args) if isinstance(arg, fx.GraphModule))
+            return self.run(args[position], args[position + 1 :])
+        if origin.op == "cond":
+            return self._conds.call(b, fake, *args)
+        raise UnsupportedError(
+            f"The model uses `{origin.op}`, and compiled models have no control flow.\n  {origin}\n"
+            "  Unroll it in Python, or compile its body and loop in the application."
+        )

@@ -1,0 +1,229 @@
+"""Turns an exported program into an IR module: its inputs, weights, state and outputs."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._guards import detect_fake_mode
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
+
+from lowerdeck import limits
+from lowerdeck.errors import LowerdeckError, UnsupportedError
+from lowerdeck.frontend.aliasing import Tensor
+from lowerdeck.frontend.aten import converters as _converters  # noqa: F401  (fills CONVERTERS)
+from lowerdeck.frontend.aten import schemas
+from lowerdeck.frontend.aten.calls import CallImporter
+from lowerdeck.frontend.aten.fx_graphs import Walker, all_calls, origin_of
+from lowerdeck.frontend.aten.prechecks import refuse_oversize, refuse_training
+from lowerdeck.frontend.aten.registry import CONVERTERS, Converter
+from lowerdeck.frontend.stored_tensors import Placement, StoredTensors
+from lowerdeck.frontend.symbolic.guards import check_guards
+from lowerdeck.frontend.symbolic.scalars import Scalar
+from lowerdeck.frontend.symbolic.sizes import UNBOUNDED, SizeReader
+from lowerdeck.ir import (
+    Builder,
+    Graph,
+    Method,
+    Module,
+    Origin,
+    Port,
+    State,
+    Value,
+    dims,
+    dtype_name,
+)
+from lowerdeck.ir.ops.spatial import channels_first_order, channels_last_order
+
+_MUTATIONS = (
+    OutputKind.BUFFER_MUTATION,
+    OutputKind.USER_INPUT_MUTATION,
+    OutputKind.PARAMETER_MUTATION,
+)
+
+
+def import_program(
+    program: ExportedProgram, converters: Mapping[str, Converter] | None = None
+) -> Module:
+    """The program as a module with one method, `forward`. `converters` add to the built-in ones."""
+    importer = Importer(program, converters or {})
+    return Module({"forward": importer.finish(importer.walk())})
+
+
+def shared_states(importers: Iterable["Importer"]) -> dict[Placement, State]:
+    """Walk every program. A tensor that any of them writes is state in all that hold it."""
+    states: dict[Placement, State] = {}
+    for importer in importers:
+        states = importer.walk() | states
+    return states
+
+
+def _is_channels_last(fake: Any) -> bool:
+    from torch._prims_common import is_contiguous_for_memory_format_or_false as has_format
+
+    return (
+        isinstance(fake, torch.Tensor)
+        and fake.dim() == 4
+        and has_format(fake, memory_format=torch.channels_last)
+        and not has_format(fake, memory_format=torch.contiguous_format)
+    )
+
+
+def _refuse_complex(ports: Sequence[Port]) -> None:
+    for port in ports:
+        if port.type and port.type.dtype.is_complex:
+            raise UnsupportedError(
+                f"`{port.name}` is {dtype_name(port.type.dtype)}, and complex tensors can exist "
+                "only inside a model. Pass pairs of floats instead, with `torch.view_as_real` and "
+                "`torch.view_as_complex`."
+            )
+
+
+class Importer:
+    """Imports one program, in two stages, so that programs can agree on their state in between."""
+
+    def __init__(
+        self,
+        program: ExportedProgram,
+        converters: Mapping[str, Converter],
+        assigned: int = 0,
+        lows: Mapping[str, int] | None = None,
+    ) -> None:
+        """The last `assigned` outputs are new values of state, which get no port.
+
+        `converters` add to the built-in ones, and `lows` replaces symbols' lower bounds.
+        """
+        converters = CONVERTERS | dict(converters)
+        self._program = program
+        self._ports_wanted = len(program.graph_signature.user_outputs) - assigned
+        self._graph = Graph()
+        self._sizes = SizeReader(program.range_constraints, lows)
+        self._stored = StoredTensors(program)
+        self._fakes = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+        self._calls = list(all_calls(program.graph_module))
+        self._input_ports: list[Port] = []
+        self._output_ports: list[Port] = []
+        self._outputs: list[Value] = []
+        self._inputs: dict[Value, tuple[Tensor, Port]] = {}
+
+        fake_mode = detect_fake_mode(self._fakes) or FakeTensorMode(allow_non_fake_inputs=True)
+        targets = {node.target for node in self._calls}
+        has_writes = any(
+            isinstance(op, OpOverload) and schemas.written_arguments(op) for op in targets
+        )
+        calls = CallImporter(self._graph, self._sizes, fake_mode, converters, has_writes)
+        self._walker = Walker(self._graph, self._sizes, calls)
+
+    def walk(self) -> dict[Placement, State]:
+        """Import every call, and return the state that they write."""
+        refuse_training(self._calls)
+        refuse_oversize(self._calls)
+        signature = self._program.graph_signature
+        operands = list(map(self._placeholder, signature.input_specs, self._fakes))
+        results = self._walker.run(self._program.graph_module, operands)
+
+        b = Builder(self._graph, origin=Origin("output"))
+        nodes: Any = self._program.graph.output_node().args[0]
+        mutations = []
+        for spec, result, node in zip(signature.output_specs, results, nodes, strict=True):
+            if spec.kind in _MUTATIONS:
+                mutations.append((spec.target, result.read(b)))
+            elif (
+                spec.kind == OutputKind.USER_OUTPUT
+                and len(self._output_ports) == self._ports_wanted
+            ):
+                self._outputs.append(result.read(b))
+            elif spec.kind == OutputKind.USER_OUTPUT:
+                port, value = self._output(b, f"output_{len(self._output_ports)}", result, node)
+                self._output_ports.append(port)
+                self._outputs += [value] if value else []
+        # A program that was made functional lists its writes here instead.
+        by_name = {
+            spec.target or spec.arg.name: operand
+            for spec, operand in zip(signature.input_specs, operands, strict=True)
+        }
+        for target, value in mutations:
+            by_name[target or ""].write(b, value)
+        return self._stored.written()
+
+    def finish(self, states: Mapping[Placement, State], guards: Sequence[str] = ()) -> Method:
+        """The method, given all of the model's state. `guards` add to the program's own."""
+        b = Builder(self._graph, origin=Origin("output"))
+        updates = {
+            value: b.transpose(tensor.read(b), channels_last_order(4))
+            if port.channels_last
+            else tensor.read(b)
+            for value, (tensor, port) in self._inputs.items()
+            if tensor.writes
+        }
+        self._graph.set_results(self._outputs, updates | self._stored.settle(b, states))
+        self._walker.finish()
+        assumptions = check_guards(self._graph, self._program, self._input_ports, guards)
+        self._graph.erase_unused()
+        _refuse_complex([*self._input_ports, *self._output_ports])
+        return Method(
+            self._graph,
+            self._input_ports,
+            self._output_ports,
+            assumptions,
+            {value.name: state for value, state in self._graph.states.items()},
+        )
+
+    def _placeholder(self, spec: InputSpec, fake: Any) -> Any:
+        if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
+            return self._stored.tensor(spec.target or "", fake)
+        if isinstance(fake, torch.Tensor):
+            return self._input(spec.arg.name, fake)
+        if spec.kind != InputKind.USER_INPUT or not hasattr(spec.arg, "value"):
+            raise UnsupportedError(
+                f"The input `{spec.arg.name}` is neither a tensor nor a fixed number or string. "
+                "Pass it as a tensor."
+            )
+        self._input_ports.append(Port(spec.arg.name, literal=spec.arg.value))
+        return spec.arg.value
+
+    def _input(self, name: str, fake: torch.Tensor) -> Tensor:
+        type = self._sizes.type_of(fake)
+        for axis, size in enumerate(type.shape):
+            if dims.upper(size) >= UNBOUNDED:
+                raise LowerdeckError(
+                    f"Axis {axis} of the input `{name}` is dynamic but has no upper bound, and "
+                    'memory is planned at the bound. Give one: `Dim("length", max=512)`.'
+                )
+        if type.max_elements > limits.TENSOR_ELEMENTS:
+            raise UnsupportedError(
+                f"The input `{name}`, {type.with_ranges()}, may have more than the limit of "
+                f"{limits.TENSOR_ELEMENTS:,} elements. Lower its sizes or their bounds."
+            )
+        port = Port(name, type, _is_channels_last(fake))
+        stored_order = channels_last_order(4) if port.channels_last else range(type.rank)
+        value = Value(type.with_shape(type.shape[axis] for axis in stored_order), name=name)
+        b = Builder(self._graph, origin=Origin("input"))
+        tensor = Tensor(
+            b.transpose(value, channels_first_order(4)) if port.channels_last else value, fake
+        )
+        self._graph.inputs.append(value)
+        self._input_ports.append(port)
+        self._inputs[value] = tensor, port
+        return tensor
+
+    def _output(self, b: Builder, name: str, result: Any, node: Any) -> tuple[Port, Value | None]:
+        value = result.read(b) if isinstance(result, Tensor | Scalar) else result
+        if not isinstance(value, Value):
+            return Port(name, literal=value), None
+        if isinstance(result, Scalar):
+            raise UnsupportedError(
+                "The model returns a Python number that it computes at run time.\n"
+                f"  {origin_of(node)}\n  Return it as a tensor."
+            )
+        port = Port(name, value.type, self._returns_channels_last(node))
+        return port, b.transpose(value, channels_last_order(4)) if port.channels_last else value
+
+    def _returns_channels_last(self, node: torch.fx.Node) -> bool:
+        """Strides that only come from a `permute` do not count: ExecuTorch's permutes copy."""
+        if not _is_channels_last(node.meta.get("val")) or "permute" in str(node.target):
+            return False
+        formats: Sequence[Any] = [call.kwargs.get("memory_format") for call in self._calls]
+        return torch.channels_last in formats or any(map(_is_channels_last, self._fakes))

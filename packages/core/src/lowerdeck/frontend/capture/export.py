@@ -1,0 +1,159 @@
+"""Gets an `ExportedProgram` from whatever the user has: a module, a program or a `.pt2` file."""
+
+import contextlib
+import io
+import os
+import re
+import sys
+import threading
+import traceback
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from lowerdeck.errors import LowerdeckError
+from lowerdeck.frontend.capture.lost_assertions import export_with_assertions
+from lowerdeck.frontend.capture.pt2_files import load_program
+from lowerdeck.ir.origin import user_frame
+
+Model = torch.nn.Module | ExportedProgram | str | os.PathLike[str]
+Examples = tuple[tuple[Any, ...], dict[str, Any]]
+
+TORCH_LOCK = threading.RLock()
+"""Held while compiling. Export patches `nn.Module`, builtins and torch's settings process-wide."""
+
+# What to do about the failures that users meet most, by a pattern in the failure's text.
+_ADVICE = {
+    r"Cache\b.*not a known type": "Turn the cache off (`use_cache=False`), or use a static cache.",
+    r"data-dependent|GuardOnDataDependent": (
+        "Python control flow depends on a tensor's values. Use `torch.where` or `torch.cond`."
+    ),
+    r"Constraints violated|specialized it to": (
+        "The model does not allow these dynamic shapes. Narrow the `Dim`, or make that axis static."
+    ),
+    r"missing \d+ required|takes .* positional|too many positional|unexpected keyword": (
+        "The example inputs must match the arguments of `forward`."
+    ),
+}
+_RECURRENT_ADVICE = (
+    "A recurrent layer cannot have a dynamic number of steps. Compile one step, or a fixed chunk, "
+    "with the hidden state as inputs and outputs."
+)
+
+
+def to_exported(
+    model: Model, inputs: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
+) -> tuple[ExportedProgram, Examples | None]:
+    """The exported program, and the example inputs if there are any."""
+    if isinstance(model, torch.nn.Module):
+        required = module_examples(inputs, kwargs)
+        return export_module(model, required, dynamic_shapes), required
+    examples = None if inputs is None and kwargs is None else _as_examples(inputs, kwargs)
+    if not isinstance(model, ExportedProgram | str | os.PathLike):
+        raise LowerdeckError(
+            f"Cannot compile a {type(model).__name__}. Give a torch.nn.Module, an ExportedProgram "
+            "or the path of a .pt2 file; for several methods, a dict of those or of bound methods."
+        )
+    if dynamic_shapes is not None:
+        raise LowerdeckError(
+            "An exported program's shapes are already fixed. Pass `dynamic_shapes` to "
+            "`torch.export.export`, or compile the module itself."
+        )
+    program = model if isinstance(model, ExportedProgram) else load_program(Path(model))
+    stored = program.example_inputs
+    return program, examples or (_as_examples(*stored) if stored else None)
+
+
+def module_examples(inputs: Any, kwargs: Mapping[str, Any] | None) -> Examples:
+    """Copies of the example arguments, which a module must be given."""
+    if inputs is None and kwargs is None:
+        raise LowerdeckError("A module needs example inputs: `ld.compile(model, (x,), ...)`.")
+    return _as_examples(inputs, kwargs)
+
+
+def _as_examples(inputs: Any, kwargs: Mapping[str, Any] | None) -> Examples:
+    if inputs is None or isinstance(inputs, torch.Tensor):
+        inputs = () if inputs is None else (inputs,)
+    if not isinstance(inputs, tuple | list):
+        raise LowerdeckError(
+            f"The example inputs must be a tuple of the model's arguments, not a "
+            f"{type(inputs).__name__}. Keyword arguments go in `kwargs=`."
+        )
+    # Given one tensor twice, torch.export would wire both uses to one input.
+    args, keywords = pytree.tree_map_only(
+        torch.Tensor, lambda tensor: tensor.detach().clone(), (tuple(inputs), dict(kwargs or {}))
+    )
+    return args, keywords
+
+
+def export_module(
+    model: torch.nn.Module,
+    examples: Examples,
+    dynamic_shapes: Any,
+    stands_for: torch.nn.Module | None = None,
+) -> ExportedProgram:
+    """Trace one call. The model is changed meanwhile, so this is for a replica.
+
+    If the model is a shell around another, `stands_for` is the one that errors speak of.
+    """
+    explained = model if stands_for is None else stands_for
+
+    @_stderr_unless_failing()
+    def export() -> ExportedProgram:
+        return torch.export.export(model, *examples, dynamic_shapes=dynamic_shapes)
+
+    with TORCH_LOCK:
+        try:
+            return export_with_assertions(export)
+        except Exception as error:
+            raise LowerdeckError(_explain_failure(explained, error)) from error
+
+
+class _HeldBack:
+    """A text stream that holds back what the thread that made it writes."""
+
+    def __init__(self, stream: Any) -> None:
+        self.held = io.StringIO()
+        self._stream, self._thread = stream, threading.get_ident()
+
+    def write(self, text: str) -> Any:
+        is_held = threading.get_ident() == self._thread and not self.held.closed
+        return (self.held if is_held else self._stream).write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextlib.contextmanager
+def _stderr_unless_failing() -> Iterator[None]:
+    """On a failure torch prints the partial graph, which buries the cause."""
+    stream: Any = _HeldBack(sys.stderr)
+    with stream.held:
+        with contextlib.redirect_stderr(stream):
+            yield
+        if sys.stderr and stream.held.tell():
+            sys.stderr.write(stream.held.getvalue())
+
+
+def _explain_failure(model: torch.nn.Module, error: Exception) -> str:
+    cause = f"{type(error).__name__}: {str(error).strip()}"
+    lines = [
+        "torch.export could not trace the model.",
+        *(f"  {line}" for line in cause.splitlines()[:12]),
+    ]
+    frames = traceback.extract_tb(error.__traceback__)
+    frontend = Path(__file__).parents[1]
+    others = [frame for frame in frames if not Path(frame.filename).is_relative_to(frontend)]
+    if frame := user_frame("".join(traceback.format_list(others))):
+        lines.append(f"At {frame}: {frame.code}")
+    is_recurrent = any(isinstance(module, torch.nn.RNNBase) for module in model.modules())
+    if is_recurrent and re.search("Constraints violated|specialized it to", cause):
+        lines.append(_RECURRENT_ADVICE)
+    else:
+        advice = (text for pattern, text in _ADVICE.items() if re.search(pattern, cause, re.DOTALL))
+        lines.append(next(advice, "Check that `model(*inputs)` runs, and then that it exports."))
+    return "\n".join(lines)

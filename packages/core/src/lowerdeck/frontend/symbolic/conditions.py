@@ -1,0 +1,150 @@
+"""Computes the Python conditions that assertions and `torch.cond` are given, as boolean tensors.
+
+Export simplifies a number by the model's own assertions: after `torch._check(n == 1)` it takes `n`
+for 1. So a condition is computed from the tensors that it came from, never from export's notes.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lowerdeck.errors import UnsupportedError
+from lowerdeck.frontend.aliasing import Tensor
+from lowerdeck.frontend.symbolic.scalars import ARITHMETIC, Scalar
+from lowerdeck.ir import Builder, Expr, Symbol, Value, dims
+
+Number = Value | Expr | int | float
+
+_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+_MIRRORED = {operator.gt: operator.lt, operator.ge: operator.le}
+_LOGIC = {operator.and_: "logical_and", operator.or_: "logical_or", torch.sym_not: "logical_not"}
+
+
+def as_boolean(b: Builder, condition: Any, floats: torch.dtype = torch.float64) -> Value:
+    """A tensor, a symbolic boolean or a Python one, as a boolean tensor.
+
+    `floats` is the type for arithmetic on floats from `.item()`. Python's own is float64.
+    """
+    if isinstance(condition, Tensor):
+        return b.cast(condition.read(b), torch.bool)
+    return b.cast(b.tensor(_evaluate(b, condition, floats), torch.bool), torch.bool)
+
+
+def _evaluate(b: Builder, number: Any, floats: torch.dtype) -> Any:
+    if not isinstance(number, Scalar):
+        return number
+    if number.element:
+        return number.element
+    function = number.function
+    if not number.is_from_data:
+        floats = torch.float64
+        if isinstance(number.fake, torch.SymInt):
+            return _size(b, number)
+    if function in _COMPARISONS and (outcomes := _outcomes(number)):
+        condition, if_true, if_false = outcomes
+        if if_true == if_false:
+            return if_true
+        truth = as_boolean(b, condition, floats)
+        return truth if if_true else b.logical_not(truth)
+    is_logic = function in _LOGIC and isinstance(number.fake, torch.SymBool | bool)
+    if not (is_logic or function in ARITHMETIC or function is torch.sym_ite):
+        if number.is_from_data:
+            raise _cannot_compute(b, f"`{function.__name__}` of a number from `.item()`")
+        return number.read(b)
+    operands = [_evaluate(b, argument, floats) for argument in number.arguments]
+    if not any(isinstance(operand, Value | Expr) for operand in operands):
+        return function(*operands)
+    if is_logic:
+        return getattr(b, _LOGIC[function])(*(as_boolean(b, x) for x in operands))
+    if function in _COMPARISONS:
+        return _compare(b, function, *operands)
+    return _compute(b, number, operands, floats)
+
+
+def _size(b: Builder, number: Scalar) -> Any:
+    """A size or stride. One that data decides has only the bounds that hold without assertions."""
+    size, source = number.read(b), next(iter(number.arguments), None)
+    if not isinstance(size, Expr) or not _depends_on_data(size) or not isinstance(source, Tensor):
+        return size
+    producer = source.root.read(b).producer
+    limits = (x.type.max_elements for x in (producer.inputs if producer else ()))
+    return dims.of(Symbol(str(size), 0, max([dims.upper(size), *limits]), from_data=True))
+
+
+def _depends_on_data(size: Expr) -> bool:
+    return any(symbol.from_data for symbol in dims.symbols(size))
+
+
+def _cannot_compute(b: Builder, subject: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"A condition depends on {subject}, which a compiled model cannot compute.\n  {b.origin}\n"
+        "  Write the condition with tensor operators, such as `mask.sum() > 0`."
+    )
+
+
+def _outcomes(comparison: Scalar) -> tuple[Any, bool, bool] | None:
+    """Export tests a boolean as `(1 if flag else 0) == 1`. Return the flag and both outcomes."""
+    choice, limit = comparison.arguments
+    if not isinstance(choice, Scalar) or choice.function is not torch.sym_ite:
+        return None
+    flag, *numbers = choice.arguments
+    if any(isinstance(number, Scalar) for number in (*numbers, limit)):
+        return None
+    return flag, comparison.function(numbers[0], limit), comparison.function(numbers[1], limit)
+
+
+def _compute(b: Builder, number: Scalar, operands: Sequence[Number], floats: torch.dtype) -> Value:
+    gives_float = isinstance(number.fake, float | torch.SymFloat)
+    dtype = torch.int64
+    if gives_float or any(map(_is_float, operands)):
+        is_double = any(isinstance(x, Value) and x.dtype == torch.float64 for x in operands)
+        dtype = torch.float64 if is_double else floats
+    if number.function is torch.sym_ite:
+        flag, *choices = operands
+        return b.where(as_boolean(b, flag), *(_as_tensor(b, x, dtype) for x in choices))
+    result = ARITHMETIC[number.function](b, *(_as_tensor(b, x, dtype) for x in operands))
+    return result if gives_float else b.cast(result, torch.int64)
+
+
+def _compare(b: Builder, function: Any, left: Number, right: Number) -> Value | bool:
+    """An exact comparison, in float32 or int64 wherever that can give it."""
+    if function in _MIRRORED:
+        function, left, right = _MIRRORED[function], right, left
+    if isinstance(left, Expr | int) and isinstance(right, Expr | int):
+        low, high = dims.bounds(left - right)
+        outcomes = {function(gap, 0) for gap in (low, high, min(max(0, low), high))}
+        if len(outcomes) == 1:
+            return bool(outcomes.pop())
+    dtype = torch.float64 if _is_float(left) or _is_float(right) else torch.int64
+    variables = [x for x in (left, right) if isinstance(x, Value | Expr)]
+    if all(isinstance(x, Value) and _is_float(x) and x.dtype != torch.float64 for x in variables):
+        dtype = torch.float32
+        if function in (operator.lt, operator.le):
+            is_strict = function is operator.lt
+            left, right = _as_float32(left, not is_strict), _as_float32(right, is_strict)
+        elif any(_as_float32(x, True) != x for x in (left, right)):
+            return function is operator.ne
+    return ARITHMETIC[function](b, _as_tensor(b, left, dtype), _as_tensor(b, right, dtype))
+
+
+def _as_float32(number: Number, rounds_up: bool) -> Number:
+    """A Python number as the nearest float32 above or below it. Anything else stays as it is."""
+    if isinstance(number, Value | Expr):
+        return number
+    nearest = torch.tensor(number, dtype=torch.float64).float()
+    if float(nearest) < number if rounds_up else float(nearest) > number:
+        nearest = nearest.nextafter(torch.tensor(math.inf if rounds_up else -math.inf))
+    return float(nearest)
+
+
+def _as_tensor(b: Builder, number: Number, dtype: torch.dtype) -> Value:
+    if isinstance(number, Expr) and _depends_on_data(number):
+        raise _cannot_compute(b, "a size that a tensor's values decide")
+    return b.cast(b.tensor(number, dtype), dtype)
+
+
+def _is_float(number: Number) -> bool:
+    return number.dtype.is_floating_point if isinstance(number, Value) else type(number) is float

@@ -1,0 +1,136 @@
+"""Numbers that are known only at run time: dynamic sizes, `.item()`, and arithmetic on them."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from lowerdeck.errors import UnsupportedError
+from lowerdeck.frontend.aliasing import Tensor
+from lowerdeck.frontend.symbolic.sizes import SizeReader
+from lowerdeck.ir import Builder, Dim, Origin, Value, dims
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+ARITHMETIC: dict[Any, Callable[..., Value]] = {
+    operator.add: lambda b, x, y: b.add(x, y),
+    operator.sub: lambda b, x, y: b.sub(x, y),
+    operator.mul: lambda b, x, y: b.mul(x, y),
+    operator.truediv: lambda b, x, y: b.div(x, y),
+    operator.floordiv: lambda b, x, y: b.floor_div(x, y),
+    operator.mod: lambda b, x, y: b.remainder(x, y),
+    operator.pow: lambda b, x, y: b.pow(x, y),
+    operator.neg: lambda b, x: b.neg(x),
+    operator.abs: lambda b, x: b.abs(x),
+    operator.eq: lambda b, x, y: b.equal(x, y),
+    operator.ne: lambda b, x, y: b.not_equal(x, y),
+    operator.lt: lambda b, x, y: b.less(x, y),
+    operator.le: lambda b, x, y: b.less_equal(x, y),
+    operator.gt: lambda b, x, y: b.less(y, x),
+    operator.ge: lambda b, x, y: b.less_equal(y, x),
+    math.trunc: lambda b, x: x,
+    round: lambda b, x: b.round(x),
+    math.floor: lambda b, x: b.floor(x),
+    math.ceil: lambda b, x: b.ceil(x),
+    torch.sym_float: lambda b, x: x,
+    torch.sym_min: lambda b, x, y: b.minimum(x, y),
+    torch.sym_max: lambda b, x, y: b.maximum(x, y),
+    torch.sym_sqrt: lambda b, x: b.sqrt(x),
+}
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A symbolic number. It reads as a size where it is one, and else as a tensor of rank 0."""
+
+    fake: Any
+    read: Callable[[Builder], Dim | Value]
+    element: Value | None = None
+    """For a number that is taken from a tensor, that tensor, of rank 0 and in its own type."""
+    function: Any = None
+    arguments: Sequence[Any] = ()
+    """For a number that is computed from others, the function and what it was applied to."""
+
+    @functools.cached_property
+    def is_from_data(self) -> bool:
+        """Whether a tensor's elements decide the number, whatever export has concluded of it."""
+        return self.element is not None or any(map(_is_from_data, self.arguments))
+
+    @staticmethod
+    def from_tensor(fake: Any, element: Value) -> Scalar:
+        return Scalar(fake, lambda b: b.cast(element, _dtype([fake])), element)
+
+    @staticmethod
+    def of(number: Any, sizes: SizeReader, origin: Origin) -> Any:
+        """A scalar for a symbolic number of unknown making; anything else as it is."""
+        if isinstance(number, torch.SymInt):
+            return Scalar(number, lambda b: sizes.size(number))
+        return (
+            Scalar(number, lambda b: _refuse(number, origin))
+            if isinstance(number, SYMBOLIC)
+            else number
+        )
+
+
+def import_scalar(
+    function: Any, args: Sequence[Any], fake: Any, sizes: SizeReader, b: Builder
+) -> Any:
+    """The result of a call that returns a number."""
+    if function in (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default):
+        return Scalar.from_tensor(fake, b.reshape(args[0].read(b), ()))
+    if function is torch.sym_sum:
+        return functools.reduce(lambda total, term: _add(total, term, sizes, b), args[0])
+    number = _computed(function, args, fake, sizes, b)
+    if isinstance(number, Scalar):
+        return replace(number, function=function, arguments=args)
+    # Export may know the number only from an assertion, which has yet to be checked.
+    if any(map(_is_from_data, args)):
+        return Scalar(fake, lambda _: number, function=function, arguments=args)
+    return number
+
+
+def _add(left: Any, right: Any, sizes: SizeReader, b: Builder) -> Any:
+    left_fake, right_fake = (x.fake if isinstance(x, Scalar) else x for x in (left, right))
+    return import_scalar(operator.add, (left, right), left_fake + right_fake, sizes, b)
+
+
+def _is_from_data(number: Any) -> bool:
+    return isinstance(number, Scalar) and number.is_from_data
+
+
+def _computed(function: Any, args: Sequence[Any], fake: Any, sizes: SizeReader, b: Builder) -> Any:
+    is_size = isinstance(fake, torch.SymInt) and not any(
+        symbol.from_data for symbol in dims.symbols(sizes.size(fake))
+    )
+    if is_size or function not in ARITHMETIC or any(isinstance(arg, Tensor) for arg in args):
+        return Scalar.of(fake, sizes, b.origin)
+
+    def compute(_: Builder) -> Value:
+        dtype = _dtype([fake, *(arg.fake if isinstance(arg, Scalar) else arg for arg in args)])
+        numbers = [arg.read(b) if isinstance(arg, Scalar) else arg for arg in args]
+        result = ARITHMETIC[function](
+            b, *(b.cast(b.tensor(number, dtype), dtype) for number in numbers)
+        )
+        return b.cast(result, _dtype([fake]))
+
+    return Scalar(fake, compute)
+
+
+def _dtype(numbers: Sequence[Any]) -> torch.dtype:
+    if any(isinstance(number, float | torch.SymFloat) for number in numbers):
+        return torch.float64
+    return torch.bool if all(isinstance(n, bool | torch.SymBool) for n in numbers) else torch.int64
+
+
+def _refuse(number: Any, origin: Origin) -> Value:
+    raise UnsupportedError(
+        f"The number {number} is computed in Python at run time, in a way that import cannot "
+        f"follow.\n  {origin}\n"
+        "  Compute it with tensor operators, or make the sizes that it uses static."
+    )
