@@ -9,9 +9,9 @@ from executorch.backends.arm.quantizer import EthosUQuantizer
 
 from benchmarks import tosa_peer
 from benchmarks.int8_tasks import Task
-from lowerdeck_ethosu import vela
 from lowerdeck_ethosu.npus import NPUS
 from lowerdeck_ethosu.system import System
+from lowerdeck_ethosu.vela import driver
 
 
 class Build:
@@ -37,10 +37,10 @@ class Build:
     def on_reference_model(self) -> Callable[..., Any]:
         return tosa_peer.on_reference_model(self._lowered, self._tosa_of.__getitem__)
 
-    def delegates(self) -> list[vela.Compiled]:
+    def delegates(self) -> list[driver.Compiled]:
         """ExecuTorch drops Vela's estimates, so Vela runs again, and must give the same stream."""
         system, results = System.of(NPUS[self._target]), []
         for payload, tosa in self._tosa_of.items():
-            results.append(vela.compile_tosa(tosa, system))
+            results.append(driver.compile_tosa(tosa, system))
             assert results[-1].commands in payload
         return results

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lowerdeck_ethosu import blob, runner, vela
-from lowerdeck_ethosu.regions import RegionCompiler
+from lowerdeck_ethosu import blob, runner
+from lowerdeck_ethosu.region_compiler import RegionCompiler
 from lowerdeck_ethosu.simulator import Simulator
 from lowerdeck_ethosu.simulator.machine import Observer
+from lowerdeck_ethosu.vela import driver
 from lowerdeck_tosa import api as tosa
 
 
@@ -40,7 +41,7 @@ def beside_reference_model() -> Iterator[list[tosa.Contents]]:
     compared: list[tosa.Contents] = []
     best = RegionCompiler.best
 
-    def compile_and_keep(*arguments: Any) -> list[tuple[tosa.Encoded, vela.Compiled]]:
+    def compile_and_keep(*arguments: Any) -> list[tuple[tosa.Encoded, driver.Compiled]]:
         results = best(*arguments)
         for graph, compiled in results:
             sources[compiled.commands, compiled.constants] = bytes(graph.data)

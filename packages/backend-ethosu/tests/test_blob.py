@@ -5,14 +5,14 @@ import pytest
 
 from lowerdeck.errors import FormatError
 from lowerdeck_ethosu import blob
-from lowerdeck_ethosu.blob import Blob, End
+from lowerdeck_ethosu.blob import Blob, IoTensor
 
 BLOB = Blob(
     commands=b"COP1" + bytes(range(20)),
     constants=bytes(range(33)),
     scratch_bytes=64,
-    inputs=[End((1, 1, 1, 2, 3, 4), 1, 0), End((1, 1, 1, 1, 1, 4), 2, 32)],
-    outputs=[End((1, 1, 1, 1, 2, 2), 4, 48)],
+    inputs=[IoTensor((1, 1, 1, 2, 3, 4), 1, 0), IoTensor((1, 1, 1, 1, 1, 4), 2, 32)],
+    outputs=[IoTensor((1, 1, 1, 1, 2, 2), 4, 48)],
 )
 
 
@@ -23,7 +23,7 @@ def test_reads_what_it_writes():
 
 
 def test_shapes_get_leading_ones():
-    written = blob.write(replace(BLOB, outputs=[End((2, 2), 4, 48)]))
+    written = blob.write(replace(BLOB, outputs=[IoTensor((2, 2), 4, 48)]))
     assert written == blob.write(BLOB)
 
 

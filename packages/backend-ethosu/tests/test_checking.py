@@ -9,7 +9,9 @@ from torch import nn
 
 import lowerdeck as ld
 from lowerdeck.testing import as_module, assert_close
-from lowerdeck_ethosu import checking, emitter, mending, vela
+from lowerdeck_ethosu import emitter
+from lowerdeck_ethosu.vela import driver
+from lowerdeck_ethosu.workarounds import fault_isolation, stream_check
 from tests.ethosu_reference import beside_reference_model
 
 U55 = "ethos-u55-128"
@@ -39,7 +41,11 @@ def convolutions(count):
 @pytest.fixture
 def mended(monkeypatch):
     """Plants a fault between a slice and a convolution. The list gets the nodes kept apart."""
-    found, search, safe = [], mending.Mender.mended, emitter.NpuEmitter._safe
+    found, search, safe = (
+        [],
+        fault_isolation.FaultIsolator.find_correct_graph,
+        emitter.NpuEmitter._separated_if_needed,
+    )
 
     def keep(*arguments):
         source, is_strict = search(*arguments)
@@ -52,8 +58,8 @@ def mended(monkeypatch):
             return operand
         return out.operator("CLAMP", [x], x.shape, low=b"\0", high=b"\x7f", nan_mode=1)
 
-    monkeypatch.setattr(emitter.NpuEmitter, "_safe", unsafe)
-    monkeypatch.setattr(mending.Mender, "mended", keep)
+    monkeypatch.setattr(emitter.NpuEmitter, "_separated_if_needed", unsafe)
+    monkeypatch.setattr(fault_isolation.FaultIsolator, "find_correct_graph", keep)
     return found
 
 
@@ -62,8 +68,8 @@ def spoil(monkeypatch):
     """Applies a function to each result of Vela's."""
 
     def apply(change):
-        real = vela.compile_tosa
-        monkeypatch.setattr(vela, "compile_tosa", lambda *a, **k: change(real(*a, **k)))
+        real = driver.compile_tosa
+        monkeypatch.setattr(driver, "compile_tosa", lambda *a, **k: change(real(*a, **k)))
 
     return apply
 
@@ -85,7 +91,7 @@ def test_a_fault_that_does_not_reach_the_output_is_found(check, mended):
 
 
 def test_a_fault_that_cannot_be_mended_is_named_in_a_large_model(mended, monkeypatch):
-    monkeypatch.setattr(emitter, "can_be_parted", lambda *_: False)
+    monkeypatch.setattr(emitter, "can_be_separated", lambda *_: False)
     model, x = nn.Sequential(*convolutions(15), Faulty(), *convolutions(15)).eval(), (image(),)
     with pytest.raises(
         ld.UnsupportedError, match=r'`conv2d` cannot be compiled(?s:.*)"30": "float"'
@@ -127,7 +133,7 @@ def test_integer_inputs_are_tried(spoil, model):
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear"])
 def test_a_reflecting_pad_needs_no_mending(check, monkeypatch, mode):
-    monkeypatch.setattr(checking.Probe, "accepts", lambda *_: True)
+    monkeypatch.setattr(stream_check.StreamCheck, "accepts", lambda *_: True)
     model = nn.Sequential(
         *(nn.Conv2d(8, 16, 1), nn.ReLU(), nn.Upsample(scale_factor=2, mode=mode)),
         *(nn.ReflectionPad2d(2), nn.Conv2d(16, 3, 5)),

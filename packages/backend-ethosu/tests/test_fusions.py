@@ -6,7 +6,8 @@ import torch.nn.functional as F
 
 import lowerdeck as ld
 from lowerdeck.testing import as_module, assert_close, check_random_graph
-from lowerdeck_ethosu import checking, emitter
+from lowerdeck_ethosu import emitter
+from lowerdeck_ethosu.workarounds import stream_check
 from tests.ethosu_reference import beside_reference_model
 
 FILTERS = torch.linspace(-1, 1, 8 * 8 * 9).cos().reshape(8, 8, 3, 3) / 9
@@ -71,20 +72,20 @@ def test_an_unknown_fault_is_found_while_compiling_and_mended(check, monkeypatch
     x = torch.randn(1, 8, 6, 7).to(memory_format=torch.channels_last)
     check(padded_gains, x, target="ethos-u55-128", quantize="int8")
 
-    monkeypatch.setattr(emitter, "can_be_parted", lambda *_: False)
+    monkeypatch.setattr(emitter, "can_be_separated", lambda *_: False)
     with pytest.raises(ld.UnsupportedError, match=r"`mul` cannot be compiled(?s:.*)precision="):
         check(padded_gains, x, target="ethos-u55-128", quantize="int8")
 
 
 def test_a_sum_of_a_slice_needs_no_mending(check, target, monkeypatch):
-    monkeypatch.setattr(checking.Probe, "accepts", lambda *_: True)
+    monkeypatch.setattr(stream_check.StreamCheck, "accepts", lambda *_: True)
     x = torch.randn(9, 16) + torch.linspace(0, 1, 16)
     check(lambda x: x.tanh()[2:, 4:].mean(1), x, target=target, quantize="int8")
 
 
 @pytest.mark.parametrize("move", [lambda x: F.pad(x, (1, 2)), MOVES["repeat"]], ids=["pad", "tile"])
 def test_a_rescale_between_two_moves_needs_no_mending(check, target, monkeypatch, move):
-    monkeypatch.setattr(checking.Probe, "accepts", lambda *_: True)
+    monkeypatch.setattr(stream_check.StreamCheck, "accepts", lambda *_: True)
 
     def model(x):
         return torch.cat([move(x), x * 3], 3)
@@ -94,5 +95,5 @@ def test_a_rescale_between_two_moves_needs_no_mending(check, target, monkeypatch
 
 def test_a_fault_that_one_call_can_hide_is_found(target, monkeypatch):
     """In this graph, the mean of two numbers saturates for half of all inputs."""
-    monkeypatch.setattr(emitter, "merges_wrongly", lambda *_: False)
+    monkeypatch.setattr(emitter, "is_miscompiled_pair", lambda *_: False)
     check_random_graph(7327, target, "int8")

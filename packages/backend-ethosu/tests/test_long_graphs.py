@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import lowerdeck as ld
-from lowerdeck_ethosu import placements, sources, vela
 from lowerdeck_ethosu.simulator.memory import SCRATCH
+from lowerdeck_ethosu.vela import allocation, driver, region_graph
 
 NPUS = ["ethos-u55-128", "ethos-u65-256", "ethos-u85-256"]
 
@@ -22,19 +22,19 @@ class History(nn.Module):
 
 @pytest.fixture(autouse=True)
 def _no_graph_has_few_operations(monkeypatch):
-    monkeypatch.setattr(sources, "_FEW_OPERATIONS", 0)
+    monkeypatch.setattr(region_graph, "_FEW_OPERATIONS", 0)
 
 
 @pytest.fixture
 def results(monkeypatch):
     """All that Vela gives, as it gives it."""
-    found, compile_tosa = [], vela.compile_tosa
+    found, compile_tosa = [], driver.compile_tosa
 
     def keep(*arguments, **options):
         found.append(compile_tosa(*arguments, **options))
         return found[-1]
 
-    monkeypatch.setattr(vela, "compile_tosa", keep)
+    monkeypatch.setattr(driver, "compile_tosa", keep)
     return found
 
 
@@ -46,8 +46,8 @@ def test_ballast_leaves_nothing_in_the_file(check, monkeypatch, npu):
         return check(model, x, target=npu, quantize="int8").report.to_dict()["estimate"]
 
     plain = estimate()
-    monkeypatch.setattr(sources, "_MANY_NODES", 0)
-    monkeypatch.setattr(sources, "packs_at_once", lambda *_: False)
+    monkeypatch.setattr(region_graph, "_MANY_NODES", 0)
+    monkeypatch.setattr(region_graph, "packs_at_once", lambda *_: False)
     ballasted = estimate()
     assert ballasted["cycles"] <= plain["cycles"]
     assert ballasted["flash_bytes"] == pytest.approx(plain["flash_bytes"], rel=0.02)
@@ -62,8 +62,8 @@ def test_vela_has_no_cause_to_search_for_places(check, results, npu):
     placed = [each for each in results if each.schedule.reuses_memory]
     assert placed
     for each in placed:
-        assert each.scratch_bytes == placements.peak_bytes(each.placements, SCRATCH)
-        assert placements.packs_at_once(each.placements, SCRATCH)
+        assert each.scratch_bytes == allocation.peak_bytes(each.placements, SCRATCH)
+        assert allocation.packs_at_once(each.placements, SCRATCH)
 
 
 @pytest.mark.parametrize(

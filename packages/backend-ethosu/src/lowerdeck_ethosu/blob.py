@@ -24,7 +24,7 @@ _END = struct.Struct(f"<{_AXES}iiii")
 
 
 @dataclass(frozen=True)
-class End:
+class IoTensor:
     """An input or output, which the delegate copies to or from the scratch memory."""
 
     shape: tuple[int, ...]
@@ -45,8 +45,8 @@ class Blob:
     """The driver's payload, which begins with `COP1`."""
     constants: bytes
     scratch_bytes: int
-    inputs: Sequence[End]
-    outputs: Sequence[End]
+    inputs: Sequence[IoTensor]
+    outputs: Sequence[IoTensor]
 
 
 def write(blob: Blob) -> bytes:
@@ -85,7 +85,7 @@ def _damaged(reason: str) -> FormatError:
     )
 
 
-def _write_ends(ends: Sequence[End]) -> bytes:
+def _write_ends(ends: Sequence[IoTensor]) -> bytes:
     return _COUNT.pack(len(ends)) + b"".join(
         _END.pack(
             *(1,) * (_AXES - len(end.shape)), *end.shape, end.element_bytes, end.offset, end.region
@@ -119,11 +119,11 @@ def _read_blocks(
     raise _damaged(f"it ends before the block `{_LAST}`")
 
 
-def _read_ends(name: str, data: bytes, scratch_bytes: int) -> list[End]:
+def _read_ends(name: str, data: bytes, scratch_bytes: int) -> list[IoTensor]:
     count = int.from_bytes(data[: _COUNT.size], "little")
     if len(data) != _COUNT.size + count * _END.size:
         raise _damaged(f"its block `{name}` has {len(data)} bytes for {count} tensors")
-    ends = [End(row[:_AXES], *row[_AXES:]) for row in _END.iter_unpack(data[_COUNT.size :])]
+    ends = [IoTensor(row[:_AXES], *row[_AXES:]) for row in _END.iter_unpack(data[_COUNT.size :])]
     for index, end in enumerate(ends):
         is_sane = min(*end.shape, end.element_bytes) > 0 and end.offset >= 0
         if not is_sane or end.offset + end.size > scratch_bytes:

@@ -7,10 +7,11 @@ from lowerdeck.backend import Compilation, Estimate, LayerEstimate
 from lowerdeck.ir import Builder, Origin
 from lowerdeck.passes import Pass, Pipeline
 from lowerdeck.pte import Delegate, PteBuild
-from lowerdeck_ethosu import blob, emitter, search, vela
+from lowerdeck_ethosu import blob, emitter
 from lowerdeck_ethosu.options import system_of
-from lowerdeck_ethosu.regions import RegionCompiler
+from lowerdeck_ethosu.region_compiler import RegionCompiler
 from lowerdeck_ethosu.system import System
+from lowerdeck_ethosu.vela import driver, schedule_search
 from lowerdeck_tosa.api import Encoded
 
 _MOST_PORTS = 1 << 16
@@ -21,7 +22,7 @@ _ENDS = Origin("inputs and outputs")
 @dataclass(frozen=True)
 class _Delegated:
     tosa: Encoded
-    compiled: vela.Compiled
+    compiled: driver.Compiled
 
 
 class Build:
@@ -37,7 +38,7 @@ class Build:
                 lambda region, *_: blob.write(self._delegated[id(region)].compiled.as_blob()),
                 _MOST_PORTS,
                 compile_specs=lambda region: _specs(self._delegated[id(region)].compiled),
-                input_type=emitter.as_delegate_sees,
+                input_type=emitter.delegate_io_type,
                 copies_inputs=True,
             )
         )
@@ -51,7 +52,7 @@ class Build:
 
     def _compile(self, compilation: Compilation) -> None:
         self._system = system = system_of(compilation)
-        goal = search.Goal(
+        goal = schedule_search.Goal(
             compilation.optimize, compilation.options["sram_budget"], system.sram_limit
         )
         regions = self._container.regions
@@ -108,7 +109,7 @@ class Build:
         )
 
 
-def _origin(graph: Encoded, operation: vela.Operation) -> Origin:
+def _origin(graph: Encoded, operation: driver.Operation) -> Origin:
     if operation.source is None:
         return _ENDS
     return graph.origins.get(graph.operator_names[operation.source], _ENDS)
@@ -126,5 +127,5 @@ def _prepare_ends(compilation: Compilation) -> None:
         graph.set_results(graph.outputs, updates)
 
 
-def _specs(compiled: vela.Compiled) -> dict[str, bytes]:
+def _specs(compiled: driver.Compiled) -> dict[str, bytes]:
     return {blob.FAST_SCRATCH_SPEC: str(compiled.fast_scratch_bytes).encode()}

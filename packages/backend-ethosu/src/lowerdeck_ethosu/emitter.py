@@ -8,8 +8,13 @@ import torch
 
 from lowerdeck.backend import Region
 from lowerdeck.ir import Node, TensorType, Value, ops
-from lowerdeck_ethosu.fusions import can_be_parted, merges_wrongly, rescale_at_risk, source_of
 from lowerdeck_ethosu.npus import Npu
+from lowerdeck_ethosu.workarounds.known_faults import (
+    before_views,
+    can_be_separated,
+    is_miscompiled_pair,
+    rescale_at_risk,
+)
 from lowerdeck_tosa.api import TYPES, GraphEmitter, Operand, Tensor, Type
 
 _SINGLE_ROUND = 1
@@ -29,7 +34,7 @@ _FOR_A_NEW_AXIS: dict[str, list[tuple[int, ...]]] = {
 """What each shape operand says of a leading axis of size 1."""
 
 
-def as_delegate_sees(type: TensorType) -> TensorType:
+def delegate_io_type(type: TensorType) -> TensorType:
     """The NPU has no int64, so it takes each as a pair of int32s, the low half first."""
     return TensorType(torch.int32, (type.max_elements, 2)) if type.dtype == torch.int64 else type
 
@@ -52,7 +57,7 @@ class NpuEmitter(GraphEmitter):
         self._depths: dict[Tensor, int] = {}
 
     def input(self, name: str, value: Value) -> Tensor:
-        seen = as_delegate_sees(value.type)
+        seen = delegate_io_type(value.type)
         shape = _with_leading_ones(seen.max_shape)
         entry = Tensor(shape, self.stored(TYPES[seen.dtype]), name=name)
         if seen is value.type:
@@ -67,15 +72,15 @@ class NpuEmitter(GraphEmitter):
             result = self.pairs(value)
         elif value.dtype == torch.int64:
             # A rescale that two operators read through a reshape would get the wrong shape.
-            if source_of(result).operator == "RESCALE":
-                result = self._kept_apart(source_of(result))
+            if before_views(result).operator == "RESCALE":
+                result = self._separated(before_views(result))
             low = self.reshape(result, (value.type.max_elements, 1))
             high = self.elementwise("MAXIMUM", self.elementwise("MINIMUM", low, 0), -1)
             result = self.operator("CONCAT", [low, high], (low.shape[0], 2), axis=1)
         # The delegate only counts bytes.
         result = _before_reshape(result)
         # Vela turns an output's true from -1 into 1, for the operators that read it too.
-        return self._kept_apart(result) if result.type is Type.BOOL else result
+        return self._separated(result) if result.type is Type.BOOL else result
 
     def reshape(self, operand: Operand, shape: Iterable[int]) -> Tensor:
         key = _before_reshape(self.tensor(operand)), tuple(shape)
@@ -109,7 +114,7 @@ class NpuEmitter(GraphEmitter):
             attributes = _renumbered(attributes, added)
         full_shape, stored = (1,) * added + shape, self.stored(type) if type else tensors[0].type
         result = Tensor(full_shape, stored, name, tensors, attributes)
-        result.operands = [self._safe(x, result) for x in tensors]
+        result.operands = [self._separated_if_needed(x, result) for x in tensors]
         if name == "TABLE":
             result.operands = self._reloading_table(*result.operands)
         self.add(result)
@@ -176,19 +181,19 @@ class NpuEmitter(GraphEmitter):
         for number, (value, x) in enumerate(zip(node.inputs, parts, strict=True)):
             if not value.is_constant and not _is_read_once(value):
                 # This takes the place of the copy, so it costs nothing.
-                own = self._kept_apart(self.reshape(x, _with_leading_ones(x.shape)))
+                own = self._separated(self.reshape(x, _with_leading_ones(x.shape)))
                 parts[number] = self.reshape(own, x.shape)
         return parts
 
-    def _safe(self, x: Tensor, reader: Tensor) -> Tensor:
-        source = source_of(x)
-        is_isolated = self.node in self._isolated and can_be_parted(source, reader)
-        if is_isolated or merges_wrongly(source, reader, self._npu):
-            return self._kept_apart(x)
+    def _separated_if_needed(self, x: Tensor, reader: Tensor) -> Tensor:
+        source = before_views(x)
+        is_isolated = self.node in self._isolated and can_be_separated(source, reader)
+        if is_isolated or is_miscompiled_pair(source, reader, self._npu):
+            return self._separated(x)
         if rescale := rescale_at_risk(source, reader, self._npu):
             self.at_risk.append(rescale)
             if len(self.at_risk) - 1 in self._guarded:
-                return self._kept_apart(x)
+                return self._separated(x)
         return x
 
     def _reloading_table(self, x: Tensor, entries: Tensor) -> list[Tensor]:
@@ -198,9 +203,9 @@ class NpuEmitter(GraphEmitter):
         content = bytes(entries.data or b"")
         is_repeated = content in self._tables and self._npu.overwrites_tables
         self._tables.add(content)
-        return [self._kept_apart(self._kept_apart(x)) if is_repeated else x, entries]
+        return [self._separated(self._separated(x)) if is_repeated else x, entries]
 
-    def _kept_apart(self, x: Tensor) -> Tensor:
+    def _separated(self, x: Tensor) -> Tensor:
         """The same numbers, from an operator of their own."""
         if x.type is Type.BOOL:
             return super().operator("LOGICAL_OR", [x, x], x.shape)

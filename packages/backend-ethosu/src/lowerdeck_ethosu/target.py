@@ -17,9 +17,9 @@ from lowerdeck.passes import (
 )
 from lowerdeck.passes.integer import INTEGER_REWRITES, lower_to_integers
 from lowerdeck.pte import describe
-from lowerdeck_ethosu import rules, wide_integers
+from lowerdeck_ethosu import int64, rules
 from lowerdeck_ethosu.build import Build
-from lowerdeck_ethosu.kernels import CPU
+from lowerdeck_ethosu.cpu_kernels import CPU
 from lowerdeck_ethosu.lowerings import casts, logic, native, real
 from lowerdeck_ethosu.npus import NPUS, Npu
 from lowerdeck_ethosu.options import OPTIONS, system_of
@@ -133,8 +133,8 @@ def add_passes(pipeline: Pipeline[Compilation]) -> None:
     pipeline.insert_before("import", Pass("check-system", system_of))
     pipeline.insert_after("split", Pass("check-quantized", _refuse_floats))
     pipeline.insert_after("check-quantized", Pass("save-sram", _save_sram))
-    pipeline.insert_before("decompose", wide_integers.BOUND_INDICES)
-    pipeline.insert_after("quantize", wide_integers.WIDE_INTEGERS)
+    pipeline.insert_before("decompose", int64.BOUND_INDICES)
+    pipeline.insert_after("quantize", int64.WIDE_INTEGERS)
     pipeline.insert_after("wide-integers", Pass("integers", _lower_to_integers))
     pipeline.insert_after("legalize", Pass("speed-up", _speed_up))
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 from tosa_tools import tosa_serializer as tosa
 
-from lowerdeck_ethosu import vela
-from lowerdeck_ethosu.blob import Blob, End
+from lowerdeck_ethosu.blob import Blob, IoTensor
 from lowerdeck_ethosu.simulator import Simulator
+from lowerdeck_ethosu.vela import driver
 from lowerdeck_tosa.api import ReferenceModel
 
 BITS = {"bool": 1, "int8": 8, "int16": 16, "int32": 32, "int48": 48}
@@ -105,9 +105,9 @@ class Graph:
     def results(self, schedule):
         """Pairs of the simulator's result on Vela's stream, and the reference model's."""
         data = self._file.serialize()
-        compiled = vela.compile_tosa(data, self.system, schedule)
+        compiled = driver.compile_tosa(data, self.system, schedule)
         inputs, outputs = (
-            [End(end.shape, end.element_bytes, end.offset) for end in ends]
+            [IoTensor(end.shape, end.element_bytes, end.offset) for end in ends]
             for ends in (compiled.inputs, compiled.outputs)
         )
         blob = Blob(compiled.commands, compiled.constants, compiled.scratch_bytes, inputs, outputs)

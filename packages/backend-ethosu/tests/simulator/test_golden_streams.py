@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from lowerdeck_ethosu.blob import Blob, End
+from lowerdeck_ethosu.blob import Blob, IoTensor
 from lowerdeck_ethosu.simulator import Simulator
 
 
@@ -17,8 +17,8 @@ def test_keyword_spotting(pytestconfig, npu):
         golden["commands"].tobytes(),
         golden["constants"].tobytes(),
         scratch_bytes=1 << 17,
-        inputs=[End(golden["input"].shape, 1, int(golden["input_offset"]))],
-        outputs=[End(golden["expected"].shape, 1, int(golden["output_offset"]))],
+        inputs=[IoTensor(golden["input"].shape, 1, int(golden["input_offset"]))],
+        outputs=[IoTensor(golden["expected"].shape, 1, int(golden["output_offset"]))],
     )
     simulator = Simulator(blob, fast_scratch_bytes=1 << 17)
     assert simulator.npu.name == f"ethos-{npu}"

@@ -13,7 +13,7 @@ from tosa_tools.tosa_serializer import RoundingMode
 
 from lowerdeck_ethosu.npus import NPUS
 from lowerdeck_ethosu.system import System
-from lowerdeck_ethosu.vela import Schedule
+from lowerdeck_ethosu.vela.driver import Schedule
 from lowerdeck_ethosu.vela_process import VelaError
 
 SEEDS = range(int(os.environ.get("LOWERDECK_SEEDS", "2")))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from ethosu import mlw_codec
 
-from lowerdeck_ethosu.blob import Blob, End
+from lowerdeck_ethosu.blob import Blob, IoTensor
 from lowerdeck_ethosu.simulator import SimulationError, Simulator
 
 SCRATCH_BYTES = 256
@@ -62,7 +62,7 @@ def assemble(npu, commands):
 
 
 def load(stream, constants=b""):
-    whole = [End((SCRATCH_BYTES,), 1, 0)]
+    whole = [IoTensor((SCRATCH_BYTES,), 1, 0)]
     return Simulator(Blob(stream, constants, SCRATCH_BYTES, whole, whole), fast_scratch_bytes=16)
 
 

@@ -19,7 +19,7 @@ from lowerdeck.backend import (
 from lowerdeck.ir import Method, Port, TensorType, Value
 from lowerdeck.passes import Pass
 from lowerdeck_tosa import checks, rules, schema
-from lowerdeck_tosa.wide_integers import PairEmitter, is_stored_as_pairs
+from lowerdeck_tosa.int64 import PairEmitter, is_stored_as_pairs
 
 _Ends = list[tuple[FileEnd, Value]]
 

@@ -45,9 +45,9 @@ def register_runners() -> list[Runner]:
 
 @hookimpl(tryfirst=True)
 def edit_pipeline(target: Target, pipeline: Pipeline[Compilation]) -> None:
+    from lowerdeck_tosa.int64 import WIDE_INTEGERS
     from lowerdeck_tosa.repeated_indices import REPEATED_INDICES
     from lowerdeck_tosa.target import INTEGERS, TARGET
-    from lowerdeck_tosa.wide_integers import WIDE_INTEGERS
 
     if target.serializer == TARGET.serializer:
         pipeline.insert_after("quantize", WIDE_INTEGERS)

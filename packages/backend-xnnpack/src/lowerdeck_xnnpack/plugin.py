@@ -43,12 +43,12 @@ def register_runners() -> list[Runner]:
 
 @hookimpl(tryfirst=True)
 def edit_pipeline(target: Target, pipeline: Pipeline[Compilation]) -> None:
-    from lowerdeck_xnnpack import speed
     from lowerdeck_xnnpack.exact_means import EXACT_MEANS
-    from lowerdeck_xnnpack.kernel_pools import KERNEL_POOLS
+    from lowerdeck_xnnpack.max_pool_nan import MAX_POOL_NAN
+    from lowerdeck_xnnpack.speed import options
     from lowerdeck_xnnpack.target import TARGET
 
     if target.serializer == TARGET.serializer:
-        speed.add_passes(pipeline)
-        pipeline.insert_after("decompose", KERNEL_POOLS)
+        options.add_passes(pipeline)
+        pipeline.insert_after("decompose", MAX_POOL_NAN)
         pipeline.insert_before("legalize", EXACT_MEANS)

@@ -9,13 +9,21 @@ from lowerdeck.pte import (
     pte_serializer,
     scan_by_repeated_calls,
 )
-from lowerdeck_xnnpack import rules, schema, speed
+from lowerdeck_xnnpack import rules, schema
 from lowerdeck_xnnpack.decompositions import DECOMPOSITIONS
 from lowerdeck_xnnpack.encoder import encode
-from lowerdeck_xnnpack.lowerings import elementwise, layers, movement, quantized, roots, spatial
+from lowerdeck_xnnpack.lowerings import (
+    elementwise,
+    layers,
+    movement,
+    quantized,
+    spatial,
+    sqrt_and_log,
+)
 from lowerdeck_xnnpack.runner import RUNNER
 from lowerdeck_xnnpack.schemes import SCHEMES
-from lowerdeck_xnnpack.speed import filled_cache
+from lowerdeck_xnnpack.speed import kv_cache
+from lowerdeck_xnnpack.speed.options import OPTIONS
 
 SERIALIZER = pte_serializer(
     "xnnpack-pte",
@@ -23,7 +31,7 @@ SERIALIZER = pte_serializer(
 )
 
 LOWERINGS = [
-    *lowerings_in(elementwise, roots, layers, movement, spatial, quantized, filled_cache),
+    *lowerings_in(elementwise, sqrt_and_log, layers, movement, spatial, quantized, kv_cache),
     scan_by_repeated_calls,
 ]
 
@@ -36,7 +44,7 @@ TARGET = Target(
     decompositions=DECOMPOSITIONS,
     fallback=RUNTIME_KERNELS,
     schemes=SCHEMES,
-    options=[SEPARATE_WEIGHTS, *speed.OPTIONS],
+    options=[SEPARATE_WEIGHTS, *OPTIONS],
     advice={
         ops.take: "A lookup only copies the rows that it finds, so this is cheap.",
         ops.put: "State is written in place, so a cache write is cheap.",

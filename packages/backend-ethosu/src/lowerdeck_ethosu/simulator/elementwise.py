@@ -8,7 +8,7 @@ from lowerdeck_ethosu.simulator.arithmetic import Array, Rounding, Scale, signed
 from lowerdeck_ethosu.simulator.errors import SimulationError, not_modelled
 from lowerdeck_ethosu.simulator.memory import as_element, zero_point
 from lowerdeck_ethosu.simulator.output import Stage, finishing
-from lowerdeck_ethosu.simulator.state import Source, State, Step
+from lowerdeck_ethosu.simulator.state import Reader, State, Step
 
 _Function = Callable[..., Array]
 
@@ -112,7 +112,7 @@ def _function(state: State, mode: str) -> _Function:
     return _FUNCTIONS[mode]
 
 
-def _operand(state: State, name: str) -> Source:
+def _operand(state: State, name: str) -> Reader:
     registers = state.registers
     if registers[f"{name}_bits"] > 32:
         raise SimulationError(f"its `{name}` has 64 bits, and an elementwise operand at most 32")

@@ -8,7 +8,7 @@ import numpy as np
 from lowerdeck_ethosu.simulator.arithmetic import Array, Scale, signed
 from lowerdeck_ethosu.simulator.errors import SimulationError, not_modelled
 from lowerdeck_ethosu.simulator.memory import FeatureMap, as_element, element_type, zero_point
-from lowerdeck_ethosu.simulator.state import LAST_RESULT, Source, State, Step
+from lowerdeck_ethosu.simulator.state import LAST_RESULT, Reader, State, Step
 from lowerdeck_ethosu.simulator.tables import SLOT_BYTES, table_bytes
 
 Stage = Callable[[Array], Array]
@@ -125,7 +125,7 @@ def _store(state: State) -> Callable[[Array], None]:
     return lambda values: output.write(np.flip(values, reversed_axis).transpose(order))
 
 
-def finishing(state: State, scaled: Source) -> Step:
+def finishing(state: State, scaled: Reader) -> Step:
     """The whole operation, given how to compute its values at the output's scale."""
     activate = _u85_activation(state) if state.is_u85 else _u55_activation(state)
     store, shape, held = _store(state), state.output_shape, state.held

@@ -16,7 +16,7 @@ from lowerdeck_ethosu.simulator.registers import Registers
 from lowerdeck_ethosu.simulator.tables import TableMemory
 
 Step = Callable[[], None]
-Source = Callable[[], Array]
+Reader = Callable[[], Array]
 
 ACCUMULATORS, LAST_RESULT = "the accumulators", "the last result"
 
@@ -42,7 +42,7 @@ class State:
         registers = self.registers
         return registers["ofm_height"], registers["ofm_width"], registers["ofm_depth"]
 
-    def input(self, name: str, shape: Shape) -> Source:
+    def input(self, name: str, shape: Shape) -> Reader:
         """Reads `ifm` or `ifm2`, less its zero point."""
         storage = self.registers.get(f"{name}_storage", "memory")
         if storage is None:
@@ -58,7 +58,7 @@ class State:
         """On U85, a result can pass to the next operation without touching memory."""
         return f"chaining buffer {self.registers[f'{name}_region']}"
 
-    def kept(self, what: str, shape: Shape) -> Source:
+    def kept(self, what: str, shape: Shape) -> Reader:
         def read() -> Array:
             values = self.held.get(what, np.empty(0))
             if values.shape != shape:

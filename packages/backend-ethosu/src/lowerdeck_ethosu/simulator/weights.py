@@ -6,7 +6,7 @@ import numpy as np
 
 from lowerdeck_ethosu.simulator.arithmetic import Array, signed
 from lowerdeck_ethosu.simulator.errors import SimulationError
-from lowerdeck_ethosu.simulator.state import Source, State
+from lowerdeck_ethosu.simulator.state import Reader, State
 from lowerdeck_ethosu.simulator.weight_order import Filters, U55Order, U85Order
 
 _FAST_HEADER_BYTES = 32
@@ -15,7 +15,7 @@ _PALETTE_ENTRIES, _PALETTE_ENTRY_BITS = 16, 9
 _FLOAT32_INTEGERS = 1 << 24
 
 
-def weights_of(state: State, shape: tuple[int, int, int, int], is_depthwise: bool) -> Source:
+def weights_of(state: State, shape: tuple[int, int, int, int], is_depthwise: bool) -> Reader:
     """Reads an operation's weights by output channel, row, column and input channel.
 
     They come as the narrowest floats that hold every sum of their products with the input.

@@ -8,7 +8,7 @@ import numpy as np
 from lowerdeck_ethosu.simulator.arithmetic import Array, magnitude
 from lowerdeck_ethosu.simulator.errors import SimulationError, not_modelled
 from lowerdeck_ethosu.simulator.output import finishing, scaling
-from lowerdeck_ethosu.simulator.state import ACCUMULATORS, Source, State, Step
+from lowerdeck_ethosu.simulator.state import ACCUMULATORS, Reader, State, Step
 from lowerdeck_ethosu.simulator.weights import weights_of
 
 _U55_POOLS = {0: "maximum", 1: "average", 2: "sum_of_channels"}
@@ -72,7 +72,7 @@ class _Window:
         return np.ndarray(shape, values.dtype, values, 0, (*strides, channel))
 
 
-def _input(state: State, window: _Window, depth: int) -> Source:
+def _input(state: State, window: _Window, depth: int) -> Reader:
     height, width, upscale = window.input_size(0), window.input_size(1), state.registers["upscale"]
     if not upscale:
         return state.input("ifm", (height, width, depth))
@@ -89,7 +89,7 @@ def _input(state: State, window: _Window, depth: int) -> Source:
 
 def _accumulating(
     state: State,
-    compute: Source,
+    compute: Reader,
     combine: Callable[[Array, Array], Array] | None = np.add,
     is_scaled: bool = True,
 ) -> Step:

@@ -6,7 +6,7 @@ from lowerdeck.backend import lowering, support_rule
 from lowerdeck.ir import Node, ops
 from lowerdeck.passes import may_hold_nan
 from lowerdeck_xnnpack.encoder import GraphEmitter, as_float32, clamp_limits
-from lowerdeck_xnnpack.lowerings.steps import Step
+from lowerdeck_xnnpack.lowerings.chaining import GraphTensor
 from lowerdeck_xnnpack.lowerings.subnormals import no_subnormal_constant
 from lowerdeck_xnnpack.operators import fill_or_negate, mark_nan
 from lowerdeck_xnnpack.rules import float32, float32_or_int32
@@ -47,11 +47,11 @@ def prelu(out: GraphEmitter, node: Node) -> None:
 @lowering(ops.minimum, ops.maximum)
 def extreme(out: GraphEmitter, node: Node) -> None:
     """On x86 the node drops a NaN in one operand, and broadcasting decides in which."""
-    nans = [Step.of(out, x).only_nan() for x in node.inputs if may_hold_nan(x)]
+    nans = [GraphTensor.of(out, x).only_nan() for x in node.inputs if may_hold_nan(x)]
     if not nans:
         _binary(out, node, node.op.name)
         return
-    left, right = (Step.of(out, x) for x in node.inputs)
+    left, right = (GraphTensor.of(out, x) for x in node.inputs)
     result = left.binary(node.op.name, right, node.output.type)
     if len(nans) > 1:
         result = result.binary("add", nans[0])
@@ -60,7 +60,9 @@ def extreme(out: GraphEmitter, node: Node) -> None:
 
 @lowering(mark_nan)
 def nan_by_quantizing(out: GraphEmitter, node: Node) -> None:
-    out.node("copy", input=Step.of(out, node.inputs[0]).is_nan().id, output=out.id(node.output))
+    out.node(
+        "copy", input=GraphTensor.of(out, node.inputs[0]).is_nan().id, output=out.id(node.output)
+    )
 
 
 @lowering(ops.sub, ops.div, rules=[no_subnormal_constant])
@@ -115,7 +117,7 @@ def leaky_relu(out: GraphEmitter, node: Node) -> None:
 def exp(out: GraphEmitter, node: Node) -> None:
     """On x86 the node gives 0 for NaN."""
     if may_hold_nan(node.inputs[0]):
-        x = Step.of(out, node.inputs[0])
+        x = GraphTensor.of(out, node.inputs[0])
         x.unary("exp").finish("add", x.only_nan(), node.output)
     else:
         _unary(out, node, "exp")

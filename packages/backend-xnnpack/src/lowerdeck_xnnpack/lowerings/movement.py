@@ -4,7 +4,7 @@ from lowerdeck.backend import lowering, support_rule, unit_steps
 from lowerdeck.ir import Dim, Node, Value, ops, with_size
 from lowerdeck_xnnpack import schema
 from lowerdeck_xnnpack.encoder import GraphEmitter, as_float32
-from lowerdeck_xnnpack.lowerings.steps import Step
+from lowerdeck_xnnpack.lowerings.chaining import GraphTensor
 from lowerdeck_xnnpack.operators import take_rows
 from lowerdeck_xnnpack.rules import float32, float32_or_int32
 
@@ -83,7 +83,7 @@ def concat(out: GraphEmitter, node: Node) -> None:
 
 @lowering(take_rows)
 def slice_and_join(out: GraphEmitter, node: Node) -> None:
-    x = Step.of(out, node.inputs[0])
+    x = GraphTensor.of(out, node.inputs[0])
     whole = tuple(size if isinstance(size, int) else 0 for size in x.type.shape)
     slices = {
         (start, count): x.unary(

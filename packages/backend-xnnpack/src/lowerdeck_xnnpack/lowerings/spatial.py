@@ -17,7 +17,7 @@ from lowerdeck.ir import Dim, Node, Value, ops
 from lowerdeck.passes import may_hold_nan, value_range
 from lowerdeck_xnnpack import schema
 from lowerdeck_xnnpack.encoder import GraphEmitter
-from lowerdeck_xnnpack.lowerings.steps import Step
+from lowerdeck_xnnpack.lowerings.chaining import GraphTensor
 from lowerdeck_xnnpack.operators import argmax_pool
 from lowerdeck_xnnpack.rules import float32
 
@@ -105,7 +105,7 @@ def _has_no_negatives(x: Value) -> bool:
     return value_range(x)[0] >= 0
 
 
-def _nan_if_negative(x: Step) -> Step:
+def _nan_if_negative(x: GraphTensor) -> GraphTensor:
     """NaN where `x` is minus infinity or NaN, and zero where it is not negative."""
     negative = x.clamp(high=0.0)
     return negative.binary("add", negative.unary("abs"))
@@ -121,7 +121,7 @@ def unpadded(node: Node) -> str | None:
 def avg_pool(out: GraphEmitter, node: Node) -> None:
     """On x86 the node gives minus infinity for NaN, which has to be told from a true one."""
     (source,), result, geometry = node.inputs, node.output, _geometry(node, node.attrs.window)
-    x = Step.of(out, source)
+    x = GraphTensor.of(out, source)
     if not may_hold_nan(result):
         out.node_with_clamp("average_pool", result, **geometry, input=x.id)
         return
@@ -144,7 +144,7 @@ def static_channels(node: Node) -> str | None:
 @lowering(ops.max_pool, rules=[static_channels])
 def pool(out: GraphEmitter, node: Node) -> None:
     """On x86 the node loses a NaN, so the windows that hold one are found by summing."""
-    x, geometry = Step.of(out, node.inputs[0]), _geometry(node, node.attrs.window)
+    x, geometry = GraphTensor.of(out, node.inputs[0]), _geometry(node, node.attrs.window)
     if node.output.quant or not may_hold_nan(node.inputs[0]):
         out.node_with_clamp("max_pool", node.output, **geometry, input=x.id)
     else:
@@ -152,7 +152,7 @@ def pool(out: GraphEmitter, node: Node) -> None:
         peaks.finish("add", _nan_in_windows(x, node), node.output)
 
 
-def _nan_in_windows(x: Step, node: Node) -> Step:
+def _nan_in_windows(x: GraphTensor, node: Node) -> GraphTensor:
     """NaN for each window of a max pool that holds one, and zero for the others."""
     attrs, type, geometry = node.attrs, node.output.type, _geometry(node, node.attrs.window)
     if attrs.window == x.type.shape[1:3] and not _needs_convolution(node):
@@ -228,7 +228,7 @@ def static_float32_input(node: Node) -> str | None:
 
 @lowering(argmax_pool, rules=[static_float32_input], exempt_from=[float32])
 def argmax(out: GraphEmitter, node: Node) -> None:
-    x, (peaks, indices) = Step.of(out, node.inputs[0]), node.outputs
+    x, (peaks, indices) = GraphTensor.of(out, node.inputs[0]), node.outputs
     if may_hold_nan(node.inputs[0]):
         # The node skips a NaN. So a row that has one is replaced by 1 there, and 0 elsewhere.
         is_nan = x.is_nan()

@@ -8,7 +8,7 @@ from lowerdeck.backend import lowering, support_rule
 from lowerdeck.ir import Node, ops
 from lowerdeck.passes import is_rounded, largest_size, must_be_exact, value_range
 from lowerdeck_xnnpack.encoder import GraphEmitter
-from lowerdeck_xnnpack.lowerings.steps import Step
+from lowerdeck_xnnpack.lowerings.chaining import GraphTensor
 from lowerdeck_xnnpack.lowerings.subnormals import no_subnormal_constant
 
 _TINY = torch.finfo(torch.float32).tiny
@@ -29,7 +29,7 @@ def not_rounded(node: Node) -> str | None:
 @lowering(ops.sqrt, rules=[not_rounded, no_subnormal_constant])
 def sqrt(out: GraphEmitter, node: Node) -> None:
     """A step of Newton's method makes an exact root exact, and mends that of infinity."""
-    x = Step.of(out, node.inputs[0])
+    x = GraphTensor.of(out, node.inputs[0])
     guess = x.clamp(high=_LARGEST_RADICAND).unary("square_root")
     if largest_size(node.inputs[0]) > _LARGEST_RADICAND:
         excess = x.binary("multiply", 1 / _LARGEST_RADICAND).clamp(1.0, 8.0)
@@ -41,7 +41,7 @@ def sqrt(out: GraphEmitter, node: Node) -> None:
 @lowering(ops.log, rules=[not_rounded, no_subnormal_constant])
 def log(out: GraphEmitter, node: Node) -> None:
     """The node gives a finite number for infinity and NaN, so a second term carries those."""
-    x = Step.of(out, node.inputs[0])
+    x = GraphTensor.of(out, node.inputs[0])
     if largest_size(node.inputs[0]) <= _LARGEST_LOG_INPUT:
         x.unary("log").finish("add", x.only_nan(), node.output)
         return
@@ -70,7 +70,7 @@ def may_be_inexact(node: Node) -> str | None:
 
 @lowering(ops.rsqrt, rules=[above_zero, may_be_inexact])
 def rsqrt(out: GraphEmitter, node: Node) -> None:
-    x = Step.of(out, node.inputs[0])
+    x = GraphTensor.of(out, node.inputs[0])
     # PyTorch's sum of squares overflows before a norm's variance gets too large for the node.
     if _is_in_norm(node) or largest_size(node.inputs[0]) <= _LARGEST_RADICAND:
         out.node("reciprocal_square_root", input=x.id, output=out.id(node.output))

@@ -41,5 +41,5 @@ def _restore_nan(compilation: Compilation) -> None:
                 )
 
 
-KERNEL_POOLS = Pass("kernel-pools", _restore_nan)
+MAX_POOL_NAN = Pass("kernel-pools", _restore_nan)
 """Follows the pass `decompose`, which decides what stays on the runtime's kernels."""

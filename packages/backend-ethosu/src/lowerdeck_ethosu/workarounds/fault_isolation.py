@@ -14,11 +14,11 @@ import torch
 from lowerdeck import UnsupportedError
 from lowerdeck.backend import Compilation, Region
 from lowerdeck.ir import Node
-from lowerdeck_ethosu.checking import Probe
-from lowerdeck_ethosu.sources import SKETCH, SMALLEST, Source
 from lowerdeck_ethosu.system import System
-from lowerdeck_ethosu.vela import Schedule
+from lowerdeck_ethosu.vela.driver import Schedule
+from lowerdeck_ethosu.vela.region_graph import SMALLEST, SMALLEST_UNPACKED, RegionGraph
 from lowerdeck_ethosu.vela_server import VelaError
+from lowerdeck_ethosu.workarounds.stream_check import StreamCheck
 
 _NODES_OF_A_PART = 24
 _REACH = 5
@@ -27,19 +27,19 @@ _MOST_SEARCHES = 3
 """For single nodes in one region. After them, all nodes that are still suspected are kept apart."""
 
 
-class Mender:
+class FaultIsolator:
     def __init__(self, compilation: Compilation, system: System) -> None:
         self._compilation, self._system = compilation, system
 
-    def mended(self, probe: Probe) -> tuple[Source, bool]:
+    def find_correct_graph(self, probe: StreamCheck) -> tuple[RegionGraph, bool]:
         """A source whose smallest schedule is right, and whether it passes the strict check too.
 
         Raises `UnsupportedError` if there is none.
         """
         isolated: set[Node] = set()
-        hopeless: list[Probe] = []
+        hopeless: list[StreamCheck] = []
         for part in probe.of_parts(_parts(probe.region)):
-            if found := self._fewest(part, set(), SKETCH, is_strict=True):
+            if found := self._fewest(part, set(), SMALLEST_UNPACKED, is_strict=True):
                 isolated |= found.isolated
             else:
                 hopeless.append(part)
@@ -48,21 +48,23 @@ class Mender:
         # The strict check can suspect a tensor wrongly, so a refusal takes a wrong output.
         for suspect in hopeless or [probe]:
             node, up_to_node = self._first_failing(suspect, is_strict=True)
-            if not self._attempt(up_to_node, set(up_to_node.region.nodes), SKETCH, False):
+            if not self._attempt(
+                up_to_node, set(up_to_node.region.nodes), SMALLEST_UNPACKED, False
+            ):
                 raise self._refusal(node)
         if source := self._fewest(probe, isolated, SMALLEST, is_strict=False):
             return source, False
         raise self._refusal(self._first_failing(probe, is_strict=False)[0])
 
     def _fewest(
-        self, probe: Probe, known: set[Node], schedule: Schedule, is_strict: bool
-    ) -> Source | None:
+        self, probe: StreamCheck, known: set[Node], schedule: Schedule, is_strict: bool
+    ) -> RegionGraph | None:
         """A right source that isolates the `known` nodes and few others, if there is one."""
         nodes, stop = probe.region.nodes, len(probe.region.nodes)
         needed = frozenset(known)
 
         @functools.cache
-        def attempt(isolated: frozenset[Node]) -> Source | None:
+        def attempt(isolated: frozenset[Node]) -> RegionGraph | None:
             return self._attempt(probe, set(isolated), schedule, is_strict)
 
         def suffices(count: int) -> bool:
@@ -79,25 +81,25 @@ class Mender:
         return attempt(needed) or attempt(needed.union(nodes[:stop]))
 
     def _attempt(
-        self, probe: Probe, isolated: set[Node], schedule: Schedule, is_strict: bool
-    ) -> Source | None:
+        self, probe: StreamCheck, isolated: set[Node], schedule: Schedule, is_strict: bool
+    ) -> RegionGraph | None:
         try:
-            source = Source(probe.region, self._compilation, self._system, isolated)
+            source = RegionGraph(probe.region, self._compilation, self._system, isolated)
             compiled = source.compile(schedule)
         except VelaError:
             return None
         return source if probe.accepts(compiled, source.values if is_strict else None) else None
 
-    def _first_failing(self, probe: Probe, is_strict: bool) -> tuple[Node, Probe]:
+    def _first_failing(self, probe: StreamCheck, is_strict: bool) -> tuple[Node, StreamCheck]:
         """Vela names nothing of the model, so find the shortest run of nodes that it fails on."""
         nodes = probe.region.nodes
 
-        def up_to(index: int) -> Probe:
+        def up_to(index: int) -> StreamCheck:
             return next(probe.of_parts([_around(nodes[: index + 1], _places(nodes))]))
 
         def fails(index: int) -> bool:
             run = up_to(index)
-            return not self._attempt(run, set(run.region.nodes), SKETCH, is_strict)
+            return not self._attempt(run, set(run.region.nodes), SMALLEST_UNPACKED, is_strict)
 
         index = bisect.bisect_left(range(len(nodes) - 1), True, key=fails)
         return nodes[index], up_to(index)

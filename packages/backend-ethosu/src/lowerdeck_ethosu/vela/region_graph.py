@@ -7,18 +7,19 @@ from dataclasses import replace
 
 from lowerdeck.backend import Compilation, Region, align
 from lowerdeck.ir import Node, Value
-from lowerdeck_ethosu import ballast, vela
-from lowerdeck_ethosu.emitter import NpuEmitter, as_delegate_sees
-from lowerdeck_ethosu.fusions import source_of
-from lowerdeck_ethosu.placements import ALIGNMENT, packs_at_once, peak_bytes
+from lowerdeck_ethosu.emitter import NpuEmitter, delegate_io_type
 from lowerdeck_ethosu.simulator.memory import SCRATCH
 from lowerdeck_ethosu.system import System
-from lowerdeck_ethosu.vela import Compiled, Schedule
+from lowerdeck_ethosu.vela import driver
+from lowerdeck_ethosu.vela.allocation import ALIGNMENT, packs_at_once, peak_bytes
+from lowerdeck_ethosu.vela.driver import Compiled, Schedule
 from lowerdeck_ethosu.vela_server import VelaError
+from lowerdeck_ethosu.workarounds import allocation_padding
+from lowerdeck_ethosu.workarounds.known_faults import before_views
 from lowerdeck_tosa.api import Encoded
 
 SMALLEST = Schedule("Size", 0)
-SKETCH = replace(SMALLEST, reuses_memory=False)
+SMALLEST_UNPACKED = replace(SMALLEST, reuses_memory=False)
 
 _MANY_NODES = 400
 """Past this, placing tensors in memory can be nearly all of Vela's time."""
@@ -30,7 +31,7 @@ _MOST_OPERATIONS_TO_SEARCH, _MOST_OPERATIONS_TO_SEARCH_ON_REQUEST = 1000, 2500
 """A search takes about 5 s at the first size, and 40 s at the second."""
 
 
-class Source:
+class RegionGraph:
     """The operators of `isolated` nodes are kept apart from whatever makes their operands."""
 
     def __init__(
@@ -45,7 +46,7 @@ class Source:
         self.is_long = len(region.nodes) > _MANY_NODES
         self.tosa = self._encode(out := NpuEmitter(system.npu, set(), isolated))
         if out.at_risk:
-            places = (each.source for each in self.compile(SKETCH).operations)
+            places = (each.source for each in self.compile(SMALLEST_UNPACKED).operations)
             unfused = {self.tosa.operator_names[at] for at in places if at is not None}
             self._guarded = {n for n, rescale in enumerate(out.at_risk) if rescale.name in unfused}
         if self._guarded:
@@ -67,11 +68,11 @@ class Source:
 
     @functools.cached_property
     def _peak_bytes(self) -> int:
-        return peak_bytes(self.compile(SKETCH).placements, SCRATCH)
+        return peak_bytes(self.compile(SMALLEST_UNPACKED).placements, SCRATCH)
 
     @functools.cached_property
     def _smallest_packs_at_once(self) -> bool:
-        return packs_at_once(self.compile(SKETCH).placements, SCRATCH)
+        return packs_at_once(self.compile(SMALLEST_UNPACKED).placements, SCRATCH)
 
     @property
     def _most_operations_to_search(self) -> int:
@@ -82,7 +83,7 @@ class Source:
 
     def _compile(self, schedule: Schedule) -> Compiled:
         is_quick = not self.is_long or not schedule.reuses_memory
-        is_quick = is_quick or len(self.compile(SKETCH).operations) <= _FEW_OPERATIONS
+        is_quick = is_quick or len(self.compile(SMALLEST_UNPACKED).operations) <= _FEW_OPERATIONS
         if is_quick or (schedule == SMALLEST and self._smallest_packs_at_once):
             return self._run_vela(self.tosa, schedule)
         try:
@@ -113,22 +114,24 @@ class Source:
         has_cache, cache_bytes = self.has_cache, 0
         if has_cache:
             limit = min(schedule.sram_limit or 0, scratch_bytes)
-            cache_bytes = ballast.rounded(limit)
+            cache_bytes = allocation_padding.rounded(limit)
             schedule = replace(schedule, sram_limit=cache_bytes)
         # The outputs are alive beside the ballast.
-        outputs = (as_delegate_sees(y.type) for y in self._region.outputs)
+        outputs = (delegate_io_type(y.type) for y in self._region.outputs)
         taken = sum(align(each.max_elements * each.dtype.itemsize, ALIGNMENT) for each in outputs)
         sizes = scratch_bytes - taken, cache_bytes
         if sizes not in self._ballasted:
-            out = ballast.BallastEmitter(self._system.npu, self._guarded, self.isolated, *sizes)
+            out = allocation_padding.PaddingEmitter(
+                self._system.npu, self._guarded, self.isolated, *sizes
+            )
             self._ballasted[sizes] = self._encode(out)
         tosa = self._ballasted[sizes]
         compiled = self._run_vela(tosa, schedule)
-        return ballast.without(compiled, tosa, len(self._region.outputs), has_cache)
+        return allocation_padding.without(compiled, tosa, len(self._region.outputs), has_cache)
 
     def _run_vela(self, tosa: Encoded, schedule: Schedule) -> Compiled:
         time_limit = self._compilation.options["vela_time_limit"]
-        return vela.compile_tosa(
+        return driver.compile_tosa(
             tosa.data,
             self._system,
             schedule,
@@ -151,4 +154,4 @@ def _named_values(out: NpuEmitter, region: Region) -> Iterator[tuple[str, Value]
         for value in node.outputs:
             tensor = out.tensor(value)
             # Vela drops a reshape, and keeps the name of either of its ends.
-            yield from ((each.name, value) for each in (tensor, source_of(tensor)) if each.name)
+            yield from ((each.name, value) for each in (tensor, before_views(tensor)) if each.name)

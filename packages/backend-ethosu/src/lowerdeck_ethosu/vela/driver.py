@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lowerdeck_ethosu import vela_process
-from lowerdeck_ethosu.blob import Blob, End
-from lowerdeck_ethosu.placements import Placement, placements_in
+from lowerdeck_ethosu.blob import Blob, IoTensor
 from lowerdeck_ethosu.system import System
+from lowerdeck_ethosu.vela.allocation import Placement, placements_in
 from lowerdeck_ethosu.vela_server import Request
 
 _SECONDS_FOR_ANY_GRAPH, _SECONDS_PER_MEGABYTE = 60, 20
@@ -51,9 +51,9 @@ class Compiled:
     """Region 2: the cache, where the memory mode has one."""
     sram_bytes: int
     """That one of the two which is in SRAM."""
-    inputs: Sequence[End]
+    inputs: Sequence[IoTensor]
     """In the graph's order, less any that it does not read."""
-    outputs: Sequence[End]
+    outputs: Sequence[IoTensor]
     cycles: int
     operations: Sequence[Operation]
     """Empty unless they were asked for."""
@@ -103,8 +103,8 @@ def compile_tosa(
         reply.scratch_bytes,
         reply.fast_scratch_bytes,
         reply.fast_scratch_bytes if system.has_cache else reply.scratch_bytes,
-        [End(*each) for each in reply.inputs],
-        [End(*each) for each in reply.outputs],
+        [IoTensor(*each) for each in reply.inputs],
+        [IoTensor(*each) for each in reply.outputs],
         reply.cycles,
         _operations(reply.tables) if lists_operations else (),
         placements_in(reply.printed),

@@ -18,12 +18,12 @@ import torch
 
 from lowerdeck.backend import LoweringTable, align
 from lowerdeck.ir import Node, TensorType, Value
-from lowerdeck_ethosu import vela
 from lowerdeck_ethosu.emitter import PROPAGATE_NAN, NpuEmitter
 from lowerdeck_ethosu.npus import Npu
-from lowerdeck_ethosu.placements import ALIGNMENT
 from lowerdeck_ethosu.simulator import stream
 from lowerdeck_ethosu.simulator.memory import CONSTANTS, FAST_SCRATCH, SCRATCH
+from lowerdeck_ethosu.vela import driver
+from lowerdeck_ethosu.vela.allocation import ALIGNMENT
 from lowerdeck_ethosu.vela_server import VelaError
 from lowerdeck_tosa.api import Encoded, Tensor, Type
 
@@ -33,7 +33,7 @@ _FILLING = b"\x5a\xc3\x69\x17"
 _ELEMENT_BYTES, _BRICK, _TALLEST = 4, 16, 1 << 15
 
 
-class BallastEmitter(NpuEmitter):
+class PaddingEmitter(NpuEmitter):
     """Adds ballast of about these sizes, in the scratch memory and in the cache."""
 
     def __init__(
@@ -98,7 +98,9 @@ def _row_bytes(size: int) -> int:
     return align(max(size // _TALLEST, 1), _BRICK * _ELEMENT_BYTES)
 
 
-def without(compiled: vela.Compiled, tosa: Encoded, outputs: int, has_cache: bool) -> vela.Compiled:
+def without(
+    compiled: driver.Compiled, tosa: Encoded, outputs: int, has_cache: bool
+) -> driver.Compiled:
     """The result for the graph itself, which has this many outputs, from that for `tosa`."""
     places = [at for at, name in enumerate(tosa.operator_names) if name.startswith(_PREFIX)]
     own = [each for each in compiled.operations if each.source not in places]
@@ -127,7 +129,7 @@ def without(compiled: vela.Compiled, tosa: Encoded, outputs: int, has_cache: boo
     )
 
 
-def _renumbered(operation: vela.Operation, removed: Sequence[int]) -> vela.Operation:
+def _renumbered(operation: driver.Operation, removed: Sequence[int]) -> driver.Operation:
     if operation.source is None or operation.source < removed[0]:
         return operation
     return replace(operation, source=operation.source - len(removed))

@@ -17,19 +17,19 @@ _EXTREMES = ("MAX_POOL2D", "REDUCE_MAX", "REDUCE_MIN")
 _VIEWS = ("IDENTITY", "RESHAPE")
 
 
-def source_of(tensor: Tensor) -> Tensor:
+def before_views(tensor: Tensor) -> Tensor:
     while tensor.operator in _VIEWS:
         tensor = tensor.operands[0]
     return tensor
 
 
-def can_be_parted(first: Tensor, second: Tensor) -> bool:
+def can_be_separated(first: Tensor, second: Tensor) -> bool:
     """Constants stay constants, and a convolution's sums exist only on the way to its rescale."""
     is_sum = first.operator in _CONVOLUTIONS or first.type is Type.INT48
     return first.data is None and not is_sum and second.operator not in _VIEWS
 
 
-def merges_wrongly(first: Tensor, second: Tensor, npu: Npu) -> bool:
+def is_miscompiled_pair(first: Tensor, second: Tensor, npu: Npu) -> bool:
     pair = first.operator, second.operator
     return (
         _loses_its_slice(first, second, npu)
@@ -45,10 +45,12 @@ def _rescales_parts(tensor: Tensor, npu: Npu) -> bool:
     """Such a rescale is right alone, but not if its own result is written in place too."""
     if tensor.operator != "RESCALE":
         return False
-    whole = source_of(tensor.operands[0])
+    whole = before_views(tensor.operands[0])
     if whole.operator == "CONCAT":
         # A reflecting pad joins slices so.
-        return npu.family != "u85" and any(source_of(x).operator == "SLICE" for x in whole.operands)
+        return npu.family != "u85" and any(
+            before_views(x).operator == "SLICE" for x in whole.operands
+        )
     return whole.operator in ("PAD", "TILE")
 
 
@@ -63,7 +65,7 @@ def _changes_type(tensor: Tensor) -> bool:
 def _loses_its_slice(first: Tensor, second: Tensor, npu: Npu) -> bool:
     if (first.operator, second.operator) == ("RESCALE", "REDUCE_SUM"):
         # The sum takes on the rescale, and is then next to whatever came before that.
-        first = source_of(first.operands[0])
+        first = before_views(first.operands[0])
     return first.operator == "SLICE" and (
         second.operator in _REDUCTIONS
         or (second.operator in _WINDOWS and not _is_taken_whole(first, second))
@@ -98,7 +100,7 @@ def _is_rebuilt(tensor: Tensor, npu: Npu) -> bool:
     if tensor.operator != "RESCALE":
         return False
     operand, multipliers, *_ = tensor.operands
-    if source_of(operand).operator in _CONVOLUTIONS:
+    if before_views(operand).operator in _CONVOLUTIONS:
         return False
     is_wide = Type.INT32 in (tensor.type, operand.type)
     return multipliers.shape != (1,) or (is_wide and npu.family != "u85")

@@ -25,7 +25,7 @@ from lowerdeck.ir import (
 from lowerdeck.passes import Replacement, apply_rewrites, mask_as_bias, may_hold_nan, rewrite
 from lowerdeck.pte import BodyEmitter
 from lowerdeck_xnnpack.operators import fill_or_negate, mark_nan
-from lowerdeck_xnnpack.speed.cache_watch import CacheWatch
+from lowerdeck_xnnpack.speed.kv_cache_guard import CacheGuard
 
 _LEAST_ELEMENTS = 1 << 15
 """In one head's keys. Below that, the extra calls cost more than a half-filled cache saves."""
@@ -76,7 +76,7 @@ def call_on_short_views(emitter: BodyEmitter, node: Node) -> None:
 
 def shorten_reads(graph: Graph, module: Module, assumes_finite: bool) -> None:
     """Rewrite each attention of the graph that reads a large cache."""
-    watch = None if assumes_finite else CacheWatch(module)
+    watch = None if assumes_finite else CacheGuard(module)
 
     @rewrite(ops.attention)
     def up_to_last_visible_key(b: Builder, node: Node) -> Replacement:
@@ -86,7 +86,7 @@ def shorten_reads(graph: Graph, module: Module, assumes_finite: bool) -> None:
         watch.record_writes()
 
 
-def _replace(b: Builder, node: Node, watch: CacheWatch | None) -> Replacement:
+def _replace(b: Builder, node: Node, watch: CacheGuard | None) -> Replacement:
     query, keys, values, mask = node.inputs
     if watch and not all(watch.can_watch(b.graph, cache) for cache in (keys, values)):
         return None

@@ -16,10 +16,11 @@ import torch
 
 from lowerdeck.backend import Compilation, Region
 from lowerdeck.ir import Value, run_node
-from lowerdeck_ethosu import trials, vela
 from lowerdeck_ethosu.simulator import SimulationError, Simulator
 from lowerdeck_ethosu.simulator.arithmetic import Array
-from lowerdeck_ethosu.trials import Tensors
+from lowerdeck_ethosu.vela import driver
+from lowerdeck_ethosu.workarounds import check_inputs
+from lowerdeck_ethosu.workarounds.check_inputs import Tensors
 
 _SAMPLES_OF_EACH_TENSOR = 16
 _NODE_BUDGET, _ARITHMETIC_BUDGET = 500, 1 << 20
@@ -51,13 +52,13 @@ class _Call:
     checksums: Mapping[Value, _Checksum]
 
 
-class Probe:
+class StreamCheck:
     """Calls of a region on seeded data, with the results that the interpreter gives."""
 
     def __init__(self, region: Region, compilation: Compilation) -> None:
         self.region, self._compilation = region, compilation
 
-    def accepts(self, compiled: vela.Compiled, values: Mapping[str, Value] | None = None) -> bool:
+    def accepts(self, compiled: driver.Compiled, values: Mapping[str, Value] | None = None) -> bool:
         """Whether the stream gives the region's outputs. One that the simulator refuses does not.
 
         Given the `values` that Vela's tensors are named for, it must give those too. Vela does not
@@ -71,12 +72,12 @@ class Probe:
         except SimulationError:
             return False
 
-    def of_parts(self, parts: Sequence[Region]) -> Iterator["Probe"]:
+    def of_parts(self, parts: Sequence[Region]) -> Iterator["StreamCheck"]:
         """A probe for each part of the region, on the data that reaches it in this one's calls."""
         wanted = {x for part in parts for x in part.inputs}
         wholes = [_interpreted(self.region, c.inputs, wanted) for c in self._calls if parts]
         for part in parts:
-            probe = Probe(part, self._compilation)
+            probe = StreamCheck(part, self._compilation)
             probe._calls = [
                 _interpreted(part, [call.tensors[x] for x in part.inputs]) for call in wholes
             ]
@@ -85,7 +86,7 @@ class Probe:
     def _agrees(
         self,
         simulator: Simulator,
-        compiled: vela.Compiled,
+        compiled: driver.Compiled,
         call: _Call,
         values: Mapping[str, Value],
     ) -> bool:
@@ -114,8 +115,8 @@ class Probe:
         region, generator = self.region, torch.Generator().manual_seed(0)
         calls = []
         for _ in range(_call_count(region)):
-            calls += _first_taken(region, trials.drawn(region, generator))
-        return calls or _first_taken(region, trials.from_examples(region, self._compilation))
+            calls += _first_taken(region, check_inputs.drawn(region, generator))
+        return calls or _first_taken(region, check_inputs.from_examples(region, self._compilation))
 
 
 def _first_taken(region: Region, choices: Iterable[Tensors]) -> list[_Call]:

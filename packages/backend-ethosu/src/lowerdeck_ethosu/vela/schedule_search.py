@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lowerdeck import UnsupportedError
-from lowerdeck_ethosu.sources import SMALLEST, Source
-from lowerdeck_ethosu.vela import Compiled, Schedule
+from lowerdeck_ethosu.vela.driver import Compiled, Schedule
+from lowerdeck_ethosu.vela.region_graph import SMALLEST, RegionGraph
 from lowerdeck_ethosu.vela_server import VelaError
 
 TOLERATED_SLOWDOWN = 1.01
@@ -30,7 +30,7 @@ class Goal:
     """What the memory mode allows."""
 
 
-def candidates(source: Source, goal: Goal) -> list[Compiled]:
+def candidates(source: RegionGraph, goal: Goal) -> list[Compiled]:
     """Results for one region. Cycles do not fall steadily with SRAM, so any may be the best."""
     found: list[Compiled] = []
 

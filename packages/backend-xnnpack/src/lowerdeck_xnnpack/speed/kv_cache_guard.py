@@ -19,7 +19,7 @@ def writes_to(cache: Value) -> tuple[Value, list[Node]]:
     return cache, puts
 
 
-class CacheWatch:
+class CacheGuard:
     """One number of state, which turns NaN for good when a watched cache gets infinity or NaN."""
 
     def __init__(self, module: Module) -> None:

@@ -1,0 +1,175 @@
+"""Rewrites of what XNNPACK takes as it is, into what it runs faster. Each has a switch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import click
+
+from lowerdeck.backend import Compilation, Option
+from lowerdeck.ir import Graph, ops
+from lowerdeck.passes import (
+    Pass,
+    Pipeline,
+    Rewrite,
+    apply_rewrites,
+    head_by_head,
+    recurrence_by_unrolling,
+    slice_early,
+)
+from lowerdeck_xnnpack.speed import gates, kv_cache, lookups, patches, stem, winograd
+from lowerdeck_xnnpack.speed.cost import WINDOW_COSTS
+
+
+@dataclass(frozen=True)
+class _Optimization:
+    name: str
+    help: str
+    apply: Callable[[Graph, Compilation], object]
+    after: Sequence[str] = ("split",)
+    """The passes that it follows."""
+    grows_file: bool = False
+    suits: Callable[[Compilation], bool] = lambda compilation: True
+
+    def is_on(self, compilation: Compilation) -> bool:
+        is_wanted = not (self.grows_file and compilation.optimize == "size")
+        return is_wanted and compilation.options.get(self.name, True) and self.suits(compilation)
+
+
+def _applying(*rewrites: Rewrite) -> Callable[[Graph, Compilation], object]:
+    return lambda graph, _: apply_rewrites(graph, rewrites)
+
+
+def _window_cost(compilation: Compilation) -> float:
+    return WINDOW_COSTS[compilation.options.get(_TUNE_FOR.name, _TUNE_FOR.default)]
+
+
+def _assumes_finite(compilation: Compilation) -> bool:
+    return bool(compilation.options.get(_ASSUME_FINITE.name, _ASSUME_FINITE.default))
+
+
+def _apply_winograd(graph: Graph, compilation: Compilation) -> None:
+    others = (each for each in compilation.module.graphs if each is not graph)
+    convs = {node for node in graph if node.op is ops.conv and patches.is_plain_float(node)}
+    if not _assumes_finite(compilation):
+        convs = set(filter(winograd.spreads_no_infinity, convs))
+    apply_rewrites(graph, [winograd.by_winograd(_window_cost(compilation), others, convs)])
+
+
+def _apply_filled_cache(graph: Graph, compilation: Compilation) -> None:
+    kv_cache.shorten_reads(graph, compilation.module, _assumes_finite(compilation))
+
+
+def _apply_patches(graph: Graph, compilation: Compilation) -> None:
+    apply_rewrites(graph, [patches.by_patches(_window_cost(compilation))])
+
+
+_OPTIMIZATIONS = [
+    _Optimization(
+        "slice_early",
+        "Where only a slice of a result is used, compute only that, back through the layers.",
+        lambda graph, _: slice_early(graph),
+    ),
+    _Optimization(
+        "filled_cache",
+        "Read a large key-value cache only as far as the last key that the mask shows.",
+        _apply_filled_cache,
+    ),
+    _Optimization(
+        "split_attention",
+        "Run attention one head at a time where all heads' scores would take over 4 MB.",
+        _applying(head_by_head(most_scores=1 << 20)),
+    ),
+    _Optimization(
+        "fold_stem",
+        "In `int8`, read the columns of one stride as one pixel, where a pixel has few channels.",
+        _applying(stem.fold_stride_into_channels),
+        grows_file=True,
+        suits=lambda compilation: bool(compilation.scheme and compilation.scheme.activations),
+    ),
+    _Optimization(
+        "fold_lookups",
+        "In float, apply the layers after an embedding to its table, if that adds at most 4 MB.",
+        _applying(lookups.into_table),
+        # Norms are whole before `decompose`, and a recurrent layer's product exists only after it.
+        after=("split", "tidy"),
+        grows_file=True,
+        # Among several methods, the weights are to be stored once.
+        suits=lambda compilation: not compilation.scheme and len(compilation.module.methods) == 1,
+    ),
+    _Optimization(
+        "winograd",
+        "Run float convolutions with 3 taps at stride 1 by Winograd's method, if that is faster.",
+        _apply_winograd,
+        after=("quantize",),
+        grows_file=True,
+    ),
+    _Optimization(
+        "patches",
+        "Run a float convolution as a matrix product of copied patches, if that is faster.",
+        _apply_patches,
+        after=("quantize",),
+        grows_file=True,
+    ),
+    _Optimization(
+        "share_gates",
+        "Take one sigmoid for all the gates of a small recurrent step.",
+        lambda graph, _: gates.share_sigmoids(graph),
+        after=("quantize",),
+    ),
+]
+
+_LOOP_STEPS = Option(
+    "loop_steps",
+    click.BOOL,
+    "Call one small delegate for each step of a recurrent layer. Otherwise steps are written out.",
+    default=True,
+)
+
+_TUNE_FOR = Option(
+    "tune_for",
+    click.Choice(list(WINDOW_COSTS)),
+    "The processor that rewrites are chosen for: `any`, or `avx2` for x86 without AVX-512. "
+    "The file runs on all of them.",
+    default="any",
+)
+
+_ASSUME_FINITE = Option(
+    "assume_finite",
+    click.BOOL,
+    "Apply `winograd` and `filled_cache` even where an infinity or NaN would then reach other "
+    "results than in PyTorch.",
+    default=False,
+)
+
+OPTIONS = [
+    *(Option(each.name, click.BOOL, each.help, True) for each in _OPTIMIZATIONS),
+    _LOOP_STEPS,
+    _TUNE_FOR,
+    _ASSUME_FINITE,
+]
+
+
+def add_passes(pipeline: Pipeline[Compilation]) -> None:
+    for earlier, name in (
+        ("split", "speed-up"),
+        ("tidy", "fold-lookups"),
+        ("quantize", "speed-up-late"),
+    ):
+        pipeline.insert_after(earlier, Pass(name, _pulling(earlier)))
+    pipeline.insert_before("decompose", Pass("unroll", _unroll_on_request))
+
+
+def _pulling(earlier: str) -> Callable[[Compilation], None]:
+    def run(compilation: Compilation) -> None:
+        for lever in _OPTIMIZATIONS:
+            if earlier in lever.after and lever.is_on(compilation):
+                for graph in compilation.module.graphs:
+                    lever.apply(graph, compilation)
+
+    return run
+
+
+def _unroll_on_request(compilation: Compilation) -> None:
+    if not compilation.options.get(_LOOP_STEPS.name, True):
+        for graph in compilation.module.graphs:
+            apply_rewrites(graph, [recurrence_by_unrolling])
