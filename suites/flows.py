@@ -80,7 +80,9 @@ def _with_executorch(exported: ExportedProgram) -> tuple[Run, set[str]]:
     kernels = {each["name"] for each in method["operators"]}
 
     def run(*inputs: Any) -> list[Any]:
-        session = plugins.runners()[PEER].open(Path(folder.name, "model.pte"))
+        session = plugins.find_runner(plugins.find_target("xnnpack")).open(
+            Path(folder.name, "model.pte")
+        )
         # It returns the inputs that it writes before the model's own results.
         count = len(exported.graph_signature.user_outputs)
         return session.run(pytree.tree_leaves(inputs))[-count:]

@@ -50,7 +50,7 @@ def saved(tmp_path):
 
 
 def assert_same_as_stock(path, *calls, tolerance=1e-5):
-    ours, stock = Stepper(path, {}), plugins.runners()["executorch"].open(path)
+    ours, stock = Stepper(path, {}), plugins.find_runner(plugins.find_target("xnnpack")).open(path)
     for call in calls:
         mine, theirs = (pytree.tree_map_only(torch.Tensor, torch.clone, list(call)) for _ in "ab")
         results, expected = ours.run(mine), stock.run(theirs)

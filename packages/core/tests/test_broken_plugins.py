@@ -54,7 +54,7 @@ def load_targets():
     [
         (SOUND.replace("FACE = 1", "FACE = 0"), "lowerdeck", "version 0 of .* Upgrade the plugin"),
         (SOUND.replace("FACE = 1", "FACE = 99"), "lowerdeck", "version 99 .* Upgrade lowerdeck"),
-        (SOUND.replace("LOWERDECK_", ""), "lowerdeck", "set `LOWERDECK_INTERFACE = 1`"),
+        (SOUND.replace("LOWERDECK_", ""), "lowerdeck", "set `LOWERDECK_INTERFACE = 2`"),
         (SOUND, "lowerdeck<0.0.1", "it needs lowerdeck<0.0.1"),
         ("import acme_sdk", "lowerdeck", "loading it raised ModuleNotFoundError.*acme_sdk"),
         ("def (", "lowerdeck", "loading it raised SyntaxError"),

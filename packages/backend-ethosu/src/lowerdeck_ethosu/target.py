@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from lowerdeck import UnsupportedError
-from lowerdeck.backend import Compilation, Lowering, Serializer, Target, lowerings_in
+from lowerdeck.backend import Backend, Compilation, Lowering, Serializer, Target, lowerings_in
 from lowerdeck.ir import ops
 from lowerdeck.passes import (
     Pass,
@@ -169,3 +169,10 @@ def _speed_up(compilation: Compilation) -> None:
     left_out += [] if is_tight else [speed.fold_stem]
     for graph in compilation.module.graphs:
         apply_rewrites(graph, [each for each in rewrites_in(speed) if each not in left_out])
+
+
+def _lowerings(target: Target) -> list[Lowering]:
+    return family_of(NPUS[target.name]).lowerings if target.name in NPUS else []
+
+
+BACKEND = Backend(TARGETS, [SERIALIZER], [RUNNER], _lowerings, add_passes)

@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from lowerdeck.backend import Option, Serializer, Target, lowerings_in
-from lowerdeck.passes import ELEMENTARY_DECOMPOSITIONS, Pass, rewrites_in
+from lowerdeck.backend import Backend, Compilation, Option, Serializer, Target, lowerings_in
+from lowerdeck.passes import ELEMENTARY_DECOMPOSITIONS, Pass, Pipeline, rewrites_in
 from lowerdeck_hifi import build, manifest, rules
 from lowerdeck_hifi.decompositions import convolution, foreign, plain
 from lowerdeck_hifi.estimate import PEAK_RATES
@@ -69,3 +69,13 @@ TARGETS = [
     )
     for name in PEAK_RATES
 ]
+
+
+def _edit_pipeline(pipeline: Pipeline[Compilation]) -> None:
+    pipeline.insert_after("quantize", INTEGERS)
+    # The lowerings split long sums, but for pools, without the copies of the shared pass.
+    pipeline.remove("split-sums")
+    pipeline.insert_before("legalize", POOLS)
+
+
+BACKEND = Backend(TARGETS, [SERIALIZER], [RUNNER], LOWERINGS, _edit_pipeline)

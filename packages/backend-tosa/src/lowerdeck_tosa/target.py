@@ -2,12 +2,15 @@
 
 import torch
 
-from lowerdeck.backend import Compilation, Scheme, Serializer, Target, lowerings_in
+from lowerdeck.backend import Backend, Compilation, Scheme, Serializer, Target, lowerings_in
 from lowerdeck.ir import Node, ops
-from lowerdeck.passes import ELEMENTARY_DECOMPOSITIONS, Pass, rewrites_in
+from lowerdeck.passes import ELEMENTARY_DECOMPOSITIONS, Pass, Pipeline, rewrites_in
 from lowerdeck.passes import integer as integer_rewrites
 from lowerdeck_tosa import build, decompositions, reader, rules
+from lowerdeck_tosa.checks import check
+from lowerdeck_tosa.int64 import WIDE_INTEGERS
 from lowerdeck_tosa.lowerings import elementwise, integer, layers, movement, reductions
+from lowerdeck_tosa.repeated_indices import REPEATED_INDICES
 from lowerdeck_tosa.runner import RUNNER
 
 SERIALIZER = Serializer("tosa", ".tosa", build.passes, reader.describe)
@@ -55,3 +58,13 @@ def _lower_to_integers(compilation: Compilation) -> None:
 
 INTEGERS = Pass("integers", _lower_to_integers)
 """Follows the pass `quantize`."""
+
+
+def _edit_pipeline(pipeline: Pipeline[Compilation]) -> None:
+    pipeline.insert_after("quantize", WIDE_INTEGERS)
+    pipeline.insert_after(WIDE_INTEGERS.name, INTEGERS)
+    pipeline.insert_after(INTEGERS.name, REPEATED_INDICES)
+
+
+# `check` is not among the shared `LOWERINGS`, since only this serializer outputs its result.
+BACKEND = Backend([TARGET], [SERIALIZER], [RUNNER], [*LOWERINGS, check], _edit_pipeline)

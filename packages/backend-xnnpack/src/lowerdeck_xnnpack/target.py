@@ -1,7 +1,8 @@
 """The `xnnpack` target."""
 
-from lowerdeck.backend import Target, lowerings_in
+from lowerdeck.backend import Backend, Compilation, Target, lowerings_in
 from lowerdeck.ir import ops
+from lowerdeck.passes import Pipeline
 from lowerdeck.pte import (
     RUNTIME_KERNELS,
     SEPARATE_WEIGHTS,
@@ -12,6 +13,7 @@ from lowerdeck.pte import (
 from lowerdeck_xnnpack import rules, schema
 from lowerdeck_xnnpack.decompositions import DECOMPOSITIONS
 from lowerdeck_xnnpack.encoder import encode
+from lowerdeck_xnnpack.exact_means import EXACT_MEANS
 from lowerdeck_xnnpack.lowerings import (
     elementwise,
     layers,
@@ -20,9 +22,10 @@ from lowerdeck_xnnpack.lowerings import (
     spatial,
     sqrt_and_log,
 )
+from lowerdeck_xnnpack.max_pool_nan import MAX_POOL_NAN
 from lowerdeck_xnnpack.runner import RUNNER
 from lowerdeck_xnnpack.schemes import SCHEMES
-from lowerdeck_xnnpack.speed import kv_cache
+from lowerdeck_xnnpack.speed import kv_cache, options
 from lowerdeck_xnnpack.speed.options import OPTIONS
 
 SERIALIZER = pte_serializer(
@@ -51,3 +54,12 @@ TARGET = Target(
         ops.where: "If both sides are finite, multiply by a float mask instead.",
     },
 )
+
+
+def _edit_pipeline(pipeline: Pipeline[Compilation]) -> None:
+    options.add_passes(pipeline)
+    pipeline.insert_after("decompose", MAX_POOL_NAN)
+    pipeline.insert_before("legalize", EXACT_MEANS)
+
+
+BACKEND = Backend([TARGET], [SERIALIZER], [RUNNER], LOWERINGS, _edit_pipeline)

@@ -149,7 +149,7 @@ def prepare(
     serializer = plugins.find_serializer(target)
     compilation = Compilation(target, plugins.lowerings(target), **settings)
     pipeline = Pipeline([*_shared_passes(import_, quantizer), *serializer.passes()])
-    plugins.edit_pipeline(target, pipeline)
+    pipeline = plugins.edit_pipeline(target, pipeline)
     # This raises if one of those hooks cost the target its own plugin.
     plugins.find_target(target.name)
     return compilation, pipeline

@@ -1,8 +1,11 @@
-"""The hooks that a plugin implements. Plugins are modules in the entry-point group `lowerdeck`.
+"""The hooks that a plugin implements. A plugin is a module in the entry-point group `lowerdeck`.
 
-A plugin module is imported whenever Lowerdeck starts, so it should import the rest of its package
-inside its hooks. It sets `LOWERDECK_INTERFACE` to the version of this interface that it was written
-for.
+The module sets `LOWERDECK_INTERFACE` to the version of this interface that it was written for. A
+backend also sets `LOWERDECK_BACKEND` to the location of its `Backend`, such as
+`"lowerdeck_acme.target:BACKEND"`, and then needs no hooks of its own.
+
+Lowerdeck imports every plugin module when it starts, so a hook should import the rest of its
+package only when it is called.
 """
 
 from __future__ import annotations
@@ -30,10 +33,12 @@ __all__ = [
     "register_targets",
 ]
 
-INTERFACES = range(1, 2)
-"""The versions that plugins may be written for. A new hook or argument makes a new version."""
+INTERFACES = range(1, 3)
+"""The interface versions that core accepts. Version 2 added `LOWERDECK_BACKEND`."""
 
 hookimpl = pluggy.HookimplMarker("lowerdeck")
+"""The decorator that marks a function of a plugin module as the hook of the same name."""
+
 _hookspec = pluggy.HookspecMarker("lowerdeck")
 
 
@@ -71,5 +76,5 @@ def register_commands() -> Iterable[click.Command]:  # type: ignore[empty-body]
 def edit_pipeline(target: Target, pipeline: Pipeline[Compilation]) -> None:
     """Insert or remove passes, by name, before a compile for `target`.
 
-    A backend marks the edits to its own targets `tryfirst`, so that others find those passes.
+    A backend's own edits come first, so other plugins can place their passes next to its passes.
     """

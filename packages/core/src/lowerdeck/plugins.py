@@ -1,6 +1,7 @@
-"""Finds the installed plugins, and what they register.
+"""Looks up what the installed plugins register: targets, lowerings, formats, runners, commands.
 
-A plugin that cannot work is set aside whole, with a `PluginWarning`, and the others carry on.
+The functions import the classes that they check for only when they are called, because
+`lowerdeck --help` asks for the plugins' commands and must not import torch.
 """
 
 from __future__ import annotations
@@ -8,167 +9,85 @@ from __future__ import annotations
 import difflib
 import functools
 import re
-import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping
-from importlib import metadata
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import pluggy
-from packaging.requirements import Requirement
+import click
 
-from lowerdeck import hookspecs
-from lowerdeck.errors import LowerdeckError, PluginWarning
+from lowerdeck.errors import LowerdeckError
+from lowerdeck.plugin_manager import CORE, PluginManager
 
 if TYPE_CHECKING:
-    import click
-
     from lowerdeck.backend import Compilation, LoweringTable, Runner, Serializer, Target
     from lowerdeck.frontend import Converter
     from lowerdeck.passes import Pipeline
 
-_CORE = "lowerdeck"
-
-
-class PluginManager(pluggy.PluginManager):
-    """Installed plugins are registered as `<distribution>:<entry point>`."""
-
-    def __init__(self) -> None:
-        super().__init__(_CORE)
-        self.add_hookspecs(hookspecs)
-        self.problems: list[str] = []
-        """Why each plugin was set aside."""
-
-    def load_installed(self) -> None:
-        for entry in metadata.entry_points(group=_CORE):
-            assert entry.dist
-            name = f"{entry.dist.name}:{entry.name}"
-            try:
-                if problem := _core_mismatch(entry.dist) or _interface_mismatch(entry.load()):
-                    self.set_aside(name, problem)
-                else:
-                    self.register(entry.load(), name)
-            except Exception as error:
-                self.set_aside(name, _failure("loading it", error))
-
-    def set_aside(self, name: str, problem: str) -> None:
-        if self.has_plugin(name):
-            self.unregister(name=name)
-        self.problems.append(f"The plugin {name} is not used: {problem}")
-        warnings.warn(self.problems[-1], PluginWarning, stacklevel=2)
-
-    def ask_each(self, hook: str, **arguments: object) -> dict[str, Any]:
-        """Each plugin's answer by its name. But for `tryfirst` and `trylast`, in their order."""
-        answers = {}
-        found = getattr(self.hook, hook).get_hookimpls()
-        for each in sorted(found, key=lambda i: (i.trylast - i.tryfirst, i.plugin_name)):
-            try:
-                answer = each.function(*(arguments[name] for name in each.argnames))
-                # A generator runs only now, and may fail as well as a function.
-                is_whole = isinstance(answer, Mapping)
-                answers[each.plugin_name] = answer if is_whole else list(answer or ())
-            except Exception as error:
-                self.set_aside(each.plugin_name, _failure(f"its hook `{hook}`", error))
-        return answers
-
-
-def _failure(action: str, error: Exception) -> str:
-    return f"{action} raised {type(error).__name__}: {error}. Repair, upgrade or uninstall it."
-
-
-def _core_mismatch(distribution: metadata.Distribution) -> str | None:
-    installed = metadata.version(_CORE)
-    for needed in map(Requirement, distribution.requires or ()):
-        if needed.name == _CORE and not needed.specifier.contains(installed, prereleases=True):
-            return f"it needs {needed}, but {installed} is installed. Upgrade the older of the two."
-    return None
-
-
-def _interface_mismatch(plugin: object) -> str | None:
-    declared, offered = getattr(plugin, "LOWERDECK_INTERFACE", None), hookspecs.INTERFACES
-    if not isinstance(declared, int):
-        return (
-            "it does not say which version of the hook interface it was written for. Upgrade it, "
-            f"or set `LOWERDECK_INTERFACE = {offered[-1]}` in its module."
-        )
-    if declared in offered:
-        return None
-    outdated = "the plugin" if declared < offered[0] else "lowerdeck"
-    return (
-        f"it was written for version {declared} of the hook interface, and this Lowerdeck offers "
-        f"{', '.join(map(str, offered))}. Upgrade {outdated}."
-    )
+Item = TypeVar("Item")
 
 
 @functools.cache
 def manager() -> PluginManager:
-    """The one plugin manager. `manager().register(module)` adds a plugin that is not installed."""
+    """Return the plugin manager. `manager().register(module)` adds a plugin without installing."""
     plugins = PluginManager()
     plugins.load_installed()
     return plugins
 
 
-def _is_named_after(plugin: str, name: str) -> bool:
-    """Whether `lowerdeck-acme` is the package that users expect a name like `acme-2` from."""
-    package, claimed = (re.sub(r"[\W_]", "", text.lower()) for text in (plugin.split(":")[0], name))
-    return package.startswith(_CORE) and claimed.startswith(package.removeprefix(_CORE))
-
-
-def _names_of(items: Iterable[Any]) -> dict[str, Any]:
-    return {each.name: each for each in items}
-
-
-def _by_name(
-    kind: str,
-    hook: str,
-    named: Callable[[Any], Mapping[str, Any]] = _names_of,
-    reserved: Collection[str] = (),
-) -> dict[str, Any]:
-    offers = {plugin: named(answer) for plugin, answer in manager().ask_each(hook).items()}
-    owners = dict.fromkeys(reserved, _CORE)
-    for plugin in sorted(offers, key=lambda p: not any(_is_named_after(p, n) for n in offers[p])):
-        if taken := sorted(owners.keys() & offers[plugin].keys()):
-            manager().set_aside(
-                plugin,
-                f"it claims the {kind} `{taken[0]}`, which {owners[taken[0]]} already has. Rename "
-                f"the {kind}, or uninstall one of the two.",
-            )
-        else:
-            owners |= dict.fromkeys(offers[plugin], plugin)
-    return {name: offers[owners[name]][name] for name in sorted(owners.keys() - reserved)}
-
-
 def targets() -> dict[str, Target]:
-    return _by_name("target", "register_targets")
+    """Return every plugin's targets, by name."""
+    return _merge("target", _targets_by_plugin())
 
 
 def serializers() -> dict[str, Serializer]:
-    return _by_name("serializer", "register_serializers")
+    """Return every plugin's serializers, by name."""
+    from lowerdeck.backend import Serializer
+
+    return _merge("serializer", _collect_named("register_serializers", Serializer))
 
 
-def runners() -> dict[str, Runner]:
-    return _by_name("runner", "register_runners")
+def runners() -> list[Runner]:
+    """Return every plugin's runners. Those of two plugins may have the same name."""
+    return [runner for offered in _runners_by_plugin().values() for runner in offered.values()]
 
 
 def commands(built_in: Collection[str]) -> dict[str, click.Command]:
-    return _by_name("command", "register_commands", reserved=built_in)
+    """Return every plugin's subcommands, by name. None may take a name in `built_in`."""
+    return _merge("command", _collect_named("register_commands", click.Command), built_in)
 
 
 def converters() -> dict[str, Converter]:
-    return _by_name("operator", "register_operators", dict)
+    """Return every plugin's converters, by the name of the PyTorch operator."""
+    from lowerdeck.frontend import Converter
+
+    return _merge("operator", _collect_named("register_operators", Converter))
 
 
 def lowerings(target: Target) -> LoweringTable:
-    from lowerdeck.backend import LoweringTable
+    """Return the table of the lowerings that all plugins offer for a target."""
+    from lowerdeck.backend import Lowering, LoweringTable
 
-    groups = manager().ask_each("register_lowerings", target=target).values()
-    return LoweringTable(target.rules, (entry for group in groups for entry in group))
+    entries: list[Lowering] = []
+    for plugin, call in manager().callers("register_lowerings").items():
+        with manager().isolating(plugin, "its hook `register_lowerings`"):
+            results = call(target=target)
+            entries += [_checked(each, Lowering) for result in results for each in result]
+    return LoweringTable(target.rules, entries)
 
 
-def edit_pipeline(target: Target, pipeline: Pipeline[Compilation]) -> None:
-    manager().ask_each("edit_pipeline", target=target, pipeline=pipeline)
+def edit_pipeline(target: Target, pipeline: Pipeline[Compilation]) -> Pipeline[Compilation]:
+    """Return the pipeline with the plugins' edits. A plugin that fails halfway leaves none."""
+    from lowerdeck.passes import Pass, Pipeline
+
+    for plugin, call in manager().callers("edit_pipeline").items():
+        with manager().isolating(plugin, "its hook `edit_pipeline`"):
+            draft = Pipeline(pipeline)
+            call(target=target, pipeline=draft)
+            pipeline = Pipeline(_checked(each, Pass) for each in draft)
+    return pipeline
 
 
 def find_target(name: str) -> Target:
+    """Return the target of this name, or raise an error that lists the installed ones."""
     installed = targets()
     if isinstance(name, str) and name in installed:
         return installed[name]
@@ -184,21 +103,99 @@ def find_target(name: str) -> Target:
         "Each target comes from a backend package, named lowerdeck-<backend>: install the one "
         "that has it."
     )
-    raise _with_problems(lines)
+    raise _not_found(" ".join(lines))
 
 
 def find_serializer(target: Target) -> Serializer:
+    """Return the serializer that a target names."""
     if found := serializers().get(target.serializer):
         return found
-    raise _with_problems([f"No plugin has `{target.serializer}`, the serializer of {target.name}."])
+    raise _not_found(f"No plugin has `{target.serializer}`, the serializer of {target.name}.")
 
 
 def find_runner(target: Target) -> Runner:
-    if found := runners().get(target.runner):
-        return found
-    raise _with_problems([f"No plugin has `{target.runner}`, the runner of {target.name}."])
+    """Return the runner that a target names, from the target's own plugin if that has one."""
+    owners = [plugin for plugin, names in _targets_by_plugin().items() if target.name in names]
+    offers = _runners_by_plugin()
+    for plugin in (*owners, *offers):
+        if found := offers.get(plugin, {}).get(target.runner):
+            return found
+    raise _not_found(f"No plugin has `{target.runner}`, the runner of {target.name}.")
 
 
-def _with_problems(sentences: Iterable[str]) -> LowerdeckError:
-    """What is missing may be in a plugin that was set aside."""
-    return LowerdeckError("\n".join([" ".join(sentences), *manager().problems]))
+def _not_found(message: str) -> LowerdeckError:
+    """Build an error that also lists the plugins set aside, since one may have what is missing."""
+    return LowerdeckError("\n".join([message, *manager().problems]))
+
+
+def _targets_by_plugin() -> dict[str, dict[str, Target]]:
+    from lowerdeck.backend import Target
+
+    return _collect_named("register_targets", Target)
+
+
+def _runners_by_plugin() -> dict[str, dict[str, Runner]]:
+    from lowerdeck.backend import Runner
+
+    return _collect_named("register_runners", Runner)
+
+
+def _collect_named(hook: str, kind: type[Item]) -> dict[str, dict[str, Item]]:
+    """Call a hook that registers named items, and return them by plugin and then by name."""
+    offers = {}
+    for plugin, call in manager().callers(hook).items():
+        with manager().isolating(plugin, f"its hook `{hook}`"):
+            offers[plugin] = {
+                _checked(name, str): _checked(item, kind)
+                for result in call()
+                for name, item in _with_names(result)
+            }
+    return offers
+
+
+def _with_names(result: Any) -> Iterable[tuple[Any, Any]]:
+    """Pair each item of a hook's result with its key in the mapping, or else with its own name."""
+    if isinstance(result, Mapping):
+        return result.items()
+    return [(getattr(item, "name", ""), item) for item in result]
+
+
+def _checked(item: object, kind: type[Item]) -> Item:
+    if not isinstance(item, kind):
+        raise TypeError(f"expected a {kind.__name__}, but got {item!r}")
+    return item
+
+
+def _merge(
+    noun: str, offers: Mapping[str, Mapping[str, Item]], reserved: Collection[str] = ()
+) -> dict[str, Item]:
+    """Merge the plugins' items by name, and set aside each plugin that claims a taken name.
+
+    A contested name goes to the package that is named after it, or else to the first in
+    alphabetical order.
+    """
+    claims = [(plugin, name) for plugin, items in offers.items() for name in items]
+    owners, losers = dict.fromkeys(reserved, CORE), set()
+    for plugin, name in sorted(claims, key=lambda claim: (-_name_match(*claim), claim)):
+        if plugin in losers:
+            continue
+        if name in owners and owners[name] not in losers:
+            losers.add(plugin)
+            manager().set_aside(
+                plugin,
+                f"it claims the {noun} `{name}`, which {owners[name]} already has. Rename the "
+                f"{noun}, or uninstall one of the two.",
+            )
+        else:
+            owners[name] = plugin
+    merged = {name: offers[plugin][name] for plugin, name in claims if plugin not in losers}
+    return dict(sorted(merged.items()))
+
+
+def _name_match(plugin: str, name: str) -> int:
+    """Return the length of `acme` if a plugin of `lowerdeck-acme` claims `acme-2`, and else 0."""
+    package, claimed = (
+        re.sub(r"[\W_]", "", text.lower()).removeprefix(CORE)
+        for text in (plugin.partition(":")[0], name)
+    )
+    return len(package) if claimed.startswith(package) else 0

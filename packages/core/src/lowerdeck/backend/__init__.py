@@ -4,6 +4,7 @@ from lowerdeck.backend import flatbuffer
 from lowerdeck.backend.artifact import Artifact, Description, Memory, Session
 from lowerdeck.backend.checksum import SEAL_BYTES, check_seal, seal
 from lowerdeck.backend.child import ChildProcess
+from lowerdeck.backend.definition import Backend
 from lowerdeck.backend.ends import FileEnd
 from lowerdeck.backend.estimate import Estimate, LayerEstimate, LayerTime
 from lowerdeck.backend.memory import Buffer, align, plan_arena
@@ -37,6 +38,7 @@ from lowerdeck.backend.worker import Remote
 __all__ = [
     "SEAL_BYTES",
     "Artifact",
+    "Backend",
     "Buffer",
     "ChildProcess",
     "Compilation",

@@ -39,7 +39,7 @@ def parts_of(path: Path) -> list[Path]:
 
 
 def find_runner(path: Path, description: Description) -> Runner:
-    for runner in sorted(plugins.runners().values(), key=lambda each: each.is_stand_in):
+    for runner in sorted(plugins.runners(), key=lambda each: each.is_stand_in):
         if runner.accepts(description):
             return runner
     raise LowerdeckError(
