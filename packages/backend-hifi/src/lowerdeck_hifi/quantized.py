@@ -218,7 +218,7 @@ def fuse_activation(b: Builder, node: Node) -> Replacement:
     if not inner or not x.only_user or x.dtype == torch.uint8:
         return None
     low, high = max(inner.attrs.low, node.attrs.low), min(inner.attrs.high, node.attrs.high)
-    b.origin = inner.origin
+    b.inherit(inner)
     if low >= high:
         return None
     return b.reshape(b.like(inner, *inner.inputs, low=low, high=high), node.output.shape)

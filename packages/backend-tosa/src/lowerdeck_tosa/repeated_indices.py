@@ -55,7 +55,7 @@ def _resolve_repeats(compilation: Compilation) -> None:
             if node.inputs[2].type.max_elements and not (
                 _are_distinct(node.inputs[1]) or fill_of(node)
             ):
-                b = Builder(graph, node, node.origin)
+                b = Builder.at(graph, node)
                 graph.replace_uses(node.output, _without_repeats(b, node))
                 graph.erase(node)
 

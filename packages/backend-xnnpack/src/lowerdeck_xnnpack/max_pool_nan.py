@@ -37,7 +37,7 @@ def _restore_nan(compilation: Compilation) -> None:
             if may_hold_nan(node.inputs[0]):
                 users = list(result.users)
                 graph.replace_uses(
-                    result, mend(Builder(graph, node.next, node.origin), node), users
+                    result, mend(Builder.at(graph, node, before=node.next), node), users
                 )
 
 

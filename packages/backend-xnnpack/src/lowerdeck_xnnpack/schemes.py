@@ -13,7 +13,7 @@ _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 def _is_reduction(node: Node) -> bool:
     """A sum or mean that is written as a layer. Inside a norm, it must be precise."""
-    return node.op is ops.linear and node.origin.is_piece and bool(uniform(node.inputs[1]))
+    return node.op is ops.linear and node.origin.is_part and bool(uniform(node.inputs[1]))
 
 
 def _needs_precision(node: Node) -> bool:

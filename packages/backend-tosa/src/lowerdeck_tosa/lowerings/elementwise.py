@@ -5,7 +5,7 @@ import math
 import torch
 
 from lowerdeck.backend import lowering, support_rule
-from lowerdeck.ir import Node, dtype_name, ops
+from lowerdeck.ir import Node, Precision, dtype_name, ops
 from lowerdeck.passes import is_rounded, must_be_exact, uniform, value_range
 from lowerdeck_tosa import rules, schema
 from lowerdeck_tosa.emitter import GraphEmitter, Operand, Tensor, element_bytes
@@ -88,10 +88,10 @@ def reciprocal_suffices(node: Node) -> str | None:
     total = node.inputs[0]
     while moved := total.made_by(ops.reshape, ops.transpose):
         total = moved.inputs[0]
-    if total.made_by(ops.sum, ops.conv) or "avg_pool" in node.origin.op:
+    if total.made_by(ops.sum, ops.conv) or Precision.AVERAGE in node.precision:
         return "it is a mean"
     # The quotient that ends a softmax, say, is inexact in any case.
-    last_bit_counts = is_rounded if node.origin.is_piece else must_be_exact
+    last_bit_counts = is_rounded if Precision.INTERMEDIATE in node.precision else must_be_exact
     return "it is" if last_bit_counts(node.output) else None
 
 

@@ -37,7 +37,7 @@ def take_rows_and_scales(b: Builder, node: Node) -> Replacement:
     if not quant.axis == node.attrs.axis == 0 or table.rank != 2:
         return None
     # To the user, the pieces are still the one lookup.
-    b.origin = node.origin
+    b.inherit(node)
     steps = Value.constant(table.data, table.name, Quantization(quant.dtype))
     rows = b.dequantize(b.take(steps, indices, axis=0))
     return b.mul(rows, b.take(b.constant(quant.scales[:, None]), indices, axis=0))

@@ -5,7 +5,7 @@ Long ones are left to core's `split-sums` pass, whose short pieces come back her
 
 import torch
 
-from lowerdeck.ir import Builder, Node, Value, dims, ops
+from lowerdeck.ir import Builder, Node, Precision, Value, dims, ops
 from lowerdeck.passes import Replacement, is_long_sum, needs_division, rewrite, with_zero_terms
 from lowerdeck_xnnpack.decompositions.reductions import as_image
 
@@ -26,7 +26,10 @@ def reduce_rows_by_linear(b: Builder, node: Node) -> Replacement:
         return None
     is_divided = node.op is ops.mean and needs_division(node)
     weight = 1.0 if node.op is ops.sum or is_divided else 1 / length
-    totals = b.linear(b.flatten(x, first), b.constant(torch.full((1, length), weight), x.dtype))
+    rows = b.flatten(x, first)
+    # Inside a norm, say, rounding this layer's input to 8 bits would ruin the result.
+    b.precision |= Precision.FLOAT32
+    totals = b.linear(rows, b.constant(torch.full((1, length), weight), x.dtype))
     return b.reshape(b.div(totals, float(length)) if is_divided else totals, result.shape)
 
 

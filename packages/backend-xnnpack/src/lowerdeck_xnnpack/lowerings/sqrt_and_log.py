@@ -5,7 +5,7 @@ import math
 import torch
 
 from lowerdeck.backend import lowering, support_rule
-from lowerdeck.ir import Node, ops
+from lowerdeck.ir import Node, Precision, ops
 from lowerdeck.passes import is_rounded, largest_size, must_be_exact, value_range
 from lowerdeck_xnnpack.encoder import GraphEmitter
 from lowerdeck_xnnpack.lowerings.chaining import GraphTensor
@@ -22,7 +22,7 @@ _LARGEST_LOG_INPUT = 2.0**127
 def not_rounded(node: Node) -> str | None:
     """The result is not rounded, compared or cast to an integer, for which its last bit counts."""
     # The rewrites that use a logarithm make up for its error themselves.
-    is_exempt = node.op is ops.log and node.origin.is_piece
+    is_exempt = node.op is ops.log and Precision.INTERMEDIATE in node.precision
     return "it is" if not is_exempt and is_rounded(node.output) else None
 
 
@@ -53,7 +53,7 @@ def log(out: GraphEmitter, node: Node) -> None:
 
 
 def _is_in_norm(node: Node) -> bool:
-    return "norm" in node.origin.op
+    return Precision.NORMALIZATION in node.precision
 
 
 @support_rule

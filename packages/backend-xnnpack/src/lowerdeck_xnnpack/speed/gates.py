@@ -27,7 +27,7 @@ def _slice_of_sigmoid(b: Builder, node: Node) -> Replacement:
     if not _is_worth_sharing(whole):
         return None
     # Straight after the tensor, where all of its slices can read it and the next gate finds it.
-    return b.like(cut, Builder(b.graph, producer.next, node.origin).sigmoid(whole))
+    return b.like(cut, Builder.at(b.graph, node, before=producer.next).sigmoid(whole))
 
 
 def _is_worth_sharing(whole: Value) -> bool:

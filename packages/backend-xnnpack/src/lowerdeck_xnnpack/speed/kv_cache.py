@@ -91,7 +91,7 @@ def _replace(b: Builder, node: Node, watch: CacheGuard | None) -> Replacement:
     if watch and not all(watch.can_watch(b.graph, cache) for cache in (keys, values)):
         return None
     heads, (rows, depth) = keys.shape[-3], query.shape[-2:]
-    b.origin = node.origin.as_piece()
+    b.inherit(node, as_part=True)
     bias, sees_a_key = mask_as_bias(b, mask, query.dtype)
     bias = b.reshape(bias, bias.shape[-3:])
     # With one query, the heads that share a key head become the rows of one product.

@@ -28,6 +28,6 @@ def into_table(b: Builder, node: Node) -> Replacement:
     if size - freed > _MOST_GROWTH_BYTES or count * width * depth > _LARGEST_PRODUCT:
         return None
     results = node.op.reference(table.data, *(each.data for each in parameters), **vars(node.attrs))
-    b.origin = lookup.origin
+    b.inherit(lookup)
     found = b.like(lookup, Value.constant(results, table.name), indices)
     return b.reshape(found, node.output.shape)

@@ -73,7 +73,7 @@ def _time_of_patches(shape: Sequence[int], filters: Sequence[int], stride: Seque
 def _multiply_patches(b: Builder, conv: Node) -> Value:
     (x, weight, bias), attrs = conv.inputs, conv.attrs
     assert weight.data is not None
-    b.origin = conv.origin
+    b.inherit(conv)
     window, counts = weight.type.max_shape[1:3], conv.output.type.max_shape[1:3]
     x = _fitted(b, x, attrs.padding, window, attrs.stride, counts)
     x = _join_columns(b, x, window[1], attrs.stride[1], counts[1])

@@ -131,7 +131,7 @@ def _replace(
     def finish(rows: Value) -> Value:
         return rows if node is conv else b.like(node, rows)
 
-    b.origin = conv.origin
+    b.inherit(conv)
     return _convolve(b, x, weight.data, bias, conv.attrs.padding, tiles, finish)
 
 

@@ -70,7 +70,8 @@ class _Legalizer:
     def _try(
         self, decomposition: Rewrite, node: Node, to_beat: float, enclosing: Sequence[Rewrite]
     ) -> float:
-        b = Builder(self._graph, node, node.origin.as_piece())
+        b = Builder(self._graph, node)
+        b.inherit(node, as_part=True)
         values: Sequence[Value] = as_values(decomposition.function(b, node))
         if any(old.quant != new.quant for old, new in zip(node.outputs, values, strict=False)):
             # A decomposition that was written for real numbers has no scales for its pieces.

@@ -10,6 +10,7 @@ from lowerdeck.ir.interpreter import run_graph, run_node
 from lowerdeck.ir.op import Op, Trait, operator
 from lowerdeck.ir.ops.movement import with_size
 from lowerdeck.ir.origin import Origin
+from lowerdeck.ir.precision import Precision
 from lowerdeck.ir.quantization import Quantization
 from lowerdeck.ir.text import format_graph
 from lowerdeck.ir.types import TensorType, dtype_name, raw_bytes
@@ -25,6 +26,7 @@ __all__ = [
     "Op",
     "Origin",
     "Port",
+    "Precision",
     "Quantization",
     "Shape",
     "State",

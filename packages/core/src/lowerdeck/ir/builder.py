@@ -19,6 +19,7 @@ from lowerdeck.ir.op import Attrs, Op, Trait, calling_module, find_operator
 from lowerdeck.ir.ops import foreign
 from lowerdeck.ir.ops.movement import Padding, with_size
 from lowerdeck.ir.origin import UNKNOWN, Origin
+from lowerdeck.ir.precision import Precision
 from lowerdeck.ir.quantization import Quantization
 from lowerdeck.ir.types import TensorType
 
@@ -78,7 +79,23 @@ class Builder:
         self.graph = graph
         self.before = before or graph.end
         self.origin = origin
+        self.precision = Precision.DEFAULT
         self.created: list[Node] = []
+
+    @staticmethod
+    def at(graph: Graph, node: Node, before: Node | None = None) -> Builder:
+        """Return a builder that inherits from `node`, and inserts before it or before `before`."""
+        builder = Builder(graph, before or node)
+        builder.inherit(node)
+        return builder
+
+    def inherit(self, node: Node, *, as_part: bool = False) -> None:
+        """Give the nodes that are built from here on the origin and the precision of `node`.
+
+        With `as_part`, they are the steps of a decomposition of that node.
+        """
+        self.origin = node.origin.as_part() if as_part else node.origin
+        self.precision = node.precision | Precision.INTERMEDIATE if as_part else node.precision
 
     def __getattr__(self, name: str) -> Callable[..., Value]:
         return functools.partial(self.apply, find_operator(name, calling_module()))
@@ -94,7 +111,7 @@ class Builder:
             raise InvalidGraphError(f"{op}({operands}): {error}, at {self.origin}") from None
         if folded := fold(op, inputs, attrs, types, SMALL_CONSTANT_BYTES):
             return folded
-        node = Node(op, inputs, attrs, types, self.origin)
+        node = Node(op, inputs, attrs, types, self.origin, self.precision)
         self.graph.insert(node, self.before)
         self.created.append(node)
         return node.outputs

@@ -10,6 +10,7 @@ import torch
 from lowerdeck.ir.dims import Shape
 from lowerdeck.ir.op import Attrs, Op, Trait
 from lowerdeck.ir.origin import UNKNOWN, Origin
+from lowerdeck.ir.precision import Precision
 from lowerdeck.ir.quantization import Quantization
 from lowerdeck.ir.types import TensorType
 
@@ -87,7 +88,17 @@ class Value:
 class Node:
     """One application of an operator."""
 
-    __slots__ = ("attrs", "inputs", "is_erased", "next", "op", "origin", "outputs", "previous")
+    __slots__ = (
+        "attrs",
+        "inputs",
+        "is_erased",
+        "next",
+        "op",
+        "origin",
+        "outputs",
+        "precision",
+        "previous",
+    )
 
     def __init__(
         self,
@@ -96,12 +107,14 @@ class Node:
         attrs: Attrs,
         types: Iterable[TensorType],
         origin: Origin = UNKNOWN,
+        precision: Precision = Precision.DEFAULT,
     ) -> None:
         self.op = op
         self.inputs = tuple(inputs)
         self.attrs = attrs
         self.outputs = tuple(Value(type, self) for type in types)
         self.origin = origin
+        self.precision = precision
         self.is_erased = False
         self.previous = self.next = self
         for value in self.inputs:

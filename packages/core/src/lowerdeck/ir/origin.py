@@ -42,13 +42,13 @@ class Origin:
     op: str = ""
     module: str = ""
     stack_trace: str = ""
-    is_piece: bool = False
+    is_part: bool = False
     """True when a decomposition made the node, as one part of that operator."""
     identity: object = field(default_factory=object)
     """Shared by all the nodes that one call in the model became."""
 
-    def as_piece(self) -> Origin:
-        return self if self.is_piece else replace(self, is_piece=True)
+    def as_part(self) -> Origin:
+        return self if self.is_part else replace(self, is_part=True)
 
     @property
     def frame(self) -> Frame | None:

@@ -25,7 +25,7 @@ def split_complex(graph: Graph) -> None:
                 known[x] = Value.constant(x.data.real, x.name), Value.constant(x.data.imag, x.name)
         rule = _rule_for(node.op)
         if rule and all(x in known for x in complex_inputs):
-            b = Builder(graph, node, node.origin)
+            b = Builder.at(graph, node)
             result = rule(b, node, *(known.get(x, x) for x in node.inputs))
             if isinstance(result, Value):
                 graph.replace_uses(node.output, result)

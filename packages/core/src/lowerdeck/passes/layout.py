@@ -133,10 +133,10 @@ def _reorder(graph: Graph, region: Sequence[Node], order: Order) -> None:
                 changes[name] = sorted(map(order.index, attribute))
             elif name == "axis":
                 changes[name] = order.index(attribute)
-        b = Builder(graph, node, node.origin)
+        b = Builder.at(graph, node)
         inputs = [merged_transpose(b, x, order) if x.rank == len(order) else x for x in node.inputs]
         restored = b.transpose(b.like(node, *inputs, **changes), inverse(order))
         replace_node(graph, node, [restored], "layout")
         for user in [user for user in restored.users if user.op is ops.transpose]:
-            merged = merged_transpose(Builder(graph, user, user.origin), restored, user.attrs.order)
+            merged = merged_transpose(Builder.at(graph, user), restored, user.attrs.order)
             replace_node(graph, user, [merged], "layout")

@@ -98,7 +98,7 @@ def apply_rewrites(graph: Graph, rewrites: Sequence[Rewrite]) -> int:
         node = pending.popleft()
         queued.discard(node)
         for each in () if node.is_erased else by_root[node.op]:
-            b = Builder(graph, node, node.origin)
+            b = Builder.at(graph, node)
             if values := as_values(each.function(b, node)):
                 affected = [*b.created, *(user for value in node.outputs for user in value.users)]
                 operands = node.inputs

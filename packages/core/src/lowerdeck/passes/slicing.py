@@ -20,7 +20,7 @@ def slice_early(graph: Graph) -> None:
         axis, start, size = cut
         if not (axes := _operand_axes(node, axis)):
             continue
-        b = Builder(graph, node, node.origin)
+        b = Builder.at(graph, node)
         operands = [
             b.narrow(x, axes[index], start, size) if index in axes else x
             for index, x in enumerate(node.inputs)

@@ -147,7 +147,7 @@ class Assertions:
                     condition, copies.get((condition, True), condition), [node]
                 )
             for should_hold in sorted(wishes.get(node.output, ())):
-                b = Builder(self._graph, node, node.origin)
+                b = Builder.at(self._graph, node)
                 operands = tuple(
                     x if rises is None else copies.get((x, should_hold == rises), x)
                     for x, rises in zip(node.inputs, _directions(node), strict=True)

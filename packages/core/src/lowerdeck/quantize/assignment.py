@@ -52,9 +52,9 @@ class Assignment:
         graph.inputs = [self._twins[value] for value in source.inputs]
         graph.states = {self._twins[value]: state for value, state in source.states.items()}
         for node in source:
-            self._b.origin = node.origin
+            self._b.inherit(node)
             self._twins.update(zip(node.outputs, self._twin_of(node), strict=True))
-        self._b.origin = Origin("output")
+        self._b = Builder(graph, origin=Origin("output"))
         updates = {
             self._twins[target]: self._as(value, self._twins[target].quant)
             for target, value in source.updates.items()

@@ -75,7 +75,7 @@ class Simulation:
                 unmeasured[node.output] = cause, alone
             elif (own := signal_to_noise(alone, results[0])) < math.inf:
                 origin, total = cause.origin, signal_to_noise(noisy[node.output], results[0])
-                name = cause.op.name if origin.is_piece or not origin.op else origin.op
+                name = cause.op.name if origin.is_part or not origin.op else origin.op
                 code = origin.frame.code if origin.frame else ""
                 found.append(LayerNoise(name, origin.module, origin.source, code, own, total))
         return sorted(found, key=lambda layer: layer.snr_db)

@@ -137,7 +137,7 @@ class Quantizer:
 
     def _unless_float(self, decomposition: Rewrite) -> Rewrite:
         def split(b: Builder, node: Node) -> Replacement:
-            b.origin = node.origin.as_piece()
+            b.inherit(node, as_part=True)
             return decomposition.function(b, node) if self._precisions.of(node) else None
 
         return Rewrite(decomposition.roots, split)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from lowerdeck.backend import LoweringTable, Scheme
-from lowerdeck.ir import Graph, Node, Quantization, Value, ops, selects
+from lowerdeck.ir import Graph, Node, Precision, Quantization, Value, ops, selects
 from lowerdeck.quantize.chains import inside_chains
 from lowerdeck.quantize.precision import Precisions
 
@@ -71,7 +71,10 @@ def accepts(
         for x, quant in zip(node.inputs, operands, strict=True)
     ]
     types = [y.type.quantized(result) if is_real(y) else y.type for y in node.outputs]
-    return lowerings.find(Node(node.op, inputs, node.attrs, types, node.origin)) is not None
+    return (
+        lowerings.find(Node(node.op, inputs, node.attrs, types, node.origin, node.precision))
+        is not None
+    )
 
 
 def select(
@@ -145,7 +148,7 @@ def _select_embeddings(graph: Graph, precisions: Precisions, selection: Selectio
     """
     shared = {layer.inputs[1] for layer in selection.dynamic}
     for node in graph:
-        if node.op is not ops.take or node.origin.op != "embedding":
+        if node.op is not ops.take or Precision.EMBEDDING not in node.precision:
             continue
         table, scheme = node.inputs[0], precisions.of(node)
         is_plain = table.is_constant and is_real(table) and table.rank == 2 and not node.attrs.axis

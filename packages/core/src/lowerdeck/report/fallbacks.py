@@ -52,7 +52,7 @@ def left_off(compilation: Compilation) -> list[Node]:
 def _label(node: Node) -> str:
     return (
         node.op.name
-        if node.origin.is_piece or node.op in _HELPERS or not node.origin.op
+        if node.origin.is_part or node.op in _HELPERS or not node.origin.op
         else node.origin.op
     )
 

@@ -14,12 +14,13 @@ from lowerdeck.frontend.aliasing import Tensor, View
 from lowerdeck.frontend.aten import schemas
 from lowerdeck.frontend.aten.as_strided import strided_view
 from lowerdeck.frontend.aten.half_precision import build_rounding_once
+from lowerdeck.frontend.aten.precision import precision_of
 from lowerdeck.frontend.aten.registry import CallBuilder, Converter, Declined
 from lowerdeck.frontend.aten.torch_decompositions import find_decomposition, run_on_fakes
 from lowerdeck.frontend.symbolic.assertions import import_assertion, is_assertion
 from lowerdeck.frontend.symbolic.scalars import Scalar
 from lowerdeck.frontend.symbolic.sizes import SizeReader
-from lowerdeck.ir import Builder, Graph, Origin, Value
+from lowerdeck.ir import Builder, Graph, Origin, Precision, Value
 from lowerdeck.ir.checker import types_agree
 
 Arguments = dict[str, Any]
@@ -66,13 +67,21 @@ class CallImporter:
         self._graph, self._sizes, self._fake_mode = graph, sizes, fake_mode
         self._converters, self._has_writes = converters, has_writes
 
-    def call(self, op: OpOverload, arguments: Arguments, fake: Any, origin: Origin) -> Any:
+    def call(
+        self,
+        op: OpOverload,
+        arguments: Arguments,
+        fake: Any,
+        origin: Origin,
+        precision: Precision = Precision.DEFAULT,
+    ) -> Any:
         """The call's result: a `Tensor`, a list of them, or None. `fake` is torch's idea of it."""
         if op._schema.name.startswith(_NO_EFFECT):
             return None
         if is_assertion(op):
             return import_assertion(Builder(self._graph, origin=origin), op, arguments)
         b = CallBuilder(self._graph, origin, [self._sizes.type_of(item) for item in _tensors(fake)])
+        b.precision = precision | precision_of(op)
         if schemas.written_arguments(op):
             return self._write(b, op, arguments, fake)
         if op._schema.name == "aten::as_strided":
@@ -85,7 +94,7 @@ class CallImporter:
                 return self._convert(b, converter, op, arguments, fake)
             except Declined:
                 pass
-        result = self._decompose(op, arguments, origin)
+        result = self._decompose(b, op, arguments)
         if result is NotImplemented:
             return self._keep(b, op, arguments, fake)
         if op._can_decompose() or schemas.returns_view(op):
@@ -104,7 +113,7 @@ class CallImporter:
         targets = [arguments[name] for name in schemas.written_arguments(op)]
         pure = schemas.pure_form(op)
         if pure is None or not all(isinstance(target, Tensor) for target in targets):
-            result = self._decompose(op, arguments, b.origin)
+            result = self._decompose(b, op, arguments)
             if result is NotImplemented:
                 raise UnsupportedError(
                     f"{op} writes to its arguments, and has no form that returns the result.\n"
@@ -117,7 +126,7 @@ class CallImporter:
         dtypes = {item.fake.dtype for item in (*operands, *targets) if isinstance(item, Tensor)}
         if len(dtypes) > 1 or len(operands) < len(arguments):
             fake = self._run_fake(pure, pure_arguments)
-        results = self.call(pure, pure_arguments, fake, b.origin)
+        results = self.call(pure, pure_arguments, fake, b.origin, b.precision)
         for target, result in zip(targets, results if len(targets) > 1 else [results], strict=True):
             target.write(b, b.cast(result.read(b), target.fake.dtype))
         return targets if len(targets) > 1 else targets[0]
@@ -164,7 +173,7 @@ class CallImporter:
         args, kwargs = schemas.split(op, _map(_as_fake, arguments))
         return run_on_fakes(lambda: op(*args, **kwargs), self._fake_mode)
 
-    def _decompose(self, op: OpOverload, arguments: Arguments, origin: Origin) -> Any:
+    def _decompose(self, b: CallBuilder, op: OpOverload, arguments: Arguments) -> Any:
         decomposition = find_decomposition(op)
         if decomposition is None:
             return NotImplemented
@@ -181,7 +190,7 @@ class CallImporter:
                 return known[id(argument)]
             if isinstance(argument, torch.Tensor):
                 return Tensor(Value.constant(argument), argument)
-            return Scalar.of(argument, self._sizes, origin)
+            return Scalar.of(argument, self._sizes, b.origin)
 
         def observe(
             inner: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], fake: Any
@@ -189,7 +198,11 @@ class CallImporter:
             if not _tensors(fake) and not is_assertion(inner):
                 return
             result = self.call(
-                inner, schemas.bind(inner, *_map(recall, (args, kwargs))), fake, origin
+                inner,
+                schemas.bind(inner, *_map(recall, (args, kwargs))),
+                fake,
+                b.origin,
+                b.precision,
             )
             results = result if isinstance(result, list | tuple) else [result] if result else []
             for item, item_fake in zip(results, _tensors(fake), strict=True):

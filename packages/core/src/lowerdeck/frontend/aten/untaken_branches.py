@@ -38,7 +38,7 @@ def predicate_branches(graph: Graph, branches: Sequence[Branch]) -> None:
         nodes = [node for node in branch.nodes if node not in guarded]
         guarded.update(nodes)
         for node in nodes:
-            b = Builder(graph, node, node.origin)
+            b = Builder.at(graph, node)
             for position, harmless in list(_harmless_operands(b, node, constants)):
                 _guard_operand(b, branch, position, harmless)
         _zero_incoming_integers(graph, branch, nodes, constants)
@@ -99,7 +99,7 @@ def _zero_incoming_integers(
             is_incoming = x.producer not in inside
             if is_incoming and _is_integer(x) and x.dtype.itemsize > 2 and constants.varies(x):
                 if x not in zeroed:
-                    zeroed[x] = Builder(graph, node, node.origin).where(branch.is_taken, x, 0)
+                    zeroed[x] = Builder.at(graph, node).where(branch.is_taken, x, 0)
                 graph.replace_uses(x, zeroed[x], [node])
 
 

@@ -362,7 +362,14 @@ def _unused_twin(value: Value) -> Value:
 
 
 def _copy_node(node: Node, inputs: Sequence[Value], graph: Graph) -> Node:
-    new = Node(node.op, inputs, node.attrs, [value.type for value in node.outputs], node.origin)
+    new = Node(
+        node.op,
+        inputs,
+        node.attrs,
+        [value.type for value in node.outputs],
+        node.origin,
+        node.precision,
+    )
     graph.insert(new, graph.end)
     return new
 

@@ -30,7 +30,7 @@ def rewrite_call(
             if not is_named(node) or not (any_shapes or is_static(node)) or _takes_item(node):
                 return None
             # Whatever is left off the target is then reported as the operator that the user wrote.
-            b.origin = node.origin
+            b.inherit(node)
             return function(b, node, *fill_operands(node.attrs.arguments, node.inputs).values())
 
         return Rewrite((ops.aten,), with_arguments, is_for=is_named)

@@ -81,7 +81,7 @@ def log_from_nearest_power(b: Builder, node: Node, x: Value) -> Replacement:
     """
     if not x.dtype.is_floating_point or not must_be_exact(node.output):
         return None
-    b.origin = node.origin.as_piece()
+    b.inherit(node, as_part=True)
     x, base = _widened(b, x), _BASES[node.attrs.overload.name()]
     scale = 1 / math.log(base)
     whole, above, below = _whole_power(b, base, b.mul(_rough_log(b, x), scale))

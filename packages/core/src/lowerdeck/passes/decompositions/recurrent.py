@@ -92,7 +92,9 @@ def recurrence_by_scan(b: Builder, node: Node) -> Replacement:
     x = Value(parts.projected.type.with_shape(parts.projected.shape[1:]))
     carried = [Value(value.type) for value in parts.carried]
     body = Graph([x, *carried])
-    body.set_results(parts.step(Builder(body, origin=b.origin), x, carried, weights))
+    in_body = Builder(body)
+    in_body.inherit(node, as_part=True)
+    body.set_results(parts.step(in_body, x, carried, weights))
     return b.emit(
         ops.scan, [parts.projected, *parts.carried], body=body, reverse=node.attrs.reverse
     )

@@ -27,7 +27,7 @@ def _layer_and_channels(node: Node) -> tuple[Node, torch.Tensor] | None:
 
 
 def _again(b: Builder, layer: Node, weight: Value, bias: torch.Tensor) -> Value:
-    b.origin = layer.origin
+    b.inherit(layer)
     return b.like(layer, layer.inputs[0], weight, Value.constant(bias, layer.inputs[2].name))
 
 

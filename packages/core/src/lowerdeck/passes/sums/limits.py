@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from lowerdeck.ir import Dim, Node, Value, dims, ops
+from lowerdeck.ir import Dim, Node, Precision, Value, dims, ops
 
 _MOST_TERMS = 256
 _MOST_TERMS_ON_HOT_PATH = 1024
@@ -12,7 +12,6 @@ _MOST_TERMS_ON_HOT_PATH = 1024
 MOST_TERMS_IN_LAYER = 4096
 """A layer adds this many products in one accumulator, so its input need be no more accurate."""
 
-_ON_HOT_PATH = ("layer_norm", "native_layer_norm", "log_softmax", "_log_softmax")
 _LAYERS = (ops.conv, ops.conv_transpose, ops.linear)
 
 
@@ -28,7 +27,7 @@ def is_plain_float32(node: Node) -> bool:
 def is_long_sum(node: Node) -> bool:
     """Whether a sum, mean or average pool may have too many terms for one float32 accumulator."""
     terms = dims.upper(_term_count(node))
-    if terms <= (_MOST_TERMS_ON_HOT_PATH if node.origin.op in _ON_HOT_PATH else _MOST_TERMS):
+    if terms <= (_MOST_TERMS_ON_HOT_PATH if Precision.FAST_SUM in node.precision else _MOST_TERMS):
         return False
     return terms > MOST_TERMS_IN_LAYER or not _is_rounded_anyway(node.output)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from lowerdeck.ir import Builder, Node, Value, ops, with_size
+from lowerdeck.ir import Builder, Node, Precision, Value, ops, with_size
 from lowerdeck.ir.ops.movement import Padding
 from lowerdeck.passes.constants import uniform
 from lowerdeck.passes.rewriting import Replacement, rewrite
@@ -15,7 +15,6 @@ from lowerdeck.passes.sums.trees import ones_along
 _MOST_TAPS = 25
 """Depthwise kernels are fast up to this many. A larger window is summed in several steps."""
 _TAPS_OF_A_STEP = 16
-_IMPORTED_IN_STAGES = ("avg_pool2d", "avg_pool3d")
 
 
 @rewrite(ops.avg_pool)
@@ -66,7 +65,7 @@ def _stages(node: Node) -> list[Node]:
         is_scaling = other.op is ops.mul and bool(uniform(other.inputs[1]))
         return is_scaling or other.op in (ops.reshape, ops.transpose)
 
-    if node.origin.op not in _IMPORTED_IN_STAGES or not is_stage(node):
+    if Precision.AVERAGE not in node.precision or not is_stage(node):
         return []
     chain = [node]
     while (earlier := chain[0].inputs[0].producer) and is_stage(earlier):

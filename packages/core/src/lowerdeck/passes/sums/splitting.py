@@ -72,6 +72,6 @@ def _is_long_softmax(softmax: Node) -> bool:
 
 def _renormalize(graph: Graph, softmax: Node) -> None:
     """Divide a softmax by its own sum, which cancels the error of the sum inside its kernel."""
-    b, weights = Builder(graph, softmax.next, softmax.origin), softmax.output
+    b, weights = Builder.at(graph, softmax, before=softmax.next), softmax.output
     readers = list(weights.users)
     graph.replace_uses(weights, b.div(weights, b.sum(weights, axes=[weights.rank - 1])), readers)

@@ -47,7 +47,7 @@ def clamp_indices(graph: Graph) -> None:
             needs_clamp = is_small((low - 1, high + 1)) and not is_small(value_range(x))
             if needs_clamp and low <= high and not x.is_constant:
                 users = list(x.users)
-                clamped = Builder(graph, node, node.origin).clamp(x, low - 1, high + 1)
+                clamped = Builder.at(graph, node).clamp(x, low - 1, high + 1)
                 graph.replace_uses(x, clamped, users)
 
 
@@ -62,7 +62,7 @@ def drop_index_clamps(graph: Graph, has_int64: Callable[[Node], bool]) -> None:
             can_read = fits(x, torch.int32) or (has_int64(node) and is_given(x))
             is_data_too = node.inputs.count(indices) > 1
             if can_read and not is_data_too and clamp.attrs.low < low and high < clamp.attrs.high:
-                unclamped = Builder(graph, node, node.origin).reshape(x, indices.shape)
+                unclamped = Builder.at(graph, node).reshape(x, indices.shape)
                 graph.replace_uses(indices, unclamped, [node])
     graph.erase_unused()
 

@@ -121,7 +121,7 @@ class _Splitter:
         self._split: dict[Value, Wide] = {}
 
     def split(self, node: Node) -> None:
-        b, old = Builder(self._graph, node, node.origin), node.output
+        b, old = Builder.at(self._graph, node), node.output
         result = wide_form(b, node, lambda x: self._read(b, x))
         if isinstance(result, Wide):
             result = result.within(*map(int, value_range(old)))
@@ -133,7 +133,7 @@ class _Splitter:
 
     def restore_operands(self, node: Node) -> None:
         """Give a node that is not split its operands as single tensors."""
-        b = Builder(self._graph, node, node.origin)
+        b = Builder.at(self._graph, node)
         for x in dict.fromkeys(node.inputs):
             if is_wide(x) and not x.is_constant:
                 whole = self._restored(
