@@ -53,7 +53,7 @@ def lint(session: nox.Session) -> None:
     """Check style, formatting, the direction of imports, and that generated pages are current."""
     _run(session, "ruff", "check")
     _run(session, "ruff", "format", "--check")
-    _run(session, "lint-imports", silent=True)
+    _run(session, "python", "-m", "tools.lint_imports", silent=True)
     stale = [
         str(page)
         for page, text in _operator_pages(session)
@@ -76,6 +76,7 @@ def typecheck(session: nox.Session) -> None:
         "phone",
         "benchmarks",
         "suites",
+        "tools",
         "noxfile.py",
     )
 

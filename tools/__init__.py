@@ -1,0 +1,1 @@
+"""Development tools, which `./dev` runs. No package ships them."""
