@@ -7,7 +7,12 @@ import torch
 from lowerdeck.backend import Compilation
 from lowerdeck.ir import Node, ops
 from lowerdeck.passes import Pass
-from lowerdeck.passes.integer import clamp_indices, drop_index_clamps, is_wide, split_wide_integers
+from lowerdeck.passes.integer import (
+    clamp_indices,
+    drop_index_clamps,
+    emulate_int64,
+    may_exceed_int32,
+)
 
 _LOOKUPS = (ops.take, ops.put)
 _FASTER_ON_THE_CPU = (ops.mul, ops.sum, ops.floor_div, ops.remainder)
@@ -25,7 +30,7 @@ def _bound_indices(compilation: Compilation) -> None:
 def _split_wide_integers(compilation: Compilation) -> None:
     for graph in compilation.module.graphs:
         drop_index_clamps(graph, has_int64=functools.partial(_looks_up_on_cpu, compilation))
-        split_wide_integers(graph, functools.partial(_splits, compilation), has_fallback=True)
+        emulate_int64(graph, functools.partial(_splits, compilation), has_fallback=True)
 
 
 def _looks_up_on_cpu(compilation: Compilation, node: Node) -> bool:
@@ -38,7 +43,7 @@ def _splits(compilation: Compilation, node: Node) -> bool:
     has_floats = any(x.dtype.is_floating_point for x in (*node.inputs, *node.outputs))
     if has_floats or _looks_up_on_cpu(compilation, node):
         return False
-    if node.op is ops.floor_div and not any(map(is_wide, node.inputs)):
+    if node.op is ops.floor_div and not any(map(may_exceed_int32, node.inputs)):
         # This form uses the NPU's own division.
         return node.op in compilation.lowerings.by_op
     is_slow = node.output.dtype == torch.int64 and node.op in _FASTER_ON_THE_CPU

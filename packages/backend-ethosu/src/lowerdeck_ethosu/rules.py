@@ -8,7 +8,7 @@ import torch
 from lowerdeck.backend import support_rule
 from lowerdeck.ir import Node, Value, dtype_name, ops
 from lowerdeck.passes import uniform, value_range
-from lowerdeck.passes.integer import is_quantized_sum, is_wide
+from lowerdeck.passes.integer import is_quantized_sum, may_exceed_int32
 from lowerdeck_tosa import api as tosa
 
 BRICK = 16
@@ -56,7 +56,7 @@ def int64_fits(node: Node) -> str | None:
 
     Those operators are exact in several int32s, and have been rewritten by the time it matters.
     """
-    wide = [x for x in (*node.inputs, *node.outputs) if is_wide(x)]
+    wide = [x for x in (*node.inputs, *node.outputs) if may_exceed_int32(x)]
     if not wide or is_quantized_sum(node) or _keeps_low_bits(node):
         return None
     return f"one here may reach {max(value_range(wide[0]), key=abs)}"

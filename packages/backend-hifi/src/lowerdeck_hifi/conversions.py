@@ -7,7 +7,7 @@ import torch
 
 from lowerdeck.ir import Builder, Node, Quantization, Value, ops
 from lowerdeck.passes import Replacement, rewrite
-from lowerdeck.passes.integer import quant_of, signed_form, stored, typed
+from lowerdeck.passes.integer import as_signed, quant_of, stored, typed
 from lowerdeck_hifi import operators
 from lowerdeck_hifi.fixed_point import split_scale
 
@@ -28,7 +28,7 @@ def stored_as(b: Builder, x: Value, quant: Quantization) -> Value:
         return b.constant(quant.quantize(x.real_data))
     source = quant_of(x)
     if not _has_kernel(source.dtype, quant.dtype):
-        between = signed_form(source if source.dtype == torch.uint8 else quant)
+        between = as_signed(source if source.dtype == torch.uint8 else quant)
         return stored_as(b, typed(b, stored_as(b, x, between), between), quant)
     return b.apply(
         operators.requantize,

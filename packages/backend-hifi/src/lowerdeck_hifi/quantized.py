@@ -7,7 +7,7 @@ import torch
 
 from lowerdeck.ir import Builder, Node, Quantization, Value, ops
 from lowerdeck.passes import Replacement, rewrite
-from lowerdeck.passes.integer import Fixed, quant_of, quantized_rewrite, signed_form, typed
+from lowerdeck.passes.integer import Fixed, as_signed, quant_of, quantized_rewrite, typed
 from lowerdeck_hifi import fixed_point, operators
 from lowerdeck_hifi.axes import reduction_for_nnlib
 from lowerdeck_hifi.conversions import stored_as
@@ -36,7 +36,7 @@ def _forms(*values: Value, takes_uint8: bool = False) -> list[Quantization]:
         return list(map(_symmetric_int16, quants))
     if takes_uint8 and all(quant.dtype == torch.uint8 for quant in quants):
         return quants
-    return list(map(signed_form, quants))
+    return list(map(as_signed, quants))
 
 
 def _symmetric_int16(quant: Quantization) -> Quantization:
@@ -84,7 +84,7 @@ def layer_by_kernel(b: Builder, node: Node) -> Replacement:
         return None
     forms = _forms(source, node.output, takes_uint8=weight.dtype == torch.uint8)
     for x, y in _narrow_and_wide(forms):
-        weight_form = weight.quant if x.dtype == torch.uint8 else signed_form(weight.quant)
+        weight_form = weight.quant if x.dtype == torch.uint8 else as_signed(weight.quant)
         if weight_form.zero_point and x.dtype != torch.uint8:
             return None
         steps = (weight_form.scales.double() * x.scale).expand(bias.data.shape)
@@ -177,7 +177,7 @@ def sum_by_kernel(b: Builder, node: Node) -> Replacement:
 @quantized_rewrite(ops.avg_pool)
 def avg_pool_by_kernel(b: Builder, node: Node) -> Replacement:
     """The kernel knows no scales, so the mean is rounded to the input's steps."""
-    form = signed_form(quant_of(node.inputs[0]))
+    form = as_signed(quant_of(node.inputs[0]))
     x = stored_as(b, node.inputs[0], form)
     return _result(b, node, b.integer_avg_pool(x, zero_point=0, **vars(node.attrs)), form)
 
@@ -185,7 +185,7 @@ def avg_pool_by_kernel(b: Builder, node: Node) -> Replacement:
 @quantized_rewrite(ops.softmax)
 def softmax_by_kernel(b: Builder, node: Node) -> Replacement:
     """nnlib's 8-bit result has a fixed step of 1/256, too coarse for long rows. So it gives 16."""
-    form = signed_form(quant_of(node.inputs[0]))
+    form = as_signed(quant_of(node.inputs[0]))
     parameters = fixed_point.softmax_parameters(form.scale)
     is_short = node.output.type.max_shape[-1] <= _LONGEST_SOFTMAX
     if form.dtype != torch.int8 or not parameters or not is_short:

@@ -12,7 +12,12 @@ import torch
 from lowerdeck.backend import Compilation
 from lowerdeck.ir import Builder, Graph, Node, Value, ops
 from lowerdeck.passes import Pass, forget_ranges
-from lowerdeck.passes.integer import clamp_indices, drop_index_clamps, is_wide, split_wide_integers
+from lowerdeck.passes.integer import (
+    clamp_indices,
+    drop_index_clamps,
+    emulate_int64,
+    may_exceed_int32,
+)
 from lowerdeck_tosa import rules, schema
 from lowerdeck_tosa.emitter import GraphEmitter, Tensor
 from lowerdeck_tosa.lowerings.movement import fill_fits
@@ -25,7 +30,7 @@ def _split_wide_integers(compilation: Compilation) -> None:
         wide_state = _widen_state(graph, narrowed)
         drop_index_clamps(graph, has_int64=lambda node: False)
         splits = functools.partial(_splits, graph)
-        split_wide_integers(graph, splits, has_fallback=False, wide_state=wide_state)
+        emulate_int64(graph, splits, has_fallback=False, int64_state=wide_state)
 
 
 WIDE_INTEGERS = Pass("wide-integers", _split_wide_integers)
@@ -48,7 +53,7 @@ def _widen_state(graph: Graph, narrowed: dict[Value, Value]) -> set[Value]:
 
     def may_outgrow(x: Value) -> bool:
         held = Value.constant(graph.states[x].initial), graph.updates.get(x, narrowed[x])
-        return any(map(is_wide, held))
+        return any(map(may_exceed_int32, held))
 
     wide: set[Value] = set()
     forget_ranges(graph)
@@ -68,7 +73,9 @@ def _splits(graph: Graph, node: Node) -> bool:
     has_large_constant = rules.constants_fit_int32.check(node) or (
         node.op is ops.pad and fill_fits.check(node)
     )
-    return not (has_large_constant and node.output in graph.outputs and is_wide(node.output))
+    return not (
+        has_large_constant and node.output in graph.outputs and may_exceed_int32(node.output)
+    )
 
 
 def is_stored_as_pairs(graph: Graph, x: Value) -> bool:
@@ -79,7 +86,7 @@ def is_stored_as_pairs(graph: Graph, x: Value) -> bool:
     return (
         bool(update and update.made_by(ops.join_words))
         or any(user.op is ops.high_word for user in x.users)
-        or is_wide(Value.constant(graph.states[x].initial))
+        or may_exceed_int32(Value.constant(graph.states[x].initial))
     )
 
 

@@ -36,7 +36,7 @@ def _mirrored(b: Builder, x: Value) -> Value:
     """-1 - x, which unlike -x cannot overflow."""
     if x.dtype == torch.int8:
         return b.table(x, b.constant(torch.arange(127, -129, -1), torch.int8))
-    return rescale(b, b.sub(-1, _plain(b, x).wide().value), 1.0, x.dtype)
+    return rescale(b, b.sub(-1, _plain(b, x).in_int32().value), 1.0, x.dtype)
 
 
 @rewrite(ops.amin, ops.argmin)
@@ -67,9 +67,9 @@ def argmax_by_keys(b: Builder, node: Node) -> Replacement:
         """Among the next positions, or a number past all positions if they hold no maximum."""
         count = min(_KEYS, depth - start)
         countdown = torch.arange(count - 1, -1, -1).reshape(count, *[1] * (x.rank - 1 - axis))
-        part = _plain(b, b.narrow(penalties, axis, start, count)).wide().value
+        part = _plain(b, b.narrow(penalties, axis, start, count)).in_int32().value
         keys = rescale(b, b.add(part, b.constant(countdown, torch.int32)), 1.0, torch.int16)
-        best = _plain(b, b.amax(keys, axes=[axis])).wide().value
+        best = _plain(b, b.amax(keys, axes=[axis])).in_int32().value
         index = b.sub(start + count - 1, best)
         return index if count == depth else b.sub(index, b.mul(b.clamp(best, -1, 0), depth))
 

@@ -39,7 +39,7 @@ def along_axis(
             b.reshape(image, (1, before, *sizes[::-1])) if after == 1 else b.swap_axes(image, 2, 3)
         )
 
-    rows = x.holding(swapped(x.value, (shape[axis], after)))
+    rows = x.with_value(swapped(x.value, (shape[axis], after)))
     result = finish(sums_of(rows, matrix[:, None, None]))
     restored = swapped(result.value, (after, len(matrix)))
-    return result.holding(b.reshape(restored, with_size(shape, axis, len(matrix))))
+    return result.with_value(b.reshape(restored, with_size(shape, axis, len(matrix))))

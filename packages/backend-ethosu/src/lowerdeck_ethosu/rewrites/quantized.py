@@ -42,7 +42,7 @@ def sum_over_positions(b: Builder, node: Node) -> Replacement:
     if max(height, width) > _TALLEST_WINDOW:
         return None
     x = _narrow(Fixed.of(b, node.inputs[0]))
-    x = x.holding(b.reshape(x.value, (batch, height, width, channels)))
+    x = x.with_value(b.reshape(x.value, (batch, height, width, channels)))
     has_bricks = channels % BRICK == 0 and channels > BRICK
     # Vela would copy an image that others read in its own shape, which costs more than the sums.
     is_shared = is_image and not node.inputs[0].only_user
@@ -51,7 +51,7 @@ def sum_over_positions(b: Builder, node: Node) -> Replacement:
         x = rows.at(rows.scale * max(rows.bound / torch.iinfo(torch.int16).max, 1), torch.int16)
     depth = BRICK if has_bricks else channels
     count = x.value.type.max_elements // (batch * channels)
-    total = _column_sums(x.holding(b.reshape(x.value, (batch, count, channels // depth, depth))))
+    total = _column_sums(x.with_value(b.reshape(x.value, (batch, count, channels // depth, depth))))
     result = total.times(1 if node.op is ops.sum else 1 / (height * width))
     return b.reshape(result.to(quant_of(node.output)), node.output.shape)
 
@@ -117,7 +117,7 @@ def wide_matmul_by_bytes(b: Builder, node: Node) -> Replacement:
         return None
     left, right = (Fixed.of(b, x) for x in node.inputs)
     if node.attrs.transpose_b:
-        right = right.holding(b.swap_axes(right.value, 1, 2))
+        right = right.with_value(b.swap_axes(right.value, 1, 2))
     (left_high, left_low), (right_high, right_low) = _bytes(left), _bytes(right)
 
     def product(rows: Fixed, columns: Fixed) -> Fixed:

@@ -3,7 +3,13 @@
 import math
 
 from lowerdeck.ir import Builder, Graph, Node, ops
-from lowerdeck.passes import Replacement, apply_rewrites, head_by_head, rewrite, slice_early
+from lowerdeck.passes import (
+    Replacement,
+    apply_rewrites,
+    rewrite,
+    slice_early,
+    split_attention_heads,
+)
 
 _FEW_ELEMENTS = 1 << 15
 """Up to this, more operations cost more than the memory is worth."""
@@ -15,7 +21,7 @@ _BYTES_PER_SCORE = 12
 
 def save_sram(graph: Graph) -> None:
     slice_early(graph)
-    apply_rewrites(graph, [head_by_head(_FEW_ELEMENTS)])
+    apply_rewrites(graph, [split_attention_heads(_FEW_ELEMENTS)])
     others = (_working_bytes(node) for node in graph if node.op not in _NORMS)
     parts = (_working_bytes(node) // _MOST_PARTS for node in graph if node.op in _NORMS)
     peak = max([*others, *parts, _FEW_ELEMENTS * _BYTES_PER_NORMED_ELEMENT])

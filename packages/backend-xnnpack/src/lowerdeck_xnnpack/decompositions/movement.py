@@ -5,7 +5,7 @@ import itertools
 import torch
 
 from lowerdeck.ir import Builder, Node, Quantization, Value, dims, ops
-from lowerdeck.passes import Replacement, rewrite, weigh_taps
+from lowerdeck.passes import Replacement, rewrite, sum_weighted_taps
 from lowerdeck_xnnpack.operators import take_rows
 
 _MOST_RUNS = 4096
@@ -61,5 +61,7 @@ def resample_by_slices(b: Builder, node: Node) -> Replacement:
         order, before, after = [axis, *order[:axis], *order[axis + 1 :]], 1, before * after
     rows = b.reshape(b.transpose(x, order), (before, x.shape[axis], after))
     taken = b.reshape(b.apply(take_rows, rows, runs=runs), (before, *places.shape, after))
-    result = b.reshape(weigh_taps(b, node, taken), (node.output.shape[each] for each in order))
+    result = b.reshape(
+        sum_weighted_taps(b, node, taken), (node.output.shape[each] for each in order)
+    )
     return b.transpose(result, map(order.index, range(x.rank)))

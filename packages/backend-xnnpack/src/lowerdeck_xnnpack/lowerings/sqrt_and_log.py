@@ -6,7 +6,7 @@ import torch
 
 from lowerdeck.backend import lowering, support_rule
 from lowerdeck.ir import Node, Precision, ops
-from lowerdeck.passes import is_rounded, largest_size, must_be_exact, value_range
+from lowerdeck.passes import is_rounded, largest_magnitude, must_be_exact, value_range
 from lowerdeck_xnnpack.encoder import GraphEmitter
 from lowerdeck_xnnpack.lowerings.chaining import GraphTensor
 from lowerdeck_xnnpack.lowerings.subnormals import no_subnormal_constant
@@ -31,7 +31,7 @@ def sqrt(out: GraphEmitter, node: Node) -> None:
     """A step of Newton's method makes an exact root exact, and mends that of infinity."""
     x = GraphTensor.of(out, node.inputs[0])
     guess = x.clamp(high=_LARGEST_RADICAND).unary("square_root")
-    if largest_size(node.inputs[0]) > _LARGEST_RADICAND:
+    if largest_magnitude(node.inputs[0]) > _LARGEST_RADICAND:
         excess = x.binary("multiply", 1 / _LARGEST_RADICAND).clamp(1.0, 8.0)
         guess = guess.binary("multiply", excess.unary("square_root"))
     twice = guess.binary("add", x.binary("divide", guess.clamp(low=_TINY)))
@@ -42,7 +42,7 @@ def sqrt(out: GraphEmitter, node: Node) -> None:
 def log(out: GraphEmitter, node: Node) -> None:
     """The node gives a finite number for infinity and NaN, so a second term carries those."""
     x = GraphTensor.of(out, node.inputs[0])
-    if largest_size(node.inputs[0]) <= _LARGEST_LOG_INPUT:
+    if largest_magnitude(node.inputs[0]) <= _LARGEST_LOG_INPUT:
         x.unary("log").finish("add", x.only_nan(), node.output)
         return
     # This is 1 for the largest numbers, which are halved, and 0 for other positive ones. It takes
@@ -72,7 +72,7 @@ def may_be_inexact(node: Node) -> str | None:
 def rsqrt(out: GraphEmitter, node: Node) -> None:
     x = GraphTensor.of(out, node.inputs[0])
     # PyTorch's sum of squares overflows before a norm's variance gets too large for the node.
-    if _is_in_norm(node) or largest_size(node.inputs[0]) <= _LARGEST_RADICAND:
+    if _is_in_norm(node) or largest_magnitude(node.inputs[0]) <= _LARGEST_RADICAND:
         out.node("reciprocal_square_root", input=x.id, output=out.id(node.output))
     else:
         fourfold = x.binary("multiply", 1 / 16).unary("reciprocal_square_root")

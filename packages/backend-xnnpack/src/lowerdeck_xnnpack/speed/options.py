@@ -12,9 +12,9 @@ from lowerdeck.passes import (
     Pipeline,
     Rewrite,
     apply_rewrites,
-    head_by_head,
     recurrence_by_unrolling,
     slice_early,
+    split_attention_heads,
 )
 from lowerdeck_xnnpack.speed import gates, kv_cache, lookups, patches, stem, winograd
 from lowerdeck_xnnpack.speed.cost import WINDOW_COSTS
@@ -77,7 +77,7 @@ _OPTIMIZATIONS = [
     _Optimization(
         "split_attention",
         "Run attention one head at a time where all heads' scores would take over 4 MB.",
-        _applying(head_by_head(most_scores=1 << 20)),
+        _applying(split_attention_heads(most_scores=1 << 20)),
     ),
     _Optimization(
         "fold_stem",

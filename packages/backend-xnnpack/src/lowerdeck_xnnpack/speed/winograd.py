@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from lowerdeck.ir import Builder, Graph, Node, Value, dims, ops, with_size
-from lowerdeck.passes import Replacement, Rewrite, is_exposed, is_pooled_whole, rewrite
+from lowerdeck.passes import Replacement, Rewrite, is_pooled_whole, may_receive_infinity, rewrite
 from lowerdeck_xnnpack.speed import patches
 from lowerdeck_xnnpack.speed.cost import time_of
 
@@ -109,9 +109,9 @@ def spreads_no_infinity(conv: Node) -> bool:
     Either earlier layers have made it NaN, or this one does so in PyTorch too and a pool follows.
     """
     x = conv.inputs[0]
-    if not is_exposed(x):
+    if not may_receive_infinity(x):
         return True
-    return not is_exposed(x, layers=1) and is_pooled_whole(conv.output)
+    return not may_receive_infinity(x, layers=1) and is_pooled_whole(conv.output)
 
 
 def _replace(

@@ -16,7 +16,7 @@ from lowerdeck.ir.graph import Graph, Node, Value
 from lowerdeck.ir.inference import INFERRED, infer_types, selects
 from lowerdeck.ir.interpreter import apply_typed
 from lowerdeck.ir.op import Attrs, Op, Trait, calling_module, find_operator
-from lowerdeck.ir.ops import foreign
+from lowerdeck.ir.ops import aten_call
 from lowerdeck.ir.ops.movement import Padding, with_size
 from lowerdeck.ir.origin import UNKNOWN, Origin
 from lowerdeck.ir.precision import Precision
@@ -140,7 +140,7 @@ class Builder:
             if not isinstance(argument, Value):
                 return argument
             operands.append(argument)
-            return foreign.Operand(len(operands) - 1)
+            return aten_call.Operand(len(operands) - 1)
 
         names = [parameter.name for parameter in overload._schema.arguments]
         named = list(zip(names, map_aggregate(arguments, lift), strict=True))

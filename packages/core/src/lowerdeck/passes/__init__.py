@@ -2,21 +2,26 @@
 
 import pkgutil
 
+from lowerdeck.passes.attention_heads import split_attention_heads
 from lowerdeck.passes.constants import uniform
 from lowerdeck.passes.decompositions import DECOMPOSITIONS
+from lowerdeck.passes.decompositions.aten_calls import rewrite_call
 from lowerdeck.passes.decompositions.attention import mask_as_bias
-from lowerdeck.passes.decompositions.calls import rewrite_call
 from lowerdeck.passes.decompositions.elementary import ELEMENTARY_DECOMPOSITIONS
 from lowerdeck.passes.decompositions.recurrent import recurrence_by_unrolling
-from lowerdeck.passes.decompositions.resampling import weigh_taps
+from lowerdeck.passes.decompositions.resampling import sum_weighted_taps
 from lowerdeck.passes.exactness import is_rounded, must_be_exact
-from lowerdeck.passes.heads import head_by_head
 from lowerdeck.passes.manager import Pass, Pipeline
 from lowerdeck.passes.ranges import fits, forget_ranges, value_range
 from lowerdeck.passes.rewriting import Replacement, Rewrite, apply_rewrites, rewrite, rewrites_in
 from lowerdeck.passes.simplify import simplify
 from lowerdeck.passes.slicing import slice_early
-from lowerdeck.passes.special_values import is_exposed, is_pooled_whole, largest_size, may_hold_nan
+from lowerdeck.passes.special_values import (
+    is_pooled_whole,
+    largest_magnitude,
+    may_hold_nan,
+    may_receive_infinity,
+)
 from lowerdeck.passes.sums import (
     avg_pool_by_sums,
     is_long_sum,
@@ -42,16 +47,15 @@ __all__ = [
     "avg_pool_by_sums",
     "fits",
     "forget_ranges",
-    "head_by_head",
-    "is_exposed",
     "is_long_sum",
     "is_plain_float32",
     "is_pooled_whole",
     "is_rounded",
-    "largest_size",
+    "largest_magnitude",
     "long_pool_by_sums",
     "mask_as_bias",
     "may_hold_nan",
+    "may_receive_infinity",
     "mean_by_tree",
     "must_be_exact",
     "needs_division",
@@ -61,9 +65,10 @@ __all__ = [
     "rewrites_in",
     "simplify",
     "slice_early",
+    "split_attention_heads",
     "staged_pool_by_sums",
+    "sum_weighted_taps",
     "uniform",
     "value_range",
-    "weigh_taps",
     "with_zero_terms",
 ]

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from lowerdeck.ir import Builder, Graph, Node, Trait, Value, ops
-from lowerdeck.passes.orders import Order, compose, inverse, moves_data
+from lowerdeck.passes.permutations import Order, compose, inverse, moves_data
 from lowerdeck.passes.rewriting import replace_node
-from lowerdeck.passes.rules.movement import merged_transpose
+from lowerdeck.passes.simplifications.movement import merged_transpose
 
 _PER_AXIS_ATTRS = ("shape", "starts", "sizes", "steps", "padding")
 _MOVERS = (ops.concat, ops.pad, ops.slice, ops.broadcast, ops.cumsum, ops.put)

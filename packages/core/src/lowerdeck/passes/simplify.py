@@ -1,13 +1,13 @@
 """The clean-up that all targets share."""
 
 from lowerdeck.ir import Builder, Graph, Node, ops
-from lowerdeck.passes.common import merge_common
 from lowerdeck.passes.complex_numbers import split_complex
 from lowerdeck.passes.constants import folding
+from lowerdeck.passes.duplicates import merge_duplicates
 from lowerdeck.passes.layout import choose_layouts
-from lowerdeck.passes.orders import moves_data
+from lowerdeck.passes.permutations import moves_data
 from lowerdeck.passes.rewriting import Replacement, apply_rewrites, rewrite, rewrites_in
-from lowerdeck.passes.rules import algebra, attention, checks, layers, movement
+from lowerdeck.passes.simplifications import algebra, attention, checks, layers, movement
 
 _RULES = rewrites_in(movement, algebra, layers, attention, checks)
 
@@ -21,19 +21,19 @@ def simplify(graph: Graph, fold_limit_bytes: int) -> None:
     The rewrites are identities of real numbers, so a quantized graph only has duplicates merged.
     """
     if any(value.quant for node in graph for value in (*node.inputs, *node.outputs)):
-        merge_common(graph)
+        merge_duplicates(graph)
         return
     split_complex(graph)
     rules = [folding(fold_limit_bytes), *_RULES]
     apply_rewrites(graph, rules)
-    merge_common(graph)
+    merge_duplicates(graph)
     for _ in range(_MOST_LAYOUT_ROUNDS):
         if not choose_layouts(graph):
             break
         apply_rewrites(graph, rules)
-        merge_common(graph)
+        merge_duplicates(graph)
     apply_rewrites(graph, [*rules, transpose_as_reshape])
-    merge_common(graph)
+    merge_duplicates(graph)
 
 
 @rewrite(ops.transpose)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from lowerdeck.ir import Builder, Graph, Node, Trait, Value, ops, with_size
-from lowerdeck.passes.orders import matching_groups
+from lowerdeck.passes.permutations import matching_groups
 from lowerdeck.passes.rewriting import replace_node
 
 _BY_ROWS = (ops.linear, ops.layer_norm, ops.rms_norm, ops.softmax, ops.log_softmax)

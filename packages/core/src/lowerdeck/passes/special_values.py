@@ -25,12 +25,12 @@ def may_hold_nan(value: Value) -> bool:
     return _bound(value, _SEARCH_DEPTH, {}).has_nan
 
 
-def largest_size(value: Value) -> float:
+def largest_magnitude(value: Value) -> float:
     """A bound on the magnitudes of the elements that are not NaN."""
     return _bound(value, _SEARCH_DEPTH, {}).size
 
 
-def is_exposed(value: Value, layers: int = 2) -> bool:
+def may_receive_infinity(value: Value, layers: int = 2) -> bool:
     """Whether an input's infinity or NaN can arrive here other than as a NaN that a layer made.
 
     The first layer spreads an infinity over its channels. The second adds those up with weights of

@@ -8,7 +8,7 @@ from torch._ops import OpOverload
 
 from lowerdeck.backend import lowering, support_rule
 from lowerdeck.ir import Node, Value, dtype_name, ops
-from lowerdeck.ir.ops.foreign import fill_operands
+from lowerdeck.ir.ops.aten_call import fill_operands
 from lowerdeck.pte.emitter import KernelEmitter, TypedList
 
 # Out variants that the stock runtime registers, for operators that import leaves as they are.

@@ -12,7 +12,7 @@ import torch
 
 from lowerdeck.ir import Builder, Graph, Node, Value, dims, ops
 from lowerdeck.ir.builder import SMALL_CONSTANT_BYTES, fold
-from lowerdeck.ir.ops.foreign import fill_operands
+from lowerdeck.ir.ops.aten_call import fill_operands
 
 _MAY_OVERFLOW = (ops.add, ops.sub, ops.mul, ops.pow, ops.sum, ops.cumsum, ops.matmul, ops.linear)
 _DIVISIONS = ("aten::div", "aten::fmod")

@@ -1,5 +1,6 @@
 """The operators of the IR. `ops.conv` is an `Op`, and `builder.conv(...)` applies it."""
 
+from lowerdeck.ir.ops.aten_call import aten, fill_operands
 from lowerdeck.ir.ops.checks import CheckFailedError, check
 from lowerdeck.ir.ops.conversions import dequantize, fake_quantize, quantize, reinterpret
 from lowerdeck.ir.ops.elementwise import (
@@ -42,7 +43,6 @@ from lowerdeck.ir.ops.elementwise import (
     tanh,
     where,
 )
-from lowerdeck.ir.ops.foreign import aten, fill_operands
 from lowerdeck.ir.ops.integer import (
     SUM_TYPES,
     TABLE_FRACTION_BITS,

@@ -11,15 +11,15 @@ from lowerdeck.passes.decompositions import (
     movement,
     powers,
     products,
-    ranking,
     recurrent,
     resampling,
     sampling,
+    topk_sort,
 )
 from lowerdeck.passes.rewriting import rewrites_in
 
 # The exact forms of `powers` come ahead of the plain ones of `arithmetic`.
 DECOMPOSITIONS = rewrites_in(
-    powers, arithmetic, attention, convolution, movement, recurrent, lookups, products, ranking,
+    powers, arithmetic, attention, convolution, movement, recurrent, lookups, products, topk_sort,
     resampling, sampling,
 )  # fmt: skip

@@ -6,7 +6,7 @@ import torch
 
 from lowerdeck.ir import Builder, Node, Value, ops
 from lowerdeck.passes.decompositions import arithmetic
-from lowerdeck.passes.decompositions.calls import rewrite_call
+from lowerdeck.passes.decompositions.aten_calls import rewrite_call
 from lowerdeck.passes.ranges import value_range
 from lowerdeck.passes.rewriting import Replacement, only_in_float, rewrite
 

@@ -10,13 +10,13 @@ from dataclasses import replace
 from lowerdeck.ir import Builder, Node
 from lowerdeck.passes.decompositions import (
     division,
-    foreign,
     functions,
     reductions,
     sorting,
+    special_functions,
     windows,
 )
-from lowerdeck.passes.decompositions.calls import is_static
+from lowerdeck.passes.decompositions.aten_calls import is_static
 from lowerdeck.passes.rewriting import Replacement, Rewrite, rewrites_in
 
 
@@ -28,6 +28,7 @@ def _on_static_shapes(rewrite: Rewrite) -> Rewrite:
     return replace(rewrite, function=guarded)
 
 
-ELEMENTARY_DECOMPOSITIONS = list(
-    map(_on_static_shapes, rewrites_in(functions, division, reductions, windows, foreign, sorting))
-)
+ELEMENTARY_DECOMPOSITIONS = [
+    _on_static_shapes(each)
+    for each in rewrites_in(functions, division, reductions, windows, special_functions, sorting)
+]

@@ -5,7 +5,7 @@ import math
 import torch
 
 from lowerdeck.ir import Builder, Node, Value, dims, with_size
-from lowerdeck.passes.decompositions.calls import rewrite_call
+from lowerdeck.passes.decompositions.aten_calls import rewrite_call
 from lowerdeck.passes.decompositions.products import product
 from lowerdeck.passes.ranges import fits
 from lowerdeck.passes.rewriting import Replacement

@@ -6,9 +6,9 @@ import math
 from lowerdeck.ir import Builder, Node, Trait, Value, dims, ops
 from lowerdeck.ir.ops.movement import with_size
 from lowerdeck.passes.constants import integers
-from lowerdeck.passes.orders import inverse
+from lowerdeck.passes.permutations import inverse
 from lowerdeck.passes.rewriting import Replacement, rewrite
-from lowerdeck.passes.rules.movement import as_range
+from lowerdeck.passes.simplifications.movement import as_range
 
 _MOST_RUNS = 64
 _MOST_REVERSED = 1 << 14

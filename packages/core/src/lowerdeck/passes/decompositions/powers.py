@@ -12,7 +12,7 @@ import torch
 
 from lowerdeck.ir import Builder, Node, Value, ops
 from lowerdeck.passes.constants import uniform
-from lowerdeck.passes.decompositions.calls import rewrite_call
+from lowerdeck.passes.decompositions.aten_calls import rewrite_call
 from lowerdeck.passes.exactness import must_be_exact
 from lowerdeck.passes.rewriting import Replacement, only_in_float, rewrite
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from lowerdeck.ir import Builder, Node, Value
-from lowerdeck.passes.decompositions.calls import rewrite_call
+from lowerdeck.passes.decompositions.aten_calls import rewrite_call
 from lowerdeck.passes.rewriting import Replacement
 
 Join = Callable[[Value, Value], Value]

@@ -6,7 +6,7 @@ from lowerdeck.ir import Builder, Node, Value, dims, ops
 from lowerdeck.passes.rewriting import Replacement, only_in_float, rewrite
 
 
-def weigh_taps(b: Builder, node: Node, taken: Value) -> Value:
+def sum_weighted_taps(b: Builder, node: Node, taken: Value) -> Value:
     """Finish a `resample` from the elements that it reads: [before, results, taps, after]."""
     weights = node.inputs[2]
     terms = b.mul(b.cast(taken, weights.dtype), b.unsqueeze(weights, 2))
@@ -23,7 +23,7 @@ def resample_by_lookup(b: Builder, node: Node) -> Replacement:
     (x, places, _), axis = node.inputs, node.attrs.axis
     before, after = dims.product(x.shape[:axis]), dims.product(x.shape[axis + 1 :])
     taken = b.take(b.reshape(x, (before, x.shape[axis], after)), places, axis=1)
-    return b.reshape(weigh_taps(b, node, taken), node.output.shape)
+    return b.reshape(sum_weighted_taps(b, node, taken), node.output.shape)
 
 
 @rewrite(ops.resample)

@@ -6,8 +6,8 @@ import itertools
 import torch
 
 from lowerdeck.ir import Builder, Node, Value, dims
-from lowerdeck.ir.ops.foreign import fill_operands
-from lowerdeck.passes.decompositions.calls import rewrite_call
+from lowerdeck.ir.ops.aten_call import fill_operands
+from lowerdeck.passes.decompositions.aten_calls import rewrite_call
 from lowerdeck.passes.rewriting import Replacement, only_in_float
 
 _LINEAR, _NEAREST, _CUBIC = range(3)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from lowerdeck.ir import Builder, Node, Value
-from lowerdeck.passes.decompositions.calls import rewrite_call
+from lowerdeck.passes.decompositions.aten_calls import rewrite_call
 from lowerdeck.passes.decompositions.lookups import along, gather, positions
 from lowerdeck.passes.rewriting import Replacement
 

@@ -1,12 +1,12 @@
 """The pass that splits every long float32 sum into short ones, whichever operator holds it."""
 
 from lowerdeck.ir import Builder, Graph, Node, ops
-from lowerdeck.passes.common import merge_common
 from lowerdeck.passes.decompositions.arithmetic import (
     layer_norm_by_means,
     log_softmax_by_sum,
     rms_norm_by_mean,
 )
+from lowerdeck.passes.duplicates import merge_duplicates
 from lowerdeck.passes.rewriting import Replacement, apply_rewrites, rewrite
 from lowerdeck.passes.sums.limits import MOST_TERMS_IN_LAYER, is_long_sum, is_plain_float32
 from lowerdeck.passes.sums.pools import long_pool_by_sums, staged_pool_by_sums
@@ -39,7 +39,7 @@ def split_long_sums(graph: Graph) -> bool:
     ]
     has_changed = bool(apply_rewrites(graph, rewrites) or softmaxes)
     if has_changed:
-        merge_common(graph)
+        merge_duplicates(graph)
     return has_changed
 
 

@@ -3,44 +3,44 @@
 from collections.abc import Sequence
 
 from lowerdeck.ir import Graph
-from lowerdeck.passes.common import merge_common
+from lowerdeck.passes.duplicates import merge_duplicates
 from lowerdeck.passes.integer import arithmetic, chains, layers, norms, selection
 from lowerdeck.passes.integer.fixed import (
     Fixed,
+    as_signed,
     cancel_reinterprets,
     quant_of,
     quantized_rewrite,
     rescale,
-    signed_form,
     stored,
     typed,
 )
 from lowerdeck.passes.integer.indices import clamp_indices, drop_index_clamps
+from lowerdeck.passes.integer.int64 import emulate_int64, is_quantized_sum
+from lowerdeck.passes.integer.int64_operators import may_exceed_int32
 from lowerdeck.passes.integer.policy import (
     PREPARATIONS,
     has_integer_form,
     needs_16_bits,
 )
-from lowerdeck.passes.integer.wide import is_quantized_sum, split_wide_integers
-from lowerdeck.passes.integer.wide_forms import is_wide
 from lowerdeck.passes.rewriting import Rewrite, apply_rewrites, rewrites_in
 
 __all__ = [
     "INTEGER_REWRITES",
     "PREPARATIONS",
     "Fixed",
+    "as_signed",
     "clamp_indices",
     "drop_index_clamps",
+    "emulate_int64",
     "has_integer_form",
     "is_quantized_sum",
-    "is_wide",
     "lower_to_integers",
+    "may_exceed_int32",
     "needs_16_bits",
     "quant_of",
     "quantized_rewrite",
     "rescale",
-    "signed_form",
-    "split_wide_integers",
     "stored",
     "typed",
 ]
@@ -56,4 +56,4 @@ def lower_to_integers(graph: Graph, rewrites: Sequence[Rewrite] = INTEGER_REWRIT
     # Chains go first, since their inner nodes have no range to be rewritten with.
     apply_rewrites(graph, rewrites_in(chains))
     apply_rewrites(graph, [*rewrites, cancel_reinterprets])
-    merge_common(graph)
+    merge_duplicates(graph)

@@ -41,7 +41,7 @@ def compare_in_int32(b: Builder, node: Node) -> Replacement:
     left, right = node.inputs
     if not left.is_constant and not right.is_constant:
         return b.apply(node.op, *(x.value for x in Fixed.of(b, left).aligned(Fixed.of(b, right))))
-    variable = Fixed.of(b, right if left.is_constant else left).wide()
+    variable = Fixed.of(b, right if left.is_constant else left).in_int32()
 
     def steps(x: Value) -> Value:
         if x.real_data is None:
@@ -61,17 +61,17 @@ def compare_in_int32(b: Builder, node: Node) -> Replacement:
 @quantized_rewrite(ops.div)
 def divide_by_reciprocal(b: Builder, node: Node) -> Replacement:
     """A product with the divisor's reciprocal. A divisor that rounds to zero counts as one step."""
-    x, divisor = (Fixed.of(b, each).wide() for each in node.inputs)
+    x, divisor = (Fixed.of(b, each).in_int32() for each in node.inputs)
     sign = b.add(b.mul(b.clamp(divisor.value, -1, 0), 2), 1)
-    size = divisor.holding(b.clamp(b.abs(divisor.value), low=1))
-    return quotient(x.holding(b.mul(x.value, sign)), size).to(quant_of(node.output))
+    size = divisor.with_value(b.clamp(b.abs(divisor.value), low=1))
+    return quotient(x.with_value(b.mul(x.value, sign)), size).to(quant_of(node.output))
 
 
 @quantized_rewrite(ops.prelu)
 def prelu_by_halves(b: Builder, node: Node) -> Replacement:
     """The positive part plus the scaled negative part, rounded once."""
-    x, slopes = (Fixed.of(b, each).wide() for each in node.inputs)
-    above, below = x.holding(b.clamp(x.value, low=0)), x.holding(b.clamp(x.value, high=0))
+    x, slopes = (Fixed.of(b, each).in_int32() for each in node.inputs)
+    above, below = x.with_value(b.clamp(x.value, low=0)), x.with_value(b.clamp(x.value, high=0))
     return (above + below * slopes).to(quant_of(node.output))
 
 
@@ -85,7 +85,7 @@ def cast_by_rescale(b: Builder, node: Node) -> Replacement:
         return Fixed(b, b.cast(x, torch.int16), 1.0, 2**15).to(result.quant)
     real = Fixed.of(b, x)
     if result.dtype == torch.bool:
-        return b.not_equal(real.wide().value, 0)
+        return b.not_equal(real.in_int32().value, 0)
     bits = min(
         max(math.floor(math.log2(ROOM / (real.bound * real.scale))), 0), _INDEX_FRACTION_BITS
     )

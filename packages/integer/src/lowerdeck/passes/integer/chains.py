@@ -7,7 +7,7 @@ import torch
 from lowerdeck.ir import Builder, Node, Quantization, Trait, Value, ops
 from lowerdeck.ir.interpreter import apply
 from lowerdeck.passes.constants import uniform
-from lowerdeck.passes.integer.fixed import Fixed, quant_of, signed_form, typed
+from lowerdeck.passes.integer.fixed import Fixed, as_signed, quant_of, typed
 from lowerdeck.passes.integer.functions import KNOTS, ONE, SPACING, interpolate
 from lowerdeck.passes.rewriting import Replacement, rewrite
 
@@ -60,7 +60,7 @@ def chain_by_table(b: Builder, node: Node) -> Replacement:
     (source,) = chain.sources
     if source.shape != node.output.shape or (node.op is ops.clamp and len(chain.nodes) == 1):
         return None
-    x, form = Fixed.of(b, source), signed_form(result)
+    x, form = Fixed.of(b, source), as_signed(result)
     if x.value.dtype == form.dtype == torch.int8:
         inputs = (torch.arange(-128.0, 128.0) - x.zero_point) * x.scale
     else:

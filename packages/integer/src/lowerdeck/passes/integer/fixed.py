@@ -61,7 +61,7 @@ def cancel_reinterprets(b: Builder, node: Node) -> Replacement:
     return inner.inputs[0] if inner and inner.inputs[0].quant == node.attrs.to else None
 
 
-def signed_form(quant: Quantization) -> Quantization:
+def as_signed(quant: Quantization) -> Quantization:
     """The same real numbers in int8, if they are in uint8."""
     if quant.dtype != torch.uint8:
         return quant
@@ -115,7 +115,7 @@ class Fixed:
             data = x.real_data.nan_to_num(0.0).double()
             scale = float(data.abs().max()) / _CONSTANT_STEPS or 1.0
             return Fixed(b, b.constant((data / scale).round(), torch.int32), scale, _CONSTANT_STEPS)
-        quant, value = signed_form(x.quant), stored(b, x)
+        quant, value = as_signed(x.quant), stored(b, x)
         if value.dtype != quant.dtype:
             value = _flip_sign_bit(b, value, torch.int8)
         bound = max(abs(limit - quant.zero_point) for limit in quant.limits)
@@ -123,7 +123,7 @@ class Fixed:
             return Fixed(b, b.sub(b.cast(value, torch.int32), quant.zero_point), quant.scale, bound)
         return Fixed(b, value, quant.scale, bound, quant.zero_point)
 
-    def holding(self, value: Value) -> Fixed:
+    def with_value(self, value: Value) -> Fixed:
         """Other integers of the same meaning and bound, such as a selection of these."""
         return replace(self, value=value)
 
@@ -141,18 +141,18 @@ class Fixed:
         factor = min(factor, most)
         if self.bound * factor > ROOM and value.dtype != torch.int64:
             limit = math.floor(ROOM / factor) - 1
-            clamped = b.clamp(self.wide().value, -limit, limit)
+            clamped = b.clamp(self.in_int32().value, -limit, limit)
             return Fixed(b, clamped, factor * scale, limit).at(scale, dtype, zero_point)
         result = rescale(b, value, factor, dtype, self.zero_point, zero_point)
         return Fixed(b, result, scale, min(math.ceil(self.bound * factor), most), zero_point)
 
-    def wide(self) -> Fixed:
+    def in_int32(self) -> Fixed:
         """The same steps in int32, with no zero point."""
         return self.at(self.scale)
 
     def to(self, quant: Quantization) -> Value:
         """A quantized value."""
-        form = signed_form(quant)
+        form = as_signed(quant)
         if form.zero_point and form.dtype != torch.int8:
             value = self.b.add(self.at(form.scale).value, form.zero_point)
             value = rescale(self.b, value, 1.0, form.dtype)
@@ -165,7 +165,7 @@ class Fixed:
     def aligned(self, other: Fixed) -> tuple[Fixed, Fixed]:
         """Both in int32 on one scale, with room to add them."""
         if self.scale == other.scale and self.bound + other.bound < 2 * ROOM:
-            return self.wide(), other.wide()
+            return self.in_int32(), other.in_int32()
         scale = max(x.scale / x._most_gain() for x in (self, other))
         return self.at(scale), other.at(scale)
 
@@ -192,7 +192,7 @@ class Fixed:
         """The product, less as many low bits as bring it within `bound`."""
         b, full = self.b, self.bound * other.bound
         shift = max(math.ceil(math.log2(full / bound)), 0)
-        operands = self.wide().value, other.wide().value
+        operands = self.in_int32().value, other.in_int32().value
         value = b.mul_shift(*operands, shift=shift) if shift else b.mul(*operands)
         return Fixed(b, value, self.scale * other.scale * 2**shift, math.ceil(full / 2**shift))
 

@@ -37,7 +37,7 @@ def _of_leading_bits(
 
 def _split(x: Fixed) -> tuple[Value, Value]:
     """Positive integers as a mantissa that starts at bit 30, and the place of their highest bit."""
-    b, value = x.b, x.wide().value
+    b, value = x.b, x.in_int32().value
     zeros = b.leading_zeros(value)
     return b.shift_left(value, b.sub(zeros, 1)), b.sub(31, zeros)
 
@@ -57,24 +57,24 @@ def quotient(x: Fixed, divisor: Fixed, least: int = 1) -> Fixed:
     mantissa, exponent = _split(divisor)
     product = x * _of_leading_bits(b, mantissa, 30, torch.reciprocal)
     value = b.shift_right(product.value, b.sub(exponent, known) if known else exponent)
-    return product.holding(value).times(2.0**-known / divisor.scale)
+    return product.with_value(value).times(2.0**-known / divisor.scale)
 
 
 def over_root(x: Fixed, radicand: Fixed) -> Fixed:
     """x over the square root of positive numbers."""
-    b, value = x.b, radicand.wide().value
+    b, value = x.b, radicand.in_int32().value
     # An even shift, so that its root is a shift too.
     half = b.shift_right(b.sub(b.leading_zeros(value), 2), 1)
     product = x * _of_leading_bits(b, b.shift_left(value, b.add(half, half)), 29, torch.rsqrt)
     result = b.shift_right(product.value, b.sub(15, half))
-    return product.holding(result).times(math.sqrt(2 / radicand.scale))
+    return product.with_value(result).times(math.sqrt(2 / radicand.scale))
 
 
 def logarithm(x: Fixed) -> Fixed:
     """Of positive numbers."""
     b = x.b
     mantissa, exponent = _split(x)
-    fraction = _of_leading_bits(b, mantissa, 30, torch.log2).wide().value
+    fraction = _of_leading_bits(b, mantissa, 30, torch.log2).in_int32().value
     offset = round(math.log2(x.scale) * ONE)
     value = b.add(b.add(b.mul(exponent, ONE), fraction), offset)
     return Fixed(b, value, math.log(2) / ONE, 32 * ONE + abs(offset))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from lowerdeck.ir import Builder, Graph, Node, Value, ops
-from lowerdeck.ir.ops.foreign import fill_operands
+from lowerdeck.ir.ops.aten_call import fill_operands
 from lowerdeck.passes.constants import uniform
 from lowerdeck.passes.ranges import Range, fits, forget_ranges, value_range
 
@@ -59,7 +59,7 @@ def drop_index_clamps(graph: Graph, has_int64: Callable[[Node], bool]) -> None:
             if not clamp or None in (clamp.attrs.low, clamp.attrs.high):
                 continue
             (x,) = clamp.inputs
-            can_read = fits(x, torch.int32) or (has_int64(node) and is_given(x))
+            can_read = fits(x, torch.int32) or (has_int64(node) and is_graph_input(x))
             is_data_too = node.inputs.count(indices) > 1
             if can_read and not is_data_too and clamp.attrs.low < low and high < clamp.attrs.high:
                 unclamped = Builder.at(graph, node).reshape(x, indices.shape)
@@ -67,7 +67,7 @@ def drop_index_clamps(graph: Graph, has_int64: Callable[[Node], bool]) -> None:
     graph.erase_unused()
 
 
-def is_given(x: Value) -> bool:
+def is_graph_input(x: Value) -> bool:
     """Whether a value is an input or a state of the graph, in any shape."""
     return not _unshaped(x).producer and not x.is_constant
 

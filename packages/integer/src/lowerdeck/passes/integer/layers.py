@@ -11,10 +11,10 @@ from lowerdeck.ir import Builder, Node, Quantization, Value, ops
 from lowerdeck.passes.integer.fixed import (
     ROOM,
     Fixed,
+    as_signed,
     quant_of,
     quantized_rewrite,
     rescale,
-    signed_form,
     stored,
     typed,
 )
@@ -28,7 +28,7 @@ _POINTWISE = {"stride": (1, 1), "padding": ((0, 0), (0, 0)), "dilation": (1, 1),
 
 def _narrow(b: Builder, x: Value, dtype: torch.dtype | None = None) -> Fixed:
     """In int8 or symmetric int16, which is what sums of products take."""
-    fixed, dtype = Fixed.of(b, x), dtype or signed_form(quant_of(x)).dtype
+    fixed, dtype = Fixed.of(b, x), dtype or as_signed(quant_of(x)).dtype
     if fixed.value.dtype == dtype:
         return fixed
     return fixed.at(fixed.scale * fixed.bound / torch.iinfo(dtype).max, dtype)
@@ -43,7 +43,7 @@ def _weights(b: Builder, weight: Value) -> tuple[Value, torch.Tensor, int]:
     values = stored(b, weight)
     if quant.dtype == torch.uint8:
         values = rescale(b, values, 1.0, torch.int8, input_zero_point=128)
-    return values, quant.scales.double(), signed_form(quant).zero_point
+    return values, quant.scales.double(), as_signed(quant).zero_point
 
 
 def _bias(bias: Value, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -75,7 +75,7 @@ def _requantized(
     b: Builder, sums: Value, scales: torch.Tensor, bound: float, result: Quantization
 ) -> Value:
     """Sums that have a scale for each channel, as a quantized value."""
-    form = signed_form(result)
+    form = as_signed(result)
     if form.zero_point and form.dtype != torch.int8:
         steps = rescale(b, sums, scales / form.scale, torch.int32)
         return Fixed(b, steps, form.scale, ROOM).to(result)
@@ -175,7 +175,7 @@ def avg_pool_on_integers(b: Builder, node: Node) -> Replacement:
     excess = x.bound * math.prod(attrs.window) / 2**30
     x = x.at(x.scale * excess, x.value.dtype) if excess > 2 else x
     means = b.integer_avg_pool(x.value, zero_point=x.zero_point, **vars(node.attrs))
-    return x.holding(means).to(quant_of(node.output))
+    return x.with_value(means).to(quant_of(node.output))
 
 
 @quantized_rewrite(ops.resize_bilinear)

@@ -23,7 +23,7 @@ from lowerdeck.passes.rewriting import Replacement
 def softmax_in_fixed_point(b: Builder, node: Node) -> Replacement:
     """A table of exponentials of the input less its maximum, and their sum."""
     x, last = Fixed.of(b, node.inputs[0]), (node.output.rank - 1,)
-    shifted = x - x.holding(b.amax(x.value, axes=last))
+    shifted = x - x.with_value(b.amax(x.value, axes=last))
     shifted = replace(shifted, bound=2 ** quant_of(node.inputs[0]).width - 1)
     powers = exponential(shifted)
     total = powers.sum(last)
@@ -61,7 +61,7 @@ def _over_root_mean_square(x: Fixed, count: int, eps: float) -> Fixed:
     # The squares share the room in the sum with the epsilon.
     squares = x.product(x, (2**31 / count - 2) * largest / (largest + eps))
     total = squares.sum((x.value.rank - 1,))
-    total = total.holding(b.add(total.value, max(round(eps * count / total.scale), 1)))
+    total = total.with_value(b.add(total.value, max(round(eps * count / total.scale), 1)))
     result = over_root(x, total.times(1 / count))
     # No element exceeds the root of the sum of squares, but for the rounding of its own square.
     return replace(result, bound=min(result.bound, 1.3 * math.sqrt(count) / result.scale + 1))

@@ -5,9 +5,9 @@ import torch
 from lowerdeck.ir import Builder, Node, Quantization, Trait, Value, ops
 from lowerdeck.passes.integer.fixed import (
     Fixed,
+    as_signed,
     quant_of,
     quantized_rewrite,
-    signed_form,
     stored,
     typed,
 )
@@ -40,7 +40,7 @@ def move_integers(b: Builder, node: Node) -> Replacement:
 def extreme_of_integers(b: Builder, node: Node) -> Replacement:
     """The stored integers are in the order of the real numbers."""
     x = Fixed.of(b, node.inputs[0])
-    return x.holding(b.apply(node.op, x.value, **vars(node.attrs))).to(quant_of(node.output))
+    return x.with_value(b.apply(node.op, x.value, **vars(node.attrs))).to(quant_of(node.output))
 
 
 @quantized_rewrite(ops.argmax, ops.argmin)
@@ -51,7 +51,7 @@ def index_among_integers(b: Builder, node: Node) -> Replacement:
         if x.dtype == torch.int8:
             x = b.table(x, b.constant(torch.arange(127, -129, -1), torch.int8))
         else:
-            mirrored = b.sub(-1, Fixed(b, x, 1.0, 2**16).wide().value)
+            mirrored = b.sub(-1, Fixed(b, x, 1.0, 2**16).in_int32().value)
             x = Fixed(b, mirrored, 1.0, 2**16).at(1.0, x.dtype).value
     return b.argmax(x, axes=node.attrs.axes)
 
@@ -59,7 +59,7 @@ def index_among_integers(b: Builder, node: Node) -> Replacement:
 @quantized_rewrite(ops.clamp)
 def clamp_integers(b: Builder, node: Node) -> Replacement:
     """The limits are rounded to steps. Where saturation already keeps to them, nothing is left."""
-    quant = signed_form(quant_of(node.output))
+    quant = as_signed(quant_of(node.output))
     low, high = (
         end if limit is None else _step_of(limit, quant)
         for limit, end in zip((node.attrs.low, node.attrs.high), quant.limits, strict=True)
@@ -80,7 +80,7 @@ def convert_through_int8(b: Builder, node: Node) -> Replacement:
     """Between float and uint8 lies int8."""
     (x,), result = node.inputs, node.output
     if x.quant and x.dtype == torch.uint8 and not result.quant:
-        return b.convert(b.convert(x, signed_form(x.quant)), None)
+        return b.convert(b.convert(x, as_signed(x.quant)), None)
     if result.quant and result.dtype == torch.uint8 and not x.quant:
-        return b.convert(b.convert(x, signed_form(result.quant)), result.quant)
+        return b.convert(b.convert(x, as_signed(result.quant)), result.quant)
     return None

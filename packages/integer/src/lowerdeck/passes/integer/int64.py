@@ -12,21 +12,27 @@ from dataclasses import replace
 import torch
 
 from lowerdeck.ir import Builder, Graph, Node, Value, ops
-from lowerdeck.passes.common import merge_common
 from lowerdeck.passes.decompositions.arithmetic import integer_pow_by_squaring
+from lowerdeck.passes.duplicates import merge_duplicates
 from lowerdeck.passes.integer.fixed import ROOM, Fixed
-from lowerdeck.passes.integer.indices import SMALL, is_given
-from lowerdeck.passes.integer.wide_forms import Wide, has_wide_form, is_wide, sign_word, wide_form
+from lowerdeck.passes.integer.indices import SMALL, is_graph_input
+from lowerdeck.passes.integer.int64_operators import (
+    SplitInteger,
+    can_emulate,
+    emulate,
+    may_exceed_int32,
+    sign_word,
+)
 from lowerdeck.passes.ranges import fits, forget_ranges, may_overflow, value_range
 from lowerdeck.passes.rewriting import Replacement, apply_rewrites, rewrite
 
 
-def split_wide_integers(
+def emulate_int64(
     graph: Graph,
     splits: Callable[[Node], bool],
     *,
     has_fallback: bool,
-    wide_state: Collection[Value] = (),
+    int64_state: Collection[Value] = (),
 ) -> None:
     """Rewrite the nodes whose integers may not fit in int32. Run it before `lower_to_integers`.
 
@@ -35,19 +41,19 @@ def split_wide_integers(
         splits: Whether the target wants a node in int32s, given that it has such a form.
         has_fallback: Whether a processor with int64 runs the other nodes and takes the results.
             Without one, a check fails the call if their operands or a result do not fit.
-        wide_state: The state that is stored in 64 bits even without a fallback.
+        int64_state: The state that is stored in 64 bits even without a fallback.
     """
     forget_ranges(graph)
     # A power is still whole if the target refused its constants, which are about to be split.
-    apply_rewrites(graph, [integer_pow_by_squaring, quantized_cast_of_wide])
+    apply_rewrites(graph, [integer_pow_by_squaring, quantized_cast_of_int64])
     forget_ranges(graph)
     unproved = [node for node in graph if _is_unproved(node)]
     if has_fallback:
         # A reshape of an input is an alias, which costs the fallback nothing.
-        unproved = [n for n in unproved if not (n.op is ops.reshape and is_given(n.output))]
-    chosen = {node for node in unproved if has_wide_form(node) and splits(node)}
+        unproved = [n for n in unproved if not (n.op is ops.reshape and is_graph_input(n.output))]
+    chosen = {node for node in unproved if can_emulate(node) and splits(node)}
     if has_fallback:
-        chosen -= _connected_by_wide_values([node for node in unproved if node not in chosen])
+        chosen -= _connected_by_large_values([node for node in unproved if node not in chosen])
 
     splitter = _Splitter(graph, has_fallback)
     for node in unproved:
@@ -55,22 +61,22 @@ def split_wide_integers(
             splitter.split(node)
         else:
             splitter.restore_operands(node)
-    splitter.restore_results(wide_state)
+    splitter.restore_results(int64_state)
     if unproved:
         graph.erase_unused()
-        merge_common(graph)
+        merge_duplicates(graph)
 
 
 @rewrite(ops.cast)
-def quantized_cast_of_wide(b: Builder, node: Node) -> Replacement:
+def quantized_cast_of_int64(b: Builder, node: Node) -> Replacement:
     """Only an int32 converts to or from a quantized tensor, so the rest is done on integers."""
     (x,), result = node.inputs, node.output
     if x.quant and result.dtype in (torch.int32, torch.int64) and value_range(result)[1] > ROOM:
         if not x.quant.is_per_tensor or x.dtype.is_floating_point:
             return None
-        steps = b.cast(Fixed.of(b, x).wide().value, torch.int64)
+        steps = b.cast(Fixed.of(b, x).in_int32().value, torch.int64)
         return b.cast(b.mul(steps, min(round(x.quant.scale), 2**63 - 1)), result.dtype)
-    if not result.quant or not is_wide(x):
+    if not result.quant or not may_exceed_int32(x):
         return None
     quant = result.quant
     reach = quant.scale * 2**quant.width
@@ -82,7 +88,7 @@ def quantized_cast_of_wide(b: Builder, node: Node) -> Replacement:
 
 def _is_unproved(node: Node) -> bool:
     # A list, so that every range is worked out before any operand is replaced by its pieces.
-    if [x for x in (*node.inputs, *node.outputs) if is_wide(x)]:
+    if [x for x in (*node.inputs, *node.outputs) if may_exceed_int32(x)]:
         # The sums of quantized layers have 48 bits, which the target keeps.
         return not is_quantized_sum(node)
     if node.op is ops.clamp and node.output.dtype == torch.int64:
@@ -99,7 +105,7 @@ def is_quantized_sum(node: Node) -> bool:
     return node.op.qualified_name.startswith("integer_")
 
 
-def _connected_by_wide_values(nodes: list[Node]) -> set[Node]:
+def _connected_by_large_values(nodes: list[Node]) -> set[Node]:
     """These nodes, and all that are linked to them by passing on wide values.
 
     Where the fallback runs one of them it runs all, which saves calls and conversions.
@@ -108,7 +114,7 @@ def _connected_by_wide_values(nodes: list[Node]) -> set[Node]:
     while pending:
         node = pending.pop()
         for x in (*node.inputs, *node.outputs):
-            if x.producer and is_wide(x) and not is_given(x):
+            if x.producer and may_exceed_int32(x) and not is_graph_input(x):
                 linked = [each for each in (x.producer, *x.users) if each.outputs]
                 pending += [each for each in linked if each not in found]
                 found.update(linked)
@@ -118,14 +124,14 @@ def _connected_by_wide_values(nodes: list[Node]) -> set[Node]:
 class _Splitter:
     def __init__(self, graph: Graph, has_fallback: bool) -> None:
         self._graph, self._has_fallback = graph, has_fallback
-        self._split: dict[Value, Wide] = {}
+        self._split: dict[Value, SplitInteger] = {}
 
     def split(self, node: Node) -> None:
         b, old = Builder.at(self._graph, node), node.output
-        result = wide_form(b, node, lambda x: self._read(b, x))
-        if isinstance(result, Wide):
+        result = emulate(b, node, lambda x: self._read(b, x))
+        if isinstance(result, SplitInteger):
             result = result.within(*map(int, value_range(old)))
-            if is_wide(old):
+            if may_exceed_int32(old):
                 self._split[old] = result
                 return
             result = result.words[0]
@@ -135,24 +141,24 @@ class _Splitter:
         """Give a node that is not split its operands as single tensors."""
         b = Builder.at(self._graph, node)
         for x in dict.fromkeys(node.inputs):
-            if is_wide(x) and not x.is_constant:
+            if may_exceed_int32(x) and not x.is_constant:
                 whole = self._restored(
                     b, x, self._has_fallback, f"An operand of `{node.origin.op}`"
                 )
                 self._graph.replace_uses(x, whole, [node])
 
-    def restore_results(self, wide_state: Collection[Value]) -> None:
+    def restore_results(self, int64_state: Collection[Value]) -> None:
         graph = self._graph
 
         def restored(x: Value, keeps_64_bits: bool) -> Value:
-            if not is_wide(x) or x.is_constant:
+            if not may_exceed_int32(x) or x.is_constant:
                 return x
             b = Builder(graph, origin=x.producer.origin) if x.producer else Builder(graph)
             return self._restored(b, x, keeps_64_bits or self._has_fallback, "A result")
 
         graph.set_results(
             [restored(x, False) for x in graph.outputs],
-            {target: restored(x, target in wide_state) for target, x in graph.updates.items()},
+            {target: restored(x, target in int64_state) for target, x in graph.updates.items()},
         )
 
     def _restored(self, b: Builder, x: Value, keeps_64_bits: bool, role: str) -> Value:
@@ -169,9 +175,11 @@ class _Splitter:
         )
         return b.cast(lower, torch.int64)
 
-    def _read(self, b: Builder, x: Value) -> Wide:
+    def _read(self, b: Builder, x: Value) -> SplitInteger:
         if x in self._split:
             return replace(self._split[x], b=b)
         low, high = map(int, value_range(x))
         lower = b.cast(x, torch.int32)
-        return Wide(b, low, high, (lower,) if fits(x, torch.int32) else (lower, b.high_word(x)))
+        return SplitInteger(
+            b, low, high, (lower,) if fits(x, torch.int32) else (lower, b.high_word(x))
+        )

@@ -3,7 +3,7 @@
 import torch
 
 from lowerdeck.ir import Builder, Node, Value
-from lowerdeck.passes.decompositions.calls import rewrite_call
+from lowerdeck.passes.decompositions.aten_calls import rewrite_call
 from lowerdeck.passes.rewriting import Replacement
 
 

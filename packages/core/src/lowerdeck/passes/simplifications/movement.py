@@ -3,7 +3,7 @@
 from lowerdeck.ir import Builder, Dim, Node, Trait, Value, dims, ops
 from lowerdeck.ir.ops.movement import with_size
 from lowerdeck.passes.constants import integers
-from lowerdeck.passes.orders import Order, compose, inverse, matching_groups
+from lowerdeck.passes.permutations import Order, compose, inverse, matching_groups
 from lowerdeck.passes.rewriting import Replacement, rewrite
 
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 from lowerdeck.ir import Builder, Node, Value, ops
-from lowerdeck.ir.ops.foreign import fill_operands
+from lowerdeck.ir.ops.aten_call import fill_operands
 from lowerdeck.passes.rewriting import Replacement, Rewrite
 
 

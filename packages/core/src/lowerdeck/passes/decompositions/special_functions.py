@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from lowerdeck.ir import Builder, Node, Value
-from lowerdeck.passes.decompositions.calls import rewrite_call
+from lowerdeck.passes.decompositions.aten_calls import rewrite_call
 from lowerdeck.passes.decompositions.functions import exp_minus_one, has_minus
 from lowerdeck.passes.rewriting import Replacement
 

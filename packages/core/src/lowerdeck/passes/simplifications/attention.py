@@ -6,7 +6,7 @@ from lowerdeck.ir import Builder, Node, Value, ops
 from lowerdeck.ir.ops.movement import with_size
 from lowerdeck.passes.constants import uniform
 from lowerdeck.passes.rewriting import Replacement, rewrite
-from lowerdeck.passes.rules.movement import without_broadcast
+from lowerdeck.passes.simplifications.movement import without_broadcast
 
 
 @rewrite(ops.attention)

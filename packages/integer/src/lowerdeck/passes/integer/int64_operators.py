@@ -9,7 +9,7 @@ import torch
 
 from lowerdeck.ir import Builder, Node, Op, Value, ops
 from lowerdeck.passes.integer.indices import SMALL, is_small
-from lowerdeck.passes.integer.limbs import MOST_TERMS, Digits
+from lowerdeck.passes.integer.multiprecision import MOST_TERMS, Digits
 from lowerdeck.passes.ranges import fits, value_range
 
 _MOVEMENTS = (ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.concat, ops.pad)
@@ -17,7 +17,7 @@ _LOOKUPS = (ops.take, ops.put)
 
 
 @dataclass(frozen=True)
-class Wide:
+class SplitInteger:
     """An integer tensor in int32s, in the form that it was made in. The others are derived."""
 
     b: Builder
@@ -29,14 +29,14 @@ class Wide:
     given_saturated: Value | None = None
 
     @staticmethod
-    def of(digits: Digits) -> Wide:
-        return Wide(digits.b, digits.low, digits.high, given_digits=digits)
+    def of(digits: Digits) -> SplitInteger:
+        return SplitInteger(digits.b, digits.low, digits.high, given_digits=digits)
 
     @staticmethod
-    def constant(b: Builder, number: int) -> Wide:
-        return Wide.of(Digits.constant(b, [number], ()))
+    def constant(b: Builder, number: int) -> SplitInteger:
+        return SplitInteger.of(Digits.constant(b, [number], ()))
 
-    def within(self, low: int, high: int) -> Wide:
+    def within(self, low: int, high: int) -> SplitInteger:
         """With the bounds that are proved for it, or wrapped around to those of its type."""
         digits = self.given_digits and self.given_digits.within(low, high)
         return replace(self, low=low, high=high, given_digits=digits)
@@ -76,42 +76,42 @@ def sign_word(b: Builder, lower: Value) -> Value:
     return b.clamp(lower, -1, 0)
 
 
-def is_wide(x: Value) -> bool:
+def may_exceed_int32(x: Value) -> bool:
     """Whether a value is an int64 that is not proved to fit in int32."""
     return x.dtype == torch.int64 and not fits(x, torch.int32)
 
 
-def has_wide_form(node: Node) -> bool:
-    """Whether `wide_form` takes a node."""
+def can_emulate(node: Node) -> bool:
+    """Whether `emulate` takes a node."""
     values = *node.inputs, *node.outputs
     if not all(x.type.is_static and x.type.max_elements for x in values):
         return False
     if node.op in _LOOKUPS:
-        return not is_wide(node.inputs[1])
+        return not may_exceed_int32(node.inputs[1])
     if node.op is ops.cumsum:
         length: int = node.output.type.max_shape[node.attrs.axis]
         return length <= MOST_TERMS
-    if node.op in (ops.floor_div, ops.remainder) and any(map(is_wide, node.inputs)):
+    if node.op in (ops.floor_div, ops.remainder) and any(map(may_exceed_int32, node.inputs)):
         divisors = node.inputs[1].data
         return divisors is not None and bool(divisors.all())
     if node.op is ops.cast:
         floats = {x.dtype for x in values if x.dtype.is_floating_point}
         return floats <= {torch.float32, torch.float16} and not any(x.quant for x in values)
-    return node.op in _FORMS
+    return node.op in _EMULATIONS
 
 
-Read = Callable[[Value], Wide]
+Read = Callable[[Value], SplitInteger]
 
 
-def wide_form(b: Builder, node: Node, read: Read) -> Wide | Value:
+def emulate(b: Builder, node: Node, read: Read) -> SplitInteger | Value:
     """A node's exact result, which as a plain value may still have to be broadcast.
 
     `read` gives an integer operand in int32s.
     """
-    return _FORMS[node.op](b, node, read)
+    return _EMULATIONS[node.op](b, node, read)
 
 
-def _move(b: Builder, node: Node, read: Read) -> Wide:
+def _move(b: Builder, node: Node, read: Read) -> SplitInteger:
     """The lower words are moved, and likewise the upper ones."""
 
     def moved(word: int) -> Value:
@@ -125,117 +125,121 @@ def _move(b: Builder, node: Node, read: Read) -> Wide:
         return b.like(node, *operands, value=int(fill[word]))
 
     low, high = map(int, value_range(node.output))
-    return Wide(b, low, high, (moved(0), moved(1)))
+    return SplitInteger(b, low, high, (moved(0), moved(1)))
 
 
-def _chosen(condition: Value, chosen: Wide, other: Wide) -> Wide:
+def _chosen(condition: Value, chosen: SplitInteger, other: SplitInteger) -> SplitInteger:
     b = chosen.b
     words = tuple(b.where(condition, *pair) for pair in zip(chosen.words, other.words, strict=True))
-    return Wide(b, min(chosen.low, other.low), max(chosen.high, other.high), words)
+    return SplitInteger(b, min(chosen.low, other.low), max(chosen.high, other.high), words)
 
 
-def _less(left: Wide, right: Wide) -> Value:
+def _less(left: SplitInteger, right: SplitInteger) -> Value:
     if left.is_small or right.is_small:
         return left.b.less(left.saturated, right.saturated)
     return (left.digits - right.digits).is_negative()
 
 
-def _equal(left: Wide, right: Wide) -> Value:
+def _equal(left: SplitInteger, right: SplitInteger) -> Value:
     b = left.b
     if left.is_small or right.is_small:
         return b.equal(left.saturated, right.saturated)
     return b.logical_and(*map(b.equal, left.words, right.words))
 
 
-def _maximum(left: Wide, right: Wide) -> Wide:
+def _maximum(left: SplitInteger, right: SplitInteger) -> SplitInteger:
     return _chosen(_less(left, right), right, left)
 
 
-def _minimum(left: Wide, right: Wide) -> Wide:
+def _minimum(left: SplitInteger, right: SplitInteger) -> SplitInteger:
     return _chosen(_less(left, right), left, right)
 
 
-def _clamp(b: Builder, node: Node, read: Read) -> Wide | Value:
+def _clamp(b: Builder, node: Node, read: Read) -> SplitInteger | Value:
     x = read(node.inputs[0])
     low, high = map(int, value_range(node.output))
     if is_small((low, high)):
         return b.clamp(x.saturated, low, high)
-    x = _maximum(x, Wide.constant(b, low)) if x.low < low else x
-    return _minimum(x, Wide.constant(b, high)) if x.high > high else x
+    x = _maximum(x, SplitInteger.constant(b, low)) if x.low < low else x
+    return _minimum(x, SplitInteger.constant(b, high)) if x.high > high else x
 
 
-def _abs(x: Wide) -> Wide:
-    return _chosen(x.b.less(x.saturated, 0), Wide.of(-x.digits), x)
+def _abs(x: SplitInteger) -> SplitInteger:
+    return _chosen(x.b.less(x.saturated, 0), SplitInteger.of(-x.digits), x)
 
 
-def _cast(b: Builder, node: Node, read: Read) -> Wide | Value:
+def _cast(b: Builder, node: Node, read: Read) -> SplitInteger | Value:
     (source,), dtype = node.inputs, node.output.dtype
     if source.dtype.is_floating_point:
         real = b.cast(source, torch.float32)
         low, high = map(int, value_range(node.output))
         saturated = b.cast(b.clamp(real, -float(SMALL), float(SMALL)), torch.int32)
-        return Wide(b, low, high, (), Digits.from_float(b, real, low, high), saturated)
+        return SplitInteger(b, low, high, (), Digits.from_float(b, real, low, high), saturated)
     x = read(source)
     if dtype == torch.bool:
         return b.not_equal(x.saturated, 0)
     return x.digits.to_float() if dtype.is_floating_point else x.words[0]
 
 
-def _divide(b: Builder, node: Node, read: Read) -> Wide:
+def _divide(b: Builder, node: Node, read: Read) -> SplitInteger:
     (x, divisor), divisors = map(read, node.inputs), node.inputs[1].data
-    if any(map(is_wide, node.inputs)):
+    if any(map(may_exceed_int32, node.inputs)):
         assert divisors is not None
         quotient = x.digits.floor_divided(divisors)
         is_quotient = node.op is ops.floor_div
-        return Wide.of(quotient if is_quotient else x.digits - quotient * divisor.digits)
+        return SplitInteger.of(quotient if is_quotient else x.digits - quotient * divisor.digits)
     # Of the quotients of int32s, only the least one over -1 does not fit.
     is_negation = b.equal(divisor.words[0], -1)
     plain = b.floor_div(x.words[0], b.where(is_negation, 1, divisor.words[0]))
-    return _chosen(is_negation, Wide.of(-x.digits), Wide(b, -(2**31), 2**31 - 1, (plain,)))
+    return _chosen(
+        is_negation, SplitInteger.of(-x.digits), SplitInteger(b, -(2**31), 2**31 - 1, (plain,))
+    )
 
 
-def _sum(b: Builder, node: Node, read: Read) -> Wide:
+def _sum(b: Builder, node: Node, read: Read) -> SplitInteger:
     (x,) = node.inputs
     digits, shape = read(x).digits, x.type.max_shape
     for axis in node.attrs.axes:
         digits, shape = digits.total(shape, axis), (*shape[:axis], 1, *shape[axis + 1 :])
-    return Wide.of(digits)
+    return SplitInteger.of(digits)
 
 
-def _cumsum(b: Builder, node: Node, read: Read) -> Wide:
+def _cumsum(b: Builder, node: Node, read: Read) -> SplitInteger:
     (x,) = node.inputs
     count = x.type.max_shape[node.attrs.axis]
-    return Wide.of(read(x).digits.summed(count, lambda y: b.like(node, b.broadcast(y, x.shape))))
+    return SplitInteger.of(
+        read(x).digits.summed(count, lambda y: b.like(node, b.broadcast(y, x.shape)))
+    )
 
 
-def _extreme(b: Builder, node: Node, read: Read) -> Wide | Value:
+def _extreme(b: Builder, node: Node, read: Read) -> SplitInteger | Value:
     """A minimum is found as the maximum of -1 - x, which needs no more digits than x."""
     (x,), is_least = node.inputs, node.op in (ops.amin, ops.argmin)
 
     def ordered(digits: Digits) -> Digits:
-        return Wide.constant(b, -1).digits - digits if is_least else digits
+        return SplitInteger.constant(b, -1).digits - digits if is_least else digits
 
     peak, is_peak = ordered(read(x).digits).peak(x.type.max_shape, node.attrs.axes)
     if node.op in (ops.amax, ops.amin):
-        return Wide.of(ordered(peak))
+        return SplitInteger.of(ordered(peak))
     return b.argmax(b.cast(is_peak, torch.int8), axes=node.attrs.axes)
 
 
-_Form = Callable[[Builder, Node, Read], Wide | Value]
+_Emulation = Callable[[Builder, Node, Read], SplitInteger | Value]
 
 
-def _of_operands(function: Callable[..., Wide | Value]) -> _Form:
+def _of_operands(function: Callable[..., SplitInteger | Value]) -> _Emulation:
     return lambda b, node, read: function(*map(read, node.inputs))
 
 
-_FORMS: dict[Op, _Form] = {
+_EMULATIONS: dict[Op, _Emulation] = {
     **dict.fromkeys((*_MOVEMENTS, *_LOOKUPS), _move),
     **dict.fromkeys((ops.amax, ops.amin, ops.argmax, ops.argmin), _extreme),
     **dict.fromkeys((ops.floor_div, ops.remainder), _divide),
-    ops.add: _of_operands(lambda x, y: Wide.of(x.digits + y.digits)),
-    ops.sub: _of_operands(lambda x, y: Wide.of(x.digits - y.digits)),
-    ops.mul: _of_operands(lambda x, y: Wide.of(x.digits * y.digits)),
-    ops.neg: _of_operands(lambda x: Wide.of(-x.digits)),
+    ops.add: _of_operands(lambda x, y: SplitInteger.of(x.digits + y.digits)),
+    ops.sub: _of_operands(lambda x, y: SplitInteger.of(x.digits - y.digits)),
+    ops.mul: _of_operands(lambda x, y: SplitInteger.of(x.digits * y.digits)),
+    ops.neg: _of_operands(lambda x: SplitInteger.of(-x.digits)),
     ops.abs: _of_operands(_abs),
     ops.maximum: _of_operands(_maximum),
     ops.minimum: _of_operands(_minimum),

@@ -6,7 +6,7 @@ from lowerdeck.ir import Builder, Node, Value, ops
 from lowerdeck.passes.rewriting import Replacement, Rewrite
 
 
-def head_by_head(most_scores: int) -> Rewrite:
+def split_attention_heads(most_scores: int) -> Rewrite:
     """Past that many scores, each key head goes with its query heads, one after the other."""
 
     def split_heads(b: Builder, node: Node) -> Replacement:

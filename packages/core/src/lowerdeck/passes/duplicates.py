@@ -11,7 +11,7 @@ _COMPARED_ELEMENTS = 4096
 """Constants up to this size are compared by content, and larger ones by where they lie."""
 
 
-def merge_common(graph: Graph) -> None:
+def merge_duplicates(graph: Graph) -> None:
     """Keep one of each set of equal constants, and of nodes that compute the same."""
     constants: dict[Hashable, Value] = {}
     for value in graph.constants():

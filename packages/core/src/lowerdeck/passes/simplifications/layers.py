@@ -7,7 +7,7 @@ import torch
 from lowerdeck.ir import Builder, Node, Value, ops
 from lowerdeck.passes.constants import uniform
 from lowerdeck.passes.exactness import is_rounded
-from lowerdeck.passes.orders import inverse
+from lowerdeck.passes.permutations import inverse
 from lowerdeck.passes.rewriting import Replacement, rewrite
 from lowerdeck.passes.sums.limits import has_whole_weights
 
