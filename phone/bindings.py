@@ -12,7 +12,7 @@ from typing import Any
 
 from phone import protocol
 
-# After `protocol` has imported torch, whose libraries the bindings link.
+# This must follow the import of torch by `protocol`, since the bindings link its libraries.
 runtime = importlib.import_module("executorch.extension.pybindings._portable_lib")
 
 _OK, _FAILED = 0, 1
@@ -23,7 +23,7 @@ class _Module:
         self._program = runtime._load_program(program)
         self._methods: dict[str, Any] = {}
         if weights:
-            # Only this class takes a .ptd, and its methods share no memory.
+            # Only this loader takes a .ptd file. The methods that it loads share no memory.
             module = runtime._load_for_executorch(program, weights)
             for name in module.method_names():
                 self._methods[name] = functools.partial(module.run_method, name)
@@ -51,7 +51,7 @@ def _answer(requests: protocol.Reader, modules: dict[int, _Module]) -> list[prot
 
 
 def main() -> None:
-    # Whatever the runtime prints goes to the log, and not among the replies.
+    # Send whatever the runtime prints to the log, so that it cannot corrupt the replies.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     requests, modules = protocol.Reader(sys.stdin.buffer), dict[int, _Module]()

@@ -12,7 +12,7 @@ from packaging.version import Version
 _FOLDER = Path(sys.prefix, "share", "executorch-releases")
 _SOURCE = Path(__file__).with_name("runner.cpp")
 _FLAGS = ["-std=c++17", "-DC10_USING_CUSTOM_GENERATED_MACROS", "-DET_EVENT_TRACER_ENABLED"]
-# Nothing refers to the last two by name: they register themselves as they are loaded.
+# Nothing refers to the last two libraries by name: they register themselves when loaded.
 _LIBRARIES = [
     "-Wl,--no-as-needed",
     "-lexecutorch",
@@ -27,12 +27,12 @@ _TORCH_FOR = {"1.0.1": "2.9.1", "1.2.0": "2.12.0", "1.3.1": "2.12.0"}
 
 
 def has_libraries(release: str) -> bool:
-    """Whether a release's wheels hold the C++ libraries that `runner.cpp` links."""
+    """Return whether a release's wheels hold the C++ libraries that `runner.cpp` links."""
     return Version(release) >= Version("1.5.0")
 
 
 def bindings_command(release: str) -> list[str]:
-    """The command that serves `runner.cpp`'s requests through a release's Python bindings."""
+    """Return the command that serves `runner.cpp`'s protocol from a release's Python bindings."""
     folders = [_install_release(release, "x86_64"), _SOURCE.parents[1]]
     if version := _TORCH_FOR.get(release):
         folders.append(_install(f"torch-{version}", f"torch=={version}"))
@@ -41,7 +41,7 @@ def bindings_command(release: str) -> list[str]:
 
 
 def build_runner(release: str, architecture: str) -> Path:
-    """The executable of `runner.cpp`, linked against a release's libraries."""
+    """Build `runner.cpp` against a release's libraries, once, and return the executable."""
     package = _install_release(release, architecture) / "executorch"
     runner = package.with_name(f"runner-{hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:12]}")
     with FileLock(f"{runner}.lock"):
@@ -66,7 +66,7 @@ def _install_release(release: str, architecture: str) -> Path:
 
 
 def _install(name: str, *arguments: str) -> Path:
-    """A folder of its own into which pip has installed these packages, once."""
+    """Install packages with pip into a folder of their own, once, and return the folder."""
     folder = _FOLDER / name
     with FileLock(f"{folder}.lock"):
         if not (stamp := folder / "installed").exists():

@@ -21,10 +21,10 @@ SOURCES: tuple[Source, ...] = ("file", "mapping", "buffer")
 
 @dataclass(frozen=True)
 class Settings:
-    """A processor, and a build of the runtime. The defaults are those of Android and iOS."""
+    """A processor and a build of the runtime. The defaults are those of Android and iOS."""
 
     cpu: str = "x86_64"
-    """Or an Arm core that QEMU knows, such as `cortex-a76`."""
+    """`x86_64`, or an Arm core that QEMU knows, such as `cortex-a76`."""
     release: str = "1.5.1"
     weight_cache: bool = True
     shared_workspace: bool = True
@@ -46,7 +46,7 @@ class Settings:
 
 
 class Phone:
-    """One process. As in an app, all the files that it opens share the weight cache.
+    """A process of the runtime. As in an app, all the files that it opens share a weight cache.
 
     A request that fails, or that crashes the process, raises `RuntimeError` with the runtime's log.
     """
@@ -76,7 +76,7 @@ class Phone:
         return Module(self, handle)
 
     def request(self, *fields: protocol.Field) -> protocol.Reader:
-        """Send a request, check the status with which its reply begins, and give the rest."""
+        """Send a request, raise if its reply has an error status, and return the rest."""
         assert self._process.stdin
         assert self._process.stdout
         self._log.seek(0)
@@ -130,7 +130,10 @@ class Module:
         self.phone.request("load", self.handle, method)
 
     def run(self, method: str, *inputs: Any, repeats: int = 1) -> list[Any]:
-        """The flat outputs of the last of `repeats` calls. Written inputs are updated in place."""
+        """Call a method `repeats` times, and return the last call's flat outputs.
+
+        Inputs that the method writes are updated in place.
+        """
         reply = self.phone.request("run", self.handle, method, repeats, *protocol.fields_of(inputs))
         outputs, afterwards = reply.values(), reply.values()
         for given, written in zip(inputs, afterwards, strict=True):

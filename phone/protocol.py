@@ -26,7 +26,7 @@ def write(stream: IO[bytes], fields: Iterable[Field]) -> None:
 
 
 def fields_of(values: Sequence[Any]) -> list[Field]:
-    """A method's inputs or outputs as fields: their count, then each one's kind and content."""
+    """Return a method's inputs or outputs as fields: a count, then each one's kind and content."""
     fields: list[Field] = [len(values)]
     for value in values:
         if isinstance(value, torch.Tensor):
@@ -37,7 +37,7 @@ def fields_of(values: Sequence[Any]) -> list[Field]:
 
 
 class Reader:
-    """Decodes a stream, and raises `EOFError` where it ends."""
+    """A decoder of fields from a stream, which raises `EOFError` at the stream's end."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream

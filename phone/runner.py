@@ -41,7 +41,7 @@ class _Session:
 
 @contextmanager
 def running_on(phone: Phone, source: Source = "mapping") -> Iterator[None]:
-    """Inside this context, `Program.run` and `verify` run `xnnpack` files on that phone."""
+    """Make `Program.run` and `verify` run `xnnpack` files on the phone, inside this context."""
     opened: list[tuple[weakref.ref[Module], int]] = []
     find_runner = plugins.find_runner
 

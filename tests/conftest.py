@@ -16,7 +16,7 @@ from phone.runner import running_on
 
 @pytest.fixture(scope="session")
 def load_in_runtime():
-    """Loads a `.pte` as an application does, with nothing of ours between, fully verified."""
+    """Return a function that loads a `.pte` directly in ExecuTorch, with full verification."""
 
     def load(path, source="file"):
         checks = {"program_verification": portable_lib.Verification.InternalConsistency}
@@ -31,7 +31,7 @@ def load_in_runtime():
         def forward(*inputs):
             return method(list(inputs))
 
-        # The method borrows from both.
+        # The method borrows memory from the program and its bytes, so they must outlive it.
         forward.owners = program, content
         return forward
 
@@ -40,21 +40,21 @@ def load_in_runtime():
 
 @pytest.fixture(scope="session")
 def phone_with():
-    """Gives the one process for some `Settings`, so that files meet in its weight cache."""
+    """Return a function from `Settings` to one shared process, so files share a weight cache."""
     with contextlib.ExitStack() as stack:
         yield functools.cache(lambda settings: stack.enter_context(Phone(settings)))
 
 
 @pytest.fixture(params=["x86_64", "cortex-a76"])
 def on_phone(request, phone_with):
-    """Runs the test's `xnnpack` programs through C++'s `Module`, with the phones' settings."""
+    """Run the test's `xnnpack` programs through C++'s `Module`, with the phones' settings."""
     with running_on(phone := phone_with(Settings(request.param))):
         yield phone
 
 
 @pytest.fixture
 def cli(tmp_path, monkeypatch):
-    """Runs `lowerdeck` in an empty folder, in this process, as a new one takes seconds to start."""
+    """Return a function that runs `lowerdeck` in an empty folder, in this process for speed."""
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments, status=0):
@@ -66,7 +66,7 @@ def cli(tmp_path, monkeypatch):
 
 
 class Scorer(nn.Module):
-    """Takes integers and floats, and has one operator that XNNPACK does not run: the lookup."""
+    """A model with integer and float inputs, and an embedding, which XNNPACK does not run."""
 
     def __init__(self):
         super().__init__()
@@ -78,7 +78,7 @@ class Scorer(nn.Module):
 
 @pytest.fixture(scope="session")
 def scorer():
-    """A small model, inputs for it, and its answer."""
+    """Return a small model, inputs for it, and its result."""
     torch.manual_seed(0)
     model = Scorer().eval().requires_grad_(False)
     inputs = torch.tensor([[1, 7], [9, 0]]), torch.randn(2, 2, 4)

@@ -26,12 +26,14 @@ INT8_ERRORS = {
 
 
 class Subject:
+    """A zoo model, exported, with calibration batches, test calls and PyTorch's results."""
+
     def __init__(self, name):
         self.name = name
         self.model, make_inputs = zoo.load(name)
         first = make_inputs()
         size = first[0].numel()
-        # The error of one small call varies tenfold, so there it is taken over several.
+        # The error of one small call varies tenfold, so small models are measured over 16 calls.
         self.calls = [first, *(make_inputs() for _ in range(15 * (size < 1000)))]
         # A few images hold as many samples of each activation as dozens of small inputs do.
         batches = 3 if size > 100_000 else 8 if size > 1000 else 32
@@ -51,6 +53,6 @@ class Subject:
         assert_close(self._results_of(program.run), self.expected, tolerance)
 
     def _results_of(self, forward):
-        """Each output, stacked over the calls."""
+        """Run all the calls, and return each output stacked over them."""
         results = [pytree.tree_leaves(forward(*inputs)) for inputs in self.calls]
         return list(map(torch.stack, zip(*results, strict=True)))

@@ -11,7 +11,7 @@ from lowerdeck.testing import check
 
 
 class LogMel(nn.Module):
-    """25 ms frames every 10 ms of 16 kHz audio, in triangular bands on the mel scale."""
+    """A log-mel spectrogram of 16 kHz audio, with 25 ms frames every 10 ms."""
 
     def __init__(self, bands=20):
         super().__init__()

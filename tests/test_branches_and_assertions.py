@@ -49,7 +49,7 @@ def compiled(model, batches, target, scheme, io):
 
 
 class Checked(nn.Module):
-    """Asserts things that hold exactly in float, and only nearly after rounding."""
+    """A model whose assertions hold exactly in float, and only nearly after quantization."""
 
     def __init__(self):
         super().__init__()
@@ -89,7 +89,7 @@ def test_a_calibration_batch_that_breaks_an_assertion_is_named():
 
 
 class Guarded(nn.Module):
-    """The first branch would fail, overflow, or give NaNs on the inputs that are kept from it."""
+    """A model whose first branch would fail, overflow or give NaN if it ran when not taken."""
 
     def __init__(self):
         super().__init__()
@@ -148,7 +148,7 @@ def test_a_branch_may_guard_against_nan(target):
     assert program.run(tensor([math.nan, math.inf, 1])).tolist() == [0, 0, 0]
 
 
-def test_a_predicate_that_leaves_the_u85_still_selects_on_it():
+def test_a_predicate_can_be_both_an_output_and_a_condition_on_the_u85():
     def model(x):
         return x > 0.5, torch.where(x > 0.5, x, -x)
 

@@ -74,7 +74,7 @@ def export_unrunnable_operator():
 
 
 def export_ill_conditioned_model():
-    """The cosine of so large a number turns a last-bit difference into any result at all."""
+    """Export a model in which a last-bit difference changes the result completely."""
     x = torch.linspace(-2, 2, 1000)
     replace_model(as_module(lambda x: (x.tanh() * 1e7).cos()), x)
 

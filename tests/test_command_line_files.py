@@ -1,4 +1,4 @@
-"""The command line harms no file that it is given, and mistakes none for another."""
+"""The command line never overwrites its input files, and identifies each kind of file rightly."""
 
 import json
 import os
@@ -130,7 +130,7 @@ def test_an_archive_with_other_names_is_read_only_if_one_way_fits(names, cause):
         loaded(["call.npz"], ports(*names))
 
 
-def test_a_files_name_counts_before_its_place():
+def test_a_files_name_takes_precedence_over_its_position():
     np.save("right.npy", SECOND)
     np.save("other.npy", FIRST)
     assert loaded(["right.npy", "other.npy"], ports("left", "right")) == [1, 2.5]
@@ -153,12 +153,12 @@ def test_long_doubles_are_rounded_like_any_float():
         (np.zeros(2, [("x", "f4")]), "records"),
     ],
 )
-def test_an_array_of_other_things_is_named(cli, array, content):
+def test_the_error_for_a_non_numeric_array_says_what_it_holds(cli, array, content):
     np.savez("samples.npz", left=array, right=FIRST)
     assert f"`left` holds {content}" in cli("run", "built.pte", "samples.npz", status=1).stderr
 
 
-class LeavesATrace:
+class MakesFolderWhenUnpickled:
     def __reduce__(self):
         return os.mkdir, ("unpickled",)
 
@@ -169,23 +169,31 @@ def safetensors(path):
 
 
 def torchscript(path):
-    """The members of such an archive, since the newest torch can no longer write one."""
+    """Write a TorchScript archive member by member, since the newest torch cannot write one."""
     with zipfile.ZipFile(path, "w") as archive:
         for member in ("data.pkl", "constants.pkl", "code/__torch__.py"):
-            archive.writestr(f"model/{member}", pickle.dumps(LeavesATrace()))
+            archive.writestr(f"model/{member}", pickle.dumps(MakesFolderWhenUnpickled()))
 
 
 @pytest.mark.parametrize(
     ("save", "kind"),
     [
-        (lambda path: torch.save({"weight": LeavesATrace()}, path), "a checkpoint from `torch"),
+        (
+            lambda path: torch.save({"weight": MakesFolderWhenUnpickled()}, path),
+            "a checkpoint from `torch",
+        ),
         (lambda path: torch.save(nn.Linear(1, 1), path), "of a whole module"),
         (
-            lambda path: torch.save(LeavesATrace(), path, _use_new_zipfile_serialization=False),
+            lambda path: torch.save(
+                MakesFolderWhenUnpickled(), path, _use_new_zipfile_serialization=False
+            ),
             "in its old format",
         ),
         (torchscript, "a TorchScript file"),
-        (lambda path: path.write_bytes(pickle.dumps(LeavesATrace())), "a Python pickle"),
+        (
+            lambda path: path.write_bytes(pickle.dumps(MakesFolderWhenUnpickled())),
+            "a Python pickle",
+        ),
         (safetensors, "a safetensors checkpoint"),
         (lambda path: path.write_bytes(b"\x08\x0a\x12\x07pytorch\x1a\x032.1"), "an ONNX model"),
         (Path.touch, "an empty file"),
@@ -193,7 +201,7 @@ def torchscript(path):
 )
 def test_a_checkpoint_is_named_and_never_unpickled(cli, save, kind):
     save(Path("model.pt"))
-    for arguments, way_out in [
+    for arguments, advice in [
         (("compile", "model.pt", "-t", "xnnpack"), "torch.export.save"),
         (("inspect", "model.pt"), "torch.export.save"),
         (("run", "built.pte", "model.pt"), "numpy.save"),
@@ -201,7 +209,7 @@ def test_a_checkpoint_is_named_and_never_unpickled(cli, save, kind):
     ]:
         error = cli(*arguments, status=1).stderr
         assert kind in error
-        assert way_out in error
+        assert advice in error
     assert not Path("unpickled").exists()
 
 

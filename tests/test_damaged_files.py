@@ -14,7 +14,7 @@ from click.testing import CliRunner
 import lowerdeck as ld
 from lowerdeck.cli import main
 
-SEAL = b"LWDSEAL1"
+CHECKSUM_TAG = b"LWDSEAL1"
 MOST_BYTES = 50 << 20
 
 
@@ -37,7 +37,7 @@ def damaged_copies(data, count, seed=0):
 
 
 def outcome(*arguments):
-    """What a command prints, or None if it fails as it should."""
+    """Run a command and return its output, or None if it fails with a short, clean error."""
     result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
     assert "Traceback" not in result.output
     if result.exit_code == 0:
@@ -79,13 +79,13 @@ def test_our_own_files_never_give_a_wrong_answer(files, suffix):
 
 @pytest.mark.parametrize("suffix", [".pte", ".tosa"])
 def test_files_without_our_checksum_are_read_safely(files, suffix):
-    path, unsealed = (
+    path, without_checksum = (
         Path(f"bad{suffix}"),
-        Path(f"good{suffix}").read_bytes().replace(SEAL, bytes(8)),
+        Path(f"good{suffix}").read_bytes().replace(CHECKSUM_TAG, bytes(8)),
     )
     refusals = 0
     with little_memory():
-        for data in damaged_copies(unsealed, 200):
+        for data in damaged_copies(without_checksum, 200):
             path.write_bytes(data)
             refusals += outcome("inspect", path) is None
     assert 50 < refusals < 200
@@ -93,7 +93,7 @@ def test_files_without_our_checksum_are_read_safely(files, suffix):
 
 def test_an_arena_of_absurd_size_is_never_allocated(files):
     arena = json.loads(outcome("inspect", "good.pte", "--json"))["arena_bytes"]
-    data = Path("good.pte").read_bytes().replace(SEAL, bytes(8))
+    data = Path("good.pte").read_bytes().replace(CHECKSUM_TAG, bytes(8))
     sizes = np.array([0, arena], "<i8").tobytes()
     Path("bad.pte").write_bytes(data.replace(sizes, np.array([0, 1 << 34], "<i8").tobytes(), 1))
     assert "far more memory" in CliRunner().invoke(main, ["run", "bad.pte", "good.npz"]).stderr
@@ -128,7 +128,7 @@ def test_exported_models(files, scorer_pt2, capfd):
 
 
 @pytest.mark.parametrize("is_zipped", [True, False])
-def test_a_checkpoint_is_told_how_to_export(cli, scorer, is_zipped):
+def test_the_error_for_a_checkpoint_says_how_to_export(cli, scorer, is_zipped):
     torch.save(scorer[0].state_dict(), "model.pt2", _use_new_zipfile_serialization=is_zipped)
     error = cli("compile", "model.pt2", "-t", "xnnpack", status=1).stderr
     assert "torch.export.save(torch.export.export(" in error

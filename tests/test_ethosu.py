@@ -22,7 +22,7 @@ LACKED_BY_U55 = {"rnnt": {"embedding"}, "baby_llama": {"embedding", "index", "in
 
 
 def verify_in_executorch(program, folder):
-    """The stock wheel has no Ethos-U delegate, so it checks the file and loads no method."""
+    """Verify the file in ExecuTorch. Its wheel has no Ethos-U delegate, so no method is loaded."""
     program.save(folder / "model.pte")
     level = portable_lib.Verification.InternalConsistency
     loaded = portable_lib._load_program(str(folder / "model.pte"), program_verification=level)

@@ -1,4 +1,4 @@
-"""An exact root, power, logarithm or quotient stays exact, so that rounding it does not step."""
+"""An exact root, power, logarithm or quotient stays exact, so that `floor` of it is right too."""
 
 import math
 
@@ -40,7 +40,7 @@ def exact_results(whole, squares, cubes, twos, tens, exponents):
     )
 
 
-def test_as_results(target):
+def test_exact_results_stay_exact(target):
     expected = (
         WHOLE,
         WHOLE[:60],
@@ -57,7 +57,7 @@ def test_as_results(target):
     torch.testing.assert_close(program.run(*INPUTS), expected, rtol=0, atol=0)
 
 
-def test_ahead_of_steps(target):
+def test_results_are_exact_before_floor_ceil_and_casts(target):
     def steps(whole, squares, cubes, twos, tens, exponents):
         def around(x):
             return torch.cat([x - 1, x, x + 1])
@@ -79,7 +79,7 @@ def test_ahead_of_steps(target):
 
 def test_a_rounded_logarithm_runs_on_the_runtimes_kernel(on_phone):
     def buckets(distance):
-        """T5's buckets of relative positions, whose edges are at powers of two."""
+        """Compute T5's buckets of relative positions, whose edges are at powers of two."""
         return (torch.log(distance / 8) / math.log(16) * 8).floor()
 
     distances = torch.arange(8.0, 300)

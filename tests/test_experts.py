@@ -51,12 +51,15 @@ def test_experts_may_have_no_rows():
     # Torch exports its own operator only in bfloat16, in which small whole numbers are exact.
     experts = torch.randint(-3, 4, (3, 8, 8), dtype=torch.bfloat16)
     first, *others = (
-        (torch.randint(-3, 4, (5, 8), dtype=torch.bfloat16), torch.tensor(ends, dtype=torch.int32))
-        for ends in ([1, 3, 5], [0, 0, 5], [5, 5, 5], [2, 2, 5])
+        (
+            torch.randint(-3, 4, (5, 8), dtype=torch.bfloat16),
+            torch.tensor(offsets, dtype=torch.int32),
+        )
+        for offsets in ([1, 3, 5], [0, 0, 5], [5, 5, 5], [2, 2, 5])
     )
 
-    def route(rows, ends):
-        return F.grouped_mm(rows, experts, offs=ends)
+    def route(rows, offsets):
+        return F.grouped_mm(rows, experts, offs=offsets)
 
     check(route, *first, target="xnnpack", then=others, fallbacks=None)
 

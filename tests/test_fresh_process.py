@@ -26,7 +26,7 @@ print(json.dumps({"digests": digests, "modules": list(sys.modules)}))
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, pytestconfig):
-    """Two processes that differ in their hash seed and in the order of the models."""
+    """Compile the models in two processes that differ in hash seed and in the models' order."""
 
     def run(hash_seed, names):
         path = tmp_path_factory.mktemp("seeded") / "model.pte"

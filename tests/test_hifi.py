@@ -56,7 +56,7 @@ def test_int8(subject):
         assert calls_of(report, "activation") == calls_of(report, "clamp") == 0
 
 
-def test_int8_with_integer_ends(subject):
+def test_int8_with_integer_io(subject):
     report = checked_report(subject, INT8_ERRORS[subject.name], "int8", "int8")
     assert calls_of(report, "f32") == 0
     assert report.memory.arena_bytes <= ARENA_BYTES.get(subject.name, float("inf"))

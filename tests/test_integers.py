@@ -26,7 +26,7 @@ def _seeded():
 
 
 def numbers(bits, dtype=torch.int64):
-    """Of every magnitude, with those at which a limb, a word or a float32 runs out."""
+    """Return integers of every magnitude, with the limits of 16 bits, 32 bits and float32."""
     most = 2 ** (bits - 1)
     edges = [sign * 2**power for power in (0, 15, 16, 28, 31, 32) for sign in (1, -1)]
     edges += [0, most - 1, -most, 2**16 - 1, 2**24 + 1, 2**31 - 1, 2**32 + 3, 2**53 + 1]
@@ -37,7 +37,7 @@ def numbers(bits, dtype=torch.int64):
 
 
 def check_exact(function, target, dtype=torch.int64, fallbacks=None, **options):
-    """A TOSA file takes its inputs as int32s."""
+    """Check a function of two integer tensors exactly. For TOSA they stay within int32."""
     bits = 32 if target == "tosa" else 8 * dtype.itemsize
     first, *others = [(numbers(bits, dtype), numbers(bits, dtype)) for _ in range(3)]
     with beside_reference_model() if "ethos" in target else contextlib.nullcontext():
@@ -45,7 +45,7 @@ def check_exact(function, target, dtype=torch.int64, fallbacks=None, **options):
 
 
 def digest(*results):
-    """Numbers that depend on every bit of these, and fit in the int32 of a TOSA output."""
+    """Hash each result to a number that depends on all its bits and fits a TOSA int32 output."""
     return [x % 1_000_003 for x in results]
 
 
@@ -183,7 +183,7 @@ def test_positions_need_no_check_and_no_kernel(tmp_path):
 
 
 @pytest.mark.parametrize("target", [U55, U85])
-def test_an_index_is_not_taken_for_its_low_word(target):
+def test_an_index_is_not_truncated_to_32_bits(target):
     table = torch.arange(8, dtype=torch.int8)
     program = check(lambda i: table[i[1:]], torch.tensor([0, -3]), target=target, fallbacks=None)
     with pytest.raises(ld.LowerdeckError, match="index"):
@@ -201,7 +201,7 @@ def test_a_tosa_file_reports_a_result_that_does_not_fit(cli):
     assert torch.equal(program.run(-x), -5 * x)
 
 
-def test_tosa_checks_a_wide_dividend_of_a_computed_divisor():
+def test_tosa_checks_that_the_dividend_of_a_computed_divisor_fits_int32():
     program = check(lambda x, y: x * x % y, torch.tensor([7]), torch.tensor([5]), target="tosa")
     with pytest.raises(ops.CheckFailedError, match="An operand of `remainder` is past int32"):
         program.run(torch.tensor([2**20]), torch.tensor([5]))

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.long
 
 
 class Deep(nn.Module):
-    """Five operators a round, with a value from long before joining in."""
+    """A model with five operators in each round, and a long skip connection into each."""
 
     def __init__(self, rounds):
         super().__init__()

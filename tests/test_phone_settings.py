@@ -27,7 +27,7 @@ RUNTIME_SETTINGS = [
 
 
 class EveryKindOfConstant(nn.Module):
-    """Has constants that XNNPACK packs, and ones that it only points at, in a loop's body too."""
+    """A model with constants that XNNPACK packs and constants that it borrows, in a loop too."""
 
     def __init__(self):
         super().__init__()
@@ -47,7 +47,7 @@ class EveryKindOfConstant(nn.Module):
 
 @pytest.fixture(scope="module", params=[None, "int8", "dynamic-int8", "dynamic-int4", "fp16"])
 def saved(request, tmp_path_factory):
-    """A model's file with its weights inside and with them apart, an input, and the answer."""
+    """Return a model's files with embedded and separate weights, an input, result and tolerance."""
     torch.manual_seed(0)
     model, x = EveryKindOfConstant().eval().requires_grad_(False), randn(2, 4, 10)
     quantize = request.param and ld.Quantize(request.param, [(x,)])
@@ -61,7 +61,8 @@ def saved(request, tmp_path_factory):
 @pytest.mark.parametrize("settings", RUNTIME_SETTINGS, ids=str)
 def test_constants_outlive_loading(saved, settings, phone_with):
     paths, x, expected, tolerance = saved
-    # All are open at once, so later ones find the first one's packed weights, and outlive it.
+    # All modules are open at once, so later ones reuse the first one's packed weights after it has
+    # been closed.
     modules = [phone_with(settings).open(path, source) for path in paths for source in SOURCES]
     for module in modules:
         module.load("forward")

@@ -33,7 +33,7 @@ def any_length(tokens):
 
 @pytest.fixture(scope="module")
 def minilm():
-    """The model, its tokenizer, and its export with a dynamic length."""
+    """Return MiniLM, its tokenizer, and its export with a dynamic length."""
     model, tokenize = load(transformers.AutoModel, MINILM), tokenizer_of(MINILM)
     example = tokenize("An example of middling length.")
     exported = torch.export.export(model, (), example, dynamic_shapes=any_length(example))

@@ -70,7 +70,7 @@ def test_static_scales_are_kept(options):
     summary = program.report.quantization
     assert summary.operators["int8"].items() >= {"conv": 2, "linear": 1, "add": 1}.items()
     assert summary.conversions == 2
-    # On the same grids, integer kernels differ from PyTorch's simulation only in rounding ties.
+    # With the same scales, integer kernels differ from PyTorch's simulation only in rounding ties.
     steps = (program.run(x) - exported.module()(x)).abs() / output_scale(exported)
     assert steps.max() < 1.01
     assert (steps > 0.5).float().mean() < 0.1
@@ -84,7 +84,7 @@ def test_dynamic_layers_keep_their_weights():
     assert relative_error(program.run(x), exported.module()(x).detach()) < 0.02
 
 
-def test_integer_ends_take_the_models_scales():
+def test_integer_io_takes_the_models_scales():
     exported, _ = pt2e(Block(), is_per_channel=True)
     program = ld.compile(exported, target="xnnpack", quantize=ld.Quantize("int8", io="int8"))
     assert program.report.to_dict()["outputs"][0]["scale"] == pytest.approx(output_scale(exported))

@@ -137,7 +137,7 @@ def test_on_other_targets(model, target):
     check(model, target=target)
 
 
-def test_one_infinite_depth_stays_in_its_pool_on_tosa():
+def test_an_infinity_affects_only_its_own_pooling_window_on_tosa():
     check(nn.Sequential(nn.AdaptiveAvgPool2d(5), nn.Hardtanh(0, 10)), target="tosa")
 
 
@@ -158,7 +158,7 @@ def test_roots_and_logarithms_of_the_largest_numbers(check_xnnpack):
     torch.testing.assert_close(actual, model(x), rtol=1e-6, atol=0)
 
 
-def test_a_subnormal_epsilon_leaves_the_delegate(check_xnnpack):
+def test_a_subnormal_epsilon_falls_back_to_the_cpu(check_xnnpack):
     def model(x):
         return (x + 1e-40).log(), x / x.clamp(min=1e-45)
 
@@ -172,7 +172,7 @@ def convolutions(count):
     return nn.Sequential(*(each for pair in layers for each in pair))
 
 
-def test_winograd_keeps_off_the_layers_that_infinity_reaches(check_xnnpack):
+def test_winograd_is_not_used_on_layers_that_infinity_reaches(check_xnnpack):
     x = randn(1, 64, 28, 28)
     x[0, 3, 9, 9] = inf
     check_xnnpack(convolutions(1), [(x,)])

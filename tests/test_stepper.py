@@ -1,4 +1,4 @@
-"""Core's stepper beside the stock ExecuTorch runtime, on files that call only kernels."""
+"""The stepper matches the stock ExecuTorch runtime, on files that call only kernels."""
 
 from collections import Counter
 
@@ -111,7 +111,7 @@ def test_kernels_on_integers(saved, dtype):
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 1e-2)], ids=str
 )
-def test_layers_with_channels_last_ends(saved, dtype, tolerance):
+def test_layers_with_channels_last_io(saved, dtype, tolerance):
     model = nn.Sequential(
         nn.Conv2d(2, 4, 3, padding=1),
         nn.MaxPool2d(2),

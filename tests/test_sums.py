@@ -22,19 +22,19 @@ def _seeded():
 
 
 def bright(*shape):
-    """Pixels whose mean is far larger than their spread."""
+    """Return pixels whose mean is far larger than their spread."""
     return (torch.rand(shape) * 40 + 180).round() / 255
 
 
 def whole_numbers(*shape):
-    """Small whole numbers, of which the first row is all ones."""
+    """Return small whole numbers, with ones in the first row."""
     x = torch.randint(9, shape).float()
     x[0] = 1
     return x
 
 
 def check_against_float64(model, x, target, tolerance, then=(), fallbacks=(), **options):
-    """PyTorch's own long float32 sums are too rough to be the reference."""
+    """Compare with PyTorch in float64, since its long float32 sums are too inexact."""
     module = as_module(model)
     program = ld.compile(module, (x,), target, **options)
     assert {entry.op for entry in program.report.fallbacks} == set(fallbacks)
@@ -163,7 +163,7 @@ def test_pools_of_whole_numbers_equal_pytorchs(target):
 
 
 @on_float_targets
-def test_a_count_is_not_folded_into_a_sum(target):
+def test_a_division_by_the_count_is_not_folded_into_the_sum(target):
     def model(x):
         return x.sum(3, keepdim=True) / 41, F.conv2d(x, torch.ones(1, 2, 5, 5)) / 50
 

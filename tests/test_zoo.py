@@ -18,9 +18,9 @@ CACHE_WRITES = {"aten::index_put_"}
 MASKS = {"aten::_to_copy.out", "aten::le.Tensor_out"}
 NEGATIVE_INDICES = {"aten::lt.Tensor_out", "aten::mul.out", "aten::add.out"}
 DECODER_KERNELS = LOOKUPS | CACHE_WRITES | MASKS | NEGATIVE_INDICES
-# These compute nothing: they cut a large cache to the part that is filled.
+# The cache's views compute nothing: they cut a large cache to the part that is filled.
 CACHE_VIEWS = {"aten::_local_scalar_dense", "aten::empty.out"}
-# This stores the one number that says whether the cache holds infinity or NaN.
+# This kernel stores the flag that says whether the cache holds infinity or NaN.
 CACHE_WATCH = {"aten::copy_"}
 
 # Every model that is not listed must be a single delegate call and nothing else.
@@ -76,7 +76,7 @@ def test_only_lookups_masks_and_cache_writes_are_outside_the_delegate(compiled):
     assert set(kernels) <= ALLOWED_KERNELS.get(compiled.name, set())
     if compiled.name not in ALLOWED_KERNELS:
         assert details["delegate_calls"] == {"XnnpackBackend": 1}
-    # These run once a call. More of them would be a layer's own arithmetic.
+    # Each of these kernels runs once per call. More would mean that a layer has fallen back.
     assert all(kernels.get(name, 0) <= 1 for name in NEGATIVE_INDICES | CACHE_WATCH)
 
 

@@ -1,4 +1,4 @@
-"""Fixtures that compile for HiFi, build the C strictly, and tell which kernels ran."""
+"""Fixtures that compile for HiFi, build the C with warnings as errors, and list its kernels."""
 
 import os
 import shlex
@@ -22,7 +22,7 @@ def _seeded():
 
 @pytest.fixture
 def cc(monkeypatch):
-    """The C compiler's command. During the test, warnings are errors in the runner's builds too."""
+    """Return the C compiler's command, and make warnings errors in the runner's builds too."""
     compiler = shlex.split(os.environ.get("CC") or "cc")
     monkeypatch.setenv("CC", shlex.join([*compiler, *WARNINGS]))
     return [*compiler, "-std=c99", *WARNINGS]
@@ -30,7 +30,7 @@ def cc(monkeypatch):
 
 @pytest.fixture(scope="session")
 def kernels_of():
-    """For each PyTorch operator, the C functions that the report says run it."""
+    """Return a function that maps a program's PyTorch operators to their C kernels."""
 
     def collect(program):
         kernels = defaultdict(set)
@@ -43,7 +43,7 @@ def kernels_of():
 
 @pytest.fixture
 def check(cc, kernels_of):
-    """Asserts that the built C matches PyTorch, and gives the kernels of each operator."""
+    """Return a `testing.check` for HiFi 4 that gives the C kernels of each operator."""
 
     def compare(model, *inputs, **options):
         return kernels_of(testing.check(model, *inputs, target="hifi4", **options))
@@ -53,7 +53,7 @@ def check(cc, kernels_of):
 
 @pytest.fixture
 def build_and_run(cc, tmp_path):
-    """Builds C files into a program, runs it, and gives its exit status."""
+    """Return a function that builds C files into a program, runs it and gives its exit status."""
 
     def run(*arguments, sanitized=False):
         program = tmp_path / "program"
@@ -68,7 +68,7 @@ def build_and_run(cc, tmp_path):
 
 @pytest.fixture
 def self_test(build_and_run, tmp_path):
-    """Saves a program, and gives the exit status of its self-test."""
+    """Return a function that saves a program and gives the exit status of its self-test."""
 
     def run(program, *flags, sanitized=False):
         program.save(tmp_path / "saved")

@@ -8,7 +8,7 @@ import lowerdeck as ld
 
 pytestmark = pytest.mark.usefixtures("cc")
 
-AWKWARD = 'größe7 "); */ \\ ??/ %s @name@\nnext'
+MESSAGE_TO_ESCAPE = 'größe7 "); */ \\ ??/ %s @name@\nnext'
 
 
 class Checked(nn.Module):
@@ -18,7 +18,7 @@ class Checked(nn.Module):
 
     def forward(self, x):
         torch._assert_async((x >= 0).all(), "negative reading")
-        torch._assert_async((x < 2).all(), AWKWARD)
+        torch._assert_async((x < 2).all(), MESSAGE_TO_ESCAPE)
         return self.layer(x)
 
 
@@ -27,7 +27,7 @@ def test_each_assertion_raises_with_its_own_message(scheme):
     model, x = Checked().eval(), torch.tensor([0.5, 1.0, 1.5])
     quantize = ld.Quantize(scheme, [(x,), (x * 0.1,)]) if scheme else None
     program = ld.compile(model, (x,), "hifi5", quantize=quantize)
-    for wrong, message in ((-1.0, "negative reading"), (3.0, AWKWARD)):
+    for wrong, message in ((-1.0, "negative reading"), (3.0, MESSAGE_TO_ESCAPE)):
         with pytest.raises(ld.LowerdeckError) as caught:
             program.run(torch.tensor([0.5, 1.0, wrong]))
         assert message in str(caught.value)
@@ -53,4 +53,4 @@ def test_firmware_gets_a_status_and_the_message(build_and_run, tmp_path, capfd):
     ld.compile(Checked().eval(), (torch.ones(3),), "hifi4").save(tmp_path / "model")
     (tmp_path / "main.c").write_text(FIRMWARE)
     assert build_and_run(f"-I{tmp_path / 'model'}", *tmp_path.rglob("*.c")) == 0
-    assert AWKWARD in capfd.readouterr().out
+    assert MESSAGE_TO_ESCAPE in capfd.readouterr().out

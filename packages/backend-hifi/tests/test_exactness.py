@@ -40,7 +40,7 @@ def test_every_pair_of_special_values():
     assert_same(model, SPECIAL[:, None], SPECIAL)
 
 
-def test_extremes_and_orders_of_special_values():
+def test_max_min_and_sort_of_special_values():
     def model(x):
         return (
             *(x.amax(1), x.amin(2), x.amax((0, 2)), x.argmax(1), x.argmin(2), *x.max(2), *x.min(0)),
@@ -86,7 +86,7 @@ def test_long_sums_are_as_accurate_as_pytorchs():
         testing.assert_close(ours, exact.float(), 2e-6)
 
 
-def test_products_of_a_long_depth(check):
+def test_matmul_over_a_long_inner_dimension(check):
     layer = nn.Linear(5000, 3)
 
     def model(a, b):
@@ -104,7 +104,7 @@ def test_a_constant_row_has_a_norm_of_zero():
     assert not run(lambda x: F.layer_norm(x, (77,)), x).any()
 
 
-def test_exact_powers_and_roots_do_not_step_down():
+def test_exact_powers_and_roots_survive_floor():
     def model(base, exponent, square, half):
         powers = base**exponent, 10 ** exponent[:, :1], square**half, square.sqrt()
         powers += (1 / square).rsqrt(), (base**3) ** (1 / 3), (2**base).log2()

@@ -29,7 +29,7 @@ def test_functions_in_nnlib(check):
     assert in_nnlib(check(model, 3 * randn(5, 7)))
 
 
-def test_only_a_layers_clamp_is_nnlibs(check):
+def test_a_clamp_runs_in_nnlib_only_after_a_layer(check):
     clamps = torch.relu, F.relu6, F.hardtanh, lambda x: x.clamp(2, 1)
     x, weights = 3 * randn(5, 7), randn(len(clamps), 7, 7)
 
@@ -70,7 +70,7 @@ def test_arithmetic_and_logic_broadcast(check):
     assert in_nnlib(check(model, randn(2, 1, 3, 1, 4), randn(3, 1, 2, 4)))
 
 
-def test_comparisons_that_special_values_could_upset_are_our_own(check):
+def test_comparisons_that_nan_could_break_use_our_own_kernels(check):
     model = each(
         *(torch.le, torch.ge, torch.eq, torch.ne, lambda a, b: a.clamp(-b.abs(), b.abs())),
     )
@@ -139,7 +139,7 @@ def test_norms_and_softmax(check):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int16, torch.int64, torch.bool])
-def test_data_movement_is_nnlibs(check, dtype):
+def test_data_movement_runs_in_nnlib(check, dtype):
     model = each(
         lambda x: (x.permute(5, 3, 1, 4, 2, 0), x.permute(0, 1, 4, 5, 2, 3), x[1], x[1, 1, 2, 1:]),
         lambda x: (x[1:, 1:, ::2, 1:, 1:, ::3], x[..., 2], x[:, 1:, 1], x.flatten()[3::5]),

@@ -1,4 +1,4 @@
-"""The folder as a firmware's author meets it."""
+"""The generated C folder, used as a firmware author would use it."""
 
 import re
 import shutil
@@ -38,7 +38,7 @@ def texts(folder):
     return {path.relative_to(folder).as_posix(): path.read_text() for path in files}
 
 
-def test_it_is_the_same_each_time_and_holds_only_what_is_used(tmp_path):
+def test_the_folder_is_reproducible_and_holds_only_what_is_used(tmp_path):
     for name in ("first", "second"):
         torch.manual_seed(0)
         small_cnn().save(tmp_path / name)
@@ -123,7 +123,7 @@ class Counter(nn.Module):
         return self.total.add_(x).clone()
 
 
-def test_two_models_and_two_copies_share_a_firmware(build_and_run, tmp_path):
+def test_two_models_and_two_instances_link_into_one_firmware(build_and_run, tmp_path):
     small_cnn(options={"name": "eyes"}).save(tmp_path / "a")
     counter = ld.compile(Counter().eval(), (randn(1),), "hifi4", options={"name": "counter"})
     counter.save(tmp_path / "b")
@@ -133,7 +133,7 @@ def test_two_models_and_two_copies_share_a_firmware(build_and_run, tmp_path):
 
 
 def mock_nnlib(folder, program, extra_scratch):
-    """A header and a source with nnlib's names and linkage, made from our own stand-ins."""
+    """Write a mock nnlib from our stand-ins, and return the compiler arguments that use it."""
     functions = [*program.report.kernel_calls, "xa_nn_conv2d_std_getsize"]
     folder.mkdir()
     headers = headers_for(functions)

@@ -1,4 +1,4 @@
-"""State, written inputs, and results that take the place of their operands."""
+"""Memory planning: state, inputs written in place, and results that reuse an operand's buffer."""
 
 import pytest
 import torch
@@ -47,8 +47,8 @@ def test_integer_division_by_zero_is_an_error():
         program.run(inputs[0], torch.tensor([1, 0]))
 
 
-class Juggler(nn.Module):
-    """Its updates read each other, and its outputs are old values of what it overwrites."""
+class SwapsState(nn.Module):
+    """A model whose state updates read each other, and which returns the overwritten values."""
 
     def __init__(self):
         super().__init__()
@@ -68,7 +68,7 @@ class Juggler(nn.Module):
 
 def test_updates_and_outputs_never_see_each_others_writes():
     calls = [(randn(8), randn(8), torch.empty(0, 3)) for _ in range(3)]
-    testing.check(Juggler(), *calls[0], target="hifi4", then=calls[1:])
+    testing.check(SwapsState(), *calls[0], target="hifi4", then=calls[1:])
 
 
 def test_a_chain_needs_one_buffer():

@@ -1,4 +1,4 @@
-"""What the real nnlib asks beyond its header: exported names, releases, alignment and margins."""
+"""nnlib's requirements beyond its header: exported names, releases, alignment and margins."""
 
 import re
 import subprocess
@@ -28,7 +28,7 @@ def compiled(model, *inputs, scheme=None):
 
 
 def test_only_exported_functions_have_stand_ins():
-    """A folder cannot be written with a call that has no stand-in."""
+    """Every generated call needs a stand-in, so this also limits the calls to exported names."""
     exported = (Path(__file__).parent / "nnlib_exports.txt").read_text().splitlines()
     names = {name for _, name in PROTOTYPES}
     assert names == set(re.findall(r"\b(?:xa_nn|get)_\w+", STAND_INS))
@@ -37,7 +37,7 @@ def test_only_exported_functions_have_stand_ins():
 
 @pytest.fixture
 def build_against_header(cc, tmp_path):
-    """Compiles a program against prototypes like nnlib's, whose pointers are all `restrict`."""
+    """Return a function that compiles a program against nnlib-like `restrict` prototypes."""
 
     def build(program, without=()):
         program.save(tmp_path / "model")
@@ -51,7 +51,7 @@ def build_against_header(cc, tmp_path):
 
 
 @pytest.mark.parametrize("scheme", [None, "int8", "int16x8"])
-def test_calls_in_place_draw_no_warning(build_against_header, tmp_path, scheme):
+def test_in_place_calls_compile_without_warnings(build_against_header, tmp_path, scheme):
     def model(x, y):
         x = ((x + y) * y[0] - y).clamp(-1, 1).abs()
         return torch.where(y > 0, x * x, y)
@@ -76,7 +76,7 @@ def test_softmax_of_any_row_length_and_scale(check, spread):
     assert "vec_softmax_asym8s_16" in kernels["softmax"]
 
 
-def test_a_uint8_signal_has_room_for_a_long_window(self_test):
+def test_a_long_uint8_conv1d_gets_enough_scratch(self_test):
     program = compiled(nn.Conv1d(10, 8, 15), randn(1, 10, 15), scheme="uint8")
     assert program.report.memory.scratch_bytes >= 2184
     assert self_test(program, sanitized=True) == 0
@@ -85,7 +85,7 @@ def test_a_uint8_signal_has_room_for_a_long_window(self_test):
 @pytest.mark.parametrize("rows", [2, 5, 6])
 def test_a_transpose_at_the_arenas_end_has_a_margin(self_test, rows):
     def model(x, y):
-        # The result takes the place of x, which leaves y last.
+        # The result reuses the buffer of x, so y is last in the arena.
         return x.sum(), y.t().contiguous()
 
     program = compiled(model, randn(200), randn(rows, 12))

@@ -1,4 +1,4 @@
-"""Which operators are quantized with float ends and with integer ones, and on what kernels."""
+"""Which operators are quantized with float I/O and with integer I/O, and on which kernels."""
 
 import pytest
 import torch
@@ -34,7 +34,7 @@ def mixture(a, b):
 
 
 @pytest.mark.parametrize("scheme", IO)
-def test_integer_ends_leave_no_float(cc, kernels_of, self_test, scheme):
+def test_integer_io_leaves_no_float_kernel(cc, kernels_of, self_test, scheme):
     inputs = randn(2, 5, 24), randn(2, 1, 24)
     program = testing.check(mixture, *inputs, target="hifi4", quantize=all_integer(scheme, inputs))
     assert not any("f32" in name for name in program.report.kernel_calls)
@@ -48,7 +48,7 @@ def test_integer_ends_leave_no_float(cc, kernels_of, self_test, scheme):
     assert self_test(program, sanitized=True) == 0
 
 
-def test_a_clamp_that_saturation_cannot_do_is_fused(check):
+def test_a_clamp_narrower_than_the_quantized_range_is_fused(check):
     model = nn.Sequential(nn.Conv1d(2, 4, 3), nn.Hardtanh(0.25, 1.0), nn.Linear(18, 5))
     model.append(nn.Hardtanh(0.125, 0.5))
     inputs = (randn(1, 2, 20),)
@@ -81,7 +81,7 @@ class Block(nn.Module):
         return (x @ x.mT).softmax(-1)
 
 
-def test_float_ends_keep_norms_and_softmax_on_the_fpu(check):
+def test_float_io_keeps_norms_and_softmax_on_the_fpu(check):
     kernels = check(Block(), randn(2, 8, 16) / 3, quantize="int8")
     assert kernels["layer_norm"] == {"ld_layer_norm_f32"}
     assert kernels["gelu"] == {"ld_table_i8"}

@@ -31,7 +31,7 @@ def test_dynamic_shapes():
     assert "without `dynamic_shapes`" in refusal(model, randn(2, 3, 9), dynamic_shapes=shapes)
 
 
-def test_an_end_that_no_operator_touches():
+def test_an_unsupported_input_that_no_operator_reads():
     message = refusal(lambda x, y: (x + 1, y), randn(3), randn(3).half())
     assert "cannot be an input, output or state" in message
     assert "one is float16" in message

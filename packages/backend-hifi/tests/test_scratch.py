@@ -1,7 +1,7 @@
-"""The planned scratch covers what nnlib needs on either core, over many seeded shapes.
+"""The planned scratch memory covers what nnlib needs on both cores, for many random shapes.
 
-The needs are those of nnlib 5.1.0 for HiFi 4 and 4.1.0 for HiFi 5, as formulas. A kernel's fixed
-state and its rounding to aligned addresses count as one allowance.
+The formulas here give the needs of nnlib 5.1.0 for HiFi 4 and 4.1.0 for HiFi 5. One constant in
+each formula covers the kernel's fixed state and its address alignment.
 """
 
 import ctypes
@@ -22,7 +22,7 @@ each_type = pytest.mark.parametrize("dtype", TYPES, ids=str)
 
 
 def windows():
-    """Images and signals, each with a count of filters."""
+    """Yield random 2-D and 1-D window geometries, each with a number of filters."""
     rng = random.Random(0)
     for _ in range(3000):
         height, width = rng.choice([1, rng.randint(1, 40)]), rng.randint(1, 90)
@@ -37,10 +37,10 @@ def windows():
         yield Window(*image, *sides, *strides[::-1], *befores[::-1], *counts), rng.randint(1, 64)
 
 
-def convolution_need(w, filters, dtype, core, is_turned):
-    """`is_turned` says that a single row is run as a single column."""
+def convolution_need(w, filters, dtype, core, is_transposed):
+    """Return the scratch bytes of a convolution. `is_transposed` runs a single row as a column."""
     rows, filter_rows, columns = w.padded_height, w.kernel_height, w.kernel_width
-    if is_turned and w.height == w.kernel_height == w.out_height == 1:
+    if is_transposed and w.height == w.kernel_height == w.out_height == 1:
         rows, filter_rows, columns = w.padded_width, w.kernel_width, 1
     depth = w.channels if core == 5 else align(w.channels, 2 if dtype == torch.float32 else 4)
     row_bytes = columns * depth * dtype.itemsize
@@ -77,12 +77,12 @@ def pool_need(w, kind, dtype):
 
 @each_type
 def test_convolutions(dtype):
-    # `getsize` always reckons with a turned row, but these two types' kernels do not turn it.
-    turnings = (True, False) if dtype in (torch.uint8, torch.float32) else (True,)
+    # `getsize` always assumes that a row is transposed, but uint8 and float32 kernels keep it.
+    orientations = (True, False) if dtype in (torch.uint8, torch.float32) else (True,)
     for w, filters in windows():
         if dtype == torch.float32:
             w = w._replace(channels=align(w.channels, 2))
-        needs = (convolution_need(w, filters, dtype, c, t) for c in (4, 5) for t in turnings)
+        needs = (convolution_need(w, filters, dtype, c, t) for c in (4, 5) for t in orientations)
         assert scratch.convolution(w, filters, dtype).size >= max(needs), (w, filters)
 
 
@@ -107,16 +107,14 @@ def test_softmax_and_reductions():
 
 
 EXPORTS = """
-int claimed(ld_window *w, int filters, int bytes, int is_turned)
+int claimed(ld_window *w, int filters, int bytes, int is_transposed)
 {
-    return (is_turned ? ld_convolution_scratch : ld_upright_scratch)(*w, filters, bytes);
+    return (is_transposed ? ld_convolution_scratch : ld_upright_scratch)(*w, filters, bytes);
 }
 """
 
 
-def test_the_convolutions_stand_ins_claim_what_nnlib_needs_and_no_more_than_is_planned(
-    cc, tmp_path
-):
+def test_convolution_stand_ins_use_between_nnlibs_need_and_the_planned_scratch(cc, tmp_path):
     headers = headers_for(["ld_convolution_scratch", "ld_upright_scratch"])
     (tmp_path / "standins").mkdir()
     for path, text in headers.items():
@@ -126,7 +124,7 @@ def test_the_convolutions_stand_ins_claim_what_nnlib_needs_and_no_more_than_is_p
     claimed = ctypes.CDLL(tmp_path / "a.so").claimed
     kernels = [(dtype, True) for dtype in TYPES] + [(torch.uint8, False), (torch.float32, False)]
     for w, filters in windows():
-        for dtype, is_turned in kernels:
-            claim = claimed((ctypes.c_int * len(w))(*w), filters, dtype.itemsize, is_turned)
-            need = max(convolution_need(w, filters, dtype, core, is_turned) for core in (4, 5))
+        for dtype, is_transposed in kernels:
+            claim = claimed((ctypes.c_int * len(w))(*w), filters, dtype.itemsize, is_transposed)
+            need = max(convolution_need(w, filters, dtype, core, is_transposed) for core in (4, 5))
             assert need <= claim <= scratch.convolution(w, filters, dtype).size, (w, dtype)

@@ -55,7 +55,7 @@ CASES = {
     LOG: {"out": ["c", "a"]},
 }
 
-# Where nnlib's results are not the exact ones, neither are the stand-ins'.
+# The stand-ins reproduce nnlib's inexact results.
 POOL_OF_A_ROW = "xa_nn_{0}({1}(c), {1}(b), 1, {2}, 1, 1, {2}, 1, 1, 0, 0, 1, 1, 0, 0, scratch)"
 QUIRKS = [
     f"F(b)[0] = NAN, F(b)[1] = 2, {POOL_OF_A_ROW.format('maxpool_f32', 'F', 2)}, F(c)[0] == 2",
@@ -89,7 +89,7 @@ int main(void)
 """
 
 
-def test_refusals_and_junk(build_and_run, tmp_path):
+def test_stand_ins_check_arguments_fill_scratch_and_copy_nnlibs_quirks(build_and_run, tmp_path):
     checks = []
     for call, choices in CASES.items():
         valid = {name: values[0] for name, values in choices.items()}
@@ -108,7 +108,7 @@ def test_refusals_and_junk(build_and_run, tmp_path):
     assert build_and_run(tmp_path / "main.c", sanitized=True) == 0
 
 
-def test_every_definition_resolves_and_fits_the_page():
+def test_every_definition_resolves_and_lines_fit_100_columns():
     for folder in ("standins", "kernels"):
         for text in packaged(folder).values():
             assert max(map(len, text.splitlines())) <= 100

@@ -43,10 +43,10 @@ class Tensor:
 
 
 def random(shape, dtype, scale, zero=0):
-    """16-bit tensors are symmetric, and span the same real numbers."""
-    limits, is_wide = np.iinfo(dtype), dtype is np.int16
+    """Return a random tensor. An int16 one is symmetric, with the float range of an int8 one."""
+    limits, is_int16 = np.iinfo(dtype), dtype is np.int16
     data = RNG.integers(limits.min, limits.max, shape, dtype, endpoint=True)
-    return Tensor(data, [scale / 256 if is_wide else scale], 0 if is_wide else zero)
+    return Tensor(data, [scale / 256 if is_int16 else scale], 0 if is_int16 else zero)
 
 
 def split(factor):
@@ -55,7 +55,7 @@ def split(factor):
 
 
 def in_tflite_micro(operator, options, inputs, output):
-    """What a model of one operator gives."""
+    """Run a model of one operator in TensorFlow Lite Micro, and return its output."""
     model, graph = schema.ModelT(), schema.SubGraphT()
     model.version, model.buffers, model.subgraphs, graph.tensors = (
         3,
@@ -116,7 +116,10 @@ SCRATCH = np.zeros(1 << 20, np.uint8)
 
 @pytest.fixture
 def compare(cc, tmp_path):
-    """Asserts that a stand-in, with these arguments after its result, gives the same bits."""
+    """Return a function that asserts that an nnlib stand-in gives exactly the expected bits.
+
+    Its `arguments` are those that follow the output pointer in the kernel's signature.
+    """
 
     def call(expected, name, *arguments):
         headers = headers_for([f"xa_nn_{name}"])
@@ -140,7 +143,7 @@ def compare(cc, tmp_path):
 
 
 def layer(x, y, shape, axis=0):
-    """A weight and a bias, and the arguments that quantize a per-channel kernel."""
+    """Return a weight, a bias, and the quantization arguments of a per-channel kernel."""
     channels = shape[axis]
     scales = RNG.uniform(0.002, 0.004, channels).astype(np.float32)
     weight = Tensor(RNG.integers(-127, 128, shape, np.int8), scales, 0, True, axis)
@@ -275,11 +278,11 @@ def test_requantize(compare, source, result):
 
 @both_widths
 def test_quantize_and_dequantize(compare, dtype):
-    # It divides where nnlib multiplies by the reciprocal, which is the same for this scale.
+    # TFLite Micro divides where nnlib multiplies by the reciprocal. For this scale they agree.
     stored = random((9999,), dtype, 1 / 32, 7)
-    real = Tensor((RNG.integers(-9999, 9999, 9999) * stored.scale / 4).astype(np.float32))
-    expected, type = in_tflite_micro("QUANTIZE", None, [real], stored), ASYMMETRIC[dtype]
-    compare(expected, f"elm_quantize_f32_{type}", real, stored.scale, stored.zero, 9999)
+    floats = Tensor((RNG.integers(-9999, 9999, 9999) * stored.scale / 4).astype(np.float32))
+    expected, type = in_tflite_micro("QUANTIZE", None, [floats], stored), ASYMMETRIC[dtype]
+    compare(expected, f"elm_quantize_f32_{type}", floats, stored.scale, stored.zero, 9999)
     stored = random((9999,), dtype, 0.013, 7)
-    expected = in_tflite_micro("DEQUANTIZE", None, [stored], real)
+    expected = in_tflite_micro("DEQUANTIZE", None, [stored], floats)
     compare(expected, f"elm_dequantize_{type}_f32", stored, stored.zero, stored.scale, 9999)

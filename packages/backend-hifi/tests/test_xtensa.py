@@ -1,5 +1,7 @@
-"""The same C on a 32-bit Xtensa core without an FPU, whose `char` is unsigned and whose unaligned
-loads trap. This is no HiFi core, and runs the stand-ins.
+"""The generated C gives the host's results on a 32-bit Xtensa core under QEMU.
+
+That core has no FPU, its `char` is unsigned, and its unaligned loads trap. It is not a HiFi core,
+so it runs the stand-ins and not nnlib.
 """
 
 import subprocess
@@ -32,7 +34,7 @@ int main(void)
 
 
 class Listener(nn.Module):
-    """Convolutions, pools, attention with a cache, norms, tables and a recurrent cell."""
+    """A model with convolutions, pools, cached attention, norms, tables and a recurrent cell."""
 
     def __init__(self):
         super().__init__()
@@ -57,7 +59,7 @@ def exported():
 
 
 def on_xtensa(program, folder, dtype):
-    """The self-test's status, and the output that it got."""
+    """Run a program's self-test under QEMU, and return its exit status and first output."""
     program.save(folder / "model")
     (folder / "main.c").write_text(MAIN)
     sources = [Path(__file__).parent / "xtensa/runtime.c", folder / "main.c", *folder.glob("*/*.c")]
@@ -72,7 +74,7 @@ def on_xtensa(program, folder, dtype):
     ("scheme", "io", "rounding"),
     [("int8", "int8", "double"), ("uint8", "uint8", "single"), ("int16x8", "int16", "double")],
 )
-def test_integers_are_those_of_the_host(exported, tmp_path, scheme, io, rounding):
+def test_integer_results_equal_the_hosts(exported, tmp_path, scheme, io, rounding):
     inputs = exported.example_inputs[0]
     quantize = ld.Quantize(scheme, [inputs], io=io)
     program = ld.compile(

@@ -16,7 +16,7 @@ def _seeded():
 
 @pytest.fixture(scope="session")
 def file_of(tmp_path_factory):
-    """The bytes that a program saves."""
+    """Return a function that gives the bytes of a program's saved file."""
     path = tmp_path_factory.mktemp("saved") / "model.tosa"
 
     def save(program):
@@ -28,7 +28,7 @@ def file_of(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def vela():
-    """Compiles a file for an Ethos-U, and raises if Vela refuses it."""
+    """Return a function that compiles a TOSA file for an Ethos-U, and raises if Vela refuses it."""
     import ethosu.regor
 
     settings = Path(ethosu.regor.__file__).parent / "config_files/Arm/vela.ini"
@@ -51,7 +51,7 @@ def vela():
 
 @pytest.fixture(scope="session")
 def check_integers(file_of, vela):
-    """As `check`, quantized. The file has no floats, and Vela compiles it for `npus`."""
+    """Return a quantized `check`, which also asserts no floats and that Vela takes the file."""
 
     def compare(model, *inputs, quantize="int8", npus=("U55", "U85"), **options):
         data = file_of(testing.check(model, *inputs, target="tosa", quantize=quantize, **options))
@@ -66,7 +66,7 @@ def check_integers(file_of, vela):
 
 @pytest.fixture(scope="session")
 def check(file_of):
-    """Asserts that the file matches PyTorch, and counts the TOSA operators that ran."""
+    """Return a `testing.check` for TOSA that gives the counts of the file's TOSA operators."""
 
     def compare(model, *inputs, **options):
         program = testing.check(model, *inputs, target="tosa", **options)

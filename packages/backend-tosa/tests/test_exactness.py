@@ -15,7 +15,7 @@ def test_float_remainders_at_any_quotient(check):
     check(forms, x, y, tolerance=0)
 
 
-def test_whole_quotients_past_what_a_reciprocal_resolves(check):
+def test_floor_division_is_exact_where_a_reciprocal_is_not(check):
     x = torch.randint(-(2**24), 2**24, (200, 1)).float()
     check(lambda x, y: (x // y, x // 3), x, torch.tensor([1.0, -3, 7, 49]), tolerance=0)
 
@@ -35,7 +35,7 @@ def test_the_last_write_to_an_index_wins(check, count, scheme):
     check(forms, *inputs, quantize=scheme)
 
 
-def test_nan_reaches_extremes_and_pools(check):
+def test_nan_propagates_through_max_min_and_pools(check):
     def forms(x):
         pools = F.max_pool2d(x, 3, 2, 1), F.max_pool2d(x, 2, return_indices=True)
         reduced = x.amax(1), x.amin((2, 3)), x.max(3), x.min(2), x.argmax(), x.argmin(1)
@@ -49,12 +49,12 @@ def test_nan_reaches_extremes_and_pools(check):
 LONG_SUMS = {
     "linear": (lambda x: F.linear(x, torch.ones(2, 140_000)), (1, 140_000), "int8"),
     "matmul": (lambda x: x @ x.T, (1, 50_000), "int8"),
-    "wide_matmul": (lambda x: x @ x.T, (1, 140_000), "int16x8"),
+    "int16_matmul": (lambda x: x @ x.T, (1, 140_000), "int16x8"),
     "avg_pool": (lambda x: F.avg_pool2d(x, 300), (1, 1, 300, 600), "int16x8"),
 }
 
 
 @pytest.mark.parametrize("name", LONG_SUMS)
-def test_a_long_quantized_sum_of_the_largest_steps(name):
+def test_a_long_quantized_sum_of_the_largest_values_does_not_overflow(name):
     function, shape, scheme = LONG_SUMS[name]
     testing.check(function, torch.ones(shape), target="tosa", quantize=scheme)

@@ -1,4 +1,4 @@
-"""The file's ends and state, what the report says of them, and reading files back."""
+"""A TOSA file's inputs, outputs and state, what the report says of them, and reading it back."""
 
 import importlib.util
 import random
@@ -39,7 +39,7 @@ def test_state_starts_right_carries_over_and_resets(scheme):
     assert program.run(*first)[1] == 2
 
 
-def test_report_lists_the_files_own_ends(file_of):
+def test_report_lists_the_files_own_inputs_and_outputs(file_of):
     x = randn(1, 4, 6)
     quantize = ld.Quantize("int8", [(x,)])
     program = ld.compile(Streaming().eval(), (x,), target="tosa", quantize=quantize)
@@ -55,14 +55,14 @@ def test_report_lists_the_files_own_ends(file_of):
         assert words in str(program.report)
 
 
-def test_plain_float_ends_need_no_note():
+def test_plain_float_io_needs_no_note_in_the_report():
     program = testing.check(torch.tanh, randn(3), target="tosa")
     assert "converts" not in str(program.report)
     assert program.report.fallbacks == []
 
 
 @pytest.mark.parametrize("scheme", [None, "int8"])
-def test_odd_ends(check, scheme):
+def test_unused_written_repeated_and_constant_io(check, scheme):
     def model(x, unused, written, factor):
         written.add_(x)
         y = x * factor

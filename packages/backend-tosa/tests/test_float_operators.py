@@ -144,8 +144,8 @@ def test_logic(check):
     assert {"LOGICAL_AND", "LOGICAL_XOR", "REDUCE_ANY", "REDUCE_ALL"} <= set(operators)
 
 
-def shielded(resize):
-    """RESIZE is used only where no infinity or NaN of the input can arrive as it is."""
+def with_finite_input(resize):
+    """Put bounded layers before a resize, since RESIZE is used only on provably finite input."""
     return nn.Sequential(nn.ReLU6(), nn.Conv2d(2, 2, 1), resize)
 
 
@@ -182,8 +182,16 @@ LAYERS = {
     ),
     "adaptive_pool": (lambda: nn.AdaptiveAvgPool2d((3, 2)), (1, 2, 7, 5), "GATHER"),
     "nearest": (lambda: nn.Upsample(scale_factor=2), (1, 2, 3, 4), "TILE"),
-    "bilinear": (lambda: shielded(nn.Upsample((7, 3), mode="bilinear")), (1, 2, 3, 5), "RESIZE"),
-    "bilinear_corners": (lambda: shielded(nn.UpsamplingBilinear2d((7, 1))), (1, 2, 3, 5), "RESIZE"),
+    "bilinear": (
+        lambda: with_finite_input(nn.Upsample((7, 3), mode="bilinear")),
+        (1, 2, 3, 5),
+        "RESIZE",
+    ),
+    "bilinear_corners": (
+        lambda: with_finite_input(nn.UpsamplingBilinear2d((7, 1))),
+        (1, 2, 3, 5),
+        "RESIZE",
+    ),
     "bilinear_steep": (lambda: nn.Upsample((2, 5), mode="bilinear"), (1, 2, 70, 3), "GATHER"),
     "bicubic": (lambda: nn.Upsample(scale_factor=2, mode="bicubic"), (1, 2, 4, 4), "GATHER"),
     "pixel_shuffle": (lambda: nn.PixelShuffle(2), (1, 8, 3, 3), "TRANSPOSE"),

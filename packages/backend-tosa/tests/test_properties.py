@@ -18,7 +18,7 @@ SEEDS = range(8)
 
 
 def random_windows(seed):
-    """Several layers of random geometry over one image."""
+    """Return a model of several layers with random geometry over one image, and its inputs."""
     rng = random.Random(seed)
 
     def pair(low, high):
@@ -38,8 +38,8 @@ def random_windows(seed):
     return lambda x: [layer(x) for layer in layers], (randn(rng.randint(1, 2), 4, *pair(7, 12)),)
 
 
-def with_functions(seed):
-    """Everything that is computed in fixed point, on inputs of random size."""
+def fixed_point_functions(seed):
+    """Return a model of all the fixed-point functions, and inputs of a random magnitude."""
     rng = random.Random(seed)
     length, size = rng.randint(2, 300), 10 ** rng.uniform(-3, 3)
 
@@ -72,7 +72,10 @@ def test_random_models_in_float(check, seed):
 
 @pytest.fixture
 def around_integers():
-    """Runs a graph before and after its integer rewrites, on random stored inputs."""
+    """Register a plugin that interprets the graph before and after the integer rewrites.
+
+    Both runs get the same random quantized inputs.
+    """
 
     class Plugin:
         def before(self, compilation):
@@ -97,9 +100,9 @@ def around_integers():
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("build", [testing.random_model, random_windows, with_functions])
+@pytest.mark.parametrize("build", [testing.random_model, random_windows, fixed_point_functions])
 def test_interpreter_equals_the_reference_model_bit_for_bit(around_integers, file_of, build, seed):
-    """The inputs span all that can be stored, so this also shows that nothing overflows."""
+    """The inputs span their whole integer range, so this also shows that nothing overflows."""
     model, inputs = build(seed)
     quantize = ld.Quantize("int16x8" if seed % 2 else "int8", [inputs])
     data = file_of(ld.compile(testing.as_module(model), inputs, target="tosa", quantize=quantize))
@@ -112,8 +115,8 @@ def test_interpreter_equals_the_reference_model_bit_for_bit(around_integers, fil
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(("scheme", "steps"), [("int8", 1), ("int16x8", 32)])
 def test_fixed_point_stays_near_exact_rounding(around_integers, scheme, steps, seed):
-    """Within one step of 8 bits, or within 2^-11 of the range of 16."""
-    model, inputs = with_functions(seed)
+    """The error is at most one quantization step in int8, or 2^-11 of the range in int16."""
+    model, inputs = fixed_point_functions(seed)
     quantize = ld.Quantize(scheme, [inputs])
     ld.compile(testing.as_module(model), inputs, target="tosa", quantize=quantize)
     pairs = zip(around_integers.outputs, around_integers.ideal, strict=True)

@@ -12,8 +12,8 @@ from lowerdeck.testing import as_module
 
 both_schemes = pytest.mark.parametrize("scheme", ["int8", "int16x8"])
 ONLY_U85 = ("U85",)
-# With no weights to round, 16 bits must show as accuracy.
-WEIGHTLESS = {"int8": 0.04, "int16x8": 1e-3}
+# Without int8 weights to add error, 16-bit activations must be much more accurate.
+TOLERANCE_WITHOUT_WEIGHTS = {"int8": 0.04, "int16x8": 1e-3}
 
 CHAINS = {
     "gelu": F.gelu,
@@ -36,7 +36,9 @@ CHAINS = {
 @pytest.mark.parametrize("name", CHAINS)
 def test_chain_is_one_table(check_integers, name, scheme):
     x = randn(4, 100)
-    operators = check_integers(CHAINS[name], x, quantize=scheme, tolerance=WEIGHTLESS[scheme] * 2)
+    operators = check_integers(
+        CHAINS[name], x, quantize=scheme, tolerance=TOLERANCE_WITHOUT_WEIGHTS[scheme] * 2
+    )
     assert operators == ({"TABLE": 1} if scheme == "int8" else {"TABLE": 1, "RESCALE": 1})
 
 
@@ -89,7 +91,7 @@ ARITHMETIC = {
 @pytest.mark.parametrize("name", ARITHMETIC)
 def test_arithmetic(check_integers, name, scheme):
     function, operator = ARITHMETIC[name]
-    options = {"quantize": scheme, "tolerance": WEIGHTLESS[scheme]}
+    options = {"quantize": scheme, "tolerance": TOLERANCE_WITHOUT_WEIGHTS[scheme]}
     assert operator in check_integers(function, randn(12, 24), randn(12, 24), **options)
 
 
@@ -159,7 +161,7 @@ def test_masks_hide_without_ruining_the_range(check_integers, mask, scheme):
         return F.scaled_dot_product_attention(q, k, v, chosen, is_causal=mask == "causal")
 
     inputs = *(randn(1, 2, 8, 16) for _ in range(3)), additive if mask == "additive" else visible
-    options = {"quantize": scheme, "npus": ONLY_U85, "tolerance": WEIGHTLESS[scheme]}
+    options = {"quantize": scheme, "npus": ONLY_U85, "tolerance": TOLERANCE_WITHOUT_WEIGHTS[scheme]}
     assert check_integers(model, *inputs, **options)["MATMUL"] == 2
 
 
@@ -206,12 +208,14 @@ def test_minus_infinity_is_still_told_apart(check_integers, scheme):
 
 
 @both_schemes
-def test_a_hidden_row_that_calibration_never_saw_gives_zeros(scheme):
+def test_a_fully_masked_row_that_calibration_never_saw_gives_zeros(scheme):
     q, k, v = (randn(1, 2, 8, 16) for _ in range(3))
-    causal, blind = (torch.full((8, 8), -math.inf).triu(first) for first in (1, 0))
+    causal, first_row_masked = (torch.full((8, 8), -math.inf).triu(first) for first in (1, 0))
     quantize = ld.Quantize(scheme, [(q, k, v, causal)])
     model = as_module(F.scaled_dot_product_attention)
-    result = ld.compile(model, (q, k, v, causal), "tosa", quantize=quantize).run(q, k, v, blind)
+    result = ld.compile(model, (q, k, v, causal), "tosa", quantize=quantize).run(
+        q, k, v, first_row_masked
+    )
     assert not result[:, :, 0].any()
     assert result[:, :, 1].any()
 
@@ -224,7 +228,7 @@ def test_softmax_and_norms_at_any_size(check_integers, scheme, size, length):
         return x.log_softmax(-1), F.layer_norm(x, [length]), F.rms_norm(x, [length], eps=1e-6)
 
     x = torch.linspace(-1, 1, length).expand(3, -1) * torch.tensor([[1], [0.5], [-1]]) * size
-    check_integers(model, x, quantize=scheme, npus=(), tolerance=WEIGHTLESS[scheme])
+    check_integers(model, x, quantize=scheme, npus=(), tolerance=TOLERANCE_WITHOUT_WEIGHTS[scheme])
 
 
 def test_norm_of_a_flat_row_is_zero(check_integers):
@@ -252,7 +256,7 @@ def test_inputs_far_past_the_calibrated_range_saturate(scheme):
 
 
 @pytest.mark.parametrize("io", ["float", "uint8", "int16"])
-def test_other_types_at_the_ends(check, io):
+def test_other_input_and_output_types(check, io):
     model = nn.Sequential(nn.MaxPool2d(2), nn.Conv2d(3, 4, 3), nn.Hardswish())
     x = randn(1, 3, 12, 12)
     assert ("CAST" in check(model, x, quantize=ld.Quantize("int8", [(x,)], io=io))) == (

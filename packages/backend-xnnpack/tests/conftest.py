@@ -15,7 +15,7 @@ def _seeded_and_checked(monkeypatch):
 
 @pytest.fixture
 def check():
-    """`testing.check` for XNNPACK. Without fallbacks, the file must call only the delegate."""
+    """Return `testing.check` for XNNPACK. Without `fallbacks`, only the delegate may compute."""
 
     @functools.wraps(testing.check)
     def check(model, *inputs, **options):
@@ -31,7 +31,7 @@ def check():
 
 @pytest.fixture
 def emitted_nodes(monkeypatch):
-    """The kind and the fields of each XNNPACK node, as they are written."""
+    """Return a list that collects the kind and fields of each XNNPACK node as it is emitted."""
     nodes, emit = [], GraphEmitter.node
 
     def record(out, kind, *limits, **fields):

@@ -1,3 +1,5 @@
+"""Scaled dot-product attention with every kind of mask and grouping of heads."""
+
 import contextlib
 
 import pytest
@@ -28,7 +30,7 @@ def test_without_batch_or_heads(check):
 
 
 @pytest.mark.parametrize("shape", [(5, 7), (2, 1, 1, 7), (2, 4, 5, 7), (5, 1)])
-def test_boolean_mask_with_blind_queries(check, shape):
+def test_boolean_mask_with_fully_masked_rows(check, shape):
     mask = torch.rand(shape) > 0.4
     mask[0] = False
 
@@ -36,11 +38,11 @@ def test_boolean_mask_with_blind_queries(check, shape):
         return attend(q, k, v, mask, enable_gqa=True)
 
     program = check(model, *operands(key_heads=2), mask, fallbacks=["cast"])
-    blind = ~mask.expand(2, 4, 5, 7).any(-1)
-    assert not program.run(*operands(key_heads=2), mask)[blind].any()
+    fully_masked = ~mask.expand(2, 4, 5, 7).any(-1)
+    assert not program.run(*operands(key_heads=2), mask)[fully_masked].any()
 
 
-def test_additive_mask_with_blind_queries(check):
+def test_additive_mask_with_fully_masked_rows(check):
     mask = randn(5, 7)
     mask[0], mask[1], mask[2, :4] = -torch.inf, torch.finfo(torch.float32).min, -torch.inf
     check(attend, *operands(), mask)
@@ -81,7 +83,7 @@ def test_multihead_attention_with_padding(check):
     check(model, randn(2, 5, 16), padding, fallbacks=["masked_fill_"])
 
 
-def test_a_mask_and_causality_together_can_blind_a_query(check):
+def test_a_mask_and_causality_together_can_mask_a_whole_row(check):
     q, k, _ = operands()
     padding = (torch.arange(7) >= 2).expand(5, 7)
     refusal = pytest.raises(ld.LowerdeckError, match="attn_mask should not be set when is_causal")

@@ -1,3 +1,5 @@
+"""Models with dynamic sizes, each run at several sizes within its bounds."""
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -98,7 +100,7 @@ def test_derived_dimensions(check):
     across_lengths(check, model, (0,), 0, (7, 17, 5), 2 * half + 1, fallbacks=None)
 
 
-def test_channels_last_ends(check):
+def test_channels_last_input_and_output(check):
     def image(height):
         return randn(2, 3, height, 5).to(memory_format=torch.channels_last)
 

@@ -1,3 +1,5 @@
+"""Elementwise operators run in the delegate and match PyTorch."""
+
 import pytest
 import torch
 import torch.nn.functional as F

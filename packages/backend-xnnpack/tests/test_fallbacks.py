@@ -135,13 +135,13 @@ def test_every_operator_that_nothing_runs_is_listed_at_once():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_a_missing_operator_is_not_blamed_on_its_types(dtype):
+def test_a_missing_operator_is_not_reported_as_a_type_problem(dtype):
     with pytest.raises(ld.UnsupportedError, match=r"xnnpack has no `aten\.linalg_inv") as raised:
         ld.compile(as_module(torch.linalg.inv), (torch.eye(2, dtype=dtype),), target="xnnpack")
     assert "float32" not in str(raised.value)
 
 
-def test_a_type_is_blamed_where_it_stops_a_rewrite():
+def test_a_type_is_reported_where_it_prevents_a_rewrite():
     program = ld.compile(as_module(torch.log1p), (randn(3).double(),), target="xnnpack")
     assert "one is float64" in program.report.fallbacks[0].reasons[0]
 

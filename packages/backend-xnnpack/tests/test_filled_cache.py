@@ -1,4 +1,4 @@
-"""Attention that reads a cache only as far as the mask shows it."""
+"""Attention over a key/value cache reads only up to the last position that the mask allows."""
 
 import math
 
@@ -10,17 +10,17 @@ from torch import nn, randn
 import lowerdeck as ld
 from lowerdeck import testing
 
-PLACES, DEPTH = 512, 64
+CONTEXT, DEPTH = 512, 64
 VIEW = "aten::empty.out"
 
 
 class Cached(nn.Module):
-    """The cache starts full of numbers, so that reading too little or too much of it shows."""
+    """Attention over a cache that starts out random, so that reading the wrong part shows."""
 
-    def __init__(self, key_heads=2, places=PLACES, batch=1):
+    def __init__(self, key_heads=2, context=CONTEXT, batch=1):
         super().__init__()
-        self.register_buffer("keys", randn(batch, key_heads, places, DEPTH))
-        self.register_buffer("values", randn(batch, key_heads, places, DEPTH // 2))
+        self.register_buffer("keys", randn(batch, key_heads, context, DEPTH))
+        self.register_buffer("values", randn(batch, key_heads, context, DEPTH // 2))
         self.out = nn.Linear(DEPTH // 2, 32)
 
     def forward(self, query, positions, mask):
@@ -33,9 +33,9 @@ class Cached(nn.Module):
         return self.out(attended)
 
 
-def causal_call(start, rows=1, places=PLACES, batch=1):
+def causal_call(start, rows=1, context=CONTEXT, batch=1):
     positions = torch.arange(start, start + rows)
-    return randn(batch, 6, rows, DEPTH), positions, torch.arange(places) <= positions[:, None]
+    return randn(batch, 6, rows, DEPTH), positions, torch.arange(context) <= positions[:, None]
 
 
 def check(model, calls, **settings):
@@ -48,29 +48,29 @@ def check(model, calls, **settings):
 
 @pytest.mark.parametrize(("key_heads", "rows"), [(1, 1), (2, 1), (6, 1), (2, 5), (6, 5)])
 def test_lengths_that_grow_and_shrink(key_heads, rows):
-    calls = [causal_call(start, rows) for start in (0, 1, 77, PLACES - rows, 3)]
+    calls = [causal_call(start, rows) for start in (0, 1, 77, CONTEXT - rows, 3)]
     assert check(Cached(key_heads), calls).report.kernel_calls[VIEW] == 2 * key_heads + 1
 
 
 def test_a_dynamic_number_of_queries():
     rows = torch.export.Dim("rows", max=32)
-    calls = [causal_call(*each) for each in ((0, 4), (4, 32), (36, 1), (PLACES - 7, 7))]
+    calls = [causal_call(*each) for each in ((0, 4), (4, 32), (36, 1), (CONTEXT - 7, 7))]
     program = check(Cached(), calls, dynamic_shapes=({2: rows}, {0: rows}, {0: rows}))
     assert VIEW in program.report.kernel_calls
 
 
 @pytest.mark.parametrize("hiding", [None, -math.inf, torch.finfo(torch.float32).min, -5.0])
-def test_masks_with_holes_and_blind_rows(hiding):
+def test_masks_with_holes_and_fully_masked_rows(hiding):
     def masked(visible):
         mask = visible if hiding is None else randn(visible.shape).masked_fill(~visible, hiding)
         return *causal_call(0, 3)[:2], mask
 
-    places = torch.arange(PLACES)
+    columns = torch.arange(CONTEXT)
     patterns = [
-        (torch.rand(3, PLACES) < 0.3) & (places < 100),
-        places == torch.tensor([[200], [0], [9]]),
-        places < torch.tensor([[5], [0], [9]]),
-        torch.zeros(3, PLACES, dtype=torch.bool),
+        (torch.rand(3, CONTEXT) < 0.3) & (columns < 100),
+        columns == torch.tensor([[200], [0], [9]]),
+        columns < torch.tensor([[5], [0], [9]]),
+        torch.zeros(3, CONTEXT, dtype=torch.bool),
     ]
     assert VIEW in check(Cached(), list(map(masked, patterns))).report.kernel_calls
 
@@ -81,7 +81,7 @@ def test_quantized(scheme):
     assert VIEW in program.report.kernel_calls
 
 
-def test_places_past_the_mask_are_never_read_if_assumed_finite():
+def test_positions_past_the_mask_are_never_read_if_assumed_finite():
     model, call = Cached().eval(), causal_call(20)
     expected = ld.compile(model, call, "xnnpack").run(*call)
     model.values[:, :, 21:] = math.nan
@@ -92,10 +92,10 @@ def test_places_past_the_mask_are_never_read_if_assumed_finite():
 
 @pytest.mark.parametrize(
     ("sizes", "options"),
-    [({"places": 32}, {}), ({"batch": 2}, {}), ({}, {"filled_cache": False})],
+    [({"context": 32}, {}), ({"batch": 2}, {}), ({}, {"filled_cache": False})],
     ids=["small", "batched", "turned off"],
 )
-def test_others_read_the_whole_cache(sizes, options):
+def test_small_batched_or_opted_out_caches_are_read_whole(sizes, options):
     program = check(Cached(**sizes), [causal_call(9, **sizes)], options=options)
     assert VIEW not in program.report.kernel_calls
 
@@ -119,12 +119,12 @@ def test_a_nan_in_the_initial_cache_or_the_mask_reaches_the_result():
     check(Cached(), [(query, positions, mask)])
 
 
-def test_another_methods_writes_are_watched():
+def test_a_nan_that_another_method_writes_reaches_the_result():
     class Loadable(Cached):
         def load(self, values):
             return self.values.copy_(values).sum()
 
-    model, call, values = Loadable().eval(), causal_call(20), randn(1, 2, PLACES, DEPTH // 2)
+    model, call, values = Loadable().eval(), causal_call(20), randn(1, 2, CONTEXT, DEPTH // 2)
     methods = {"forward": model.forward, "load": model.load}
     program = ld.compile(methods, {"forward": call, "load": (values,)}, "xnnpack")
     assert VIEW in program.report.kernel_calls

@@ -1,3 +1,5 @@
+"""Matrix products, norms, reductions and recurrent layers run in the delegate."""
+
 import pytest
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,4 @@
-"""Several methods in one file, over one copy of the weights and one state; weights apart."""
+"""Several methods in one file share weights and state. The weights may be in a separate file."""
 
 import copy
 
@@ -47,7 +47,7 @@ def compile_both(model, **options):
     return ld.compile(methods, inputs, kwargs={"decode": ROWS[0]}, **options)
 
 
-def converse(encode, decode):
+def run_session(encode, decode):
     return [decode(TOKEN, **ROWS[0]), encode(TOKENS), *(decode(TOKEN, **row) for row in ROWS)]
 
 
@@ -61,9 +61,9 @@ def test_methods_share_their_state_and_weights(model, separate, tmp_path):
     reference = copy.deepcopy(model)
     program = compile_both(model, options={"separate_weights": separate})
     assert_close(model.state_dict(), reference.state_dict(), 0)
-    expected = converse(reference.encode, reference.decode)
+    expected = run_session(reference.encode, reference.decode)
     for _ in range(2):
-        assert_close(converse(*(each.run for each in program.methods.values())), expected)
+        assert_close(run_session(*(each.run for each in program.methods.values())), expected)
         assert program.verify().ok
         program.reset()
 

@@ -1,3 +1,5 @@
+"""Operators that only move data run in the delegate and match PyTorch."""
+
 import pytest
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,4 @@
-"""Convolutions as products of patches: right in any geometry, and only where they pay."""
+"""Convolutions as matrix products of patches (im2col): always right, and used where faster."""
 
 import random
 
@@ -16,7 +16,7 @@ AVX2 = {"tune_for": "avx2"}
 
 @pytest.fixture
 def count_windowed(emitted_nodes):
-    """Checks a model, and counts the dense convolutions in its file that are not pointwise."""
+    """Return a function that checks a model and counts its file's non-pointwise convolutions."""
     names = ("window_height", "window_width", "stride_height", "stride_width")
 
     def count(model, *inputs, **settings):

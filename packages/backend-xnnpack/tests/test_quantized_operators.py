@@ -1,4 +1,4 @@
-"""Each quantized form, on the stock runtime: right, delegated, and really quantized."""
+"""Each quantized operator is quantized, delegated and accurate on the stock runtime."""
 
 import itertools
 
@@ -106,7 +106,7 @@ def test_int8_operator(check, name):
     assert not operators(program, "float")
 
 
-def test_operators_without_an_int8_form_stay_float_in_the_delegate(check):
+def test_operators_without_an_int8_kernel_stay_float_in_the_delegate(check):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.AvgPool2d(2), nn.LeakyReLU(), nn.Conv2d(4, 4, 1))
     program = check(model, randn(1, 3, 10, 10), quantize="int8")
     assert {"avg_pool", "leaky_relu"} <= set(operators(program, "float"))
@@ -147,7 +147,7 @@ def test_a_tied_table_stays_float_on_request(check):
     assert operators(program, "float")["take"] == 1
 
 
-def test_a_table_of_its_own_is_rounded_only_on_request(check):
+def test_an_untied_table_is_quantized_only_on_request(check):
     model, tokens = nn.Sequential(nn.Embedding(100, 64), nn.Tanh()), torch.tensor([[3, 99]])
     plain = ld.compile(model.eval(), (tokens,), "xnnpack", quantize=ld.Quantize("dynamic-int8"))
     assert plain.report.memory.constant_bytes == 100 * 64 * 4
@@ -156,7 +156,7 @@ def test_a_table_of_its_own_is_rounded_only_on_request(check):
     assert program.report.memory.constant_bytes == 100 * (64 + 4)
 
 
-def test_a_convolution_whose_bias_would_drown_in_fp16_stays_float(check):
+def test_a_convolution_whose_bias_is_too_large_for_fp16_stays_float(check):
     model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.Tanh(), nn.Conv2d(4, 4, 1))
     model[2].bias.data.fill_(1013.2)
     assert operators(check(model, randn(1, 4, 6, 6), quantize="fp16"), "float")["conv"] == 1
@@ -211,13 +211,13 @@ class Branches(nn.ModuleList):
 
 
 @pytest.mark.parametrize("names", list(itertools.permutations(READERS, 2)), ids="-".join)
-def test_layers_of_different_forms_read_one_dynamic_input(check, names):
+def test_layers_of_different_kinds_read_one_dynamic_input(check, names):
     model = Branches(READERS[name]() for name in names)
-    # Pixels of unequal size show a scale that was meant for another pixel.
+    # The pixels differ in magnitude, so that using another pixel's scale changes the result.
     check(model, randn(2, 32, 5, 6) * torch.linspace(0.2, 2, 6), quantize="dynamic-int8")
 
 
-def test_layers_of_one_form_share_the_conversion_of_their_input(check, emitted_nodes):
+def test_layers_of_one_kind_share_the_conversion_of_their_input(check, emitted_nodes):
     model = Branches(nn.Linear(32, outputs) for outputs in (8, 16, 24))
     check(
         model, randn(3, 32), quantize=ld.Quantize("dynamic-int4", precision={"2": "dynamic-int8"})

@@ -1,3 +1,5 @@
+"""Convolutions, pools and resizes of every geometry run in the delegate and match PyTorch."""
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -124,7 +126,7 @@ def test_computed_filters_become_a_product(check):
     check(F.conv2d, randn(1, 2, 5, 5), randn(3, 2, 2, 2))
 
 
-def test_channels_last_ends_need_no_transpose(check):
+def test_channels_last_io_needs_no_transpose(check):
     x = randn(2, 3, 6, 5).to(memory_format=torch.channels_last)
     program = check(nn.Conv2d(3, 4, 3), x, then=[(randn(2, 3, 6, 5),)])
     assert program.run(x).is_contiguous(memory_format=torch.channels_last)

@@ -1,4 +1,4 @@
-"""Rewrites that are only for speed: each is right, applies where it pays, and can be turned off."""
+"""Speed optimizations: each keeps the result, applies where it helps, and can be turned off."""
 
 import random
 
@@ -16,26 +16,28 @@ def report_of(model, *inputs, **settings):
     return testing.check(model, *inputs, target="xnnpack", **settings).report
 
 
-def without(lever, model, *inputs, **settings):
-    return report_of(model, *inputs, options={lever: False}, **settings)
+def without(option, model, *inputs, **settings):
+    return report_of(model, *inputs, options={option: False}, **settings)
 
 
-def anywhere(model, *inputs, **settings):
-    """Without this option, Winograd's method keeps off a layer that an infinity can reach."""
+def assuming_finite(model, *inputs, **settings):
+    """Check with `assume_finite`, without which Winograd avoids layers that infinity can reach."""
     return report_of(model, *inputs, options={"assume_finite": True}, **settings)
 
 
 def test_winograd_takes_large_convolutions():
     model, x = nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), nn.ReLU()), randn(1, 64, 28, 28)
-    fast, direct = anywhere(model, x, tolerance=1e-5), without("winograd", model, x)
+    fast, direct = assuming_finite(model, x, tolerance=1e-5), without("winograd", model, x)
     assert fast.arithmetic < 0.6 * direct.arithmetic
     assert (fast.delegate_calls, dict(fast.kernel_calls)) == (1, {})
-    assert anywhere(model, x, optimize="size").file_bytes == direct.file_bytes < fast.file_bytes
+    assert (
+        assuming_finite(model, x, optimize="size").file_bytes == direct.file_bytes < fast.file_bytes
+    )
 
 
 def test_winograd_adds_at_most_4_mb_to_a_layer():
     conv, x = nn.Conv2d(512, 512, 3, padding=1), randn(1, 512, 14, 14)
-    added = anywhere(conv, x).file_bytes - without("winograd", conv, x).file_bytes
+    added = assuming_finite(conv, x).file_bytes - without("winograd", conv, x).file_bytes
     assert 1 << 20 < added <= 4 << 20
 
 
@@ -44,9 +46,9 @@ def test_winograd_adds_at_most_4_mb_to_a_layer():
     [nn.Conv2d(8, 8, 3), nn.Conv2d(64, 64, 3, stride=2), nn.Conv2d(64, 64, 3, groups=2)],
     ids=["small", "strided", "grouped"],
 )
-def test_winograd_leaves_others(conv):
+def test_winograd_leaves_small_strided_and_grouped_convolutions(conv):
     x = randn(1, conv.in_channels, 28, 28)
-    assert anywhere(conv, x).arithmetic == without("winograd", conv, x).arithmetic
+    assert assuming_finite(conv, x).arithmetic == without("winograd", conv, x).arithmetic
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -68,13 +70,13 @@ def test_winograd_at_any_size_padding_and_tile(seed, monkeypatch):
         results = [F.conv2d(F.pad(x, padding), weight, bias) for weight, padding in pairs]
         return results[0].relu(), results[1], results[1].relu(), *results[2:]
 
-    anywhere(model, randn(pick.randint(1, 2), 2, pick.randint(3, 9), pick.randint(3, 9)))
+    assuming_finite(model, randn(pick.randint(1, 2), 2, pick.randint(3, 9), pick.randint(3, 9)))
 
 
 def test_winograd_with_a_dynamic_batch():
     conv, batch = nn.Conv2d(64, 64, 3, padding=1), torch.export.Dim("batch", min=1, max=3)
     settings = {"dynamic_shapes": ({0: batch},), "then": [(randn(1, 64, 28, 28),)]}
-    report = anywhere(conv, randn(2, 64, 28, 28), **settings)
+    report = assuming_finite(conv, randn(2, 64, 28, 28), **settings)
     assert report.arithmetic < 0.6 * 3 * 28 * 28 * conv.weight.numel()
 
 
@@ -103,7 +105,7 @@ def test_only_the_kept_token_is_computed():
         lambda x: (x @ x.mT + x[:1, :1])[:, 1],
     ],
 )
-def test_slices_stop_where_places_interact(model):
+def test_slices_are_not_moved_past_operators_that_mix_positions(model):
     report_of(model, randn(2, 8, 8))
 
 
@@ -120,7 +122,7 @@ def test_large_attention_goes_head_by_head(mask_heads):
     assert split.memory.scratch_bytes < 0.7 * whole.memory.scratch_bytes
 
 
-def test_layers_after_an_embedding_join_its_table():
+def test_layers_after_an_embedding_are_folded_into_its_table():
     model = nn.Sequential(nn.Embedding(50, 16), nn.LayerNorm(16), nn.Linear(16, 64), nn.Tanh())
     tokens, settings = torch.tensor([[3, 49]]), {"fallbacks": {"embedding"}}
     assert report_of(model, tokens, **settings).arithmetic == 2 * 64
@@ -128,18 +130,18 @@ def test_layers_after_an_embedding_join_its_table():
     assert report_of(model, tokens, optimize="size", **settings).arithmetic > 2 * 64 * 16
 
 
-def test_a_table_that_would_grow_much_stays():
+def test_a_table_that_would_grow_much_is_not_folded():
     model = nn.Sequential(nn.Embedding(5000, 4), nn.Linear(4, 512)).eval()
     assert ld.compile(model, (torch.tensor([3]),), "xnnpack").report.file_bytes < 200_000
 
 
-def test_steps_can_be_written_out():
+def test_recurrent_steps_can_be_unrolled():
     model, x = nn.GRU(4, 8), randn(5, 1, 4)
     assert report_of(model, x).delegate_calls > 5
     assert without("loop_steps", model, x).delegate_calls == 1
 
 
-def test_the_int8_stem_can_stay_as_it_is():
+def test_folding_the_int8_stem_can_be_turned_off():
     conv, x = nn.Conv2d(3, 8, 3, 2, 1), randn(1, 3, 16, 16)
     folded, plain = (
         report_of(conv, x, quantize="int8"),
@@ -152,5 +154,5 @@ def test_the_int8_stem_can_stay_as_it_is():
 def test_small_gates_share_one_sigmoid(steps, width, is_shared):
     model, x = nn.LSTM(8, width), randn(steps, 1, 8)
     added = report_of(model, x).arithmetic - without("share_gates", model, x).arithmetic
-    # The shared sigmoid also passes over the one gate that has a tanh.
+    # The shared sigmoid is also computed, and discarded, for the one gate that uses tanh.
     assert added == is_shared * steps * width

@@ -1,3 +1,5 @@
+"""Buffers and inputs that a model writes keep PyTorch's values over several calls."""
+
 import pytest
 import torch
 from torch import nn, randn

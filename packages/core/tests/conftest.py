@@ -1,4 +1,4 @@
-"""Core is tested with no backend: a toy plugin stands in, through the same hooks as any other."""
+"""Core is tested without any real backend, on a toy plugin that uses the ordinary hooks."""
 
 import pytest
 import torch
@@ -21,7 +21,7 @@ def _seeded_and_checked(monkeypatch):
 
 @pytest.fixture
 def imported():
-    """The checked graph of a module or function."""
+    """Return a function that imports a module or function, and gives its checked graph."""
 
     def imported(model, *inputs, **export_options):
         program = torch.export.export(as_module(model), inputs, **export_options)
@@ -34,7 +34,7 @@ def imported():
 
 @pytest.fixture
 def install():
-    """Registers plugins for the length of one test."""
+    """Return a function that registers a plugin until the end of the test."""
     installed = []
     yield lambda plugin: installed.append(plugins.manager().register(plugin))
     for name in installed:
@@ -52,7 +52,10 @@ class ToySession:
 
 
 class ToyBackend:
-    """Takes a few operators. Its file is a ticket for a graph, which the interpreter runs."""
+    """A backend with a few operators, whose file only holds the index of a graph in `graphs`.
+
+    Its runner looks that graph up and interprets it.
+    """
 
     def __init__(self):
         self.graphs = []
@@ -100,6 +103,6 @@ def toy(install):
 
 @pytest.fixture
 def interpreter(toy):
-    """The toy backend, taking every operator."""
+    """Return the toy backend, extended to accept every operator."""
     toy.lowerings = [lowering(*REGISTRY.values())(print)]
     return toy

@@ -182,7 +182,7 @@ def test_an_assertion_that_cannot_be_computed_is_refused():
     ],
     ids=["flag", "positions", "unused_selection"],
 )
-def test_what_is_proved_needs_no_check(imported, model):
+def test_a_condition_that_is_proved_needs_no_check(imported, model):
     graph = imported(model, torch.ones(6), dynamic_shapes=(({0: Dim("n", max=16)},),))
     simplify(graph, 0)
     assert all(node.op is not ops.check for node in graph)

@@ -14,7 +14,7 @@ from lowerdeck.errors import PluginWarning
 from lowerdeck.hookspecs import hookimpl
 from lowerdeck.testing import check
 
-SOUND = """
+WORKING_PLUGIN = """
 from lowerdeck.hookspecs import hookimpl
 LOWERDECK_INTERFACE = 1
 
@@ -27,7 +27,7 @@ def register_targets():
 
 @pytest.fixture
 def distribute(tmp_path, monkeypatch):
-    """Installs a package with one plugin module, for a manager that has yet to look for it."""
+    """Return a function that installs a package of one plugin module, not yet loaded."""
     monkeypatch.syspath_prepend(tmp_path)
     fresh = plugins.PluginManager()
     monkeypatch.setattr(plugins, "manager", lambda: fresh)
@@ -52,14 +52,30 @@ def load_targets():
 @pytest.mark.parametrize(
     ("source", "requires", "message"),
     [
-        (SOUND.replace("FACE = 1", "FACE = 0"), "lowerdeck", "version 0 of .* Upgrade the plugin"),
-        (SOUND.replace("FACE = 1", "FACE = 99"), "lowerdeck", "version 99 .* Upgrade lowerdeck"),
-        (SOUND.replace("LOWERDECK_", ""), "lowerdeck", "set `LOWERDECK_INTERFACE = 2`"),
-        (SOUND, "lowerdeck<0.0.1", "it needs lowerdeck<0.0.1"),
+        (
+            WORKING_PLUGIN.replace("FACE = 1", "FACE = 0"),
+            "lowerdeck",
+            "version 0 of .* Upgrade the plugin",
+        ),
+        (
+            WORKING_PLUGIN.replace("FACE = 1", "FACE = 99"),
+            "lowerdeck",
+            "version 99 .* Upgrade lowerdeck",
+        ),
+        (WORKING_PLUGIN.replace("LOWERDECK_", ""), "lowerdeck", "set `LOWERDECK_INTERFACE = 2`"),
+        (WORKING_PLUGIN, "lowerdeck<0.0.1", "it needs lowerdeck<0.0.1"),
         ("import acme_sdk", "lowerdeck", "loading it raised ModuleNotFoundError.*acme_sdk"),
         ("def (", "lowerdeck", "loading it raised SyntaxError"),
-        (SOUND.replace("targets()", "targets(old)"), "lowerdeck", "(?s)PluginValidationError.*old"),
-        (SOUND.replace("lowerdeck.backend", "acme_sdk"), "lowerdeck", "`register_targets` raised"),
+        (
+            WORKING_PLUGIN.replace("targets()", "targets(old)"),
+            "lowerdeck",
+            "(?s)PluginValidationError.*old",
+        ),
+        (
+            WORKING_PLUGIN.replace("lowerdeck.backend", "acme_sdk"),
+            "lowerdeck",
+            "`register_targets` raised",
+        ),
     ],
     ids=["old", "new", "undeclared", "core", "import", "syntax", "arguments", "late import"],
 )
@@ -73,13 +89,13 @@ def test_an_unusable_plugin_is_set_aside(distribute, toy, source, requires, mess
 
 
 def test_a_name_stays_with_the_package_that_is_named_after_it(distribute):
-    distribute("an-impostor", SOUND)
-    distribute("lowerdeck-acme", SOUND)
+    distribute("an-impostor", WORKING_PLUGIN)
+    distribute("lowerdeck-acme", WORKING_PLUGIN)
     with pytest.warns(PluginWarning, match="an-impostor.* `acme-2`, which lowerdeck-acme"):
         assert load_targets()["acme-2"].summary == "lowerdeck_acme"
 
 
-def test_the_command_line_says_so_and_goes_on(distribute, toy):
+def test_the_command_line_warns_of_a_broken_plugin_and_continues(distribute, toy):
     class Usurper:
         @hookimpl
         def register_commands(self):
@@ -94,7 +110,9 @@ def test_the_command_line_says_so_and_goes_on(distribute, toy):
 
 
 def test_a_target_is_not_used_without_its_own_passes(distribute, toy):
-    distribute("lowerdeck-acme", f"{SOUND}\n@hookimpl\ndef edit_pipeline(): import acme_sdk")
+    distribute(
+        "lowerdeck-acme", f"{WORKING_PLUGIN}\n@hookimpl\ndef edit_pipeline(): import acme_sdk"
+    )
     load_targets()
     with pytest.warns(PluginWarning), pytest.raises(ld.LowerdeckError, match="acme_sdk"):
         ld.compile(nn.Identity(), (randn(3),), "acme-2")

@@ -1,4 +1,4 @@
-"""Resizing a `uint8` image gives PyTorch's very bytes."""
+"""Resizing a `uint8` image gives exactly the same bytes as PyTorch."""
 
 import functools
 import random

@@ -38,7 +38,7 @@ def _eager_cond(monkeypatch):
 
 
 class Ledger(nn.Module):
-    """Writes state and an input, whole and through views, from both sides of nested branches."""
+    """A model whose nested branches all write state or an input, whole and through views."""
 
     def __init__(self):
         super().__init__()

@@ -1,3 +1,5 @@
+"""Arithmetic on symbolic sizes agrees with Python's arithmetic on integers."""
+
 import operator
 
 from hypothesis import given, settings
@@ -28,7 +30,7 @@ trees = st.recursive(
 
 
 def both_ways(tree, bindings):
-    """The tree as a size, and as the number that Python computes."""
+    """Evaluate an expression tree both as a symbolic size and as a Python integer."""
     if isinstance(tree, tuple):
         (symbolic, plain), left, right = tree[0], *(both_ways(part, bindings) for part in tree[1:])
         return symbolic(left[0], right[0]), plain(left[1], right[1])

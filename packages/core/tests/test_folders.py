@@ -1,4 +1,4 @@
-"""Artifacts that are folders."""
+"""Saving an artifact that is a folder never destroys a user's files."""
 
 from pathlib import Path
 
@@ -41,7 +41,7 @@ def test_added_and_edited_files_are_never_destroyed(tmp_path, name):
     assert contents(tmp_path) == before
 
 
-def test_places_that_cannot_hold_it(tmp_path, monkeypatch):
+def test_paths_that_cannot_hold_a_folder_are_refused(tmp_path, monkeypatch):
     (tmp_path / "file").write_text("mine")
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")

@@ -1,3 +1,5 @@
+"""Importing an exported program keeps its behaviour, with views, in-place writes and state."""
+
 import copy
 import io
 
@@ -15,7 +17,7 @@ from lowerdeck.testing import as_module, assert_close, random_model
 
 
 def assert_same_behaviour(graph, model, inputs, calls=2):
-    """Outputs, written inputs and, through further calls, state."""
+    """Assert that a graph matches the model in its outputs, written inputs and state."""
     reference, state = copy.deepcopy(model), {}
     for _ in range(calls):
         ours, theirs = ([x.clone() for x in inputs] for _ in range(2))
@@ -35,7 +37,7 @@ def test_random_views_and_writes_match_eager_before_and_after_simplifying(import
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("form", ["saved", "decomposed"])
-def test_other_forms_of_a_program(form, seed):
+def test_saved_and_decomposed_programs(form, seed):
     model, inputs = random_model(seed)
     program = torch.export.export(model, inputs)
     if form == "saved":
@@ -89,9 +91,9 @@ def write_through_as_strided(x):
 
 
 def out_arguments_and_metadata_changes(x):
-    y, wide = x + 1, x.double()
+    y, doubles = x + 1, x.double()
     torch.mul(x[0], x[1], out=y[2])
-    y.add_(wide).t_().unsqueeze_(0)
+    y.add_(doubles).t_().unsqueeze_(0)
     return y
 
 
@@ -175,7 +177,7 @@ def test_constants_share_memory_with_the_model(imported):
     assert node.inputs[1].data.data_ptr() == model.weight.data_ptr()
 
 
-def test_big_layers_stay_whole(imported):
+def test_norms_lstms_and_attention_are_not_decomposed(imported):
     class Model(nn.Module):
         def __init__(self):
             super().__init__()

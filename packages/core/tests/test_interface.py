@@ -141,7 +141,7 @@ def test_bad_models_and_options(model, inputs, options, message):
         ld.compile(model, inputs, target="toy", **options)
 
 
-def test_a_checkpoint_is_told_how_to_export(tmp_path):
+def test_the_error_for_a_checkpoint_says_how_to_export(tmp_path):
     torch.save(nn.Linear(2, 2).state_dict(), tmp_path / "model.pt2")
     with pytest.raises(ld.LowerdeckError, match=r"no exported program.*torch\.export\.save"):
         compile_toy(tmp_path / "model.pt2")

@@ -1,3 +1,5 @@
+"""The IR's text form, builder, checker and interpreter."""
+
 import textwrap
 
 import pytest

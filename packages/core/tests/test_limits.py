@@ -1,4 +1,4 @@
-"""What is past a limit is refused with the way out, and a failed save harms nothing."""
+"""A model past a size limit is refused with advice, and a failed save keeps the old file."""
 
 import errno
 import resource

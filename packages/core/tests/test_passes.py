@@ -1,3 +1,5 @@
+"""Simplification, the shared decompositions and the rewrite driver."""
+
 from collections import Counter
 
 import pytest
@@ -13,7 +15,7 @@ from lowerdeck.testing import as_module, assert_close
 
 @pytest.fixture
 def simplified(imported):
-    """The operators that are left of a model, which must still give the same results."""
+    """Return a function that simplifies a model, checks its results and counts its operators."""
 
     def simplified(model, *inputs):
         graph = imported(model, *inputs)
@@ -132,7 +134,7 @@ def test_each_decomposition_alone_keeps_the_results(imported, model, shape):
     assert applied
 
 
-def test_a_rewrite_keeps_the_origin_and_leaves_no_litter(imported):
+def test_a_rewrite_keeps_the_origin_and_leaves_no_unused_nodes(imported):
     @rewrite(ops.tanh)
     def try_and_pass(b, node):
         b.exp(node.inputs[0])

@@ -46,7 +46,7 @@ class Extension:
         return [click.Command("greet", callback=lambda: click.echo("hello"))]
 
 
-def test_shared_decompositions_give_a_small_target_coverage(toy):
+def test_shared_decompositions_let_a_small_target_run_layer_norm(toy):
     check(nn.LayerNorm(5), randn(2, 5), target="toy")
 
 

@@ -1,4 +1,4 @@
-"""State that a model keeps in Python is carried, or the compile is refused."""
+"""State in Python attributes persists across calls of the program, or compiling is refused."""
 
 import copy
 import itertools
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("interpreter")
 
 
 class Stateful(nn.Module):
-    """Has the given attributes, and `step` as its `forward`."""
+    """A module with the given attributes, whose `forward` calls `step`."""
 
     def __init__(self, step, **attributes):
         super().__init__()
@@ -37,7 +37,7 @@ class Stateful(nn.Module):
 
 
 def starts_with(**attributes):
-    """Turns a step into a function that makes a fresh model."""
+    """Return a decorator that turns a `step` function into a parameter that builds its model."""
     return lambda step: pytest.param(
         lambda: Stateful(step, **copy.deepcopy(attributes)).eval(), id=step.__name__
     )
@@ -252,7 +252,7 @@ def test_state_is_carried(make):
     program = ld.compile(model, (randn(1, 3),), "toy")
     assert contents(model) == before
     assert_same_calls(program, model)
-    # The model has moved on, and `verify` still starts where the file does.
+    # The model's state has advanced, but `verify` must start from the file's initial state.
     after = contents(model)
     assert program.verify().ok
     assert contents(model) == after

@@ -121,7 +121,7 @@ def test_a_percentile_leaves_outliers_out():
 @pytest.mark.parametrize(
     ("scheme", "dtype"), [("int8", torch.int8), ("uint8", torch.uint8), ("int16x8", torch.int16)]
 )
-def test_a_layer_takes_its_relus_range_and_nothing_converts(scheme, dtype):
+def test_a_layer_takes_its_relus_range_and_needs_no_conversion(scheme, dtype):
     model, x = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.MaxPool2d(2)), randn(2, 3, 8, 8)
     graph = quantized(model, (x,), scheme=scheme)
     assert all(node.output.dtype == dtype and node.op is not ops.quantize for node in graph)
@@ -139,7 +139,7 @@ def test_one_layer_can_have_16_bits():
     assert_close(simulate(graph, x), model(x).detach(), tolerance=0.02)
 
 
-def test_a_chain_of_one_input_has_no_ranges_inside():
+def test_an_elementwise_chain_of_one_input_is_not_quantized_inside():
     graph = quantized(lambda x, y: (x * F.softplus(x).tanh()) * y, (randn(40), randn(40)))
     assert [node.op for node in graph if node.output.quant] == [ops.mul, ops.mul]
 

@@ -16,7 +16,7 @@ pairs = torch.view_as_real
 
 @pytest.fixture
 def check(imported):
-    """Asserts that only real operators of the IR are left, and that they match PyTorch."""
+    """Return a function that asserts that no complex tensor is left, and compares with PyTorch."""
 
     def check(function, *inputs, then=(), calls=(), **options):
         graph = imported(function, *inputs, **options)
@@ -105,7 +105,7 @@ def test_complex_arithmetic(check):
     check(forms, randn(4, 3, 2))
 
 
-def test_a_write_to_a_part_shows_in_the_whole(check):
+def test_a_write_to_a_view_changes_the_complex_tensor(check):
     def edit(x):
         z = fft.rfft(x)
         z.imag.mul_(2)
@@ -116,12 +116,12 @@ def test_a_write_to_a_part_shows_in_the_whole(check):
     check(edit, randn(2, 8))
 
 
-def test_a_complex_result_is_refused_with_the_way_out(imported):
+def test_a_complex_result_is_refused_with_advice(imported):
     with pytest.raises(ld.UnsupportedError, match=r"`output_0` is complex64.*view_as_real"):
         imported(fft.rfft, randn(8))
 
 
-def test_frames_and_their_sums(check):
+def test_unfold_and_fold(check):
     def forms(x):
         geometry = {"kernel_size": (2, 3), "dilation": (2, 1), "padding": 1, "stride": (1, 2)}
         columns = F.unfold(x, **geometry)

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("interpreter")
 AUTO = Dim.AUTO(max=12)
 
 
-def in_form(form, model, examples, shapes, tmp_path):
+def compile_from(form, model, examples, shapes, tmp_path):
     """Compile a module itself, its exported program, or that program's file."""
     if form == "module":
         return ld.compile(model, examples, "toy", dynamic_shapes=shapes)
@@ -48,7 +48,7 @@ def test_the_graph_fails_exactly_where_a_guard_does(form, condition, interpreter
             )
 
     shapes = {"batch": {"x": {0: AUTO}}, "rest": ({1: AUTO},)}
-    program = in_form(form, Branching(), ({"x": randn(6)}, randn(1, 4)), shapes, tmp_path)
+    program = compile_from(form, Branching(), ({"x": randn(6)}, randn(1, 4)), shapes, tmp_path)
     assert program.report.assumptions
     (graph,) = interpreter.graphs
     assert ops.check in [node.op for node in graph]
@@ -71,9 +71,9 @@ def test_the_graph_fails_exactly_where_a_guard_does(form, condition, interpreter
         ("file", Dim("n", min=1, max=9), 1),
     ],
 )
-def test_an_ordinary_model_takes_its_least_size(form, dim, least, tmp_path):
+def test_an_ordinary_model_runs_at_its_minimum_size(form, dim, least, tmp_path):
     model = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()
-    program = in_form(form, model, (randn(2, 6, 4),), ({1: dim},), tmp_path)
+    program = compile_from(form, model, (randn(2, 6, 4),), ({1: dim},), tmp_path)
     assert not program.report.assumptions
     assert program.verify(randn(2, least, 4)).ok
 
@@ -91,7 +91,7 @@ def test_an_ordinary_model_takes_its_least_size(form, dim, least, tmp_path):
 )
 def test_a_size_of_one_that_takes_another_path_is_ruled_out(form, function, tmp_path):
     shapes = (({1: Dim("n", min=1, max=9)},),)
-    program = in_form(form, as_module(function), (torch.zeros(3, 5),), shapes, tmp_path)
+    program = compile_from(form, as_module(function), (torch.zeros(3, 5),), shapes, tmp_path)
     assert program.report.assumptions == ["inputs_0.shape[1] >= 2"]
     assert program.verify(randn(3, 2)).ok
     with pytest.raises(ld.LowerdeckError, match="Axis 1 may be 1 only if"):
@@ -161,6 +161,6 @@ class CentredByAHelper(nn.Module):
 @pytest.mark.parametrize(("form", "model"), [("file", Centred()), ("program", CentredByAHelper())])
 def test_a_saved_programs_branch_is_found_in_its_source(form, model, tmp_path):
     shapes = ({0: Dim("batch", max=4), 1: Dim("length", max=9)},)
-    program = in_form(form, model, (randn(2, 5, 3),), shapes, tmp_path)
+    program = compile_from(form, model, (randn(2, 5, 3),), shapes, tmp_path)
     assert program.report.assumptions == ["x.shape[1] >= 2"]
     assert program.verify(randn(1, 2, 3)).ok

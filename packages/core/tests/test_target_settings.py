@@ -19,7 +19,7 @@ MODEL = nn.Sequential(nn.LayerNorm(4), nn.Tanh()).eval()
 
 
 class Clocked:
-    """The toy target, where every node takes as many cycles as an option says."""
+    """A copy of the toy target on which each node takes the cycles that an option gives."""
 
     def __init__(self):
         latency = Option("latency", click.IntRange(min=1), "Cycles for each node.", default=2)

@@ -1,4 +1,4 @@
-"""Operators that neither XNNPACK nor the runtime has whole, or has only as a slow kernel."""
+"""Decomposed operators: those that XNNPACK lacks, and the runtime lacks or runs slowly."""
 
 import pytest
 import torch
@@ -41,11 +41,11 @@ def test_convolutions_with_computed_weights(check):
     check(forms, randn(2, 4, 7, 6), randn(4, 2, 3, 2), randn(4))
 
 
-def test_long_reflecting_margins(check):
+def test_wide_reflection_padding(check):
     check(lambda x: F.pad(x, (200, 131), "reflect"), randn(1, 2, 300))
 
 
-def test_products_over_nothing(check):
+def test_products_and_sums_over_an_empty_axis(check):
     def forms(a, b, x):
         return torch.addmm(x, a, b), a.sum(1, True) - x
 
@@ -69,7 +69,7 @@ def test_sort_keeps_ties_in_order_at_any_length(check):
         (lambda x: F.adaptive_max_pool3d(x, (2, 1, 3)), []),
     ],
 )
-def test_pieces_are_reported_as_the_operator_that_they_stand_for(check, function, fallbacks):
+def test_a_decomposition_is_reported_as_the_original_operator(check, function, fallbacks):
     check(function, randn(1, 2, 4, 4, 4), fallbacks=fallbacks)
 
 

@@ -1,4 +1,4 @@
-"""Operators that TOSA lacks, and that shared decompositions write out."""
+"""Operators that TOSA lacks, and that the shared decompositions rewrite into those that it has."""
 
 import functools
 import itertools
@@ -34,8 +34,11 @@ def test_float_remainders_and_whole_quotients_are_exact():
     def forms(x, y):
         return x % y, x.fmod(y), x // y, x % 0.1, x.fmod(-3)
 
-    ends = torch.tensor([0.0, 1.0, -6.0, 0.3, inf, -inf, nan])
-    x, y = torch.cat([ends, randn(60) * 100]), torch.cat([ends, torch.tensor([0.1, -2]), randn(9)])
+    edges = torch.tensor([0.0, 1.0, -6.0, 0.3, inf, -inf, nan])
+    x, y = (
+        torch.cat([edges, randn(60) * 100]),
+        torch.cat([edges, torch.tensor([0.1, -2]), randn(9)]),
+    )
     check_each_element(forms, x[:, None], y, rtol=0)
 
 
@@ -77,7 +80,7 @@ def test_order_statistics(check):
     check(forms, x, torch.tensor([-1.0, 0.0, 0.5]))
 
 
-def test_products_and_running_extremes(check):
+def test_products_cummax_and_cummin(check):
     def forms(x):
         return x.prod(), x.prod(1, True), x.cumprod(1), x.round().cummax(1), x.round().cummin(0)
 
@@ -104,7 +107,7 @@ def test_a_large_scatter_is_one_operator(check):
     assert operators["SCATTER"] == 1
 
 
-def test_masks_and_indices_that_lie_apart(check):
+def test_boolean_masks_and_indices_on_nonadjacent_axes(check):
     def forms(x, mask, i, y):
         apart = x.clone()
         apart[i, :, i] = y[:2]
@@ -188,7 +191,7 @@ def test_quantized_convolution_with_computed_weights(check_integers):
     check_integers(F.conv2d, randn(1, 3, 6, 6), randn(4, 3, 2, 2), npus=["U85"])
 
 
-def test_what_rounding_would_ruin_is_never_written_out_in_integers(check):
+def test_what_rounding_would_ruin_is_never_decomposed_in_integers(check):
     x, y = torch.linspace(-1, 1, 24).reshape(1, 3, 4, 2), torch.rand(1, 3, 4, 2) + 0.5
     sample = functools.partial(F.grid_sample, align_corners=False)
     assert check(lambda x, y: sample(y * 2, x), x, y, quantize="int8")["FLOOR"]

@@ -1,4 +1,4 @@
-"""The reduction family: every form at ranks 0 to 4, in float and quantized."""
+"""Max, min, argmax and argmin in every variant at ranks 0 to 4, in float and quantized."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ every_scheme = pytest.mark.parametrize("scheme", [None, "int8", "int16x8"])
 
 
 def with_ties(shape):
-    """Few distinct values, far apart, so that rounding neither makes nor breaks a tie."""
+    """Return a few repeated values, so far apart that rounding neither makes nor breaks a tie."""
     return torch.tensor([-3.0, -1.5, 2.0, 3.0])[torch.randint(4, shape)]
 
 
@@ -24,24 +24,26 @@ def axes_of(x):
     return range(-1, max(x.dim() - 1, 0))
 
 
-def both_ways(function, axes):
+def with_and_without_keepdim(function, axes):
     return [function(axis, keepdim) for axis in axes for keepdim in (False, True)]
 
 
 @every_scheme
 @every_rank
 @pytest.mark.parametrize(("reduce", "operator"), [("amax", "REDUCE_MAX"), ("amin", "REDUCE_MIN")])
-def test_over_any_axes(check, reduce, operator, shape, scheme):
+def test_amax_and_amin_over_any_axes(check, reduce, operator, shape, scheme):
     counts = range(len(shape) + 1)
     subsets = [axes for n in counts for axes in itertools.combinations(range(len(shape)), n)]
     x = torch.randn(shape) + 4
-    operators = check(lambda x: both_ways(getattr(x * 2, reduce), subsets), x, quantize=scheme)
+    operators = check(
+        lambda x: with_and_without_keepdim(getattr(x * 2, reduce), subsets), x, quantize=scheme
+    )
     assert (operator in operators) == bool(shape)
 
 
 @every_scheme
 @every_rank
-def test_of_a_whole_tensor_and_of_two(check, shape, scheme):
+def test_max_and_min_of_a_whole_tensor_and_of_two_tensors(check, shape, scheme):
     def model(x, y):
         return x.max(), x.min(), torch.max(x, y), torch.min(x, y)
 
@@ -55,7 +57,9 @@ def test_of_a_whole_tensor_and_of_two(check, shape, scheme):
 def test_unused_indices_cost_no_argmax(check, shape, scheme):
     def model(x):
         x = x * 2
-        return [pair.values for f in (x.max, x.min) for pair in both_ways(f, axes_of(x))]
+        return [
+            pair.values for f in (x.max, x.min) for pair in with_and_without_keepdim(f, axes_of(x))
+        ]
 
     operators = check(model, with_ties(shape), quantize=scheme)
     assert "ARGMAX" not in operators
@@ -66,7 +70,9 @@ def test_unused_indices_cost_no_argmax(check, shape, scheme):
 @every_rank
 def test_used_indices_break_ties_as_pytorch_does(check, shape, scheme):
     def model(x):
-        return [tuple(pair) for f in (x.max, x.min) for pair in both_ways(f, axes_of(x))]
+        return [
+            tuple(pair) for f in (x.max, x.min) for pair in with_and_without_keepdim(f, axes_of(x))
+        ]
 
     assert "ARGMAX" in check(model, with_ties(shape), quantize=scheme)
 
@@ -75,7 +81,7 @@ def test_used_indices_break_ties_as_pytorch_does(check, shape, scheme):
 @every_rank
 def test_argmax_and_argmin(check, shape, scheme):
     def model(x):
-        return [both_ways(f, [None, *axes_of(x)]) for f in (x.argmax, x.argmin)]
+        return [with_and_without_keepdim(f, [None, *axes_of(x)]) for f in (x.argmax, x.argmin)]
 
     assert "ARGMAX" in check(model, with_ties(shape), quantize=scheme)
 
@@ -89,8 +95,8 @@ def test_nan_and_infinities(check):
 
 
 @pytest.mark.parametrize("scheme", ["int8", "int16x8"])
-def test_argmin_tells_the_lowest_steps_apart(scheme, file_of, vela):
-    """Negating the least integer would overflow."""
+def test_argmin_tells_the_lowest_quantized_values_apart(scheme, file_of, vela):
+    """An argmin computed as the argmax of -x would overflow on the lowest integer."""
     x = torch.tensor([[-1.0, 1.0, 0.0]])
     quantize = ld.Quantize(scheme, [(x,)], ranges="minmax")
     model = testing.as_module(lambda x: x.argmin(1))

@@ -21,7 +21,7 @@ def _seeded():
 
 
 def check_rounded_once(model, x, target):
-    """Rounding each step would cost about a last place. This allows a tenth of that."""
+    """Check to a tenth of a unit in the last place. Rounding each step would cost a whole unit."""
     check(model, x, target=target, fallbacks=None, tolerance=torch.finfo(x.dtype).eps / 10)
 
 
@@ -88,7 +88,7 @@ def test_a_scatter_accumulates_in_float32():
     assert_close(program.run(x, places), expected)
 
 
-def test_what_rounds_at_most_once_stays_narrow(tmp_path):
+def test_operators_that_round_at_most_once_stay_in_float16(tmp_path):
     table, layer = nn.Embedding(5, 4).half(), nn.Linear(4, 4).half()
 
     def model(ids):

@@ -1,4 +1,4 @@
-"""Convolutions and pools of every geometry, in each type. The stand-ins refuse what nnlib does."""
+"""Convolutions and pools of every geometry and type, on stand-ins as strict as nnlib."""
 
 import random
 

@@ -1,4 +1,4 @@
-"""Each way in which the delegate or its runtime is known to go wrong, and that we do not."""
+"""Our files avoid each known pitfall of the XNNPACK delegate and its runtime."""
 
 import pytest
 import torch
@@ -51,7 +51,7 @@ def test_rank_seven_that_cannot_be_merged_is_reported(check):
     assert "at most 6 axes, but one has 7" in program.report.fallbacks[0].reasons[0]
 
 
-def test_more_than_4096_ports_split_the_delegate(check):
+def test_more_than_4096_arguments_split_the_delegate(check):
     program = check(lambda x: x.tanh().unbind(), randn(4200, 2))
     assert program.report.delegate_calls > 1
 
@@ -122,7 +122,7 @@ class WeightsUsedPackedAndUnpacked(nn.Module):
 
 
 @pytest.mark.parametrize("source", ["file", "buffer"])
-def test_unpacked_constants_load_both_ways(source, tmp_path):
+def test_unpacked_constants_load_from_a_file_and_from_a_buffer(source, tmp_path):
     model, x, path = WeightsUsedPackedAndUnpacked(), randn(300, 300), tmp_path / "model.pte"
     ld.compile(model, (x,), target="xnnpack").save(path)
     if source == "file":

@@ -1,4 +1,4 @@
-"""Profiles, the HTML report, and raising layers to a goal of signal to noise."""
+"""Profiles, the HTML report, and raising the precision of layers to reach `snr_goal`."""
 
 import ast
 import json
@@ -15,7 +15,7 @@ HOSTILE = "<img src=x onerror=alert(1)>&amp;"
 
 
 class Lopsided(nn.Module):
-    """Nearly all of its work is in one layer, whose name is no plain word."""
+    """A model with nearly all of its work in one layer, whose name needs escaping in HTML."""
 
     def __init__(self):
         super().__init__()
@@ -37,7 +37,7 @@ def lopsided():
 
 
 @pytest.mark.parametrize("scheme", [None, "int8", "dynamic-int8"])
-def test_each_node_that_the_runtime_times_goes_to_its_layer(lopsided, scheme):
+def test_each_timed_node_is_attributed_to_its_layer(lopsided, scheme):
     profile = lopsided("xnnpack", scheme).profile()
     assert (profile.unit, profile.basis) == ("seconds", "Measured on this machine.")
     products = {each.module for each in profile.layers if "Fully Connected" in each.kernels}
@@ -58,7 +58,7 @@ def test_kernels_and_the_steps_of_a_loop_are_timed():
     kernels = {each.op: each.kernels for each in profile.layers}
     assert "cumsum.out" in kernels["cumsum"]
     assert "Sigmoid" in kernels["gru"]
-    assert "test_insight.py" in str(profile)
+    assert "test_profiles_and_reports.py" in str(profile)
 
 
 @pytest.mark.parametrize("target", ["ethos-u55-128", "hifi4"])
@@ -88,7 +88,7 @@ class Page(HTMLParser):
 
 
 @pytest.mark.parametrize("target", ["xnnpack", "tosa", "ethos-u85-256", "hifi5"])
-def test_the_page_stands_alone_and_keeps_names_as_text(lopsided, target, tmp_path):
+def test_the_html_report_is_self_contained_and_escapes_names(lopsided, target, tmp_path):
     lopsided(target, "int8").save_report(tmp_path / "model.html")
     page = Page(tmp_path / "model.html")
     assert {"What runs where", "Time", "Memory", "Quantization noise", HOSTILE} <= set(page.texts)
@@ -112,7 +112,7 @@ def test_from_the_command_line(cli, scorer_pt2, tmp_path):
 
 
 class OneWeakLayer(nn.Module):
-    """One channel of `loud` is huge and unused, and leaves few steps for the others."""
+    """A model whose layer `loud` has one huge unused channel, which coarsens the others' scale."""
 
     def __init__(self):
         super().__init__()

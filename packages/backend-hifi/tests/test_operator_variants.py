@@ -1,4 +1,4 @@
-"""`mean`, `where`, `minimum`, `maximum`, `pow`, `remainder` and quantized linear, in every form."""
+"""`mean`, `where`, `minimum`, `maximum`, `pow`, `remainder` and quantized linear, in depth."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ SHAPE_PAIRS = [
     ((), ()),
     ((2, 1, 4, 1), (3, 1, 5)),
     ((2, 3, 4, 2, 3), (2, 3, 1, 1, 3)),
-    # No two axes can be merged, so two become loops.
+    # No two axes can be merged, and the kernels take four, so two axes become loops.
     ((2, 1, 3, 1, 2, 1), (1, 3, 1, 2, 1, 4)),
 ]
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.1, -0.1, 0.5, 2.0, 3.0, -3.0, -2.5, 1e8, 1e-40, 3e38]
@@ -54,7 +54,7 @@ def test_float_mean_over_any_axes(check):
     assert kernels == {"mean": {"ld_mean_f32", "ld_sum_f32", "elm_div_broadcast_4D_f32xf32_f32"}}
 
 
-def test_float_mean_of_very_many(check):
+def test_float_mean_of_100000_rows(check):
     assert check(lambda x: (x.mean(), x.mean(0)), rand(100_000, 3)) == {"mean": {"ld_mean_f32"}}
 
 
@@ -76,7 +76,7 @@ def test_quantized_mean_past_the_kernels_limits(check):
 
 
 @pytest.mark.parametrize("name", ["minimum", "maximum"])
-def test_float_extremes(check, name):
+def test_float_minimum_and_maximum(check, name):
     function = getattr(torch, name)
 
     def model(*xs):
@@ -86,7 +86,7 @@ def test_float_extremes(check, name):
 
 
 @pytest.mark.parametrize("name", ["minimum", "maximum"])
-def test_quantized_extremes(check, name):
+def test_quantized_minimum_and_maximum(check, name):
     inputs = operands(lambda shape: rand(shape) + 1, lambda shape: rand(shape) + 1)
     kernels = check(
         on_all_pairs(getattr(torch, name)), *inputs, quantize=integer_io("int8", inputs)
@@ -94,7 +94,7 @@ def test_quantized_extremes(check, name):
     assert kernels[name] - {"elm_requantize_asym8s_asym8s"} == {f"elm_{name[:3]}_4D_Bcast_8x8_8"}
 
 
-def test_integer_extremes(check):
+def test_integer_minimum_and_maximum(check):
     inputs = operands(*[lambda shape: torch.randint(-(2**40), 2**40, shape)] * 2)
     kernels = check(on_all_pairs(lambda a, b: (a.minimum(b), a.maximum(b))), *inputs)
     assert kernels == {"minimum": {"ld_minimum_i64"}, "maximum": {"ld_maximum_i64"}}
@@ -178,7 +178,7 @@ def test_special_values_of_pow_and_remainder():
 
 
 @pytest.mark.usefixtures("cc")
-def test_remainder_is_exact_beside_every_multiple():
+def test_remainder_is_exact_next_to_multiples_of_the_divisor():
     divisors = randn(200, 1) * 10.0 ** torch.randint(-5, 5, (200, 1))
     multiples = divisors * torch.randint(-4000, 4000, (200, 50))
     beside = [multiples.nextafter(torch.tensor(side)) for side in (-math.inf, math.inf)]

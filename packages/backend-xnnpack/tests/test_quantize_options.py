@@ -1,4 +1,4 @@
-"""Steering and checking quantization, and what must not ruin it."""
+"""The options of `Quantize`, the verification of quantized models, and degenerate weights."""
 
 import copy
 import json
@@ -74,7 +74,7 @@ def test_refused_options(net, options, message):
 
 
 @pytest.mark.parametrize("io", ["int8", "uint8"])
-def test_integer_ends(net, io):
+def test_integer_io(net, io):
     program, x = net(io=io), randn(4, 2, 8, 8)
     report = program.report.to_dict()
     for port in (*report["inputs"], *report["outputs"]):
@@ -84,7 +84,7 @@ def test_integer_ends(net, io):
     assert_close(program.run(x), net().run(x), tolerance=1e-6)
 
 
-def test_a_cnn_converts_only_at_its_ends_and_always_gives_the_same_bytes(net, tmp_path):
+def test_a_cnn_converts_only_its_io_and_always_gives_the_same_bytes(net, tmp_path):
     for name in "ab":
         (program := net()).save(tmp_path / name)
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
