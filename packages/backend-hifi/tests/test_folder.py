@@ -11,8 +11,8 @@ from torch import nn, randn
 
 import lowerdeck as ld
 from lowerdeck import testing
-from lowerdeck_hifi import manifest
-from lowerdeck_hifi.writing.library import headers_for
+from lowerdeck_hifi.c_sources import headers_for
+from lowerdeck_hifi.folder import FORMAT
 
 HOSTILE_NAMES = [
     "*/ int x; /*",
@@ -209,7 +209,7 @@ def test_own_float_kernels_vectorize(tmp_path, self_test):
 def test_a_damaged_manifest_is_named(tmp_path, text):
     (tmp_path / "lowerdeck.json").write_text(text)
     with pytest.raises(ld.LowerdeckError, match=r"lowerdeck\.json is not readable"):
-        manifest.describe(tmp_path)
+        FORMAT.describe(tmp_path)
 
 
 def test_only_running_needs_a_compiler(monkeypatch):

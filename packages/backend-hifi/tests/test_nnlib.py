@@ -12,10 +12,10 @@ from torch import nn, rand, randn
 import lowerdeck as ld
 from lowerdeck import testing
 from lowerdeck.backend import LoweringTable
-from lowerdeck.ir import Graph, TensorType, Value
-from lowerdeck_hifi.emitter import Emitter
+from lowerdeck.c_folder import Emitter
+from lowerdeck.ir import Graph, Method, TensorType, Value
+from lowerdeck_hifi.c_sources import packaged
 from lowerdeck_hifi.lowerings.movement import call_transpose
-from lowerdeck_hifi.writing.text import packaged
 
 STAND_INS = "".join(packaged("standins").values())
 PROTOTYPES = re.findall(r"^static (int ((?:xa_nn|get)_\w+)\([^{]*\))", STAND_INS, re.MULTILINE)
@@ -96,7 +96,7 @@ def test_a_transposed_constant_has_a_margin():
     emitter, data = Emitter(LoweringTable()), randn(5, 12)
     result = emitter.allocate(Value(TensorType.of(data)))
     call_transpose(emitter, result, emitter.constant(data), (5, 12), (1, 0))
-    (call,) = emitter.plan(Graph()).calls
+    (call,) = emitter.plan(Method(Graph(), [], [])).calls
     assert torch.equal(call.pointers[1].storage.data, F.pad(data, (0, 0, 0, 2)).flatten())
 
 

@@ -14,8 +14,8 @@ import torch
 
 from lowerdeck.backend import align
 from lowerdeck_hifi import scratch
+from lowerdeck_hifi.c_sources import headers_for
 from lowerdeck_hifi.scratch import Window
-from lowerdeck_hifi.writing.library import headers_for
 
 TYPES = [torch.int8, torch.uint8, torch.int16, torch.float32]
 each_type = pytest.mark.parametrize("dtype", TYPES, ids=str)

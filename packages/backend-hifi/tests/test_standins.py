@@ -2,8 +2,7 @@
 
 import re
 
-from lowerdeck_hifi.writing.library import headers_for
-from lowerdeck_hifi.writing.text import packaged
+from lowerdeck_hifi.c_sources import headers_for, packaged
 
 CONV = (
     "xa_nn_conv2d_std_v2_per_chan_sym8sxasym8s({out}, a, b, ones, 4, 4, 2, {kernel}, 2, 1, "

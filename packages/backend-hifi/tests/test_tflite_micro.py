@@ -11,7 +11,7 @@ import flatbuffers
 import numpy as np
 import pytest
 
-from lowerdeck_hifi.writing.library import headers_for
+from lowerdeck_hifi.c_sources import headers_for
 
 if (sys.platform, platform.machine(), sys.version_info[:2]) != ("linux", "x86_64", (3, 11)):
     pytest.skip("tflite-micro's wheel is for Python 3.11 on x86-64 Linux.", allow_module_level=True)

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from lowerdeck.backend import Estimate, LayerEstimate
-from lowerdeck_hifi.calls import all_calls
-from lowerdeck_hifi.emitter import Plan
+from lowerdeck.c_folder import Plan
+from lowerdeck_hifi.kernels import is_in_nnlib
 
 
 class _Rates(NamedTuple):
@@ -19,11 +19,11 @@ PEAK_RATES = {"hifi4": _Rates(integer=8, float=4), "hifi5": _Rates(integer=32, f
 
 def estimate(plan: Plan, target: str) -> Estimate:
     rates, layers, in_nnlib = PEAK_RATES[target], [], 0
-    for call, steps in all_calls(plan.statements):
+    for call, steps in plan.calls_with_steps:
         rate = rates.float if call.pointers[0].dtype.is_floating_point else rates.integer
         macs = call.macs * steps
         layers.append(LayerEstimate(call.origin, [call.function], -(-macs // rate), macs))
-        in_nnlib += macs if call.is_in_nnlib else 0
+        in_nnlib += macs if is_in_nnlib(call.function) else 0
     return Estimate(
         f"A lower bound, and no latency: only the multiply-accumulates, at the core's peak of "
         f"{rates.integer} integer or {rates.float} float ones a cycle.",

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 
 from lowerdeck.backend import align
+from lowerdeck.c_folder import Scratch
 from lowerdeck_hifi.axes import Sizes
-from lowerdeck_hifi.calls import Scratch
 
 CHANNELS_LAST = 0
 

@@ -1,44 +1,21 @@
 """The targets `hifi4` and `hifi5`. They get the same C, and differ in their peak rates."""
 
-import re
-from typing import Any
-
 import click
 
-from lowerdeck.backend import Backend, Compilation, Option, Serializer, Target, lowerings_in
+from lowerdeck.backend import Backend, Compilation, Option, Runner, Serializer, Target, lowerings_in
+from lowerdeck.c_folder import name_option
 from lowerdeck.passes import ELEMENTARY_DECOMPOSITIONS, Pass, Pipeline, rewrites_in
-from lowerdeck_hifi import build, manifest, rules
+from lowerdeck_hifi import folder, rules
 from lowerdeck_hifi.decompositions import convolution, foreign, plain
 from lowerdeck_hifi.estimate import PEAK_RATES
 from lowerdeck_hifi.integers import lower_quantized
 from lowerdeck_hifi.lowerings import elementwise, layers, movement, reductions, scaled, windows
 from lowerdeck_hifi.pools import split_pools
-from lowerdeck_hifi.runner import RUNNER
 from lowerdeck_hifi.schemes import SCHEMES
 
-# The model's header would hide these, and its functions could collide with the kernels'.
-_TAKEN_NAMES = r"(ld|xa)(_.*)?|float|math|string|limits|std(def|int|io|lib|bool|arg)"
-
-
-class _Name(click.ParamType[str]):
-    name = "name"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        if not isinstance(value, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", value):
-            self.fail("it must be an ASCII letter and then letters, digits or underscores.")
-        if re.fullmatch(_TAKEN_NAMES, value, re.IGNORECASE):
-            self.fail("the C library or the kernels use that name.")
-        return value
-
-
 OPTIONS = [
-    Option(
-        "name",
-        _Name(),
-        "What the model's C files, functions and macros begin with. Models in one firmware need "
-        "different names.",
-        default="model",
-    ),
+    # The names of our own kernels begin with `ld_`, and those of nnlib with `xa_`.
+    name_option(reserved=r"(ld|xa)(_.*)?"),
     Option(
         "rounding",
         click.Choice(["double", "single"]),
@@ -48,7 +25,8 @@ OPTIONS = [
     ),
 ]
 
-SERIALIZER = Serializer("hifi", ".hifi", build.passes, manifest.describe, writes_folders=True)
+SERIALIZER = Serializer("hifi", ".hifi", folder.passes, folder.FORMAT.describe, writes_folders=True)
+RUNNER = Runner("hifi-host", folder.FORMAT.open, folder.FORMAT.accepts)
 
 LOWERINGS = lowerings_in(layers, windows, elementwise, scaled, reductions, movement)
 

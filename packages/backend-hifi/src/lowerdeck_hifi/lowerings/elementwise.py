@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import torch
 
 from lowerdeck.backend import data_is, lowering, support_rule
+from lowerdeck.c_folder import Argument, Emitter, Pointer
 from lowerdeck.ir import Node, Value, ops
 from lowerdeck.passes import is_rounded, uniform
 from lowerdeck_hifi import operators, rules
 from lowerdeck_hifi.axes import Sizes, broadcast_parts, strides_of
-from lowerdeck_hifi.calls import TYPE_CODES, Argument, Pointer
-from lowerdeck_hifi.emitter import Emitter
+from lowerdeck_hifi.kernels import TYPE_CODES
 
 _UNARY = {
     ops.abs: "elm_abs",

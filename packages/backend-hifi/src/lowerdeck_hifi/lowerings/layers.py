@@ -7,11 +7,11 @@ from dataclasses import replace
 import torch
 
 from lowerdeck.backend import constant_bias, constant_weights, lowering, support_rule
+from lowerdeck.c_folder import SCRATCH, Argument, Emitter, Pointer
 from lowerdeck.ir import Node, TensorType, Value, ops
 from lowerdeck_hifi import operators, rules, scratch
 from lowerdeck_hifi.axes import Sizes, broadcast_parts
-from lowerdeck_hifi.calls import NULL, SCRATCH, Argument, Pointer
-from lowerdeck_hifi.emitter import Emitter
+from lowerdeck_hifi.kernels import NULL
 from lowerdeck_hifi.lowerings.movement import call_transpose
 from lowerdeck_hifi.scratch import CHANNELS_LAST
 

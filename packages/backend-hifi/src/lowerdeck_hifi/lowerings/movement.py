@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 
 from lowerdeck.backend import lowering, support_rule
+from lowerdeck.c_folder import Emitter, Pointer
 from lowerdeck.ir import Node, Value, ops
 from lowerdeck_hifi import operators, rules
 from lowerdeck_hifi.axes import Sizes, broadcast_parts, strides_of
-from lowerdeck_hifi.calls import ALIGNMENT, TYPE_CODES, Pointer
-from lowerdeck_hifi.emitter import Emitter
+from lowerdeck_hifi.kernels import ALIGNMENT, TYPE_CODES
 
 MOST_PARTS = 10
 _MOST_TRANSPOSED_AXES = 5

@@ -5,11 +5,11 @@ import math
 import torch
 
 from lowerdeck.backend import data_is, lowering, support_rule
+from lowerdeck.c_folder import SCRATCH, Emitter
 from lowerdeck.ir import Node, ops
 from lowerdeck_hifi import operators, rules, scratch
 from lowerdeck_hifi.axes import Sizes, reduction_for_nnlib, rows_count_width
-from lowerdeck_hifi.calls import SCRATCH, TYPE_CODES
-from lowerdeck_hifi.emitter import Emitter
+from lowerdeck_hifi.kernels import TYPE_CODES
 from lowerdeck_hifi.lowerings.scaled import ASYMMETRIC
 
 

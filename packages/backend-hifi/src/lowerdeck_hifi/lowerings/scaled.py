@@ -3,11 +3,11 @@
 import torch
 
 from lowerdeck.backend import lowering
+from lowerdeck.c_folder import Argument, Emitter
 from lowerdeck.ir import Node, ops
 from lowerdeck.passes.integer import quant_of
 from lowerdeck_hifi import operators, rules
-from lowerdeck_hifi.calls import TYPE_CODES, Argument
-from lowerdeck_hifi.emitter import Emitter
+from lowerdeck_hifi.kernels import TYPE_CODES
 from lowerdeck_hifi.lowerings.elementwise import call_flat, call_on_pairs, in_four_axes
 
 ASYMMETRIC = {torch.int8: "asym8s", torch.uint8: "asym8u", torch.int16: "asym16s"}

@@ -7,11 +7,11 @@ from dataclasses import replace
 import torch
 
 from lowerdeck.backend import constant_bias, lowering, support_rule, two_dimensional
+from lowerdeck.c_folder import SCRATCH, Argument, Emitter, Pointer
 from lowerdeck.ir import Node, ops
 from lowerdeck.passes import needs_division
 from lowerdeck_hifi import operators, rules, scratch
-from lowerdeck_hifi.calls import ALIGNMENT, NULL, SCRATCH, TYPE_CODES, Argument, Pointer
-from lowerdeck_hifi.emitter import Emitter
+from lowerdeck_hifi.kernels import ALIGNMENT, NULL, TYPE_CODES
 from lowerdeck_hifi.lowerings.layers import multiply_rows, one_scale
 from lowerdeck_hifi.scratch import CHANNELS_LAST, Window
 

@@ -9,13 +9,18 @@ import functools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from importlib import resources
 
-from lowerdeck_hifi.writing.text import C_TYPES, packaged
+from lowerdeck.c_folder import C_TYPES
+from lowerdeck_hifi.kernels import TYPE_CODES
+
+C_FOLDER = resources.files("lowerdeck_hifi") / "c"
 
 _FOLDERS = ("kernels", "standins")
 _DEFINED = re.compile(r"^(?:#define (\w+)|static [^(]*?(\w+)\(|\} (\w+);)", re.MULTILINE)
 _USED = re.compile(r"\b(?:ld_|LD_|xa_nn_|get_softmax)\w+")
-_CODE = "|".join(C_TYPES)
+_ELEMENT_TYPES = {code: C_TYPES[dtype] for dtype, code in TYPE_CODES.items()}
+_CODE = "|".join(_ELEMENT_TYPES)
 _INSTANCE = re.compile(rf"(\w+?)_({_CODE})(?:_({_CODE}))?")
 _WIDE = {"f32": "float", "i8": "int", "u8": "int"}
 _LIMITS = {
@@ -29,6 +34,12 @@ _LIMITS = {
 class _Definition:
     path: str
     text: str
+
+
+def packaged(folder: str) -> dict[str, str]:
+    """Return the text of each C file in `c/kernels` or `c/standins`, by file name."""
+    files = (C_FOLDER / folder).iterdir()
+    return dict(sorted((file.name, file.read_text(encoding="ascii")) for file in files))
 
 
 @functools.cache
@@ -57,7 +68,7 @@ def _find(name: str) -> _Definition:
     words = {"WIDE": _WIDE.get(codes[0], "long long")}
     for letter, code in zip("TR", codes, strict=False):
         least, most = _LIMITS[code]
-        words |= {letter: C_TYPES[code], f"{letter}_MIN": least, f"{letter}_MAX": most}
+        words |= {letter: _ELEMENT_TYPES[code], f"{letter}_MIN": least, f"{letter}_MAX": most}
     text = re.sub(r"_T_R\b", "_" + "_".join(codes), template.text)
     text = re.sub(r"_T\b", f"_{codes[0]}", text)
     return _Definition(template.path, re.sub(r"\w+", lambda w: words.get(w[0], w[0]), text))

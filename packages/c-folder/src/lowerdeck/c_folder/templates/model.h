@@ -1,6 +1,6 @@
 /* The model `@name@`, compiled by Lowerdeck for @target@ in @scheme@.
  *
- * All that changes lives in an arena that the caller owns, so any number of models, or of copies of
+ * All mutable data lives in an arena that the caller owns, so any number of models, or of copies of
  * this one, can run side by side. Nothing is allocated.
  *
  *     static unsigned char arena[@NAME@_ARENA_BYTES] __attribute__((aligned(@NAME@_ALIGNMENT)));
@@ -20,9 +20,9 @@ extern "C" {
 #endif
 
 #define @NAME@_ALIGNMENT @alignment@
-/* Inputs, outputs, activations and state. */
+/* The part of the arena that holds the inputs, outputs, activations and state. */
 #define @NAME@_ACTIVATION_BYTES @activation_bytes@
-/* nnlib's working memory. If your release wants more, @name@_init says so: define this larger. */
+/* The kernels' working memory. If @name@_init fails because they need more, define this larger. */
 #ifndef @NAME@_SCRATCH_BYTES
 #define @NAME@_SCRATCH_BYTES @scratch_bytes@
 #endif
@@ -30,11 +30,11 @@ extern "C" {
 
 /* What the functions return. A positive number is the call in @name@.c that failed. */
 #define @NAME@_OK 0
-#define @NAME@_BAD_ARENA (-1) /* It is NULL, not aligned or too small. */
-#define @NAME@_WRONG_OUTPUT (-2) /* Only from the self-test. */
+#define @NAME@_BAD_ARENA (-1) /* The arena is NULL, not aligned or too small. */
+#define @NAME@_WRONG_OUTPUT (-2) /* The self-test got other outputs than expected. */
 #define @NAME@_CHECK_FAILED (@first_check_status@) /* Or lower: see @name@_check_message. */
 
-/* Checks the arena, checks the scratch against what nnlib asks for each call, and resets. */
+/* Checks the arena, checks that the scratch is enough for each call, and resets the state. */
 int @name@_init(void *arena, size_t bytes);
 
 /* Puts the state back to its initial value. Call it after a failed run too. */
@@ -44,14 +44,14 @@ int @name@_reset(void *arena);
  * inputs that break one of the model's assertions. */
 int @name@_run(void *arena);
 
-/* The message, in UTF-8, of the assertion that a status stands for. NULL for any other status. */
+/* Returns the message, in UTF-8, of the assertion that failed with this status, or else NULL. */
 const char *@name@_check_message(int status);
 
-/* Runs a known input, and compares the outputs. It resets the state too. */
+/* Runs a known input, and compares the outputs with the expected ones. It resets the state too. */
 int @name@_self_test(void *arena, size_t bytes);
 
-/* Tensors are dense and row-major. With a scale, real = (stored - zero point) * scale. */
-@ends@
+/* Tensors are dense and row-major. A quantized element represents (stored - zero point) * scale. */
+@accessors@@declarations@
 #ifdef __cplusplus
 }
 #endif

@@ -1,4 +1,4 @@
-"""The model's inputs and outputs, as the C header declares them."""
+"""The functions and macros of `NAME.h` that give the model's inputs and outputs."""
 
 from __future__ import annotations
 
@@ -8,48 +8,48 @@ from typing import Literal
 import torch
 
 from lowerdeck.backend import Buffer, FileEnd
+from lowerdeck.c_folder.plan import Plan, Pointer
+from lowerdeck.c_folder.syntax import Identifiers, comment, number
+from lowerdeck.c_folder.types import C_TYPES
 from lowerdeck.ir import Method, Port, TensorType, Value
-from lowerdeck_hifi.calls import Pointer
-from lowerdeck_hifi.emitter import Plan
-from lowerdeck_hifi.writing.text import Identifiers, c_type, comment, number
 
-_PUBLIC_TYPES = {torch.bool: "uint8_t", torch.int32: "int32_t", torch.int64: "int64_t"}
+_HEADER_TYPES = C_TYPES | {torch.bool: "uint8_t", torch.int32: "int32_t", torch.int64: "int64_t"}
 
 
 @dataclass(frozen=True)
-class End:
+class Accessor:
+    """One input or output tensor, and the C function that returns its address."""
+
     side: Literal["input", "output"]
     port: Port
     type: TensorType
-    """As it lies in the arena."""
+    """The type as stored in the arena, which may be quantized or channels-last."""
     offset: int
     function: str
-    """The accessor, whose name in upper case begins the macros."""
-    is_written: bool = False
-    """An input that the model updates."""
+    """The name of the C function. In upper case, it is the prefix of the tensor's macros."""
+    is_updated: bool = False
+    """Whether the tensor is an input that the model updates in address."""
 
-    @property
-    def notes(self) -> list[str]:
-        return [
+    def for_report(self) -> FileEnd:
+        notes = [
             *["channels-last"] * self.port.channels_last,
             *[f"quantized with {self.type.quant}"] * bool(self.type.quant),
         ]
-
-    def to_file_end(self) -> FileEnd:
-        return FileEnd(self.side, self.port.name, self.type, "; ".join(self.notes))
+        return FileEnd(self.side, self.port.name, self.type, "; ".join(notes))
 
     def declaration(self) -> str:
+        """Return the comment, the macros and the function that the header has for the tensor."""
         type, macro = self.type, self.function.upper()
         notes = [
             TensorType(type.dtype, type.shape).with_ranges(),
             *["channels-last"] * self.port.channels_last,
             *["each exactly 0 or 1"] * (type.dtype == torch.bool),
-            *["which a run updates"] * self.is_written,
+            *["which a run updates"] * self.is_updated,
         ]
         facts: dict[str, float] = {"COUNT": type.max_elements, "BYTES": type.max_bytes}
         if type.quant:
             facts |= {"SCALE": type.quant.scale, "ZERO_POINT": type.quant.zero_point}
-        element = _PUBLIC_TYPES.get(type.dtype) or c_type(type.dtype)
+        element = _HEADER_TYPES[type.dtype]
         pointer = f"{'const ' * (self.side == 'output')}{element} *"
         lines = [
             comment(f"{self.port.name}: {', '.join(notes)}"),
@@ -63,9 +63,9 @@ class End:
         return "\n" + "\n".join(lines) + "\n"
 
 
-def find_ends(name: str, method: Method, plan: Plan) -> list[End]:
-    """The tensor inputs, and then the tensor outputs."""
-    graph, identifiers, ends = method.graph, Identifiers(), []
+def accessors_of(name: str, method: Method, plan: Plan) -> list[Accessor]:
+    """Return an accessor for each tensor input, and then for each tensor output."""
+    graph, identifiers, accessors = method.graph, Identifiers(), []
     sides: dict[Literal["input", "output"], zip[tuple[Port, Value, Pointer]]] = {
         "input": zip((p for p in method.inputs if p.type), graph.inputs, plan.inputs, strict=True),
         "output": zip(
@@ -73,10 +73,10 @@ def find_ends(name: str, method: Method, plan: Plan) -> list[End]:
         ),
     }
     for side, tensors in sides.items():
-        for port, value, place in tensors:
-            assert isinstance(place.storage, Buffer)
+        for port, value, address in tensors:
+            assert isinstance(address.storage, Buffer)
             function = identifiers.new(f"{name}_{side}", port.name.removeprefix(side))
-            is_written = side == "input" and value in graph.updates
-            offset = place.storage.offset + place.offset
-            ends.append(End(side, port, value.type, offset, function, is_written))
-    return ends
+            is_updated = side == "input" and value in graph.updates
+            offset = address.storage.offset + address.offset
+            accessors.append(Accessor(side, port, value.type, offset, function, is_updated))
+    return accessors

@@ -1,4 +1,4 @@
-"""`lowerdeck.json`: what `inspect` and the runner need to know of a folder."""
+"""`lowerdeck.json`: what `lowerdeck inspect` and the runner need to know about a folder."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lowerdeck.backend import Description, Signature, port_from_json, port_to_json
+from lowerdeck.backend import Signature, port_from_json, port_to_json
+from lowerdeck.c_folder.options import NAME_PATTERN
 from lowerdeck.errors import FormatError
 
-FORMAT = "hifi"
 FILE_NAME = "lowerdeck.json"
 
 _VERSION = 1
@@ -20,23 +20,28 @@ _VERSION = 1
 
 @dataclass(frozen=True)
 class Manifest:
+    """The contents of `lowerdeck.json`."""
+
+    format: str
+    """The name of the `FolderFormat` that wrote the folder."""
     name: str
+    """The prefix of the model's C files and functions."""
     signature: Signature
-    """It lists no state, which stays inside the arena."""
+    """The inputs and outputs. The state is not listed, since it stays inside the arena."""
     offsets: Sequence[int]
-    """Of each tensor input and then each tensor output in the arena."""
+    """The offset in the arena of each tensor input, and then of each tensor output."""
     arena_bytes: int
-    """With the scratch."""
+    """The size of the arena, including the scratch."""
     calls: Sequence[str]
-    """What to call each call in an error."""
+    """The function and the layer of each call, for error messages."""
     details: Mapping[str, Any]
-    """For `inspect`."""
+    """The facts that `lowerdeck inspect` shows."""
     check_messages: Sequence[str]
-    """What the model's checks require, in the order of their statuses."""
+    """The messages of the model's checks, in the order of their statuses."""
 
     def to_text(self) -> str:
         document = {
-            "format": FORMAT,
+            "format": self.format,
             "version": _VERSION,
             "name": self.name,
             "inputs": list(map(port_to_json, self.signature.inputs)),
@@ -51,14 +56,14 @@ class Manifest:
         return json.dumps(document, indent=1) + "\n"
 
 
-def read(folder: Path) -> Manifest | None:
-    """None for a folder of another kind."""
+def read(folder: Path, format: str) -> Manifest | None:
+    """Return a folder's manifest, or None if it has none or is of another format."""
     path = folder / FILE_NAME
     if not path.is_file():
         return None
     try:
         document = json.loads(path.read_bytes())
-        return _parse(document) if document["format"] == FORMAT else None
+        return _parse(document) if document["format"] == format else None
     except (LookupError, OSError, TypeError, ValueError) as error:
         raise FormatError(f"{path} is not readable: {error}. Compile or copy it again.") from error
 
@@ -70,16 +75,9 @@ def _parse(document: dict[str, Any]) -> Manifest:
     name, offsets, size = document["name"], document["offsets"], int(document["arena_bytes"])
     types = [port.type for port in (*inputs, *outputs) if port.type]
     fits = (0 <= at <= size - type.max_bytes for at, type in zip(offsets, types, strict=True))
-    if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or not all(fits):
+    if not re.fullmatch(NAME_PATTERN, name) or not all(fits):
         raise ValueError("its name or its offsets are corrupt")
     signature = Signature(inputs, outputs, updates=document["written_inputs"])
     details, messages = dict(document["details"]), list(document.get("check_messages", ()))
-    return Manifest(name, signature, offsets, size, document["calls"], details, messages)
-
-
-def describe(path: Path) -> Description | None:
-    found = read(path)
-    if found is None:
-        return None
-    details = {"name": found.name, **found.details}
-    return Description(FORMAT, found.signature.inputs, found.signature.outputs, details)
+    format, calls = document["format"], document["calls"]
+    return Manifest(format, name, signature, offsets, size, calls, details, messages)

@@ -1,47 +1,55 @@
-"""The model's `.c` file: its calls in order, under their layers' names."""
+"""Writes `NAME.c`: the model's calls in order, each under the name of its layer."""
 
 import itertools
 from collections.abc import Iterator, Sequence
 
 from lowerdeck.backend import Buffer
+from lowerdeck.c_folder.constants import ConstantTable
+from lowerdeck.c_folder.library import Library
+from lowerdeck.c_folder.plan import FIRST_CHECK_STATUS, Argument, Call, Plan, Pointer, Repeat
+from lowerdeck.c_folder.syntax import comment, fill, layer_label, number, string, wrapped
+from lowerdeck.c_folder.types import C_TYPES
 from lowerdeck.ir import Origin, raw_bytes
-from lowerdeck_hifi.calls import FIRST_CHECK_STATUS, NNLIB_PREFIX, Argument, Call, Pointer, Repeat
-from lowerdeck_hifi.emitter import Plan
-from lowerdeck_hifi.writing.constants import ConstantTable
-from lowerdeck_hifi.writing.text import c_type, comment, label, number, string, wrapped
 
 _INDENT = 4
-_RELEASES = "Needs nnlib 5.1.0 (HiFi 4) or 4.1.0 (HiFi 5)."
 
 
-class SourceWriter:
-    """Gives the bodies of the functions in the template `model.c`."""
+def write_source(name: str, plan: Plan, library: Library, constants: ConstantTable) -> str:
+    """Return the text of `NAME.c`, and add the constants that it uses to `constants`."""
+    writer = _SourceWriter(plan, constants)
+    return fill(
+        "model.c",
+        name=name,
+        NAME=name.upper(),
+        preamble=library.preamble,
+        setup=library.setup,
+        scratch_checks=writer.scratch_checks(),
+        resets=writer.resets(),
+        calls=writer.calls(),
+        check_messages=writer.check_messages(),
+    )
+
+
+class _SourceWriter:
+    """Writes the bodies of the functions in the template `model.c`."""
 
     def __init__(self, plan: Plan, constants: ConstantTable) -> None:
         self._plan, self._constants = plan, constants
 
     def scratch_checks(self) -> str:
-        # Calls with the same shapes need only one check, which names the first of them.
-        first = {}
+        """Return one check for each distinct scratch, which fails with its first call's number."""
+        checks = {}
         for position, call in enumerate(self._plan.calls, start=1):
-            if call.scratch and call.scratch not in first:
-                first[call.scratch] = position
-        return "".join(
-            self._statement("CHECK_SCRATCH", position, each.getsize, each.arguments, _INDENT) + "\n"
-            for each, position in first.items()
-        )
-
-    def nnlib_functions(self) -> str:
-        """A use of each, whose comment a compiler prints with the error if it is not declared."""
-        calls = self._plan.calls
-        names = {call.function for call in calls if call.is_in_nnlib}
-        names |= {call.scratch.getsize for call in calls if call.scratch}
-        return "".join(f"    (void){name}; {comment(_RELEASES)}\n" for name in sorted(names))
+            if (scratch := call.scratch) and scratch.size_function and scratch not in checks:
+                checks[scratch] = self._statement(
+                    "CHECK_SCRATCH", position, scratch.size_function, scratch.arguments, _INDENT
+                )
+        return "".join(f"{check}\n" for check in checks.values())
 
     def resets(self) -> str:
         lines = []
-        for place, initial in self._plan.state:
-            size, start = initial.data.nbytes, self._argument(place)
+        for address, initial in self._plan.state:
+            size, start = initial.data.nbytes, self._argument(address)
             if bytes(raw_bytes(initial.data)).strip(b"\0"):
                 statement = f"memcpy({start}, {self._constants.array(initial)}, {size});"
             else:
@@ -72,7 +80,7 @@ class SourceWriter:
                 continue
             if not origin or origin.identity is not each.origin.identity:
                 origin = each.origin
-                yield f"\n{margin}{comment(label(origin))}"
+                yield f"\n{margin}{comment(layer_label(origin))}"
             inner = indent
             for level, count in enumerate(each.loops):
                 if count > 1:
@@ -92,7 +100,7 @@ class SourceWriter:
         loops: Sequence[int] = (),
     ) -> str:
         texts = [self._argument(each, loops) for each in arguments]
-        if function.startswith(NNLIB_PREFIX) and macro == "CALL" and texts[0] in texts[1:]:
+        if texts and texts[0].startswith("AT(") and texts[0] in texts[1:]:
             texts[0] = texts[0].replace("AT(", "IN_PLACE(", 1)
         return wrapped(f"{macro}({status}, {function}(", texts, "));", indent)
 
@@ -111,7 +119,7 @@ class SourceWriter:
         return number(argument)
 
     def _pointer(self, pointer: Pointer, loops: Sequence[int]) -> str:
-        storage, type = pointer.storage, c_type(pointer.dtype)
+        storage, type = pointer.storage, C_TYPES[pointer.dtype]
         strides = enumerate(zip(pointer.strides, loops, strict=False))
         moves = [(f"i{level}", stride) for level, (stride, count) in strides if count > 1]
         moves.append(("step", pointer.step_stride))
@@ -125,6 +133,6 @@ class SourceWriter:
         array = self._constants.array(storage)
         if motion or pointer.offset:
             array = f"(const void *)((const char *){array} + {pointer.offset}{motion})"
-        elif type == c_type(storage.data.dtype) and not pointer.drops_const:
+        elif type == C_TYPES[storage.data.dtype] and not pointer.drops_const:
             return array
         return f"({'' if pointer.drops_const else 'const '}{type} *){array}"

@@ -7,7 +7,7 @@
 #include <string.h>
 
 @constants@
-/* @tolerance_reason@ */
+@tolerance_reason@
 #define TOLERANCE @tolerance@
 
 /* Sets `is_right` to 0 unless the error is within the tolerance, relative to the L2 norm. */
@@ -16,10 +16,10 @@
         float error = 0, norm = 0; \
         int differences = 0; \
         for (int i = 0; i < (count); i++) { \
-            const float ours = (float)(actual)[i], theirs = (float)(expected)[i]; \
-            if (isfinite(theirs)) norm += theirs * theirs; \
-            if ((actual)[i] == (expected)[i] || (isnan(ours) && isnan(theirs))) continue; \
-            error += (ours - theirs) * (ours - theirs); \
+            const float got = (float)(actual)[i], wanted = (float)(expected)[i]; \
+            if (isfinite(wanted)) norm += wanted * wanted; \
+            if ((actual)[i] == (expected)[i] || (isnan(got) && isnan(wanted))) continue; \
+            error += (got - wanted) * (got - wanted); \
             differences++; \
         } \
         if (differences && !(error < TOLERANCE * TOLERANCE * norm)) is_right = 0; \

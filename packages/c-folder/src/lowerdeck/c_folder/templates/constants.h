@@ -1,11 +1,10 @@
-/* Constant tensors. Large ones are strings of their bytes, which compile far faster. */
+/* Constant tensors. Large ones are strings of their bytes, which compile far faster than lists. */
 
 #if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "The constants are little-endian."
 #endif
 
-/* Define this with a section too, to choose the memory that the constants go to. */
+/* To choose the memory that holds the constants, define this with a section attribute as well. */
 #ifndef LOWERDECK_CONSTANT
 #define LOWERDECK_CONSTANT __attribute__((aligned(@alignment@)))
 #endif
-@constants@

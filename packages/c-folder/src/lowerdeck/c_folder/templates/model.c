@@ -5,41 +5,29 @@
 #include <math.h>
 #include <string.h>
 
-#ifdef LOWERDECK_USE_NNLIB
-#include "xa_nnlib_api.h"
-#else
-#ifndef SINGLE_ROUNDING
-#define SINGLE_ROUNDING @rounds_once@
-#endif
-@standins@#endif
+@preamble@#include "@name@_constants.h"
 
-@kernels@#include "@name@_constants.h"
-
-/* A tensor, by its offset in bytes. */
+/* A pointer to the tensor that lies `offset` bytes into the arena. */
 #define AT(type, offset) ((type *)(void *)((char *)arena + (offset)))
-/* A result in the place of its operand. nnlib's guide allows that for the kernels that get one,
- * although their prototypes say `restrict`. The compound literal keeps a compiler from warning. */
+/* A pointer to a result that overwrites an operand, for a function that allows this. The compound
+ * literal keeps a compiler from warning where the prototype says `restrict` all the same. */
 #define IN_PLACE(type, offset) ((type *){AT(type, offset)})
 #define SCRATCH AT(void, @NAME@_ACTIVATION_BYTES)
 #define INTS(...) ((const int[]){__VA_ARGS__})
+#define COPY(destination, source, bytes) (memmove(destination, source, bytes), 0)
 
-/* Returns if a call fails. The status is the call's number, or that of a check's message. */
+/* Returns `status` if a call fails. That is the call's number, or the status of a failed check. */
 #define CALL(status, ...) \
     do { \
         if ((__VA_ARGS__) != 0) return status; \
     } while (0)
 
-/* Returns a call's number if nnlib refuses its shapes, or wants more scratch than there is. */
+/* Returns a call's number if its kernel refuses the shapes, or needs more scratch than there is. */
 #define CHECK_SCRATCH(number, ...) \
     do { \
         const int wanted = (__VA_ARGS__); \
         if (wanted < 0 || wanted > @NAME@_SCRATCH_BYTES) return number; \
     } while (0)
-
-/* An older nnlib lacks some of these functions. Naming each makes that an error which says why. */
-static void requires_nnlib_5_1_0_on_hifi4_or_4_1_0_on_hifi5(void)
-{
-@nnlib_functions@}
 
 static int is_usable(const void *arena)
 {
@@ -48,8 +36,7 @@ static int is_usable(const void *arena)
 
 int @name@_init(void *arena, size_t bytes)
 {
-    requires_nnlib_5_1_0_on_hifi4_or_4_1_0_on_hifi5();
-    if (!is_usable(arena) || bytes < @NAME@_ARENA_BYTES) return @NAME@_BAD_ARENA;
+@setup@    if (!is_usable(arena) || bytes < @NAME@_ARENA_BYTES) return @NAME@_BAD_ARENA;
 @scratch_checks@    return @name@_reset(arena);
 }
 

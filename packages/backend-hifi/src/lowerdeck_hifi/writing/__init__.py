@@ -1,1 +1,0 @@
-"""Turns planned calls into the text of the folder."""

@@ -1,0 +1,85 @@
+"""Writes the self-test, which runs the example input and expects the IR interpreter's result."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from lowerdeck import LowerdeckError
+from lowerdeck.backend import Compilation
+from lowerdeck.c_folder.accessors import Accessor
+from lowerdeck.c_folder.constants import ConstantTable
+from lowerdeck.c_folder.plan import Constant
+from lowerdeck.c_folder.syntax import comment, fill, number
+from lowerdeck.ir import Method, Value, run_graph
+
+
+class Tolerance(NamedTuple):
+    """How far the self-test lets an output differ from the IR interpreter's."""
+
+    error: float
+    """The bound on the L2 norm of the difference, relative to that of the expected output. At 0,
+    every element must be equal.
+    """
+    reason: str
+    """A sentence that explains the bound, which becomes a comment in the self-test."""
+
+
+def write_self_test(
+    compilation: Compilation, accessors: Sequence[Accessor], alignment: int, tolerance: Tolerance
+) -> str:
+    """Return the text of `NAME_self_test.c`."""
+    method, name = compilation.module.methods["forward"], compilation.options["name"]
+    inputs, outputs = _reference_run(method, compilation.examples)
+    constants, copies, comparisons = ConstantTable(alignment), [], []
+    for each, tensor in zip(accessors, (*inputs, *outputs), strict=True):
+        if not tensor.numel():
+            continue
+        array, macro = constants.array(Constant(each.port.name, tensor)), each.function.upper()
+        if each.side == "input":
+            copies.append(f"    memcpy({each.function}(arena), {array}, {macro}_BYTES);\n")
+        else:
+            comparisons.append(f"    COMPARE({each.function}(arena), {array}, {macro}_COUNT);\n")
+    return fill(
+        "model_self_test.c",
+        name=name,
+        NAME=name.upper(),
+        constants=constants.to_text(),
+        tolerance=number(float(tolerance.error)),
+        tolerance_reason=comment(tolerance.reason),
+        inputs="".join(copies),
+        comparisons="".join(comparisons),
+    )
+
+
+def _reference_run(
+    method: Method, examples: Sequence[Any] | None
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """Return inputs that the method runs on, as the arena stores them, and the outputs for them.
+
+    Export never runs the examples, so they may hold an index out of range. If they fail, the inputs
+    are all ones or all zeros.
+    """
+    graph = method.graph
+    candidates = [
+        [torch.full(x.type.max_shape, filler, dtype=x.dtype) for x in graph.inputs]
+        for filler in (1, 0)
+    ]
+    if examples is not None:
+        pairs = zip(method.inputs, examples, strict=True)
+        given = [x.permute(0, 2, 3, 1) if p.channels_last else x for p, x in pairs if p.type]
+        candidates.insert(0, list(map(_stored, graph.inputs, given)))
+    problems = []
+    for inputs in candidates:
+        try:
+            return inputs, run_graph(graph, [x.clone() for x in inputs])
+        except (IndexError, RuntimeError) as error:
+            problems.append(error)
+    raise LowerdeckError(
+        f"The self-test needs an input that the model takes, but it fails: {problems[0]}. "
+        "Compile with example inputs that it runs on in PyTorch."
+    )
+
+
+def _stored(value: Value, example: torch.Tensor) -> torch.Tensor:
+    return value.quant.quantize(example.detach()) if value.quant else example.detach()
