@@ -31,7 +31,7 @@ def test_a_block_may_be_kept_as_named_data():
     data = bytearray(blob.write(replace(BLOB, constants=b"key")))
     data[data.index(b"weight_data") + 20] = 1
     assert blob.read(data, {"key": BLOB.constants}) == BLOB
-    with pytest.raises(FormatError, match="`weight_data` is kept apart"):
+    with pytest.raises(FormatError, match="`weight_data` refers to named data"):
         blob.read(data)
 
 

@@ -127,7 +127,7 @@ def test_a_wrong_schedule_gives_way_to_a_right_one(check, spoil):
 def test_integer_inputs_are_tried(spoil, model):
     spoil(lambda compiled: replace(compiled, outputs=[replace(compiled.outputs[0], offset=4)]))
     indices = torch.tensor([1001, 1100, 1050, 1199], dtype=torch.int32)
-    with pytest.raises(ld.UnsupportedError, match="no right way"):
+    with pytest.raises(ld.UnsupportedError, match="fails on or miscompiles"):
         ld.compile(as_module(model), (indices,), "ethos-u85-256")
 
 

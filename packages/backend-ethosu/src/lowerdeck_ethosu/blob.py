@@ -1,4 +1,4 @@
-"""The payload that ExecuTorch's Ethos-U delegate reads: a run of named blocks."""
+"""The payload that ExecuTorch's Ethos-U delegate reads, which is a sequence of named blocks."""
 
 import math
 import struct
@@ -11,16 +11,18 @@ from lowerdeck.errors import FormatError
 DELEGATE_ID = "EthosUBackend"
 
 FAST_SCRATCH_SPEC = "fast_scratch_bytes"
-"""The compile spec that holds, in decimal, the size of region 2, which the blob does not record."""
+"""The key of the compile spec that holds the fast scratch's size in decimal. The blob itself does
+not record that size.
+"""
 
 _ALIGNMENT = 16
 _FIRST, _LAST = "vela_bin_stream", "vela_end_stream"
 _CONTENTS = ("cmd_data", "weight_data", "scratch_size", "inputs", "outputs")
 _BLOCK_HEADER = struct.Struct("<16sI?11x")
-"""Name, length, and whether the data is only the key of some named data of the `.pte`."""
+"""A block's name, its length, and whether its data is only a key into the `.pte`'s named data."""
 _COUNT = struct.Struct("<I")
 _AXES = 6
-_END = struct.Struct(f"<{_AXES}iiii")
+_IO_TENSOR = struct.Struct(f"<{_AXES}iiii")
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,11 @@ class IoTensor:
     """An input or output, which the delegate copies to or from the scratch memory."""
 
     shape: tuple[int, ...]
-    """At most six sizes. It is stored, and so read, with leading ones up to six."""
+    """At most six sizes. A stored shape is padded to six with leading ones."""
     element_bytes: int
     offset: int
     region: int = 1
-    """The delegate ignores this, and always uses the scratch memory."""
+    """The memory region. The delegate ignores it, and always uses the scratch memory."""
 
     @property
     def size(self) -> int:
@@ -41,8 +43,10 @@ class IoTensor:
 
 @dataclass(frozen=True)
 class Blob:
+    """One compiled region: its command stream, its weights, and its inputs and outputs."""
+
     commands: bytes
-    """The driver's payload, which begins with `COP1`."""
+    """The command stream with the NPU driver's header, which begins with `COP1`."""
     constants: bytes
     scratch_bytes: int
     inputs: Sequence[IoTensor]
@@ -54,8 +58,8 @@ def write(blob: Blob) -> bytes:
         blob.commands,
         blob.constants,
         _COUNT.pack(blob.scratch_bytes),
-        _write_ends(blob.inputs),
-        _write_ends(blob.outputs),
+        _write_io(blob.inputs),
+        _write_io(blob.outputs),
     )
     blocks = [(_FIRST, b""), *zip(_CONTENTS, contents, strict=True), (_LAST, b"")]
     return b"".join(
@@ -66,7 +70,7 @@ def write(blob: Blob) -> bytes:
 
 
 def read(data: bytes | memoryview, named_data: Mapping[str, memoryview] | None = None) -> Blob:
-    """Parse a blob. `named_data` has the blocks that it keeps elsewhere in its `.pte`."""
+    """Parse a blob. `named_data` is that of its `.pte`, where some blocks may be stored."""
     blocks = dict(_read_blocks(memoryview(data), named_data or {}))
     if missing := [name for name in _CONTENTS if name not in blocks]:
         raise _damaged(f"it lacks the block `{missing[0]}`")
@@ -74,7 +78,7 @@ def read(data: bytes | memoryview, named_data: Mapping[str, memoryview] | None =
         raise _damaged("its block `scratch_size` is not one number")
     (scratch_bytes,) = _COUNT.unpack(blocks["scratch_size"])
     inputs, outputs = (
-        _read_ends(name, blocks[name], scratch_bytes) for name in ("inputs", "outputs")
+        _read_io(name, blocks[name], scratch_bytes) for name in ("inputs", "outputs")
     )
     return Blob(blocks["cmd_data"], blocks["weight_data"], scratch_bytes, inputs, outputs)
 
@@ -85,12 +89,16 @@ def _damaged(reason: str) -> FormatError:
     )
 
 
-def _write_ends(ends: Sequence[IoTensor]) -> bytes:
-    return _COUNT.pack(len(ends)) + b"".join(
-        _END.pack(
-            *(1,) * (_AXES - len(end.shape)), *end.shape, end.element_bytes, end.offset, end.region
+def _write_io(tensors: Sequence[IoTensor]) -> bytes:
+    return _COUNT.pack(len(tensors)) + b"".join(
+        _IO_TENSOR.pack(
+            *(1,) * (_AXES - len(each.shape)),
+            *each.shape,
+            each.element_bytes,
+            each.offset,
+            each.region,
         )
-        for end in ends
+        for each in tensors
     )
 
 
@@ -113,21 +121,23 @@ def _read_blocks(
             raise _damaged(f"its block `{name}` has {len(stored)} of {length} bytes")
         content = named_data.get(stored.decode(errors="replace")) if is_key else stored
         if content is None:
-            raise _damaged(f"its block `{name}` is kept apart, and is not in the file")
+            raise _damaged(f"its block `{name}` refers to named data that is not in the file")
         yield name, bytes(content)
         position += align(length, _ALIGNMENT)
     raise _damaged(f"it ends before the block `{_LAST}`")
 
 
-def _read_ends(name: str, data: bytes, scratch_bytes: int) -> list[IoTensor]:
+def _read_io(name: str, data: bytes, scratch_bytes: int) -> list[IoTensor]:
     count = int.from_bytes(data[: _COUNT.size], "little")
-    if len(data) != _COUNT.size + count * _END.size:
+    if len(data) != _COUNT.size + count * _IO_TENSOR.size:
         raise _damaged(f"its block `{name}` has {len(data)} bytes for {count} tensors")
-    ends = [IoTensor(row[:_AXES], *row[_AXES:]) for row in _END.iter_unpack(data[_COUNT.size :])]
-    for index, end in enumerate(ends):
-        is_sane = min(*end.shape, end.element_bytes) > 0 and end.offset >= 0
-        if not is_sane or end.offset + end.size > scratch_bytes:
+    tensors = [
+        IoTensor(row[:_AXES], *row[_AXES:]) for row in _IO_TENSOR.iter_unpack(data[_COUNT.size :])
+    ]
+    for index, each in enumerate(tensors):
+        is_valid = min(*each.shape, each.element_bytes) > 0 and each.offset >= 0
+        if not is_valid or each.offset + each.size > scratch_bytes:
             raise _damaged(
                 f"entry {index} of its `{name}` lies outside its {scratch_bytes} bytes of scratch"
             )
-    return ends
+    return tensors

@@ -1,4 +1,4 @@
-"""The passes that take a legal module through Vela to a `.pte`."""
+"""The passes that compile a legalized module with Vela and write it as a `.pte`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,23 +15,28 @@ from lowerdeck_ethosu.vela import driver, schedule_search
 from lowerdeck_tosa.api import Encoded
 
 _MOST_PORTS = 1 << 16
-_BASIS = "Vela's figure for the NPU alone, not a measurement; the CPU's kernels come on top."
-_ENDS = Origin("inputs and outputs")
+_ESTIMATE_BASIS = (
+    "Vela's estimate for the NPU alone, not a measurement. CPU kernels are not counted."
+)
+_IO_ORIGIN = Origin("inputs and outputs")
 
 
 @dataclass(frozen=True)
-class _Delegated:
+class _CompiledRegion:
     tosa: Encoded
     compiled: driver.Compiled
 
 
 class Build:
-    """One compile. Vela sees all regions before any is emitted, since they share the SRAM."""
+    """The state of one compilation.
+
+    All regions are compiled before any is emitted, because they share the SRAM.
+    """
 
     _system: System
 
     def __init__(self) -> None:
-        self._delegated: dict[int, _Delegated] = {}
+        self._delegated: dict[int, _CompiledRegion] = {}
         self._container = PteBuild(
             Delegate(
                 blob.DELEGATE_ID,
@@ -45,7 +50,7 @@ class Build:
 
     def passes(self) -> Sequence[Pass[Compilation]]:
         pipeline = Pipeline(self._container.passes())
-        pipeline.insert_before("partition", Pass("ends", _prepare_ends))
+        pipeline.insert_before("partition", Pass("state-outputs", _separate_state_from_outputs))
         pipeline.insert_after("partition", Pass("vela", self._compile, self._format_schedules))
         pipeline.insert_after("serialize", Pass("estimate", self._estimate, self._format_cycles))
         return list(pipeline)
@@ -57,11 +62,11 @@ class Build:
         )
         regions = self._container.regions
         for region in regions:
-            emitter.put_history_last(region)
+            emitter.order_loop_outputs(region)
         chosen = RegionCompiler(compilation, system).best(regions, goal)
         for region, (tosa, best) in zip(regions, chosen, strict=True):
             assert len(best.inputs) == len(region.inputs), "Vela dropped an input"
-            self._delegated[id(region)] = _Delegated(tosa, best)
+            self._delegated[id(region)] = _CompiledRegion(tosa, best)
 
     def _estimate(self, compilation: Compilation) -> None:
         artifact, system = compilation.artifact, self._system
@@ -84,7 +89,7 @@ class Build:
                 constant_bytes=artifact.memory.constant_bytes + constants,
             ),
             estimate=Estimate(
-                _BASIS, sum(each.cycles for each in results), figures, self._layers()
+                _ESTIMATE_BASIS, sum(each.cycles for each in results), figures, self._layers()
             ),
             settings={"system_config": system.config, "memory_mode": system.memory_mode},
         )
@@ -110,14 +115,18 @@ class Build:
 
 
 def _origin(graph: Encoded, operation: driver.Operation) -> Origin:
+    """Return the part of the model that an NPU operation comes from."""
     if operation.source is None:
-        return _ENDS
-    return graph.origins.get(graph.operator_names[operation.source], _ENDS)
+        return _IO_ORIGIN
+    return graph.origins.get(graph.operator_names[operation.source], _IO_ORIGIN)
 
 
-def _prepare_ends(compilation: Compilation) -> None:
+def _separate_state_from_outputs(compilation: Compilation) -> None:
+    """Give each new state that is also a model output a value of its own.
+
+    The NPU writes the second copy at no cost.
+    """
     for graph in compilation.module.graphs:
-        # A state that is an output too gets a value of its own, which the NPU writes for free.
         updates = {
             state: Builder(graph).reinterpret(value, to=value.quant)
             if value in graph.outputs and value.producer

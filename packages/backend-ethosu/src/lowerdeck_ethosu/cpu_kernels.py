@@ -1,4 +1,4 @@
-"""What the CPU does: the runtime's own kernels, and conversions between floats and integers."""
+"""The CPU fallback: the runtime's own kernels, and conversions between floats and integers."""
 
 import torch
 
@@ -12,7 +12,7 @@ _RUNTIME_RULES = RUNTIME_KERNELS.kernels.general_rules
 
 @support_rule
 def converts_floats(node: Node) -> str | None:
-    """It converts between float32 and integers with one scale."""
+    """The conversion is between float32 and integers that have one scale for the whole tensor."""
     quants = [x.quant for x in (*node.inputs, node.output) if x.quant]
     fits = len(quants) == 1 and quants[0].is_per_tensor
     return None if fits else f"it converts {node.inputs[0].type} to {node.output.type}"
@@ -41,12 +41,14 @@ def reinterpret(out: KernelEmitter, node: Node) -> None:
 
 
 def _cost(node: Node) -> float:
-    """A conversion belongs to an end of the model or to a fallback, and is none itself."""
+    """Return a node's cost on the CPU. A conversion is free, since it only serves the model's
+    inputs and outputs or another CPU kernel.
+    """
     return 0 if node.op in _CONVERSIONS else RUNTIME_KERNELS.cost(node)
 
 
 def _kernels() -> LoweringTable:
-    # With a dynamic shape the whole model would land on the microcontroller, which nobody wants.
+    # Without this rule, a model with a dynamic shape would run entirely on the microcontroller.
     rules = [*_RUNTIME_RULES, shapes_are_static]
     table = LoweringTable(rules, [quantize, dequantize, reinterpret])
     table.by_op |= RUNTIME_KERNELS.kernels.by_op

@@ -21,37 +21,46 @@ _SINGLE_ROUND = 1
 PROPAGATE_NAN = 1
 
 _RANK = 4
-_MANY_STEPS = 16
+_LEAST_LOOP_STEPS = 16
 _COMMUTATIVE = ("ADD", "MUL", "MAXIMUM", "MINIMUM")
-_OF_FIXED_RANK = ("ARGMAX", "GATHER", "IDENTITY", "MATMUL", "RESHAPE", "SCATTER")
+_FIXED_RANK_OPERATORS = ("ARGMAX", "GATHER", "IDENTITY", "MATMUL", "RESHAPE", "SCATTER")
 _DATA_OPERANDS = {"MUL": 2, "NEGATE": 1, "PAD": 1, "RESCALE": 1, "SLICE": 1, "TABLE": 1, "TILE": 1}
-"""How many operands have the result's axes, where not all do."""
-_FOR_A_NEW_AXIS: dict[str, list[tuple[int, ...]]] = {
+"""For operators that also take parameters as operands, how many leading operands are data."""
+_NEW_AXIS_ENTRIES: dict[str, list[tuple[int, ...]]] = {
     "PAD": [(0, 0)],
     "SLICE": [(0,), (1,)],
     "TILE": [(1,)],
 }
-"""What each shape operand says of a leading axis of size 1."""
+"""The entries to prepend to each of an operator's shape operands for a new axis of size 1."""
 
 
 def delegate_io_type(type: TensorType) -> TensorType:
-    """The NPU has no int64, so it takes each as a pair of int32s, the low half first."""
+    """Return the type in which a tensor enters or leaves the delegate.
+
+    The NPU has no int64, so each int64 becomes a pair of int32s, low half first.
+    """
     return TensorType(torch.int32, (type.max_elements, 2)) if type.dtype == torch.int64 else type
 
 
 class NpuEmitter(GraphEmitter):
-    """Shapes the graph for Vela, without changing what it computes.
+    """A TOSA emitter that adapts the graph to Vela without changing what it computes.
 
-    Where the NPU has no booleans, they are int8s that hold 0 or 1, which is the same bytes. And
-    operators get four axes, since Vela copies a tensor that is read in two shapes, even if they
-    differ only in leading ones.
+    On NPUs without booleans, a boolean becomes an int8 that holds 0 or 1, which has the same bytes.
+    Operators are given four axes, because Vela copies a tensor that is read in two shapes, even if
+    they differ only in leading ones.
+
+    A no-op is inserted between operators that Vela is known to miscompile together, beside the
+    `risky_rescales` whose indices are in `separated_rescales`, and before each operator of the
+    `isolated` nodes.
     """
 
-    def __init__(self, npu: Npu, guarded: set[int], isolated: set[Node]) -> None:
+    def __init__(self, npu: Npu, separated_rescales: set[int], isolated: set[Node]) -> None:
         super().__init__()
-        self.at_risk: list[Tensor] = []
-        """Rescales, once for each move beside them. `guarded` says which to keep apart."""
-        self._npu, self._guarded, self._isolated = npu, guarded, isolated
+        self.risky_rescales: list[Tensor] = []
+        """The rescales that are wrong unless Vela fuses them, once for each neighbour that moves
+        data.
+        """
+        self._npu, self._separated_rescales, self._isolated = npu, separated_rescales, isolated
         self._tables: set[bytes] = set()
         self._reshaped: dict[tuple[Tensor, tuple[int, ...]], Tensor] = {}
         self._depths: dict[Tensor, int] = {}
@@ -77,9 +86,10 @@ class NpuEmitter(GraphEmitter):
             low = self.reshape(result, (value.type.max_elements, 1))
             high = self.elementwise("MAXIMUM", self.elementwise("MINIMUM", low, 0), -1)
             result = self.operator("CONCAT", [low, high], (low.shape[0], 2), axis=1)
-        # The delegate only counts bytes.
+        # The delegate checks only an output's size in bytes, so a final reshape is not needed.
         result = _before_reshape(result)
-        # Vela turns an output's true from -1 into 1, for the operators that read it too.
+        # Vela converts a boolean output's true from -1 to 1, which also changes it for the
+        # operators that read it.
         return self._separated(result) if result.type is Type.BOOL else result
 
     def reshape(self, operand: Operand, shape: Iterable[int]) -> Tensor:
@@ -98,20 +108,21 @@ class NpuEmitter(GraphEmitter):
     ) -> Tensor:
         tensors, shape = list(map(self.tensor, operands)), tuple(shape)
         if name == "SELECT" and type is Type.INT32:
-            # Vela's own form of this goes wrong beside a reshape.
+            # Vela miscompiles an int32 SELECT that is next to a reshape.
             condition = self.operator("CAST", tensors[:1], tensors[0].shape, Type.INT32)
-            return self.blended(condition, *tensors[1:])
+            return self.arithmetic_select(condition, *tensors[1:])
         if name == "CONCAT":
-            tensors = self._steps_in_order(shape) or tensors
+            tensors = self._loop_concat_operands(shape) or tensors
         if name in _COMMUTATIVE and 0 < 2 * self._depth(tensors[1]) < self._depth(tensors[0]):
-            # Vela computes the last operand first, which would wait in SRAM all through the other.
+            # Vela computes the last operand first. Put the deeper one there, so that the other does
+            # not wait in SRAM meanwhile.
             tensors[:2] = tensors[1], tensors[0]
         # Sums of 48 bits cannot be reshaped.
-        keeps_rank = name in _OF_FIXED_RANK or tensors[0].type is Type.INT48
+        keeps_rank = name in _FIXED_RANK_OPERATORS or tensors[0].type is Type.INT48
         added = 0 if keeps_rank else max(_RANK - len(shape), 0)
         if added:
             tensors = self._with_leading_axes(name, tensors, added)
-            attributes = _renumbered(attributes, added)
+            attributes = _with_shifted_axes(attributes, added)
         full_shape, stored = (1,) * added + shape, self.stored(type) if type else tensors[0].type
         result = Tensor(full_shape, stored, name, tensors, attributes)
         result.operands = [self._separated_if_needed(x, result) for x in tensors]
@@ -125,7 +136,7 @@ class NpuEmitter(GraphEmitter):
         return super().constant(data, self.stored(type))
 
     def elementwise(self, name: str, *operands: Operand | int) -> Tensor:
-        """Arithmetic on int32. Numbers become constants."""
+        """Add an elementwise operator on int32. Python integers become constants."""
         shapes = [self.tensor(x).shape for x in operands if not isinstance(x, int)]
         tensors = [
             self.scalar(x, Type.INT32, len(shapes[0])) if isinstance(x, int) else x
@@ -135,8 +146,8 @@ class NpuEmitter(GraphEmitter):
         extras = {"nan_mode": PROPAGATE_NAN} if name in ("MAXIMUM", "MINIMUM") else {}
         return self.operator(name, tensors, torch.broadcast_shapes(*shapes), Type.INT32, **extras)
 
-    def blended(self, condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
-        """A choice between int32s as arithmetic, by a condition that is 0 or 1."""
+    def arithmetic_select(self, condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+        """Select between two int32 tensors by multiplying them by a condition that is 0 or 1."""
         parts = (
             self.elementwise("MUL", chosen, condition),
             self.elementwise("MUL", other, self.elementwise("SUB", 1, condition)),
@@ -144,7 +155,10 @@ class NpuEmitter(GraphEmitter):
         return self.elementwise("ADD", *parts)
 
     def converted(self, operand: Operand, type: Type, is_unsigned: bool = False) -> Tensor:
-        """The same numbers in another width, which must hold them. Vela fuses this, unlike CAST."""
+        """Convert integers to another type, which must be able to hold them.
+
+        This uses a RESCALE, which Vela fuses into its neighbours, unlike a CAST.
+        """
         x, type = self.tensor(operand), self.stored(type)
         if x.type == type:
             return x
@@ -153,52 +167,59 @@ class NpuEmitter(GraphEmitter):
         mode = {"is_32_bit": True, "rounding": _SINGLE_ROUND, "input_unsigned": is_unsigned}
         return self.operator("RESCALE", [x, *unit_scale, *zero_points], x.shape, type, **mode)
 
-    def widened(self, x: Value) -> Tensor:
-        """In int32. The bits of a uint8 count as an int8."""
+    def as_int32(self, x: Value) -> Tensor:
+        """Convert a value to int32. The bits of a uint8 are read as an int8."""
         if x.data is not None:
             data = x.data.view(torch.int8) if x.dtype == torch.uint8 else x.data
             return self.constant(data, Type.INT32)
         return self.converted(x, Type.INT32)
 
     def stored(self, type: Type) -> Type:
+        """Return the type in which this NPU stores elements of a TOSA type."""
         return Type.INT8 if type is Type.BOOL and not self._npu.has_booleans else type
 
-    def _steps_in_order(self, shape: tuple[int, ...]) -> list[Tensor]:
-        """All operands of a long `concat` whose each part needs the one before, as a loop's do.
+    def _loop_concat_operands(self, shape: tuple[int, ...]) -> list[Tensor]:
+        """Return the operands for a `concat` that joins an unrolled loop's steps, or none for any
+        other operator.
 
-        Left alone, Vela begins with the last part and holds all others in memory meanwhile, and its
-        time grows with the fourth power of their number. It begins with the first if each part has
-        an operator to itself, and all are joined at once, not in TOSA's groups of 64.
+        By default Vela begins with the last step and holds all others in memory meanwhile, and its
+        compile time grows with the fourth power of their number. It begins with the first step if
+        each operand comes from an operator of its own, and all are joined at once rather than in
+        TOSA's groups of 64.
         """
         node = self.node
         if not node or node.op is not ops.concat or shape != node.output.type.max_shape:
             return []
         parts = list(map(self.tensor, node.inputs))
         is_chain = self._depth(parts[-1]) - self._depth(parts[0]) >= len(parts) - 1
-        if len(parts) < _MANY_STEPS or not is_chain:
+        if len(parts) < _LEAST_LOOP_STEPS or not is_chain:
             return []
 
         for number, (value, x) in enumerate(zip(node.inputs, parts, strict=True)):
             if not value.is_constant and not _is_read_once(value):
-                # This takes the place of the copy, so it costs nothing.
+                # The no-op replaces the copy that Vela would make, so it costs nothing.
                 own = self._separated(self.reshape(x, _with_leading_ones(x.shape)))
                 parts[number] = self.reshape(own, x.shape)
         return parts
 
     def _separated_if_needed(self, x: Tensor, reader: Tensor) -> Tensor:
+        """Return an operand of `reader`, behind a no-op if Vela must not fuse the two operators."""
         source = before_views(x)
         is_isolated = self.node in self._isolated and can_be_separated(source, reader)
         if is_isolated or is_miscompiled_pair(source, reader, self._npu):
             return self._separated(x)
         if rescale := rescale_at_risk(source, reader, self._npu):
-            self.at_risk.append(rescale)
-            if len(self.at_risk) - 1 in self._guarded:
+            self.risky_rescales.append(rescale)
+            if len(self.risky_rescales) - 1 in self._separated_rescales:
                 return self._separated(x)
         return x
 
     def _reloading_table(self, x: Tensor, entries: Tensor) -> list[Tensor]:
-        """Vela forgets that a transpose or a matrix product destroys a table, and would not load
-        it again. Of two idle operators, the second cannot be fused, and that one it notices.
+        """Return the operands for a TABLE, such that Vela reloads a table that was used before.
+
+        On the smallest NPUs a transpose or a matrix product overwrites the table, and Vela does not
+        notice. It does notice an unfused no-op, and of two no-ops in a row the second is never
+        fused.
         """
         content = bytes(entries.data or b"")
         is_repeated = content in self._tables and self._npu.overwrites_tables
@@ -206,7 +227,7 @@ class NpuEmitter(GraphEmitter):
         return [self._separated(self._separated(x)) if is_repeated else x, entries]
 
     def _separated(self, x: Tensor) -> Tensor:
-        """The same numbers, from an operator of their own."""
+        """Pass a tensor through a no-op, which keeps Vela from fusing its producer and reader."""
         if x.type is Type.BOOL:
             return super().operator("LOGICAL_OR", [x, x], x.shape)
         if x.type is Type.INT32:
@@ -220,11 +241,11 @@ class NpuEmitter(GraphEmitter):
         return super().operator("CLAMP", [x], x.shape, low=low, high=high, nan_mode=PROPAGATE_NAN)
 
     def _depth(self, tensor: Tensor) -> int:
-        """The longest run of operators that leads to a tensor."""
+        """Return the length of the longest chain of operators that leads to a tensor."""
         return self._depths.get(tensor, 0)
 
     def _with_leading_axes(self, name: str, operands: list[Tensor], added: int) -> list[Tensor]:
-        count, entries = _DATA_OPERANDS.get(name, len(operands)), _FOR_A_NEW_AXIS.get(name, [])
+        count, entries = _DATA_OPERANDS.get(name, len(operands)), _NEW_AXIS_ENTRIES.get(name, [])
         data = [self.reshape(x, _with_leading_ones(x.shape)) for x in operands[:count]]
         shapes = [
             self.shape([*entry * added, *memoryview(x.data or b"").cast("q")])
@@ -233,13 +254,15 @@ class NpuEmitter(GraphEmitter):
         return [*data, *shapes, *operands[count + len(shapes) :]]
 
 
-def put_history_last(region: Region) -> None:
-    """Order the outputs of a region with an unrolled loop so that the largest is the last.
+def order_loop_outputs(region: Region) -> None:
+    """Sort the outputs of a region that holds an unrolled loop, so that the largest is last.
 
-    Vela computes the last output first. If that were a final state, every step's result would wait
-    in memory for the `concat` that joins them into the history.
+    Vela computes the last output first. If that were the loop's final state, every step's result
+    would wait in memory for the `concat` that joins them.
     """
-    if any(node.op is ops.concat and len(node.inputs) >= _MANY_STEPS for node in region.nodes):
+    if any(
+        node.op is ops.concat and len(node.inputs) >= _LEAST_LOOP_STEPS for node in region.nodes
+    ):
         region.outputs.sort(key=lambda output: output.type.max_elements)
 
 
@@ -257,7 +280,7 @@ def _before_reshape(tensor: Tensor) -> Tensor:
     return tensor.operands[0] if tensor.operator == "RESHAPE" else tensor
 
 
-def _renumbered(attributes: dict[str, Any], added: int) -> dict[str, Any]:
+def _with_shifted_axes(attributes: dict[str, Any], added: int) -> dict[str, Any]:
     if "axis" in attributes:
         return attributes | {"axis": attributes["axis"] + added}
     if "order" in attributes:

@@ -1,4 +1,4 @@
-"""Decides where the integers run that are not proved to fit in the NPU's int32."""
+"""The passes that decide where integers run that are not proved to fit in the NPU's int32."""
 
 import functools
 
@@ -16,9 +16,9 @@ from lowerdeck.passes.integer import (
 
 _LOOKUPS = (ops.take, ops.put)
 _FASTER_ON_THE_CPU = (ops.mul, ops.sum, ops.floor_div, ops.remainder)
-"""On int64 each is a kernel call or a few, against up to hundreds of the NPU's operations.
+"""Operators that take a few kernel calls on int64, but up to hundreds of NPU operations.
 
-Under `strict`, which forbids the kernels, they run on the NPU all the same.
+With `strict`, which forbids CPU kernels, they run on the NPU anyway.
 """
 
 
@@ -30,7 +30,7 @@ def _bound_indices(compilation: Compilation) -> None:
 def _split_wide_integers(compilation: Compilation) -> None:
     for graph in compilation.module.graphs:
         drop_index_clamps(graph, has_int64=functools.partial(_looks_up_on_cpu, compilation))
-        emulate_int64(graph, functools.partial(_splits, compilation), has_fallback=True)
+        emulate_int64(graph, functools.partial(_splits_for_npu, compilation), has_fallback=True)
 
 
 def _looks_up_on_cpu(compilation: Compilation, node: Node) -> bool:
@@ -39,18 +39,19 @@ def _looks_up_on_cpu(compilation: Compilation, node: Node) -> bool:
     return node.op is ops.aten
 
 
-def _splits(compilation: Compilation, node: Node) -> bool:
+def _splits_for_npu(compilation: Compilation, node: Node) -> bool:
+    """Return whether a node becomes several int32 operators, rather than run on the CPU."""
     has_floats = any(x.dtype.is_floating_point for x in (*node.inputs, *node.outputs))
     if has_floats or _looks_up_on_cpu(compilation, node):
         return False
     if node.op is ops.floor_div and not any(map(may_exceed_int32, node.inputs)):
-        # This form uses the NPU's own division.
+        # With operands that fit in int32, the NPU's own division is used, if it has one.
         return node.op in compilation.lowerings.by_op
     is_slow = node.output.dtype == torch.int64 and node.op in _FASTER_ON_THE_CPU
     return compilation.strict or not is_slow
 
 
 BOUND_INDICES = Pass("bound-indices", _bound_indices)
-"""Comes before `decompose`, so that the support rules see the ranges of indices."""
+"""The pass that bounds indices. It precedes `decompose`, so that support rules see their ranges."""
 WIDE_INTEGERS = Pass("wide-integers", _split_wide_integers)
-"""Follows the pass `quantize`, ahead of `integers`."""
+"""The pass that splits int64 values into int32 parts. It runs between `quantize` and `integers`."""

@@ -1,4 +1,4 @@
-"""The NPUs: three families, each in several sizes."""
+"""The Ethos-U NPUs: three families, each in several sizes."""
 
 from dataclasses import dataclass
 
@@ -24,7 +24,9 @@ class Npu:
 
     @property
     def overwrites_tables(self) -> bool:
-        """The smallest have no memory set aside for a table, so other operations destroy it."""
+        """Whether other operations overwrite a lookup table. The smallest NPUs reserve no memory
+        for one.
+        """
         return self.macs <= 64
 
     @property

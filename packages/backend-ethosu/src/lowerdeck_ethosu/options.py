@@ -1,4 +1,4 @@
-"""What a user can set for an Ethos-U target."""
+"""The options of the Ethos-U targets."""
 
 from pathlib import Path
 
@@ -12,13 +12,14 @@ OPTIONS = [
     Option(
         "system_config",
         click.STRING,
-        "A `System_Config` of the vela.ini: the clock and the memories. The default depends on the "
-        "NPU.",
+        "The `System_Config` section of vela.ini, which describes the clock and the memories. "
+        "The default depends on the NPU.",
     ),
     Option(
         "memory_mode",
         click.STRING,
-        "A `Memory_Mode` of the vela.ini: which memory holds what. The default depends on the NPU.",
+        "The `Memory_Mode` section of vela.ini, which assigns constants, activations and the "
+        "cache to memories. The default depends on the NPU.",
     ),
     Option(
         "vela_ini",
@@ -28,7 +29,7 @@ OPTIONS = [
     Option(
         "sram_budget",
         click.IntRange(min=0),
-        "The most bytes of SRAM for the NPU. The fastest result that fits is chosen.",
+        "The NPU's SRAM limit in bytes. The fastest schedule that fits is chosen.",
     ),
     Option(
         "vela_time_limit",
@@ -40,6 +41,7 @@ OPTIONS = [
 
 
 def system_of(compilation: Compilation) -> System:
+    """Return the system that the compilation's target and options describe."""
     options = compilation.options
     return System.of(
         NPUS[compilation.target.name],

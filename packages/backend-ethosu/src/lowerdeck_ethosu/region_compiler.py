@@ -1,4 +1,4 @@
-"""Takes regions through Vela, to results that are known to be right."""
+"""Compiles regions with Vela, and accepts only results that pass the check on the simulator."""
 
 from collections.abc import Sequence
 
@@ -19,46 +19,57 @@ class RegionCompiler:
     def best(
         self, regions: Sequence[Region], goal: schedule_search.Goal
     ) -> list[tuple[Encoded, driver.Compiled]]:
-        """Simulating takes longer than Vela, so only the results that are chosen are checked."""
-        pools = [_Candidates(region, self._compilation, self._system, goal) for region in regions]
+        """Return each region's TOSA graph and the best correct result for it.
+
+        Simulating takes longer than compiling, so only the chosen results are checked.
+        """
+        candidates = [
+            _Candidates(region, self._compilation, self._system, goal) for region in regions
+        ]
         while True:
-            chosen = schedule_search.choose([pool.results for pool in pools], goal)
-            pairs = list(zip(pools, chosen, strict=True))
-            verdicts = [pool.check(result) for pool, result in pairs]
+            chosen = schedule_search.choose([each.results for each in candidates], goal)
+            pairs = list(zip(candidates, chosen, strict=True))
+            verdicts = [each.check(result) for each, result in pairs]
             if all(verdicts):
-                return [(pool.source.tosa, result) for pool, result in pairs]
+                return [(each.graph.tosa, result) for each, result in pairs]
 
 
 class _Candidates:
-    """Vela's results for one region, less those that were found wrong."""
+    """Vela's results for one region, without those that were found to be wrong."""
 
     def __init__(
         self, region: Region, compilation: Compilation, system: System, goal: schedule_search.Goal
     ) -> None:
-        self._probe, self._mender = (
+        self._check, self._isolator = (
             StreamCheck(region, compilation),
             FaultIsolator(compilation, system),
         )
-        self._goal, self._is_strict, self._is_mended = goal, True, False
-        self._right: list[driver.Compiled] = []
+        self._goal, self._is_strict, self._has_workaround = goal, True, False
+        self._verified: list[driver.Compiled] = []
         try:
-            self.source = RegionGraph(region, compilation, system, set())
-            self.results = schedule_search.candidates(self.source, goal)
+            self.graph = RegionGraph(region, compilation, system, set())
+            self.results = schedule_search.candidates(self.graph, goal)
         except VelaError:
-            self._mend()
+            self._work_around_fault()
 
     def check(self, result: driver.Compiled) -> bool:
-        """Whether a result is right. If not, it is dropped, and some right one remains."""
-        values = self.source.values if self._is_strict else None
-        if result in self._right or self._probe.accepts(result, values):
-            self._right.append(result)
+        """Return whether a result is correct.
+
+        A wrong result is dropped from `results`, which then holds at least one correct result.
+        """
+        values = self.graph.values if self._is_strict else None
+        if result in self._verified or self._check.accepts(result, values):
+            self._verified.append(result)
             return True
-        if not self._is_mended:
-            self._mend()
-        self.results = [each for each in self.results if each != result or each in self._right]
+        if not self._has_workaround:
+            self._work_around_fault()
+        self.results = [each for each in self.results if each != result or each in self._verified]
         return False
 
-    def _mend(self) -> None:
-        self.source, self._is_strict = self._mender.find_correct_graph(self._probe)
-        self._is_mended, self._right = True, [self.source.compile(SMALLEST)]
-        self.results = [*self._right, *schedule_search.candidates(self.source, self._goal)]
+    def _work_around_fault(self) -> None:
+        self.graph, self._is_strict = self._isolator.find_correct_graph(self._check)
+        self._has_workaround, self._verified = True, [self.graph.compile(SMALLEST)]
+        self.results = [
+            *self._verified,
+            *schedule_search.candidates(self.graph, self._goal),
+        ]

@@ -1,4 +1,4 @@
-"""The system around an NPU: its memories, and which of them holds what, as a `vela.ini` says."""
+"""The system around an NPU, as a `vela.ini` describes it: its memories, and what each holds."""
 
 import configparser
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ DEFAULTS = {
     "u65": ("Ethos_U65_High_End", "Dedicated_Sram_384KB"),
     "u85": ("Ethos_U85_SYS_DRAM_Mid", "Sram_Only"),
 }
-"""Each family's system configuration and memory mode. They are ExecuTorch's too."""
+"""Each family's default system configuration and memory mode, which are also ExecuTorch's."""
 
 _PORTS = ("Axi0", "Axi1")
 _MEMORIES = ("Sram", "Dram", "OnChipFlash", "OffChipFlash")
@@ -28,13 +28,13 @@ class System:
     timing: Mapping[str, str]
     """The keys of the system configuration, inherited ones included."""
     placement: Mapping[str, str]
-    """The same for the memory mode."""
+    """The keys of the memory mode, inherited ones included."""
 
     @staticmethod
     def of(
         npu: Npu, config: str | None = None, memory_mode: str | None = None, ini: Path | None = None
     ) -> "System":
-        """A user's file adds its sections to Arm's, and replaces those of the same name."""
+        """Read a system from Arm's `vela.ini` and the user's `ini`, which takes precedence."""
         sections = _read(
             Path(str(distribution("ethos-u-vela").locate_file("ethosu/config_files/Arm/vela.ini")))
         )
@@ -45,14 +45,14 @@ class System:
             npu,
             config,
             memory_mode,
-            _flattened(sections, f"System_Config.{config}"),
-            _flattened(sections, f"Memory_Mode.{memory_mode}"),
+            _with_inherited_keys(sections, f"System_Config.{config}"),
+            _with_inherited_keys(sections, f"Memory_Mode.{memory_mode}"),
         )
         system._check()
         return system
 
     def memory_of(self, area: str) -> str:
-        """The kind of memory that holds `const`, `arena` or `cache`."""
+        """Return the kind of memory that holds an area: `const`, `arena` or `cache`."""
         return self.timing[f"{self.placement[f'{area}_mem_area'].lower()}_port"]
 
     @property
@@ -65,7 +65,7 @@ class System:
         return int(self.placement.get("arena_cache_size", 1 << self.npu.address_bits))
 
     def _check(self) -> None:
-        """Vela's own complaints name neither the section nor the key."""
+        """Validate the configuration, since Vela's own errors name neither section nor key."""
         timing, placement = f"System_Config.{self.config}", f"Memory_Mode.{self.memory_mode}"
         for port in _PORTS:
             _require_choice(timing, self.timing, f"{port.lower()}_port", _MEMORIES)
@@ -91,18 +91,18 @@ def _read(path: Path) -> dict[str, dict[str, str]]:
     parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=(";", "#"))
     parser.optionxform = str  # type: ignore[method-assign, assignment]
     try:
-        # Given bytes that are not UTF-8, only a comment can hold them.
+        # Bytes that are not UTF-8 can only be in comments, so replacing them is harmless.
         parser.read_string(path.read_text("utf-8-sig", errors="replace"), str(path))
     except (OSError, configparser.Error) as error:
         raise LowerdeckError(f"Cannot read {path} as a vela.ini: {error}") from error
     return {name: dict(parser[name]) for name in parser.sections()}
 
 
-def _flattened(
-    sections: Mapping[str, Mapping[str, str]], name: str, heirs: tuple[str, ...] = ()
+def _with_inherited_keys(
+    sections: Mapping[str, Mapping[str, str]], name: str, descendants: tuple[str, ...] = ()
 ) -> dict[str, str]:
-    if name in heirs:
-        raise LowerdeckError(f"In the vela.ini, [{name}] inherits from itself. Break the circle.")
+    if name in descendants:
+        raise LowerdeckError(f"In the vela.ini, [{name}] inherits from itself. Remove the cycle.")
     if name not in sections:
         kind = name.partition(".")[0]
         known = [each.partition(".")[2] for each in sections if each.startswith(f"{kind}.")]
@@ -112,7 +112,7 @@ def _flattened(
         )
     keys = dict(sections[name])
     parent = keys.pop("inherit", None)
-    return (_flattened(sections, parent, (*heirs, name)) if parent else {}) | keys
+    return (_with_inherited_keys(sections, parent, (*descendants, name)) if parent else {}) | keys
 
 
 def _require_choice(

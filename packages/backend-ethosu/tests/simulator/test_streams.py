@@ -159,7 +159,7 @@ REFUSALS = {
     "a copy to constants": (U85, {DESTINATION_REGION: 0}, [(DMA, 0)], "writes to the constants"),
     "a region": (U55, {IFM_REGION: 3}, [(POOL, 0)], "reads region 3"),
     "an empty copy": (U55, {LENGTH: 0}, [(DMA, 0)], "has an empty DMA"),
-    "a copy from inside": (U85, {SOURCE_REGION: INTERNAL}, [(DMA, 0)], "other than loading"),
+    "a copy from inside": (U85, {SOURCE_REGION: INTERNAL}, [(DMA, 0)], "other than a table"),
     "a copy beside the tables": (U55, TABLE | LAST_TWO_OF_16_KB, [(DMA, 0)], "outside its tables"),
     "a missing table": (U85, {ACTIVATION: 1}, [(POOL, 0)], "256 bytes that is not loaded"),
     "an overwritten table": (
@@ -168,14 +168,14 @@ REFUSALS = {
     ),
     "a value beside a table": (
         U85, TABLE | {DESTINATION: 0, ACTIVATION: 1 << 12 | 1}, [(DMA, 0), (ELEMENTWISE, 2)],
-        "a value that is no uint8",
+        "a value outside uint8",
     ),
     "an index": (
         U85, PLANES | INDICES | {SOURCE_REGION: 1 | INDEXED, 0x134: 1}, [(DMA, 0)],
         "an index is 50462976, and must be from 0 to 4",
     ),
     "two indices": (
-        U85, {SOURCE_REGION: INDEXED, DESTINATION_REGION: INDEXED}, [(DMA, 0)], "indexes both ends",
+        U85, {SOURCE_REGION: INDEXED, DESTINATION_REGION: INDEXED}, [(DMA, 0)], "indexes both",
     ),
     "an empty range": (U55, {ACTIVATION_MIN: 256}, [(POOL, 0)], "empty range from 256 to 255"),
     "a division by zero": (U85, {IFM2_BASE: 0}, [(ELEMENTWISE, 11)], "divides by zero"),

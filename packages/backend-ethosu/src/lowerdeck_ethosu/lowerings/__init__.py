@@ -1,1 +1,1 @@
-"""How each operator is written in TOSA for an NPU, and when that is allowed."""
+"""Lowerings from IR operators to TOSA for the NPUs, each with its support rules."""

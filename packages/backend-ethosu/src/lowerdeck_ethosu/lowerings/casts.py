@@ -8,7 +8,7 @@ from lowerdeck_ethosu.emitter import NpuEmitter
 from lowerdeck_tosa.api import TYPES, Tensor, Type
 
 
-@lowering(ops.cast, note="A narrowing one wraps, as in PyTorch.")
+@lowering(ops.cast, note="A cast to a narrower type wraps around, as in PyTorch.")
 def cast(out: NpuEmitter, node: Node) -> None:
     source, result = node.inputs[0].dtype, node.output.dtype
     x = out.tensor(node.inputs[0])
@@ -33,11 +33,11 @@ def _is_not_zero(out: NpuEmitter, x: Tensor) -> Tensor:
 
 
 def _wrapped(out: NpuEmitter, x: Tensor, dtype: torch.dtype) -> Tensor:
-    """The low bits. An NPU's own CAST would saturate."""
+    """Keep the low bits of an int32. The NPU's own CAST would saturate."""
     bits = 8 * dtype.itemsize
     shift = out.scalar(bits, Type.INT32, len(x.shape))
     periods = out.operator("ARITHMETIC_RIGHT_SHIFT", [x, shift], x.shape, rounds=True)
-    # In halves, since the whole may be 2^31.
+    # Subtract in two halves, since the whole amount may be 2^31.
     half = out.elementwise("MUL", periods, 1 << bits - 1)
     rest = out.elementwise("SUB", out.elementwise("SUB", x, half), half)
     return out.converted(rest, TYPES[dtype])

@@ -1,30 +1,33 @@
-"""Comparisons, choices and logic as arithmetic on 0 and 1, for the NPUs that lack them."""
+"""Comparisons, `where` and logic as arithmetic on 0 and 1, for the NPUs that have no booleans."""
 
 import torch
 
 from lowerdeck.backend import data_is, lowering
 from lowerdeck.ir import Node, ops
 from lowerdeck_ethosu.emitter import NpuEmitter
-from lowerdeck_ethosu.lowerings.native import wide
+from lowerdeck_ethosu.lowerings.native import int32_or_int64
 from lowerdeck_tosa.api import TYPES, Tensor
 
 booleans = data_is(torch.bool)
 
-_NOTE = "Written as arithmetic on 0 and 1."
+_NOTE = "Computed by arithmetic on 0 and 1."
 
 
-def _give(out: NpuEmitter, node: Node, result: Tensor) -> None:
+def _bind_result(out: NpuEmitter, node: Node, result: Tensor) -> None:
     out.bind(node.output, out.converted(result, TYPES[node.output.dtype]))
 
 
 def _exceeds(out: NpuEmitter, high: Tensor, low: Tensor) -> Tensor:
-    """Whether `high`, which is at least `low`, is more. Their plain difference could overflow."""
+    """Return 1 where `high` is above `low`, and 0 where they are equal.
+
+    `high` is never below `low`. Their plain difference could overflow.
+    """
     below_most = out.elementwise("MINIMUM", low, 2**31 - 2)
     next_up = out.elementwise("ADD", below_most, 1)
     return out.elementwise("SUB", out.elementwise("MINIMUM", high, next_up), low)
 
 
-@lowering(ops.less, ops.less_equal, ops.equal, ops.not_equal, rules=[wide], note=_NOTE)
+@lowering(ops.less, ops.less_equal, ops.equal, ops.not_equal, rules=[int32_or_int64], note=_NOTE)
 def compare(out: NpuEmitter, node: Node) -> None:
     left, right = map(out.tensor, node.inputs)
     if node.op in (ops.less, ops.less_equal):
@@ -33,20 +36,20 @@ def compare(out: NpuEmitter, node: Node) -> None:
         low = out.elementwise("MINIMUM", left, right)
     differs = _exceeds(out, out.elementwise("MAXIMUM", left, right), low)
     is_negated = node.op in (ops.less_equal, ops.equal)
-    _give(out, node, out.elementwise("SUB", 1, differs) if is_negated else differs)
+    _bind_result(out, node, out.elementwise("SUB", 1, differs) if is_negated else differs)
 
 
 @lowering(ops.logical_and, ops.logical_or, rules=[booleans], note=_NOTE)
-def both_or_either(out: NpuEmitter, node: Node) -> None:
+def logical_and_or(out: NpuEmitter, node: Node) -> None:
     name = "MINIMUM" if node.op is ops.logical_and else "MAXIMUM"
-    _give(out, node, out.elementwise(name, *map(out.widened, node.inputs)))
+    _bind_result(out, node, out.elementwise(name, *map(out.as_int32, node.inputs)))
 
 
 @lowering(ops.logical_not, rules=[booleans], note=_NOTE)
-def negation(out: NpuEmitter, node: Node) -> None:
-    _give(out, node, out.elementwise("SUB", 1, out.widened(node.inputs[0])))
+def logical_not(out: NpuEmitter, node: Node) -> None:
+    _bind_result(out, node, out.elementwise("SUB", 1, out.as_int32(node.inputs[0])))
 
 
 @lowering(ops.where, note=_NOTE)
 def where(out: NpuEmitter, node: Node) -> None:
-    _give(out, node, out.blended(*map(out.widened, node.inputs)))
+    _bind_result(out, node, out.arithmetic_select(*map(out.as_int32, node.inputs)))

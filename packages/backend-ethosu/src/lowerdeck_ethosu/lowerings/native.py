@@ -1,4 +1,4 @@
-"""The integer operators that the NPUs have: TOSA's lowerings, under Vela's limits."""
+"""The integer operators that the NPUs support natively: TOSA's lowerings, with Vela's limits."""
 
 from dataclasses import replace
 
@@ -20,47 +20,53 @@ from lowerdeck_ethosu.lowerings import reductions
 from lowerdeck_tosa import api as tosa
 from lowerdeck_tosa.api import TYPES, Operand, Type
 
-_NARROW = (torch.int8, torch.int16)
-_WIDE = (torch.int32, torch.int64)
+_INT8_AND_INT16 = (torch.int8, torch.int16)
+_INT32_AND_INT64 = (torch.int32, torch.int64)
 
-wide = data_is(*_WIDE)
-narrow = data_is(*_NARROW)
+int32_or_int64 = data_is(*_INT32_AND_INT64)
+int8_or_int16 = data_is(*_INT8_AND_INT16)
 
 
 def tosa_lowering(op: Op) -> Lowering:
     return next(entry for entry in tosa.LOWERINGS if op in entry.ops)
 
 
-def _as_tosa(op: Op, *further: SupportRule) -> Lowering:
-    """A rule on the data's type takes the place of TOSA's, which would name floats too."""
+def _as_tosa(op: Op, *extra_rules: SupportRule) -> Lowering:
+    """Return TOSA's lowering of an operator, with extra rules.
+
+    An extra rule on the data's type replaces TOSA's, which would also list float types.
+    """
     entry = tosa_lowering(op)
-    replaced = DataRule if any(isinstance(rule, DataRule) for rule in further) else ()
+    replaced = DataRule if any(isinstance(rule, DataRule) for rule in extra_rules) else ()
     kept = [rule for rule in entry.rules if not isinstance(rule, replaced)]
-    return replace(entry, ops=(op,), rules=[*further, *kept])
+    return replace(entry, ops=(op,), rules=[*extra_rules, *kept])
 
 
 def _operands(out: NpuEmitter, node: Node) -> list[Operand]:
-    """Vela fuses the widening of one operand only if the other is as narrow, even a constant."""
+    """Return a binary operator's operands, with a constant stored as narrow as the other operand.
+
+    Vela fuses the widening of one operand only if the other is widened from the same type.
+    """
     x, other = node.inputs
     widening, data = x.made_by(ops.rescale), other.data
     dtype = widening.inputs[0].dtype if widening else None
-    if data is None or dtype not in _NARROW or not data.to(dtype).int().equal(data):
+    if data is None or dtype not in _INT8_AND_INT16 or not data.to(dtype).int().equal(data):
         return [x, other]
     return [x, out.converted(out.constant(data, TYPES[dtype]), Type.INT32)]
 
 
-@lowering(ops.mul, rules=[wide])
+@lowering(ops.mul, rules=[int32_or_int64])
 def mul(out: NpuEmitter, node: Node) -> None:
     out.bind(node.output, out.elementwise("MUL", *_operands(out, node)))
 
 
-@lowering(ops.add, rules=[wide])
+@lowering(ops.add, rules=[int32_or_int64])
 def add(out: NpuEmitter, node: Node) -> None:
     out.bind(node.output, out.elementwise("ADD", *_operands(out, node)))
 
 
-def _of_any_rank(op: Op, *further: SupportRule) -> Lowering:
-    entry = _as_tosa(op, *further)
+def _of_any_rank(op: Op, *extra_rules: SupportRule) -> Lowering:
+    entry = _as_tosa(op, *extra_rules)
     return replace(entry, exempt_from=[*entry.exempt_from, rules.few_axes])
 
 
@@ -74,14 +80,14 @@ _SHARED = [
     *map(_of_any_rank, (ops.reshape, ops.reinterpret)),
     *map(_as_tosa, (ops.slice, ops.concat, ops.pad, ops.iota, ops.rescale, ops.table)),
     *map(_as_tosa, (ops.leading_zeros, ops.shift_left, ops.shift_right)),
-    *(_as_tosa(op, wide) for op in (ops.abs, ops.neg, ops.sub, ops.maximum, ops.minimum)),
+    *(_as_tosa(op, int32_or_int64) for op in (ops.abs, ops.neg, ops.sub, ops.maximum, ops.minimum)),
     add,
     mul,
-    reductions.sums(wide),
+    reductions.sums(int32_or_int64),
     _as_tosa(ops.broadcast, rules.few_repeats),
     _as_tosa(ops.mul_shift, rules.shift_fits),
-    _as_tosa(ops.clamp, narrow),
-    _as_tosa(ops.max_pool, narrow, rules.strides_fit),
+    _as_tosa(ops.clamp, int8_or_int16),
+    _as_tosa(ops.max_pool, int8_or_int16, rules.strides_fit),
     _as_tosa(
         ops.integer_conv,
         constant_weights,
@@ -95,8 +101,8 @@ _SHARED = [
 U55 = [
     *_SHARED,
     _of_any_rank(ops.transpose, rules.axes_fit),
-    # Vela builds a minimum from a maximum here, and merges what follows into it wrongly.
-    replace(reductions.extremes(narrow), ops=(ops.amax,)),
+    # No `amin`: Vela builds it from a maximum, and wrongly fuses the next operator into it.
+    replace(reductions.extremes(int8_or_int16), ops=(ops.amax,)),
     _as_tosa(ops.argmax, data_is(torch.int8), rules.shallow_last_axis, reductions.one_long_axis),
     _as_tosa(ops.integer_matmul, data_is(torch.int8)),
 ]
@@ -106,8 +112,8 @@ U85 = [
     *map(_of_any_rank, (ops.transpose, ops.take, ops.put)),
     *map(_as_tosa, (ops.where, ops.floor_div, ops.remainder, ops.integer_matmul)),
     *map(_as_tosa, (ops.logical_and, ops.logical_or, ops.logical_not, ops.not_equal)),
-    *(_as_tosa(op, wide) for op in (ops.equal, ops.less, ops.less_equal)),
-    reductions.extremes(data_is(*_NARROW, *_WIDE, torch.bool)),
-    reductions.argmax_along_width(narrow, rules.depth_fits),
+    *(_as_tosa(op, int32_or_int64) for op in (ops.equal, ops.less, ops.less_equal)),
+    reductions.extremes(data_is(*_INT8_AND_INT16, *_INT32_AND_INT64, torch.bool)),
+    reductions.argmax_along_width(int8_or_int16, rules.depth_fits),
     _as_tosa(ops.integer_conv_transpose, constant_weights, constant_bias),
 ]

@@ -1,4 +1,7 @@
-"""Reductions, in the one shape that the NPU does each. Vela's own reshaping loses slices."""
+"""Lowerings of reductions, each reshaped to the one shape in which the NPU computes it.
+
+If Vela does that reshaping itself, it loses a preceding slice.
+"""
 
 import math
 
@@ -8,49 +11,49 @@ from lowerdeck_ethosu.emitter import PROPAGATE_NAN, NpuEmitter
 from lowerdeck_ethosu.rules import few_axes
 from lowerdeck_tosa.api import Tensor, Type
 
-_OF_NUMBERS = {ops.amax: "REDUCE_MAX", ops.amin: "REDUCE_MIN"}
-_OF_BOOLEANS = {ops.amax: "REDUCE_ANY", ops.amin: "REDUCE_ALL"}
+_NUMERIC_OPERATORS = {ops.amax: "REDUCE_MAX", ops.amin: "REDUCE_MIN"}
+_BOOLEAN_OPERATORS = {ops.amax: "REDUCE_ANY", ops.amin: "REDUCE_ALL"}
 _WIDTH = 2
 
 
 @support_rule
 def one_long_axis(node: Node) -> str | None:
-    """It reduces one axis, which has several elements."""
+    """The reduction is over one axis, which has more than one element."""
     sizes = [node.inputs[0].shape[axis] for axis in node.attrs.axes]
     return None if len(sizes) == 1 and sizes != [1] else f"the sizes are {sizes}"
 
 
 @support_rule
 def innermost(node: Node) -> str | None:
-    """Only axes of size 1 follow it."""
+    """Only axes of size 1 follow the reduced axis."""
     x, axis = node.inputs[0], node.attrs.axes[-1]
     return None if set(x.shape[axis + 1 :]) <= {1} else f"it is axis {axis} of {x.type}"
 
 
 def _along_width(out: NpuEmitter, node: Node) -> tuple[Tensor, int, int]:
-    """The operand with the axis as its width, and its height and depth."""
+    """Reshape the operand so that the reduced axis is its width. Also return height and depth."""
     shape, (axis,) = node.inputs[0].type.max_shape, node.attrs.axes
     before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
     return out.reshape(node.inputs[0], (1, before, shape[axis], after)), before, after
 
 
 def extremes(data_rule: SupportRule) -> Lowering:
-    @lowering(*_OF_NUMBERS, rules=[data_rule, one_long_axis], exempt_from=[few_axes])
+    @lowering(*_NUMERIC_OPERATORS, rules=[data_rule, one_long_axis], exempt_from=[few_axes])
     def extreme(out: NpuEmitter, node: Node) -> None:
         x, before, after = _along_width(out, node)
         shape = (1, before, 1, after)
         if x.type is Type.BOOL:
-            result = out.operator(_OF_BOOLEANS[node.op], [x], shape, axis=_WIDTH)
+            result = out.operator(_BOOLEAN_OPERATORS[node.op], [x], shape, axis=_WIDTH)
         else:
-            name = _OF_NUMBERS[node.op]
+            name = _NUMERIC_OPERATORS[node.op]
             result = out.operator(name, [x], shape, axis=_WIDTH, nan_mode=PROPAGATE_NAN)
         out.bind(node.output, result)
 
     return extreme
 
 
-def argmax_along_width(*limits: SupportRule) -> Lowering:
-    @lowering(ops.argmax, rules=[*limits, one_long_axis], exempt_from=[few_axes])
+def argmax_along_width(*rules: SupportRule) -> Lowering:
+    @lowering(ops.argmax, rules=[*rules, one_long_axis], exempt_from=[few_axes])
     def argmax(out: NpuEmitter, node: Node) -> None:
         x, before, after = _along_width(out, node)
         attributes = {"axis": _WIDTH, "nan_mode": PROPAGATE_NAN}
@@ -60,8 +63,8 @@ def argmax_along_width(*limits: SupportRule) -> Lowering:
     return argmax
 
 
-def sums(*limits: SupportRule) -> Lowering:
-    @lowering(ops.sum, rules=[*limits, one_long_axis, innermost], exempt_from=[few_axes])
+def sums(*rules: SupportRule) -> Lowering:
+    @lowering(ops.sum, rules=[*rules, one_long_axis, innermost], exempt_from=[few_axes])
     def sum_(out: NpuEmitter, node: Node) -> None:
         shape, (axis,) = node.inputs[0].type.max_shape, node.attrs.axes
         rows = (1, math.prod(shape[: max(axis - 1, 0)]), shape[axis - 1] if axis else 1)

@@ -1,1 +1,1 @@
-"""Rewrites for the NPUs: past their limits, and into forms that take fewer cycles."""
+"""Rewrites that bring operators within the NPUs' limits, or make them take fewer cycles."""

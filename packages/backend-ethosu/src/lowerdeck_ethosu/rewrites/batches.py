@@ -1,4 +1,4 @@
-"""Batches of 16-bit images. Vela unrolls a batch itself, but fails where the sums have 48 bits."""
+"""Splits batched 16-bit convolutions. Vela unrolls a batch itself, but fails on 48-bit sums."""
 
 import torch
 
@@ -7,7 +7,8 @@ from lowerdeck.passes import Replacement, rewrite
 
 
 @rewrite(ops.rescale)
-def wide_conv_image_by_image(b: Builder, node: Node) -> Replacement:
+def int16_conv_image_by_image(b: Builder, node: Node) -> Replacement:
+    """Run a 16-bit convolution and its rescale on one image of the batch at a time."""
     sums, *scales = node.inputs
     conv = sums.made_by(ops.integer_conv, ops.integer_conv_transpose)
     if not conv or sums.dtype != torch.int64 or sums.shape[0] == 1:

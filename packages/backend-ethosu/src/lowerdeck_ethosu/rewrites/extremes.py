@@ -1,4 +1,4 @@
-"""Maxima, minima and their indices, at any depth, on any axis and on any integers."""
+"""Rewrites of maxima, minima and their indices, for any length, axis and integer type."""
 
 import functools
 
@@ -9,67 +9,63 @@ from lowerdeck.passes import Replacement, rewrite
 from lowerdeck.passes.integer import Fixed, rescale
 
 _KEYS = 1 << 15
-"""How many positions an int16 tells apart."""
+"""The number of positions that the non-negative int16 values can number."""
 
 
-def _signed(b: Builder, x: Value) -> Value:
-    """Numbers in the same order."""
-    return rescale(b, x, 1.0, torch.int8, input_zero_point=128) if x.dtype == torch.uint8 else x
-
-
-def _plain(b: Builder, x: Value) -> Fixed:
+def _as_fixed(b: Builder, x: Value) -> Fixed:
     return Fixed(b, x, 1.0, -torch.iinfo(x.dtype).min)
 
 
 @rewrite(ops.amax, ops.amin, ops.argmax, ops.argmin)
 def unsigned_as_signed(b: Builder, node: Node) -> Replacement:
-    """On uint8 it is done in int8, with 128 taken off."""
+    """Reduce uint8 data as int8, after subtracting 128, which keeps the order."""
     (x,) = node.inputs
     if x.dtype != torch.uint8:
         return None
-    result = b.like(node, _signed(b, x))
+    result = b.like(node, rescale(b, x, 1.0, torch.int8, input_zero_point=128))
     is_index = result.dtype == torch.int64
     return result if is_index else rescale(b, result, 1.0, torch.uint8, output_zero_point=128)
 
 
-def _mirrored(b: Builder, x: Value) -> Value:
-    """-1 - x, which unlike -x cannot overflow."""
+def _reversed_order(b: Builder, x: Value) -> Value:
+    """Compute -1 - x, which reverses the order and, unlike -x, cannot overflow."""
     if x.dtype == torch.int8:
         return b.table(x, b.constant(torch.arange(127, -129, -1), torch.int8))
-    return rescale(b, b.sub(-1, _plain(b, x).in_int32().value), 1.0, x.dtype)
+    return rescale(b, b.sub(-1, _as_fixed(b, x).in_int32().value), 1.0, x.dtype)
 
 
 @rewrite(ops.amin, ops.argmin)
 def narrow_minimum_by_maximum(b: Builder, node: Node) -> Replacement:
-    """On int8 and int16 it is found as the maximum of -1 - x."""
+    """Find the minimum of int8 or int16 data through the maximum of -1 - x."""
     (x,), axes = node.inputs, node.attrs.axes
     if x.dtype not in ops.SUM_TYPES:
         return None
     if node.op is ops.argmin:
-        return b.argmax(_mirrored(b, x), axes=axes)
-    return _mirrored(b, b.amax(_mirrored(b, x), axes=axes))
+        return b.argmax(_reversed_order(b, x), axes=axes)
+    return _reversed_order(b, b.amax(_reversed_order(b, x), axes=axes))
 
 
 @rewrite(ops.argmax)
 def argmax_by_keys(b: Builder, node: Node) -> Replacement:
-    """On int8 and int16, each maximum becomes a count down to the end, and the largest one wins.
+    """Compute `argmax` of int8 or int16 data as a maximum of keys.
 
-    Every other element becomes negative. That takes two maxima and three passes over the data.
+    An element that equals the maximum gets its distance from the end as its key, and every other
+    element a negative key. This takes two maxima and three passes over the data.
     """
     (x,), (axis,) = node.inputs, node.attrs.axes
     if x.dtype not in ops.SUM_TYPES:
         return None
     depth = x.type.max_shape[axis]
-    gaps = _plain(b, x) - _plain(b, b.amax(x, axes=[axis]))
+    gaps = _as_fixed(b, x) - _as_fixed(b, b.amax(x, axes=[axis]))
     penalties = rescale(b, gaps.at(1.0, torch.int8).value, _KEYS, torch.int16)
 
     def first_maximum(start: int) -> Value:
-        """Among the next positions, or a number past all positions if they hold no maximum."""
+        """Return the first maximum's index in one chunk, or one out of range if it has none."""
         count = min(_KEYS, depth - start)
         countdown = torch.arange(count - 1, -1, -1).reshape(count, *[1] * (x.rank - 1 - axis))
-        part = _plain(b, b.narrow(penalties, axis, start, count)).in_int32().value
+        part = _as_fixed(b, b.narrow(penalties, axis, start, count)).in_int32().value
         keys = rescale(b, b.add(part, b.constant(countdown, torch.int32)), 1.0, torch.int16)
-        best = _plain(b, b.amax(keys, axes=[axis])).in_int32().value
+        best = _as_fixed(b, b.amax(keys, axes=[axis])).in_int32().value
         index = b.sub(start + count - 1, best)
         return index if count == depth else b.sub(index, b.mul(b.clamp(best, -1, 0), depth))
 
@@ -79,8 +75,8 @@ def argmax_by_keys(b: Builder, node: Node) -> Replacement:
 
 
 @rewrite(ops.amax, ops.amin)
-def wide_extreme_by_halves(b: Builder, node: Node) -> Replacement:
-    """On int32 and int64, one half is compared with the other until one element is left."""
+def int32_extreme_by_halves(b: Builder, node: Node) -> Replacement:
+    """Reduce int32 or int64 data by comparing its two halves, until one element is left."""
     (x,), (axis, *others) = node.inputs, node.attrs.axes
     if others or x.dtype not in (torch.int32, torch.int64):
         return None

@@ -1,4 +1,4 @@
-"""Products with constant integer weights, which are what an NPU does fastest."""
+"""Builds products with constant integer weights, which are what an NPU computes fastest."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ _POINTWISE = {"stride": (1, 1), "padding": ((0, 0), (0, 0)), "dilation": (1, 1),
 
 
 def sums_of(x: Fixed, weights: torch.Tensor, **geometry: Any) -> Fixed:
-    """A convolution of int8 or int16 data. Only a rescale can read the result."""
+    """Convolve int8 or int16 data with constant weights. Only a rescale can read the sums."""
     b = x.b
     sums = b.integer_conv(
         x.value,
@@ -29,7 +29,7 @@ def sums_of(x: Fixed, weights: torch.Tensor, **geometry: Any) -> Fixed:
 def along_axis(
     x: Fixed, axis: int, matrix: torch.Tensor, finish: Callable[[Fixed], Fixed]
 ) -> Fixed:
-    """Apply a matrix of the shape [new, old] to one axis. `finish` rescales the sums."""
+    """Multiply one axis by a matrix of shape [new, old]. `finish` rescales the sums."""
     b, shape = x.b, x.value.type.max_shape
     before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
 

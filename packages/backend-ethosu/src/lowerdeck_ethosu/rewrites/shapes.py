@@ -1,4 +1,4 @@
-"""Ranks, lengths and repeats past the NPU's limits, as operators on fewer and shorter axes."""
+"""Rewrites of operators with too many axes, too long axes or too many repeats for the NPU."""
 
 import math
 
@@ -9,8 +9,8 @@ from lowerdeck.passes import Replacement, rewrite
 from lowerdeck_ethosu.rules import MOST_REPEATS, axes_allowed, can_transpose
 
 
-def around(b: Builder, x: Value, axis: int) -> Value:
-    """As [before, axis, after]."""
+def as_three_axes(b: Builder, x: Value, axis: int) -> Value:
+    """Reshape a value to [all axes before `axis`, `axis`, all axes after it]."""
     shape = x.type.max_shape
     return b.reshape(x, (math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])))
 
@@ -21,7 +21,7 @@ def _is_static(node: Node) -> bool:
 
 @rewrite(ops.rescale, ops.table)
 def leading_axes_as_one(b: Builder, node: Node) -> Replacement:
-    """With too many axes, the leading ones are merged."""
+    """Merge the leading axes of a tensor that has too many."""
     x, *parameters = node.inputs
     if x.rank <= axes_allowed(node):
         return None
@@ -30,7 +30,9 @@ def leading_axes_as_one(b: Builder, node: Node) -> Replacement:
 
 @rewrite(Trait.ELEMENTWISE)
 def elementwise_on_few_axes(b: Builder, node: Node) -> Replacement:
-    """With too many axes, operands are broadcast along the leading ones, which are merged."""
+    """Merge the leading axes of an elementwise operator that has too many, after broadcasting its
+    operands along them.
+    """
     shape, merged = node.output.shape, node.output.rank - axes_allowed(node) + 1
     if merged <= 1 or node.inputs[0].dtype.is_floating_point or not _is_static(node):
         return None
@@ -45,16 +47,18 @@ def elementwise_on_few_axes(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.slice, ops.pad, ops.concat)
 def move_axis_by_axis(b: Builder, node: Node) -> Replacement:
-    """With too many axes, each is done in turn, with those before and after it merged."""
+    """Slice, pad or join a tensor of too many axes along one axis at a time, with the axes before
+    and after it merged.
+    """
     x, attrs, shape = node.inputs[0], node.attrs, node.output.shape
     if x.rank <= axes_allowed(node) or not _is_static(node):
         return None
     if node.op is ops.concat:
-        parts = (around(b, part, attrs.axis) for part in node.inputs)
+        parts = (as_three_axes(b, part, attrs.axis) for part in node.inputs)
         return b.reshape(b.concat(*parts, axis=1), shape)
     for axis, size in enumerate(shape):
         if size != x.shape[axis]:
-            rows = around(b, x, axis)
+            rows = as_three_axes(b, x, axis)
             if node.op is ops.slice:
                 rows = b.narrow(rows, 1, attrs.starts[axis], size, attrs.steps[axis])
             else:
@@ -65,12 +69,12 @@ def move_axis_by_axis(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.broadcast)
 def broadcast_in_steps(b: Builder, node: Node) -> Replacement:
-    """Each axis is done in turn, and copies of copies make many repeats."""
+    """Broadcast along one axis at a time, repeating the result where 16 copies are too few."""
     (x,) = node.inputs
     if not _is_static(node):
         return None
     for axis, size in enumerate(node.output.type.max_shape):
-        rows = around(b, x, axis)
+        rows = as_three_axes(b, x, axis)
         before, count, after = rows.type.max_shape
         while count < size:
             repeats = min(MOST_REPEATS, math.ceil(size / count))
@@ -84,18 +88,18 @@ def broadcast_in_steps(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.transpose)
 def transpose_in_steps(b: Builder, node: Node) -> Replacement:
-    """One axis after another moves to the front, in parts where that is too large."""
+    """Transpose by moving one axis at a time to the front, in halves where that is too large."""
     (x,), order = node.inputs, list(node.attrs.order)
     if not _is_static(node):
         return None
-    # The longest rising run at the end of the order is left behind in that order.
+    # The longest rising run at the end of the order does not need to move.
     moved = max((end for end in range(1, x.rank) if order[end - 1] > order[end]), default=0)
     current = list(range(x.rank))
     for axis in reversed(order[:moved]):
         place = current.index(axis)
         current.insert(0, current.pop(place))
         shape = (x.shape[place], *with_size(x.shape, place))
-        x = b.reshape(_swap_first_axes(b, around(b, x, place)), shape)
+        x = b.reshape(_swap_first_axes(b, as_three_axes(b, x, place)), shape)
     return x
 
 
@@ -106,13 +110,13 @@ def _swap_first_axes(b: Builder, x: Value) -> Value:
         return b.swap_axes(x, 0, 1)
     length, axis = max((size, axis) for axis, size in enumerate(x.type.max_shape))
     half = length // 2
-    pieces = b.narrow(x, axis, 0, half), b.narrow(x, axis, half, length - half)
-    return b.concat(*(_swap_first_axes(b, each) for each in pieces), axis=(1, 0, 2)[axis])
+    halves = b.narrow(x, axis, 0, half), b.narrow(x, axis, half, length - half)
+    return b.concat(*(_swap_first_axes(b, each) for each in halves), axis=(1, 0, 2)[axis])
 
 
 @rewrite(ops.sum, ops.amax, ops.amin, ops.argmax, ops.argmin)
 def reduce_single_elements(b: Builder, node: Node) -> Replacement:
-    """Over axes of size 1 there is nothing to do."""
+    """Replace a reduction over axes of size 1 by its input, or an index by zero."""
     (x,), result = node.inputs, node.output
     if x.shape != result.shape:
         return None
@@ -121,8 +125,10 @@ def reduce_single_elements(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.sum)
 def sum_along_last_axis(b: Builder, node: Node) -> Replacement:
-    """Integers are transposed, so that the axis comes last."""
+    """Sum integers along the last axis, after a transpose that moves the reduced axis there."""
     (x,), (axis, *others) = node.inputs, node.attrs.axes
     if others or x.dtype not in (torch.int32, torch.int64) or not _is_static(node):
         return None
-    return b.reshape(b.sum(b.swap_axes(around(b, x, axis), 1, 2), axes=[2]), node.output.shape)
+    return b.reshape(
+        b.sum(b.swap_axes(as_three_axes(b, x, axis), 1, 2), axes=[2]), node.output.shape
+    )

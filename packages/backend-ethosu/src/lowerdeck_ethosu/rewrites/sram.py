@@ -1,4 +1,4 @@
-"""Cuts up the layers whose 32-bit insides would set the SRAM that a model needs."""
+"""Splits the layers whose 32-bit intermediate tensors would set a model's peak SRAM."""
 
 import math
 
@@ -12,7 +12,7 @@ from lowerdeck.passes import (
 )
 
 _FEW_ELEMENTS = 1 << 15
-"""Up to this, more operations cost more than the memory is worth."""
+"""Layers of up to this many elements are not split: the extra operations outweigh the saving."""
 _MOST_PARTS = 3
 _NORMS = (ops.layer_norm, ops.rms_norm)
 _BYTES_PER_NORMED_ELEMENT = 9
@@ -20,6 +20,7 @@ _BYTES_PER_SCORE = 12
 
 
 def save_sram(graph: Graph) -> None:
+    """Run large attention head by head, and halve each norm that would set the peak."""
     slice_early(graph)
     apply_rewrites(graph, [split_attention_heads(_FEW_ELEMENTS)])
     others = (_working_bytes(node) for node in graph if node.op not in _NORMS)
@@ -41,7 +42,7 @@ def save_sram(graph: Graph) -> None:
 
 
 def _working_bytes(node: Node) -> int:
-    """Roughly, once it is quantized to 8 bits."""
+    """Estimate the SRAM that a node needs once it is quantized to 8 bits."""
     if node.op in _NORMS:
         return node.output.type.max_elements * _BYTES_PER_NORMED_ELEMENT
     if node.op is ops.attention:

@@ -1,4 +1,4 @@
-"""Runs Ethos-U command streams in NumPy. It is functional only: it has no timing and no waits."""
+"""Runs Ethos-U command streams in NumPy. It models results only, not timing or waits."""
 
 from lowerdeck_ethosu.simulator.errors import SimulationError
 from lowerdeck_ethosu.simulator.machine import Simulator

@@ -11,7 +11,7 @@ Array: TypeAlias = NDArray[Any]
 _Integers = TypeVar("_Integers", int, Array)
 
 _SAFE_PRODUCT = 1 << 62
-"""A product below this can take its rounding term inside int64."""
+"""A product below this limit still fits in int64 after its rounding term is added."""
 
 
 class Rounding(enum.Enum):
@@ -27,7 +27,7 @@ class Rounding(enum.Enum):
 
 
 def signed(bits: _Integers, width: int) -> _Integers:
-    """The low `width` bits, as two's complement."""
+    """Interpret the low `width` bits as a two's complement number."""
     sign = 1 << width - 1
     return (bits & 2 * sign - 1 ^ sign) - sign
 
@@ -51,10 +51,10 @@ class Scale:
         largest = multiplier if isinstance(multiplier, int) else int(multiplier.max())
         if isinstance(multiplier, int) and isinstance(shift, int) and (multiplier, shift) == (1, 0):
             return values
-        deepest = shift if isinstance(shift, int) else int(shift.max())
-        if magnitude(values) * largest < _SAFE_PRODUCT and deepest < 63:
+        longest_shift = shift if isinstance(shift, int) else int(shift.max())
+        if magnitude(values) * largest < _SAFE_PRODUCT and longest_shift < 63:
             return self._rounded(values * multiplier, shift)
-        # Python's integers have room. Every output saturates long before the limit here.
+        # Use Python's unbounded integers. Every output saturates long before the clip below.
         product = values.astype(object) * np.asarray(multiplier, object)
         exact = self._rounded(product, np.asarray(shift, object))
         return np.clip(exact, -_SAFE_PRODUCT, _SAFE_PRODUCT).astype(np.int64)

@@ -1,4 +1,4 @@
-"""Copies: plain ones, and on U85 those by rows and planes, where indices can pick the rows."""
+"""DMA copies: contiguous ones, and on U85 strided ones whose rows can be chosen by indices."""
 
 from collections.abc import Callable
 
@@ -22,7 +22,7 @@ def dma(state: State, operand: int) -> Step:
     if min(planes, rows, length) < 1:
         raise not_modelled("it has an empty DMA")
     if gathers and scatters:
-        raise not_modelled("it indexes both ends of a DMA")
+        raise not_modelled("it indexes both the source and the destination of a DMA")
     source, destination = (
         _side(state, name, (planes, rows, length)) for name in ("source", "destination")
     )
@@ -40,14 +40,17 @@ def dma(state: State, operand: int) -> Step:
 
 
 def _side(state: State, name: str, shape: tuple[int, int, int]) -> Array:
-    """One end's bytes by plane and row. An indexed end has every row that an index may pick."""
+    """Return the source's or the destination's bytes, by plane and row.
+
+    If that side is indexed, the view has every row that an index may choose.
+    """
     registers, (planes, rows, length) = state.registers, shape
     address, writes = registers[f"{name}_base"], name == "destination"
     if registers.get(f"{name}_is_indexed"):
         rows = registers["index_max"] + 1
     if registers[f"{name}_is_internal"]:
         if not writes or planes * rows > 1:
-            raise not_modelled("it uses the NPU's own memory for other than loading a table")
+            raise not_modelled("it uses the NPU's internal memory for something other than a table")
         return state.tables.destination(address, length).reshape(shape)
     plane_stride = registers[f"{name}_plane_stride"] if planes > 1 else 0
     row_stride = registers[f"{name}_row_stride"] if rows > 1 else 0

@@ -7,7 +7,7 @@ import numpy as np
 from lowerdeck_ethosu.simulator.arithmetic import Array, Rounding, Scale, signed
 from lowerdeck_ethosu.simulator.errors import SimulationError, not_modelled
 from lowerdeck_ethosu.simulator.memory import as_element, zero_point
-from lowerdeck_ethosu.simulator.output import Stage, finishing
+from lowerdeck_ethosu.simulator.output import Stage, with_output_stage
 from lowerdeck_ethosu.simulator.state import Reader, State, Step
 
 _Function = Callable[..., Array]
@@ -43,7 +43,7 @@ _SHIFTS = {"shift_right", "shift_left", "shift_right_logical"}
 
 
 def _comparison(compare: _Function) -> _Function:
-    """True has all its bits set."""
+    """Wrap a comparison so that true has all bits set, as on the NPU."""
     return lambda a, b: -compare(a, b).astype(np.int64)
 
 
@@ -54,7 +54,7 @@ def _divide(a: Array, b: Array) -> Array:
     return np.where((a < 0) == (b < 0), quotient, -quotient)
 
 
-def _places(counts: Array, limit: int) -> Array:
+def _checked_shifts(counts: Array, limit: int) -> Array:
     if not 0 <= counts.min() <= counts.max() < limit:
         raise not_modelled(
             f"it shifts by {counts.min() if counts.min() < 0 else counts.max()} bits"
@@ -70,7 +70,7 @@ _FUNCTIONS: dict[str, _Function] = {
     "maximum": np.maximum,
     "absolute": np.abs,
     "leading_zeros": lambda a: np.where(a < 0, 0, 32 - np.frexp(a)[1]).astype(np.int64),
-    "shift_left": lambda a, b: signed(a << _places(b, 32), 32),
+    "shift_left": lambda a, b: signed(a << _checked_shifts(b, 32), 32),
     "divide": _divide,
     "equal": _comparison(np.equal),
     "not_equal": _comparison(np.not_equal),
@@ -100,15 +100,17 @@ def elementwise(state: State, code: int) -> Step:
         if len(names) == 2 and state.registers["swaps_operands"]:
             operands.reverse()
     function, inputs = _function(state, mode), list(zip(before, operands, strict=True))
-    return finishing(state, lambda: after(function(*[scale(read()) for scale, read in inputs])))
+    return with_output_stage(
+        state, lambda: after(function(*[scale(read()) for scale, read in inputs]))
+    )
 
 
 def _function(state: State, mode: str) -> _Function:
     rounding, mask = state.registers["ofm_rounding"], (1 << state.registers["ifm_bits"]) - 1
     if mode == "shift_right":
-        return lambda a, b: Scale(1, _places(b, 64), rounding)(a)
+        return lambda a, b: Scale(1, _checked_shifts(b, 64), rounding)(a)
     if mode == "shift_right_logical":
-        return lambda a, b: (a & mask) >> _places(b, 32)
+        return lambda a, b: (a & mask) >> _checked_shifts(b, 32)
     return _FUNCTIONS[mode]
 
 
@@ -133,28 +135,31 @@ def _unchanged(values: Array) -> Array:
 
 
 def _u85_scales(state: State, mode: str, names: tuple[str, ...]) -> tuple[list[Stage], Stage]:
-    """How to scale each operand, and the result."""
+    """Return the scaling stage of each operand, and that of the result."""
     is_unscaled = mode in _U85_UNSCALED_OPERANDS | _SHIFTS
     before: list[Stage] = [_unchanged if is_unscaled else state.scale(name) for name in names]
     if mode in _SHIFTS:
         return before, _unchanged
-    # A 32-bit product takes the multiplier's place, which leaves only the shift.
-    is_wide_product = mode == "multiply" and state.registers["ifm_bits"] == 32
-    return before, state.scale("ofm", has_multiplier=not is_wide_product)
+    # A 32-bit product uses the multiplier itself, so only the shift applies to its result.
+    is_32_bit_product = mode == "multiply" and state.registers["ifm_bits"] == 32
+    return before, state.scale("ofm", has_multiplier=not is_32_bit_product)
 
 
 def _u55_scales(state: State, mode: str, names: tuple[str, ...]) -> tuple[list[Stage], Stage]:
-    is_wide = state.registers["ifm_bits"] == 32
+    is_32_bit = state.registers["ifm_bits"] == 32
     before: list[Stage] = [_unchanged for _ in names]
     if mode in ("add", "subtract"):
         before = _u55_addend_scales(state) or before
     if mode in _U55_SCALED_RESULTS:
-        return before, state.scale("ofm", has_multiplier=not is_wide)
+        return before, state.scale("ofm", has_multiplier=not is_32_bit)
     return before, _unchanged
 
 
 def _u55_addend_scales(state: State) -> list[Stage]:
-    """Either both have a 16-bit multiplier, or one has a full scale and the other a fixed one."""
+    """Return the scaling stages for the operands of an addition or a subtraction.
+
+    Either both have a 16-bit multiplier, or one has a full scale and the other a fixed one.
+    """
     registers = state.registers
     bits, fine_operand = registers["ifm_bits"], registers["finely_scaled_operand"]
     if bits == 32:

@@ -1,4 +1,4 @@
-"""How the simulator refuses."""
+"""The simulator's errors."""
 
 from lowerdeck import LowerdeckError
 

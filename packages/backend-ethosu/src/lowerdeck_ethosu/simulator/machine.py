@@ -29,19 +29,19 @@ _OPERATIONS: dict[int, Callable[[State, int], Step]] = {
 }
 _STOP, _BRANCH = 0x00, stream.HAS_PAYLOAD | 0x100
 _WITHOUT_EFFECT = {0x01, 0x11, 0x12, 0x13}
-"""An interrupt, the two waits, and the switch of the performance counters."""
-_LEFTOVER = 0xA5
-"""What scratch memory holds before a call, as the runtime neither clears nor keeps it."""
+"""The commands that change no result: interrupt, the two waits, and the performance counters."""
+_GARBAGE_BYTE = 0xA5
+"""The byte that fills scratch memory before a call. The runtime neither clears nor keeps it."""
 
 Observer = Callable[[int, Array], None]
-"""Is told the position of each command that computes a result, in words, and that result."""
+"""A callback that gets the position, in words, and the result of each command that computes one."""
 
 
 @dataclass(frozen=True)
 class _Instruction:
     position: int
     run: Callable[[], int | None]
-    """Returns the position to go on from, if it branches."""
+    """Executes the instruction, and returns the position to continue at if it branches."""
 
 
 class Simulator:
@@ -67,23 +67,23 @@ class Simulator:
         self._instructions = self._decode(commands)
 
     def run(self, inputs: Sequence[Array], observe: Observer | None = None) -> list[Array]:
-        """Takes each input's elements in row-major order, and gives each output's bytes."""
-        self._scratch.fill(_LEFTOVER)
-        self._fast_scratch.fill(_LEFTOVER)
+        """Run the stream on inputs in row-major order, and return each output's bytes."""
+        self._scratch.fill(_GARBAGE_BYTE)
+        self._fast_scratch.fill(_GARBAGE_BYTE)
         self._state.held.clear()
         if len(inputs) != len(self._blob.inputs):
             raise SimulationError(
                 f"The Ethos-U delegate takes {len(self._blob.inputs)} inputs, not {len(inputs)}."
             )
-        for index, (end, values) in enumerate(zip(self._blob.inputs, inputs, strict=True)):
-            if (values.itemsize, values.nbytes) != (end.element_bytes, end.size):
+        for index, (slot, values) in enumerate(zip(self._blob.inputs, inputs, strict=True)):
+            if (values.itemsize, values.nbytes) != (slot.element_bytes, slot.size):
                 raise SimulationError(
-                    f"Input {index} of the Ethos-U delegate takes {end.size} bytes in elements of "
-                    f"{end.element_bytes}, and got {values.nbytes} in ones of {values.itemsize}."
+                    f"Input {index} of the Ethos-U delegate takes {slot.size} bytes in elements of "
+                    f"{slot.element_bytes}, and got {values.nbytes} in ones of {values.itemsize}."
                 )
-            self._scratch[end.offset :][: end.size] = values.ravel().view(np.uint8)
+            self._scratch[slot.offset :][: slot.size] = values.ravel().view(np.uint8)
         self._execute(observe)
-        return [self._scratch[end.offset :][: end.size].copy() for end in self._blob.outputs]
+        return [self._scratch[slot.offset :][: slot.size].copy() for slot in self._blob.outputs]
 
     def _execute(self, observe: Observer | None) -> None:
         instructions, held, index = self._instructions, self._state.held, 0
@@ -105,11 +105,11 @@ class Simulator:
         targets = {_target(operand) for _, code, operand in commands if code == _BRANCH}
         if not commands or commands[-1][1] != _STOP:
             raise self._stopped(self._end, SimulationError("it does not end with a stop"))
-        if strays := targets - {position for position, _, _ in commands}:
-            raise self._stopped(min(strays), SimulationError("it branches to where no command is"))
+        if invalid := targets - {position for position, _, _ in commands}:
+            raise self._stopped(min(invalid), SimulationError("it branches to where no command is"))
         for position, code, operand in commands:
             if position in targets:
-                # Their values depend on the path, so the stream has to set them again.
+                # At a branch target, registers depend on the path taken and must be set again.
                 state.registers.clear()
             try:
                 if code in _OPERATIONS:
@@ -132,12 +132,12 @@ class Simulator:
 
 
 def _target(branch_operand: int) -> int:
-    """In words. The payload has it in bytes."""
+    """Return a branch's target in words. The payload holds it in bytes."""
     return (branch_operand >> 16) // 4
 
 
 def _branch(state: State, operand: int) -> Callable[[], int | None]:
-    """A branch is taken always, or if the last operation's one result is not zero."""
+    """Decode a branch: unconditional, or taken if the last operation's one result is not zero."""
     is_conditional, target = operand & 0xFFFF, _target(operand)
     if is_conditional > 1:
         raise not_modelled(f"it branches on the condition {is_conditional}")

@@ -1,4 +1,4 @@
-"""The regions that a stream addresses, and tensors as checked views of them."""
+"""The memory regions that a stream addresses, and tensors as bounds-checked views of them."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -32,10 +32,12 @@ class Memory:
         *,
         writes: bool = False,
     ) -> Array:
-        """Elements that must lie inside a region. Strides are in bytes."""
+        """Return a view of elements that must lie inside a region. Strides are in bytes."""
         access = "writes" if writes else "reads"
         if region not in self._regions:
-            raise SimulationError(f"it {access} region {region}, which the runtime does not give")
+            raise SimulationError(
+                f"it {access} region {region}, which the runtime does not provide"
+            )
         if writes and region == CONSTANTS:
             raise SimulationError("it writes to the constants")
         data, start, end = self._regions[region], address, address + np.dtype(dtype).itemsize
@@ -53,7 +55,7 @@ class Memory:
 
 
 def as_element(registers: Registers, name: str, bits: int, width: int = 16) -> int:
-    """A register's value, which has a sign if the tensor `name` has."""
+    """Interpret a register's bits as signed if the tensor `name` is signed."""
     return signed(bits, width) if registers[f"{name}_is_signed"] else bits & (1 << width) - 1
 
 
@@ -72,32 +74,35 @@ class FeatureMap:
         self._shape = shape
         region, dtype = registers[f"{name}_region"], element_type(registers, name)
         size, row_stride = registers[f"{name}_bits"] // 8, registers[f"{name}_stride_y"]
-        self._pieces: list[tuple[tuple[slice, slice, slice], Array]] = []
-        runs = _runs(registers, name, shape[2], size)
+        self._views: list[tuple[tuple[slice, slice, slice], Array]] = []
+        runs = _channel_runs(registers, name, shape[2], size)
         for tile, rows, columns in _tiles(registers, name, shape):
             base = registers[f"{name}_base{tile}"]
             area = rows.stop - rows.start, columns.stop - columns.start
             for channels, offset, sizes, strides in runs:
                 layout = (*area, *sizes), (row_stride, *strides)
                 view = memory.view(region, base + offset, *layout, dtype, writes=name == "ofm")
-                self._pieces.append(((rows, columns, channels), view))
+                self._views.append(((rows, columns, channels), view))
 
     def read(self) -> Array:
-        if len(self._pieces) == 1:
-            return self._pieces[0][1].astype(np.int64, order="C").reshape(self._shape)
+        if len(self._views) == 1:
+            return self._views[0][1].astype(np.int64, order="C").reshape(self._shape)
         values = np.empty(self._shape, np.int64)
-        for place, view in self._pieces:
+        for place, view in self._views:
             values[place].reshape(view.shape)[...] = view
         return values
 
     def write(self, values: Array) -> None:
-        """Each value keeps its low bits."""
-        for place, view in self._pieces:
+        """Store the values, truncated to the element type's low bits."""
+        for place, view in self._views:
             view[...] = values[place].reshape(view.shape)
 
 
 def _tiles(registers: Registers, name: str, shape: Shape) -> list[tuple[int, slice, slice]]:
-    """Tiles 0 and 1 are the upper left and right ones, and 2 and 3 lie below them."""
+    """Return each tile's number, rows and columns.
+
+    Tiles 0 and 1 are the upper left and upper right ones, and 2 and 3 lie below them.
+    """
     height, width, _ = shape
     if width <= registers[f"{name}_left_width"] and height <= registers[f"{name}_left_height"]:
         return [(0, slice(0, height), slice(0, width))] if height and width else []
@@ -114,10 +119,13 @@ def _tiles(registers: Registers, name: str, shape: Shape) -> list[tuple[int, sli
     return tiles
 
 
-def _runs(
+def _channel_runs(
     registers: Registers, name: str, depth: int, size: int
 ) -> list[tuple[slice, int, tuple[int, ...], tuple[int, ...]]]:
-    """Evenly spaced channels: which, their offset, their sizes, and strides from the width's on."""
+    """Split the channels into runs that are evenly spaced in memory.
+
+    Each run is its channels, its byte offset, its sizes, and its strides from the width's on.
+    """
     if not registers[f"{name}_in_bricks"]:
         return [(slice(depth), 0, (depth,), (registers[f"{name}_stride_x"], size))]
     brick_stride = registers[f"{name}_stride_c"]

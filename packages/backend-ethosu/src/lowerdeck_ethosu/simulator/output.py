@@ -18,7 +18,7 @@ _INT32_RANGE = -(1 << 31), (1 << 31) - 1
 
 
 def scaling(state: State) -> Stage:
-    """Takes accumulators to the output's scale: by a register, or by a record for each channel."""
+    """Return the stage that scales accumulators, by one register or by a record per channel."""
     registers = state.registers
     if registers["has_global_scale"]:
         return state.scale("ofm")
@@ -69,10 +69,10 @@ class _Activation:
 
 
 def _limits(state: State, dtype: str) -> tuple[int, int]:
-    """The activation's range, inside that of a type."""
+    """Return the activation's range, limited to the range of `dtype`."""
     registers, whole = state.registers, np.iinfo(dtype)
     low, high = (
-        as_element(registers, "ofm", registers[f"activation_{end}"]) for end in ("min", "max")
+        as_element(registers, "ofm", registers[f"activation_{limit}"]) for limit in ("min", "max")
     )
     low, high = max(low, whole.min), min(high, whole.max)
     if low > high:
@@ -125,8 +125,8 @@ def _store(state: State) -> Callable[[Array], None]:
     return lambda values: output.write(np.flip(values, reversed_axis).transpose(order))
 
 
-def finishing(state: State, scaled: Reader) -> Step:
-    """The whole operation, given how to compute its values at the output's scale."""
+def with_output_stage(state: State, scaled: Reader) -> Step:
+    """Return an operation's step: compute `scaled`, apply the activation, and store the result."""
     activate = _u85_activation(state) if state.is_u85 else _u55_activation(state)
     store, shape, held = _store(state), state.output_shape, state.held
 

@@ -1,4 +1,4 @@
-"""Each family's registers, as named fields. A bit or a choice that is not listed is refused.
+"""Each family's registers, as named fields. An unlisted bit or choice is an error.
 
 A register's operand is the 16 bits in its command, and above those the payload word, if any.
 """
@@ -19,7 +19,7 @@ class _Field:
     name: str
     mask: int
     decode: Callable[[int], Any]
-    """From the operand's bits under the mask."""
+    """Computes the field's value from the operand's bits under the mask."""
 
 
 def _bits(name: str, width: int, at: int = 0, decode: Callable[[int], Any] = int) -> _Field:
@@ -31,7 +31,7 @@ def _flag(name: str, at: int) -> _Field:
 
 
 def _count(name: str, width: int = 16, at: int = 0) -> _Field:
-    """A size, which is stored less one."""
+    """Define a field for a size, which is stored minus one."""
     return _bits(name, width, at, lambda stored: stored + 1)
 
 
@@ -45,12 +45,12 @@ def _choice(name: str, width: int, at: int, choices: Mapping[int, Any]) -> _Fiel
 
 
 def _address(name: str) -> _Field:
-    """Forty bits, of which the payload has the low ones. Strides can be negative."""
+    """Define a signed 40-bit address or stride, whose low 32 bits are in the payload."""
     return _Field(name, 0xFFFF_FFFF_00FF, lambda bits: signed(bits >> 16 | bits << 32, 40))
 
 
 def _stride(name: str, low: int, high: int) -> _Field:
-    """Two bits that lie apart."""
+    """Define a field for a kernel stride, whose two bits are not adjacent."""
     return _Field(
         name, 1 << low | 1 << high, lambda bits: 1 + (bits >> low & 1) + 2 * (bits >> high)
     )
@@ -70,7 +70,7 @@ def _range(code: int, name: str) -> _Table:
 
 
 def _feature_map(name: str, zero_point: int, tiles: int, region: int, addresses: int) -> _Table:
-    """Where a tensor lies, given the first code of each group of its registers."""
+    """Define the registers that locate a tensor, given the first code of each group."""
     places = ("base0", "base1", "base2", "base3", "stride_x", "stride_y", "stride_c")
     return _addresses(addresses, *(f"{name}_{place}" for place in places)) | {
         zero_point: [_bits(f"{name}_zero_point", 16)],
@@ -263,7 +263,7 @@ class Registers(dict[str, Any]):
     def __init__(self, family: str) -> None:
         self._table = _TABLES[family]
         self._decoded: dict[tuple[int, int], dict[str, Any]] = {}
-        """A long stream repeats few settings."""
+        """The fields of each command seen so far. A long stream repeats the same few settings."""
 
     def __missing__(self, name: str) -> Any:
         raise SimulationError(f"it needs `{name}`, which no command has set")

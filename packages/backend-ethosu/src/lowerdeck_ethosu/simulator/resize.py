@@ -4,13 +4,13 @@ import numpy as np
 
 from lowerdeck_ethosu.simulator.arithmetic import Array
 from lowerdeck_ethosu.simulator.errors import SimulationError, not_modelled
-from lowerdeck_ethosu.simulator.output import finishing, scaling
+from lowerdeck_ethosu.simulator.output import scaling, with_output_stage
 from lowerdeck_ethosu.simulator.registers import Registers
 from lowerdeck_ethosu.simulator.state import State, Step
 
 _BILINEAR, _NEAREST = 0, 2
 _FRACTION_BITS = 16
-"""The result has these, for the output's shift to remove."""
+"""The fraction bits of a resize's result, which the output's shift removes."""
 
 
 def resize(state: State, mode: int) -> Step:
@@ -29,11 +29,11 @@ def resize(state: State, mode: int) -> Step:
         values = np.add.reduce([values[:, at] * weights[:, None] for at, weights in columns])
         return scale(values << _FRACTION_BITS)
 
-    return finishing(state, sample)
+    return with_output_stage(state, sample)
 
 
 def _samples(registers: Registers, axis: str, size: str, mode: int) -> list[tuple[Array, Array]]:
-    """The inputs that each output takes along one axis, and their weights."""
+    """Return the input positions that each output reads along one axis, and their weights."""
     parts = registers[f"resize_{axis}_parts"]
     step, block_step = (
         registers[f"resize_{axis}_{kind}_whole"] * parts + registers[f"resize_{axis}_{kind}_part"]

@@ -1,6 +1,6 @@
-"""What the NPU holds, and how an operation finds its inputs there.
+"""The NPU's state, and how an operation finds its inputs in it.
 
-An operation is decoded once, from the registers, into a function that can run many times.
+An operation is decoded once, from the registers, into a step: a function that can run many times.
 """
 
 from collections.abc import Callable, Hashable
@@ -25,11 +25,12 @@ ACCUMULATORS, LAST_RESULT = "the accumulators", "the last result"
 class State:
     npu: Npu
     registers: Registers
-    """As they stand at the command that is being decoded. A step must not read them."""
+    """The registers at the command that is being decoded. A step must not read them when it runs.
+    """
     memory: Memory
     tables: TableMemory
     held: dict[str, Array] = field(default_factory=dict)
-    """What earlier operations left inside the NPU, by a name that suits a message."""
+    """Values that earlier operations left inside the NPU, by a name that error messages can use."""
     weights: dict[Hashable, Array] = field(default_factory=dict)
     """Decoded weights, by their bytes and layout."""
 
@@ -43,7 +44,7 @@ class State:
         return registers["ofm_height"], registers["ofm_width"], registers["ofm_depth"]
 
     def input(self, name: str, shape: Shape) -> Reader:
-        """Reads `ifm` or `ifm2`, less its zero point."""
+        """Return a reader of the input `ifm` or `ifm2`, with its zero point subtracted."""
         storage = self.registers.get(f"{name}_storage", "memory")
         if storage is None:
             raise SimulationError(f"it reads `{name}`, which is stored nowhere")
@@ -55,10 +56,12 @@ class State:
         return (lambda: read() - zero) if zero else read
 
     def chain_buffer(self, name: str) -> str:
-        """On U85, a result can pass to the next operation without touching memory."""
+        """Name a chaining buffer, in which a U85 passes a result on without using memory."""
         return f"chaining buffer {self.registers[f'{name}_region']}"
 
     def kept(self, what: str, shape: Shape) -> Reader:
+        """Return a reader of a value in `held`, which must have this shape."""
+
         def read() -> Array:
             values = self.held.get(what, np.empty(0))
             if values.shape != shape:

@@ -1,4 +1,4 @@
-"""The driver's payload: a header that names the NPU, and then the commands."""
+"""Parses a command stream: a driver header that names the NPU, and then the commands."""
 
 import itertools
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from lowerdeck_ethosu.npus import NPUS, Npu
 from lowerdeck_ethosu.simulator.errors import SimulationError, not_modelled
 
 HAS_PAYLOAD = 0x4000
-"""In a command's code, this announces a second word."""
+"""The bit in a command's code that says a second word follows."""
 OPERATION_CODES = range(0x02, 0x11)
 """The commands that start a kernel or a DMA. None has a payload."""
 
@@ -27,7 +27,7 @@ class Stream:
     """The length of the header, in words."""
 
     def commands(self, start: int = 0) -> Iterator[tuple[int, int, int]]:
-        """Each command's place in words, its code, and its 16 or 48 bits of operand."""
+        """Yield each command's position in words, its code, and its 16 or 48 bits of operand."""
         words = enumerate(self.words[start:], start)
         for position, word in words:
             operand = word >> 16
@@ -61,16 +61,16 @@ def parse(payload: bytes) -> Stream:
 
 
 def shortened(payload: bytes, kept: int, dropped: int) -> bytes:
-    """The payload up to the last operation that starts between two positions, and then a stop.
+    """Cut the stream after the last operation that starts before `dropped`, and add a stop.
 
-    At `kept` is an operation that stays, and at `dropped` the first that goes.
+    `kept` is the position of an operation that stays, and `dropped` that of the first to remove.
     """
     parsed = parse(payload)
     between = itertools.takewhile(lambda command: command[0] < dropped, parsed.commands(kept))
     length = 1 + max(at for at, code, _ in between if code in OPERATION_CODES)
     words = [*parsed.words[:length], parsed.words[-1]]
-    announcement = _COMMANDS | len(words) >> 16 << 8 | (len(words) & 0xFFFF) << 16
-    return payload[: 4 * (parsed.start - 1)] + np.array([announcement, *words], "<u4").tobytes()
+    header_word = _COMMANDS | len(words) >> 16 << 8 | (len(words) & 0xFFFF) << 16
+    return payload[: 4 * (parsed.start - 1)] + np.array([header_word, *words], "<u4").tobytes()
 
 
 def _npu(configuration: int) -> Npu:

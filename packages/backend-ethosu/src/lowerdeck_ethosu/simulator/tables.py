@@ -1,4 +1,4 @@
-"""Lookup tables, which arrive by DMA in 2 KB of the NPU's own memory."""
+"""Lookup tables, which a DMA loads into 2 KB of the NPU's internal memory."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ SLOT_BYTES = 256
 _BYTES = 2048
 _FRACTION_BITS = 7
 _INTERNAL_KILOBYTES = {32: 16, 64: 16, 128: 24, 256: 48, 512: 48}
-"""By MAC count, for one core of a U55 or U65, whose tables lie at the end of that memory."""
+"""The internal memory of one U55 or U65 core, by MAC count. Tables lie at its end."""
 
 
 def table_bytes(index_type: str, entry_type: str) -> int:
@@ -26,10 +26,10 @@ class TableMemory:
         self._start = 0 if npu.family == "u85" else _INTERNAL_KILOBYTES[npu.macs] * 1024 - _BYTES
         self._is_shared = npu.macs <= 64
         self._is_loaded = np.zeros(_BYTES, bool)
-        """As the stream stands at the command that is being decoded."""
+        """Which bytes hold a table, at the command that is being decoded."""
 
     def leave_unused(self) -> None:
-        """On the two smallest NPUs, an operation without a table takes this memory for itself."""
+        """Record an operation without a table. On the two smallest NPUs it overwrites tables."""
         if self._is_shared:
             self._is_loaded[:] = False
 
@@ -44,25 +44,25 @@ class TableMemory:
         return self._data[start : start + length]
 
     def lookup(self, offset: int, index_type: str, entry_type: str) -> Callable[[Array], Array]:
-        """Applies the table that lies at an offset."""
+        """Return a function that applies the table at an offset."""
         size = table_bytes(index_type, entry_type)
         if self._is_loaded[offset : offset + size].sum() < size:
             raise SimulationError(f"it uses a table of {size} bytes that is not loaded")
         data, limits = self._data[offset : offset + size], np.iinfo(index_type)
         lowest, highest = limits.min, limits.max
 
-        def places(values: Array) -> Array:
+        def entry_indices(values: Array) -> Array:
             if values.min() < lowest or values.max() > highest:
-                raise not_modelled(f"it looks a value that is no {index_type} up in a table")
+                raise not_modelled(f"it looks up a value outside {index_type} in a table")
             return values - lowest
 
         if index_type != "int16":
             entries = data.view(entry_type)
-            return lambda values: entries[places(values)].astype(np.int64)
+            return lambda values: entries[entry_indices(values)].astype(np.int64)
         bases, slopes = data.view("<i2").reshape(-1, 2).T
 
         def interpolate(values: Array) -> Array:
-            segments, fractions = np.divmod(places(values), 1 << _FRACTION_BITS)
+            segments, fractions = np.divmod(entry_indices(values), 1 << _FRACTION_BITS)
             fine: Array = bases[segments].astype(np.int64) << _FRACTION_BITS
             fine += slopes[segments] * fractions
             if entry_type == "int32":

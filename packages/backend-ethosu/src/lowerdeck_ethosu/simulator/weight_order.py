@@ -1,7 +1,7 @@
-"""The order in which each family reads its weights, and how to undo it.
+"""The order in which each family stores its weights, and how to restore the filters from it.
 
-A stream runs over blocks of output channels, blocks of input channels, and pieces of the kernel.
-Inside those come microblocks, which are what the multipliers take at once, padded with zeros.
+A stream runs over blocks of output channels, blocks of input channels, and sub-kernels. Inside
+those come microblocks, which are what the multipliers take at once, padded with zeros.
 """
 
 import itertools
@@ -14,8 +14,8 @@ import numpy as np
 from lowerdeck_ethosu.simulator.arithmetic import Array
 from lowerdeck_ethosu.simulator.errors import SimulationError
 
-_PIECE_EXTENT = 8
-"""A larger kernel is cut into pieces of this height and width, dilation included."""
+_SUB_KERNEL_EXTENT = 8
+"""A larger kernel is split into sub-kernels of this height and width, dilation included."""
 _INPUT_MICROBLOCK = 8
 _CHANNELS_OF_A_CORE = 4
 """The cores of a U85 take turns, with this many output channels each."""
@@ -31,15 +31,15 @@ class Filters:
     block_depth: int
     dilation: tuple[int, int]
 
-    def pieces(self, axis: int) -> list[range]:
-        return _blocks(self.shape[1 + axis], _PIECE_EXTENT // self.dilation[axis])
+    def sub_kernels(self, axis: int) -> list[range]:
+        return _blocks(self.shape[1 + axis], _SUB_KERNEL_EXTENT // self.dilation[axis])
 
 
 def _blocks(size: int, step: int) -> list[range]:
     return [range(start, min(start + step, size)) for start in range(0, size, step)]
 
 
-def _groups(count: int, size: int) -> int:
+def _group_count(count: int, size: int) -> int:
     return -(-count // size)
 
 
@@ -63,7 +63,7 @@ class _Reader:
 def _place(
     weights: Array, block: Array, outputs: range, taps: Sequence[tuple[int, int]], inputs: range
 ) -> None:
-    """Store a block, given by output channel, tap and input channel, less its padding."""
+    """Store a block, indexed by output channel, tap and input channel, without its padding."""
     rows, columns = zip(*taps, strict=True)
     place = slice(outputs.start, outputs.stop), rows, columns, slice(inputs.start, inputs.stop)
     weights[place] = block[: len(outputs), : len(taps), : len(inputs)]
@@ -71,7 +71,7 @@ def _place(
 
 @dataclass(frozen=True)
 class U55Order:
-    """Of U55 and U65. Two cores take the output channels in turn."""
+    """The weight order of U55 and U65. With two cores, they take the output channels in turn."""
 
     filters: Filters
     macs: int
@@ -95,20 +95,20 @@ class U55Order:
         for outputs, inputs, rows, columns in itertools.product(
             _blocks(len(weights), block_depth),
             _blocks(filters.shape[3], input_block),
-            filters.pieces(0),
-            filters.pieces(1),
+            filters.sub_kernels(0),
+            filters.sub_kernels(1),
         ):
             taps = list(itertools.product(rows, columns))
-            microblocks = _groups(len(outputs), microblock)
+            microblocks = _group_count(len(outputs), microblock)
             if filters.is_depthwise:
-                stored = reader.take(microblocks, 4 * _groups(len(taps), 4), microblock, 1)
+                stored = reader.take(microblocks, 4 * _group_count(len(taps), 4), microblock, 1)
                 block = stored.transpose(0, 2, 1, 3)
             elif filters.is_kernel_first:
                 together = 32 // filters.input_bits
                 stored = reader.take(
-                    _groups(len(inputs), _INPUT_MICROBLOCK),
+                    _group_count(len(inputs), _INPUT_MICROBLOCK),
                     microblocks,
-                    together * _groups(len(taps), together),
+                    together * _group_count(len(taps), together),
                     microblock,
                     _INPUT_MICROBLOCK,
                 )
@@ -124,6 +124,8 @@ class U55Order:
 
 @dataclass(frozen=True)
 class U85Order:
+    """The weight order of U85."""
+
     filters: Filters
     macs: int
     microblock_area: int
@@ -141,7 +143,7 @@ class U85Order:
 
     @property
     def _microblock(self) -> int:
-        """Its depth in output channels."""
+        """The number of output channels in a microblock."""
         return max(_CHANNELS_OF_A_CORE * self._cores, self.macs // 8 // self.microblock_area)
 
     @property
@@ -161,28 +163,30 @@ class U85Order:
 
     @property
     def _input_run(self) -> int:
-        """How many input channels of one output channel lie together."""
+        """The number of adjacent weights that belong to one output channel."""
         return 1 if self.filters.is_depthwise else 16 if self.is_sparse else 8
 
     @property
     def _tap_group(self) -> tuple[int, int]:
-        """Taps come in groups: how many one holds, and how many unused ones follow it."""
-        is_narrow = self.filters.input_bits == 8
+        """The number of taps in a group, and the number of unused ones that follow it."""
+        is_8_bit = self.filters.input_bits == 8
         if self.filters.is_depthwise:
-            return 10, 0 if is_narrow and self.macs <= 256 else 2 if self.macs <= 512 else 6
+            return 10, 0 if is_8_bit and self.macs <= 256 else 2 if self.macs <= 512 else 6
         if self.filters.is_kernel_first:
-            return 5 if is_narrow and not self.is_sparse else 10, 0
+            return 5 if is_8_bit and not self.is_sparse else 10, 0
         return 1, 0
 
     def arrange(self, streams: Sequence[Array]) -> Array:
         filters, reader = self.filters, _Reader(self._merged(streams))
         weights = np.zeros(filters.shape, np.int16)
         input_blocks = _blocks(filters.shape[3], self._input_block)
-        pieces = [
-            self._taps(rows, columns) for columns in filters.pieces(1) for rows in filters.pieces(0)
+        sub_kernels = [
+            self._taps(rows, columns)
+            for columns in filters.sub_kernels(1)
+            for rows in filters.sub_kernels(0)
         ]
         for outputs in _blocks(filters.shape[0], filters.block_depth):
-            for inputs, taps in itertools.product(input_blocks, pieces):
+            for inputs, taps in itertools.product(input_blocks, sub_kernels):
                 _place(
                     weights, self._block(reader, outputs, len(taps), inputs), outputs, taps, inputs
                 )
@@ -193,7 +197,7 @@ class U85Order:
         return weights
 
     def _merged(self, streams: Sequence[Array]) -> Array:
-        """The cores' weights, in the order that a single core would read them."""
+        """Merge the cores' weights into the order in which a single core would read them."""
         cores, turn = self._cores, _CHANNELS_OF_A_CORE * self._input_run
         if cores == 1:
             return streams[0]
@@ -209,7 +213,7 @@ class U85Order:
         return by_core.reshape(cores, -1, turn).transpose(1, 0, 2).ravel()
 
     def _taps(self, rows: range, columns: range) -> list[tuple[int, int]]:
-        """A piece's taps: each phase of the stride apart, and along its rows in a zigzag."""
+        """Order a sub-kernel's taps: by phase of the stride, then in a zigzag along the rows."""
         follows_stride = self.filters.is_depthwise or self.filters.is_kernel_first
         down, across = self.stride if follows_stride else (1, 1)
 
@@ -222,9 +226,12 @@ class U85Order:
 
     def _block(self, reader: _Reader, outputs: range, taps: int, inputs: range) -> Array:
         group, unused = self._tap_group
-        microblocks, groups = _groups(len(outputs), self._microblock), _groups(taps, group)
+        microblocks, groups = (
+            _group_count(len(outputs), self._microblock),
+            _group_count(taps, group),
+        )
         stored = reader.take(
-            _groups(len(inputs), self._input_microblock),
+            _group_count(len(inputs), self._input_microblock),
             microblocks,
             groups,
             group + unused,

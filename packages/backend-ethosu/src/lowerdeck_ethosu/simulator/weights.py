@@ -1,4 +1,4 @@
-"""Weight streams: their two compressions, and how the cores share them."""
+"""Decodes weight streams, in the standard and the fast compression format."""
 
 from collections.abc import Sequence
 
@@ -16,9 +16,9 @@ _FLOAT32_INTEGERS = 1 << 24
 
 
 def weights_of(state: State, shape: tuple[int, int, int, int], is_depthwise: bool) -> Reader:
-    """Reads an operation's weights by output channel, row, column and input channel.
+    """Return a reader of weights, indexed by output channel, row, column and input channel.
 
-    They come as the narrowest floats that hold every sum of their products with the input.
+    They are of the narrowest float type that holds every sum of products with the input exactly.
     """
     registers, decoded = state.registers, state.weights
     filters = Filters(
@@ -49,7 +49,7 @@ def weights_of(state: State, shape: tuple[int, int, int, int], is_depthwise: boo
     ]
 
     def read() -> Array:
-        # A DMA may have brought the bytes, so only they tell which weights these are.
+        # A DMA may have changed these addresses, so the cache is keyed by the bytes.
         contents = tuple(stream.tobytes() for stream in streams)
         if (weights := decoded.get((order, contents))) is None:
             expand = _expand_fast if is_fast else _expand_standard
@@ -66,7 +66,7 @@ def _as_floats(weights: Array, input_bits: int) -> Array:
 
 
 def _expand_standard(data: bytes) -> Array:
-    """Vela's decoder ends the process on some damaged streams."""
+    """Decode the standard format with Vela's decoder, which aborts on some damaged streams."""
     from ethosu import mlw_codec
 
     weights: Sequence[int] = mlw_codec.decode(bytearray(data)) if data else []
@@ -74,7 +74,7 @@ def _expand_standard(data: bytes) -> Array:
 
 
 def _expand_fast(data: bytes) -> Array:
-    """A header, and then whole bytes, or indices of 2 or 4 bits into the header's palette."""
+    """Decode the fast format: a header, then bytes or 2-bit or 4-bit indices into its palette."""
     if len(data) < _FAST_HEADER_BYTES:
         raise SimulationError(f"its weights have {len(data)} bytes, less than their header")
     header = int.from_bytes(data[:_FAST_HEADER_BYTES], "little")

@@ -7,7 +7,7 @@ import numpy as np
 
 from lowerdeck_ethosu.simulator.arithmetic import Array, magnitude
 from lowerdeck_ethosu.simulator.errors import SimulationError, not_modelled
-from lowerdeck_ethosu.simulator.output import finishing, scaling
+from lowerdeck_ethosu.simulator.output import scaling, with_output_stage
 from lowerdeck_ethosu.simulator.state import ACCUMULATORS, Reader, State, Step
 from lowerdeck_ethosu.simulator.weights import weights_of
 
@@ -20,7 +20,7 @@ _KERNEL_AXES = 2, 3
 
 @dataclass(frozen=True)
 class _Window:
-    """Each pair is for the height and then the width."""
+    """The geometry of a sliding window. Each pair is for the height and then the width."""
 
     positions: tuple[int, int]
     extent: tuple[int, int]
@@ -53,11 +53,11 @@ class _Window:
         return (self.positions[axis] - 1) * self.stride[axis] + self.extent[axis]
 
     def input_size(self, axis: int) -> int:
-        """No register holds this."""
+        """Derive the input's size along an axis, which no register holds."""
         return max(0, self.span(axis) - self.before[axis] - self.after[axis])
 
     def slide(self, values: Array, padding: int = 0) -> Array:
-        """The values by output row, output column, kernel row, kernel column and channel."""
+        """Return a view by output row, output column, kernel row, kernel column and channel."""
         height, width, depth = values.shape
         if self.is_padded:
             top, left = self.before
@@ -93,7 +93,11 @@ def _accumulating(
     combine: Callable[[Array, Array], Array] | None = np.add,
     is_scaled: bool = True,
 ) -> Step:
-    """On U85 the accumulators can start from earlier ones or a tensor, and can be kept back."""
+    """Return the step of an operation that fills the accumulators with `compute`.
+
+    On U85 they can start from their earlier values or from a tensor, and the output can be
+    withheld.
+    """
     registers, held, shape = state.registers, state.held, state.output_shape
     bits, start = registers["accumulator_bits"], registers.get("accumulator_start")
     if start and not combine:
@@ -115,19 +119,19 @@ def _accumulating(
     if registers.get("withholds_output"):
         return only_accumulate
     if not is_scaled:
-        return finishing(state, accumulate)
+        return with_output_stage(state, accumulate)
     scale = scaling(state)
-    return finishing(state, lambda: scale(accumulate()))
+    return with_output_stage(state, lambda: scale(accumulate()))
 
 
-def _require_narrow_input(state: State) -> None:
+def _require_at_most_16_bits(state: State) -> None:
     if (bits := state.registers["ifm_bits"]) > 16:
         raise SimulationError(f"its input has {bits} bits, and a convolution's at most 16")
 
 
 def convolution(state: State, has_tensor_weights: int) -> Step:
-    """Products are summed in floats that hold every partial sum exactly, since BLAS is fast."""
-    _require_narrow_input(state)
+    """Decode a convolution. It sums in floats that hold every partial sum, since BLAS is fast."""
+    _require_at_most_16_bits(state)
     window, shape, depth = _Window.of(state), state.output_shape, state.registers["ifm_depth"]
     read = _input(state, window, depth)
     if not has_tensor_weights:
@@ -148,7 +152,7 @@ def convolution(state: State, has_tensor_weights: int) -> Step:
 
 
 def depthwise(state: State, operand: int) -> Step:
-    _require_narrow_input(state)
+    _require_at_most_16_bits(state)
     if operand:
         raise not_modelled(f"it gives a depthwise convolution the operand {operand}")
     window, depth = _Window.of(state), state.registers["ofm_depth"]
@@ -194,7 +198,7 @@ def pool(state: State, code: int) -> Step:
 
 
 def _average(window: _Window, values: Array) -> Array:
-    """Padding does not count, and halves round away from zero."""
+    """Average each window. Padding does not count, and halves round away from zero."""
     sums = window.slide(values).sum(_KERNEL_AXES)
     counts = window.slide(np.ones_like(values[..., :1])).sum(_KERNEL_AXES)
     if not counts.all():
@@ -204,7 +208,7 @@ def _average(window: _Window, values: Array) -> Array:
 
 
 def _argmax(window: _Window, values: Array, is_along_width: bool) -> Array:
-    """The first largest value's place lies above the bits that would hold that value."""
+    """Return the index of each window's first maximum, in the bits above those of the value."""
     patches = window.slide(values, -_BEYOND_ALL_VALUES)
-    places: Array = patches.max(axis=2 if is_along_width else 3).argmax(axis=2)
-    return places << _ARGMAX_VALUE_BITS
+    positions: Array = patches.max(axis=2 if is_along_width else 3).argmax(axis=2)
+    return positions << _ARGMAX_VALUE_BITS

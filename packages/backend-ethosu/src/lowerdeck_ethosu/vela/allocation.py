@@ -1,4 +1,4 @@
-"""Where Vela put each tensor, read from the listing that its option `verbose_allocation` prints."""
+"""Reads where Vela placed each tensor, from the listing of its option `verbose_allocation`."""
 
 import itertools
 import re
@@ -19,14 +19,16 @@ _ROW = re.compile(
 
 
 class Placement(NamedTuple):
+    """One tensor's addresses in a memory region, and the steps during which it is live."""
+
     region: int
     name: str
     first_step: int
-    """When the tensor comes to life, on a clock that the regions share."""
+    """The step at which the tensor becomes live. All regions count the same steps."""
     last_step: int
     start: int
     end: int
-    """The address after its last byte."""
+    """The address after the tensor's last byte."""
 
 
 def placements_in(listing: str) -> list[Placement]:
@@ -39,14 +41,15 @@ def placements_in(listing: str) -> list[Placement]:
 
 
 def peak_bytes(placements: Iterable[Placement], region: int) -> int:
-    """The most bytes of a region that are alive at once. No placement can take less."""
+    """Return the most bytes that are live in a region at once. No allocation can use less."""
     return max(_live_bytes(_buffers(placements, region)))
 
 
 def packs_at_once(placements: Iterable[Placement], region: int) -> bool:
-    """Whether Vela's first placement of these tensors takes only their peak, which ends its search.
+    """Return whether Vela's first allocation reaches `peak_bytes`, which ends its search.
 
-    It gives each the lowest free address, starting with those alive in the fullest steps.
+    This repeats Vela's heuristic: each tensor gets the lowest free address, starting with the
+    tensors that are live in the fullest steps.
     """
     buffers = _buffers(placements, region)
     live = _live_bytes(buffers)
@@ -70,7 +73,7 @@ def packs_at_once(placements: Iterable[Placement], region: int) -> bool:
 
 
 def _buffers(placements: Iterable[Placement], region: int) -> list[Buffer]:
-    # Tensors that share a buffer are listed with the same life and addresses.
+    # Tensors that share a buffer are listed with the same steps and addresses.
     distinct = {each._replace(name="") for each in placements if each.region == region}
     return [
         Buffer(align(each.end - each.start, ALIGNMENT), each.first_step, each.last_step)
@@ -79,7 +82,7 @@ def _buffers(placements: Iterable[Placement], region: int) -> list[Buffer]:
 
 
 def _live_bytes(buffers: Sequence[Buffer]) -> list[int]:
-    """How many bytes are alive in each step."""
+    """Return the number of live bytes in each step."""
     changes = [0] * (max((each.last for each in buffers), default=0) + 2)
     for each in buffers:
         changes[each.first] += each.size

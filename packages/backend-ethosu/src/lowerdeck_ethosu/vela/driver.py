@@ -1,4 +1,4 @@
-"""Arm's Vela compiler, from TOSA to a command stream, in memory."""
+"""Runs Vela once, in memory, to compile a TOSA graph to a command stream."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -20,45 +20,47 @@ class Operation:
 
     kind: str
     source: int | None
-    """The place, among the TOSA graph's operators, of the one that it comes from."""
+    """The index of the TOSA operator that this operation comes from."""
     cycles: int
     macs: int
     result: str
-    """The name of the tensor that it writes, which is TOSA's unless Vela added the tensor."""
+    """The name of the tensor that the operation writes: TOSA's name, unless Vela added it."""
     commands: Sequence[int]
-    """Where the commands that start it are, in words of the command stream."""
+    """The positions of the commands that start the operation, in words of the command stream."""
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """What Vela's scheduler aims for."""
+    """The settings of Vela's scheduler for one run."""
 
     optimize: Literal["Performance", "Size"] = "Performance"
     sram_limit: int | None = None
-    """A wish, which Vela may exceed. The system's own limit holds without one."""
+    """The SRAM to aim for, which Vela may exceed. The default is the system's own limit."""
     reuses_memory: bool = True
-    """Without it the sizes mean nothing, but Vela spends no time on placing tensors."""
+    """If false, Vela spends no time on allocation, and the memory sizes are meaningless."""
 
 
 @dataclass(frozen=True)
 class Compiled:
+    """The result of one run of Vela."""
+
     schedule: Schedule
     commands: bytes
     constants: bytes
     scratch_bytes: int
-    """Region 1: activations, inputs and outputs."""
+    """The size of memory region 1, which holds activations, inputs and outputs."""
     fast_scratch_bytes: int
-    """Region 2: the cache, where the memory mode has one."""
+    """The size of memory region 2, the cache, if the memory mode has one."""
     sram_bytes: int
-    """That one of the two which is in SRAM."""
+    """The size of whichever of the scratch and the fast scratch is in SRAM."""
     inputs: Sequence[IoTensor]
-    """In the graph's order, less any that it does not read."""
+    """The graph's inputs in order, without any that it does not read."""
     outputs: Sequence[IoTensor]
     cycles: int
     operations: Sequence[Operation]
-    """Empty unless they were asked for."""
+    """The NPU operations. Empty unless `lists_operations` was set."""
     placements: Sequence[Placement]
-    """Empty unless they were asked for."""
+    """The tensors' addresses. Empty unless `lists_placements` was set."""
 
     def as_blob(self) -> Blob:
         return Blob(self.commands, self.constants, self.scratch_bytes, self.inputs, self.outputs)
@@ -72,9 +74,10 @@ def compile_tosa(
     lists_placements: bool = False,
     time_limit: float | None = None,
 ) -> Compiled:
-    """Raises `VelaError` if Vela refuses the graph, or crashes on it.
+    """Compile a TOSA file with Vela.
 
-    `time_limit` is in seconds of processor time. Past it, this raises `TimeLimitError`.
+    Raises `VelaError` if Vela refuses the graph or crashes on it, and `TimeLimitError` if it uses
+    more than `time_limit` seconds of processor time.
     """
     limit = system.sram_limit if schedule.sram_limit is None else schedule.sram_limit
     options: dict[str, dict[str, object]] = {
@@ -120,7 +123,7 @@ def _ini(sections: Mapping[str, Mapping[str, object]]) -> str:
 
 def _system_ini(system: System) -> str:
     npu = system.npu
-    # Vela tells the width of the bus from how this name begins, whatever the NPU.
+    # Vela infers the bus width from the start of this name, not from the NPU.
     name = f"Ethos_{npu.family.upper()}"
     return _ini(
         {
@@ -134,14 +137,16 @@ def _system_ini(system: System) -> str:
 
 def _operations(tables: Mapping[str, list[dict[str, str]]]) -> list[Operation]:
     sources = tables["source"]
-    places = {row["id"]: int(row["ext_key"]) for row in sources if row["ext_key"].isdigit()}
+    operator_indices = {
+        row["id"]: int(row["ext_key"]) for row in sources if row["ext_key"].isdigit()
+    }
     commands = defaultdict(list)
     for row in tables["queue"]:
         commands[row["scheduled_id"]].append(int(row["offset"]) // 4)
     return [
         Operation(
             row["operator"],
-            places.get(row["source_id"]),
+            operator_indices.get(row["source_id"]),
             int(row["op_cycles"]),
             int(row["mac_count"]),
             row["name"],

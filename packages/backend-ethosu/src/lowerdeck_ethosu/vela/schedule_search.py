@@ -1,4 +1,4 @@
-"""Tries Vela's schedules on a model's regions, and keeps the best."""
+"""Compiles each region with several of Vela's schedules, and chooses the best combination."""
 
 import contextlib
 from collections.abc import Sequence
@@ -13,78 +13,97 @@ from lowerdeck_ethosu.vela_server import VelaError
 TOLERATED_SLOWDOWN = 1.01
 
 _FINEST_STEP = 0.02
-_MOST_PROBES = 8
-_PROBED_BYTES = 8 << 20
-"""Vela's time follows the size of its result, so larger models get fewer probes."""
+_MOST_ATTEMPTS = 8
+_SEARCH_BUDGET_BYTES = 8 << 20
+"""Vela's run time grows with the size of its result, so larger models get fewer attempts."""
 _COMMAND_WEIGHT = 16
-_SHARES = (1, 0.9, 0.7)
-"""Of the SRAM limit, to ask for in turn until Vela manages one."""
+_LIMIT_FRACTIONS = (1, 0.9, 0.7)
+"""The fractions of the SRAM limit to ask for in turn, until Vela succeeds with one."""
 
 
 @dataclass(frozen=True)
 class Goal:
+    """What the user wants a schedule for, and how much SRAM it may use."""
+
     optimize: Literal["speed", "size"]
     sram_budget: int | None
-    """With `speed`, the fastest that fits is wanted, and not a smaller one that is nearly so."""
+    """The user's SRAM limit. With one, `speed` means the fastest schedule that fits, even if a
+    smaller one is nearly as fast.
+    """
     sram_limit: int
-    """What the memory mode allows."""
+    """The SRAM that the memory mode allows."""
+
+    @property
+    def allowed_sram(self) -> int:
+        budget = self.sram_budget
+        return self.sram_limit if budget is None else min(self.sram_limit, budget)
 
 
-def candidates(source: RegionGraph, goal: Goal) -> list[Compiled]:
-    """Results for one region. Cycles do not fall steadily with SRAM, so any may be the best."""
+def candidates(graph: RegionGraph, goal: Goal) -> list[Compiled]:
+    """Compile one region with several schedules, and return all results.
+
+    Cycles do not fall steadily as SRAM grows, so any of the results may be the best.
+    """
     found: list[Compiled] = []
 
     def attempt(schedule: Schedule) -> Compiled | None:
-        """Vela fails where it cannot pack a cache, and other schedules may still do."""
+        """Try a schedule. Vela fails if it cannot pack the cache, but others may work."""
         with contextlib.suppress(VelaError):
-            found.append(source.compile(schedule))
+            found.append(graph.compile(schedule))
             return found[-1]
         return None
 
     def fastest_within(limit: int) -> Compiled | None:
-        results = (attempt(Schedule("Performance", int(limit * share))) for share in _SHARES)
+        results = (
+            attempt(Schedule("Performance", int(limit * fraction))) for fraction in _LIMIT_FRACTIONS
+        )
         return next(filter(None, results), None)
 
-    limit = min(goal.sram_limit, goal.sram_limit if goal.sram_budget is None else goal.sram_budget)
-    is_hurried = source.is_long and goal.optimize == "speed" and goal.sram_budget is None
+    limit = goal.allowed_sram
+    wants_quick_search = graph.is_long and goal.optimize == "speed" and goal.sram_budget is None
     # A smaller cache costs cycles, and Vela takes very long to pack a long graph into one.
-    if is_hurried and source.has_cache and fastest_within(limit):
+    if wants_quick_search and graph.has_cache and fastest_within(limit):
         return found
-    found.append(smallest := source.compile(SMALLEST))
+    found.append(smallest := graph.compile(SMALLEST))
     if goal.optimize == "size":
         attempt(Schedule("Performance", smallest.sram_bytes))
         return found
-    if is_hurried and not source.has_cache:
+    if wants_quick_search and not graph.has_cache:
         with contextlib.suppress(VelaError):
-            sketch = source.compile(Schedule("Performance", limit, reuses_memory=False))
-            if smallest.cycles <= TOLERATED_SLOWDOWN * sketch.cycles:
+            unpacked = graph.compile(Schedule("Performance", limit, reuses_memory=False))
+            if smallest.cycles <= TOLERATED_SLOWDOWN * unpacked.cycles:
                 return found
     fastest = fastest_within(limit) or smallest
     if goal.sram_budget is not None:
         attempt(Schedule("Performance", goal.sram_limit))
     too_little, enough = smallest.sram_bytes, min(fastest.sram_bytes, limit)
     work = len(smallest.constants) + _COMMAND_WEIGHT * len(smallest.commands)
-    for _ in range(1 if source.is_long else min(max(_PROBED_BYTES // work, 1), _MOST_PROBES)):
+    for _ in range(
+        1 if graph.is_long else min(max(_SEARCH_BUDGET_BYTES // work, 1), _MOST_ATTEMPTS)
+    ):
         if enough - too_little <= _FINEST_STEP * enough:
             break
-        # Cycles mostly stay flat until SRAM is nearly at its least.
+        # Cycles mostly stay flat until SRAM is near its minimum, so search near that end.
         tried = too_little + (enough - too_little) // 4
-        probe = attempt(Schedule("Performance", tried))
-        if probe and probe.cycles <= TOLERATED_SLOWDOWN * min(each.cycles for each in found):
-            enough = min(tried, probe.sram_bytes)
+        result = attempt(Schedule("Performance", tried))
+        if result and result.cycles <= TOLERATED_SLOWDOWN * min(each.cycles for each in found):
+            enough = min(tried, result.sram_bytes)
         else:
             too_little = tried
     return found
 
 
 def choose(regions: Sequence[Sequence[Compiled]], goal: Goal) -> list[Compiled]:
-    """One result for each region. They run in turn, so cycles add up and SRAM is shared."""
+    """Choose one result for each region.
+
+    Regions run in turn, so their cycles add up and they share the SRAM.
+    """
     least = max((min(each.sram_bytes for each in found) for found in regions), default=0)
-    limit = min(goal.sram_limit, goal.sram_limit if goal.sram_budget is None else goal.sram_budget)
+    limit = goal.allowed_sram
     if least > limit:
-        source = "`sram_budget`" if limit == goal.sram_budget else "The memory mode"
+        cause = "`sram_budget`" if limit == goal.sram_budget else "The memory mode"
         raise UnsupportedError(
-            f"{source} allows {limit} bytes of SRAM, and the least that this model runs in is "
+            f"{cause} allows {limit} bytes of SRAM, and the least that this model runs in is "
             f"{least} bytes. Allow that much, shrink the model's largest activations, or keep "
             "them in DRAM with the memory mode Dedicated_Sram."
         )

@@ -1,4 +1,4 @@
-"""Inputs on which to try a region."""
+"""The inputs on which a region's command stream is checked."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,19 +11,21 @@ from lowerdeck.passes import value_range
 Tensors = list[torch.Tensor]
 
 _ANY = -(1 << 63), (1 << 63) - 1
-_WIDE_RANGES = _ANY, (0, 99), (1, 7), (0, 1), (1, 2), (0, 0), (1, 1)
-"""For integers of over 16 bits. They may be indices or divisors, so later ranges are tamer."""
+_LARGE_INTEGER_RANGES = _ANY, (0, 99), (1, 7), (0, 1), (1, 2), (0, 0), (1, 1)
+"""The ranges to try for int32 and int64 inputs. They may be indices or divisors, so each later
+range is more likely to be valid.
+"""
 _LEVELS_ALONG_AN_AXIS = 8
 _FEWEST_ELEMENTS_FOR_PATCHES = 1024
 
 
-def drawn(region: Region, generator: torch.Generator) -> Iterator[Tensors]:
-    """Random inputs, once for each range that the wide integers may be drawn from."""
-    for wide_range in _WIDE_RANGES:
-        yield [_draw(x, wide_range, generator).to(x.dtype) for x in region.inputs]
+def random_inputs(region: Region, generator: torch.Generator) -> Iterator[Tensors]:
+    """Yield a set of random inputs for each of `_LARGE_INTEGER_RANGES`."""
+    for large_range in _LARGE_INTEGER_RANGES:
+        yield [_draw(x, large_range, generator).to(x.dtype) for x in region.inputs]
 
 
-def _draw(x: Value, wide_range: tuple[int, int], generator: torch.Generator) -> torch.Tensor:
+def _draw(x: Value, large_range: tuple[int, int], generator: torch.Generator) -> torch.Tensor:
     shape = x.type.max_shape
     if x.quant:
         low, high = x.quant.limits
@@ -31,7 +33,7 @@ def _draw(x: Value, wide_range: tuple[int, int], generator: torch.Generator) -> 
             return (low + (high - low) * _patchy_noise(shape, generator)).round()
         return torch.randint(low, high + 1, shape, generator=generator)
     least, most = value_range(x)
-    low, high = (int(min(max(end, least), most)) for end in _safe_range(x, wide_range))
+    low, high = (int(min(max(limit, least), most)) for limit in _safe_range(x, large_range))
     if high - low < 1 << 16:
         return torch.randint(low, high + 1, shape, generator=generator)
     of_any_magnitude = torch.randint(*_ANY, shape, generator=generator)
@@ -39,17 +41,20 @@ def _draw(x: Value, wide_range: tuple[int, int], generator: torch.Generator) -> 
     return of_any_magnitude.clamp(low, high)
 
 
-def _safe_range(x: Value, wide_range: tuple[int, int]) -> tuple[int, int]:
-    """Numbers for a plain integer, on which the region's arithmetic is known not to overflow."""
+def _safe_range(x: Value, large_range: tuple[int, int]) -> tuple[int, int]:
+    """Return a range for an unquantized integer in which the region is known not to overflow."""
     if x.dtype.itemsize <= 2:
         return -128, 127
     if x.dtype == torch.int32 and x.producer:
-        return min(max(wide_range[0], 0), 1), min(wide_range[1], 1)
-    return wide_range
+        return min(max(large_range[0], 0), 1), min(large_range[1], 1)
+    return large_range
 
 
 def _patchy_noise(shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:
-    """Numbers from 0 to 1. A wide pool would level white noise out, and hide later faults."""
+    """Return noise from 0 to 1 that also varies over large patches.
+
+    A large pool would average white noise to a constant, and so hide faults in later layers.
+    """
     levels = torch.rand([min(size, _LEVELS_ALONG_AN_AXIS) for size in shape], generator=generator)
     for axis, size in enumerate(shape):
         levels = levels.index_select(axis, torch.arange(size) * levels.shape[axis] // size)
@@ -57,7 +62,7 @@ def _patchy_noise(shape: Sequence[int], generator: torch.Generator) -> torch.Ten
 
 
 def from_examples(region: Region, compilation: Compilation) -> Iterator[Tensors]:
-    """What the region is given when the model runs on its example inputs, if it is reached."""
+    """Yield the inputs that the model's example inputs give the region, if they reach it."""
     if compilation.examples is None:
         return
     method = compilation.module.methods[compilation.module.main_name]
@@ -67,9 +72,9 @@ def from_examples(region: Region, compilation: Compilation) -> Iterator[Tensors]
         for port, example in zip(method.inputs, compilation.examples, strict=True)
         if port.type
     ]
-    known = {x: _stored(x, real) for x, real in zip(graph.inputs, given, strict=True)}
+    known = {x: _as_stored(x, example) for x, example in zip(graph.inputs, given, strict=True)}
     inputs = list(known.values())
-    known |= {x: _stored(x, state.initial) for x, state in graph.states.items()}
+    known |= {x: _as_stored(x, state.initial) for x, state in graph.states.items()}
 
     def keep(node: Node, results: Tensors) -> None:
         known.update(pair for pair in zip(node.outputs, results, strict=True) if pair[0] in wanted)
@@ -82,5 +87,5 @@ def from_examples(region: Region, compilation: Compilation) -> Iterator[Tensors]
         yield [known[x] for x in region.inputs]
 
 
-def _stored(x: Value, real: torch.Tensor) -> torch.Tensor:
-    return x.quant.quantize(real.detach()) if x.quant else real.detach()
+def _as_stored(x: Value, example: torch.Tensor) -> torch.Tensor:
+    return x.quant.quantize(example.detach()) if x.quant else example.detach()

@@ -1,7 +1,8 @@
-"""Finds the nodes of a region that Vela compiles wrongly unless they are kept apart.
+"""Finds the nodes that Vela miscompiles unless no-ops isolate them from their producers.
 
-Such faults lie between neighbours. So a large region is searched in small overlapping parts, which
-takes about as long as two compiles of the whole, however many faults it has.
+Such faults arise between neighbouring operators. A large region is therefore searched in small
+overlapping parts, which takes about as long as two compilations of the whole, however many faults
+it has.
 """
 
 import bisect
@@ -21,51 +22,54 @@ from lowerdeck_ethosu.vela_server import VelaError
 from lowerdeck_ethosu.workarounds.stream_check import StreamCheck
 
 _NODES_OF_A_PART = 24
-_REACH = 5
-"""A part also holds the nodes that come up to this many steps before its own."""
+_ANCESTOR_DEPTH = 5
+"""A part also holds the ancestors of its own nodes, up to this many steps back."""
 _MOST_SEARCHES = 3
-"""For single nodes in one region. After them, all nodes that are still suspected are kept apart."""
+"""The most bisections for single nodes in one region. After them, every node that is still
+suspected is isolated.
+"""
 
 
 class FaultIsolator:
     def __init__(self, compilation: Compilation, system: System) -> None:
         self._compilation, self._system = compilation, system
 
-    def find_correct_graph(self, probe: StreamCheck) -> tuple[RegionGraph, bool]:
-        """A source whose smallest schedule is right, and whether it passes the strict check too.
+    def find_correct_graph(self, check: StreamCheck) -> tuple[RegionGraph, bool]:
+        """Return a graph that is correct with the `SMALLEST` schedule, and whether it also passes
+        the strict check.
 
-        Raises `UnsupportedError` if there is none.
+        Raises `UnsupportedError` if no set of isolated nodes gives one.
         """
         isolated: set[Node] = set()
-        hopeless: list[StreamCheck] = []
-        for part in probe.of_parts(_parts(probe.region)):
-            if found := self._fewest(part, set(), SMALLEST_UNPACKED, is_strict=True):
+        unfixable: list[StreamCheck] = []
+        for part in check.for_parts(_parts(check.region)):
+            if found := self._isolate_fewest(part, set(), SMALLEST_UNPACKED, is_strict=True):
                 isolated |= found.isolated
             else:
-                hopeless.append(part)
-        if source := self._fewest(probe, isolated, SMALLEST, is_strict=True):
-            return source, True
-        # The strict check can suspect a tensor wrongly, so a refusal takes a wrong output.
-        for suspect in hopeless or [probe]:
+                unfixable.append(part)
+        if graph := self._isolate_fewest(check, isolated, SMALLEST, is_strict=True):
+            return graph, True
+        # The strict check has false alarms, so only a wrong output justifies a refusal.
+        for suspect in unfixable or [check]:
             node, up_to_node = self._first_failing(suspect, is_strict=True)
             if not self._attempt(
                 up_to_node, set(up_to_node.region.nodes), SMALLEST_UNPACKED, False
             ):
                 raise self._refusal(node)
-        if source := self._fewest(probe, isolated, SMALLEST, is_strict=False):
-            return source, False
-        raise self._refusal(self._first_failing(probe, is_strict=False)[0])
+        if graph := self._isolate_fewest(check, isolated, SMALLEST, is_strict=False):
+            return graph, False
+        raise self._refusal(self._first_failing(check, is_strict=False)[0])
 
-    def _fewest(
-        self, probe: StreamCheck, known: set[Node], schedule: Schedule, is_strict: bool
+    def _isolate_fewest(
+        self, check: StreamCheck, known: set[Node], schedule: Schedule, is_strict: bool
     ) -> RegionGraph | None:
-        """A right source that isolates the `known` nodes and few others, if there is one."""
-        nodes, stop = probe.region.nodes, len(probe.region.nodes)
+        """Return a correct graph that isolates the `known` nodes and few others, if any does."""
+        nodes, stop = check.region.nodes, len(check.region.nodes)
         needed = frozenset(known)
 
         @functools.cache
         def attempt(isolated: frozenset[Node]) -> RegionGraph | None:
-            return self._attempt(probe, set(isolated), schedule, is_strict)
+            return self._attempt(check, set(isolated), schedule, is_strict)
 
         def suffices(count: int) -> bool:
             return bool(attempt(needed.union(nodes[:count])))
@@ -75,27 +79,30 @@ class FaultIsolator:
         for _ in range(_MOST_SEARCHES):
             if attempt(needed):
                 return attempt(needed)
-            # The shortest run from the start that suffices ends in a node that is needed.
+            # The shortest prefix that suffices ends in a node that must be isolated.
             stop = bisect.bisect_left(range(stop), True, key=suffices) - 1
             needed |= {nodes[stop]}
         return attempt(needed) or attempt(needed.union(nodes[:stop]))
 
     def _attempt(
-        self, probe: StreamCheck, isolated: set[Node], schedule: Schedule, is_strict: bool
+        self, check: StreamCheck, isolated: set[Node], schedule: Schedule, is_strict: bool
     ) -> RegionGraph | None:
         try:
-            source = RegionGraph(probe.region, self._compilation, self._system, isolated)
-            compiled = source.compile(schedule)
+            graph = RegionGraph(check.region, self._compilation, self._system, isolated)
+            compiled = graph.compile(schedule)
         except VelaError:
             return None
-        return source if probe.accepts(compiled, source.values if is_strict else None) else None
+        return graph if check.accepts(compiled, graph.values if is_strict else None) else None
 
-    def _first_failing(self, probe: StreamCheck, is_strict: bool) -> tuple[Node, StreamCheck]:
-        """Vela names nothing of the model, so find the shortest run of nodes that it fails on."""
-        nodes = probe.region.nodes
+    def _first_failing(self, check: StreamCheck, is_strict: bool) -> tuple[Node, StreamCheck]:
+        """Return the last node of the shortest prefix that Vela fails on, and that prefix's check.
+
+        Bisection is needed because Vela's errors name no part of the model.
+        """
+        nodes = check.region.nodes
 
         def up_to(index: int) -> StreamCheck:
-            return next(probe.of_parts([_around(nodes[: index + 1], _places(nodes))]))
+            return next(check.for_parts([_region_of(nodes[: index + 1], _positions(nodes))]))
 
         def fails(index: int) -> bool:
             run = up_to(index)
@@ -108,40 +115,48 @@ class FaultIsolator:
         operands = ", ".join(str(x.type) for x in node.inputs)
         layer = node.origin.module or node.origin.op
         return UnsupportedError(
-            f"`{node.origin.op}` cannot be compiled for {self._compilation.target.name}: Vela has "
-            f"no right way to run its `{node.op.name}` of {operands}.\n  {node.origin}\n"
+            f"`{node.origin.op}` cannot be compiled for {self._compilation.target.name}: Vela "
+            f"fails on or miscompiles its `{node.op.name}` of {operands}.\n  {node.origin}\n"
             f'  Keep it on the CPU with `ld.Quantize(..., precision={{"{layer}": "float"}})`, or '
             "change its shapes."
         )
 
 
 def _parts(region: Region) -> list[Region]:
-    """Parts that hold each node together with its near ancestors. A small region has none."""
-    nodes, places = region.nodes, _places(region.nodes)
+    """Split a region into parts that hold each node with its near ancestors.
+
+    A small region is not split, and gives no parts.
+    """
+    nodes, positions = region.nodes, _positions(region.nodes)
     if len(nodes) <= 2 * _NODES_OF_A_PART:
         return []
     parts = []
     for start in range(0, len(nodes), _NODES_OF_A_PART):
         members = set(nodes[start : start + _NODES_OF_A_PART])
-        for _ in range(_REACH):
-            members |= {x.producer for node in members for x in node.inputs if x.producer in places}
-        parts.append(_around(members, places))
+        for _ in range(_ANCESTOR_DEPTH):
+            members |= {
+                x.producer for node in members for x in node.inputs if x.producer in positions
+            }
+        parts.append(_region_of(members, positions))
     return parts
 
 
-def _places(nodes: Sequence[Node]) -> dict[Node, int]:
-    return {node: place for place, node in enumerate(nodes)}
+def _positions(nodes: Sequence[Node]) -> dict[Node, int]:
+    return {node: position for position, node in enumerate(nodes)}
 
 
-def _around(nodes: Iterable[Node], places: dict[Node, int]) -> Region:
-    """A region of these nodes and, since sums of 48 bits cannot leave the NPU, their partners."""
+def _region_of(nodes: Iterable[Node], positions: dict[Node, int]) -> Region:
+    """Return a region of these nodes.
+
+    A 48-bit sum cannot leave the NPU, so its producer and its readers are always taken together.
+    """
     members = set(nodes)
-    members |= {x.producer for node in members for x in node.inputs if _is_wide_sum(x.producer)}
-    members |= {user for node in members if _is_wide_sum(node) for user in node.output.users}
-    return Region.around(sorted(members & places.keys(), key=places.__getitem__))
+    members |= {x.producer for node in members for x in node.inputs if _is_48_bit_sum(x.producer)}
+    members |= {user for node in members if _is_48_bit_sum(node) for user in node.output.users}
+    return Region.around(sorted(members & positions.keys(), key=positions.__getitem__))
 
 
-def _is_wide_sum(node: Node | None) -> TypeGuard[Node]:
+def _is_48_bit_sum(node: Node | None) -> TypeGuard[Node]:
     return bool(
         node and node.op.qualified_name.startswith("integer") and node.output.dtype == torch.int64
     )

@@ -1,7 +1,7 @@
-"""Runs what Vela compiled on the simulator, and compares it with the region that it stands for.
+"""Checks a command stream by running it on the simulator and its region on the interpreter.
 
-The outputs must be equal bit for bit. But a maximum or a saturated layer can hide a fault before
-it, so the tensors on the way are compared too, by their checksums.
+The outputs must be equal bit for bit. A maximum or a saturated layer can hide an earlier fault, so
+intermediate tensors are compared too, by checksum.
 """
 
 import contextlib
@@ -24,12 +24,12 @@ from lowerdeck_ethosu.workarounds.check_inputs import Tensors
 
 _SAMPLES_OF_EACH_TENSOR = 16
 _NODE_BUDGET, _ARITHMETIC_BUDGET = 500, 1 << 20
-"""For all of a region's calls together, beyond the first."""
-_SUMMED_TYPES = torch.int8, torch.int16
+"""The limits on the work of all of a region's calls together. One call is always made."""
+_CHECKSUM_TYPES = torch.int8, torch.int16
 
 
 class _Checksum(NamedTuple):
-    """Blind to the order of elements, since Vela writes a tensor in stripes and in any layout."""
+    """A checksum independent of element order, since Vela writes in stripes and in any layout."""
 
     elements: int = 0
     total: int = 0
@@ -44,7 +44,7 @@ class _Checksum(NamedTuple):
 
 @dataclass(frozen=True)
 class _Call:
-    """A call of a region, as the interpreter runs it."""
+    """One call of a region, with the interpreter's results."""
 
     inputs: Tensors
     tensors: Mapping[Value, torch.Tensor]
@@ -53,16 +53,17 @@ class _Call:
 
 
 class StreamCheck:
-    """Calls of a region on seeded data, with the results that the interpreter gives."""
+    """Seeded calls of a region, with the interpreter's results to compare streams against."""
 
     def __init__(self, region: Region, compilation: Compilation) -> None:
         self.region, self._compilation = region, compilation
 
     def accepts(self, compiled: driver.Compiled, values: Mapping[str, Value] | None = None) -> bool:
-        """Whether the stream gives the region's outputs. One that the simulator refuses does not.
+        """Return whether a stream runs on the simulator and gives the region's outputs.
 
-        Given the `values` that Vela's tensors are named for, it must give those too. Vela does not
-        promise what a name means, so a failure of this strict check is no proof of a fault.
+        Passing `values`, the IR values by Vela's tensor names, makes the check strict: intermediate
+        tensors must match too. Vela does not guarantee what a name refers to, so failing the strict
+        check does not prove a fault.
         """
         try:
             simulator = Simulator(compiled.as_blob(), compiled.fast_scratch_bytes)
@@ -72,16 +73,16 @@ class StreamCheck:
         except SimulationError:
             return False
 
-    def of_parts(self, parts: Sequence[Region]) -> Iterator["StreamCheck"]:
-        """A probe for each part of the region, on the data that reaches it in this one's calls."""
+    def for_parts(self, parts: Sequence[Region]) -> Iterator["StreamCheck"]:
+        """Yield a check for each part of the region, on the data that reaches that part here."""
         wanted = {x for part in parts for x in part.inputs}
-        wholes = [_interpreted(self.region, c.inputs, wanted) for c in self._calls if parts]
+        whole_calls = [_interpreted(self.region, c.inputs, wanted) for c in self._calls if parts]
         for part in parts:
-            probe = StreamCheck(part, self._compilation)
-            probe._calls = [
-                _interpreted(part, [call.tensors[x] for x in part.inputs]) for call in wholes
+            check = StreamCheck(part, self._compilation)
+            check._calls = [
+                _interpreted(part, [call.tensors[x] for x in part.inputs]) for call in whole_calls
             ]
-            yield probe
+            yield check
 
     def _agrees(
         self,
@@ -102,9 +103,9 @@ class StreamCheck:
             if name := names.get(position):
                 written[name] = written[name].plus(result)
 
-        outputs = simulator.run([_as_given(x).numpy() for x in call.inputs], observe)
+        outputs = simulator.run([_as_delegate_input(x).numpy() for x in call.inputs], observe)
         pairs = ((ours, call.checksums[values[name]]) for name, ours in written.items())
-        # With another count of elements, the tensor was partly copied, or is not the value.
+        # A tensor with another number of elements was copied in part, or is not this value.
         if any(ours != theirs for ours, theirs in pairs if ours.elements == theirs.elements):
             return False
         expected = (_bytes_of(call.tensors[y]) for y in self.region.outputs)
@@ -115,12 +116,14 @@ class StreamCheck:
         region, generator = self.region, torch.Generator().manual_seed(0)
         calls = []
         for _ in range(_call_count(region)):
-            calls += _first_taken(region, check_inputs.drawn(region, generator))
-        return calls or _first_taken(region, check_inputs.from_examples(region, self._compilation))
+            calls += _first_valid_call(region, check_inputs.random_inputs(region, generator))
+        return calls or _first_valid_call(
+            region, check_inputs.from_examples(region, self._compilation)
+        )
 
 
-def _first_taken(region: Region, choices: Iterable[Tensors]) -> list[_Call]:
-    """A call on the first inputs that hold no bad index or divisor, if there are any."""
+def _first_valid_call(region: Region, choices: Iterable[Tensors]) -> list[_Call]:
+    """Return one call, on the first inputs without a bad index or divisor, or else no call."""
     for inputs in choices:
         with contextlib.suppress(IndexError, RuntimeError):
             return [_interpreted(region, inputs)]
@@ -136,7 +139,7 @@ def _interpreted(region: Region, inputs: Tensors, wanted: Collection[Value] = ()
         operands = [known[x] if x.data is None else x.data for x in node.inputs]
         for value, result in zip(node.outputs, run_node(node, operands), strict=True):
             known[value] = result
-            if value.dtype in _SUMMED_TYPES:
+            if value.dtype in _CHECKSUM_TYPES:
                 checksums[value] = _Checksum().plus(result.numpy())
         for x in node.inputs:
             unread[x] -= 1
@@ -146,7 +149,10 @@ def _interpreted(region: Region, inputs: Tensors, wanted: Collection[Value] = ()
 
 
 def _call_count(region: Region) -> int:
-    """In a tensor of few numbers, saturation can hide a fault. Only small regions afford more."""
+    """Return how many calls to check.
+
+    Saturation can hide a fault in a tensor of few elements, so small regions get several calls.
+    """
     fewest = min(node.output.type.max_elements for node in region.nodes)
     wanted = _SAMPLES_OF_EACH_TENSOR // max(fewest, 1)
     by_nodes = _NODE_BUDGET // len(region.nodes)
@@ -154,7 +160,7 @@ def _call_count(region: Region) -> int:
     return max(1, min(wanted, by_nodes, by_arithmetic))
 
 
-def _as_given(x: torch.Tensor) -> torch.Tensor:
+def _as_delegate_input(x: torch.Tensor) -> torch.Tensor:
     return x.flatten().contiguous().view(torch.int32) if x.dtype == torch.int64 else x
 
 
