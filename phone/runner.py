@@ -1,42 +1,35 @@
 """Makes Lowerdeck run its files on a phone's runtime, so that existing checks apply to it."""
 
+import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
+
 from lowerdeck import LowerdeckError, plugins
-from lowerdeck.backend import Description, Runner, Session, Target
-from lowerdeck.ir import ops
-from lowerdeck.pte import describe, failed_check
+from lowerdeck.backend import Runner, Session, Target
+from lowerdeck.ir import raw_bytes
+from lowerdeck.pte import PteFile, PteSession
 from lowerdeck_xnnpack.runner import RUNNER
-from lowerdeck_xnnpack.runtime import lay_out
 from phone.process import Module, Phone, Source
 
 
-@dataclass
-class _Session:
-    module: Module
-    description: Description
-    method: str
-    is_alive = True
-
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
-        ports, _ = self.description.methods[self.method]
-        laid_out = lay_out(ports, inputs)
-        try:
-            outputs = self.module.run(self.method, *laid_out)
-        except RuntimeError as error:
-            if message := failed_check(self.description, str(error)):
-                raise ops.CheckFailedError(message) from None
-            raise LowerdeckError(f"The runtime failed: {error}") from None
-        for port, given, written in zip(ports, inputs, laid_out, strict=True):
-            if port.type and written is not given and not written.equal(given):
-                given.detach().copy_(written)
-        return outputs
+def _execute(
+    module: Module, method: str, inputs: list[Any]
+) -> tuple[list[Any], dict[int, torch.Tensor]]:
+    """Run a method, and return its outputs and the inputs that it changed."""
+    before = {index: x.clone() for index, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
+    try:
+        outputs = module.run(method, *inputs)
+    except RuntimeError as error:
+        raise LowerdeckError(f"The runtime failed: {error}") from None
+    changed = (index for index, x in before.items() if raw_bytes(x) != raw_bytes(inputs[index]))
+    return outputs, {index: inputs[index] for index in changed}
 
 
 @contextmanager
@@ -46,13 +39,13 @@ def running_on(phone: Phone, source: Source = "mapping") -> Iterator[None]:
     find_runner = plugins.find_runner
 
     def open_methods(path: Path) -> dict[str, Session]:
-        description = describe(path)
-        assert description
+        file = PteFile.open(path)
         module = phone.open(path, source, share_arenas=True)
         opened.append((weakref.ref(module), module.handle))
-        for name in description.methods:
+        for name in file.description.methods:
             module.load(name)
-        return {name: _Session(module, description, name) for name in description.methods}
+        execute = functools.partial(_execute, module)
+        return {name: PteSession(file, name, execute) for name in file.description.methods}
 
     def find_phone_runner(target: Target) -> Runner:
         runner = find_runner(target)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from lowerdeck.pte import session
 from lowerdeck_ethosu import blob, runner
 from lowerdeck_ethosu.region_compiler import RegionCompiler
 from lowerdeck_ethosu.simulator import Simulator
@@ -72,7 +73,7 @@ def beside_reference_model() -> Iterator[list[tosa.Contents]]:
     with (
         mock.patch.object(RegionCompiler, "best", compile_and_keep),
         mock.patch.object(runner, "Simulator", Checked),
-        mock.patch.object(runner, "Remote", _InProcess),
+        mock.patch.object(session, "Remote", _InProcess),
     ):
         yield compared
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import lowerdeck as ld
+from lowerdeck import worker
 from lowerdeck.testing import as_module, assert_close
-from lowerdeck_ethosu import vela_process
 
 X = torch.linspace(-2, 2, 24).reshape(4, 6)
 
@@ -29,10 +29,8 @@ def vela_that(monkeypatch):
 
     def replace(expression):
         start = f"from ethosu import regor; real = regor.compile; regor.compile = {expression}; "
-        monkeypatch.setattr(
-            vela_process, "_START", f"import os, time; {start}{vela_process._START}"
-        )
-        monkeypatch.setattr(vela_process, "_shared", None)
+        monkeypatch.setattr(worker, "_START", f"import os, time; {start}{worker._START}")
+        monkeypatch.setitem(worker._shared, "Vela", None)
 
     return replace
 
@@ -80,7 +78,7 @@ def test_a_vela_that_never_ends_is_stopped(vela_that, monkeypatch):
     vela_that("lambda *_: sum(range(1 << 62))")
     with pytest.raises(ld.LowerdeckError, match=r"time limit of 0.1 s.*vela_time_limit"):
         assert_compiles(vela_time_limit=0.1)
-    assert not vela_process._shared.is_alive
+    assert not worker._shared["Vela"].is_alive
     monkeypatch.undo()
     assert_compiles()
 
@@ -109,29 +107,29 @@ def compile_exported():
 
 
 def test_vela_serves_several_threads_and_outlives_them(compile_exported, monkeypatch):
-    monkeypatch.setattr(vela_process, "_shared", None)
+    monkeypatch.setitem(worker._shared, "Vela", None)
     with ThreadPoolExecutor(3) as threads:
         programs = list(threads.map(compile_exported, range(3)))
-    process = vela_process._shared
+    process = worker._shared["Vela"]
     for program in [*programs, compile_exported()]:
         assert_close(program.run(X), X.tanh(), 0.02)
-    assert vela_process._shared is process
+    assert worker._shared["Vela"] is process
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere torch does not survive a fork.")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_fork_during_a_run_of_vela_gets_its_own(compile_exported):
     compile_exported()
-    process = vela_process._shared
-    with vela_process._lock:
+    process = worker._shared["Vela"]
+    with process._lock:
         if not (fork := os.fork()):
             try:
                 signal.alarm(120)
                 torch.set_num_threads(1)
                 compile_exported()
-                os._exit(vela_process._shared is process)
+                os._exit(worker._shared["Vela"] is process)
             finally:
                 os._exit(2)
     assert os.waitpid(fork, 0)[1] == 0
     compile_exported()
-    assert vela_process._shared is process
+    assert worker._shared["Vela"] is process

@@ -10,7 +10,7 @@ from torch import nn, randn
 from torch.export import Dim
 
 import lowerdeck as ld
-from lowerdeck.backend.artifact import replacing
+from lowerdeck.backend.destination import replacing
 from lowerdeck.testing import as_module, assert_close
 
 pytestmark = pytest.mark.usefixtures("toy")

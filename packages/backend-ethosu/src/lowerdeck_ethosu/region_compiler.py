@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from lowerdeck.backend import Compilation, Region
 from lowerdeck_ethosu.system import System
 from lowerdeck_ethosu.vela import driver, schedule_search
+from lowerdeck_ethosu.vela.errors import VelaError
 from lowerdeck_ethosu.vela.region_graph import SMALLEST, RegionGraph
-from lowerdeck_ethosu.vela_server import VelaError
 from lowerdeck_ethosu.workarounds.fault_isolation import FaultIsolator
 from lowerdeck_ethosu.workarounds.stream_check import StreamCheck
 from lowerdeck_tosa.api import Encoded

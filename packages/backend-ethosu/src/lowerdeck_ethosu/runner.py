@@ -4,15 +4,12 @@ Both live in Lowerdeck's worker process, since Vela's weight decoder can end the
 """
 
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 import torch
 
 from lowerdeck import LowerdeckError
-from lowerdeck.backend import Description, Remote, Runner
 from lowerdeck.ir import dtype_name
-from lowerdeck.pte import DelegateData, Stepper
+from lowerdeck.pte import DelegateData, stepping_runner
 from lowerdeck_ethosu import blob
 from lowerdeck_ethosu.simulator import Simulator
 
@@ -56,37 +53,4 @@ class _Delegate:
             _as_stored(y).view(torch.uint8).copy_(torch.from_numpy(result))
 
 
-class _LoadedMethod:
-    """Lives in the worker."""
-
-    def __init__(self, path: Path) -> None:
-        self._stepper = Stepper(path, {blob.DELEGATE_ID: _Delegate})
-
-    def run(self, inputs: list[Any]) -> tuple[list[Any], dict[int, torch.Tensor]]:
-        """The outputs, and the inputs that the method may have written."""
-        outputs = self._stepper.run(inputs)
-        return outputs, {index: inputs[index] for index in self._stepper.borrowed_inputs}
-
-
-class _Session:
-    def __init__(self, path: Path) -> None:
-        self._remote = Remote(_LoadedMethod, path.resolve())
-
-    @property
-    def is_alive(self) -> bool:
-        return self._remote.is_alive
-
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
-        outputs, written = self._remote.call("run", list(inputs))
-        for index, tensor in written.items():
-            inputs[index].detach().copy_(tensor)
-        return list(outputs)
-
-
-def _accepts(description: Description) -> bool:
-    return description.format == "pte" and set(description.details["delegate_calls"]) <= {
-        blob.DELEGATE_ID
-    }
-
-
-RUNNER = Runner("ethos-u-simulator", _Session, _accepts, is_stand_in=True)
+RUNNER = stepping_runner("ethos-u-simulator", blob.DELEGATE_ID, _Delegate)

@@ -14,7 +14,7 @@ from tosa_tools.tosa_serializer import RoundingMode
 from lowerdeck_ethosu.npus import NPUS
 from lowerdeck_ethosu.system import System
 from lowerdeck_ethosu.vela.driver import Schedule
-from lowerdeck_ethosu.vela_process import VelaError
+from lowerdeck_ethosu.vela.errors import VelaError
 
 SEEDS = range(int(os.environ.get("LOWERDECK_SEEDS", "2")))
 MEMORY_MODES = ("Shared_Sram", "Sram_Only", "Dedicated_Sram_256KB")

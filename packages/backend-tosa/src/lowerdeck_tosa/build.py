@@ -10,7 +10,7 @@ from lowerdeck.backend import (
     SEAL_BYTES,
     Artifact,
     Compilation,
-    FileEnd,
+    FileTensor,
     Memory,
     Signature,
     align,
@@ -21,7 +21,7 @@ from lowerdeck.passes import Pass
 from lowerdeck_tosa import checks, rules, schema
 from lowerdeck_tosa.int64 import PairEmitter, is_stored_as_pairs
 
-_Ends = list[tuple[FileEnd, Value]]
+_Ends = list[tuple[FileTensor, Value]]
 
 
 def passes() -> Sequence[Pass[Compilation]]:
@@ -49,7 +49,7 @@ def _serialize(compilation: Compilation) -> None:
         [memoryview(encoded.data)],
         Memory(encoded.arena_bytes, scratch_bytes=0, constant_bytes=encoded.constant_bytes),
         delegate_calls=1,
-        file_ends=[end for end, _ in (*inputs, *outputs)],
+        file_io=[end for end, _ in (*inputs, *outputs)],
     )
 
 
@@ -62,7 +62,7 @@ def _file_ends(method: Method, check_results: Value | None) -> tuple[_Ends, _End
         value: Value,
         *notes: str,
         in_pairs: bool = False,
-    ) -> tuple[FileEnd, Value]:
+    ) -> tuple[FileTensor, Value]:
         _refuse_misfit(name, value)
         while name in names:
             name += "_"
@@ -70,10 +70,10 @@ def _file_ends(method: Method, check_results: Value | None) -> tuple[_Ends, _End
         if in_pairs:
             stored = TensorType(torch.int32, (value.type.max_elements, 2))
             note = "int64 in the model, as pairs with the low word first"
-            return FileEnd(side, name, stored, "; ".join([*notes, note])), value
+            return FileTensor(side, name, stored, "; ".join([*notes, note])), value
         dtype = value.dtype if 0 in value.shape else schema.DTYPES[schema.TYPES[value.dtype]]
         stored = TensorType(dtype, value.shape, value.quant)
-        return FileEnd(side, name, stored, "; ".join([*notes, *_type_notes(value)])), value
+        return FileTensor(side, name, stored, "; ".join([*notes, *_type_notes(value)])), value
 
     def ports(
         side: Literal["input", "output"], listed: Sequence[Port], values: Sequence[Value]

@@ -3,6 +3,6 @@
 Such a lowering is given a `GraphEmitter`. `schema.NODES` has each kind of node and its fields.
 """
 
-from lowerdeck_xnnpack.encoder import GraphEmitter
+from lowerdeck_xnnpack.emitter import GraphEmitter
 
 __all__ = ["GraphEmitter"]

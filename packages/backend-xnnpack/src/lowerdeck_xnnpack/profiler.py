@@ -12,8 +12,8 @@ from typing import Any
 from lowerdeck.backend import Compilation, LayerTime, Remote, Step, flatbuffer
 from lowerdeck.backend.flatbuffer import STRING, U64, Table, Vector
 from lowerdeck.ir import Node, Origin
-from lowerdeck.pte import DataSegments, region_of
-from lowerdeck_xnnpack import encoder, runtime
+from lowerdeck.pte import DataSegments, PteFile, region_of
+from lowerdeck_xnnpack import emitter, runtime
 
 _SECONDS = 1.0
 _LEAST_RUNS, _MOST_RUNS = 3, 40
@@ -61,14 +61,13 @@ Event = tuple[str, float]
 class _Recorder:
     """Lives in the worker."""
 
-    def __init__(self, files: runtime.Files) -> None:
-        self._program = runtime.load(files, enable_etdump=True)
+    def __init__(self, file: PteFile) -> None:
+        self._program, self._methods = runtime.load(file, enable_etdump=True)
 
-    def record(self, names: list[str], name: str, inputs: list[Any]) -> bytes:
-        method = {each: self._program.load_method(each) for each in names}[name]
+    def record(self, name: str, inputs: list[Any]) -> bytes:
         deadline = time.perf_counter() + _SECONDS
         for run in range(1, _MOST_RUNS + 1):
-            method(inputs)
+            self._methods[name](inputs)
             if run >= _LEAST_RUNS and time.perf_counter() > deadline:
                 break
         with tempfile.TemporaryDirectory() as folder:
@@ -80,9 +79,9 @@ def profile(
     path: Path, compilation: Compilation, method: str, inputs: Sequence[Any]
 ) -> list[LayerTime]:
     assert compilation.artifact
-    files, description = runtime.locate(path)
-    laid_out = runtime.lay_out(description.methods[method][0], inputs)
-    dump = Remote(_Recorder, files).call("record", list(description.methods), method, laid_out)
+    runtime.require_installed()
+    file = PteFile.open(path)
+    dump = Remote(_Recorder, file).call("record", method, file.lay_out(method, inputs))
     steps = compilation.artifact.calls[method]
     kinds = {id(step): _kinds_of(step, compilation) for step in {id(s): s for s in steps}.values()}
     return [
@@ -126,7 +125,7 @@ def _kinds_of(step: Step | None, compilation: Compilation) -> list[tuple[str, Or
     if step is None:
         return [("", _ENDS)]
     if region := region_of(step):
-        return encoder.emit(region, compilation.lowerings, DataSegments()).kinds
+        return emitter.emit(region, compilation.lowerings, DataSegments()).kinds
     assert isinstance(step, Node)
     return [("", step.origin)]
 

@@ -1,51 +1,29 @@
-"""Loads a `.pte` in the stock ExecuTorch runtime."""
+"""Loads a `.pte` into the stock ExecuTorch runtime, which only the worker process imports."""
 
 import importlib.util
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
-
-import torch
+from typing import Any
 
 from lowerdeck import LowerdeckError
-from lowerdeck.backend import Description
-from lowerdeck.ir import Port
-from lowerdeck.pte import describe, find_weights
+from lowerdeck.pte import PteFile
 
 
-class Files(NamedTuple):
-    program: str
-    weights: str | None
-
-
-def locate(path: Path) -> tuple[Files, Description]:
+def require_installed() -> None:
+    """Raise an error that names the extra to install, unless ExecuTorch can be imported."""
     if not importlib.util.find_spec("executorch"):
         raise LowerdeckError(
             "Running a .pte needs the ExecuTorch runtime, which is not installed; compiling does "
             "not. Install the extra `lowerdeck-xnnpack[run]`."
         )
-    description = describe(path)
-    assert description
-    weights = find_weights(path, description)
-    return Files(str(path.resolve()), str(weights.resolve()) if weights else None), description
 
 
-def load(files: Files, enable_etdump: bool = False) -> Any:
-    """For the worker, which is the only process that imports ExecuTorch."""
+def load(file: PteFile, enable_etdump: bool = False) -> tuple[Any, dict[str, Any]]:
+    """Return the loaded program, and its methods by name, which share memory and so state."""
     from executorch.extension.pybindings import portable_lib
 
-    return portable_lib._load_program(
-        files.program,
+    program = portable_lib._load_program(
+        str(file.path),
         enable_etdump=enable_etdump,
         program_verification=portable_lib.Verification.InternalConsistency,
-        data_path=files.weights,
+        data_path=str(file.weights) if file.weights else None,
     )
-
-
-def lay_out(ports: Sequence[Port], inputs: Sequence[Any]) -> list[Any]:
-    """The runtime copies an input's bytes as they lie, whatever its strides say."""
-    formats = {True: torch.channels_last, False: torch.contiguous_format}
-    return [
-        x.contiguous(memory_format=formats[port.channels_last]) if port.type else port.literal
-        for port, x in zip(ports, inputs, strict=True)
-    ]
+    return program, {name: program.load_method(name) for name in file.description.methods}

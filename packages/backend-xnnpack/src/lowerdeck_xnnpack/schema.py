@@ -12,6 +12,8 @@ IDENTIFIER = b"XN01"
 HEADER = struct.Struct("<4x4sHIIIQ")
 """Magic, own size, offset and size of the graph, offset and size of inline constants."""
 HEADER_MAGIC = b"XH00"
+ALIGNMENT = 16
+"""The alignment of the graph, and of each inline constant, within a payload."""
 
 MAX_EXTERNAL_VALUES = 4096
 MAX_RANK = 6

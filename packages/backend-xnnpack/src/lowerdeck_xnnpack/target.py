@@ -12,7 +12,6 @@ from lowerdeck.pte import (
 )
 from lowerdeck_xnnpack import rules, schema
 from lowerdeck_xnnpack.decompositions import DECOMPOSITIONS
-from lowerdeck_xnnpack.encoder import encode
 from lowerdeck_xnnpack.exact_means import EXACT_MEANS
 from lowerdeck_xnnpack.lowerings import (
     elementwise,
@@ -23,6 +22,7 @@ from lowerdeck_xnnpack.lowerings import (
     sqrt_and_log,
 )
 from lowerdeck_xnnpack.max_pool_nan import MAX_POOL_NAN
+from lowerdeck_xnnpack.payload import encode
 from lowerdeck_xnnpack.runner import RUNNER
 from lowerdeck_xnnpack.schemes import SCHEMES
 from lowerdeck_xnnpack.speed import kv_cache, options

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils import _pytree as pytree
 
 from lowerdeck.backend import Compilation, Session
-from lowerdeck.backend.artifact import replacing
+from lowerdeck.backend.destination import replacing
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.frontend.reference import Reference
 from lowerdeck.frontend.sources import Sources

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from lowerdeck_ethosu import vela_process
+from lowerdeck.backend import Worker, WorkerCrashError
 from lowerdeck_ethosu.blob import Blob, IoTensor
 from lowerdeck_ethosu.system import System
+from lowerdeck_ethosu.vela import native
 from lowerdeck_ethosu.vela.allocation import Placement, placements_in
-from lowerdeck_ethosu.vela_server import Request
+from lowerdeck_ethosu.vela.errors import TimeLimitError, VelaError
 
 _SECONDS_FOR_ANY_GRAPH, _SECONDS_PER_MEGABYTE = 60, 20
 
@@ -96,8 +97,8 @@ def compile_tosa(
     }
     architecture = f"Ethos{system.npu.family.upper()}"
     seconds = time_limit or _SECONDS_FOR_ANY_GRAPH + _SECONDS_PER_MEGABYTE * len(tosa) // 10**6
-    reply = vela_process.run(
-        Request(architecture, tosa, _system_ini(system), _ini(options), seconds)
+    reply = _run_in_worker(
+        native.Request(architecture, tosa, _system_ini(system), _ini(options), seconds)
     )
     return Compiled(
         schedule,
@@ -112,6 +113,30 @@ def compile_tosa(
         _operations(reply.tables) if lists_operations else (),
         placements_in(reply.printed),
     )
+
+
+def _run_in_worker(request: native.Request) -> native.Reply:
+    """Run Vela in a worker process, since on some graphs it crashes, hangs or takes all memory.
+
+    Vela has a worker of its own, so that its crash does not end the user's loaded programs.
+    """
+    while True:
+        try:
+            reply = Worker.shared("Vela").call(native.compile_graph, request)
+        except WorkerCrashError as crash:
+            if native.ran_out_of_time(crash.status, crash.log):
+                raise TimeLimitError(
+                    f"Vela did not finish within its time limit of {request.processor_seconds:g} "
+                    's. Allow it more processor time with `options={"vela_time_limit": SECONDS}`, '
+                    "or compile a smaller graph: fewer time steps in a call, or the model in parts."
+                ) from None
+            if crash.was_first_call:
+                raise VelaError(f"Vela crashed (exit status {crash.status}).") from None
+            # An earlier graph may have corrupted the worker's memory, so a new worker decides.
+            continue
+        if isinstance(reply, VelaError):
+            raise reply
+        return reply
 
 
 def _ini(sections: Mapping[str, Mapping[str, object]]) -> str:

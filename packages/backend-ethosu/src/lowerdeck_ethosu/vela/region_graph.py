@@ -13,7 +13,7 @@ from lowerdeck_ethosu.system import System
 from lowerdeck_ethosu.vela import driver
 from lowerdeck_ethosu.vela.allocation import ALIGNMENT, packs_at_once, peak_bytes
 from lowerdeck_ethosu.vela.driver import Compiled, Schedule
-from lowerdeck_ethosu.vela_server import VelaError
+from lowerdeck_ethosu.vela.errors import VelaError
 from lowerdeck_ethosu.workarounds import allocation_padding
 from lowerdeck_ethosu.workarounds.known_faults import before_views
 from lowerdeck_tosa.api import Encoded

@@ -7,8 +7,8 @@ from typing import Literal
 
 from lowerdeck import UnsupportedError
 from lowerdeck_ethosu.vela.driver import Compiled, Schedule
+from lowerdeck_ethosu.vela.errors import VelaError
 from lowerdeck_ethosu.vela.region_graph import SMALLEST, RegionGraph
-from lowerdeck_ethosu.vela_server import VelaError
 
 TOLERATED_SLOWDOWN = 1.01
 

@@ -24,7 +24,7 @@ from lowerdeck_ethosu.simulator import stream
 from lowerdeck_ethosu.simulator.memory import CONSTANTS, FAST_SCRATCH, SCRATCH
 from lowerdeck_ethosu.vela import driver
 from lowerdeck_ethosu.vela.allocation import ALIGNMENT
-from lowerdeck_ethosu.vela_server import VelaError
+from lowerdeck_ethosu.vela.errors import VelaError
 from lowerdeck_tosa.api import Encoded, Tensor, Type
 
 _PREFIX = "<padding>"

@@ -17,8 +17,8 @@ from lowerdeck.backend import Compilation, Region
 from lowerdeck.ir import Node
 from lowerdeck_ethosu.system import System
 from lowerdeck_ethosu.vela.driver import Schedule
+from lowerdeck_ethosu.vela.errors import VelaError
 from lowerdeck_ethosu.vela.region_graph import SMALLEST, SMALLEST_UNPACKED, RegionGraph
-from lowerdeck_ethosu.vela_server import VelaError
 from lowerdeck_ethosu.workarounds.stream_check import StreamCheck
 
 _NODES_OF_A_PART = 24

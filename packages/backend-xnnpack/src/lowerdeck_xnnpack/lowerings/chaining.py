@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lowerdeck.ir import Quantization, TensorType, Value
-from lowerdeck_xnnpack.encoder import GraphEmitter
+from lowerdeck_xnnpack.emitter import GraphEmitter
 
 _WHOLE_STEPS = Quantization(torch.int8)
 _MARK = 37.0

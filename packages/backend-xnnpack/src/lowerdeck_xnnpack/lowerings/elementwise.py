@@ -5,7 +5,7 @@ import torch
 from lowerdeck.backend import lowering, support_rule
 from lowerdeck.ir import Node, ops
 from lowerdeck.passes import may_hold_nan
-from lowerdeck_xnnpack.encoder import GraphEmitter, as_float32, clamp_limits
+from lowerdeck_xnnpack.emitter import GraphEmitter, as_float32, clamp_limits
 from lowerdeck_xnnpack.lowerings.chaining import GraphTensor
 from lowerdeck_xnnpack.lowerings.subnormals import no_subnormal_constant
 from lowerdeck_xnnpack.operators import fill_or_negate, mark_nan

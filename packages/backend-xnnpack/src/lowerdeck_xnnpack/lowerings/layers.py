@@ -3,7 +3,7 @@
 from lowerdeck.backend import constant_bias, constant_weights, lowering
 from lowerdeck.ir import Node, ops
 from lowerdeck_xnnpack import schema
-from lowerdeck_xnnpack.encoder import GraphEmitter
+from lowerdeck_xnnpack.emitter import GraphEmitter
 
 
 @lowering(ops.linear, rules=[constant_weights, constant_bias])

@@ -3,7 +3,7 @@
 from lowerdeck.backend import lowering, support_rule, unit_steps
 from lowerdeck.ir import Dim, Node, Value, ops, with_size
 from lowerdeck_xnnpack import schema
-from lowerdeck_xnnpack.encoder import GraphEmitter, as_float32
+from lowerdeck_xnnpack.emitter import GraphEmitter, as_float32
 from lowerdeck_xnnpack.lowerings.chaining import GraphTensor
 from lowerdeck_xnnpack.operators import take_rows
 from lowerdeck_xnnpack.rules import float32, float32_or_int32

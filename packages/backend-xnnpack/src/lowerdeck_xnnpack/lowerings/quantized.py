@@ -4,7 +4,7 @@ import torch
 
 from lowerdeck.backend import Lowering, SupportRule, lowering, support_rule
 from lowerdeck.ir import Node, Op, Value, ops
-from lowerdeck_xnnpack.encoder import GraphEmitter
+from lowerdeck_xnnpack.emitter import GraphEmitter
 from lowerdeck_xnnpack.lowerings import elementwise, layers, movement, spatial
 from lowerdeck_xnnpack.rules import float32, float32_or_int32
 

@@ -16,7 +16,7 @@ from lowerdeck.backend import (
 from lowerdeck.ir import Dim, Node, Value, ops
 from lowerdeck.passes import may_hold_nan, value_range
 from lowerdeck_xnnpack import schema
-from lowerdeck_xnnpack.encoder import GraphEmitter
+from lowerdeck_xnnpack.emitter import GraphEmitter
 from lowerdeck_xnnpack.lowerings.chaining import GraphTensor
 from lowerdeck_xnnpack.operators import argmax_pool
 from lowerdeck_xnnpack.rules import float32

@@ -7,7 +7,7 @@ import torch
 from lowerdeck.backend import lowering, support_rule
 from lowerdeck.ir import Node, Precision, ops
 from lowerdeck.passes import is_rounded, largest_magnitude, must_be_exact, value_range
-from lowerdeck_xnnpack.encoder import GraphEmitter
+from lowerdeck_xnnpack.emitter import GraphEmitter
 from lowerdeck_xnnpack.lowerings.chaining import GraphTensor
 from lowerdeck_xnnpack.lowerings.subnormals import no_subnormal_constant
 

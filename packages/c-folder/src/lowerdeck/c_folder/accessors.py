@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from lowerdeck.backend import Buffer, FileEnd
+from lowerdeck.backend import Buffer, FileTensor
 from lowerdeck.c_folder.plan import Plan, Pointer
 from lowerdeck.c_folder.syntax import Identifiers, comment, number
 from lowerdeck.c_folder.types import C_TYPES
@@ -30,12 +30,12 @@ class Accessor:
     is_updated: bool = False
     """Whether the tensor is an input that the model updates in address."""
 
-    def for_report(self) -> FileEnd:
+    def for_report(self) -> FileTensor:
         notes = [
             *["channels-last"] * self.port.channels_last,
             *[f"quantized with {self.type.quant}"] * bool(self.type.quant),
         ]
-        return FileEnd(self.side, self.port.name, self.type, "; ".join(notes))
+        return FileTensor(self.side, self.port.name, self.type, "; ".join(notes))
 
     def declaration(self) -> str:
         """Return the comment, the macros and the function that the header has for the tensor."""

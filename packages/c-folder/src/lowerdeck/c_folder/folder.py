@@ -78,7 +78,7 @@ class FolderFormat:
             [],
             memory,
             kernel_calls=plan.call_counts,
-            file_ends=[each.for_report() for each in accessors],
+            file_io=[each.for_report() for each in accessors],
             settings=compilation.options,
             files={path: text.encode("ascii") for path, text in files.items()},
         )

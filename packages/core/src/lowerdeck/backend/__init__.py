@@ -3,13 +3,13 @@
 from lowerdeck.backend import flatbuffer
 from lowerdeck.backend.artifact import Artifact, Description, Memory, Session
 from lowerdeck.backend.checksum import SEAL_BYTES, check_seal, seal
-from lowerdeck.backend.child import ChildProcess
 from lowerdeck.backend.definition import Backend
-from lowerdeck.backend.ends import FileEnd
 from lowerdeck.backend.estimate import Estimate, LayerEstimate, LayerTime
+from lowerdeck.backend.file_io import FileTensor
 from lowerdeck.backend.memory import Buffer, align, plan_arena
 from lowerdeck.backend.options import Option
 from lowerdeck.backend.partition import Region, Step, partition
+from lowerdeck.backend.remote import Remote
 from lowerdeck.backend.rules import (
     DataRule,
     constant_bias,
@@ -17,13 +17,13 @@ from lowerdeck.backend.rules import (
     data_is,
     rank_at_most,
     shapes_are_static,
+    shielded_input,
     sizes_fit_int32,
     two_dimensional,
     unit_steps,
 )
 from lowerdeck.backend.scheme import Scheme
 from lowerdeck.backend.signature import FunctionSession, Signature, port_from_json, port_to_json
-from lowerdeck.backend.special_rules import shielded_input
 from lowerdeck.backend.support import (
     Lowering,
     LoweringTable,
@@ -33,20 +33,19 @@ from lowerdeck.backend.support import (
     support_rule,
 )
 from lowerdeck.backend.target import Compilation, Fallback, Runner, Serializer, Target
-from lowerdeck.backend.worker import Remote
+from lowerdeck.worker import Worker, WorkerCrashError
 
 __all__ = [
     "SEAL_BYTES",
     "Artifact",
     "Backend",
     "Buffer",
-    "ChildProcess",
     "Compilation",
     "DataRule",
     "Description",
     "Estimate",
     "Fallback",
-    "FileEnd",
+    "FileTensor",
     "FunctionSession",
     "LayerEstimate",
     "LayerTime",
@@ -64,6 +63,8 @@ __all__ = [
     "Step",
     "SupportRule",
     "Target",
+    "Worker",
+    "WorkerCrashError",
     "align",
     "check_seal",
     "constant_bias",

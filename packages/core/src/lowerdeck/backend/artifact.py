@@ -1,17 +1,15 @@
 """The compiled file: in memory, on disk, and loaded."""
 
-import secrets
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import Any, Protocol
 
-from lowerdeck.backend.destination import writing
-from lowerdeck.backend.ends import FileEnd
+from lowerdeck.backend.destination import replacing
 from lowerdeck.backend.estimate import Estimate
+from lowerdeck.backend.file_io import FileTensor
 from lowerdeck.backend.folder import save_folder
 from lowerdeck.backend.memory import Buffer
 from lowerdeck.backend.partition import Step
@@ -36,7 +34,7 @@ class Artifact:
     delegate_calls: int = 0
     kernel_calls: Mapping[str, int] = field(default_factory=dict)
     """How often each of the runtime's own kernels is called."""
-    file_ends: Sequence[FileEnd] = ()
+    file_io: Sequence[FileTensor] = ()
     """What the file itself takes and gives, for a format that is no drop-in for the model."""
     estimate: Estimate | None = None
     settings: Mapping[str, str | int | None] = field(default_factory=dict)
@@ -75,23 +73,6 @@ class Artifact:
                 file.flush()
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole, or else leaves no trace."""
-    with writing(path) as destination:
-        if destination.exists() and not destination.is_file():
-            raise LowerdeckError(f"Cannot write {path}: it is a folder or a device. Name a file.")
-        partial = destination.with_name(f".{secrets.token_hex(8)}.partial")
-        try:
-            with partial.open("xb") as file:
-                yield file
-            if destination.exists():
-                shutil.copymode(destination, partial)
-            partial.replace(destination)
-        finally:
-            partial.unlink(missing_ok=True)
-
-
 @dataclass(frozen=True)
 class Description:
     """What a saved file says of itself."""
@@ -103,6 +84,8 @@ class Description:
     """Further facts for `lowerdeck inspect`, ready for JSON."""
     methods: Mapping[str, tuple[Sequence[Port], Sequence[Port]]] = field(default_factory=dict)
     """In a format with several, the inputs and outputs of each. Those above are the main one's."""
+    companions: Sequence[str] = ()
+    """The suffixes of the files that the file needs beside it, such as its weights."""
 
 
 class Session(Protocol):

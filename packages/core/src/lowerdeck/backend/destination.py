@@ -2,9 +2,12 @@
 
 import errno
 import os
+import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from lowerdeck.errors import LowerdeckError
 
@@ -32,3 +35,20 @@ def writing(path: Path) -> Iterator[Path]:
     except OSError as error:
         way_out = _WAYS_OUT.get(error.errno or 0, _USUAL_WAY_OUT)
         raise LowerdeckError(f"Cannot write {path}: {error.strerror}. {way_out}") from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole, or else leaves no trace."""
+    with writing(path) as destination:
+        if destination.exists() and not destination.is_file():
+            raise LowerdeckError(f"Cannot write {path}: it is a folder or a device. Name a file.")
+        partial = destination.with_name(f".{secrets.token_hex(8)}.partial")
+        try:
+            with partial.open("xb") as file:
+                yield file
+            if destination.exists():
+                shutil.copymode(destination, partial)
+            partial.replace(destination)
+        finally:
+            partial.unlink(missing_ok=True)

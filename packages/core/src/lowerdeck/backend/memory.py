@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from lowerdeck.backend.partition import Region
 from lowerdeck.ir import Value
 
 
@@ -61,22 +60,3 @@ def _alive_together(buffers: Sequence[Buffer]) -> dict[Buffer, list[Buffer]]:
             neighbours[other].append(buffer)
         alive.append(buffer)
     return neighbours
-
-
-def peak_internal_bytes(region: Region) -> int:
-    """The most that a region's own values hold at once: an estimate of a target's workspace."""
-    external = set(region.outputs)
-    unread = {
-        value: len(value.users)
-        for node in region.nodes
-        for value in node.outputs
-        if value not in external
-    }
-    alive = peak = 0
-    for node in region.nodes:
-        alive += sum(value.type.max_bytes for value in node.outputs if value in unread)
-        peak = max(peak, alive)
-        for value in unread.keys() & node.inputs:
-            unread[value] -= 1
-            alive -= 0 if unread[value] else value.type.max_bytes
-    return peak

@@ -4,6 +4,7 @@ import torch
 
 from lowerdeck.backend.support import SupportRule, support_rule
 from lowerdeck.ir import Node, dtype_name
+from lowerdeck.passes import may_receive_infinity
 
 
 class DataRule(SupportRule):
@@ -72,3 +73,9 @@ def constant_bias(node: Node) -> str | None:
 def unit_steps(node: Node) -> str | None:
     """Every step is 1."""
     return None if set(node.attrs.steps) <= {1} else f"they are {list(node.attrs.steps)}"
+
+
+@support_rule
+def shielded_input(node: Node) -> str | None:
+    """The input is provably finite, or comes from layers, which turn infinity into NaN."""
+    return "it may hold infinity or NaN" if may_receive_infinity(node.inputs[0]) else None

@@ -12,7 +12,7 @@ import torch
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from lowerdeck.backend.artifact import replacing
+from lowerdeck.backend.destination import replacing
 from lowerdeck.errors import FormatError, LowerdeckError
 from lowerdeck.frontend.capture.file_kinds import identify
 from lowerdeck.frontend.capture.pt2_files import open_zip

@@ -70,9 +70,10 @@ def run(
     from lowerdeck.cli import arrays, files, samples
     from lowerdeck.quantize import ConvertingSession
 
-    refuse_overwriting([*files.parts_of(file), *samples.sample_files(inputs)], [("-o", output)])
     description = files.describe(file)
-    ports, result_ports = files.ends_of(description, method)
+    read = [*files.parts_of(file, description), *samples.sample_files(inputs)]
+    refuse_overwriting(read, [("-o", output)])
+    ports, result_ports = files.ports_of(description, method)
     # A file that records the scales of its ends is run on the model's own floats.
     calls = samples.load_calls(inputs, [port.real for port in ports])
     runner = files.find_runner(file, description)

@@ -11,7 +11,6 @@ from lowerdeck.cli.overwriting import with_contents
 from lowerdeck.errors import FormatError, LowerdeckError
 from lowerdeck.frontend.capture.file_kinds import EXPORTED_PROGRAM, identify
 from lowerdeck.ir import Port
-from lowerdeck.pte.schema import WEIGHTS_SUFFIX
 from lowerdeck.report.ports import format_port, methods_to_dict, port_to_dict
 
 
@@ -32,10 +31,10 @@ def describe(path: Path) -> Description:
     )
 
 
-def parts_of(path: Path) -> list[Path]:
-    """The files that a compiled model consists of: a folder's, or a file and its weights."""
-    weights = [] if path.is_dir() else [path.with_suffix(WEIGHTS_SUFFIX)]
-    return [*with_contents([path]), *filter(os.path.exists, weights)]
+def parts_of(path: Path, description: Description) -> list[Path]:
+    """Return the files that a compiled model consists of."""
+    companions = map(path.with_suffix, description.companions)
+    return [*with_contents([path]), *filter(os.path.exists, companions)]
 
 
 def find_runner(path: Path, description: Description) -> Runner:
@@ -47,7 +46,7 @@ def find_runner(path: Path, description: Description) -> Runner:
     )
 
 
-def ends_of(description: Description, method: str | None) -> tuple[Sequence[Port], Sequence[Port]]:
+def ports_of(description: Description, method: str | None) -> tuple[Sequence[Port], Sequence[Port]]:
     main = description.inputs, description.outputs
     methods = description.methods or {"forward": main}
     if method and method not in methods:
@@ -75,7 +74,7 @@ def to_rows(description: Description) -> list[tuple[str, str]]:
         return ("\n" if are_sentences else ", ").join(map(str, detail))
 
     several = description.methods if len(description.methods) > 1 else {}
-    ends = {f"{name}.": each for name, each in several.items()} or {"": ends_of(description, None)}
+    ends = {f"{name}.": each for name, each in several.items()} or {"": ports_of(description, None)}
     return [
         ("format", description.format),
         *(

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from tabulate import tabulate
 
-from lowerdeck.backend import FileEnd
+from lowerdeck.backend import FileTensor
 
 
-def format_conversions(ends: Sequence[FileEnd]) -> list[str]:
+def format_conversions(ends: Sequence[FileTensor]) -> list[str]:
     """All of the file's ends in order, or nothing if they are the model's."""
     if not any(end.conversion for end in ends):
         return []

@@ -6,7 +6,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from lowerdeck.backend import Compilation, Estimate, FileEnd, Memory
+from lowerdeck.backend import Compilation, Estimate, FileTensor, Memory
 from lowerdeck.ir import Port, TensorType
 from lowerdeck.quantize import Summary
 from lowerdeck.report.conversions import format_conversions
@@ -39,7 +39,7 @@ class Report:
     """Conditions on the inputs, beyond their types, without which a call fails."""
     memory: Memory
     file_bytes: int
-    file_ends: Sequence[FileEnd]
+    file_io: Sequence[FileTensor]
     pass_seconds: Mapping[str, float]
     quantization: Summary | None
     estimate: Estimate | None
@@ -66,7 +66,7 @@ class Report:
             "memory": asdict(self.memory),
             "file_bytes": self.file_bytes,
             "quantization": self.quantization and asdict(self.quantization),
-            "file_ends": [end.to_dict() for end in self.file_ends],
+            "file_ends": [end.to_dict() for end in self.file_io],
             "estimate": self.estimate and estimate_to_dict(self.estimate),
             "settings": dict(self.settings),
             "minimum_runtime": self.minimum_runtime,
@@ -91,7 +91,7 @@ class Report:
                 f"  {line}"
                 for line in tabulate(rows, tablefmt="plain", disable_numparse=True).splitlines()
             ),
-            *format_conversions(self.file_ends),
+            *format_conversions(self.file_io),
             f"Memory: arena {format_bytes(memory.arena_bytes)}, scratch about "
             f"{format_bytes(memory.scratch_bytes)}, constants "
             f"{format_bytes(memory.constant_bytes)}",
@@ -146,7 +146,7 @@ def build_report(
         assumptions=[text for each in methods.values() for text in each.assumptions],
         memory=artifact.memory,
         file_bytes=artifact.size,
-        file_ends=artifact.file_ends,
+        file_io=artifact.file_io,
         pass_seconds=pass_seconds,
         quantization=quantization,
         estimate=artifact.estimate,

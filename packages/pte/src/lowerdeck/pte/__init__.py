@@ -6,9 +6,10 @@ from lowerdeck.pte.delegate import Delegate, Payload, region_of
 from lowerdeck.pte.emitter import BodyEmitter, KernelEmitter
 from lowerdeck.pte.fallback import RUNTIME_KERNELS
 from lowerdeck.pte.loops import scan_by_repeated_calls
-from lowerdeck.pte.reader import describe, failed_check, read_program
+from lowerdeck.pte.reader import describe, read_program
+from lowerdeck.pte.session import PteFile, PteSession, pte_runner, stepping_runner
 from lowerdeck.pte.stepper import DelegateCall, DelegateData, Stepper
-from lowerdeck.pte.weights_file import SEPARATE_WEIGHTS, find_weights
+from lowerdeck.pte.weights_file import SEPARATE_WEIGHTS
 
 __all__ = [
     "RUNTIME_KERNELS",
@@ -21,12 +22,14 @@ __all__ = [
     "KernelEmitter",
     "Payload",
     "PteBuild",
+    "PteFile",
+    "PteSession",
     "Stepper",
     "describe",
-    "failed_check",
-    "find_weights",
+    "pte_runner",
     "pte_serializer",
     "read_program",
     "region_of",
     "scan_by_repeated_calls",
+    "stepping_runner",
 ]

@@ -16,13 +16,12 @@ from lowerdeck.backend import (
     partition,
     seal,
 )
-from lowerdeck.backend.memory import peak_internal_bytes
 from lowerdeck.errors import UnsupportedError
 from lowerdeck.ir import dtype_name
 from lowerdeck.passes import Pass
 from lowerdeck.pte import metadata, schema
 from lowerdeck.pte.data import DataSegments
-from lowerdeck.pte.delegate import Delegate, encode_steps
+from lowerdeck.pte.delegate import Delegate, encode_steps, peak_internal_bytes
 from lowerdeck.pte.method import MethodEmitter
 from lowerdeck.pte.plan import Plan
 from lowerdeck.pte.reader import describe

@@ -1,7 +1,6 @@
 """Reads a `.pte`, ours or ExecuTorch's."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -122,20 +121,15 @@ def kernel_names(method: dict[str, Any]) -> list[str]:
     return [f"{each['name']}.{each['overload']}".removesuffix(".") for each in method["operators"]]
 
 
-def failed_check(description: Description, log: str) -> str | None:
-    """The message of the file's check that failed, if the runtime's log shows one."""
-    logged = re.search(f"{re.escape(schema.FAILURE_PREFIX)}(.*?)(?: for gelu)?$", log, re.MULTILINE)
-    if not logged:
-        return None
-    # The runtime cuts a long line short, so the whole text comes from the file.
-    messages: list[str] = description.details.get("checks", [])
-    return next((text for text in messages if text.startswith(logged[1])), logged[1])
-
-
 def describe(path: Path) -> Description | None:
     with path.open("rb") as file:
-        if file.read(8)[4:] != schema.IDENTIFIER:
-            return None
+        identifier = file.read(8)[4:]
+    if identifier == schema.WEIGHTS_IDENTIFIER:
+        raise FormatError(
+            f"{path} holds only the weights of an ExecuTorch program. Name the .pte beside it."
+        )
+    if identifier != schema.IDENTIFIER:
+        return None
     with reading(path):
         program, segments_start = _read_head(path)
         recorded = _read_metadata(path, program, segments_start)
@@ -184,7 +178,8 @@ def _describe(program: dict[str, Any], recorded: metadata.Metadata, size: int) -
     }
     if checks:
         details |= {"checks": checks, "kernel_for_checks": schema.FAILING_KERNEL}
-    return Description(FORMAT, *ends[main_method(program)["name"]], details, ends)
+    companions = [schema.WEIGHTS_SUFFIX] if details["separate_weights"] else []
+    return Description(FORMAT, *ends[main_method(program)["name"]], details, ends, companions)
 
 
 def _failure_message(method: dict[str, Any], call: dict[str, Any]) -> str | None:

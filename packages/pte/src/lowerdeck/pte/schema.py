@@ -31,6 +31,7 @@ SEAL_OFFSET = HEADER_OFFSET + HEADER.size
 SEGMENT_ALIGNMENT = 128
 
 WEIGHTS_SUFFIX = ".ptd"
+WEIGHTS_IDENTIFIER = b"FT01"
 WEIGHTS_MARK = "lowerdeck.separate_weights"
 """An empty named entry, by which we know that a program needs its `.ptd`."""
 

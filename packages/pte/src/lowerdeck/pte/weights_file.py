@@ -19,7 +19,7 @@ SEPARATE_WEIGHTS = Option(
     default=False,
 )
 
-_IDENTIFIER, _HEADER_MAGIC = b"FT01", b"FH01"
+_HEADER_MAGIC = b"FH01"
 _HEADER = struct.Struct("<4sIQQQQ")
 """Magic, own size, and the start and size of the flatbuffer's body and of the segments."""
 _SEAL_OFFSET = schema.HEADER_OFFSET + _HEADER.size
@@ -47,7 +47,7 @@ def write_weights(data: DataSegments) -> list[bytes | memoryview]:
         entry = {"key": key, "segment": segment_of[id(content)]}
         entries.append({**entry, "layout": layout} if layout else entry)
     tables = {"segments": segments, "named_data": entries}
-    head = flatbuffer.write(_ROOT, tables, _IDENTIFIER, _HEADER.size + SEAL_BYTES)
+    head = flatbuffer.write(_ROOT, tables, schema.WEIGHTS_IDENTIFIER, _HEADER.size + SEAL_BYTES)
     start = align(len(head), schema.SEGMENT_ALIGNMENT)
     sizes = _HEADER.size, _SEAL_OFFSET, len(head) - _SEAL_OFFSET, start, end
     _HEADER.pack_into(head, schema.HEADER_OFFSET, _HEADER_MAGIC, *sizes)
@@ -58,7 +58,7 @@ def write_weights(data: DataSegments) -> list[bytes | memoryview]:
 
 def find_weights(program: Path, description: Description) -> Path | None:
     """The checked `.ptd` beside a program, if the program needs one."""
-    if not description.details["separate_weights"]:
+    if not description.companions:
         return None
     path = program.with_suffix(schema.WEIGHTS_SUFFIX)
     try:

@@ -19,8 +19,8 @@ _LEGACY_CHECKPOINT = re.compile(
 _SIGNATURES = {
     rb"\x93NUMPY": "a NumPy array",
     rb'.{4}\0{4}\{\s*"': "a safetensors checkpoint",
-    rb".{4}ET\d\d": "a compiled ExecuTorch program",
-    rb".{4}FT\d\d": "the weights of an ExecuTorch program",
+    # A FlatBuffer whose identifier is two letters and a version.
+    rb".{4}[A-Z]{2}\d\d": "a compiled program or its weights",
     rb".{4}TFL3": "a TensorFlow Lite model",
     rb"GGUF": "a GGUF model",
     rb"\x89HDF": "an HDF5 file",

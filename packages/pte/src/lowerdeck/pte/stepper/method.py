@@ -48,6 +48,7 @@ class Stepper:
         with reader.reading(path):
             file = reader.LoadedFile(path)
             method = reader.main_method(file.program)
+            self.method: str = method["name"]
             arenas = [
                 torch.zeros(max(size, 0), dtype=torch.uint8) for size in method["arena_sizes"]
             ]

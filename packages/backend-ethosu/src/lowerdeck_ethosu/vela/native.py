@@ -1,48 +1,50 @@
-"""The main loop of Vela's own process, and the messages that it exchanges.
+"""Calls Vela's native library. This module runs in a worker process.
 
-That process imports this module alone. So it imports nothing slow, and starts in milliseconds.
+The worker imports nothing else of this backend, and this module nothing slow, so that the worker
+starts in milliseconds.
 """
 
 import contextlib
 import faulthandler
 import os
-import pickle
 import signal
 import sys
 import tempfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from lowerdeck_ethosu.vela.errors import VelaError
+
 _STANDARD_OUTPUT = 1
 _MEMORY_FOR_ANY_GRAPH = 4 << 30
 _MEMORY_PER_GRAPH_BYTE = 64
 _LONGEST_TIMER_SECONDS = 1 << 20
-WALL_SECONDS_PER_PROCESSOR_SECOND = 1 if sys.platform == "win32" else 60
-"""Ends a Vela that hangs idle. On Windows, which cannot time the processor, it is the limit."""
-
-
-class VelaError(Exception):
-    """Vela failed on a graph. Its words name nothing of the model."""
+_WALL_SECONDS_PER_PROCESSOR_SECOND = 1 if sys.platform == "win32" else 60
+"""Scales the time limit to wall-clock time, which stops a Vela that hangs idle. Windows has no
+timer for processor time, so there the wall-clock limit is the only one.
+"""
 
 
 class Request(NamedTuple):
+    """One TOSA graph for Vela to compile, with its settings."""
+
     architecture: str
     tosa: bytes | bytearray
     system_ini: str
     options_ini: str
     processor_seconds: float
-    """The process ends itself after this much."""
+    """The processor time after which the worker ends itself."""
 
 
 class Reply(NamedTuple):
-    """Vela's result in plain values, which its own classes are not."""
+    """Vela's result as plain values, since its own classes cannot be pickled."""
 
     commands: bytes
     constants: bytes
     scratch_bytes: int
     fast_scratch_bytes: int
     inputs: list[tuple[tuple[int, ...], int, int, int]]
-    """Each one's shape, bytes per element, address and region."""
+    """The shape, bytes per element, address and memory region of each input."""
     outputs: list[tuple[tuple[int, ...], int, int, int]]
     cycles: int
     tables: dict[str, list[dict[str, str]]]
@@ -50,22 +52,19 @@ class Reply(NamedTuple):
     """What Vela wrote to its standard output."""
 
 
-def serve() -> None:
-    replies = os.fdopen(os.dup(_STANDARD_OUTPUT), "wb")
-    # Vela prints from C++, which must not get among the replies.
-    os.dup2(sys.stderr.fileno(), _STANDARD_OUTPUT)
-    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        pickle.dump(_answer(pickle.load(sys.stdin.buffer)), replies, pickle.HIGHEST_PROTOCOL)
-        replies.flush()
-
-
-def _answer(request: Request) -> Reply | Exception:
+def compile_graph(request: Request) -> Reply | VelaError:
+    """Run Vela. Its refusal is returned, and any other exception, as of a bad install, raised."""
     try:
         return _compile(request)
     except (RuntimeError, ValueError, MemoryError) as error:
         return VelaError(str(error).strip())
-    except Exception as error:
-        return error
+
+
+def ran_out_of_time(status: int | None, log: str) -> bool:
+    """Return whether one of the timers of `_time_limit` ended the worker."""
+    if sys.platform != "win32" and status == -signal.SIGPROF:
+        return True
+    return status == 1 and "Timeout (" in log
 
 
 def _compile(request: Request) -> Reply:
@@ -86,8 +85,8 @@ def _compile(request: Request) -> Reply:
         result.read_only.data,
         result.scratch.size,
         result.scratch_fast.size,
-        list(map(_end, result.inputs)),
-        list(map(_end, result.outputs)),
+        list(map(_placed_tensor, result.inputs)),
+        list(map(_placed_tensor, result.outputs)),
         result.perf_report.totalCycles,
         {name: _rows(tables[name]) for name in ("source", "perf", "queue") if name in tables},
         printed,
@@ -98,7 +97,7 @@ def _compile(request: Request) -> Reply:
 def _time_limit(processor_seconds: float) -> Iterator[None]:
     """End the process when the time is used up. Neither timer needs the GIL, which Vela holds."""
     seconds = min(processor_seconds, _LONGEST_TIMER_SECONDS)
-    faulthandler.dump_traceback_later(seconds * WALL_SECONDS_PER_PROCESSOR_SECOND, exit=True)
+    faulthandler.dump_traceback_later(seconds * _WALL_SECONDS_PER_PROCESSOR_SECOND, exit=True)
     if sys.platform != "win32":
         # The parent may have passed the signal on as ignored or blocked.
         signal.signal(signal.SIGPROF, signal.SIG_DFL)
@@ -119,7 +118,7 @@ def _flush_native_output() -> None:
 
 
 def _limit_memory(size: int) -> None:
-    """Only Linux holds a process to such a limit."""
+    """Limit the worker's address space to `size` bytes. Only Linux enforces such a limit."""
     if sys.platform == "linux":
         import resource
 
@@ -128,7 +127,7 @@ def _limit_memory(size: int) -> None:
         resource.setrlimit(resource.RLIMIT_AS, (allowed, most))
 
 
-def _end(tensor: Any) -> tuple[tuple[int, ...], int, int, int]:
+def _placed_tensor(tensor: Any) -> tuple[tuple[int, ...], int, int, int]:
     return tuple(tensor.shape), tensor.element_size, tensor.address, tensor.region
 
 

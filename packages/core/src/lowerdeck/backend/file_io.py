@@ -7,7 +7,7 @@ from lowerdeck.ir import TensorType, dtype_name
 
 
 @dataclass(frozen=True)
-class FileEnd:
+class FileTensor:
     """One tensor that the file takes or gives."""
 
     side: Literal["input", "output"]

@@ -7,29 +7,14 @@ from typing import Any
 import torch
 
 from lowerdeck import UnsupportedError
-from lowerdeck.backend import LoweringTable, Region, align, flatbuffer
+from lowerdeck.backend import LoweringTable, Region, align
 from lowerdeck.ir import Dim, Node, Origin, Quantization, TensorType, Value, dims, ops, raw_bytes
-from lowerdeck.pte import DataSegments, Payload
+from lowerdeck.pte import DataSegments
 from lowerdeck_xnnpack import schema, values
 
-_GRAPH_ALIGNMENT = 16
 _OVERREAD_BYTES = 16
 _NAMED = 2**64 - 1
 """The offset of a constant that is found by its key."""
-
-
-def encode(region: Region, lowerings: LoweringTable, data: DataSegments) -> Payload:
-    out = emit(region, lowerings, data)
-    graph = flatbuffer.write(schema.GRAPH, out.as_table(), schema.IDENTIFIER)
-    start = align(schema.HEADER.size, _GRAPH_ALIGNMENT)
-    weights = out.inline_weights or b""
-    weights_start = align(start + len(graph), _GRAPH_ALIGNMENT)
-    header = schema.HEADER.pack(
-        schema.HEADER_MAGIC, schema.HEADER.size, start, len(graph), weights_start, len(weights)
-    )
-    head = bytearray(header.ljust(start, b"\0")) + graph
-    payload = head.ljust(weights_start, b"\0") + weights
-    return Payload(payload, out.constant_inputs, out.inline_weight_bytes)
 
 
 def emit(region: Region, lowerings: LoweringTable, data: DataSegments) -> "GraphEmitter":
@@ -229,7 +214,7 @@ class GraphEmitter:
         else:
             if (digest := self._data.digest(data)) not in self._inline_offsets:
                 self._inline_offsets[digest] = len(self.inline_weights)
-                padding = align(data.nbytes + _OVERREAD_BYTES, _GRAPH_ALIGNMENT) - data.nbytes
+                padding = align(data.nbytes + _OVERREAD_BYTES, schema.ALIGNMENT) - data.nbytes
                 self.inline_weights += raw_bytes(data)
                 self.inline_weights += bytes(padding)
                 self.inline_weight_bytes += data.nbytes
