@@ -16,7 +16,6 @@ from torch.export import Dim
 import lowerdeck as ld
 from lowerdeck.frontend.methods import to_sources
 from lowerdeck.frontend.python_state.find_phases import MAX_PHASES
-from lowerdeck.inputs import flatten_inputs
 from lowerdeck.ir import ops, run_graph
 from lowerdeck.testing import assert_close
 
@@ -488,7 +487,7 @@ def test_methods_share_state_that_one_of_them_resets():
     model, names = Stream(), ("step", "peek", "reset")
     methods = {name: getattr(model, name) for name in names}
     sources = to_sources(methods, dict.fromkeys(names, (randn(1, 3),)), None, None, {})
-    module, state = sources.import_({}, flatten_inputs)[0], {}
+    module, state = sources.import_({})[0], {}
     for name in random.Random(0).choices(names, weights=(3, 3, 1), k=40):
         x = randn(1, 3)
         assert_close(run_graph(module.methods[name].graph, [x], state), [methods[name](x)])

@@ -18,7 +18,6 @@ from lowerdeck.errors import LowerdeckError, UnsupportedError
 from lowerdeck.frontend.capture.export import TORCH_LOCK, Model
 from lowerdeck.frontend.methods import Methods, to_sources
 from lowerdeck.frontend.pt2e import find_prequantized
-from lowerdeck.inputs import flatten_inputs
 from lowerdeck.ir import Method
 from lowerdeck.passes import Pass, Pipeline, simplify
 from lowerdeck.passes.constants import own_constants
@@ -81,7 +80,7 @@ def compile(
     programs = {name: source.exported for name, source in sources.methods.items()}
 
     def import_(compilation: Compilation) -> None:
-        compilation.module, examples = sources.import_(converters, flatten_inputs)
+        compilation.module, examples = sources.import_(converters)
         compilation.examples = examples.get(compilation.module.main_name)
 
     def start(quantize: Quantize | None) -> tuple[Compilation, Pipeline[Compilation], Any]:

@@ -11,9 +11,9 @@ from torch.utils import _pytree as pytree
 from lowerdeck.backend import Compilation, Session
 from lowerdeck.backend.destination import replacing
 from lowerdeck.errors import LowerdeckError
+from lowerdeck.frontend.inputs import flatten_inputs
 from lowerdeck.frontend.reference import Reference
 from lowerdeck.frontend.sources import Sources
-from lowerdeck.inputs import flatten_inputs
 from lowerdeck.ir import Method
 from lowerdeck.loading import Loader
 from lowerdeck.quantize import LayerNoise, Simulation
@@ -50,7 +50,7 @@ class CompiledMethod:
         """Run the emitted file, with the model's own arguments and results. State carries over."""
         inputs = self._checked(args, kwargs)
         outputs = self._loader.session(self._name).run(inputs)
-        return pytree.tree_unflatten(outputs, self._source.steps[0].result_structure)
+        return pytree.tree_unflatten(outputs, self._source.transitions[0].result_structure)
 
     def verify(self, *args: Any, per_layer: bool = False, **kwargs: Any) -> Verification:
         """As `Program.verify`, for this method alone."""
@@ -83,7 +83,7 @@ class CompiledMethod:
     ) -> Verification:
         calls, repeats = 1, 1
         if self._has_state:
-            calls = _CALLS_TO_VERIFY + len(self._source.steps) - 1
+            calls = _CALLS_TO_VERIFY + len(self._source.transitions) - 1
         elif self._source.is_module:
             # The file has no state, but the module may keep some where compiling cannot see it.
             repeats = _CALLS_TO_VERIFY

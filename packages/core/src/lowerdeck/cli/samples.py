@@ -10,7 +10,7 @@ import numpy as np
 from lowerdeck.cli.arrays import can_convert, convert, read, refuse_other_than_numbers
 from lowerdeck.cli.matching import Array, Found, Matcher
 from lowerdeck.errors import LowerdeckError
-from lowerdeck.inputs import check_inputs
+from lowerdeck.frontend.inputs import check_inputs
 from lowerdeck.ir import Port, TensorType, dims
 
 

@@ -1,8 +1,9 @@
-"""Makes views and in-place writes pure.
+"""Turns views and in-place writes into pure IR operations.
 
-An exported graph mutates: a write through one view shows in every other view of that memory. Each
-tensor of that graph is a `Tensor` here. Only a root holds an IR value; a view is read from its
-parent on demand, and a write travels up to the root, where it outdates all cached reads.
+In an exported graph, a write through one view shows in every other view of the same memory. Each
+tensor of that graph is a `Tensor` here, and the one that owns the memory is the *root*. A view is
+computed from its parent when it is read. A write is propagated up to the root, and invalidates the
+cached value of every view of that root.
 """
 
 from __future__ import annotations
@@ -17,14 +18,14 @@ from lowerdeck.ir import Builder, Origin, Value, dims
 
 @dataclass(frozen=True)
 class View:
-    """How a view relates to its parent."""
+    """How to compute a view from its parent, and how to write it back."""
 
     read: Callable[[Builder, Value], Value]
-    """From the parent's value to the view's."""
+    """Computes the view's value from the parent's."""
     write: Callable[[Builder, Value, Value], Value] | None = None
-    """From the parent's value and the view's new one to the parent's new one.
+    """Computes the parent's new value from its old one and the view's new one.
 
-    None where elements repeat or scatter, as in `expand` and `diagonal`.
+    None for a view whose elements repeat or are scattered, such as `expand` or `diagonal`.
     """
 
 
@@ -45,23 +46,25 @@ class Tensor:
         self._origin = value.producer.origin if value.producer else Origin()
 
     def viewed(self, b: Builder, view: View, fake: torch.Tensor) -> Tensor:
+        """Return a view of this tensor, which sees its later writes and can write to it."""
         return Tensor(view.read(b, self.read(b)), fake, self, view)
 
     def alias(self, fake: torch.Tensor) -> Tensor:
-        """The same elements, known under another fake."""
+        """Return a view of all of this tensor's elements that has another fake tensor."""
         alias = Tensor(self._value, fake, self)
         alias._writes_seen = self._writes_seen
         return alias
 
     def read(self, b: Builder) -> Value:
-        """The tensor's value after all writes so far."""
+        """Return the tensor's value after all writes so far."""
         if self._parent and self._writes_seen != self.root.writes:
-            as_first_read = Builder(b.graph, b.before, self._origin)
-            self._value = self._view.read(as_first_read, self._parent.read(b))
+            with_original_origin = Builder(b.graph, b.before, self._origin)
+            self._value = self._view.read(with_original_origin, self._parent.read(b))
             self._writes_seen = self.root.writes
         return self._value
 
     def write(self, b: Builder, new: Value) -> None:
+        """Replace the tensor's elements, and update its root to match."""
         chain = self._chain()
         whole = new
         if all(view.write for _, view in chain):
@@ -75,11 +78,14 @@ class Tensor:
         self._value, self._writes_seen = new, self.root.writes
 
     def _chain(self) -> list[tuple[Tensor, View]]:
-        """Each step from the root down to this tensor, as a parent and the view taken of it."""
+        """Return each parent from the root down to this tensor, with the view taken of it."""
         return [*self._parent._chain(), (self._parent, self._view)] if self._parent else []
 
     def _scatter(self, b: Builder, new: Value) -> Value:
-        """The root after a write through any view: viewing its positions shows where each lands."""
+        """Return the root's value after a write through views that have no `write`.
+
+        Applying the views to a tensor of the root's flat indices shows where each element lands.
+        """
         whole = self.root._value
         positions = b.reshape(b.iota(size=dims.product(whole.shape)), whole.shape)
         for _, view in self._chain():

@@ -1,4 +1,4 @@
-"""Gets the source of each method, from one model or from a dict of them."""
+"""Traces or loads each method of what the user gave to `compile`: one model, or a dict of them."""
 
 import copy
 import functools
@@ -15,11 +15,11 @@ from lowerdeck.errors import LowerdeckError, UnsupportedError
 from lowerdeck.frontend.aten.importer import import_program
 from lowerdeck.frontend.aten.registry import Converter
 from lowerdeck.frontend.capture.export import Examples, Model, module_examples, to_exported
-from lowerdeck.frontend.python_state.find_phases import Behaviour, Explorer, Step
-from lowerdeck.frontend.python_state.model_copy import Replica
+from lowerdeck.frontend.python_state.find_phases import PhaseFinder, TracedModel, Transition
+from lowerdeck.frontend.python_state.model_copy import ModelCopy
 from lowerdeck.frontend.small_sizes.comparison import SmallSizes
 from lowerdeck.frontend.sources import Source, Sources
-from lowerdeck.frontend.symbolic.sizes import declared_lows
+from lowerdeck.frontend.symbolic.sizes import declared_lower_bounds
 
 Methods = Mapping[str, Model | Callable[..., Any]]
 
@@ -31,52 +31,65 @@ def to_sources(
     dynamic_shapes: Any,
     converters: Mapping[str, Converter],
 ) -> Sources:
-    """With a dict of methods, each other argument is a dict by the same names, or None."""
+    """Trace each module and load each saved program.
+
+    If `model` is a dict of methods, then `inputs`, `kwargs` and `dynamic_shapes` are each None or a
+    dict with the same keys.
+    """
     arguments = {"inputs": inputs, "kwargs": kwargs, "dynamic_shapes": dynamic_shapes}
     if not isinstance(model, Mapping):
         models: Methods = {"forward": model}
-        columns = [{"forward": given} for given in arguments.values()]
+        per_method = [{"forward": given} for given in arguments.values()]
     elif model and all(isinstance(name, str) and name for name in model):
         models = model
-        columns = [dict(by_method(label, given, list(model))) for label, given in arguments.items()]
+        per_method = [
+            dict(by_method(label, given, list(model))) for label, given in arguments.items()
+        ]
     else:
-        raise LowerdeckError('Several methods are a dict by name: `{"encode": model.encode, ...}`.')
+        raise LowerdeckError(
+            'Give several methods as a dict by name: `{"encode": model.encode, ...}`.'
+        )
 
     def in_method(name: str, error: LowerdeckError) -> LowerdeckError:
         return type(error)(f"In the method `{name}`: {error}" if models is model else str(error))
 
-    live: dict[str, Any] = {}
+    modules: dict[str, Any] = {}
     to_trace: dict[str, tuple[Examples, Any]] = {}
     saved: dict[str, tuple[ExportedProgram, Examples | None]] = {}
     for name, each in models.items():
-        args, keywords, shapes = (column.get(name) for column in columns)
+        args, keywords, shapes = (argument.get(name) for argument in per_method)
         try:
             if _is_module_or_method(each):
-                live[name], to_trace[name] = each, (module_examples(args, keywords), shapes)
+                modules[name], to_trace[name] = each, (module_examples(args, keywords), shapes)
             else:
                 saved[name] = to_exported(each, args, keywords, shapes)  # type: ignore[arg-type]
         except LowerdeckError as error:
             raise in_method(name, error) from error.__cause__
 
-    replica, behaviour, sources = None, Behaviour({}), {}
-    if live:
-        replica = Replica(live)
+    model_copy, traced, sources = None, TracedModel({}), {}
+    if modules:
+        model_copy = ModelCopy(modules)
         check = functools.partial(_require_static_sizes, converters)
-        behaviour = Explorer(replica, to_trace, check, in_method).explore()
+        traced = PhaseFinder(model_copy, to_trace, check, in_method).find()
     for name, (examples, shapes) in to_trace.items():
-        steps = behaviour.steps[name]
-        lows = declared_lows(steps[0].program, _minimums(live[name], examples, shapes))
-        sources[name] = Source(steps, examples, SmallSizes(lows), is_module=True)
-    phases = max(map(len, behaviour.steps.values()), default=1)
+        transitions = traced.transitions[name]
+        lower_bounds = declared_lower_bounds(
+            transitions[0].program, _minimums(modules[name], examples, shapes)
+        )
+        sources[name] = Source(transitions, examples, SmallSizes(lower_bounds), is_module=True)
+    phases = max(map(len, traced.transitions.values()), default=1)
     by_name: dict[str, torch.Tensor] = {}
     for name, (program, stored_examples) in saved.items():
-        shared = _sharing(program, by_name) if len(saved) > 1 else program
-        steps = [Step(shared, next_phase=phase) for phase in range(phases)]
-        sources[name] = Source(steps, stored_examples, SmallSizes(declared_lows(program)))
-    return Sources({name: sources[name] for name in models}, behaviour, replica)
+        shared = _with_shared_tensors(program, by_name) if len(saved) > 1 else program
+        transitions = [Transition(shared, next_phase=phase) for phase in range(phases)]
+        sources[name] = Source(
+            transitions, stored_examples, SmallSizes(declared_lower_bounds(program))
+        )
+    return Sources({name: sources[name] for name in models}, traced, model_copy)
 
 
 def by_method(label: str, given: Any, names: list[str]) -> Mapping[str, Any]:
+    """Return an argument of `compile` as a dict by method name, or raise if it is not one."""
     if given is None:
         return {}
     if not isinstance(given, Mapping) or not set(given) <= set(names):
@@ -91,14 +104,14 @@ def _is_module_or_method(model: Any) -> bool:
 
 
 def _require_static_sizes(converters: Mapping[str, Converter], program: ExportedProgram) -> None:
-    """Raise unless a program imports, with no shape that a carried number decides."""
+    """Raise if a program cannot be imported, or if a run-time number decides one of its shapes."""
     (graph,) = import_program(program, converters).graphs
     if any(value.type.depends_on_data for node in graph for value in node.outputs):
         raise UnsupportedError("A shape depends on the model's state.")
 
 
 def _minimums(method: Any, examples: Examples, dynamic_shapes: Any) -> list[dict[int, int]]:
-    """For each flat input, the declared minimum of each dynamic axis."""
+    """Return, for each flat input, the declared minimum of each of its dynamic axes."""
     if not dynamic_shapes:
         return []
     function = method.forward if isinstance(method, torch.nn.Module) else method
@@ -117,8 +130,14 @@ def _minimums(method: Any, examples: Examples, dynamic_shapes: Any) -> list[dict
     return [found.get(id(argument), {}) for argument in pytree.tree_leaves(examples)]
 
 
-def _sharing(exported: ExportedProgram, by_name: dict[str, torch.Tensor]) -> ExportedProgram:
-    """A saved program has lost its link to the model, so equal names and values stand for that."""
+def _with_shared_tensors(
+    exported: ExportedProgram, by_name: dict[str, torch.Tensor]
+) -> ExportedProgram:
+    """Return a copy of a program that shares the tensors in `by_name`, and add its others there.
+
+    Saved programs no longer know that they came from one model, so tensors with equal names and
+    values are taken to be the same tensor.
+    """
 
     def shared(name: str, own: Any) -> Any:
         if not isinstance(own, torch.Tensor):
@@ -127,7 +146,7 @@ def _sharing(exported: ExportedProgram, by_name: dict[str, torch.Tensor]) -> Exp
         is_alike = (first.dtype, first.stride()) == (own.dtype, own.stride())
         return first if is_alike and torch.equal(first, own) else own
 
-    twin = copy.copy(exported)
-    twin._state_dict = {name: shared(name, own) for name, own in exported.state_dict.items()}
-    twin._constants = {name: shared(name, own) for name, own in exported.constants.items()}
-    return twin
+    sharing = copy.copy(exported)
+    sharing._state_dict = {name: shared(name, own) for name, own in exported.state_dict.items()}
+    sharing._constants = {name: shared(name, own) for name, own in exported.constants.items()}
+    return sharing

@@ -1,7 +1,7 @@
-"""What each method is compiled from, and its way into the IR."""
+"""Imports the traced programs of all methods as one IR module, with their state shared."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,133 +9,139 @@ import torch
 from torch.export import ExportedProgram
 
 from lowerdeck.errors import UnsupportedError
-from lowerdeck.frontend.aten.importer import Importer, shared_states
+from lowerdeck.frontend.aten.importer import ProgramImporter, shared_states
 from lowerdeck.frontend.aten.registry import Converter
 from lowerdeck.frontend.capture.export import Examples
-from lowerdeck.frontend.python_state.find_phases import Behaviour, Step
-from lowerdeck.frontend.python_state.merge_phases import ImportedStep, merge_phases
-from lowerdeck.frontend.python_state.model_copy import Replica
+from lowerdeck.frontend.inputs import flatten_inputs
+from lowerdeck.frontend.python_state.find_phases import TracedModel, Transition
+from lowerdeck.frontend.python_state.merge_phases import ImportedTransition, merge_phases
+from lowerdeck.frontend.python_state.model_copy import ModelCopy
 from lowerdeck.frontend.reference import GraphReference, ModuleReference, Reference
-from lowerdeck.frontend.small_sizes.comparison import Prober, SmallSizes
-from lowerdeck.frontend.small_sizes.source_scan import lows_from_source
-from lowerdeck.ir import Method, Module, Port, State
-
-Flatten = Callable[[ExportedProgram, Sequence[Port], tuple[Any, ...], dict[str, Any]], list[Any]]
-"""Gives one checked input for each port, from a call's arguments."""
+from lowerdeck.frontend.small_sizes.comparison import SmallSizes, TorchComparison
+from lowerdeck.frontend.small_sizes.source_scan import lower_bounds_from_source
+from lowerdeck.ir import Method, Module, State
 
 
 @dataclass
 class Source:
-    """What one method is compiled from."""
+    """The traced programs and the example inputs of one method."""
 
-    steps: Sequence[Step]
-    """By phase."""
+    transitions: Sequence[Transition]
+    """What the method does in each phase. Most models have only one phase."""
     examples: Examples | None
     small_sizes: SmallSizes = field(default_factory=SmallSizes)
     is_module: bool = False
+    """Whether the method was traced from a module, whose Python code can still be run."""
 
     @property
     def exported(self) -> ExportedProgram:
-        """The program of the first call."""
-        return self.steps[0].program
+        """The exported program of the method's first call."""
+        return self.transitions[0].program
 
 
 class Sources:
-    """The source of each method, and the copy of the user's modules that they were traced on."""
+    """The `Source` of each method, and the copy of the user's modules that they were traced on."""
 
     def __init__(
-        self, methods: dict[str, Source], behaviour: Behaviour, replica: Replica | None
+        self, methods: dict[str, Source], traced: TracedModel, model_copy: ModelCopy | None
     ) -> None:
         self.methods = methods
-        self._behaviour, self._replica = behaviour, replica
-        self._is_probed = False
+        self._traced, self._model_copy = traced, model_copy
+        self._are_sizes_tested = False
 
-    def import_(
-        self, converters: Mapping[str, Converter], flatten: Flatten
-    ) -> tuple[Module, dict[str, list[Any]]]:
-        """The model in the IR, and the flat examples of each method that has some.
+    def import_(self, converters: Mapping[str, Converter]) -> tuple[Module, dict[str, list[Any]]]:
+        """Return the IR module, and the flat example inputs of each method that has some.
 
-        A method takes sizes of 0 and 1 only if it is right at them.
+        The first import also tests dynamic sizes of 0 and 1, and rules out those at which a method
+        differs from PyTorch.
         """
         module = self._import(converters)
         examples = {
-            name: flatten(source.exported, module.methods[name].inputs, *source.examples)
+            name: flatten_inputs(source.exported, module.methods[name].inputs, *source.examples)
             for name, source in self.methods.items()
             if source.examples
         }
-        if not self._is_probed:
-            self._is_probed = True
-            narrowed = [self._probe(name, module, examples.get(name)) for name in self.methods]
+        if not self._are_sizes_tested:
+            self._are_sizes_tested = True
+            narrowed = [
+                self._test_small_sizes(name, module, examples.get(name)) for name in self.methods
+            ]
             if any(narrowed):
                 module = self._import(converters)
         return module, examples
 
     @contextlib.contextmanager
     def references(self, methods: Mapping[str, Method]) -> Iterator[dict[str, Reference]]:
-        """PyTorch's own form of each method, over one state that starts as the file's does."""
+        """Yield a PyTorch reference for each method. They share one state, at its initial value."""
         held: dict[State, torch.Tensor] = {}
-        replica = self._replica
-        with replica.from_the_start(held) if replica else contextlib.nullcontext():
+        model_copy = self._model_copy
+        with model_copy.in_initial_state(held) if model_copy else contextlib.nullcontext():
             yield {
-                name: ModuleReference(replica, name, source.exported.call_spec.in_spec)
-                if replica and source.is_module
+                name: ModuleReference(model_copy, name, source.exported.call_spec.in_spec)
+                if model_copy and source.is_module
                 else GraphReference(source.exported, methods[name].state_names, held)
                 for name, source in self.methods.items()
             }
 
     def _import(self, converters: Mapping[str, Converter]) -> Module:
-        behaviour = self._behaviour
+        traced = self._traced
         importers = {
             name: [
-                Importer(step.program, converters, len(step.assigned), source.small_sizes.lows)
-                for step in source.steps
+                ProgramImporter(
+                    transition.program,
+                    converters,
+                    len(transition.assigned),
+                    source.small_sizes.lower_bounds,
+                )
+                for transition in source.transitions
             ]
             for name, source in self.methods.items()
         }
         written = shared_states(each for row in importers.values() for each in row)
         carried = {
             key: State(name, tensor.detach().clone(memory_format=torch.contiguous_format))
-            for key, (name, tensor) in behaviour.carried.items()
+            for key, (name, tensor) in traced.carried.items()
         }
         states = written | carried
-        _refuse_any(behaviour.must_not_be_written, written)
-        _refuse_any(behaviour.must_be_constant, states)
-        if self._replica:
-            self._replica.states = states
-        steps = {
+        _refuse_any(traced.error_if_written, written)
+        _refuse_any(traced.error_if_state, states)
+        if self._model_copy:
+            self._model_copy.states = states
+        transitions = {
             name: [
-                ImportedStep(
+                ImportedTransition(
                     importer.finish(states, source.small_sizes.guards),
-                    [states[key] for key in step.assigned],
-                    step.next_phase,
+                    [states[key] for key in transition.assigned],
+                    transition.next_phase,
                 )
-                for importer, step in zip(importers[name], source.steps, strict=True)
+                for importer, transition in zip(importers[name], source.transitions, strict=True)
             ]
             for name, source in self.methods.items()
         }
-        if carried or behaviour.differences:
-            self._refuse_differences(steps)
-            made_later = [carried[key] for key in behaviour.made_later if key in carried]
-            methods = merge_phases(steps, list(carried.values()), made_later)
+        if carried or traced.error_if_signatures_differ:
+            self._refuse_differences(transitions)
+            absent_at_start = [carried[key] for key in traced.absent_at_start if key in carried]
+            methods = merge_phases(transitions, list(carried.values()), absent_at_start)
         else:
-            methods = {name: row[0].method for name, row in steps.items()}
+            methods = {name: row[0].method for name, row in transitions.items()}
         for name, method in methods.items():
             method.assumptions = [*method.assumptions, *self.methods[name].small_sizes.notes]
         return Module(methods)
 
-    def _refuse_differences(self, steps: Mapping[str, Sequence[ImportedStep]]) -> None:
-        for name, row in steps.items():
-            forms = [
-                (imported.method.inputs, imported.method.outputs, step.result_structure)
-                for imported, step in zip(row, self.methods[name].steps, strict=True)
+    def _refuse_differences(self, transitions: Mapping[str, Sequence[ImportedTransition]]) -> None:
+        """Raise unless each method has the same inputs and results in all phases."""
+        for name, row in transitions.items():
+            signatures = [
+                (imported.method.inputs, imported.method.outputs, transition.result_structure)
+                for imported, transition in zip(row, self.methods[name].transitions, strict=True)
             ]
-            if any(form != forms[0] for form in forms):
-                raise UnsupportedError(self._behaviour.differences)
+            if any(signature != signatures[0] for signature in signatures):
+                raise UnsupportedError(self._traced.error_if_signatures_differ)
 
-    def _probe(self, name: str, module: Module, examples: Sequence[Any] | None) -> bool:
-        """Find the small sizes that a method takes. Return whether it must be imported again."""
+    def _test_small_sizes(self, name: str, module: Module, examples: Sequence[Any] | None) -> bool:
+        """Find the small sizes that a method can take, and return whether to import it again."""
         method, source = module.methods[name], self.methods[name]
-        refusal = self._behaviour.unless_a_cache
+        refusal = self._traced.error_unless_cache
         if not refusal and all(value.type.is_static for value in method.graph.inputs):
             return False
 
@@ -144,17 +150,25 @@ class Sources:
             with self.references(module.methods) as references:
                 yield references[name]
 
-        prober = Prober(method, examples, start)
-        if refusal and self._replica and source.is_module and not prober.is_a_cache(self._replica):
+        comparison = TorchComparison(method, examples, start)
+        if (
+            refusal
+            and self._model_copy
+            and source.is_module
+            and not comparison.is_a_cache(self._model_copy)
+        ):
             raise UnsupportedError(refusal)
-        found = prober.small_sizes({} if source.is_module else lows_from_source(source.exported))
-        source.small_sizes = SmallSizes(
-            source.small_sizes.lows | found.lows, found.guards, found.notes
+        found = comparison.small_sizes(
+            {} if source.is_module else lower_bounds_from_source(source.exported)
         )
-        return bool(found.lows or found.guards)
+        source.small_sizes = SmallSizes(
+            source.small_sizes.lower_bounds | found.lower_bounds, found.guards, found.notes
+        )
+        return bool(found.lower_bounds or found.guards)
 
 
 def _refuse_any(refusals: Mapping[Any, str], states: Mapping[Any, State]) -> None:
+    """Raise the message of the first tensor in `refusals` that is among the `states`."""
     for key, refusal in refusals.items():
         if key in states:
             raise UnsupportedError(refusal)

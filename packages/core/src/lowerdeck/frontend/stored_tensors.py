@@ -1,4 +1,4 @@
-"""The tensors that a model holds. Those that it writes become state, and the others constants."""
+"""Imports parameters and buffers: as state if the model writes them, and else as constants."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -12,22 +12,24 @@ from lowerdeck.errors import LowerdeckError, UnsupportedError
 from lowerdeck.frontend.aliasing import Tensor
 from lowerdeck.ir import Builder, State, TensorType, Value
 
-Placement = tuple[object, ...]
+MemoryKey = tuple[object, ...]
+"""Identifies a tensor by its memory, so that all names of one tensor have the same key."""
 
 
 def stored_tensor(program: ExportedProgram, name: str) -> torch.Tensor:
+    """Return the parameter, buffer or constant that a program stores under `name`."""
     tensor = program.state_dict[name] if name in program.state_dict else program.constants[name]
     assert isinstance(tensor, torch.Tensor)
     return tensor.detach()
 
 
-def placement(tensor: torch.Tensor) -> Placement:
-    """Equal for two names of one tensor, such as tied weights."""
+def memory_key(tensor: torch.Tensor) -> MemoryKey:
+    """Return a key that is equal for two names of one tensor, such as tied weights."""
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether a tensor has elements of its own in CPU memory, so that it has a placement."""
+    """Return whether a tensor has its own strided CPU memory, and therefore a `memory_key`."""
     is_plain = not is_traceable_wrapper_subclass(tensor) and not torch.nn.parameter.is_lazy(tensor)
     return is_plain and tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
 
@@ -40,25 +42,28 @@ class _Entry:
 
 
 class StoredTensors:
+    """The stored tensors of one program, while it is not yet known which ones are written."""
+
     def __init__(self, program: ExportedProgram) -> None:
         self._program = program
-        self._entries: dict[Placement, _Entry] = {}
+        self._entries: dict[MemoryKey, _Entry] = {}
 
     def tensor(self, name: str, fake: torch.Tensor) -> Tensor:
+        """Return the `Tensor` for a stored name. Tied names get the same one."""
         data = stored_tensor(self._program, name)
         if data.device.type != "cpu" or data.layout != torch.strided:
             raise LowerdeckError(
                 f"`{name}` is not a dense tensor in CPU memory. Load the weights, and call "
                 "`model.cpu()`, before compiling."
             )
-        if placement(data) not in self._entries:
-            # No data yet: nothing may be folded until the whole graph has shown what it writes.
+        if memory_key(data) not in self._entries:
+            # The value gets no data yet, so nothing is folded before all writes are known.
             value = Value(TensorType.of(data), name=name)
-            self._entries[placement(data)] = _Entry(data, value, Tensor(value, fake))
-        return self._entries[placement(data)].tensor
+            self._entries[memory_key(data)] = _Entry(data, value, Tensor(value, fake))
+        return self._entries[memory_key(data)].tensor
 
-    def written(self) -> dict[Placement, State]:
-        """A state for each tensor that this method writes."""
+    def written(self) -> dict[MemoryKey, State]:
+        """Return a new `State` for each tensor that this program writes."""
         self._refuse_overlapping_state()
         return {
             key: State(entry.value.name, entry.data.clone(memory_format=torch.contiguous_format))
@@ -66,7 +71,7 @@ class StoredTensors:
             if entry.tensor.writes
         }
 
-    def settle(self, b: Builder, states: Mapping[Placement, State]) -> dict[Value, Value]:
+    def settle(self, b: Builder, states: Mapping[MemoryKey, State]) -> dict[Value, Value]:
         """Make each tensor a constant or state, and return the final value of each state."""
         updates = {}
         for key, entry in self._entries.items():
@@ -74,7 +79,7 @@ class StoredTensors:
                 entry.value.data = entry.data
                 continue
             b.graph.states[entry.value] = states[key]
-            # State that only another method writes must still come through this one unchanged.
+            # State that only another method writes must pass through this method unchanged.
             updates[entry.value] = entry.tensor.read(b)
         return updates
 

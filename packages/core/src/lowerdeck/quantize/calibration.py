@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 from tqdm import tqdm
 
 from lowerdeck.errors import LowerdeckError
-from lowerdeck.inputs import check_inputs
+from lowerdeck.frontend.inputs import check_inputs
 from lowerdeck.ir import Graph, Method, Port, State, Value, run_graph
 from lowerdeck.quantize.choices import Choices
 from lowerdeck.quantize.histogram import Histogram

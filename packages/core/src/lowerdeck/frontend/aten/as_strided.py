@@ -1,4 +1,4 @@
-"""`as_strided`, the one view that addresses memory and not its argument's elements."""
+"""Imports `as_strided`, the one view that addresses memory and not its argument's elements."""
 
 import torch
 
@@ -11,11 +11,9 @@ from lowerdeck.ir import Builder, Dim, Origin, Value, dims
 def strided_view(
     root: torch.Tensor, result: torch.Tensor, sizes: SizeReader, origin: Origin
 ) -> View:
-    """The view of `root`, the tensor that owns the memory, that has the strides of `result`."""
-    root_shape, root_strides = (
-        sizes.type_of(root).shape,
-        [sizes.size(step) for step in root.stride()],
-    )
+    """Return the view of `root`, which owns the memory, with the strides and offset of `result`."""
+    root_shape = sizes.type_of(root).shape
+    root_strides = [sizes.size(step) for step in root.stride()]
     memory_order = sorted(range(root.dim()), key=lambda axis: -dims.upper(root_strides[axis]))
     extent: Dim = 1
     for axis in reversed(memory_order):

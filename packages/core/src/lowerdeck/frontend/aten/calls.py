@@ -1,4 +1,4 @@
-"""Imports one operator call: by our converter, else torch's decomposition, else as it stands."""
+"""Imports one operator call: by a converter, else by torch's decomposition, else as it is."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,20 +18,16 @@ from lowerdeck.frontend.aten.precision import precision_of
 from lowerdeck.frontend.aten.registry import CallBuilder, Converter, Declined
 from lowerdeck.frontend.aten.torch_decompositions import find_decomposition, run_on_fakes
 from lowerdeck.frontend.symbolic.assertions import import_assertion, is_assertion
-from lowerdeck.frontend.symbolic.scalars import Scalar
+from lowerdeck.frontend.symbolic.scalars import Scalar, fake_of, value_of
 from lowerdeck.frontend.symbolic.sizes import SizeReader
 from lowerdeck.ir import Builder, Graph, Origin, Precision, Value
 from lowerdeck.ir.checker import types_agree
 
 Arguments = dict[str, Any]
-"""By name. A tensor is a `Tensor`, and a symbolic number a `Scalar`."""
+"""A call's arguments by name. Tensors are `Tensor`s, and symbolic numbers are `Scalar`s."""
 
 _NO_EFFECT = ("aten::_assert_tensor_metadata", "profiler::")
-"""Export has already checked a tensor's type and strides, which no call can change."""
-
-
-def _map(function: Any, arguments: Any) -> Any:
-    return map_aggregate(arguments, function)
+"""Operators to skip. Export has already checked the types and strides that the first asserts."""
 
 
 def _tensors(result: Any) -> list[torch.Tensor]:
@@ -40,22 +36,18 @@ def _tensors(result: Any) -> list[torch.Tensor]:
 
 
 def _fresh(values: Sequence[Value], fake: Any) -> Tensor | list[Tensor]:
+    """Wrap values as tensors that own their memory, one for each tensor in `fake`."""
     results = [Tensor(value, each) for value, each in zip(values, _tensors(fake), strict=True)]
     return results[0] if isinstance(fake, torch.Tensor) else results
 
 
-def _as_fake(argument: Any) -> Any:
-    return argument.fake if isinstance(argument, Tensor | Scalar) else argument
-
-
-def _as_values(b: CallBuilder, arguments: Arguments) -> Arguments:
-    read: Arguments = _map(
-        lambda item: item.read(b) if isinstance(item, Tensor | Scalar) else item, arguments
-    )
-    return read
+def _as_values(b: CallBuilder, arguments: Arguments) -> Any:
+    return map_aggregate(arguments, lambda item: value_of(b, item))
 
 
 class CallImporter:
+    """Imports the operator calls of one graph. `has_writes` says whether any call is in place."""
+
     def __init__(
         self,
         graph: Graph,
@@ -75,7 +67,10 @@ class CallImporter:
         origin: Origin,
         precision: Precision = Precision.DEFAULT,
     ) -> Any:
-        """The call's result: a `Tensor`, a list of them, or None. `fake` is torch's idea of it."""
+        """Import a call, and return a `Tensor`, a list of them, or None.
+
+        `fake` is the call's result on fake tensors, which gives the types and strides.
+        """
         if op._schema.name.startswith(_NO_EFFECT):
             return None
         if is_assertion(op):
@@ -99,7 +94,8 @@ class CallImporter:
             return self._keep(b, op, arguments, fake)
         if op._can_decompose() or schemas.returns_view(op):
             return result
-        # PyTorch's own kernel gives new memory, with its own strides, whatever the pieces gave.
+        # PyTorch's kernel returns new memory with its own strides, even where the decomposition
+        # returns a view.
         parts = [result] if isinstance(result, Tensor) else [part for part in result if part]
         return _fresh([part.read(b) for part in parts], fake)
 
@@ -110,23 +106,24 @@ class CallImporter:
         return self._converters.get(f"{name}.{op._overloadname}") or self._converters.get(name)
 
     def _write(self, b: CallBuilder, op: OpOverload, arguments: Arguments, fake: Any) -> Any:
+        """Import an in-place or `out=` call as its functional variant and a write."""
         targets = [arguments[name] for name in schemas.written_arguments(op)]
-        pure = schemas.pure_form(op)
-        if pure is None or not all(isinstance(target, Tensor) for target in targets):
+        functional = schemas.functional_variant(op)
+        if functional is None or not all(isinstance(target, Tensor) for target in targets):
             result = self._decompose(b, op, arguments)
             if result is NotImplemented:
                 raise UnsupportedError(
-                    f"{op} writes to its arguments, and has no form that returns the result.\n"
+                    f"{op} writes to its arguments, and has no variant that returns the result.\n"
                     f"  {b.origin}\n  Use an operator that returns a new tensor."
                 )
             return result
         operands = [arguments[a.name] for a in op._schema.arguments if not a.is_out]
-        pure_arguments = schemas.bind(pure, operands, {})
-        # `half += single` computes in the wider type, and `out=` may be of any type and shape.
+        functional_arguments = schemas.bind(functional, operands, {})
+        # `float16 += float32` computes in float32, and `out=` may have any type and shape.
         dtypes = {item.fake.dtype for item in (*operands, *targets) if isinstance(item, Tensor)}
         if len(dtypes) > 1 or len(operands) < len(arguments):
-            fake = self._run_fake(pure, pure_arguments)
-        results = self.call(pure, pure_arguments, fake, b.origin, b.precision)
+            fake = self._run_fake(functional, functional_arguments)
+        results = self.call(functional, functional_arguments, fake, b.origin, b.precision)
         for target, result in zip(targets, results if len(targets) > 1 else [results], strict=True):
             target.write(b, b.cast(result.read(b), target.fake.dtype))
         return targets if len(targets) > 1 else targets[0]
@@ -134,12 +131,13 @@ class CallImporter:
     def _convert(
         self, b: CallBuilder, converter: Converter, op: OpOverload, arguments: Arguments, fake: Any
     ) -> Any:
+        """Import a call by its converter, and check the types of the results."""
         args, kwargs = schemas.split(op, _as_values(b, arguments))
         converted = build_rounding_once(b, op, converter.convert, *args, **kwargs)
         is_single = isinstance(converted, Value | View)
         items = [converted] if is_single else list(converted)
-        # Export records a single fake for some operators with several results; each item's own
-        # node then supplies the right one.
+        # For some operators with several results, export records only one fake. The `getitem` node
+        # of each result later supplies the right one.
         fakes = _tensors(fake)
         is_typed = len(fakes) == len(items)
         fakes = fakes if is_typed else fakes[:1] * len(items)
@@ -162,28 +160,30 @@ class CallImporter:
     def _aliases(
         self, converter: Converter, op: OpOverload, arguments: Arguments, source: Any
     ) -> bool:
+        """Return whether the result of a view operator shares the memory of `source`."""
         if torch.Tag.view_copy in op.tags or not isinstance(source, Tensor):
             return False
         if not (converter.may_copy and self._has_writes):
             return True
-        # A program loaded from a file has lost the links between its fakes, so ask again.
+        # The fakes of a program loaded from a file share no storage, so the call is run again.
         return self._run_fake(op, arguments).untyped_storage() is source.fake.untyped_storage()
 
     def _run_fake(self, op: OpOverload, arguments: Arguments) -> Any:
-        args, kwargs = schemas.split(op, _map(_as_fake, arguments))
+        args, kwargs = schemas.split(op, map_aggregate(arguments, fake_of))
         return run_on_fakes(lambda: op(*args, **kwargs), self._fake_mode)
 
     def _decompose(self, b: CallBuilder, op: OpOverload, arguments: Arguments) -> Any:
+        """Import each call that torch's decomposition of `op` makes, or return NotImplemented."""
         decomposition = find_decomposition(op)
         if decomposition is None:
             return NotImplemented
-        # Keyed by identity; each `Tensor` keeps its fake alive.
+        # The key is the `id` of a fake, which its `Tensor` or `Scalar` keeps alive.
         known: dict[int, Tensor | Scalar] = {}
 
         def remember(argument: Any) -> Any:
             if isinstance(argument, Tensor | Scalar):
                 known[id(argument.fake)] = argument
-            return _as_fake(argument)
+            return fake_of(argument)
 
         def recall(argument: Any) -> Any:
             if id(argument) in known:
@@ -197,19 +197,14 @@ class CallImporter:
         ) -> None:
             if not _tensors(fake) and not is_assertion(inner):
                 return
-            result = self.call(
-                inner,
-                schemas.bind(inner, *_map(recall, (args, kwargs))),
-                fake,
-                b.origin,
-                b.precision,
-            )
+            bound = schemas.bind(inner, *map_aggregate((args, kwargs), recall))
+            result = self.call(inner, bound, fake, b.origin, b.precision)
             results = result if isinstance(result, list | tuple) else [result] if result else []
             for item, item_fake in zip(results, _tensors(fake), strict=True):
                 known[id(item_fake)] = item if item.fake is item_fake else item.alias(item_fake)
 
-        fakes = _map(remember, arguments)
-        # Some decompositions edit their lists, and a graph's own are frozen.
+        fakes = map_aggregate(arguments, remember)
+        # Some decompositions edit their list arguments, and those of an FX graph are immutable.
         thawed = {name: list(x) if isinstance(x, list) else x for name, x in fakes.items()}
         args, kwargs = schemas.split(op, thawed)
         outer_has_writes, self._has_writes = self._has_writes, True
@@ -219,9 +214,10 @@ class CallImporter:
             return NotImplemented
         finally:
             self._has_writes = outer_has_writes
-        return result if result is NotImplemented else _map(recall, result)
+        return result if result is NotImplemented else map_aggregate(result, recall)
 
     def _keep(self, b: CallBuilder, op: OpOverload, arguments: Arguments, fake: Any) -> Any:
+        """Import a call as an `aten` node, which a runtime's own kernel may run."""
         if torch.Tag.nondeterministic_seeded in op.tags:
             raise UnsupportedError(
                 f"{op} draws random numbers, which a compiled model cannot repeat.\n  {b.origin}\n"
@@ -229,8 +225,8 @@ class CallImporter:
             )
         if schemas.returns_view(op) and self._has_writes:
             raise UnsupportedError(
-                f"{op} is a view that import cannot follow through the model's in-place writes.\n"
-                f"  {b.origin}\n  Use the out-of-place forms of those writes."
+                f"{op} is a view, and Lowerdeck cannot track in-place writes through it.\n"
+                f"  {b.origin}\n  Replace the model's in-place operators by out-of-place ones."
             )
         operands = _as_values(b, arguments).values()
         return _fresh(build_rounding_once(b, op, CallBuilder.keep, op, *operands), fake)

@@ -1,7 +1,7 @@
-"""Imports `torch.cond` by predication: both branches run, and the predicate selects.
+"""Imports `torch.cond` by predication: both branches run, and the predicate selects the results.
 
-Results and in-place writes go through `where`, which also stops the NaNs of the branch that is not
-taken. `predication` then keeps that branch from failing.
+Results and in-place writes go through `where`, which also blocks any NaN from the branch that is
+not taken. `untaken_branches` then keeps that branch from failing.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +14,7 @@ from lowerdeck.errors import UnsupportedError
 from lowerdeck.frontend.aliasing import Tensor
 from lowerdeck.frontend.aten.untaken_branches import Branch, predicate_branches
 from lowerdeck.frontend.symbolic.conditions import as_boolean
-from lowerdeck.frontend.symbolic.scalars import Scalar
+from lowerdeck.frontend.symbolic.scalars import Scalar, value_of
 from lowerdeck.ir import Builder, Graph, Node, Value
 from lowerdeck.ir.checker import types_agree
 
@@ -22,6 +22,8 @@ RunGraph = Callable[[fx.GraphModule, Sequence[Any]], Sequence[Any]]
 
 
 class CondImporter:
+    """Imports the `torch.cond` calls of one graph. `run` imports the body of a branch."""
+
     def __init__(self, graph: Graph, run: RunGraph) -> None:
         self._graph, self._run = graph, run
         self._branches: list[Branch] = []
@@ -36,7 +38,7 @@ class CondImporter:
         if_false: fx.GraphModule,
         operands: Sequence[Any],
     ) -> list[Any]:
-        """The results of one `torch.cond`, whose writes to its operands are made too."""
+        """Import one `torch.cond`, with its writes to its operands, and return its results."""
         condition = b.reshape(as_boolean(b, predicate), ())
         if condition.data is not None:
             return list(self._run(if_true if condition.data else if_false, operands))
@@ -52,25 +54,22 @@ class CondImporter:
         ]
 
     def finish(self) -> None:
-        """Keep each branch from failing when it is not taken. Constants must be known by now."""
+        """Keep each branch from failing when it is not taken. Constants must have their data."""
         predicate_branches(self._graph, self._branches)
 
     def _branch(
         self, b: Builder, is_taken: Value, body: fx.GraphModule, operands: Sequence[Any]
     ) -> tuple[list[Any], dict[Tensor, Value]]:
-        """Import a branch and undo its writes. Return its results, and what it wrote by root."""
+        """Import a branch and undo its writes. Return its results and each written root's value."""
         tensors = [operand for operand in operands if isinstance(operand, Tensor)]
-        # A view caches its value for later code, so an outdated one is read outside the branch.
+        # A view caches its value for later code, so a stale one is refreshed outside the branch.
         for tensor in tensors:
             tensor.read(b)
         before = {tensor.root: tensor.root.read(b) for tensor in tensors}
         enclosing = self._enclosing_is_taken
         self._enclosing_is_taken = b.logical_and(enclosing, is_taken) if enclosing else is_taken
         last_outside = self._graph.end.previous
-        results = [
-            result.read(b) if isinstance(result, Tensor | Scalar) else result
-            for result in self._run(body, operands)
-        ]
+        results = [value_of(b, result) for result in self._run(body, operands)]
         self._branches.append(Branch(self._enclosing_is_taken, [*self._nodes_after(last_outside)]))
         self._enclosing_is_taken = enclosing
         written = {root: root.read(b) for root, old in before.items() if root.read(b) is not old}
@@ -84,7 +83,7 @@ class CondImporter:
 
 
 def _select(b: Builder, condition: Value, if_true: Any, if_false: Any, fake: Any) -> Any:
-    """One result of `torch.cond`: a tensor, or an integer that may differ between the branches."""
+    """Select one result of `torch.cond`, which is a tensor or an integer."""
     if not isinstance(fake, torch.Tensor):
         if if_true == if_false and not isinstance(if_true, Value):
             return if_true if isinstance(fake, int | None) else Scalar(fake, lambda _: if_true)

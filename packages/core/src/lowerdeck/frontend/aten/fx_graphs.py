@@ -1,4 +1,4 @@
-"""Walks an exported graph, and the subgraphs that it wraps."""
+"""Visits the nodes of an exported FX graph and of its subgraphs, and imports each one."""
 
 import operator
 from collections.abc import Iterator, Sequence
@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import fx
 from torch._ops import OpOverload
+from torch.types import py_sym_types
 
 from lowerdeck.errors import UnsupportedError
 from lowerdeck.frontend.aliasing import Tensor
 from lowerdeck.frontend.aten import schemas
 from lowerdeck.frontend.aten.calls import CallImporter
 from lowerdeck.frontend.aten.cond import CondImporter
-from lowerdeck.frontend.symbolic.scalars import SYMBOLIC, import_scalar
+from lowerdeck.frontend.symbolic.scalars import import_scalar
 from lowerdeck.frontend.symbolic.sizes import SizeReader
 from lowerdeck.ir import Builder, Graph, Origin, Value
 
@@ -21,13 +22,14 @@ _WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 
 
 def all_calls(module: fx.GraphModule) -> Iterator[fx.Node]:
-    """The calls of a graph and of its subgraphs."""
+    """Yield the call nodes of a graph and of its subgraphs."""
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
             yield from (node for node in part.graph.nodes if node.op == "call_function")
 
 
 def origin_of(node: fx.Node) -> Origin:
+    """Return a node's operator name, innermost module path and stack trace."""
     target: Any = node.target
     name = (
         target._schema.name.removeprefix("aten::")
@@ -38,13 +40,15 @@ def origin_of(node: fx.Node) -> Origin:
     return Origin(name, path, node.meta.get("stack_trace") or "")
 
 
-class Walker:
+class GraphImporter:
+    """Imports FX graphs into one IR graph."""
+
     def __init__(self, graph: Graph, sizes: SizeReader, calls: CallImporter) -> None:
         self._graph, self._sizes, self._calls = graph, sizes, calls
         self._conds = CondImporter(graph, self.run)
 
     def run(self, module: fx.GraphModule, operands: Sequence[Any]) -> Sequence[Any]:
-        """Import a graph, given what its placeholders stand for, and return its results."""
+        """Import a graph, given an operand for each placeholder, and return its results."""
         results: dict[fx.Node, Any] = dict(
             zip(module.graph.find_nodes(op="placeholder"), operands, strict=True)
         )
@@ -74,7 +78,7 @@ class Walker:
             if isinstance(item, Tensor) and isinstance(fake, torch.Tensor):
                 item.fake = fake
             return item
-        if isinstance(fake, (*SYMBOLIC, int, float)):
+        if isinstance(fake, (*py_sym_types, int, float)):
             return import_scalar(target, args, fake, self._sizes, b)
         if isinstance(target, OpOverload):
             return self._calls.call(target, schemas.bind(target, args, kwargs), fake, origin)

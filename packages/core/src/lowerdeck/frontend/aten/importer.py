@@ -1,4 +1,4 @@
-"""Turns an exported program into an IR module: its inputs, weights, state and outputs."""
+"""Turns an exported program into an IR method, with its inputs, weights, state and outputs."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -16,12 +16,12 @@ from lowerdeck.frontend.aliasing import Tensor
 from lowerdeck.frontend.aten import converters as _converters  # noqa: F401  (fills CONVERTERS)
 from lowerdeck.frontend.aten import schemas
 from lowerdeck.frontend.aten.calls import CallImporter
-from lowerdeck.frontend.aten.fx_graphs import Walker, all_calls, origin_of
+from lowerdeck.frontend.aten.fx_graphs import GraphImporter, all_calls, origin_of
 from lowerdeck.frontend.aten.prechecks import refuse_oversize, refuse_training
 from lowerdeck.frontend.aten.registry import CONVERTERS, Converter
-from lowerdeck.frontend.stored_tensors import Placement, StoredTensors
+from lowerdeck.frontend.stored_tensors import MemoryKey, StoredTensors
 from lowerdeck.frontend.symbolic.guards import check_guards
-from lowerdeck.frontend.symbolic.scalars import Scalar
+from lowerdeck.frontend.symbolic.scalars import Scalar, value_of
 from lowerdeck.frontend.symbolic.sizes import UNBOUNDED, SizeReader
 from lowerdeck.ir import (
     Builder,
@@ -47,16 +47,16 @@ _MUTATIONS = (
 def import_program(
     program: ExportedProgram, converters: Mapping[str, Converter] | None = None
 ) -> Module:
-    """The program as a module with one method, `forward`. `converters` add to the built-in ones."""
-    importer = Importer(program, converters or {})
-    return Module({"forward": importer.finish(importer.walk())})
+    """Return the program as a module with one method. `converters` add to the built-in ones."""
+    importer = ProgramImporter(program, converters or {})
+    return Module({"forward": importer.finish(importer.import_calls())})
 
 
-def shared_states(importers: Iterable["Importer"]) -> dict[Placement, State]:
-    """Walk every program. A tensor that any of them writes is state in all that hold it."""
-    states: dict[Placement, State] = {}
+def shared_states(importers: Iterable["ProgramImporter"]) -> dict[MemoryKey, State]:
+    """Import the calls of every program, and return a state for each tensor that any one writes."""
+    states: dict[MemoryKey, State] = {}
     for importer in importers:
-        states = importer.walk() | states
+        states = importer.import_calls() | states
     return states
 
 
@@ -81,25 +81,26 @@ def _refuse_complex(ports: Sequence[Port]) -> None:
             )
 
 
-class Importer:
-    """Imports one program, in two stages, so that programs can agree on their state in between."""
+class ProgramImporter:
+    """Imports one program in two stages, so that programs can agree on their state in between."""
 
     def __init__(
         self,
         program: ExportedProgram,
         converters: Mapping[str, Converter],
         assigned: int = 0,
-        lows: Mapping[str, int] | None = None,
+        lower_bounds: Mapping[str, int] | None = None,
     ) -> None:
-        """The last `assigned` outputs are new values of state, which get no port.
+        """Prepare to import a program whose last `assigned` outputs are new values of state.
 
-        `converters` add to the built-in ones, and `lows` replaces symbols' lower bounds.
+        Those outputs get no port. `converters` add to the built-in ones, and `lower_bounds`
+        replaces the lower bounds of symbols, by name.
         """
         converters = CONVERTERS | dict(converters)
         self._program = program
         self._ports_wanted = len(program.graph_signature.user_outputs) - assigned
         self._graph = Graph()
-        self._sizes = SizeReader(program.range_constraints, lows)
+        self._sizes = SizeReader(program.range_constraints, lower_bounds)
         self._stored = StoredTensors(program)
         self._fakes = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
         self._calls = list(all_calls(program.graph_module))
@@ -114,15 +115,15 @@ class Importer:
             isinstance(op, OpOverload) and schemas.written_arguments(op) for op in targets
         )
         calls = CallImporter(self._graph, self._sizes, fake_mode, converters, has_writes)
-        self._walker = Walker(self._graph, self._sizes, calls)
+        self._graphs = GraphImporter(self._graph, self._sizes, calls)
 
-    def walk(self) -> dict[Placement, State]:
-        """Import every call, and return the state that they write."""
+    def import_calls(self) -> dict[MemoryKey, State]:
+        """Import every call, and return a state for each stored tensor that the calls write."""
         refuse_training(self._calls)
         refuse_oversize(self._calls)
         signature = self._program.graph_signature
         operands = list(map(self._placeholder, signature.input_specs, self._fakes))
-        results = self._walker.run(self._program.graph_module, operands)
+        results = self._graphs.run(self._program.graph_module, operands)
 
         b = Builder(self._graph, origin=Origin("output"))
         nodes: Any = self._program.graph.output_node().args[0]
@@ -130,16 +131,15 @@ class Importer:
         for spec, result, node in zip(signature.output_specs, results, nodes, strict=True):
             if spec.kind in _MUTATIONS:
                 mutations.append((spec.target, result.read(b)))
-            elif (
-                spec.kind == OutputKind.USER_OUTPUT
-                and len(self._output_ports) == self._ports_wanted
-            ):
+            elif spec.kind != OutputKind.USER_OUTPUT:
+                continue
+            elif len(self._output_ports) == self._ports_wanted:
                 self._outputs.append(result.read(b))
-            elif spec.kind == OutputKind.USER_OUTPUT:
+            else:
                 port, value = self._output(b, f"output_{len(self._output_ports)}", result, node)
                 self._output_ports.append(port)
                 self._outputs += [value] if value else []
-        # A program that was made functional lists its writes here instead.
+        # A functionalized program has no in-place calls, and lists its writes among its outputs.
         by_name = {
             spec.target or spec.arg.name: operand
             for spec, operand in zip(signature.input_specs, operands, strict=True)
@@ -148,8 +148,8 @@ class Importer:
             by_name[target or ""].write(b, value)
         return self._stored.written()
 
-    def finish(self, states: Mapping[Placement, State], guards: Sequence[str] = ()) -> Method:
-        """The method, given all of the model's state. `guards` add to the program's own."""
+    def finish(self, states: Mapping[MemoryKey, State], guards: Sequence[str] = ()) -> Method:
+        """Return the method, given the state of all methods. `guards` add to the program's own."""
         b = Builder(self._graph, origin=Origin("output"))
         updates = {
             value: b.transpose(tensor.read(b), channels_last_order(4))
@@ -159,7 +159,7 @@ class Importer:
             if tensor.writes
         }
         self._graph.set_results(self._outputs, updates | self._stored.settle(b, states))
-        self._walker.finish()
+        self._graphs.finish()
         assumptions = check_guards(self._graph, self._program, self._input_ports, guards)
         self._graph.erase_unused()
         _refuse_complex([*self._input_ports, *self._output_ports])
@@ -210,7 +210,7 @@ class Importer:
         return tensor
 
     def _output(self, b: Builder, name: str, result: Any, node: Any) -> tuple[Port, Value | None]:
-        value = result.read(b) if isinstance(result, Tensor | Scalar) else result
+        value = value_of(b, result)
         if not isinstance(value, Value):
             return Port(name, literal=value), None
         if isinstance(result, Scalar):
@@ -222,7 +222,10 @@ class Importer:
         return port, b.transpose(value, channels_last_order(4)) if port.channels_last else value
 
     def _returns_channels_last(self, node: torch.fx.Node) -> bool:
-        """Strides that only come from a `permute` do not count: ExecuTorch's permutes copy."""
+        """Return whether an output is stored channels-last in the compiled file.
+
+        Strides that come only from a `permute` do not count, because a permute copies at run time.
+        """
         if not _is_channels_last(node.meta.get("val")) or "permute" in str(node.target):
             return False
         formats: Sequence[Any] = [call.kwargs.get("memory_format") for call in self._calls]

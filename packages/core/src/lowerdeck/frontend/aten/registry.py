@@ -1,4 +1,4 @@
-"""The table of ATen operators that import knows, and what a converter is given."""
+"""The table of converters from ATen operators to the IR, and the helpers for writing one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Declined(Exception):  # noqa: N818
-    """A converter does not handle these arguments, so torch's own decomposition gets its turn."""
+    """Raised by a converter that does not handle a call. Torch's decomposition is tried next."""
 
 
 class CallBuilder(Builder):
-    """A builder for one call of the exported graph, which knows the types of its results."""
+    """The builder that a converter gets. `results` has the types that the call must return."""
 
     def __init__(self, graph: Graph, origin: Origin, results: Sequence[TensorType]) -> None:
         super().__init__(graph, origin=origin)
@@ -25,31 +25,32 @@ class CallBuilder(Builder):
 
     @property
     def result(self) -> TensorType:
+        """The type of the call's first result."""
         return self.results[0]
 
     def promote(self, operand: Operand, dtype: torch.dtype | None = None) -> Value:
-        """A tensor, number or size as a tensor of the result's element type, or of `dtype`."""
+        """Return a tensor, number or size as a tensor of `dtype`, by default the result's."""
         dtype = dtype or self.result.dtype
         return self.cast(self.tensor(operand, dtype), dtype)
 
     def keep(self, overload: torch._ops.OpOverload, *arguments: Any) -> Sequence[Value]:
-        """The call as it stands, given all of its arguments in the order of its schema."""
+        """Emit a call of a PyTorch operator, given all arguments in the order of its schema."""
         return self.call(overload, *arguments, types=self.results)
 
 
 @dataclass(frozen=True)
 class Converter:
-    """Turns one call into IR.
+    """Translates the calls of one PyTorch operator into IR.
 
     `convert` takes a `CallBuilder`, then the arguments in the order of the operator's schema with
-    defaults filled in, and keyword-only ones by keyword. Tensors arrive as values.
+    defaults filled in, and keyword-only ones by keyword. Tensors arrive as `Value`s.
     """
 
     convert: Callable[..., Any]
     is_view: bool = False
-    """It returns `View`s of its first argument, in place of values."""
+    """Whether `convert` returns `View`s of its first argument instead of values."""
     may_copy: bool = False
-    """Strides and types decide whether the result is that view or a copy of it."""
+    """Whether the operator may return a copy instead of a view, depending on strides and types."""
 
 
 CONVERTERS: dict[str, Converter] = {}
@@ -70,28 +71,30 @@ def converts(*names: str) -> Callable[[Function], Function]:
 
 
 def views(*names: str, may_copy: bool = False) -> Callable[[Function], Function]:
+    """Register a converter that returns `View`s. `names` are written as for `converts`."""
     return _register(names, is_view=True, may_copy=may_copy)
 
 
 def decline_unless(condition: object) -> None:
+    """Leave the call to torch's decomposition unless `condition` is true."""
     if not condition:
         raise Declined
 
 
 def static(size: Dim) -> int:
-    """A size that the converter needs to know."""
+    """Return a size as an `int`, or decline the call if the size is dynamic."""
     if not isinstance(size, int):
         raise Declined
     return size
 
 
 def axis_of(x: Value, axis: int) -> int:
-    """An axis counted from the front. Torch lets a tensor of rank 0 have an axis 0 or -1."""
+    """Return an axis as a non-negative number. Torch allows axis 0 or -1 on a tensor of rank 0."""
     return axis % max(x.rank, 1)
 
 
 def per_axis(argument: int | Sequence[int], count: int) -> tuple[int, ...]:
-    """A window, stride or padding with one item for each spatial axis."""
+    """Expand a window, stride or padding to one item for each of `count` spatial axes."""
     items = (argument,) if isinstance(argument, int) else tuple(argument)
     decline_unless(all(isinstance(item, int) for item in items))
     return items * count if len(items) == 1 else items

@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 
 
 def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Every argument by name, in the schema's order, with defaults filled in."""
+    """Return every argument of a call by name, in the schema's order, with defaults filled in."""
     return {
         name: args[position] if position < len(args) else kwargs.get(name, default)
         for position, (name, default, _) in enumerate(_parameters(op))
@@ -17,7 +17,7 @@ def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict
 
 
 def split(op: OpOverload, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """The positional arguments and the keyword-only ones."""
+    """Split bound arguments into the positional ones and the keyword-only ones."""
     parameters = _parameters(op)
     return (
         [arguments[name] for name, _, is_keyword in parameters if not is_keyword],
@@ -32,7 +32,7 @@ def _parameters(op: OpOverload) -> list[tuple[str, Any, bool]]:
 
 @functools.cache
 def written_arguments(op: OpOverload) -> list[str]:
-    """The arguments whose elements the operator overwrites."""
+    """Return the names of the arguments whose elements the operator overwrites."""
     if changes_only_metadata(op):
         return []
     return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
@@ -43,13 +43,16 @@ def returns_view(op: OpOverload) -> bool:
 
 
 def changes_only_metadata(op: OpOverload) -> bool:
-    """True for `unsqueeze_` and its kind, whose result the graph reads from then on."""
+    """Return whether an in-place operator changes only shape or strides, as `unsqueeze_` does.
+
+    The exported graph reads such a call's result from then on, so it is imported as a plain view.
+    """
     return torch.Tag.inplace_view in op.tags
 
 
 @functools.cache
-def pure_form(op: OpOverload) -> OpOverload | None:
-    """The overload that returns what this one writes: `add` for `add_`, and for `add.out`."""
+def functional_variant(op: OpOverload) -> OpOverload | None:
+    """Return the overload that returns what `op` writes: `add` for `add_` and for `add.out`."""
     namespace, _, name = op._schema.name.partition("::")
     name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
     packet = getattr(getattr(torch.ops, namespace), name, None)

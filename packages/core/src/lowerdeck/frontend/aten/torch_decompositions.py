@@ -22,7 +22,10 @@ def _table() -> Mapping[Any, Callable[..., Any]]:
 
 
 def find_decomposition(op: OpOverload) -> Callable[..., Any] | None:
-    """A function that computes `op` from simpler operators, or returns NotImplemented."""
+    """Return a function that computes `op` from simpler operators, or None if torch has none.
+
+    The function itself may return NotImplemented for some arguments.
+    """
     return op.decompose if op._can_decompose() else _table().get(op)
 
 
@@ -41,7 +44,7 @@ class _Observed(TorchDispatchMode):
 def run_on_fakes(
     function: Callable[[], Any], fake_mode: FakeTensorMode, observe: Observer | None = None
 ) -> Any:
-    """Call a function of fake tensors. `observe` sees each call and its result."""
+    """Call a function of fake tensors. `observe` sees each operator call and its result."""
     # Below autograd, composite operators such as `linear` arrive whole.
     with fake_mode, enable_python_dispatcher(), torch._C._AutoDispatchBelowAutograd():
         if observe is None:

@@ -1,7 +1,9 @@
-"""Keeps the branch of a `torch.cond` that is not taken from failing.
+"""Keeps a predicated branch from failing when it is not taken.
 
-That branch still runs, on data that its predicate was meant to keep from it. So each operand that
-could make an operator fail is replaced by a harmless one unless the branch is taken.
+The branches of a `torch.cond`, and the phases of a model with Python state, all run on every call.
+A branch that is not taken thus sees data that its predicate was meant to keep from it. Each operand
+that could make an operator fail is therefore replaced by a harmless one, unless the branch is
+taken.
 """
 
 import contextlib
@@ -13,23 +15,26 @@ import torch
 from lowerdeck.ir import Builder, Graph, Node, Value, dims, ops
 from lowerdeck.ir.builder import SMALL_CONSTANT_BYTES, fold
 from lowerdeck.ir.ops.aten_call import fill_operands
+from lowerdeck.ir.traversal import ancestors
 
 _MAY_OVERFLOW = (ops.add, ops.sub, ops.mul, ops.pow, ops.sum, ops.cumsum, ops.matmul, ops.linear)
 _DIVISIONS = ("aten::div", "aten::fmod")
 _HARMLESS_ARGUMENTS = {"index": 0, "indices": 0, "grid": 0, "mask": False}
-"""For the operators that import leaves as PyTorch has them, by the name of the argument."""
+"""A value that cannot make an `aten` node fail, by the name of the argument."""
 _LARGEST_EVALUATED_BYTES = 64 * SMALL_CONSTANT_BYTES
 
 
 @dataclass(frozen=True)
 class Branch:
+    """The nodes of one branch, and the condition under which their results are used."""
+
     is_taken: Value
-    """A boolean of rank 0. For a nested branch it includes the predicates around it."""
+    """A boolean of rank 0. For a nested branch, it includes the enclosing predicates."""
     nodes: Sequence[Node]
 
 
 def predicate_branches(graph: Graph, branches: Sequence[Branch]) -> None:
-    """Guard the nodes of each branch. Nested branches come before those that enclose them."""
+    """Guard the operands of each branch's nodes. List a nested branch before its enclosing one."""
     if not branches:
         return
     constants = _Constants(graph)
@@ -52,7 +57,7 @@ def _guard_operand(b: Builder, branch: Branch, position: int, harmless: Value | 
 def _harmless_operands(
     b: Builder, node: Node, constants: "_Constants"
 ) -> Iterator[tuple[int, Value | float]]:
-    """The position of each operand that can make a node fail, and a value that cannot."""
+    """Yield the position of each operand that can make a node fail, with a value that cannot."""
     if node.op is ops.check:
         yield 0, True
     elif constants.is_safe(node):
@@ -62,14 +67,14 @@ def _harmless_operands(
     elif node.op is ops.put:
         # Some targets leave repeated indices undefined.
         indices, length = node.inputs[1], node.inputs[0].shape[node.attrs.axis]
-        places = b.iota(size=indices.shape[0])
+        positions = b.iota(size=indices.shape[0])
         if dims.upper(indices.shape[0] - length) > 0:
-            places = b.minimum(places, length - 1)
-        yield 1, b.cast(places, indices.dtype)
+            positions = b.minimum(positions, length - 1)
+        yield 1, b.cast(positions, indices.dtype)
     elif node.op in (ops.floor_div, ops.remainder) and _is_integer(node.output):
         yield 1, 1
     elif node.op is ops.cast and _is_integer(node.output):
-        # No integer stands for NaN or infinity.
+        # Casting NaN or infinity to an integer is undefined.
         if node.inputs[0].dtype.is_floating_point:
             yield 0, 0
     elif node.op is ops.aten:
@@ -89,7 +94,7 @@ def _harmless_arguments(node: Node) -> Iterator[tuple[int, float]]:
 def _zero_incoming_integers(
     graph: Graph, branch: Branch, nodes: Sequence[Node], constants: "_Constants"
 ) -> None:
-    """Give a branch's integer arithmetic zeros, as a target may fail on an overflow."""
+    """Feed zeros to an untaken branch's integer arithmetic, as a target may fail on overflow."""
     if not any(node.op in _MAY_OVERFLOW and _is_integer(node.output) for node in nodes):
         return
     inside = set(branch.nodes)
@@ -109,7 +114,7 @@ def _is_integer(value: Value) -> bool:
 
 
 class _Constants:
-    """Which values the model's constants alone decide. A guard would keep those from folding."""
+    """Finds the values that depend only on constants. Guarding those would prevent folding."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -124,7 +129,7 @@ class _Constants:
         return value in self._varying
 
     def is_safe(self, node: Node) -> bool:
-        """Whether the operands that could make a node fail are constants that do not."""
+        """Return whether the operands that could make a node fail are constants that do not."""
         if node.op in (ops.take, ops.put):
             indices, length = self._data(node.inputs[1]), node.inputs[0].shape[node.attrs.axis]
             return indices is not None and bool(
@@ -136,14 +141,10 @@ class _Constants:
         return node.op in (ops.cast, ops.aten) and self._data(node.output) is not None
 
     def _data(self, value: Value) -> torch.Tensor | None:
+        """Evaluate a value that depends only on constants, or return None if that fails."""
         if self.varies(value):
             return None
-        needed, pending = set(), [value]
-        while pending:
-            each = pending.pop()
-            if each.producer and each not in self._folded and each.producer not in needed:
-                needed.add(each.producer)
-                pending += each.producer.inputs
+        needed = ancestors([value], stop_at=self._folded)
         for node in filter(needed.__contains__, self._graph) if needed else ():
             operands = [self._folded.get(x, x) for x in node.inputs]
             types, results = [y.type for y in node.outputs], None

@@ -24,9 +24,9 @@ Model = torch.nn.Module | ExportedProgram | str | os.PathLike[str]
 Examples = tuple[tuple[Any, ...], dict[str, Any]]
 
 TORCH_LOCK = threading.RLock()
-"""Held while compiling. Export patches `nn.Module`, builtins and torch's settings process-wide."""
+"""Held while compiling, because export patches `nn.Module`, builtins and torch's settings."""
 
-# What to do about the failures that users meet most, by a pattern in the failure's text.
+# Advice for the most common export failures, keyed by a pattern in the error's text.
 _ADVICE = {
     r"Cache\b.*not a known type": "Turn the cache off (`use_cache=False`), or use a static cache.",
     r"data-dependent|GuardOnDataDependent": (
@@ -48,7 +48,7 @@ _RECURRENT_ADVICE = (
 def to_exported(
     model: Model, inputs: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
 ) -> tuple[ExportedProgram, Examples | None]:
-    """The exported program, and the example inputs if there are any."""
+    """Return the exported program, and the example inputs if there are any."""
     if isinstance(model, torch.nn.Module):
         required = module_examples(inputs, kwargs)
         return export_module(model, required, dynamic_shapes), required
@@ -69,7 +69,7 @@ def to_exported(
 
 
 def module_examples(inputs: Any, kwargs: Mapping[str, Any] | None) -> Examples:
-    """Copies of the example arguments, which a module must be given."""
+    """Return copies of the example arguments, or raise if there are none."""
     if inputs is None and kwargs is None:
         raise LowerdeckError("A module needs example inputs: `ld.compile(model, (x,), ...)`.")
     return _as_examples(inputs, kwargs)
@@ -94,13 +94,13 @@ def export_module(
     model: torch.nn.Module,
     examples: Examples,
     dynamic_shapes: Any,
-    stands_for: torch.nn.Module | None = None,
+    wrapped: torch.nn.Module | None = None,
 ) -> ExportedProgram:
-    """Trace one call. The model is changed meanwhile, so this is for a replica.
+    """Trace one call. Export changes the model meanwhile, so pass a copy of the user's.
 
-    If the model is a shell around another, `stands_for` is the one that errors speak of.
+    If `model` only wraps another module, pass that as `wrapped`, so that errors describe it.
     """
-    explained = model if stands_for is None else stands_for
+    explained = model if wrapped is None else wrapped
 
     @_stderr_unless_failing()
     def export() -> ExportedProgram:
@@ -114,7 +114,7 @@ def export_module(
 
 
 class _HeldBack:
-    """A text stream that holds back what the thread that made it writes."""
+    """A text stream that buffers what its own thread writes, and passes on what others write."""
 
     def __init__(self, stream: Any) -> None:
         self.held = io.StringIO()
@@ -130,7 +130,7 @@ class _HeldBack:
 
 @contextlib.contextmanager
 def _stderr_unless_failing() -> Iterator[None]:
-    """On a failure torch prints the partial graph, which buries the cause."""
+    """Discard stderr if the block fails: torch prints the partial graph, which buries the cause."""
     stream: Any = _HeldBack(sys.stderr)
     with stream.held:
         with contextlib.redirect_stderr(stream):
@@ -140,6 +140,7 @@ def _stderr_unless_failing() -> Iterator[None]:
 
 
 def _explain_failure(model: torch.nn.Module, error: Exception) -> str:
+    """Return the message for a failed export: its cause, the user's source line, and advice."""
     cause = f"{type(error).__name__}: {str(error).strip()}"
     lines = [
         "torch.export could not trace the model.",

@@ -1,4 +1,4 @@
-"""Names the files that people give by mistake, from their first bytes. Nothing is unpickled."""
+"""Identifies files that users pass by mistake, from their first bytes. Nothing is unpickled."""
 
 import re
 import zipfile
@@ -26,14 +26,14 @@ _SIGNATURES = {
     rb"\x89HDF": "an HDF5 file",
     rb"version https://git-lfs": "a Git LFS pointer, whose content `git lfs pull` fetches",
     rb"\x80[\x02-\x05]": "a Python pickle",
-    # A protobuf message that starts with a small version number, and then a text or the graph.
+    # A protobuf message that starts with a small version number, and then a string or the graph.
     rb"\x08[\x01-\x1f][\x12\x1a\x22\x32\x3a\x42]": "an ONNX model",
     rb"\Z": "an empty file",
 }
 
 
 def identify(path: Path) -> str | None:
-    """What a file is, as a phrase such as "an ONNX model". None if it is unknown or unreadable."""
+    """Return a phrase such as "an ONNX model", or None for an unknown or unreadable file."""
     try:
         with path.open("rb") as file:
             head = file.read(_HEAD_BYTES)

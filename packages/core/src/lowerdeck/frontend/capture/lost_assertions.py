@@ -1,7 +1,8 @@
-"""Traces again, in another form, the assertions that `torch.export` fails on or leaves out.
+"""Recovers the assertions that `torch.export` fails on or drops, by exporting again.
 
-It fails on `torch._assert` of a tensor, and leaves out a `torch._check` that compares a float from
-`.item()` with a constant by `<=` or `>=`.
+Export fails on `torch._assert` of a tensor. It silently drops a `torch._check` that compares a
+float from `.item()` with a constant by `<=` or `>=`. The second export replaces both by equivalent
+calls that export keeps.
 """
 
 import traceback
@@ -16,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 
 def export_with_assertions(export: Callable[[], ExportedProgram]) -> ExportedProgram:
-    """Call `export`, and again if that loses an assertion. Watching every export would be slow."""
+    """Call `export`, and repeat it only if it lost an assertion, as intercepting calls is slow."""
     try:
         program = export()
     except GuardOnDataDependentSymNode as error:
@@ -32,7 +33,7 @@ def export_with_assertions(export: Callable[[], ExportedProgram]) -> ExportedPro
 
 
 def _float_bounds(program: ExportedProgram) -> list[Any]:
-    """The sympy relations `number <= symbol` and `symbol <= number` that the model asserted."""
+    """Return the sympy relations `number <= symbol` and `symbol <= number` that were asserted."""
     fake_mode = detect_fake_mode([node.meta.get("val") for node in program.graph.nodes])
     if not fake_mode or not fake_mode.shape_env:
         return []
@@ -47,6 +48,8 @@ def _float_bounds(program: ExportedProgram) -> list[Any]:
 
 
 class _TracedAssertions(TorchFunctionMode):
+    """Replaces `torch._assert` by calls that export can trace, and asserts `bounds` again."""
+
     def __init__(self, bounds: Sequence[Any]) -> None:
         super().__init__()
         self._bounds = bounds
@@ -64,7 +67,10 @@ class _TracedAssertions(TorchFunctionMode):
         return result
 
     def _assert_bounds(self, number: torch.SymFloat) -> None:
-        """Each trace of a model names its symbols alike. Export keeps "less or equal" in parts."""
+        """Assert each bound on `number` as "less, or equal", which export does not drop.
+
+        Every trace of a model gives its symbols the same names, so the bounds are found by name.
+        """
         for bound in self._bounds:
             sides = bound.lts, bound.gts
             if str(number) in map(str, sides):

@@ -1,4 +1,4 @@
-"""Loads a `.pt2` file."""
+"""Loads a `.pt2` file, and explains what is wrong with one that cannot be loaded."""
 
 import importlib
 import re
@@ -21,7 +21,7 @@ from lowerdeck.frontend.capture.file_kinds import (
 
 _CAUSE_LENGTH = 200
 _GREATEST_COMPRESSION = 1032
-"""What deflate can reach."""
+"""The highest ratio that the deflate algorithm can reach."""
 
 
 def load_program(path: Path) -> ExportedProgram:
@@ -32,12 +32,12 @@ def load_program(path: Path) -> ExportedProgram:
             _check_contents(path, archive)
             for name in filter(EXPORTED_GRAPH.search, archive.namelist()):
                 serialized = archive.read(name).decode()
-                _stand_in_for_containers(serialized)
+                _register_missing_containers(serialized)
                 if "quantized_decomposed" in serialized:
                     # This registers the operators of PT2E models.
                     importlib.import_module("torch.ao.quantization.fx._decomposed")
-        # Unlike `torch.export.load`, this raises its first error, and logs no traceback. It is
-        # given an open file, since torch judges a path by its suffix.
+        # Unlike `torch.export.load`, `load_pt2` raises its first error and logs no traceback. It
+        # gets an open file, because torch would reject a path with another suffix.
         with path.open("rb") as file:
             return load_pt2(file).exported_programs["model"]
     except FormatError:
@@ -53,7 +53,7 @@ def load_program(path: Path) -> ExportedProgram:
 
 
 def open_zip(path: Path) -> zipfile.ZipFile:
-    """Readers allocate what an archive's directory claims, so the claims are checked first."""
+    """Open a zip archive after checking the sizes in its directory, which readers allocate."""
     archive, size = zipfile.ZipFile(path), path.stat().st_size
     for entry in archive.infolist():
         ratio = 1 if entry.compress_type == zipfile.ZIP_STORED else _GREATEST_COMPRESSION
@@ -66,27 +66,30 @@ def open_zip(path: Path) -> zipfile.ZipFile:
 def _check_contents(path: Path, archive: zipfile.ZipFile) -> None:
     if not any(map(EXPORTED_GRAPH.search, archive.namelist())):
         raise FormatError(f"{path} is an archive, and holds no exported program. {HOW_TO_EXPORT}")
-    # Torch reads damaged weights without a word. It can be told to write no checksums, as zeros.
+    # Torch loads damaged weights silently. If its checksums were turned off, they are all zero.
     if any(entry.CRC for entry in archive.infolist()) and (damaged := archive.testzip()):
         raise FormatError(f"{path} is corrupt, in its part {damaged}. Copy or export it again.")
 
 
-def _stand_in_for_containers(serialized: str) -> None:
-    """Let a dict stand for each output class, such as a library's, that this process lacks."""
+def _register_missing_containers(serialized: str) -> None:
+    """Register a dict in place of each container class in the graph that this process lacks.
+
+    A model's outputs may be of a library's class, and loading must not need that library.
+    """
     for name in re.findall(r'\\"type\\": \\"([\w.<>]+)\\"', serialized):
         if name not in pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE:
-            _register_stand_in(name)
+            _register_as_dict(name)
 
 
-def _register_stand_in(name: str) -> None:
-    stand_in = type(name.rpartition(".")[2], (dict,), {})
+def _register_as_dict(name: str) -> None:
+    container = type(name.rpartition(".")[2], (dict,), {})
 
     def unflatten(values: Iterable[Any], context: Any) -> Any:
         items = list(values)
-        return stand_in(zip(_keys(context, len(items)), items, strict=True))
+        return container(zip(_keys(context, len(items)), items, strict=True))
 
     pytree.register_pytree_node(
-        stand_in,
+        container,
         lambda mapping: (list(mapping.values()), list(mapping)),
         unflatten,
         serialized_type_name=name,
@@ -98,7 +101,10 @@ def _register_stand_in(name: str) -> None:
 
 
 def _keys(context: Any, count: int) -> Iterable[Any]:
-    """A mapping's context is its keys, and a dataclass's [fields, fields that are None]."""
+    """Return the keys in a pytree context: a mapping's keys, or a dataclass's fields.
+
+    The context of a dataclass is the pair [fields, fields that are None].
+    """
     match context:
         case [list() as fields, list()] if len(fields) == count:
             return fields

@@ -1,8 +1,8 @@
-"""Corrects, while a model is traced, the tensor operations that export gets wrong.
+"""Corrects the tensor operations that export gets wrong, while a model is traced.
 
-Export does not see `.data`. And it makes fakes only of parameters and buffers: on any other tensor
-it carries simple arithmetic out for real, which would write the user's memory, and would freeze a
-number that is read from state.
+Export does not see reads and writes of `.data`. It also makes fake tensors only for parameters and
+buffers. On any other tensor it executes simple arithmetic for real, which would write the user's
+memory, and would freeze a number that is read from state.
 """
 
 import re
@@ -18,7 +18,7 @@ _IN_PLACE = re.compile(r"[a-z_]*[a-z]_(\.\w+)?|__i(add|sub|mul|div|truediv|floor
 
 
 def as_fake(tensor: torch.Tensor) -> torch.Tensor:
-    """The traced tensor that stands for this one's memory."""
+    """Return a traced fake tensor that aliases this tensor's memory."""
     return tensor if isinstance(tensor, FakeTensor) else torch.ops.aten.alias.default(tensor)
 
 
@@ -26,11 +26,13 @@ def _is_real(item: Any) -> bool:
     return type(item) in (torch.Tensor, torch.nn.Parameter)
 
 
-class TensorTracker(TorchFunctionMode):
+class ExportFixes(TorchFunctionMode):
+    """Intercepts `.data`, and calls on real tensors, during one trace."""
+
     read_in_python: list[torch.Tensor]
-    """The real tensors whose elements the trace may have fixed, which therefore cannot be state."""
+    """The real tensors whose elements may be frozen in the trace, and so must not be state."""
     hid_constants = False
-    """Whether export computed a number from a real tensor, and the model was kept from it."""
+    """Whether a number that export computed from a real tensor was hidden from the model."""
 
     def __init__(self, hides_constants: bool) -> None:
         super().__init__()
@@ -39,7 +41,7 @@ class TensorTracker(TorchFunctionMode):
         self._assigned: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def current(self, item: Any) -> Any:
-        """The tensor that was last assigned to `item.data`, or else the item."""
+        """Return the tensor that was last assigned to `item.data`, or else the item itself."""
         return self._assigned[id(item)][1] if id(item) in self._assigned else item
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -59,6 +61,7 @@ class TensorTracker(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _call_on_real(self, func: Any, args: Any, kwargs: Any, real: list[torch.Tensor]) -> Any:
+        """Redirect writes from real tensors to fakes, and hide or note constants read from them."""
         if _is_real(target := kwargs.get("out")):
             func(*args, **kwargs | {"out": as_fake(target)})
             return target

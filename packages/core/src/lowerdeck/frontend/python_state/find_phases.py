@@ -1,12 +1,13 @@
-"""Finds the state that a model keeps in Python, which a single export would freeze.
+"""Traces each method in every configuration of the model's Python objects that calls can reach.
 
-A *phase* is one configuration of the model's Python objects: which attributes are None, how long
-its lists are, the values of its flags, the shapes of its tensors. Each method is traced in each
-phase that calls can reach. Most models have one phase, and one whose state starts as None has two.
+A *phase* is one such configuration: which attributes are None, the lengths of lists, the values of
+flags and the shapes of tensors. Most models have one phase, and a model whose state starts as None
+has two. A tensor that a call assigns is *carried*: it becomes state in the compiled file.
 
-Assigned tensors are carried from call to call. An attribute that keeps changing would make phases
-without end, so a number becomes a symbol that is carried too, and anything else is hidden from the
-model to show that it is never read. Where that fails, it counts toward the limit on phases.
+An attribute that changes on every call would give endless phases, so it is *generalized*. A number
+becomes a symbol, which is carried like a tensor. Anything else is replaced by a write-only
+placeholder, to prove that the model never reads it. If the model cannot be traced that way, the
+attribute keeps its exact values, and counts toward the limit on phases.
 """
 
 from collections import Counter
@@ -21,25 +22,26 @@ from torch.utils import _pytree as pytree
 from lowerdeck.errors import LowerdeckError, UnsupportedError
 from lowerdeck.frontend.capture.export import Examples
 from lowerdeck.frontend.python_state import objects
-from lowerdeck.frontend.python_state.model_copy import Replica
+from lowerdeck.frontend.python_state.model_copy import ModelCopy
 from lowerdeck.frontend.python_state.snapshot import DYNAMIC, Snapshot
 from lowerdeck.frontend.python_state.trace_call import (
     NUMBER_TYPES,
     Call,
     CarriedNumber,
     WriteOnly,
-    marker_of,
+    placeholder_of,
     trace_call,
 )
-from lowerdeck.frontend.stored_tensors import Placement, is_dense, placement
+from lowerdeck.frontend.stored_tensors import MemoryKey, is_dense, memory_key
 
 MAX_PHASES = 12
-"""Each phase costs an export, and the file computes whatever differs between phases in all."""
+"""Each phase costs one export, and every call computes the operators of all phases."""
 
 _VALUES_OF_A_COUNTER = 3
-# Products with larger factors would soon pass int64, where Python's integers do not wrap.
+"""An attribute that takes this many different values is generalized."""
+# Multiplying by a larger factor on each call would soon overflow int64, unlike a Python integer.
 _LARGEST_FACTOR = 2**32
-_WAY_OUT = (
+_ADVICE = (
     "Keep state in buffers of a fixed shape (`register_buffer`), and use tensor operators on them: "
     "`torch.where` for a branch, `table[position + torch.arange(n)]` for a slice. Or pass the "
     "state in and out as arguments."
@@ -47,11 +49,11 @@ _WAY_OUT = (
 
 
 @dataclass(frozen=True)
-class Step:
-    """What one method does in one phase."""
+class Transition:
+    """What one method computes in one phase, and the phase that it leaves the model in."""
 
     program: ExportedProgram
-    assigned: Sequence[Placement] = ()
+    assigned: Sequence[MemoryKey] = ()
     """The carried tensors whose new values the program returns after the model's results."""
     next_phase: int = 0
 
@@ -63,23 +65,23 @@ class Step:
 
 
 @dataclass
-class Behaviour:
-    """All that a replica's methods do."""
+class TracedModel:
+    """The transitions of all methods, the state that they carry, and the checks left for import."""
 
-    steps: dict[str, list[Step]]
-    """For each method, by phase. Calls start in phase 0."""
-    carried: dict[Placement, tuple[str, torch.Tensor]] = field(default_factory=dict)
-    """The name and the initial value of each tensor that stands for assigned state."""
-    made_later: set[Placement] = field(default_factory=set)
+    transitions: dict[str, list[Transition]]
+    """For each method, its transition from each phase. Calls start in phase 0."""
+    carried: dict[MemoryKey, tuple[str, torch.Tensor]] = field(default_factory=dict)
+    """The name and the initial value of each carried tensor or number."""
+    absent_at_start: set[MemoryKey] = field(default_factory=set)
     """The carried tensors that phase 0 lacks, whose initial values are never read."""
-    must_not_be_written: dict[Placement, str] = field(default_factory=dict)
+    error_if_written: dict[MemoryKey, str] = field(default_factory=dict)
     """The error to raise if a tensor turns out to be written in place."""
-    must_be_constant: dict[Placement, str] = field(default_factory=dict)
+    error_if_state: dict[MemoryKey, str] = field(default_factory=dict)
     """The error to raise if a tensor turns out to be state of any kind."""
-    differences: str = ""
-    """The error to raise if the phases' inputs or results differ in type."""
-    unless_a_cache: str = ""
-    """The error to raise unless what calls leave behind only saves later calls some work."""
+    error_if_signatures_differ: str = ""
+    """The error to raise if a method's inputs or results have other types in another phase."""
+    error_unless_cache: str = ""
+    """The error to raise unless the state is only a cache, which does not change any result."""
 
 
 @dataclass
@@ -87,45 +89,45 @@ class _Phase:
     snapshot: Snapshot
     descriptions: dict[str, Hashable]
     tensors: dict[str, torch.Tensor]
-    """The real tensor for each tensor and carried number."""
+    """The real tensor that holds each tensor attribute and each carried number."""
     hidden: dict[str, type]
+    """The class of each item that is replaced by a write-only placeholder."""
 
 
 class _StartAgain(Exception):  # noqa: N818  (it is no error)
-    """An attribute is now treated in another way, so the traces so far are of no use."""
+    """Raised when an attribute's treatment changes, which invalidates the traces so far."""
 
 
 class _DynamicStateError(UnsupportedError):
     """The model reads state whose shape or Python value is known only at run time."""
 
 
-class Explorer:
-    """Traces a replica's methods in all their phases."""
+class PhaseFinder:
+    """Finds the phases of a model, and traces each of its methods in each phase."""
 
     def __init__(
         self,
-        replica: Replica,
+        model_copy: ModelCopy,
         arguments: Mapping[str, tuple[Examples, Any]],
         check_import: Callable[[ExportedProgram], None],
         in_method: Callable[[str, LowerdeckError], LowerdeckError],
     ) -> None:
         """`arguments` has each method's examples and dynamic shapes.
 
-        `check_import` raises for a program that cannot be compiled, and `in_method` adds a
-        method's name to an error.
+        `check_import` raises for a program that cannot be compiled, and `in_method` adds a method's
+        name to an error.
         """
-        self._replica, self._arguments = replica, arguments
+        self._model_copy, self._arguments = model_copy, arguments
         self._check_import, self._in_method = check_import, in_method
         self._generalized: set[str] = set()
         self._kept_exact: set[str] = set()
         self._given_own_memory: set[str] = set()
-        self._first_steps: dict[str, list[Step]] = {}
         self._phases: list[_Phase] = []
         self._stand_ins: dict[Hashable, torch.Tensor] = {}
-        self._behaviour = Behaviour({})
+        self._traced = TracedModel({})
 
-    def explore(self) -> Behaviour:
-        with self._replica.borrowed():
+    def find(self) -> TracedModel:
+        with self._model_copy.undoing_changes():
             while True:
                 try:
                     return self._trace_all_phases()
@@ -134,29 +136,31 @@ class Explorer:
                 except _DynamicStateError as error:
                     return self._as_cache(str(error))
 
-    def _trace_all_phases(self) -> Behaviour:
+    def _trace_all_phases(self) -> TracedModel:
         self._stand_ins = {}
-        self._behaviour = Behaviour({name: [] for name in self._arguments})
+        self._traced = TracedModel({name: [] for name in self._arguments})
         self._phases = [self._first_phase()]
         for phase in self._phases:
-            for method, steps in self._behaviour.steps.items():
-                steps.append(self._step(method, phase))
+            for method, transitions in self._traced.transitions.items():
+                transitions.append(self._transition(method, phase))
         if len(self._phases) > 1:
-            self._behaviour.differences = self._refusal(
+            self._traced.error_if_signatures_differ = self._refusal(
                 self._most_varied(), "changes the shapes or types of the results from call to call"
             )
-        return self._behaviour
+        return self._traced
 
-    def _as_cache(self, refusal: str) -> Behaviour:
-        """Every call as the first, which is right if the state is a table rebuilt by size."""
-        steps = {}
+    def _as_cache(self, refusal: str) -> TracedModel:
+        """Trace only each method's first call, which is right if the state is a cache by size."""
+        transitions = {}
         for method, arguments in self._arguments.items():
-            self._replica.initial.restore(copy=True)
-            steps[method] = [Step(trace_call(self._replica, method, *arguments, _none).program)]
-        return Behaviour(steps, unless_a_cache=refusal)
+            self._model_copy.initial.restore(copy=True)
+            transitions[method] = [
+                Transition(trace_call(self._model_copy, method, *arguments, _carry_nothing).program)
+            ]
+        return TracedModel(transitions, error_unless_cache=refusal)
 
     def _first_phase(self) -> _Phase:
-        initial = self._replica.initial
+        initial = self._model_copy.initial
         phase = self._describe(initial)
         for name in self._carriable(initial):
             item = initial.items[name]
@@ -164,23 +168,22 @@ class Explorer:
                 item = torch.tensor(item, dtype=NUMBER_TYPES[type(item)])
             elif name in self._given_own_memory:
                 self._forbid_writes(name, item)
-                item = objects.like(item, item.detach().clone())
+                item = objects.with_attributes_of(item, item.detach().clone())
                 self._forbid_writes(name, item)
             phase.tensors[name] = self._stand_ins[name, phase.descriptions[name]] = item
         return phase
 
-    def _step(self, method: str, phase: _Phase) -> Step:
+    def _transition(self, method: str, phase: _Phase) -> Transition:
+        """Trace a method in one phase, and record the phase that follows."""
         call = self._trace(method, phase)
-        if dynamic := [
-            n for n, d in self._describe(call.after).descriptions.items() if d == DYNAMIC
-        ]:
+        following = self._describe(call.after)
+        if dynamic := [name for name, each in following.descriptions.items() if each == DYNAMIC]:
             self._generalize(dynamic)
             reason = (
                 "has a shape or a value that is known only at run time, and later calls read it"
             )
             raise _DynamicStateError(self._refusal(dynamic[0], reason))
         self._separate_assigned(call.assigned)
-        following = self._describe(call.after)
         for name in self._carriable(call.after):
             following.tensors[name] = (
                 self._stand_in(name, following.descriptions[name], call.after.items[name])
@@ -193,13 +196,14 @@ class Explorer:
         for name, tensor in phase.tensors.items():
             if any(tensor is read for read in call.read_in_python):
                 reason = "is state, and its elements are read into Python"
-                self._behaviour.must_be_constant[placement(tensor)] = self._refusal(name, reason)
-        assigned = {placement(following.tensors[name]): name for name in call.assigned}
+                self._traced.error_if_state[memory_key(tensor)] = self._refusal(name, reason)
+        assigned = {memory_key(following.tensors[name]): name for name in call.assigned}
         for key, name in assigned.items():
-            self._behaviour.carried[key] = name.removeprefix("self."), following.tensors[name]
-        return Step(call.program, list(assigned), self._number_of(following))
+            self._traced.carried[key] = name.removeprefix("self."), following.tensors[name]
+        return Transition(call.program, list(assigned), self._number_of(following))
 
     def _trace(self, method: str, phase: _Phase) -> Call:
+        """Export one call. If a generalized attribute makes it fail, keep that one exact."""
         numbers = {
             name: CarriedNumber(tensor)
             for name, tensor in phase.tensors.items()
@@ -208,33 +212,33 @@ class Explorer:
         hidden = {name: WriteOnly(cls) for name, cls in phase.hidden.items()}
         phase.snapshot.restore({**phase.tensors, **numbers, **hidden}, copy=True)
         try:
-            call = trace_call(self._replica, method, *self._arguments[method], self._carriable)
+            call = trace_call(self._model_copy, method, *self._arguments[method], self._carriable)
             if numbers:
                 self._check_import(call.program)
         except LowerdeckError as error:
-            read = [name for name, marker in hidden.items() if marker.was_read]
+            read = [name for name, placeholder in hidden.items() if placeholder.was_read]
             named = [name for name, number in numbers.items() if f"{number.symbol} " in str(error)]
             self._keep_exact(read or named or [*numbers, *hidden])
             if phase is self._phases[0]:
                 raise self._in_method(method, error) from error.__cause__
             refusal = self._refusal(self._most_varied(), "changes, and then a later call fails")
             raise self._in_method(method, UnsupportedError(f"{refusal}\n{error}")) from error
-        self._keep_exact([name for name, marker in hidden.items() if marker.was_read])
+        self._keep_exact([name for name, placeholder in hidden.items() if placeholder.was_read])
         self._keep_exact([name for name in call.assigned if _may_overflow(call.after.items[name])])
         return call
 
     def _hidden(self, snapshot: Snapshot) -> dict[str, type]:
-        """The class of each item that the model is not allowed to read."""
+        """Return the class of each item that the model is not allowed to read."""
         hidden = {}
         for name, item in snapshot.items.items():
-            if marker := marker_of(item):
-                hidden[name] = marker.cls
+            if placeholder := placeholder_of(item):
+                hidden[name] = placeholder.cls
             elif name in self._generalized and item is not None and type(item) not in NUMBER_TYPES:
                 hidden[name] = torch.Tensor if isinstance(item, torch.Tensor) else type(item)
         return hidden
 
     def _carriable(self, snapshot: Snapshot) -> list[str]:
-        """The names of the tensors, and of the numbers that are symbols."""
+        """Return the names of the items that can be carried: tensors and generalized numbers."""
         hidden = self._hidden(snapshot)
         return [
             name
@@ -245,7 +249,7 @@ class Explorer:
         ]
 
     def _describe(self, snapshot: Snapshot) -> _Phase:
-        """The phase that a snapshot is in, as yet without its tensors."""
+        """Return the phase that a snapshot is in, with its `tensors` still empty."""
         hidden = self._hidden(snapshot)
         descriptions = {
             name: snapshot.descriptions[name] for name in snapshot.names_outside(hidden)
@@ -257,7 +261,7 @@ class Explorer:
         return _Phase(snapshot, descriptions | hidden, {}, hidden)
 
     def _stand_in(self, name: str, description: Hashable, item: Any) -> torch.Tensor:
-        """The real tensor that later traces find in place of an assigned tensor or number."""
+        """Return the real tensor that later traces read instead of an assigned tensor or number."""
         if (name, description) not in self._stand_ins:
             if isinstance(item, torch.Tensor):
                 tensor = torch.zeros(tuple(item.shape), dtype=item.dtype)
@@ -266,35 +270,31 @@ class Explorer:
             else:
                 tensor = torch.zeros((), dtype=NUMBER_TYPES[type(item)])
             self._stand_ins[name, description] = tensor
-            self._behaviour.made_later.add(placement(tensor))
+            self._traced.absent_at_start.add(memory_key(tensor))
         return self._stand_ins[name, description]
 
     def _number_of(self, phase: _Phase) -> int:
-        """The position of a phase among those known, to which a new one is added."""
+        """Return the number of a phase, after adding it to the known phases if it is new."""
         for number, known in enumerate(self._phases):
             if known.descriptions == phase.descriptions:
                 return number
         self._phases.append(phase)
         counts = self._count_values()
-        self._generalize(
-            [
-                name
-                for name, count in counts.items()
-                if count >= _VALUES_OF_A_COUNTER
-                and not _is_structure(phase.snapshot.items.get(name))
-            ]
-        )
+        changing = [name for name, count in counts.items() if count >= _VALUES_OF_A_COUNTER]
+        items = phase.snapshot.items
+        self._generalize([name for name in changing if not _is_structure(items.get(name))])
         if len(self._phases) > MAX_PHASES:
             reason = f"is read, and is still changing after {MAX_PHASES} calls"
             raise UnsupportedError(self._refusal(self._most_varied(), reason))
         return len(self._phases) - 1
 
     def _count_values(self) -> Counter[str]:
-        """In how many different ways the known phases describe each item."""
+        """Count the different descriptions that each item has in the known phases."""
         pairs = {pair: None for phase in self._phases for pair in phase.descriptions.items()}
         return Counter(name for name, _ in pairs)
 
     def _most_varied(self) -> str:
+        """Return the name of the item that changes the most, for an error to blame."""
         counts, first = self._count_values(), self._phases[0]
         for name in counts.keys() - first.descriptions.keys():
             counts[name] += 1
@@ -314,7 +314,7 @@ class Explorer:
             raise _StartAgain
 
     def _separate_assigned(self, names: Sequence[str]) -> None:
-        """State is known by its memory, so a tensor that is assigned must start with its own."""
+        """Give each assigned tensor its own memory, since state is identified by its memory."""
         if not names:
             return
         storages = {
@@ -328,31 +328,32 @@ class Explorer:
             raise _StartAgain
 
     def _forbid_writes(self, name: str, tensor: torch.Tensor) -> None:
-        self._behaviour.must_not_be_written[placement(tensor)] = self._refusal(
+        self._traced.error_if_written[memory_key(tensor)] = self._refusal(
             name,
             "shares its memory with another attribute, and is both assigned and written in place",
             "Assign a `.clone()`, or use operators that return new tensors.",
         )
 
-    def _refusal(self, name: str, reason: str, way_out: str = _WAY_OUT) -> str:
-        frame = self._replica.code.line_that_changes(name)
-        place = [f"  {frame}: {frame.code}"] if frame else []
+    def _refusal(self, name: str, reason: str, advice: str = _ADVICE) -> str:
+        frame = self._model_copy.code.line_that_changes(name)
+        location = [f"  {frame}: {frame.code}"] if frame else []
         return "\n".join(
-            [f"The model's state cannot be compiled: `{name}` {reason}.", *place, f"  {way_out}"]
+            [f"The model's state cannot be compiled: `{name}` {reason}.", *location, f"  {advice}"]
         )
 
 
-def _none(snapshot: Snapshot) -> list[str]:
+def _carry_nothing(snapshot: Snapshot) -> list[str]:
     return []
 
 
 def _is_structure(item: Any) -> bool:
-    """Whether an item is a module or a plain object, whose attributes are judged one by one."""
+    """Return whether an item is a module or plain object, whose attributes are tracked singly."""
     is_holder = objects.kind_of(type(item)) is objects.Kind.HOLDER
     return is_holder and not isinstance(item, objects.CONTAINERS)
 
 
 def _may_overflow(number: Any) -> bool:
+    """Return whether a carried integer's new value has a power or a very large factor."""
     if not isinstance(number, torch.SymInt):
         return False
     terms = [number.node.expr]

@@ -1,11 +1,13 @@
 """Joins the graphs of a method's phases into one, and drops the carried state that nothing reads.
 
-All phases are copied into one pool, where equal computations become one node. Where the phases
-still differ, `where` selects by a state that holds the phase's number, as close to the inputs as it
-can, so that a layer that all phases apply runs once.
+All phases are copied into one graph, the *pool*, in which equal computations become one node. A new
+state holds the phase number, and `where` selects by it wherever the phases still differ. The
+selection is placed as close to the inputs as possible, so that a layer common to all phases runs
+only once.
 """
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +16,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from lowerdeck.frontend.aten.untaken_branches import Branch, predicate_branches
-from lowerdeck.frontend.stored_tensors import placement
+from lowerdeck.frontend.stored_tensors import memory_key
 from lowerdeck.ir import (
     Builder,
     Expr,
@@ -30,14 +32,15 @@ from lowerdeck.ir import (
     run_node,
 )
 from lowerdeck.ir.builder import SMALL_CONSTANT_BYTES
+from lowerdeck.ir.traversal import ancestors
 
 Choices = tuple[Value, ...]
 """One value for each phase."""
 
 
 @dataclass(frozen=True)
-class ImportedStep:
-    """What one method does in one phase."""
+class ImportedTransition:
+    """The IR of what one method computes in one phase, and the phase that follows."""
 
     method: Method
     assigned: Sequence[State]
@@ -46,32 +49,34 @@ class ImportedStep:
 
 
 def merge_phases(
-    steps: Mapping[str, Sequence[ImportedStep]],
+    transitions: Mapping[str, Sequence[ImportedTransition]],
     carried: Collection[State],
-    made_later: Collection[State],
+    absent_at_start: Collection[State],
 ) -> dict[str, Method]:
-    """One method for each list of steps.
+    """Return one method for each list of transitions, which is indexed by phase.
 
-    A `carried` state is kept only if some result depends on it. Those in `made_later` are the
-    ones that phase 0 does not read.
+    A `carried` state is kept only if some result depends on it. `absent_at_start` has the carried
+    states that do not exist in phase 0.
     """
-    changed = _changed_states(steps)
-    pool, copies = _copy_all(steps, [state for state in carried if state not in changed])
+    changed = _changed_states(transitions)
+    pool, copies = _copy_all(transitions, [state for state in carried if state not in changed])
     phase = State("phase", torch.zeros((), dtype=torch.int32))
-    returns_to_start = any(step.next_phase == 0 for row in steps.values() for step in row[1:])
-    unwritten = () if returns_to_start else made_later
+    returns_to_start = any(
+        transition.next_phase == 0 for row in transitions.values() for transition in row[1:]
+    )
+    unwritten = () if returns_to_start else absent_at_start
     merged = {name: _MergedMethod(pool, row, phase, unwritten) for name, row in copies.items()}
 
     live = set(pool.states) - {*carried, phase}
     while True:
         read = {state for each in merged.values() for state in each.states_read(live)}
         if read <= live:
-            return {name: each.extract(steps[name], live) for name, each in merged.items()}
+            return {name: each.extract(transitions[name], live) for name, each in merged.items()}
         live |= read
 
 
 class _Pool:
-    """A graph in which no two nodes compute the same."""
+    """A graph in which no two nodes compute the same value."""
 
     def __init__(self) -> None:
         self.graph = Graph()
@@ -90,11 +95,11 @@ class _Pool:
         data = value.data
         assert data is not None
         is_small = data.numel() * data.element_size() <= SMALL_CONSTANT_BYTES
-        key = value.type, bytes(raw_bytes(data)) if is_small else placement(data)
-        return self._constants.setdefault(key, _unused_twin(value))
+        key = value.type, bytes(raw_bytes(data)) if is_small else memory_key(data)
+        return self._constants.setdefault(key, _fresh_copy(value))
 
     def node(self, like: Node, inputs: Sequence[Value]) -> Node:
-        """The node that applies the operator of `like` to these inputs."""
+        """Return the node that applies the operator of `like` to `inputs`, adding it if new."""
         key = like.op, tuple(inputs), like.attrs.key(), like.output.type
         if key not in self._nodes:
             node = self._nodes[key] = _copy_node(like, inputs, self.graph)
@@ -103,13 +108,13 @@ class _Pool:
         return self._nodes[key]
 
     def is_constant(self, value: Value) -> bool:
-        """Whether constants alone decide a value."""
+        """Return whether a value depends only on constants."""
         return value.is_constant or value.producer in self._foldable
 
 
 @dataclass
 class _Copy:
-    """One step, as values of the pool."""
+    """One transition, copied into the pool."""
 
     inputs: Sequence[Value]
     next_phase: int
@@ -118,61 +123,66 @@ class _Copy:
     updates: dict[Value, Value] = field(default_factory=dict)
 
 
-def _changed_states(steps: Mapping[str, Sequence[ImportedStep]]) -> set[State]:
-    """The states that some step gives another value. `self.w = self.w.to(x.device)` does not."""
+def _changed_states(transitions: Mapping[str, Sequence[ImportedTransition]]) -> set[State]:
+    """Return the states that some call changes. `self.w = self.w.to(x.device)` changes nothing."""
     changed = set()
-    for step in (step for row in steps.values() for step in row):
-        graph = step.method.graph
+    for transition in itertools.chain.from_iterable(transitions.values()):
+        graph = transition.method.graph
         pairs = [(graph.states.get(old), new) for old, new in graph.updates.items()]
-        pairs += zip(reversed(step.assigned), reversed(graph.outputs), strict=False)
+        pairs += zip(reversed(transition.assigned), reversed(graph.outputs), strict=False)
         changed |= {state for state, new in pairs if state and graph.states.get(new) is not state}
     return changed
 
 
 def _copy_all(
-    steps: Mapping[str, Sequence[ImportedStep]], unchanged: Collection[State]
+    transitions: Mapping[str, Sequence[ImportedTransition]], unchanged: Collection[State]
 ) -> tuple[_Pool, dict[str, list[_Copy]]]:
-    """Copy every step. A state that is one constant throughout a phase is read as that constant.
+    """Copy every transition into a new pool, and propagate constant state from phase to phase.
 
-    So a cache that the first call fills from the weights leaves no state behind.
+    A state that always holds the same constant in a phase is read as that constant. A cache that
+    the first call fills from the weights therefore leaves no state behind.
     """
     varying: set[tuple[int, Value]] = set()
     pool = _Pool()
     inputs = {
-        name: [_unused_twin(value) for value in row[0].method.graph.inputs]
-        for name, row in steps.items()
+        name: [_fresh_copy(value) for value in row[0].method.graph.inputs]
+        for name, row in transitions.items()
     }
     at_first = {
         pool.state(state): pool.constant(Value.constant(state.initial, state.name))
         for state in unchanged
     }
     while True:
-        copies: dict[str, list[_Copy]] = {name: [] for name in steps}
+        copies: dict[str, list[_Copy]] = {name: [] for name in transitions}
         known = {0: at_first}
         conflicts = set()
-        # Phases are numbered as they were found, so an earlier one leads to each.
-        for phase, column in enumerate(zip(*steps.values(), strict=True)):
-            for name, step in zip(steps, column, strict=True):
-                copy = _copy_step(pool, step, inputs[name], known[phase])
+        # Phases are numbered in the order found, so each one is reached from an earlier one.
+        for phase, column in enumerate(zip(*transitions.values(), strict=True)):
+            for name, transition in zip(transitions, column, strict=True):
+                copy = _copy_transition(pool, transition, inputs[name], known[phase])
                 copies[name].append(copy)
                 constants = {
                     target: value
                     for target, value in (known[phase] | copy.updates).items()
                     if target in pool.graph.states and pool.is_constant(value)
-                    if (step.next_phase, target) not in varying
+                    if (transition.next_phase, target) not in varying
                 }
-                for target, value in known.setdefault(step.next_phase, constants).items():
+                for target, value in known.setdefault(transition.next_phase, constants).items():
                     if constants.get(target) is not value:
-                        conflicts.add((step.next_phase, target))
+                        conflicts.add((transition.next_phase, target))
         if not conflicts:
             return pool, copies
         varying |= conflicts
 
 
-def _copy_step(
-    pool: _Pool, step: ImportedStep, inputs: Sequence[Value], known: Mapping[Value, Value]
+def _copy_transition(
+    pool: _Pool,
+    transition: ImportedTransition,
+    inputs: Sequence[Value],
+    known: Mapping[Value, Value],
 ) -> _Copy:
-    graph, copy = step.method.graph, _Copy(inputs, step.next_phase)
+    """Copy one transition into the pool. `known` has the states that are constant in its phase."""
+    graph, copy = transition.method.graph, _Copy(inputs, transition.next_phase)
     targets = dict(zip(graph.inputs, inputs, strict=True))
     targets |= {value: pool.state(state) for value, state in graph.states.items()}
     values = {old: known.get(new, new) for old, new in targets.items()}
@@ -181,17 +191,17 @@ def _copy_step(
         copy.nodes.append(pool.node(node, [values[value] for value in node.inputs]))
         values.update(zip(node.outputs, copy.nodes[-1].outputs, strict=True))
     results = [values[value] for value in graph.outputs]
-    count = len(results) - len(step.assigned)
+    count = len(results) - len(transition.assigned)
     copy.outputs = results[:count]
     copy.updates = {
         targets[old]: values[new] for old, new in graph.updates.items() if new is not old
     }
-    copy.updates |= zip(map(pool.state, step.assigned), results[count:], strict=True)
+    copy.updates |= zip(map(pool.state, transition.assigned), results[count:], strict=True)
     return copy
 
 
 class _MergedMethod:
-    """One method's results in the pool, selected by phase."""
+    """The results of one method in the pool, each selected by the phase number."""
 
     def __init__(
         self, pool: _Pool, copies: Sequence[_Copy], phase: State, unwritten: Collection[State]
@@ -216,28 +226,31 @@ class _MergedMethod:
             self._updates[pool.state(phase)] = self._select(tuple(map(pool.constant, numbers)))
 
     def states_read(self, live: Collection[State]) -> set[State]:
-        """The states that the results depend on, counting the new values of the `live` ones."""
+        """Return the states that the results, or the new values of the `live` states, depend on."""
         values, _ = self._needed(live)
         read = {state for value, state in self._pool.graph.states.items() if value in values}
         has_own_checks = any(self._phases_of[node] != self._all_phases for node in self._checks)
         return read | {self._phase} if has_own_checks else read
 
-    def extract(self, steps: Sequence[ImportedStep], live: Collection[State]) -> Method:
-        """The method as a graph of its own."""
+    def extract(self, transitions: Sequence[ImportedTransition], live: Collection[State]) -> Method:
+        """Copy the method out of the pool into its own graph, with only the `live` states."""
         needed, nodes = self._needed(live)
-        graph = Graph(map(_unused_twin, self._inputs))
+        graph = Graph(map(_fresh_copy, self._inputs))
         values = dict(zip(self._inputs, graph.inputs, strict=True))
-        values |= {value: _unused_twin(value) for value in needed if value.is_constant}
+        values |= {value: _fresh_copy(value) for value in needed if value.is_constant}
         names = {
-            name: s for step in steps for name, s in step.method.state_names.items() if s in live
+            name: s
+            for transition in transitions
+            for name, s in transition.method.state_names.items()
+            if s in live
         }
         updates = self._live_updates(live)
         held = {*self.states_read(live), *names.values()}
         for state, value in self._pool.states.items():
             if state in held or value in updates or (state is self._phase and state in live):
-                values[value] = _unused_twin(value)
+                values[value] = _fresh_copy(value)
                 graph.states[values[value]] = state
-                # State that only another method writes must still come through unchanged.
+                # State that only another method writes must pass through unchanged.
                 updates.setdefault(value, value)
         by_phases = defaultdict(list)
         for node in filter(nodes.__contains__, self._pool.graph):
@@ -256,33 +269,33 @@ class _MergedMethod:
             branches = [Branch(_is_one_of(head, phase, p), own) for p, own in by_phases.items()]
             predicate_branches(graph, branches)
             graph.erase_unused()
-        assumptions = {text: None for step in steps for text in step.method.assumptions}
-        return replace(steps[0].method, graph=graph, state_names=names, assumptions=[*assumptions])
+        assumptions = {
+            text: None for transition in transitions for text in transition.method.assumptions
+        }
+        return replace(
+            transitions[0].method, graph=graph, state_names=names, assumptions=[*assumptions]
+        )
 
     def _live_updates(self, live: Collection[State]) -> dict[Value, Value]:
         states = self._pool.graph.states
         return {k: v for k, v in self._updates.items() if k not in states or states[k] in live}
 
     def _needed(self, live: Collection[State]) -> tuple[set[Value], set[Node]]:
-        pending = [*self._outputs, *self._live_updates(live).values()]
-        pending += [node.output for node in self._checks]
-        values, nodes = set(pending), set()
-        while pending:
-            if (node := pending.pop().producer) and node not in nodes:
-                nodes.add(node)
-                values.update(node.inputs)
-                pending += node.inputs
-        return values, nodes
+        """Return the values and nodes that the outputs, checks and `live` states depend on."""
+        results = [*self._outputs, *self._live_updates(live).values()]
+        results += [node.output for node in self._checks]
+        nodes = ancestors(results)
+        return {*results, *(value for node in nodes for value in node.inputs)}, nodes
 
     def _select(self, choices: Choices) -> Value:
-        """A value that in each phase equals that phase's choice."""
-        # Graphs are deeper than Python's stack.
+        """Return a value that, in each phase, equals that phase's choice."""
+        # An explicit stack is used, because graphs can be deeper than Python's recursion limit.
         pending = [choices]
         while pending:
             top = pending[-1]
             if top in self._selected:
                 pending.pop()
-            elif common := self._one_for_all(top):
+            elif common := self._common_choice(top):
                 self._selected[top] = common
             elif (operands := self._operands_of_one_operator(top)) is None:
                 self._selected[top] = self._where(top)
@@ -296,44 +309,51 @@ class _MergedMethod:
                 self._selected[top] = node.outputs[like.outputs.index(top[0])]
         return self._selected[choices]
 
-    def _one_for_all(self, choices: Choices) -> Value | None:
-        """The choice that serves in every phase. State that starts as zeros can stand for zeros."""
+    def _common_choice(self, choices: Choices) -> Value | None:
+        """Return the one choice that is right in every phase, if there is one.
+
+        If phase 0 uses zeros where later phases read a state that starts as zeros, the state serves
+        in phase 0 too.
+        """
         first, *later = choices
         if len(set(later)) != 1 or first is later[0]:
             return first if len(set(choices)) == 1 else None
-        moves: list[Node] = []
-        ours, theirs = self._at_the_start(later[0], moves), self._at_the_start(first, [])
+        movements: list[Node] = []
+        ours, theirs = self._in_phase_zero(later[0], movements), self._in_phase_zero(first, [])
         if ours is None or theirs is None or not torch.equal(ours, theirs):
             return None
-        for node in moves:
+        for node in movements:
             self._phases_of[node] |= self._all_phases
         return later[0]
 
-    def _at_the_start(self, value: Value, moves: list[Node]) -> torch.Tensor | None:
-        """A value in phase 0, if it only rearranges constants and unwritten states, by `moves`."""
+    def _in_phase_zero(self, value: Value, movements: list[Node]) -> torch.Tensor | None:
+        """Evaluate a value in phase 0, if it only rearranges constants and unwritten states.
+
+        The nodes that rearrange them are appended to `movements`.
+        """
         node = value.producer
         if node is None:
             state = self._pool.graph.states.get(value)
             return state.initial if state and state in self._unwritten else value.data
         if Trait.MOVEMENT not in node.op.traits or _uses_sizes(node):
             return None
-        moves.append(node)
+        movements.append(node)
         operands = []
         for operand in node.inputs:
-            if (data := self._at_the_start(operand, moves)) is None:
+            if (data := self._in_phase_zero(operand, movements)) is None:
                 return None
             operands.append(data)
         return run_node(node, operands)[node.outputs.index(value)]
 
     def _operands_of_one_operator(self, choices: Choices) -> list[Choices] | None:
-        """The choices for each operand, if all phases apply one operator with the same weights."""
+        """Return each operand's choices, if all phases apply one operator with the same weights."""
         nodes = [value.producer for value in choices if value.producer]
-        forms = {
+        signatures = {
             (node.op, node.attrs.key(), node.outputs.index(value), *(x.type for x in node.inputs))
             for node, value in zip(nodes, choices, strict=False)
             if value in node.outputs
         }
-        if len(nodes) < len(choices) or len(forms) > 1:
+        if len(nodes) < len(choices) or len(signatures) > 1:
             return None
         operands = list(zip(*(node.inputs for node in nodes), strict=True))
         has_other_weights = Trait.ELEMENTWISE not in nodes[0].op.traits and any(
@@ -342,6 +362,7 @@ class _MergedMethod:
         return None if has_other_weights else operands
 
     def _where(self, choices: Choices) -> Value:
+        """Select among the choices by the phase number. The most common one needs no test."""
         phases = defaultdict(list)
         for number, value in enumerate(choices):
             phases[value].append(number)
@@ -357,7 +378,8 @@ def _is_one_of(b: Builder, phase: Value, numbers: Iterable[int]) -> Value:
     return functools.reduce(b.logical_or, tests)
 
 
-def _unused_twin(value: Value) -> Value:
+def _fresh_copy(value: Value) -> Value:
+    """Return a value with the same type, data and name, but with no producer and no users."""
     return Value(value.type, data=value.data, name=value.name)
 
 

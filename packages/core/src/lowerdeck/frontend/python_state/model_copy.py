@@ -1,7 +1,7 @@
-"""A private copy of the user's modules, which is traced and run in their place.
+"""A private copy of the user's modules, which is traced and run instead of them.
 
 Export swaps a module's weights for fake tensors while it traces, and `forward` may change any
-attribute. The copy takes all of that. It shares the tensors' memory, so it costs little.
+attribute. Those changes happen to the copy. It shares the tensors' memory, so it costs little.
 """
 
 import contextlib
@@ -16,20 +16,20 @@ from lowerdeck.frontend.capture.export import TORCH_LOCK
 from lowerdeck.frontend.python_state import objects
 from lowerdeck.frontend.python_state.snapshot import Snapshot
 from lowerdeck.frontend.python_state.user_code import UserCode
-from lowerdeck.frontend.stored_tensors import Placement, is_dense, placement
+from lowerdeck.frontend.stored_tensors import MemoryKey, is_dense, memory_key
 from lowerdeck.ir import State
 
 _COPIED_BUFFER_BYTES = 16 << 20
 _COPIED_PARAMETER_BYTES = 4 << 10
 
 
-class Replica:
-    """Copies of some modules and bound methods, as they were when they were compiled."""
+class ModelCopy:
+    """Copies of some modules and bound methods, as they were when `compile` was called."""
 
     methods: dict[str, Callable[..., Any]]
     initial: Snapshot
-    states: Mapping[Placement, State]
-    """The tensors that import found to be written, with their values at that time."""
+    states: Mapping[MemoryKey, State]
+    """The tensors that the model was found to write, with their values at compile time."""
 
     def __init__(self, methods: Mapping[str, Callable[..., Any]]) -> None:
         self.code = UserCode(Snapshot(_as_roots(methods)).items.values())
@@ -45,8 +45,8 @@ class Replica:
         return Snapshot(self._roots)
 
     @contextlib.contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """Undo every change afterwards, since globals and the like are the user's own."""
+    def undoing_changes(self) -> Iterator[None]:
+        """Undo all changes on exit, since globals and class attributes are the user's own."""
         with TORCH_LOCK:
             before = self.snapshot()
             try:
@@ -55,28 +55,31 @@ class Replica:
                 before.restore()
 
     @contextlib.contextmanager
-    def from_the_start(self, held: dict[State, torch.Tensor]) -> Iterator[None]:
-        """Within this, `call` runs the methods from the state that they were compiled in.
+    def in_initial_state(self, held: dict[State, torch.Tensor]) -> Iterator[None]:
+        """Within this context, `call` runs the methods starting from their state at compile time.
 
-        `held` gets the tensor that stands for each state that it lacks.
+        `held` has the working tensor of each state, and missing ones are added to it.
         """
-        copies: dict[Placement, torch.Tensor] = {}
+        copies: dict[MemoryKey, torch.Tensor] = {}
         substitutes = {}
         for name, tensor in self.initial.tensors().items():
             if not is_dense(tensor):
                 continue
-            key = placement(tensor)
+            key = memory_key(tensor)
             if state := self.states.get(key):
                 if state not in held:
                     held[state] = torch.empty_like(tensor.detach()).copy_(state.initial)
                 data = held[state]
             else:
-                # A path that export did not take may write others. Weights are too large to copy.
+                # A code path that export did not take may write other tensors, so those are copied
+                # too, unless they are large.
                 is_weight = isinstance(tensor, torch.nn.Parameter)
                 limit = _COPIED_PARAMETER_BYTES if is_weight else _COPIED_BUFFER_BYTES
                 data = tensor.detach().clone() if tensor.nbytes <= limit else tensor
-            substitutes[name] = copies.setdefault(key, objects.like(tensor, data.detach()))
-        with self.borrowed():
+            substitutes[name] = copies.setdefault(
+                key, objects.with_attributes_of(tensor, data.detach())
+            )
+        with self.undoing_changes():
             self.initial.restore(substitutes, copy=True)
             yield
 
@@ -88,7 +91,7 @@ class Replica:
 
 
 def module_of(method: Callable[..., Any]) -> torch.nn.Module:
-    """A module itself, or the one that a method is bound to."""
+    """Return the module that a method is bound to, or the argument itself if it is a module."""
     module = method.__self__ if isinstance(method, types.MethodType) else method
     assert isinstance(module, torch.nn.Module)
     return module

@@ -1,8 +1,8 @@
 """Reads, refills and copies the Python objects that a model is made of.
 
-A *holder* can change in place: a module, a list, a dict, a closure's cell, a plain object. A
-*compound* cannot, and is rebuilt when a part changes: a tuple, a bound method, a closure.
-Everything else is a leaf.
+A *holder* is an object that can change in place: a module, a list, a dict, a closure's cell or a
+plain object. A *compound* is immutable, and is rebuilt when one of its parts changes: a tuple, a
+bound method or a closure. Everything else is a *leaf*, which is never taken apart.
 """
 
 import argparse
@@ -22,7 +22,7 @@ import torch
 
 
 class Key(NamedTuple):
-    """The place of one part in its holder or compound."""
+    """The attribute name, or else the index or dict key, of one part of a holder or compound."""
 
     is_attribute: bool
     label: Hashable
@@ -32,12 +32,12 @@ Parts = dict[Key, Any]
 
 
 class Leaf:
-    """The base of our own placeholders, which are never taken apart."""
+    """The base class of Lowerdeck's own placeholder objects, which are always leaves."""
 
 
 @dataclass(eq=False)
 class Scope:
-    """Some variables of a Python module or of a class, seen as one holder."""
+    """Some variables of a Python module or of a class, treated as one holder."""
 
     owner: dict[str, Any] | type
     names: Collection[str]
@@ -68,13 +68,13 @@ _Result = TypeVar("_Result")
 
 
 def _cached(function: Callable[[type], _Result]) -> Callable[[type], _Result]:
-    """Remember the answer for each class, as a model has thousands of objects of a few classes."""
+    """Cache a function of a class, as a model has thousands of objects of only a few classes."""
     return functools.lru_cache(maxsize=1024)(function)
 
 
 @_cached
 def kind_of(cls: type) -> Kind:
-    """Objects of torch and of the standard library, such as loggers and locks, are leaves."""
+    """Classify a type. Objects of torch and of the standard library, such as locks, are leaves."""
     if issubclass(cls, _LEAVES):
         return Kind.LEAF
     if issubclass(cls, _COMPOUNDS):
@@ -100,7 +100,7 @@ def _slots(cls: type) -> dict[str, Any]:
 
 
 def parts_of(item: Any) -> Parts:
-    """What a holder or a compound contains."""
+    """Return the items and attributes of a holder or a compound."""
     cls: Any = type(item)
     if kind_of(cls) is Kind.COMPOUND:
         return _compound_parts(item)
@@ -126,7 +126,7 @@ def parts_of(item: Any) -> Parts:
 
 
 def is_derived(holder: Any, key: Key) -> bool:
-    """Whether torch keeps this attribute in step with others, so that it is no state."""
+    """Return whether torch derives this attribute from others, so that it is not state."""
     return key.label in _DERIVED_BY_RNN and isinstance(holder, torch.nn.RNNBase)
 
 
@@ -150,7 +150,7 @@ def have_same_parts(first: Parts, second: Parts) -> bool:
 
 
 def rebuilt(compound: Any, parts: Parts) -> Any:
-    """A compound like this one with these parts, or the same one if it has them already."""
+    """Return a copy of a compound with these parts, or the compound itself if it has them."""
     if have_same_parts(parts, _compound_parts(compound)):
         return compound
     values = list(parts.values())
@@ -203,7 +203,7 @@ def _refill_items(base: Any, container: Any, items: dict[Hashable, Any]) -> None
 
 
 def _set_attribute(holder: Any, name: str, *value: Any) -> None:
-    """Set an attribute, or without a value, delete it."""
+    """Set an attribute, or delete it if no value is given."""
     owner = holder.owner if isinstance(holder, Scope) else holder
     if isinstance(owner, type | types.CellType):
         setattr(owner, name, *value) if value else delattr(owner, name)
@@ -218,9 +218,10 @@ class Copier:
     """Copies holders and compounds. Tensors become new objects over the same memory."""
 
     def __init__(self, shared: Collection[int]) -> None:
-        """`shared` has the `id` of each object that must keep its identity."""
+        """`shared` has the `id` of each object that must not be copied."""
         self._shared = shared
-        # Each original is kept so that its `id` is not reused, and each copy for weak references.
+        # Each original is kept alive so that its `id` is not reused, and each copy so that weak
+        # references to it stay valid.
         self._copies: dict[int, tuple[Any, Any]] = {}
 
     def copy(self, item: Any) -> Any:
@@ -233,7 +234,11 @@ class Copier:
         if kind is Kind.COMPOUND:
             new = rebuilt(item, self._copy_parts(item))
         elif kind is Kind.LEAF:
-            new = item if torch.nn.parameter.is_lazy(item) else like(item, item.detach())
+            new = (
+                item
+                if torch.nn.parameter.is_lazy(item)
+                else with_attributes_of(item, item.detach())
+            )
         else:
             new = _blank(item)
         self._copies[id(item)] = item, new
@@ -246,7 +251,7 @@ class Copier:
 
 
 def _blank(holder: Any) -> Any:
-    """A new holder of the same class to be refilled, or the same one if it cannot be copied."""
+    """Return a new holder of the same class, or the holder itself if it cannot be copied."""
     cls: Any = type(holder)
     if cls in (dict, OrderedDict, list, set, types.CellType):
         return cls()
@@ -261,8 +266,8 @@ def _blank(holder: Any) -> Any:
         return holder
 
 
-def like(original: Any, data: torch.Tensor) -> torch.Tensor:
-    """A new tensor `data`, made a parameter if `original` is one, and given its attributes."""
+def with_attributes_of(original: Any, data: torch.Tensor) -> torch.Tensor:
+    """Return `data` with the attributes of `original`, and as a parameter if that is one."""
     if type(data) is not torch.Tensor:
         is_parameter = isinstance(original, torch.nn.Parameter)
         return torch.nn.Parameter(data, original.requires_grad) if is_parameter else data

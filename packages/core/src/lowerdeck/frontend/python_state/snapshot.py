@@ -1,4 +1,4 @@
-"""Records every Python value that a model can reach, to compare with later and to put back."""
+"""Records every Python value that a model can reach, so that it can be compared and restored."""
 
 import array
 import enum
@@ -12,18 +12,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.types import py_sym_types
 
 from lowerdeck.frontend.python_state import objects
 from lowerdeck.frontend.python_state.objects import Key, Kind, Parts, Scope
 
 DYNAMIC = "dynamic"
 """The description of a number, or of a tensor's shape, that is known only at run time."""
-SYMBOLIC_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 _VALUES = (type(None), str, bytes, int, float, complex, enum.Enum, range, slice, np.generic)
-# These change in place, and have no parts that Python can see.
+# These types change in place but have no parts that Python can see, so they are pickled.
 _PICKLED = (
     np.ndarray,
     np.random.Generator,
@@ -41,11 +41,11 @@ class _Pickled:
 
 
 class Snapshot:
-    """The objects that some roots reach, each named by its shortest path, such as `self.h[0]`."""
+    """The objects reachable from some roots, each named by its shortest path, like `self.h[0]`."""
 
     items: dict[str, Any]
     descriptions: dict[str, Hashable]
-    """All that Python code can tell of each item, but for the elements of tensors."""
+    """A comparable summary of each item: all that code can observe, except tensor elements."""
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self.items, self.descriptions = {}, {}
@@ -63,7 +63,7 @@ class Snapshot:
         return {name: item for name, item in items if issubclass(type(item), torch.Tensor)}
 
     def names_outside(self, closed: Mapping[str, Any]) -> list[str]:
-        """The names that the roots reach without looking inside any item in `closed`."""
+        """Return the names that the roots reach without looking inside any item in `closed`."""
         if not closed:
             return list(self.items)
         reached, pending = dict.fromkeys(self._roots), deque(self._roots)
@@ -76,9 +76,9 @@ class Snapshot:
         return list(reached)
 
     def restore(self, substitutes: Mapping[str, Any] | None = None, *, copy: bool = False) -> None:
-        """Put every object back as it was, with `substitutes` in place of the items of their names.
+        """Put every object back as it was, but with `substitutes` for the items of their names.
 
-        With `copy`, each array or iterator is replaced by a copy of how it was.
+        With `copy`, each pickled item, such as an array or iterator, is replaced by a fresh copy.
         """
         made = dict(substitutes or {})
 
@@ -119,13 +119,15 @@ class Snapshot:
         return name
 
     def _expand(self, name: str, prefix: str) -> None:
+        """Record the parts of a holder or compound, and describe it by their names."""
         item = self.items[name]
         is_module, is_table = isinstance(item, torch.nn.Module), prefix != name
         self._parts[name] = objects.parts_of(item)
         children = self._children[name] = {}
         for key, part in self._parts[name].items():
             if is_module and key.label in _MODULE_INTERNALS and _is_empty_table(part):
-                # Each module has a dozen of these, which would be most of the work.
+                # Each module has a dozen empty hook tables. Recording them would be most of the
+                # work.
                 self._empty_tables.append(part)
             elif is_module and key.label in _MODULE_TABLES:
                 children[key] = self._add(f"{name}.{key.label}", part, prefix=name)
@@ -160,7 +162,7 @@ def _describe_leaf(item: Any) -> Any:
             return id(item)
         shape = item.shape
         return (tuple(shape), item.dtype) if all(type(n) is int for n in shape) else DYNAMIC
-    if issubclass(cls, SYMBOLIC_NUMBERS):
+    if issubclass(cls, py_sym_types):
         return DYNAMIC
     if issubclass(cls, (*_VALUES, torch.dtype, torch.device)):
         return cls, repr(item)

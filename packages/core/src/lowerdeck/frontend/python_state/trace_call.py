@@ -1,4 +1,4 @@
-"""Exports one call of a replica's method, and records what the call does to its Python objects."""
+"""Exports one call of a method, and records what the call does to the model's Python objects."""
 
 import functools
 import types
@@ -13,8 +13,8 @@ from torch.utils import _pytree as pytree
 
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.frontend.capture.export import Examples, export_module
-from lowerdeck.frontend.python_state.export_fixes import TensorTracker, as_fake
-from lowerdeck.frontend.python_state.model_copy import Replica, module_of
+from lowerdeck.frontend.python_state.export_fixes import ExportFixes, as_fake
+from lowerdeck.frontend.python_state.model_copy import ModelCopy, module_of
 from lowerdeck.frontend.python_state.objects import Leaf
 from lowerdeck.frontend.python_state.snapshot import DYNAMIC, Snapshot
 from lowerdeck.frontend.stored_tensors import is_dense
@@ -32,7 +32,7 @@ NUMBER_TYPES: dict[type, torch.dtype] = {
 
 @dataclass(eq=False)
 class CarriedNumber(Leaf):
-    """Stands for a Python number that the traced call reads from a tensor, as a symbol."""
+    """A placeholder for a Python number that is state. The trace reads it from `tensor`."""
 
     tensor: torch.Tensor
     symbol: Any = None
@@ -40,31 +40,31 @@ class CarriedNumber(Leaf):
 
 @dataclass(eq=False)
 class WriteOnly(Leaf):
-    """Stands for an object that the traced call may replace or add to, but not read."""
+    """A placeholder for an object that the traced call may replace or add to, but not read."""
 
     cls: type
     was_read: bool = False
 
 
 class _Sink(Leaf):
-    """What the model's code sees of a `WriteOnly`."""
+    """What the model's code gets for a `WriteOnly`. It ignores writes and records reads."""
 
-    def __init__(self, marker: WriteOnly) -> None:
-        self.marker = marker
+    def __init__(self, placeholder: WriteOnly) -> None:
+        self.placeholder = placeholder
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        if self.marker.cls.__module__.partition(".")[0] != "torch":
-            return self.marker.cls
-        # Native code that `isinstance` had told this is a tensor would crash on it.
-        self.marker.was_read = True
+        if self.placeholder.cls.__module__.partition(".")[0] != "torch":
+            return self.placeholder.cls
+        # If `isinstance` said that this is a tensor, native code would crash on it.
+        self.placeholder.was_read = True
         return _Sink
 
     def _write(self, *args: Any) -> "_Sink":
         return self
 
     def _read(self, *args: Any, **kwargs: Any) -> NoReturn:
-        self.marker.was_read = True
+        self.placeholder.was_read = True
         raise TypeError("The model reads a value that an earlier call left.")
 
     append = appendleft = extend = insert = add = update = clear = __setitem__ = __iadd__ = _write
@@ -74,94 +74,101 @@ class _Sink(Leaf):
 
 @dataclass
 class Call:
-    """One traced call."""
+    """The result of tracing one call."""
 
     program: ExportedProgram = field(init=False)
     after: Snapshot = field(init=False)
+    """The model's Python objects as the call left them."""
     assigned: list[str] = field(default_factory=list)
-    """The tensors and carried numbers that it assigned. The program returns their new values, in
-    this order, after the model's own results."""
+    """The names of the tensors and carried numbers that the call assigned.
+
+    The program returns their new values in this order, after the model's own results.
+    """
     aliased: set[str] = field(default_factory=set)
-    """The tensors that it left sharing memory with another, of which one was assigned."""
+    """The names of tensors that share memory after the call, where one of them was assigned."""
     read_in_python: list[torch.Tensor] = field(default_factory=list)
 
 
 def trace_call(
-    replica: Replica,
+    model_copy: ModelCopy,
     name: str,
     examples: Examples,
     dynamic_shapes: Any,
     carries: Callable[[Snapshot], list[str]],
 ) -> Call:
-    """Trace a method from the replica's present state, which it leaves as it is.
+    """Trace a method from the current state of the model's copy, and leave that state unchanged.
 
-    `carries` names the tensors and numbers of a snapshot whose new values are wanted.
+    `carries` returns the names of the tensors and numbers in a snapshot whose new values are
+    wanted.
     """
-    method, call = replica.methods[name], Call()
+    method, call = model_copy.methods[name], Call()
     module = module_of(method)
     if method is module and isinstance(module, torch.fx.GraphModule | torch.jit.ScriptModule):
-        # A graph has no Python state, and export keeps its source lines only if it is the root.
+        # A graph module has no Python state, and export keeps its source lines only if it is the
+        # root module.
         call.program = export_module(module, examples, dynamic_shapes)
-        call.after = replica.snapshot()
+        call.after = model_copy.snapshot()
         return call
-    shell, tracker = _shell_around(module), TensorTracker(hides_constants=True)
+    wrapper, fixes = _wrapper_around(module), ExportFixes(hides_constants=True)
     hides_constants = True
 
     @functools.wraps(method if isinstance(method, types.MethodType) else module.forward)
     def traced(*args: Any, **kwargs: Any) -> Any:
-        nonlocal tracker
-        module._parameters.update(shell._parameters)
-        module._buffers.update(shell._buffers)
-        before, tracker = replica.snapshot(), TensorTracker(hides_constants)
+        nonlocal fixes
+        module._parameters.update(wrapper._parameters)
+        module._buffers.update(wrapper._buffers)
+        before, fixes = model_copy.snapshot(), ExportFixes(hides_constants)
         try:
-            given = _replace_markers(before)
-            with tracker:
-                result = pytree.tree_map(tracker.current, method(*args, **kwargs))
-            if any(tracker.current(x) is not x for x in pytree.tree_leaves((args, kwargs))):
+            given = _replace_placeholders(before)
+            with fixes:
+                result = pytree.tree_map(fixes.current, method(*args, **kwargs))
+            if any(fixes.current(x) is not x for x in pytree.tree_leaves((args, kwargs))):
                 raise TypeError("The model assigns an input's `.data`. Use `copy_` to write it.")
-            call.after = replica.snapshot()
-            if changed := _assigned_data(call.after, tracker):
+            call.after = model_copy.snapshot()
+            if changed := _assigned_data(call.after, fixes):
                 call.after.restore(changed)
-                call.after = replica.snapshot()
+                call.after = model_copy.snapshot()
         finally:
             before.restore()
-        call.read_in_python = tracker.read_in_python
+        call.read_in_python = fixes.read_in_python
         new_values = _record_assignments(call, before, given, carries(call.after))
         return (result, new_values) if new_values else result
 
-    shell.forward = traced
+    wrapper.forward = traced
     try:
-        call.program = export_module(shell, examples, dynamic_shapes, stands_for=module)
+        call.program = export_module(wrapper, examples, dynamic_shapes, wrapped=module)
     except LowerdeckError:
-        if not tracker.hid_constants:
+        if not fixes.hid_constants:
             raise
-        # The model may branch on such a number, which is sound unless its tensor is state.
+        # The model may branch on a hidden constant, which is sound unless its tensor is state.
         hides_constants = False
-        call.program = export_module(shell, examples, dynamic_shapes, stands_for=module)
+        call.program = export_module(wrapper, examples, dynamic_shapes, wrapped=module)
     return call
 
 
-def marker_of(item: Any) -> WriteOnly | None:
-    """The marker that an item of a traced call stands for."""
-    return item.marker if type(item) is _Sink else None
+def placeholder_of(item: Any) -> WriteOnly | None:
+    """Return the `WriteOnly` that an item replaced during a traced call, if there is one."""
+    return item.placeholder if type(item) is _Sink else None
 
 
-def _shell_around(module: torch.nn.Module) -> torch.nn.Module:
-    """A root for export with the module's tensors and layers, under the same paths.
+def _wrapper_around(module: torch.nn.Module) -> torch.nn.Module:
+    """Return a new root module for export, with this module's tensors and layers at their paths.
 
     Export mishandles buffers that its root assigns, and calls the root's hooks outside `forward`.
     """
-    shell = torch.nn.Module()
-    vars(shell).update({k: v for k, v in vars(module).items() if issubclass(type(v), torch.Tensor)})
-    shell.training = module.training
-    shell._parameters.update(module._parameters)
-    shell._buffers.update(module._buffers)
-    shell._modules.update(module._modules)
-    shell._non_persistent_buffers_set.update(module._non_persistent_buffers_set)
-    return shell
+    wrapper = torch.nn.Module()
+    vars(wrapper).update(
+        {k: v for k, v in vars(module).items() if issubclass(type(v), torch.Tensor)}
+    )
+    wrapper.training = module.training
+    wrapper._parameters.update(module._parameters)
+    wrapper._buffers.update(module._buffers)
+    wrapper._modules.update(module._modules)
+    wrapper._non_persistent_buffers_set.update(module._non_persistent_buffers_set)
+    return wrapper
 
 
-def _replace_markers(before: Snapshot) -> dict[str, Any]:
+def _replace_placeholders(before: Snapshot) -> dict[str, Any]:
     """Give the model a symbol for each `CarriedNumber` and a sink for each `WriteOnly`."""
     given: dict[str, Any] = {}
     for name, item in before.items.items():
@@ -174,9 +181,10 @@ def _replace_markers(before: Snapshot) -> dict[str, Any]:
     return given
 
 
-def _assigned_data(snapshot: Snapshot, tracker: TensorTracker) -> dict[str, torch.Tensor]:
+def _assigned_data(snapshot: Snapshot, fixes: ExportFixes) -> dict[str, torch.Tensor]:
+    """Return the new value of each tensor whose `.data` the call assigned."""
     tensors = snapshot.tensors().items()
-    return {name: new for name, old in tensors if (new := tracker.current(old)) is not old}
+    return {name: new for name, old in tensors if (new := fixes.current(old)) is not old}
 
 
 def _record_assignments(

@@ -1,4 +1,4 @@
-"""Finds the code that the user wrote for a model, and the variables that it keeps outside it."""
+"""Finds the code that the user wrote for a model, and the outside variables that it uses."""
 
 import dis
 import inspect
@@ -32,7 +32,7 @@ _WRITES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
 
 
 class UserCode:
-    """The methods of some objects' classes, the functions among them, and what those call."""
+    """The code of a model: its objects' methods, the functions it holds, and what those call."""
 
     def __init__(self, items: Iterable[Any]) -> None:
         items = list(items)
@@ -46,9 +46,9 @@ class UserCode:
         self._held = [item for item in items if type(item) is types.FunctionType]
 
     def outer_variables(self) -> dict[str, Any]:
-        """The class attributes, globals and closure cells that this code uses, as named holders.
+        """Return the class attributes, globals and closure cells that the code uses, by name.
 
-        A copy of the model cannot have its own, since the code would still use these.
+        A copy of the model cannot have its own copies of these, since it runs the same code.
         """
         found: dict[str, Any] = {}
         functions = list(filter(_is_users, self._held))
@@ -60,8 +60,12 @@ class UserCode:
                 found[cls.__name__ + "'" * (cls.__name__ in found)] = Scope(cls, names)
         seen = set(functions)
         for number, function in enumerate(functions):
-            steps = _instructions(function.__code__)
-            used = {step.argval: None for _, step in steps if step.opname.endswith("_GLOBAL")}
+            instructions = _instructions(function.__code__)
+            used = {
+                instruction.argval: None
+                for _, instruction in instructions
+                if instruction.opname.endswith("_GLOBAL")
+            }
             scope = Scope(function.__globals__, used)
             cells = function.__closure__ or ()
             found[f"globals {number}"] = scope
@@ -76,19 +80,23 @@ class UserCode:
         return found
 
     def line_that_changes(self, path: str) -> Frame | None:
-        """The likeliest line to change the item at a path such as `self.cache['k']`."""
+        """Return the line most likely to change the item at a path such as `self.cache['k']`."""
         name = re.sub(r"\[.*?\]|'+$", "", path).rpartition(".")[2]
         functions = [*self._held, *(method for cls in self._classes for method in _methods(cls))]
         lines = [
             (
-                (not _is_users(function), code.co_name != "forward", step.opname not in _WRITES),
+                (
+                    not _is_users(function),
+                    code.co_name != "forward",
+                    instruction.opname not in _WRITES,
+                ),
                 code.co_filename,
-                step.positions.lineno,
+                instruction.positions.lineno,
             )
             for function in functions
-            for code, step in _instructions(function.__code__)
-            if step.opname in _READS + _WRITES and step.argval == name
-            if step.positions and step.positions.lineno
+            for code, instruction in _instructions(function.__code__)
+            if instruction.opname in _READS + _WRITES and instruction.argval == name
+            if instruction.positions and instruction.positions.lineno
         ]
         if not lines:
             return None
@@ -97,7 +105,7 @@ class UserCode:
 
 
 def is_users_file(file: str) -> bool:
-    """Whether a source file is outside the installed libraries."""
+    """Return whether a source file is outside the installed libraries."""
     return not file.startswith((*_LIBRARIES, "<frozen", "<eval_with_key"))
 
 
@@ -119,7 +127,7 @@ def _methods(cls: type) -> Iterator[types.FunctionType]:
 
 
 def _instructions(code: types.CodeType) -> Iterator[tuple[types.CodeType, dis.Instruction]]:
-    yield from ((code, step) for step in dis.get_instructions(code))
+    yield from ((code, instruction) for instruction in dis.get_instructions(code))
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _instructions(constant)

@@ -1,8 +1,7 @@
-"""Runs PyTorch and the imported graph at sizes for which the trace proves nothing.
+"""Compares the imported graph with PyTorch at input sizes for which the trace proves nothing.
 
-Export traces a dynamic size as if it were at least 2, and records no guard for a branch, a
-`squeeze()` or a slice that would go another way at 0 or 1. So those sizes are tried, and a file
-accepts them only where the two agree.
+A compiled file accepts a dynamic size of 0 or 1 only if the two agree there. The same comparison
+tests whether state of a dynamic shape is only a cache.
 """
 
 import contextlib
@@ -13,17 +12,19 @@ from typing import Any
 
 import torch
 
-from lowerdeck.frontend.python_state.model_copy import Replica
+from lowerdeck.frontend.python_state.model_copy import ModelCopy
 from lowerdeck.frontend.reference import Reference
-from lowerdeck.frontend.symbolic.guards import GUARD, size_guard
+from lowerdeck.frontend.symbolic.guards import guard_nodes, size_guard
 from lowerdeck.frontend.symbolic.sizes import TRACED_MINIMUM
-from lowerdeck.ir import Method, Port, State, Symbol, Value, dims, ops, run_graph, run_node
+from lowerdeck.ir import Method, Port, State, Symbol, dims, ops, run_graph, run_node
 from lowerdeck.ir.interpreter import bind_symbols
 from lowerdeck.ir.ops.spatial import channels_first_order, channels_last_order
 
 Sizes = Mapping[Symbol, int]
+Fill = Callable[[torch.Tensor, torch.Generator], torch.Tensor]
+"""Makes the data of an input from an example of the right shape."""
 Start = Callable[[], contextlib.AbstractContextManager[Reference]]
-"""Gives PyTorch's side of a comparison, in its initial state."""
+"""Returns a context that yields the PyTorch reference, in its initial state."""
 
 _THOROUGH_ARITHMETIC = 10**8
 """A graph with less arithmetic than this at its bounds is tried on more sizes and data."""
@@ -34,23 +35,23 @@ _TOLERANCE, _ROUNDED_TOLERANCE, _NOISE = 1e-3, 0.1, 1e-5
 
 @dataclass
 class SmallSizes:
-    """Which of the sizes 0 and 1 a method takes."""
+    """The restrictions that keep a method from the sizes of 0 and 1 at which it is wrong."""
 
-    lows: dict[str, int] = field(default_factory=dict)
-    """The least value of a symbol, by name, where that is not the one that export gave."""
+    lower_bounds: dict[str, int] = field(default_factory=dict)
+    """The lower bound of each symbol, by name, where it differs from the one that export gave."""
     guards: list[str] = field(default_factory=list)
-    """Rule out symbols that are right at 1 alone, but not together."""
+    """Guards against symbols being 1 together, where each may be 1 by itself."""
     notes: list[str] = field(default_factory=list)
     """A condition for the report on each axis that may not be 1 although its range allows it."""
 
 
-class Prober:
-    """Compares one imported method with PyTorch, on inputs that it makes from the examples."""
+class TorchComparison:
+    """Compares one imported method with PyTorch, on inputs derived from the examples."""
 
     def __init__(self, method: Method, examples: Sequence[Any] | None, start: Start) -> None:
         self._method, self._start = method, start
         ports = method.inputs
-        self._examples = examples or [_blank(port) for port in ports]
+        self._examples = examples or [_zeros_for(port) for port in ports]
         pairs = [(port.type, x) for port, x in zip(ports, self._examples, strict=True) if port.type]
         self._sizes = bind_symbols((type for type, _ in pairs), (x for _, x in pairs))
         self._is_cheap = sum(node.arithmetic for node in method.graph) < _THOROUGH_ARITHMETIC
@@ -60,26 +61,26 @@ class Prober:
         )
         self._tolerance = _ROUNDED_TOLERANCE if is_rounded else _TOLERANCE
 
-    def small_sizes(self, known_lows: Mapping[str, int]) -> SmallSizes:
-        """Try each symbol at 1 and at 0, and those that pass at 1 in combination.
+    def small_sizes(self, known_lower_bounds: Mapping[str, int]) -> SmallSizes:
+        """Try each symbol at 1 and at 0, and then combinations of those that pass at 1.
 
-        Sizes below `known_lows` are ruled out without a try.
+        Sizes below `known_lower_bounds` are ruled out without being tried.
         """
         found, may_be_one = SmallSizes(), []
         for symbol in self._sizes:
             if symbol.low >= TRACED_MINIMUM:
                 continue
             is_guarded = self._breaks_a_guard({symbol: 1})
-            known_low = known_lows.get(symbol.name, 0)
+            known_low = known_lower_bounds.get(symbol.name, 0)
             if is_guarded or known_low > 1 or not self._agrees_at({symbol: 1}):
-                found.lows[symbol.name] = TRACED_MINIMUM
+                found.lower_bounds[symbol.name] = TRACED_MINIMUM
                 port, axis, least = self._axis_of(symbol, TRACED_MINIMUM)
                 if not is_guarded:
                     found.notes.append(f"{self._method.inputs[port].name}.shape[{axis}] >= {least}")
                 continue
             may_be_one.append(symbol)
             if symbol.low == 0 and (known_low or not self._agrees_at({symbol: 0})):
-                found.lows[symbol.name] = 1
+                found.lower_bounds[symbol.name] = 1
         failed: list[set[Symbol]] = []
         for group in _groups(may_be_one):
             if not any(each <= set(group) for each in failed) and not self._agrees_at(
@@ -90,17 +91,17 @@ class Prober:
                 found.guards.append(" or ".join(f"{size_guard(p, a)} > {n}" for p, a, n in axes))
         return found
 
-    def is_a_cache(self, replica: Replica) -> bool:
-        """Whether a call leaves what its sizes alone decide, and later calls are right anyway."""
+    def is_a_cache(self, model_copy: ModelCopy) -> bool:
+        """Return whether the state depends only on input sizes, and changes no later result."""
         try:
             with self._start() as reference:
                 reference.run(self._inputs(self._sizes, _as_given))
-                first = replica.snapshot()
+                first = model_copy.snapshot()
                 reference.run(self._inputs(self._sizes, _as_given))
-                second = replica.snapshot()
+                second = model_copy.snapshot()
             with self._start() as reference:
                 reference.run(self._inputs(self._sizes, _random(1.0, keeps_integers=False)))
-                other = replica.snapshot()
+                other = model_copy.snapshot()
         except Exception:
             return False
         for snapshot in (second, other):
@@ -116,7 +117,7 @@ class Prober:
         return all(self._compare(order, _random(1.0)) for order in allowed)
 
     def _axis_of(self, symbol: Symbol, value: int) -> tuple[int, int, int]:
-        """An input and an axis that show a symbol, and that axis's size at a value of it."""
+        """Return an input and an axis that have `symbol`, and that axis's size at `value`."""
         return next(
             (position, axis, dims.evaluate(size, {symbol: value}))
             for position, port in enumerate(self._method.inputs)
@@ -124,22 +125,23 @@ class Prober:
             if (linear := dims.as_linear(size)) and linear[0] == symbol
         )
 
-    def _breaks_a_guard(self, small: Sizes) -> bool:
-        """Whether a check on the inputs' sizes fails, with the other sizes as in the examples."""
-        sizes, values = {**self._sizes, **small}, dict[Value, torch.Tensor]()
+    def _breaks_a_guard(self, changed: Sizes) -> bool:
+        """Return whether a shape guard fails if these sizes replace those of the examples."""
+        graph, sizes = self._method.graph, {**self._sizes, **changed}
+        # A guard of only some phases also reads the phase number.
+        values = {value: state.initial for value, state in graph.states.items()}
         try:
-            for node in self._method.graph:
-                if node.origin.op == GUARD:
-                    operands = [values[x] if x.data is None else x.data for x in node.inputs]
-                    values.update(zip(node.outputs, run_node(node, operands, sizes), strict=True))
+            for node in guard_nodes(graph):
+                operands = [values[x] if x.data is None else x.data for x in node.inputs]
+                values.update(zip(node.outputs, run_node(node, operands, sizes), strict=True))
         except (ops.CheckFailedError, ZeroDivisionError, RuntimeError):
             return True
         return False
 
     def _agrees_at(self, small: Sizes) -> bool:
-        """Whether some data suits PyTorch at these sizes, and the graph agrees on all that does."""
+        """Return whether PyTorch runs on some data at these sizes, and the graph always agrees."""
         sizes = {**self._sizes, **small}
-        # What a call does to state shows only in later ones.
+        # A call's effect on the state shows only in later calls.
         calls = [sizes, sizes]
         if self._is_cheap:
             calls.append(dict(self._sizes))
@@ -158,8 +160,11 @@ class Prober:
                     verdicts.append(self._compare([others], _random(1.0)))
         return any(verdicts) and False not in verdicts
 
-    def _compare(self, calls: Sequence[Sizes], fill: "Fill") -> bool | None:
-        """Whether the results agree over some calls. None if PyTorch fails, or gives only NaNs."""
+    def _compare(self, calls: Sequence[Sizes], fill: Fill) -> bool | None:
+        """Return whether the results agree over some calls, or None if nothing can be compared.
+
+        Nothing can be compared if PyTorch fails, or gives only NaNs.
+        """
         state: dict[State, torch.Tensor] = {}
         is_informative = True
         with self._start() as reference:
@@ -190,8 +195,8 @@ class Prober:
         allowed = self._tolerance * scale + _NOISE
         return torch.allclose(actual, expected, self._tolerance, allowed, equal_nan=True)
 
-    def _inputs(self, sizes: Sizes, fill: "Fill") -> list[Any]:
-        """The examples, cut or repeated to these sizes."""
+    def _inputs(self, sizes: Sizes, fill: Fill) -> list[Any]:
+        """Return the examples, cut or repeated to these sizes, with their data chosen by `fill`."""
         generator, inputs = torch.Generator().manual_seed(sum(sizes.values())), []
         for port, x in zip(self._method.inputs, self._examples, strict=True):
             for axis, size in enumerate(port.type.shape if port.type else ()):
@@ -201,15 +206,15 @@ class Prober:
         return inputs
 
 
-Fill = Callable[[torch.Tensor, torch.Generator], torch.Tensor]
-
-
 def _as_given(x: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     return x.clone()
 
 
 def _random(scale: float, keeps_integers: bool = True) -> Fill:
-    """Examples are often zeros, which hide differences. Integers are indices, so 0 is safest."""
+    """Return a `Fill` with random floats, as examples are often zeros that hide differences.
+
+    Integers may be indices, so they are kept, or else changed only to 0 or 1.
+    """
 
     def fill(x: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
         if x.is_floating_point():
@@ -225,7 +230,8 @@ def _is_all_nan(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and x.numel() > 0 and bool(x.isnan().all())
 
 
-def _blank(port: Port) -> Any:
+def _zeros_for(port: Port) -> Any:
+    """Return an input of zeros for a port that has no example."""
     if not port.type:
         return port.literal
     symbols = {symbol for size in port.type.shape for symbol in dims.symbols(size)}
@@ -234,7 +240,7 @@ def _blank(port: Port) -> Any:
 
 
 def _groups(symbols: Sequence[Symbol]) -> Iterator[tuple[Symbol, ...]]:
-    """Every combination of two or more symbols; of many symbols, the pairs and the whole."""
+    """Yield each combination of two or more symbols, or of many symbols, the pairs and all."""
     for count in range(2, len(symbols) + 1):
         if len(symbols) <= _SYMBOLS_IN_ALL_COMBINATIONS or count in (2, len(symbols)):
             yield from itertools.combinations(symbols, count)

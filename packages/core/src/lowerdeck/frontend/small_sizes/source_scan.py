@@ -1,7 +1,7 @@
-"""Looks in a model's source for Python branches on a size of 0 or 1.
+"""Searches a model's source files for Python branches on a size of 0 or 1.
 
-An exported program keeps no trace of such a branch, and its module is gone. But its nodes name the
-files that they came from, so where those still exist, the branch can be found there.
+An exported program has no record of such a branch, and its module cannot be run. But its nodes name
+their source files, so the branch can be found if those files still exist.
 """
 
 import ast
@@ -22,13 +22,13 @@ from lowerdeck.frontend.symbolic.guards import OPERATORS
 from lowerdeck.frontend.symbolic.sizes import TRACED_MINIMUM
 
 Axis = int | None
-"""None for a number that any axis may decide, such as a count of elements."""
+"""The axis whose size an expression is, or None if it may depend on any, as `numel()` does."""
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n(.*)')
 
 
-def lows_from_source(program: ExportedProgram) -> dict[str, int]:
-    """For each symbol that the user's code compares with 0, 1 or 2, the least value traced."""
+def lower_bounds_from_source(program: ExportedProgram) -> dict[str, int]:
+    """Return the least size on the traced path for each symbol that is compared with 0, 1 or 2."""
     nodes_at: dict[tuple[str, str, str], list[fx.Node]] = defaultdict(list)
     for node in all_calls(program.graph_module):
         for frame in _FRAME.findall(node.meta.get("stack_trace") or ""):
@@ -40,13 +40,13 @@ def lows_from_source(program: ExportedProgram) -> dict[str, int]:
         is_unchanged = linecache.getline(file, int(line)).strip() == code.strip()
         function = _function_at(trees[file], int(line)) if is_unchanged else None
         nodes_in[file, function or _parse(code.strip())] += nodes
-    lows: dict[str, int] = {}
+    lower_bounds: dict[str, int] = {}
     for (file, function), nodes in nodes_in.items():
         for part in _with_callees(function, trees[file]):
             for axis, low in _branches(part):
                 for name in _symbols_on(axis, nodes):
-                    lows[name] = max(low, lows.get(name, 0))
-    return lows
+                    lower_bounds[name] = max(low, lower_bounds.get(name, 0))
+    return lower_bounds
 
 
 def _parse(source: str) -> ast.AST:
@@ -66,7 +66,7 @@ def _function_at(tree: ast.AST, line: int) -> ast.AST | None:
 
 
 def _with_callees(function: ast.AST, tree: ast.AST) -> list[ast.AST]:
-    """A function and those of its file that it calls. Export records only `forward`'s frames."""
+    """Return a function and those in its file that it calls, whose frames export omits."""
     found, candidates = [function], _functions(tree)
     for caller in found:
         calls = (node.func for node in ast.walk(caller) if isinstance(node, ast.Call))
@@ -76,7 +76,7 @@ def _with_callees(function: ast.AST, tree: ast.AST) -> list[ast.AST]:
 
 
 def _branches(function: ast.AST) -> Iterator[tuple[Axis, int]]:
-    """The axis of each size that is tested, and the least size that takes the traced path."""
+    """Yield the axis of each size that is tested, and the least size that takes the traced path."""
     variables: dict[str, list[Axis]] = defaultdict(list)
     for node in ast.walk(function):
         if isinstance(node, ast.Assign):
@@ -90,20 +90,21 @@ def _branches(function: ast.AST) -> Iterator[tuple[Axis, int]]:
         for order in (1, -1):
             size, limit = sides[::order]
             if isinstance(limit, ast.Constant) and type(limit.value) is int:
-                low = _least_alike([compare(*(n, limit.value)[::order]) for n in range(4)])
+                low = _least_traced_size([compare(*(n, limit.value)[::order]) for n in range(4)])
                 yield from ((axis, low) for axis in _axes(size, variables))
 
 
-def _least_alike(outcomes: list[bool]) -> int:
-    """The least size that takes the traced path, given a test's outcomes at sizes 0 to 3."""
+def _least_traced_size(outcomes: list[bool]) -> int:
+    """Return the least size that takes the traced path, given a test's results at sizes 0 to 3."""
     at_zero, at_one, at_two, at_three = outcomes
     if at_two != at_three:
-        # Export does see such a test, and notes a guard.
+        # Export sees such a test itself, and records a guard.
         return 0
     return TRACED_MINIMUM if at_one != at_two else int(at_zero != at_two)
 
 
 def _note_sizes(target: ast.expr, value: ast.expr, variables: dict[str, list[Axis]]) -> None:
+    """Record in `variables` the sizes that an assignment stores, as in `b, t = x.shape`."""
     if isinstance(target, ast.Name):
         variables[target.id] += _axes(value, variables)
     elif isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
@@ -121,7 +122,7 @@ def _is_shape(node: ast.expr) -> bool:
 
 
 def _axes(node: ast.expr, variables: dict[str, list[Axis]]) -> list[Axis]:
-    """The axes whose size an expression may be."""
+    """Return the axes whose size an expression may be."""
     match node:
         case ast.Name(name):
             return list(variables.get(name, ()))
@@ -144,7 +145,7 @@ def _literal(index: ast.expr) -> Axis:
 
 
 def _symbols_on(axis: Axis, nodes: list[fx.Node]) -> set[str]:
-    """The symbols on this axis of any tensor that some nodes read or make."""
+    """Return the symbols on this axis of every tensor that the nodes read or produce."""
     fakes = [each.meta.get("val") for node in nodes for each in (node, *node.all_input_nodes)]
     shapes: list[Any] = [
         fake.shape for fake in pytree.tree_leaves(fakes) if isinstance(fake, torch.Tensor)

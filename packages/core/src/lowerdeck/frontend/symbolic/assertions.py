@@ -19,8 +19,8 @@ _ASSERTIONS = (
     "sym_constrain_range",
     "sym_constrain_range_for_size",
 )
-_EXPORTS_OWN_MESSAGE = "Runtime assertion failed for expression"
-"""Export replaces the message of a `torch._check` by one that names only its own symbols."""
+_GENERATED_MESSAGE = "Runtime assertion failed for expression"
+"""Export replaces the message of a `torch._check` by this, which names only its own symbols."""
 
 
 def _plain_name(op: OpOverload) -> str:
@@ -32,13 +32,13 @@ def is_assertion(op: OpOverload) -> bool:
 
 
 def import_assertion(b: Builder, op: OpOverload, arguments: Mapping[str, Any]) -> Any:
-    """Add an assertion's checks. A functional form returns the token that it was given."""
+    """Add the checks of an assertion. Return its dependency token, if it has one."""
     if "size" in arguments:
         _require_range(b, op, arguments["size"], arguments["min"], arguments["max"])
     else:
         text = arguments.get("assert_msg") or ""
-        has_text = text and not text.startswith(_EXPORTS_OWN_MESSAGE)
-        # Few targets have float64, and an assertion seldom turns on the last bit of a result.
+        has_text = text and not text.startswith(_GENERATED_MESSAGE)
+        # Few targets have float64, and an assertion seldom depends on the last bit of a result.
         condition = as_boolean(b, arguments["self"], floats=torch.float32)
         require(
             b, condition, "An assertion of the model failed" + (f": {text}" if has_text else "")
@@ -59,16 +59,17 @@ def _require_range(
 
 def require(b: Builder, condition: Value, problem: str) -> None:
     """Fail the call unless every element of `condition` is true, naming the model's source line."""
-    # A check reads all elements itself, so it needs no `all()`.
+    # A check tests every element itself, so a preceding `all()` is skipped.
     while step := condition.made_by(ops.reshape, ops.amin):
         condition = step.inputs[0]
     if condition.data is not None and condition.data.all():
         return
     # The folder is left out, so that the file does not depend on where it was compiled.
     frame = b.origin.frame
-    place = f"{PurePath(frame.file).name}:{frame.line}" if frame else b.origin.source
+    location = f"{PurePath(frame.file).name}:{frame.line}" if frame else b.origin.source
     code = f": {frame.code}" if frame and frame.code else ""
-    attrs = Attrs({"message": f"{problem.rstrip('.')}. At {place}{code}"})
-    # A builder would evaluate a false constant now, though it may be in a branch never taken.
+    attrs = Attrs({"message": f"{problem.rstrip('.')}. At {location}{code}"})
+    # The node is inserted directly. A builder would evaluate a false constant at once and fail,
+    # even in a branch that is never taken.
     check = Node(ops.check, [condition], attrs, [TensorType(torch.bool, ())], b.origin)
     b.graph.insert(check, b.before)

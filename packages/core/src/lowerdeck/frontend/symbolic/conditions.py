@@ -1,7 +1,8 @@
-"""Computes the Python conditions that assertions and `torch.cond` are given, as boolean tensors.
+"""Computes the Python conditions of assertions and of `torch.cond` as boolean tensors.
 
-Export simplifies a number by the model's own assertions: after `torch._check(n == 1)` it takes `n`
-for 1. So a condition is computed from the tensors that it came from, never from export's notes.
+Export simplifies numbers by using the model's own assertions: after `torch._check(n == 1)` it
+replaces `n` by 1. A condition is therefore computed from the tensors that it came from, and never
+from export's simplified expression.
 """
 
 import math
@@ -13,7 +14,7 @@ import torch
 
 from lowerdeck.errors import UnsupportedError
 from lowerdeck.frontend.aliasing import Tensor
-from lowerdeck.frontend.symbolic.scalars import ARITHMETIC, Scalar
+from lowerdeck.frontend.symbolic.scalars import ARITHMETIC, Scalar, as_tensor
 from lowerdeck.ir import Builder, Expr, Symbol, Value, dims
 
 Number = Value | Expr | int | float
@@ -24,16 +25,17 @@ _LOGIC = {operator.and_: "logical_and", operator.or_: "logical_or", torch.sym_no
 
 
 def as_boolean(b: Builder, condition: Any, floats: torch.dtype = torch.float64) -> Value:
-    """A tensor, a symbolic boolean or a Python one, as a boolean tensor.
+    """Return a tensor, a symbolic boolean or a Python boolean as a boolean tensor.
 
-    `floats` is the type for arithmetic on floats from `.item()`. Python's own is float64.
+    `floats` is the type used for arithmetic on floats from `.item()`. Python itself uses float64.
     """
     if isinstance(condition, Tensor):
         return b.cast(condition.read(b), torch.bool)
-    return b.cast(b.tensor(_evaluate(b, condition, floats), torch.bool), torch.bool)
+    return as_tensor(b, _evaluate(b, condition, floats), torch.bool)
 
 
 def _evaluate(b: Builder, number: Any, floats: torch.dtype) -> Any:
+    """Compute a number from its recorded arguments, as a tensor, a size or a Python constant."""
     if not isinstance(number, Scalar):
         return number
     if number.element:
@@ -60,12 +62,12 @@ def _evaluate(b: Builder, number: Any, floats: torch.dtype) -> Any:
     if is_logic:
         return getattr(b, _LOGIC[function])(*(as_boolean(b, x) for x in operands))
     if function in _COMPARISONS:
-        return _compare(b, function, *operands)
+        return compare(b, function, *operands)
     return _compute(b, number, operands, floats)
 
 
 def _size(b: Builder, number: Scalar) -> Any:
-    """A size or stride. One that data decides has only the bounds that hold without assertions."""
+    """Return a size or stride. A data-dependent one gets only bounds that need no assertion."""
     size, source = number.read(b), next(iter(number.arguments), None)
     if not isinstance(size, Expr) or not _depends_on_data(size) or not isinstance(source, Tensor):
         return size
@@ -86,7 +88,10 @@ def _cannot_compute(b: Builder, subject: str) -> UnsupportedError:
 
 
 def _outcomes(comparison: Scalar) -> tuple[Any, bool, bool] | None:
-    """Export tests a boolean as `(1 if flag else 0) == 1`. Return the flag and both outcomes."""
+    """Match `(1 if flag else 0) == 1`, which is how export tests a boolean.
+
+    Return the flag, and the comparison's results for a true flag and for a false one.
+    """
     choice, limit = comparison.arguments
     if not isinstance(choice, Scalar) or choice.function is not torch.sym_ite:
         return None
@@ -99,18 +104,21 @@ def _outcomes(comparison: Scalar) -> tuple[Any, bool, bool] | None:
 def _compute(b: Builder, number: Scalar, operands: Sequence[Number], floats: torch.dtype) -> Value:
     gives_float = isinstance(number.fake, float | torch.SymFloat)
     dtype = torch.int64
-    if gives_float or any(map(_is_float, operands)):
+    if gives_float or any(map(is_float, operands)):
         is_double = any(isinstance(x, Value) and x.dtype == torch.float64 for x in operands)
         dtype = torch.float64 if is_double else floats
     if number.function is torch.sym_ite:
         flag, *choices = operands
-        return b.where(as_boolean(b, flag), *(_as_tensor(b, x, dtype) for x in choices))
-    result = ARITHMETIC[number.function](b, *(_as_tensor(b, x, dtype) for x in operands))
+        return b.where(as_boolean(b, flag), *(_as_operand(b, x, dtype) for x in choices))
+    result = ARITHMETIC[number.function](b, *(_as_operand(b, x, dtype) for x in operands))
     return result if gives_float else b.cast(result, torch.int64)
 
 
-def _compare(b: Builder, function: Any, left: Number, right: Number) -> Value | bool:
-    """An exact comparison, in float32 or int64 wherever that can give it."""
+def compare(b: Builder, function: Any, left: Number, right: Number) -> Value | bool:
+    """Compare two numbers exactly, in float32 or int64 if that is enough, and else in float64.
+
+    Return a Python boolean if the result is known at compile time.
+    """
     if function in _MIRRORED:
         function, left, right = _MIRRORED[function], right, left
     if isinstance(left, Expr | int) and isinstance(right, Expr | int):
@@ -118,20 +126,22 @@ def _compare(b: Builder, function: Any, left: Number, right: Number) -> Value | 
         outcomes = {function(gap, 0) for gap in (low, high, min(max(0, low), high))}
         if len(outcomes) == 1:
             return bool(outcomes.pop())
-    dtype = torch.float64 if _is_float(left) or _is_float(right) else torch.int64
+    dtype = torch.float64 if is_float(left) or is_float(right) else torch.int64
     variables = [x for x in (left, right) if isinstance(x, Value | Expr)]
-    if all(isinstance(x, Value) and _is_float(x) and x.dtype != torch.float64 for x in variables):
+    if not variables:
+        return bool(function(left, right))
+    if all(isinstance(x, Value) and is_float(x) and x.dtype != torch.float64 for x in variables):
         dtype = torch.float32
         if function in (operator.lt, operator.le):
             is_strict = function is operator.lt
             left, right = _as_float32(left, not is_strict), _as_float32(right, is_strict)
         elif any(_as_float32(x, True) != x for x in (left, right)):
             return function is operator.ne
-    return ARITHMETIC[function](b, _as_tensor(b, left, dtype), _as_tensor(b, right, dtype))
+    return ARITHMETIC[function](b, _as_operand(b, left, dtype), _as_operand(b, right, dtype))
 
 
 def _as_float32(number: Number, rounds_up: bool) -> Number:
-    """A Python number as the nearest float32 above or below it. Anything else stays as it is."""
+    """Round a Python number up or down to a float32. Return a tensor or a size as it is."""
     if isinstance(number, Value | Expr):
         return number
     nearest = torch.tensor(number, dtype=torch.float64).float()
@@ -140,11 +150,11 @@ def _as_float32(number: Number, rounds_up: bool) -> Number:
     return float(nearest)
 
 
-def _as_tensor(b: Builder, number: Number, dtype: torch.dtype) -> Value:
+def _as_operand(b: Builder, number: Number, dtype: torch.dtype) -> Value:
     if isinstance(number, Expr) and _depends_on_data(number):
         raise _cannot_compute(b, "a size that a tensor's values decide")
-    return b.cast(b.tensor(number, dtype), dtype)
+    return as_tensor(b, number, dtype)
 
 
-def _is_float(number: Number) -> bool:
+def is_float(number: Number) -> bool:
     return number.dtype.is_floating_point if isinstance(number, Value) else type(number) is float

@@ -1,15 +1,15 @@
-"""Turns what export assumed about dynamic sizes, beyond their ranges, into checks in the graph.
+"""Turns export's guards on dynamic sizes into checks in the graph.
 
-With `Dim.AUTO` or `Dim.DYNAMIC`, a branch on a size, such as `if n % 2 == 0`, is traced one way
-and noted as a guard. The graph is wrong for sizes that break it. A program keeps its guards as
-Python source, also in a `.pt2` file.
+With `Dim.AUTO` or `Dim.DYNAMIC`, export traces only one side of a branch on a size, such as `if n %
+2 == 0`, and records the condition as a guard. The graph is wrong for sizes that break the guard. A
+program stores its guards as Python source, also in a `.pt2` file.
 """
 
 import ast
 import functools
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,11 +17,10 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from lowerdeck.errors import UnsupportedError
-from lowerdeck.frontend.symbolic.scalars import ARITHMETIC
-from lowerdeck.ir import Builder, Dim, Expr, Graph, Origin, Port, Value, dims
-
-GUARD = "size check"
-"""The operator name in the origin of each node that computes a guard."""
+from lowerdeck.frontend.symbolic.conditions import compare, is_float
+from lowerdeck.frontend.symbolic.scalars import ARITHMETIC, as_tensor
+from lowerdeck.ir import Builder, Dim, Expr, Graph, Node, Origin, Port, Value, dims, ops
+from lowerdeck.ir.traversal import ancestors
 
 _SIZE = re.compile(r"(L\[.*?)\.size\(\)\[(\d+)\]")
 OPERATORS: dict[type, Callable[..., Any]] = {
@@ -39,22 +38,22 @@ OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
-_ROUNDINGS = {"math.floor": "floor", "math.ceil": "ceil", "round": "round"}
 
 
 def size_guard(position: int, axis: int) -> str:
-    """The size of one axis of a flat input, as a guard's source writes it."""
+    """Return the source text by which a guard refers to one axis of a flat input."""
     return f"L['flat_args'][{position}].size()[{axis}]"
 
 
 def check_guards(
     graph: Graph, program: ExportedProgram, ports: Sequence[Port], more: Sequence[str] = ()
 ) -> list[str]:
-    """Add a check for each guard that the inputs' types leave open, and return those as text.
+    """Add a check for each guard that the inputs' ranges do not prove, and return those as text.
 
-    The checks go first, so that they fail before any operator does.
+    `more` has further guards in the same syntax. The checks go first in the graph, so that they
+    fail before any operator does.
     """
-    b = Builder(graph, next(iter(graph), None), Origin(GUARD))
+    b = Builder(graph, next(iter(graph), None), Origin("size check"))
     conditions: list[str] = []
     for guard in (*program._guards_code, *more):
         # Each size becomes a variable, so that the rest is plain arithmetic.
@@ -67,7 +66,7 @@ def check_guards(
                 sizes[variable] = port.type.shape[int(found[2])]  # type: ignore[union-attr]
                 source = source.replace(found[0], variable)
                 text = text.replace(found[0], f"{name}.shape[{found[2]}]")
-            holds = _Evaluator(b, sizes).visit(ast.parse(source, mode="eval").body)
+            holds = _evaluate(b, ast.parse(source, mode="eval").body, sizes)
         except (KeyError, SyntaxError) as error:
             raise UnsupportedError(
                 f"torch.export assumed `{text}`, which a compiled model cannot check. Make those "
@@ -80,12 +79,20 @@ def check_guards(
                 message="These input sizes break what torch.export assumed when it traced the "
                 f"model: {text}. Pad the inputs to fit, or compile again with such sizes as the "
                 "examples.",
+                is_guard=True,
             )
     return conditions
 
 
+def guard_nodes(graph: Graph) -> list[Node]:
+    """Return the checks that `check_guards` added and the nodes that they read, in order."""
+    checks = [node for node in graph if node.op is ops.check and vars(node.attrs).get("is_guard")]
+    needed = ancestors(check.output for check in checks)
+    return [node for node in graph if node in needed]
+
+
 def _find_input(program: ExportedProgram, ports: Sequence[Port], source: str) -> tuple[str, Port]:
-    """The input that a guard calls, say, `L['batch']['ids']`, and the user's name for it."""
+    """Return the user's name and the port of an input that a guard calls `L['batch']['ids']`."""
     paths = _input_paths(program)
     if flat := re.fullmatch(r"L\['flat_args'\]\[(\d+)\]", source):
         return paths[int(flat[1])], ports[int(flat[1])]
@@ -100,7 +107,7 @@ def _find_input(program: ExportedProgram, ports: Sequence[Port], source: str) ->
 
 
 def _input_paths(program: ExportedProgram) -> list[str]:
-    """Each flat input, as the argument's name and the path into it."""
+    """Return the path of each flat input, such as `batch['ids']`."""
     spec = program.call_spec.in_spec
     args, kwargs = pytree.tree_unflatten(range(spec.num_leaves), spec)
     signature = program.module_call_graph[0].signature
@@ -112,97 +119,89 @@ def _input_paths(program: ExportedProgram) -> list[str]:
     ]
 
 
-class _Evaluator(ast.NodeVisitor):
-    """Computes a guard as Python would: on sizes while it can, and else on tensors of rank 0."""
+def _evaluate(b: Builder, expression: ast.expr, sizes: Mapping[str, Dim]) -> Any:
+    """Compute a guard as Python would: on sizes where possible, and else on tensors of rank 0.
 
-    def __init__(self, b: Builder, sizes: dict[str, Dim]) -> None:
-        self._b, self._sizes = b, sizes
+    Raise `KeyError` for syntax or a function that is not supported.
+    """
 
-    def generic_visit(self, node: ast.AST) -> Any:
-        raise KeyError(type(node).__name__)
+    def evaluate(*parts: ast.expr) -> list[Any]:
+        return [_evaluate(b, part, sizes) for part in parts]
 
-    def visit_Constant(self, node: ast.Constant) -> Any:
-        return node.value
+    match expression:
+        case ast.Constant(value):
+            return value
+        case ast.Name(name):
+            return sizes[name]
+        case ast.UnaryOp(ast.Not(), operand):
+            (truth,) = evaluate(operand)
+            return b.logical_not(truth) if isinstance(truth, Value) else not truth
+        case ast.UnaryOp(sign, operand):
+            factor = {ast.USub: -1, ast.UAdd: 1}[type(sign)]
+            return _arithmetic(b, operator.mul, factor, *evaluate(operand))
+        case ast.BinOp(left, function, right):
+            return _arithmetic(b, OPERATORS[type(function)], *evaluate(left, right))
+        case ast.Compare(left, [relation], [right]):
+            return compare(b, OPERATORS[type(relation)], *evaluate(left, right))
+        case ast.BoolOp(function, operands):
+            return _and_or(b, isinstance(function, ast.Or), evaluate(*operands))
+        case ast.IfExp(test, if_true, if_false):
+            truth, *choices = evaluate(test, if_true, if_false)
+            if isinstance(truth, Value):
+                return b.where(truth, *_tensors(b, choices))
+            return choices[0] if truth else choices[1]
+        case ast.Call(function, operands):
+            return _call(b, ast.unparse(function), evaluate(*operands))
+    raise KeyError(type(expression).__name__)
 
-    def visit_Name(self, node: ast.Name) -> Dim:
-        return self._sizes[node.id]
 
-    def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
-        operand = self.visit(node.operand)
-        if isinstance(node.op, ast.Not):
-            return self._b.logical_not(operand) if isinstance(operand, Value) else not operand
-        return self._arithmetic(operator.mul, {ast.USub: -1, ast.UAdd: 1}[type(node.op)], operand)
+def _and_or(b: Builder, is_or: bool, operands: Sequence[Value | bool]) -> Value | bool:
+    if any(operand is is_or for operand in operands):
+        return is_or
+    unknown = [operand for operand in operands if isinstance(operand, Value)]
+    join = b.logical_or if is_or else b.logical_and
+    return functools.reduce(join, unknown) if unknown else not is_or
 
-    def visit_BoolOp(self, node: ast.BoolOp) -> Value | bool:
-        operands, decisive = list(map(self.visit, node.values)), isinstance(node.op, ast.Or)
-        if any(operand is decisive for operand in operands):
-            return decisive
-        open_ones = [operand for operand in operands if isinstance(operand, Value)]
-        join = self._b.logical_or if decisive else self._b.logical_and
-        return functools.reduce(join, open_ones) if open_ones else not decisive
 
-    def visit_IfExp(self, node: ast.IfExp) -> Any:
-        test, *choices = map(self.visit, (node.test, node.body, node.orelse))
-        if isinstance(test, Value):
-            return self._b.where(test, *self._tensors(choices))
-        return choices[0] if test else choices[1]
-
-    def visit_BinOp(self, node: ast.BinOp) -> Any:
-        function = OPERATORS[type(node.op)]
-        return self._arithmetic(function, self.visit(node.left), self.visit(node.right))
-
-    def visit_Compare(self, node: ast.Compare) -> Value | bool:
-        (relation,), (other,) = node.ops, node.comparators
-        function, left, right = OPERATORS[type(relation)], self.visit(node.left), self.visit(other)
-        if _are_sizes(left, right):
-            low, high = dims.bounds(left - right)
-            outcomes = {function(gap, 0) for gap in (low, high, min(max(0, low), high))}
-            if len(outcomes) == 1:
-                return bool(outcomes.pop())
-        return ARITHMETIC[function](self._b, *self._tensors([left, right]))
-
-    def visit_Call(self, node: ast.Call) -> Any:
-        name, operands = ast.unparse(node.func), list(map(self.visit, node.args))
-        if name in ("min", "max", "torch.sym_min", "torch.sym_max"):
-            name = name.removeprefix("torch.sym_")
-            if _are_sizes(*operands):
-                return functools.reduce(getattr(dims, f"{name}imum"), operands)
-            return functools.reduce(getattr(self._b, f"{name}imum"), self._tensors(operands))
-        if len(operands) != 1:
-            raise KeyError(name)
-        if name == "abs":
-            return self._b.abs(*self._tensors(operands))
-        (number,) = self._tensors(operands, torch.float64)
-        if name in _ROUNDINGS:
-            return self._b.cast(getattr(self._b, _ROUNDINGS[name])(number), torch.int64)
-        match name:
-            case "math.trunc":
-                return self._b.cast(number, torch.int64)
-            case "torch.sym_float":
-                return number
-            case "torch._sym_sqrt" | "math.sqrt":
-                return self._b.sqrt(number)
-            case "math.log2":
-                return self._b.call(torch.ops.aten.log2.default, number, types=[number.type])[0]
+def _call(b: Builder, name: str, operands: Sequence[Any]) -> Any:
+    if name in ("min", "max", "torch.sym_min", "torch.sym_max"):
+        extreme = f"{name.removeprefix('torch.sym_')}imum"
+        if _are_sizes(*operands):
+            return functools.reduce(getattr(dims, extreme), operands)
+        return functools.reduce(getattr(b, extreme), _tensors(b, operands))
+    if len(operands) != 1:
         raise KeyError(name)
+    if name == "abs":
+        return b.abs(*_tensors(b, operands))
+    number = as_tensor(b, operands[0], torch.float64)
+    match name:
+        case "math.floor" | "math.ceil" | "round":
+            return b.cast(getattr(b, name.removeprefix("math."))(number), torch.int64)
+        case "math.trunc":
+            return b.cast(number, torch.int64)
+        case "torch.sym_float":
+            return number
+        case "torch._sym_sqrt" | "math.sqrt":
+            return b.sqrt(number)
+        case "math.log2":
+            return b.call(torch.ops.aten.log2.default, number, types=[number.type])[0]
+    raise KeyError(name)
 
-    def _arithmetic(self, function: Callable[..., Any], left: Any, right: Any) -> Any:
-        if function is operator.pow and _are_sizes(left) and type(right) is int and right >= 0:
-            return dims.product([left] * right)
-        if function in (operator.truediv, operator.pow):
-            return ARITHMETIC[function](self._b, *self._tensors([left, right], torch.float64))
-        if _are_sizes(left, right):
-            return function(left, right)
-        return ARITHMETIC[function](self._b, *self._tensors([left, right]))
 
-    def _tensors(self, numbers: Sequence[Any], dtype: torch.dtype = torch.int64) -> list[Value]:
-        """The numbers as tensors of one type, which is float64 if any of them is a float."""
-        for number in numbers:
-            if type(number) is float or (
-                isinstance(number, Value) and number.dtype == torch.float64
-            ):
-                dtype = torch.float64
-        return [self._b.cast(self._b.tensor(number, dtype), dtype) for number in numbers]
+def _arithmetic(b: Builder, function: Callable[..., Any], left: Any, right: Any) -> Any:
+    if function is operator.pow and _are_sizes(left) and type(right) is int and right >= 0:
+        return dims.product([left] * right)
+    if function in (operator.truediv, operator.pow):
+        return ARITHMETIC[function](b, *(as_tensor(b, x, torch.float64) for x in (left, right)))
+    if _are_sizes(left, right):
+        return function(left, right)
+    return ARITHMETIC[function](b, *_tensors(b, [left, right]))
+
+
+def _tensors(b: Builder, numbers: Sequence[Any]) -> list[Value]:
+    """Return the numbers as float64 tensors if any of them is a float, and else as int64."""
+    dtype = torch.float64 if any(map(is_float, numbers)) else torch.int64
+    return [as_tensor(b, number, dtype) for number in numbers]
 
 
 def _are_sizes(*numbers: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Numbers that are known only at run time: dynamic sizes, `.item()`, and arithmetic on them."""
+"""Imports numbers known only at run time: dynamic sizes, `.item()`, and arithmetic on them."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.types import py_sym_types
 
 from lowerdeck.errors import UnsupportedError
 from lowerdeck.frontend.aliasing import Tensor
 from lowerdeck.frontend.symbolic.sizes import SizeReader
 from lowerdeck.ir import Builder, Dim, Origin, Value, dims
-
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+from lowerdeck.ir.builder import Operand
 
 ARITHMETIC: dict[Any, Callable[..., Value]] = {
     operator.add: lambda b, x, y: b.add(x, y),
@@ -43,23 +43,24 @@ ARITHMETIC: dict[Any, Callable[..., Value]] = {
     torch.sym_max: lambda b, x, y: b.maximum(x, y),
     torch.sym_sqrt: lambda b, x: b.sqrt(x),
 }
+"""How to compute each Python function of symbolic numbers on tensors."""
 
 
 @dataclass(frozen=True)
 class Scalar:
-    """A symbolic number. It reads as a size where it is one, and else as a tensor of rank 0."""
+    """A symbolic number. `read` gives a `Dim` if it is a size, and else a tensor of rank 0."""
 
     fake: Any
     read: Callable[[Builder], Dim | Value]
     element: Value | None = None
-    """For a number that is taken from a tensor, that tensor, of rank 0 and in its own type."""
+    """If the number comes from `.item()`, the rank-0 tensor that holds it, in its own type."""
     function: Any = None
     arguments: Sequence[Any] = ()
-    """For a number that is computed from others, the function and what it was applied to."""
+    """If the number is computed from others, the arguments that `function` was applied to."""
 
     @functools.cached_property
     def is_from_data(self) -> bool:
-        """Whether a tensor's elements decide the number, whatever export has concluded of it."""
+        """Whether the number depends on a tensor's elements, even if export has deduced it."""
         return self.element is not None or any(map(_is_from_data, self.arguments))
 
     @staticmethod
@@ -68,20 +69,33 @@ class Scalar:
 
     @staticmethod
     def of(number: Any, sizes: SizeReader, origin: Origin) -> Any:
-        """A scalar for a symbolic number of unknown making; anything else as it is."""
+        """Wrap a symbolic number whose computation is not known. Return anything else as it is."""
         if isinstance(number, torch.SymInt):
             return Scalar(number, lambda b: sizes.size(number))
-        return (
-            Scalar(number, lambda b: _refuse(number, origin))
-            if isinstance(number, SYMBOLIC)
-            else number
-        )
+        if isinstance(number, py_sym_types):
+            return Scalar(number, lambda b: _refuse(number, origin))
+        return number
+
+
+def value_of(b: Builder, item: Any) -> Any:
+    """Return the current IR value or size of a `Tensor` or `Scalar`, or any other item as it is."""
+    return item.read(b) if isinstance(item, Tensor | Scalar) else item
+
+
+def fake_of(item: Any) -> Any:
+    """Return torch's fake for a `Tensor` or `Scalar`, or any other item as it is."""
+    return item.fake if isinstance(item, Tensor | Scalar) else item
+
+
+def as_tensor(b: Builder, number: Operand, dtype: torch.dtype) -> Value:
+    """Return a tensor, a size or a Python number as a tensor of this type."""
+    return b.cast(b.tensor(number, dtype), dtype)
 
 
 def import_scalar(
     function: Any, args: Sequence[Any], fake: Any, sizes: SizeReader, b: Builder
 ) -> Any:
-    """The result of a call that returns a number."""
+    """Import a call that returns a number, and return a `Scalar` or a constant."""
     if function in (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default):
         return Scalar.from_tensor(fake, b.reshape(args[0].read(b), ()))
     if function is torch.sym_sum:
@@ -89,15 +103,14 @@ def import_scalar(
     number = _computed(function, args, fake, sizes, b)
     if isinstance(number, Scalar):
         return replace(number, function=function, arguments=args)
-    # Export may know the number only from an assertion, which has yet to be checked.
+    # Export may have deduced this constant from an assertion, which must still be checked.
     if any(map(_is_from_data, args)):
         return Scalar(fake, lambda _: number, function=function, arguments=args)
     return number
 
 
 def _add(left: Any, right: Any, sizes: SizeReader, b: Builder) -> Any:
-    left_fake, right_fake = (x.fake if isinstance(x, Scalar) else x for x in (left, right))
-    return import_scalar(operator.add, (left, right), left_fake + right_fake, sizes, b)
+    return import_scalar(operator.add, (left, right), fake_of(left) + fake_of(right), sizes, b)
 
 
 def _is_from_data(number: Any) -> bool:
@@ -112,11 +125,9 @@ def _computed(function: Any, args: Sequence[Any], fake: Any, sizes: SizeReader, 
         return Scalar.of(fake, sizes, b.origin)
 
     def compute(_: Builder) -> Value:
-        dtype = _dtype([fake, *(arg.fake if isinstance(arg, Scalar) else arg for arg in args)])
-        numbers = [arg.read(b) if isinstance(arg, Scalar) else arg for arg in args]
-        result = ARITHMETIC[function](
-            b, *(b.cast(b.tensor(number, dtype), dtype) for number in numbers)
-        )
+        dtype = _dtype([fake, *map(fake_of, args)])
+        numbers = [value_of(b, arg) for arg in args]
+        result = ARITHMETIC[function](b, *(as_tensor(b, number, dtype) for number in numbers))
         return b.cast(result, _dtype([fake]))
 
     return Scalar(fake, compute)
@@ -130,7 +141,7 @@ def _dtype(numbers: Sequence[Any]) -> torch.dtype:
 
 def _refuse(number: Any, origin: Origin) -> Value:
     raise UnsupportedError(
-        f"The number {number} is computed in Python at run time, in a way that import cannot "
-        f"follow.\n  {origin}\n"
+        f"The number {number} is computed in Python at run time, in a way that Lowerdeck "
+        f"cannot compile.\n  {origin}\n"
         "  Compute it with tensor operators, or make the sizes that it uses static."
     )

@@ -1,4 +1,4 @@
-"""Turns torch's symbolic sizes into the IR's."""
+"""Converts torch's symbolic sizes, which are sympy expressions, to the IR's `Dim`."""
 
 import functools
 import itertools
@@ -12,17 +12,19 @@ from torch.export import ExportedProgram
 from lowerdeck.ir import Dim, Symbol, TensorType, dims
 
 UNBOUNDED = 2**31 - 1
-"""The bound of a size that has none, which is the most that a runtime's sizes can hold."""
+"""The bound given to a size that has none. It is the largest size that runtimes can store."""
 TRACED_MINIMUM = 2
-"""Export traces as if no dynamic size were less than this."""
+"""Export traces as if every dynamic size were at least this."""
 
 
 class SizeReader:
-    """Converts sympy expressions, given the program's range for each symbol."""
+    """Converts the sizes of one program, given its range for each symbol."""
 
-    def __init__(self, ranges: Mapping[Any, Any], lows: Mapping[str, int] | None = None) -> None:
-        """`lows` replaces the lower bounds of some symbols, by name."""
-        self._ranges, self._lows = ranges, lows or {}
+    def __init__(
+        self, ranges: Mapping[Any, Any], lower_bounds: Mapping[str, int] | None = None
+    ) -> None:
+        """`lower_bounds` replaces the lower bounds of some symbols, by name."""
+        self._ranges, self._lower_bounds = ranges, lower_bounds or {}
         self._sizes: dict[Any, Dim] = {}
 
     def type_of(self, tensor: torch.Tensor) -> TensorType:
@@ -45,7 +47,9 @@ class SizeReader:
         if expression.is_Symbol:
             limits = self._ranges.get(expression) or shape_env.var_to_range[expression]
             from_data = shape_env.is_unbacked_symint(expression)
-            return _symbol(str(expression), limits, from_data, self._lows.get(str(expression)))
+            return _symbol(
+                str(expression), limits, from_data, self._lower_bounds.get(str(expression))
+            )
         match type(expression).__name__:
             case "Add":
                 return sum(operands())
@@ -68,11 +72,12 @@ class SizeReader:
                         return -(-numerator // divisor)
                     if rounding == "FloorToInt" or dims.lower(numerator) >= 0:
                         return numerator // divisor
-        # No input's shape gives this size, which targets then refuse with the operator's place.
+        # This size cannot be computed from the input shapes. Targets refuse it later, when they can
+        # name the operator and its source line.
         return _symbol(str(expression), shape_env.bound_sympy(expression), from_data=True)
 
     def _as_ratio(self, expression: Any, shape_env: Any) -> tuple[Dim, Dim] | None:
-        """A floating-point size as an exact fraction, as in `int(height * 0.5)`."""
+        """Return a float expression, as in `int(height * 0.5)`, as a numerator and a divisor."""
         if expression.is_integer:
             return self._convert(expression, shape_env), 1
         if expression.is_Number:
@@ -88,9 +93,8 @@ class SizeReader:
             case "ToFloat":
                 return parts[0]
             case "Mul":
-                return dims.product(part[0] for part in parts), dims.product(
-                    part[1] for part in parts
-                )
+                numerators, divisors = zip(*parts, strict=True)
+                return dims.product(numerators), dims.product(divisors)
             case "IntTrueDiv" | "FloatTrueDiv":
                 return parts[0][0] * parts[1][1], parts[0][1] * parts[1][0]
         return None
@@ -102,11 +106,12 @@ def _symbol(name: str, limits: Any, from_data: bool, low: int | None = None) -> 
     return low if low == high else dims.of(Symbol(name, low, high, from_data))
 
 
-def declared_lows(program: ExportedProgram, minimums: Sequence[Any] = ()) -> dict[str, int]:
-    """1 for each symbol that export bounds by 2 although no axis was declared so.
+def declared_lower_bounds(program: ExportedProgram, minimums: Sequence[Any] = ()) -> dict[str, int]:
+    """Return a lower bound of 1 for each symbol that export, and not the user, bounded by 2.
 
-    That is so of `Dim.AUTO` and `Dim.DYNAMIC`, and of the root of a derived `Dim`. `minimums` has,
-    for each flat input, the declared minimum by axis, which for those two the program has lost.
+    Export does that for `Dim.AUTO`, `Dim.DYNAMIC` and the root of a derived `Dim`. The program does
+    not record the minimum declared for the first two, so `minimums` gives it, by flat input and
+    axis.
     """
     reader, names = SizeReader(program.range_constraints), program.graph_signature.user_inputs
     nodes = list(program.graph.find_nodes(op="placeholder"))[-len(names) :] if names else []

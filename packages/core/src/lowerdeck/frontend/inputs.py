@@ -18,7 +18,7 @@ def flatten_inputs(
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
 ) -> list[Any]:
-    """One checked input for each port."""
+    """Flatten a call's arguments to one input for each port, and check them."""
     positional, keywords = exported.call_spec.in_spec.children()
     try:
         inputs = [*positional.flatten_up_to(args), *keywords.flatten_up_to(dict(kwargs))]
@@ -27,13 +27,14 @@ def flatten_inputs(
         raise LowerdeckError(
             f"The program takes its inputs ({names}) as the examples were given: "
             f"{positional.num_children} positional arguments and the keywords {keywords.context}. "
-            f"It got {len(args)} and {list(kwargs)}."
+            f"It got {len(args)} positional arguments and the keywords {list(kwargs)}."
         ) from error
     check_inputs(ports, inputs)
     return inputs
 
 
 def check_inputs(ports: Sequence[Port], inputs: Sequence[Any]) -> None:
+    """Raise unless each input has its port's type and shape, or its fixed value."""
     if len(inputs) != len(ports):
         names = ", ".join(port.name for port in ports)
         raise LowerdeckError(
@@ -60,14 +61,17 @@ def check_inputs(ports: Sequence[Port], inputs: Sequence[Any]) -> None:
             tensors.append((port.name, port.type, given))
     bindings = bind_symbols((type for _, type, _ in tensors), (tensor for _, _, tensor in tensors))
     for name, expected, tensor in tensors:
-        if problem := _misfit(expected, tensor, bindings):
+        if problem := _explain_mismatch(expected, tensor, bindings):
             raise LowerdeckError(
                 f"The input `{name}` must be {expected.with_ranges()}, but got "
                 f"{TensorType.of(tensor)}. {problem}"
             )
 
 
-def _misfit(expected: TensorType, tensor: torch.Tensor, bindings: dims.Bindings) -> str | None:
+def _explain_mismatch(
+    expected: TensorType, tensor: torch.Tensor, bindings: dims.Bindings
+) -> str | None:
+    """Return advice for a tensor that does not have the expected type, or None if it does."""
     if tensor.dtype != expected.dtype:
         return f"Convert it with `.to({expected.dtype})`."
     if tensor.dim() != expected.rank:
@@ -77,8 +81,8 @@ def _misfit(expected: TensorType, tensor: torch.Tensor, bindings: dims.Bindings)
         if actual < low <= TRACED_MINIMUM and not isinstance(size, int):
             return (
                 f"Axis {axis} may be {actual} only if `dynamic_shapes` allows it and the model "
-                "computes as it does at larger sizes, which are all that torch.export traces. "
-                "Compile for that size separately."
+                "behaves there as it does at larger sizes, because torch.export traces only sizes "
+                "of 2 or more. Compile for that size separately."
             )
         if not low <= actual <= high:
             return (
