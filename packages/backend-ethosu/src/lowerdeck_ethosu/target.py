@@ -13,6 +13,7 @@ from lowerdeck.passes import (
     Pipeline,
     Rewrite,
     apply_rewrites,
+    conv_transpose_by_phases,
     rewrites_in,
 )
 from lowerdeck.passes.integer import INTEGER_REWRITES, lower_to_integers
@@ -40,6 +41,7 @@ from lowerdeck_tosa import api as tosa
 SERIALIZER = Serializer("ethos-u-pte", ".pte", lambda: Build().passes(), describe)
 
 _DECOMPOSITIONS = [
+    conv_transpose_by_phases,
     *rewrites_in(layers, windows, shapes, extremes, indexing),
     # Its tests for whole and odd exponents mean nothing on quantized numbers.
     *(each for each in tosa.DECOMPOSITIONS if each.name != "pow_by_magnitude"),

@@ -4,7 +4,13 @@ import click
 
 from lowerdeck.backend import Backend, Compilation, Option, Runner, Serializer, Target, lowerings_in
 from lowerdeck.c_folder import name_option
-from lowerdeck.passes import ELEMENTARY_DECOMPOSITIONS, Pass, Pipeline, rewrites_in
+from lowerdeck.passes import (
+    ELEMENTARY_DECOMPOSITIONS,
+    Pass,
+    Pipeline,
+    conv_transpose_by_phases,
+    rewrites_in,
+)
 from lowerdeck_hifi import folder, rules
 from lowerdeck_hifi.decompositions import convolution, foreign, plain
 from lowerdeck_hifi.estimate import PEAK_RATES
@@ -41,7 +47,11 @@ TARGETS = [
         serializer=SERIALIZER.name,
         runner=RUNNER.name,
         rules=rules.GENERAL,
-        decompositions=[*rewrites_in(convolution, plain, foreign), *ELEMENTARY_DECOMPOSITIONS],
+        decompositions=[
+            conv_transpose_by_phases,
+            *rewrites_in(convolution, plain, foreign),
+            *ELEMENTARY_DECOMPOSITIONS,
+        ],
         schemes=SCHEMES,
         options=OPTIONS,
     )

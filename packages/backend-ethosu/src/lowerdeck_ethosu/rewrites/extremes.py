@@ -6,7 +6,7 @@ import torch
 
 from lowerdeck.ir import Builder, Node, Value, ops
 from lowerdeck.passes import Replacement, rewrite
-from lowerdeck.passes.integer import Fixed, rescale
+from lowerdeck.passes.integer import Fixed, rescale, reverse_order
 
 _KEYS = 1 << 15
 """The number of positions that the non-negative int16 values can number."""
@@ -27,13 +27,6 @@ def unsigned_as_signed(b: Builder, node: Node) -> Replacement:
     return result if is_index else rescale(b, result, 1.0, torch.uint8, output_zero_point=128)
 
 
-def _reversed_order(b: Builder, x: Value) -> Value:
-    """Compute -1 - x, which reverses the order and, unlike -x, cannot overflow."""
-    if x.dtype == torch.int8:
-        return b.table(x, b.constant(torch.arange(127, -129, -1), torch.int8))
-    return rescale(b, b.sub(-1, _as_fixed(b, x).in_int32().value), 1.0, x.dtype)
-
-
 @rewrite(ops.amin, ops.argmin)
 def narrow_minimum_by_maximum(b: Builder, node: Node) -> Replacement:
     """Find the minimum of int8 or int16 data through the maximum of -1 - x."""
@@ -41,8 +34,8 @@ def narrow_minimum_by_maximum(b: Builder, node: Node) -> Replacement:
     if x.dtype not in ops.SUM_TYPES:
         return None
     if node.op is ops.argmin:
-        return b.argmax(_reversed_order(b, x), axes=axes)
-    return _reversed_order(b, b.amax(_reversed_order(b, x), axes=axes))
+        return b.argmax(reverse_order(b, x), axes=axes)
+    return reverse_order(b, b.amax(reverse_order(b, x), axes=axes))
 
 
 @rewrite(ops.argmax)

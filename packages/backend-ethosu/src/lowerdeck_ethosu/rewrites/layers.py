@@ -3,11 +3,9 @@
 import math
 
 import torch
-import torch.nn.functional as F
 
 from lowerdeck.ir import Builder, Node, Value, ops, with_size
-from lowerdeck.passes import Replacement, rewrite
-from lowerdeck_ethosu.rewrites.windows import with_length
+from lowerdeck.passes import Replacement, crop_or_pad, rewrite
 from lowerdeck_ethosu.rules import LARGEST_STRIDE
 
 _UNPADDED = ((0, 0), (0, 0))
@@ -57,7 +55,7 @@ def _windows(b: Builder, node: Node, window: tuple[int, ...]) -> Value:
         stride = stride if count > 1 else reach
         spanned = math.ceil(reach / stride)
         x = b.pad_axis(x, axis, attrs["padding"][axis - 1][0], 0)
-        x = with_length(b, x, axis, (count - 1 + spanned) * stride, 0)
+        x = crop_or_pad(b, x, axis, (count - 1 + spanned) * stride, 0)
         blocks = b.reshape(x, with_size(x.shape, axis, count - 1 + spanned, stride))
         parts = (b.narrow(blocks, axis, first, count) for first in range(spanned))
         x = b.narrow(b.concat(*parts, axis=axis + 1), axis + 1, 0, taps, dilation)
@@ -66,38 +64,3 @@ def _windows(b: Builder, node: Node, window: tuple[int, ...]) -> Value:
     return b.reshape(
         b.swap_axes(strips, 1, 2), (1, batch * height * width, math.prod(window), channels)
     )
-
-
-@rewrite(ops.conv_transpose)
-def conv_transpose_by_phases(b: Builder, node: Node) -> Replacement:
-    """One `conv` gives all phases of the strides as channels, which are then interleaved."""
-    (x, weight, bias), attrs = node.inputs, node.attrs
-    if weight.data is None or bias.data is None or not _is_float_image(x):
-        return None
-    if attrs.groups != 1 or set(attrs.dilation) != {1}:
-        return None
-    (rows, columns), (outputs, height, width, _) = attrs.stride, weight.type.max_shape
-    filters = F.pad(weight.data, (0, 0, 0, -width % columns, 0, -height % rows))
-    filters = filters.unflatten(2, (-1, columns)).unflatten(1, (-1, rows)).flip(1, 3)
-    filters = filters.permute(2, 4, 0, 1, 3, 5).flatten(0, 2)
-    crops = [before for before, _ in attrs.padding]
-    sizes = node.output.type.max_shape[1:3]
-    padding = [
-        (taps - 1, max(math.ceil((crop + size) / stride) - length, 0))
-        for taps, crop, size, stride, length in zip(
-            filters.shape[1:3], crops, sizes, attrs.stride, x.type.max_shape[1:3], strict=True
-        )
-    ]
-    phases = b.conv(
-        x,
-        Value.constant(filters, weight.name),
-        Value.constant(bias.data.repeat(rows * columns), bias.name),
-        stride=(1, 1),
-        padding=padding,
-        dilation=(1, 1),
-        groups=1,
-    )
-    batch, height, width, _ = phases.type.max_shape
-    strips = b.swap_axes(b.reshape(phases, (batch * height, width, rows, columns * outputs)), 1, 2)
-    whole = b.reshape(strips, (batch, height * rows, width * columns, outputs))
-    return b.narrow(b.narrow(whole, 1, crops[0], sizes[0]), 2, crops[1], sizes[1])

@@ -2,28 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
-from lowerdeck.ir import Value, ops, with_size
-from lowerdeck.passes.integer import Fixed
-
-_POINTWISE = {"stride": (1, 1), "padding": ((0, 0), (0, 0)), "dilation": (1, 1), "groups": 1}
-
-
-def sums_of(x: Fixed, weights: torch.Tensor, **geometry: Any) -> Fixed:
-    """Convolve int8 or int16 data with constant weights. Only a rescale can read the sums."""
-    b = x.b
-    sums = b.integer_conv(
-        x.value,
-        b.constant(weights, torch.int8),
-        b.constant(torch.zeros(len(weights)), ops.SUM_TYPES[x.value.dtype]),
-        zero_point=x.zero_point,
-        weight_zero_point=0,
-        **_POINTWISE | geometry,
-    )
-    return Fixed(b, sums, x.scale, x.bound * int(weights.abs().flatten(1).sum(1).max()))
+from lowerdeck.ir import Value, with_size
+from lowerdeck.passes.integer import Fixed, convolve
 
 
 def along_axis(
@@ -40,6 +23,6 @@ def along_axis(
         )
 
     rows = x.with_value(swapped(x.value, (shape[axis], after)))
-    result = finish(sums_of(rows, matrix[:, None, None]))
+    result = finish(convolve(rows, matrix[:, None, None]))
     restored = swapped(result.value, (after, len(matrix)))
     return result.with_value(b.reshape(restored, with_size(shape, axis, len(matrix))))

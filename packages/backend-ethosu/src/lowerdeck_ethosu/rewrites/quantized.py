@@ -6,9 +6,9 @@ import torch
 
 from lowerdeck.ir import Builder, Node, Trait, Value, ops
 from lowerdeck.passes import Replacement, integer, rewrite
-from lowerdeck.passes.integer import Fixed, quant_of, quantized_rewrite
+from lowerdeck.passes.integer import Fixed, convolve, quant_of, quantized_rewrite
 from lowerdeck_ethosu.rewrites.layers import shares_inside
-from lowerdeck_ethosu.rewrites.products import along_axis, sums_of
+from lowerdeck_ethosu.rewrites.products import along_axis
 from lowerdeck_ethosu.rules import BRICK, covers_input
 
 _LARGEST_WEIGHT = 127
@@ -64,7 +64,7 @@ def _summed_axes(node: Node) -> tuple[int, ...]:
 
 def _column_sums(x: Fixed) -> Fixed:
     _, height, _, channels = x.value.type.max_shape
-    return sums_of(x, torch.ones(channels, height, 1, 1), groups=channels)
+    return convolve(x, torch.ones(channels, height, 1, 1), groups=channels)
 
 
 @quantized_rewrite(ops.avg_pool)
@@ -74,7 +74,7 @@ def avg_pool_by_sums(b: Builder, node: Node) -> Replacement:
     channels, area = x.value.type.max_shape[-1], math.prod(attrs.window)
     ones = torch.ones(channels, *attrs.window, 1, dtype=torch.int8)
     stride = (1, 1) if covers_input(node) else attrs.stride
-    means = sums_of(x, ones, stride=stride, padding=attrs.padding, groups=channels)
+    means = convolve(x, ones, stride=stride, padding=attrs.padding, groups=channels)
     means = means.times(1 / area)
     if any(map(any, attrs.padding)):
         means = _in_16_bits(means, x) * Fixed.of(b, b.constant(1 / shares_inside(node)))

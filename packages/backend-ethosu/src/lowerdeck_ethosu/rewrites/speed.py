@@ -5,9 +5,8 @@ import math
 import torch
 
 from lowerdeck.ir import Builder, Node, Trait, Value, ops
-from lowerdeck.passes import Replacement, rewrite
+from lowerdeck.passes import Replacement, fold_columns_into_channels, rewrite
 from lowerdeck.passes.integer import rescale
-from lowerdeck_ethosu.rewrites.windows import folded_conv
 from lowerdeck_ethosu.rules import BRICK, LONGEST_AXIS, LONGEST_SHIFT
 
 _LONG_ROW = 64
@@ -18,10 +17,12 @@ _FEW_POSITIONS = 4
 @rewrite(ops.integer_conv)
 def fold_stem(b: Builder, node: Node) -> Replacement:
     """With few channels and a stride of 2, pairs of columns become channels, for free."""
-    (x, _, _), attrs = node.inputs, node.attrs
+    (x, weight, _), attrs = node.inputs, node.attrs
     _, _, width, depth = x.type.max_shape
-    applies = attrs.stride[1] == 2 and depth <= _SHALLOW_INPUT and width % 2 == 0
-    return folded_conv(b, node, [1, 2]) if applies and set(attrs.dilation) == {1} else None
+    is_plain = attrs.groups == 1 and set(attrs.dilation) == {1} and weight.is_constant
+    if not is_plain or attrs.stride[1] != 2 or depth > _SHALLOW_INPUT or width % 2:
+        return None
+    return fold_columns_into_channels(b, node, attrs.zero_point, attrs.weight_zero_point)
 
 
 @rewrite(ops.integer_conv)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from lowerdeck.ir import Builder, Node, Value, ops, with_size
-from lowerdeck.passes import Replacement, rewrite
+from lowerdeck.passes import Replacement, align_to_blocks, crop_or_pad, pad_before_conv, rewrite
 from lowerdeck_ethosu.rules import LARGEST_STRIDE, LONGEST_AXIS, padding_fits
 
 _PLANES_TO_PIXELS = (0, 2, 3, 1)
@@ -15,19 +15,27 @@ _PLANES_TO_PIXELS = (0, 2, 3, 1)
 @rewrite(ops.integer_conv)
 def conv_on_blocks(b: Builder, node: Node) -> Replacement:
     """With a stride above 3, each block of one stride becomes the channels of one position."""
-    factors = [stride if stride > LARGEST_STRIDE else 1 for stride in node.attrs.stride]
-    is_ready = max(factors) > 1 and not padding_fits.check(node)
-    return folded_conv(b, node, factors) if is_ready else None
+    (_, weight, bias), attrs = node.inputs, node.attrs
+    rows, columns = (stride if stride > LARGEST_STRIDE else 1 for stride in attrs.stride)
+    if rows == columns == 1 or padding_fits.check(node):
+        return None
+    if attrs.groups != 1 or not weight.is_constant:
+        return None
+    zero_points = attrs.zero_point, attrs.weight_zero_point
+    x, weight, geometry = align_to_blocks(b, node, {1: rows, 2: columns}, *zero_points)
+    planes = x.made_by(ops.transpose)
+    if rows > 1 and planes and planes.attrs.order == _PLANES_TO_PIXELS:
+        x = _blocks_of_planes(b, planes.inputs[0], rows, columns)
+        weight = _blocks_of_planes(b, b.transpose(weight, (0, 3, 1, 2)), rows, columns)
+    else:
+        x, weight = (_blocks_as_channels(b, each, rows, columns) for each in (x, weight))
+    return b.like(node, x, weight, bias, **geometry)
 
 
 @rewrite(ops.integer_conv)
 def conv_on_padded_input(b: Builder, node: Node) -> Replacement:
     """Padding that is as wide as the window is added beforehand."""
-    (x, weight, bias), attrs = node.inputs, node.attrs
-    if not padding_fits.check(node):
-        return None
-    padded = b.pad(x, [(0, 0), *attrs.padding, (0, 0)], attrs.zero_point)
-    return b.like(node, padded, weight, bias, padding=[(0, 0)] * 2)
+    return pad_before_conv(b, node, node.attrs.zero_point) if padding_fits.check(node) else None
 
 
 @rewrite(ops.integer_conv)
@@ -50,59 +58,6 @@ def deep_linear_by_rows(b: Builder, node: Node) -> Replacement:
     filters = F.pad(weight.data, (0, -depth % count), value=attrs.weight_zero_point)
     rows = stacked(b.pad_axis(x, 3, 0, -depth % count, attrs.zero_point))
     return b.like(node, rows, stacked(b.constant(filters)), bias)
-
-
-def folded_conv(b: Builder, node: Node, factors: list[int]) -> Value | None:
-    """The same sums, with that many rows and columns moved into the channels."""
-    (x, weight, bias), attrs = node.inputs, node.attrs
-    if attrs.groups != 1 or weight.data is None:
-        return None
-    filters = _undilated(weight.data, attrs.dilation, attrs.weight_zero_point)
-    padding = []
-    for axis, factor, stride, (before, _) in zip(
-        (1, 2), factors, attrs.stride, attrs.padding, strict=True
-    ):
-        # Taps that do nothing make the window begin and end on whole blocks.
-        lead, size = -before % factor, x.type.max_shape[axis]
-        reach = _round_up(lead + filters.shape[axis], factor)
-        sides = (0, 0) * (3 - axis) + (lead, reach - lead - filters.shape[axis])
-        filters = F.pad(filters, sides, value=attrs.weight_zero_point)
-        covered = (node.output.type.max_shape[axis] - 1) * stride + reach - before - lead
-        length = _round_up(min(size, covered), factor)
-        x = with_length(b, x, axis, length, attrs.zero_point)
-        padding.append(((before + lead) // factor, (covered - length) // factor))
-    weight, planes = b.constant(filters), x.made_by(ops.transpose)
-    if factors[0] > 1 and planes and planes.attrs.order == _PLANES_TO_PIXELS:
-        x = _blocks_of_planes(b, planes.inputs[0], *factors)
-        weight = _blocks_of_planes(b, b.transpose(weight, (0, 3, 1, 2)), *factors)
-    else:
-        x, weight = (_blocks_as_channels(b, each, *factors) for each in (x, weight))
-    return b.like(
-        node,
-        x,
-        weight,
-        bias,
-        stride=[stride // factor for stride, factor in zip(attrs.stride, factors, strict=True)],
-        padding=padding,
-        dilation=(1, 1),
-    )
-
-
-def _undilated(filters: torch.Tensor, dilation: tuple[int, int], nothing: int) -> torch.Tensor:
-    outputs, height, width, depth = filters.shape
-    shape = outputs, (height - 1) * dilation[0] + 1, (width - 1) * dilation[1] + 1, depth
-    spread = filters.new_full(shape, nothing)
-    spread[:, :: dilation[0], :: dilation[1]] = filters
-    return spread
-
-
-def _round_up(size: int, factor: int) -> int:
-    return size + -size % factor
-
-
-def with_length(b: Builder, x: Value, axis: int, length: int, fill: int) -> Value:
-    size = x.type.max_shape[axis]
-    return b.pad_axis(b.narrow(x, axis, 0, min(size, length)), axis, 0, max(length - size, 0), fill)
 
 
 def _blocks_as_channels(b: Builder, x: Value, rows: int, columns: int) -> Value:
@@ -134,7 +89,7 @@ def max_pool_axis_by_axis(b: Builder, node: Node) -> Replacement:
     ):
         count = node.output.type.max_shape[axis]
         if window <= stride:
-            x = with_length(
+            x = crop_or_pad(
                 b, b.pad_axis(x, axis, padding[0], 0, least), axis, count * stride, least
             )
             blocks = b.reshape(x, with_size(x.shape, axis, count, stride))

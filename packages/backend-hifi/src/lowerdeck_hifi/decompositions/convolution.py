@@ -1,12 +1,10 @@
 """Convolutions and pools outside nnlib's limits, as convolutions within them."""
 
-import math
-
 import torch
 
 from lowerdeck.backend import align
 from lowerdeck.ir import Builder, Node, Value, ops, with_size
-from lowerdeck.passes import Replacement, rewrite
+from lowerdeck.passes import Replacement, pad_before_conv, rewrite
 from lowerdeck_hifi import operators
 from lowerdeck_hifi.lowerings import windows
 
@@ -96,9 +94,7 @@ def pad_with_zero_point(b: Builder, node: Node) -> Replacement:
     """An image that is smaller than the window is padded beforehand."""
     if not _is_static_2d(node) or not windows.window_fits.check(node):
         return None
-    x, *parameters = node.inputs
-    padded = b.pad(x, [(0, 0), *node.attrs.padding, (0, 0)], node.attrs.zero_points[0])
-    return b.like(node, padded, *parameters, padding=_UNPADDED)
+    return pad_before_conv(b, node, node.attrs.zero_points[0])
 
 
 @rewrite(ops.conv, operators.scaled_conv)
@@ -110,42 +106,6 @@ def image_by_image(b: Builder, node: Node) -> Replacement:
     x, *parameters = node.inputs
     images = (b.narrow(x, 0, index, 1) for index in range(x.type.max_shape[0]))
     return b.concat(*(b.like(node, image, *parameters) for image in images), axis=0)
-
-
-@rewrite(ops.conv_transpose)
-def transposed_by_phases(b: Builder, node: Node) -> Replacement:
-    """A strided one is a `conv` with a filter for each phase of the result, and a transpose."""
-    (x, weight, bias), attrs = node.inputs, node.attrs
-    is_plain = attrs.groups == 1 and set(attrs.dilation) == {1} and max(attrs.stride) > 1
-    if not _is_static_2d(node) or not is_plain or weight.data is None or bias.data is None:
-        return None
-    (filters, *window, depth), (down, across) = weight.data.shape, attrs.stride
-    taps = [math.ceil(side / stride) for side, stride in zip(window, attrs.stride, strict=True)]
-    filling = (0, 0, 0, taps[1] * across - window[1], 0, taps[0] * down - window[0])
-    split = torch.nn.functional.pad(weight.data, filling).unflatten(2, (-1, across))
-    phased = split.unflatten(1, (-1, down)).flip(1, 3).permute(2, 4, 0, 1, 3, 5)
-    # Each pixel gives a block of the uncropped result, which must reach as far as is kept.
-    kept = list(zip(attrs.padding, node.output.type.max_shape[1:3], attrs.stride, strict=True))
-    padding = [
-        (count - 1, max(math.ceil((crop[0] + size) / stride) - old, 0))
-        for count, (crop, size, stride), old in zip(taps, kept, x.type.max_shape[1:], strict=False)
-    ]
-    blocks = b.conv(
-        x,
-        Value.constant(phased.reshape(-1, *taps, depth), weight.name),
-        Value.constant(bias.data.repeat(down * across), bias.name),
-        stride=(1, 1),
-        padding=padding,
-        dilation=(1, 1),
-        groups=1,
-    )
-    batch, height, width, _ = blocks.shape
-    rows = b.reshape(blocks, (batch * height, width, down, across * filters))
-    rows = rows if down == 1 else b.swap_axes(rows, 1, 2)
-    whole = b.reshape(rows, (batch, height * down, width * across, filters))
-    for axis, (crop, size, _) in enumerate(kept, start=1):
-        whole = b.narrow(whole, axis, crop[0], size)
-    return whole
 
 
 @rewrite(ops.avg_pool)

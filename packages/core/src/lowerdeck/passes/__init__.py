@@ -4,6 +4,13 @@ import pkgutil
 
 from lowerdeck.passes.attention_heads import split_attention_heads
 from lowerdeck.passes.constants import uniform
+from lowerdeck.passes.convolutions import (
+    align_to_blocks,
+    conv_transpose_by_phases,
+    crop_or_pad,
+    fold_columns_into_channels,
+    pad_before_conv,
+)
 from lowerdeck.passes.decompositions import DECOMPOSITIONS
 from lowerdeck.passes.decompositions.aten_calls import rewrite_call
 from lowerdeck.passes.decompositions.attention import mask_as_bias
@@ -43,9 +50,13 @@ __all__ = [
     "Pipeline",
     "Replacement",
     "Rewrite",
+    "align_to_blocks",
     "apply_rewrites",
     "avg_pool_by_sums",
+    "conv_transpose_by_phases",
+    "crop_or_pad",
     "fits",
+    "fold_columns_into_channels",
     "forget_ranges",
     "is_long_sum",
     "is_plain_float32",
@@ -59,6 +70,7 @@ __all__ = [
     "mean_by_tree",
     "must_be_exact",
     "needs_division",
+    "pad_before_conv",
     "recurrence_by_unrolling",
     "rewrite",
     "rewrite_call",

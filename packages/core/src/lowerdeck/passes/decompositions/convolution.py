@@ -6,6 +6,7 @@ import math
 import torch
 
 from lowerdeck.ir import Builder, Node, Value, dims, ops
+from lowerdeck.passes.convolutions import padded_input
 from lowerdeck.passes.rewriting import Replacement, rewrite
 
 
@@ -59,7 +60,7 @@ def conv_by_matmul(b: Builder, node: Node) -> Replacement:
     if x.rank != 4 or weight.is_constant:
         return None
     outputs, *window, inputs = weight.type.max_shape
-    x, groups = b.pad(x, [(0, 0), *attrs.padding, (0, 0)]), attrs.groups
+    x, groups = padded_input(b, node), attrs.groups
     for axis in (2, 1):
         starts = range(0, window[axis - 1] * attrs.dilation[axis - 1], attrs.dilation[axis - 1])
         taps = [b.narrow(x, axis, start, shape[axis], attrs.stride[axis - 1]) for start in starts]

@@ -6,6 +6,7 @@ import math
 import torch
 
 from lowerdeck.ir import Builder, Node, Value, ops
+from lowerdeck.passes.convolutions import pad_before_conv, padded_input
 from lowerdeck.passes.decompositions import resampling, sampling
 from lowerdeck.passes.decompositions.aten_calls import rewrite_call
 from lowerdeck.passes.rewriting import Replacement, only_in_float, rewrite
@@ -32,11 +33,8 @@ def conv_by_groups(b: Builder, node: Node) -> Replacement:
 @rewrite(ops.conv)
 def conv_after_padding(b: Builder, node: Node) -> Replacement:
     """Padding that a target cannot take is added beforehand."""
-    (x, weight, bias), padding = node.inputs, node.attrs.padding
-    if x.rank != 4 or not any(map(any, padding)):
-        return None
-    padded = b.pad(x, [(0, 0), *padding, (0, 0)])
-    return b.like(node, padded, weight, bias, padding=[(0, 0)] * len(padding))
+    is_padded = any(map(any, node.attrs.padding))
+    return pad_before_conv(b, node) if node.output.rank == 4 and is_padded else None
 
 
 @rewrite(ops.max_pool)
@@ -44,7 +42,7 @@ def max_pool_by_slices(b: Builder, node: Node) -> Replacement:
     """Along each axis it is the maximum of one slice for each place in the window."""
     (x,), attrs = node.inputs, node.attrs
     least = -math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).min
-    x = b.pad(x, [(0, 0), *attrs.padding, (0, 0)], least)
+    x = padded_input(b, node, least)
     axes = zip(attrs.window, attrs.stride, attrs.dilation, strict=True)
     for axis, (window, stride, dilation) in enumerate(axes, start=1):
         count = node.output.shape[axis]

@@ -18,11 +18,13 @@ from lowerdeck.passes.integer.fixed import (
 from lowerdeck.passes.integer.indices import clamp_indices, drop_index_clamps
 from lowerdeck.passes.integer.int64 import emulate_int64, is_quantized_sum
 from lowerdeck.passes.integer.int64_operators import may_exceed_int32
+from lowerdeck.passes.integer.layers import convolve
 from lowerdeck.passes.integer.policy import (
     PREPARATIONS,
     has_integer_form,
     needs_16_bits,
 )
+from lowerdeck.passes.integer.selection import reverse_order
 from lowerdeck.passes.rewriting import Rewrite, apply_rewrites, rewrites_in
 
 __all__ = [
@@ -31,6 +33,7 @@ __all__ = [
     "Fixed",
     "as_signed",
     "clamp_indices",
+    "convolve",
     "drop_index_clamps",
     "emulate_int64",
     "has_integer_form",
@@ -41,6 +44,7 @@ __all__ = [
     "quant_of",
     "quantized_rewrite",
     "rescale",
+    "reverse_order",
     "stored",
     "typed",
 ]

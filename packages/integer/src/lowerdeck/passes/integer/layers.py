@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -146,23 +147,34 @@ def matmul_on_integers(b: Builder, node: Node) -> Replacement:
     return functools.reduce(operator.add, parts).to(quant_of(node.output))
 
 
-def window_sums(x: Fixed, window: tuple[int, ...], stride: tuple[int, ...]) -> Fixed | None:
-    """A depthwise convolution with ones, which an NPU does far faster than a reduction.
+def convolve(x: Fixed, weights: torch.Tensor, **geometry: Any) -> Fixed:
+    """Convolve int8 or int16 data with constant int8 weights, giving the exact sums.
 
-    None for a window so large that the ones would bloat the file.
+    `geometry` overrides the attributes of a pointwise convolution. On some targets only a
+    `rescale` can read the sums.
+    """
+    b = x.b
+    sums = b.integer_conv(
+        x.value,
+        b.constant(weights, torch.int8),
+        b.constant(torch.zeros(len(weights)), ops.SUM_TYPES[x.value.dtype]),
+        zero_point=x.zero_point,
+        weight_zero_point=0,
+        **_POINTWISE | geometry,
+    )
+    return Fixed(b, sums, x.scale, x.bound * int(weights.abs().flatten(1).sum(1).max()))
+
+
+def window_sums(x: Fixed, window: tuple[int, ...], stride: tuple[int, ...]) -> Fixed | None:
+    """Sum each window by a depthwise convolution with ones, which beats a reduction on an NPU.
+
+    Return None for int32 data, and for a window so large that the ones would bloat the file.
     """
     if max(window) > _LARGEST_SUMMED_SIDE or x.value.dtype not in ops.SUM_TYPES:
         return None
-    b, channels = x.b, x.value.type.max_shape[-1]
-    sums = b.integer_conv(
-        x.value,
-        b.constant(torch.ones(channels, *window, 1, dtype=torch.int8)),
-        b.constant(torch.zeros(channels, dtype=ops.SUM_TYPES[x.value.dtype])),
-        zero_point=x.zero_point,
-        weight_zero_point=0,
-        **_POINTWISE | {"stride": stride, "groups": channels},
-    )
-    return Fixed(b, sums, x.scale, x.bound * math.prod(window))
+    channels = x.value.type.max_shape[-1]
+    ones = torch.ones(channels, *window, 1, dtype=torch.int8)
+    return convolve(x, ones, stride=stride, groups=channels)
 
 
 @quantized_rewrite(ops.avg_pool)

@@ -43,17 +43,19 @@ def extreme_of_integers(b: Builder, node: Node) -> Replacement:
     return x.with_value(b.apply(node.op, x.value, **vars(node.attrs))).to(quant_of(node.output))
 
 
+def reverse_order(b: Builder, x: Value) -> Value:
+    """Compute -1 - x, which reverses the order of signed integers. Unlike -x it cannot overflow."""
+    if x.dtype == torch.int8:
+        return b.table(x, b.constant(torch.arange(127, -129, -1), torch.int8))
+    reversed_int32 = b.sub(-1, Fixed(b, x, 1.0, 2**16).in_int32().value)
+    return Fixed(b, reversed_int32, 1.0, 2**16).at(1.0, x.dtype).value
+
+
 @quantized_rewrite(ops.argmax, ops.argmin)
 def index_among_integers(b: Builder, node: Node) -> Replacement:
     """For `argmin`, -1 - x reverses the order exactly, so ties still go to the first index."""
     x = Fixed.of(b, node.inputs[0]).value
-    if node.op is ops.argmin:
-        if x.dtype == torch.int8:
-            x = b.table(x, b.constant(torch.arange(127, -129, -1), torch.int8))
-        else:
-            mirrored = b.sub(-1, Fixed(b, x, 1.0, 2**16).in_int32().value)
-            x = Fixed(b, mirrored, 1.0, 2**16).at(1.0, x.dtype).value
-    return b.argmax(x, axes=node.attrs.axes)
+    return b.argmax(reverse_order(b, x) if node.op is ops.argmin else x, axes=node.attrs.axes)
 
 
 @quantized_rewrite(ops.clamp)
