@@ -1,4 +1,4 @@
-"""The pass that takes a legal module to a `.tosa` file."""
+"""The pass that writes a legalized module as a `.tosa` file."""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal
@@ -21,7 +21,7 @@ from lowerdeck.passes import Pass
 from lowerdeck_tosa import checks, rules, schema
 from lowerdeck_tosa.int64 import PairEmitter, is_stored_as_pairs
 
-_Ends = list[tuple[FileTensor, Value]]
+_FileIo = list[tuple[FileTensor, Value]]
 
 
 def passes() -> Sequence[Pass[Compilation]]:
@@ -34,13 +34,13 @@ def _serialize(compilation: Compilation) -> None:
     method = compilation.module.methods["forward"]
     graph = method.graph
     check_results, messages = checks.gather_results(graph)
-    inputs, outputs = _file_ends(method, check_results)
+    inputs, outputs = _file_inputs_and_outputs(method, check_results)
     header = bytes(SEAL_BYTES) + checks.to_header(messages) + Signature.of(method).to_bytes()
-    pairs = [end.name for end, value in (*inputs, *outputs) if end.type.shape != value.shape]
+    pairs = [each.name for each, value in (*inputs, *outputs) if each.type.shape != value.shape]
     encoded = PairEmitter(pairs).encode(
         graph,
-        [(end.name, value) for end, value in inputs],
-        [(end.name, value) for end, value in outputs],
+        [(each.name, value) for each, value in inputs],
+        [(each.name, value) for each, value in outputs],
         compilation.lowerings,
         header.ljust(align(len(header), 8), b"\0"),
     )
@@ -49,21 +49,23 @@ def _serialize(compilation: Compilation) -> None:
         [memoryview(encoded.data)],
         Memory(encoded.arena_bytes, scratch_bytes=0, constant_bytes=encoded.constant_bytes),
         delegate_calls=1,
-        file_io=[end for end, _ in (*inputs, *outputs)],
+        file_io=[each for each, _ in (*inputs, *outputs)],
     )
 
 
-def _file_ends(method: Method, check_results: Value | None) -> tuple[_Ends, _Ends]:
+def _file_inputs_and_outputs(
+    method: Method, check_results: Value | None
+) -> tuple[_FileIo, _FileIo]:
     graph, names = method.graph, set[str]()
 
-    def end(
+    def entry(
         side: Literal["input", "output"],
         name: str,
         value: Value,
         *notes: str,
         in_pairs: bool = False,
     ) -> tuple[FileTensor, Value]:
-        _refuse_misfit(name, value)
+        _check_io_type(name, value)
         while name in names:
             name += "_"
         names.add(name)
@@ -77,29 +79,31 @@ def _file_ends(method: Method, check_results: Value | None) -> tuple[_Ends, _End
 
     def ports(
         side: Literal["input", "output"], listed: Sequence[Port], values: Sequence[Value]
-    ) -> _Ends:
+    ) -> _FileIo:
         return [
-            end(side, port.name, value, *(["channels-last"] if port.channels_last else []))
+            entry(side, port.name, value, *(["channels-last"] if port.channels_last else []))
             for port, value in zip((port for port in listed if port.type), values, strict=True)
         ]
 
     inputs = ports("input", method.inputs, graph.inputs)
     outputs = ports("output", method.outputs, graph.outputs)
-    wide = {x for x in graph.states if is_stored_as_pairs(graph, x)}
+    int64_states = {x for x in graph.states if is_stored_as_pairs(graph, x)}
     for value, state in graph.states.items():
         start = "the model's values" if state.initial.any() else "zero"
         note = f"state, which starts at {start}"
-        inputs.append(end("input", state.name, value, note, in_pairs=value in wide))
+        inputs.append(entry("input", state.name, value, note, in_pairs=value in int64_states))
     name_of = {value: each.name for each, value in inputs}
     for target, value in graph.updates.items():
         name = name_of[target]
         note = f"the new value of `{name}`"
-        outputs.append(end("output", f"{name}.next", value, note, in_pairs=target in wide))
+        outputs.append(
+            entry("output", f"{name}.next", value, note, in_pairs=target in int64_states)
+        )
     if check_results:
         note = "the call has failed unless all are true; `lowerdeck inspect` lists them"
-        outputs.append(end("output", checks.OUTPUT_NAME, check_results, note))
-    # TOSA has no empty tensors, and there is nothing in them to pass.
-    inputs, outputs = ([e for e in ends if 0 not in e[1].shape] for ends in (inputs, outputs))
+        outputs.append(entry("output", checks.OUTPUT_NAME, check_results, note))
+    # TOSA has no empty tensors, and they carry no data, so they are left out.
+    inputs, outputs = ([e for e in side if 0 not in e[1].shape] for side in (inputs, outputs))
     return inputs, outputs
 
 
@@ -112,9 +116,9 @@ def _type_notes(value: Value) -> Iterator[str]:
         yield "the bits of a uint8"
 
 
-def _refuse_misfit(name: str, value: Value) -> None:
-    """Support rules see only what an operator reads or gives."""
-    if 0 not in value.shape and (reasons := rules.refusals_of_end(value)):
+def _check_io_type(name: str, value: Value) -> None:
+    """Refuse an input or output that TOSA cannot hold, even if no operator touches it."""
+    if 0 not in value.shape and (reasons := rules.io_refusals(value)):
         raise UnsupportedError(
             f"`{name}` cannot be an input or output on tosa, which requires that "
             f"{' '.join(reasons)} Change it in the model, or leave it out."

@@ -18,11 +18,15 @@ from lowerdeck_tosa.emitter import GraphEmitter
 
 OUTPUT_NAME = "checks"
 
-_MARK = b"LWC1"
+_MAGIC = b"LWC1"
 _PREFIX = struct.Struct("<4sI")
 
 
-@lowering(ops.check, exempt_from=[rules.rank_fits], note="It is an element of the output `checks`.")
+@lowering(
+    ops.check,
+    exempt_from=[rules.rank_fits],
+    note="Its result is an element of the output `checks`.",
+)
 def check(out: GraphEmitter, node: Node) -> None:
     (condition,) = node.inputs
     passed = out.reshape(condition, [condition.type.max_elements])
@@ -39,14 +43,14 @@ def gather_results(graph: Graph) -> tuple[Value | None, list[str]]:
 
 
 def to_header(messages: Sequence[str]) -> bytes:
-    """A mark, the length of a JSON list and that list; nothing for a file without checks."""
+    """Encode the messages as a magic number, a length and a JSON list, or no bytes if none."""
     text = json.dumps(list(messages)).encode()
-    return _PREFIX.pack(_MARK, len(text)) + text if messages else b""
+    return _PREFIX.pack(_MAGIC, len(text)) + text if messages else b""
 
 
 def from_header(header: memoryview) -> tuple[list[str], memoryview]:
-    """The messages that a header begins with, and the rest of the header."""
-    if header[: len(_MARK)] != _MARK:
+    """Return the messages that a header begins with, and the rest of the header."""
+    if header[: len(_MAGIC)] != _MAGIC:
         return [], header
     end = _PREFIX.size + _PREFIX.unpack_from(header)[1]
     return list(map(str, json.loads(bytes(header[_PREFIX.size : end])))), header[end:]

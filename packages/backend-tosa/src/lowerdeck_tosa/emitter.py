@@ -1,4 +1,4 @@
-"""Builds one TOSA block, and writes it."""
+"""Builds one TOSA block, and encodes it as a file."""
 
 from __future__ import annotations
 
@@ -51,9 +51,9 @@ class Encoded:
     origins: Mapping[str, Origin]
     """Where in the model each computed tensor comes from, by its name in the file."""
     operator_names: Sequence[str]
-    """The tensor that each operator gives, in the file's order."""
+    """The name of each operator's result, in the file's order."""
     arena_bytes: int
-    """Memory for all other than constants, if the operators run in order and none is fused."""
+    """The memory for all tensors but constants, if operators run in order and none is fused."""
     constant_bytes: int
 
 
@@ -65,7 +65,7 @@ def element_bytes(data: torch.Tensor, type: Type) -> memoryview:
 
 
 class GraphEmitter:
-    """What lowerings write to. Operands are values of the IR, or tensors made on the way."""
+    """The TOSA block that lowerings write to. Operands are IR values or intermediate tensors."""
 
     def __init__(self) -> None:
         self._made: list[Tensor] = []
@@ -73,23 +73,23 @@ class GraphEmitter:
         self._high_words: dict[Value, Tensor] = {}
         self._shared: dict[Hashable, Tensor] = {}
         self.node: Node | None = None
-        """The one that is being lowered."""
+        """The node that is being lowered."""
 
     def input(self, name: str, value: Value) -> Tensor:
-        """Declare an input of the graph, and let it stand for a value."""
+        """Declare an input of the graph, and bind a value to it."""
         self._tensors[value] = Tensor(value.type.max_shape, schema.TYPES[value.dtype], name=name)
         return self._tensors[value]
 
     def output(self, value: Value) -> Tensor:
-        """What the graph is to give for a value."""
+        """Return the tensor that the graph outputs for a value."""
         return self.tensor(value)
 
     def named_output(self, name: str, value: Value) -> Tensor:
-        """As `output`, for an emitter that stores some outputs in a way of their own."""
+        """Return the tensor for a named output. Subclasses override this to treat some by name."""
         return self.output(value)
 
     def high_word(self, value: Value) -> Tensor:
-        """The upper 32 bits of an int64. Unless they were given, the lower ones hold the number."""
+        """Return the upper 32 bits of an int64: those that were bound, or else its sign."""
         if value in self._high_words:
             return self._high_words[value]
         sign = self.tensor(value)
@@ -99,12 +99,12 @@ class GraphEmitter:
         return sign
 
     def bind_words(self, value: Value, low: Operand, high: Operand) -> None:
-        """Let two int32 tensors stand for an int64."""
+        """Bind an int64 value to two int32 tensors, which hold its low and high words."""
         self.bind(value, low)
         self._high_words[value] = self.reshape(high, value.type.max_shape)
 
     def bind_pairs(self, value: Value, pairs: Tensor) -> None:
-        """Let rows of two int32s, the low word first, stand for an int64."""
+        """Bind an int64 value to rows of two int32s, the low word first."""
         *rows, _ = pairs.shape
         column = (*rows, 1)
         starts = (self.shape([*[0] * len(rows), word]) for word in (0, 1))
@@ -112,12 +112,13 @@ class GraphEmitter:
         self.bind_words(value, *words)
 
     def pairs(self, value: Value) -> Tensor:
-        """An int64 as rows of two int32s, the low word first."""
+        """Return an int64 value as rows of two int32s, the low word first."""
         column = (value.type.max_elements, 1)
         words = [self.reshape(word, column) for word in (value, self.high_word(value))]
         return self.operator("CONCAT", words, (column[0], 2), axis=1)
 
     def tensor(self, operand: Operand) -> Tensor:
+        """Return an operand's tensor. A constant value is added to the block on first use."""
         if isinstance(operand, Tensor):
             return operand
         if operand not in self._tensors:
@@ -126,7 +127,7 @@ class GraphEmitter:
         return self._tensors[operand]
 
     def bind(self, value: Value, operand: Operand) -> None:
-        """Let a tensor stand for a value, in the value's shape."""
+        """Bind a value to a tensor, which is reshaped to the value's shape."""
         self._tensors[value] = self.reshape(operand, value.type.max_shape)
 
     def operator(
@@ -153,13 +154,14 @@ class GraphEmitter:
         self.bind(node.output, self.operator(name, operands, shape, type, **attributes))
 
     def constant(self, data: torch.Tensor, type: Type) -> Tensor:
+        """Add a constant. Small equal constants are stored once."""
         content, shape = element_bytes(data, type), tuple(data.shape)
         tensor = Tensor(shape, type, "CONST", data=content)
         is_small = len(content) <= _MERGED_CONSTANT_BYTES
         return self._share((shape, type, bytes(content)) if is_small else tensor, tensor)
 
     def scalar(self, number: float, type: Type | None, rank: int = 1) -> Tensor:
-        """A constant of one element, such as a zero point."""
+        """Add a constant of one element, such as a zero point."""
         assert type
         key = repr(number), type, rank
         if key not in self._shared:
@@ -169,11 +171,13 @@ class GraphEmitter:
         return self._shared[key]
 
     def shape(self, sizes: Iterable[int]) -> Tensor:
+        """Add a shape operand."""
         sizes = tuple(sizes)
         data = struct.pack(f"<{len(sizes)}q", *sizes)
         return self._share(sizes, Tensor((len(sizes),), None, "CONST_SHAPE", data=data))
 
     def reshape(self, operand: Operand, shape: Iterable[int]) -> Tensor:
+        """Reshape an operand, merging with an earlier reshape or folding into a constant."""
         x, shape = self.tensor(operand), tuple(shape)
         if x.shape != shape and x.operator == "RESHAPE":
             x = x.operands[0]
@@ -197,13 +201,16 @@ class GraphEmitter:
         lowerings: LoweringTable,
         header: bytes = b"",
     ) -> Encoded:
-        entries = [self.input(name, value) for name, value in inputs]
+        """Lower the nodes and encode the block, as the function `encode` does."""
+        input_tensors = [self.input(name, value) for name, value in inputs]
         for node in nodes:
             self.node = node
             lowerings.emit(self, node)
         self.node = None
-        exits = [self._named(name, self.named_output(name, value)) for name, value in outputs]
-        made = _needed(self._made, exits)
+        output_tensors = [
+            self._as_output(name, self.named_output(name, value)) for name, value in outputs
+        ]
+        made = _needed(self._made, output_tensors)
         for number, tensor in enumerate(made):
             layer = f"{tensor.origin.module}/" if tensor.origin and tensor.origin.module else ""
             tensor.name = tensor.name or f"{layer}{tensor.operator.lower()}:{number}"
@@ -214,15 +221,15 @@ class GraphEmitter:
                 "Quantize the model, or split it."
             )
         return Encoded(
-            _write(entries, made, exits, header),
+            _write(input_tensors, made, output_tensors, header),
             {tensor.name: tensor.origin for tensor in made if tensor.origin},
             [tensor.name for tensor in made],
-            _arena_bytes(entries, made, exits),
+            _arena_bytes(input_tensors, made, output_tensors),
             constant_bytes,
         )
 
-    def _named(self, name: str, tensor: Tensor) -> Tensor:
-        """An output is a computed tensor of its own: no input, constant or other output."""
+    def _as_output(self, name: str, tensor: Tensor) -> Tensor:
+        """Name an output tensor, after copying it if it is an input, a constant or an output."""
         if tensor.name or tensor.data is not None:
             tensor = self.operator("IDENTITY", [tensor], tensor.shape)
         tensor.name = name
@@ -236,7 +243,7 @@ def encode(
     lowerings: LoweringTable,
     header: bytes = b"",
 ) -> Encoded:
-    """Write legal nodes, in running order, as one TOSA graph with these named ends.
+    """Write legal nodes, in execution order, as one TOSA graph with named inputs and outputs.
 
     `header` is stored after the file's identifier, where readers of TOSA never look.
     """

@@ -1,7 +1,7 @@
-"""The model's int64s in a format that has none.
+"""Stores and computes the model's int64 values in TOSA, which has no int64.
 
-Inputs and outputs are int32. State is too if its new value is proved to fit, and else is a pair of
-int32s for each element, the low word first. In between, arithmetic is exact.
+Inputs and outputs are int32. State is int32 too if its new value is proved to fit, and otherwise a
+pair of int32s for each element, low word first. Arithmetic in between is exact.
 """
 
 import functools
@@ -27,14 +27,14 @@ def _split_wide_integers(compilation: Compilation) -> None:
     for graph in compilation.module.graphs:
         narrowed = _declare_int32_inputs(graph)
         clamp_indices(graph)
-        wide_state = _widen_state(graph, narrowed)
+        int64_state = _keep_int64_state(graph, narrowed)
         drop_index_clamps(graph, has_int64=lambda node: False)
-        splits = functools.partial(_splits, graph)
-        emulate_int64(graph, splits, has_fallback=False, int64_state=wide_state)
+        should_emulate = functools.partial(_should_emulate, graph)
+        emulate_int64(graph, should_emulate, has_fallback=False, int64_state=int64_state)
 
 
 WIDE_INTEGERS = Pass("wide-integers", _split_wide_integers)
-"""Follows the pass `quantize`, ahead of `integers`."""
+"""The pass that emulates int64 with int32. It runs between `quantize` and `integers`."""
 
 
 def _declare_int32_inputs(graph: Graph) -> dict[Value, Value]:
@@ -48,28 +48,28 @@ def _declare_int32_inputs(graph: Graph) -> dict[Value, Value]:
     return narrowed
 
 
-def _widen_state(graph: Graph, narrowed: dict[Value, Value]) -> set[Value]:
-    """Take those casts off the state that may outgrow int32, and return that state."""
+def _keep_int64_state(graph: Graph, narrowed: dict[Value, Value]) -> set[Value]:
+    """Remove the casts to int32 from the state that may outgrow it, and return that state."""
 
     def may_outgrow(x: Value) -> bool:
         held = Value.constant(graph.states[x].initial), graph.updates.get(x, narrowed[x])
         return any(map(may_exceed_int32, held))
 
-    wide: set[Value] = set()
+    kept: set[Value] = set()
     forget_ranges(graph)
-    while found := [x for x in graph.states if x in narrowed and x not in wide and may_outgrow(x)]:
+    while found := [x for x in graph.states if x in narrowed and x not in kept and may_outgrow(x)]:
         for x in found:
             graph.replace_uses(narrowed[x], x)
-        wide.update(found)
+        kept.update(found)
         forget_ranges(graph)
-    return wide
+    return kept
 
 
-def _splits(graph: Graph, node: Node) -> bool:
+def _should_emulate(graph: Graph, node: Node) -> bool:
     if node.output.dtype == torch.int32 and node.op is ops.mul:
         # TOSA's product wraps as PyTorch's does.
         return False
-    # An output with a constant past int32 in it would fail nearly every call, so it is refused.
+    # An output that holds a constant beyond int32 would fail nearly every call, so refuse it.
     has_large_constant = rules.constants_fit_int32.check(node) or (
         node.op is ops.pad and fill_fits.check(node)
     )
@@ -79,7 +79,7 @@ def _splits(graph: Graph, node: Node) -> bool:
 
 
 def is_stored_as_pairs(graph: Graph, x: Value) -> bool:
-    """Whether a state has 64 bits in the file."""
+    """Return whether a value is state that the file stores with all 64 bits."""
     if x not in graph.states or x.dtype != torch.int64:
         return False
     update = graph.updates.get(x)
@@ -91,7 +91,7 @@ def is_stored_as_pairs(graph: Graph, x: Value) -> bool:
 
 
 class PairEmitter(GraphEmitter):
-    """Stores the ends with these names as pairs of int32s."""
+    """An emitter that stores the named inputs and outputs as pairs of int32s."""
 
     def __init__(self, names: Collection[str]) -> None:
         super().__init__()

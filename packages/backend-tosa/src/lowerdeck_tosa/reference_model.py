@@ -1,4 +1,4 @@
-"""Arm's reference model, in Lowerdeck's worker process, since it can abort."""
+"""Runs Arm's reference model in Lowerdeck's worker process, since it can abort."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from lowerdeck.backend import Remote
 
 
 class _Loaded:
-    """Lives in the worker, which is the only place that imports `tosa_tools`."""
+    """A file loaded in the worker, which is the only process that imports `tosa_tools`."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -22,7 +22,7 @@ class _Loaded:
         outputs, status = model.run(self._data, [x.contiguous().numpy() for x in inputs])
         if status == model.GraphStatus.TOSA_UNPREDICTABLE:
             raise ValueError(
-                "TOSA leaves the result open for these inputs. Look for an index out of range."
+                "TOSA leaves the result undefined for these inputs. Look for an index out of range."
             )
         if status != model.GraphStatus.TOSA_VALID:
             raise ValueError("the reference model finds the graph invalid.")
@@ -30,7 +30,7 @@ class _Loaded:
 
 
 class ReferenceModel:
-    """Runs a TOSA file on the graph's own tensors, and converts nothing."""
+    """Runs a TOSA file on tensors of the graph's own types, with no conversion."""
 
     def __init__(self, data: bytes | bytearray) -> None:
         if not importlib.util.find_spec("tosa_tools"):

@@ -13,7 +13,7 @@ _MOST_COMPARED = 4096
 
 
 def _are_distinct(indices: Value) -> bool:
-    """Whether they are distinct constants, or such constants plus one offset, as in a cache."""
+    """Return whether indices are distinct constants, possibly plus one offset as in a cache."""
     if indices.type.max_elements == 1 or indices.made_by(ops.iota):
         return True
     if indices.data is not None:
@@ -26,14 +26,14 @@ def _are_distinct(indices: Value) -> bool:
 
 
 def _put_last(b: Builder, x: Value, indices: Value, values: Value, axis: int) -> Value:
-    """Each write that a later one repeats goes to a spare slice, which is cut off afterwards."""
+    """Write with `put`, sending each write that a later one overrides to a spare slice."""
     length, count = x.type.max_shape[axis], indices.type.max_elements
-    # The lookup fails on an index out of range, which could else name a spare slice.
-    indices, turns = b.take(b.iota(size=length), indices, axis=0), b.iota(size=count)
+    # The lookup fails on an index out of range, which could otherwise hit a spare slice.
+    indices, order = b.take(b.iota(size=length), indices, axis=0), b.iota(size=count)
     repeats = b.equal(b.unsqueeze(indices, 1), indices)
-    last_turns = b.squeeze(b.amax(b.where(repeats, turns, 0), axes=[1]), 1)
-    places = b.where(b.equal(last_turns, turns), indices, b.add(turns, length))
-    written = b.put(b.pad_axis(x, axis, 0, count), places, values, axis=axis)
+    last_writes = b.squeeze(b.amax(b.where(repeats, order, 0), axes=[1]), 1)
+    destinations = b.where(b.equal(last_writes, order), indices, b.add(order, length))
+    written = b.put(b.pad_axis(x, axis, 0, count), destinations, values, axis=axis)
     return b.narrow(written, axis, 0, length)
 
 
@@ -61,4 +61,4 @@ def _resolve_repeats(compilation: Compilation) -> None:
 
 
 REPEATED_INDICES = Pass("repeated-indices", _resolve_repeats)
-"""Follows the pass `integers`, so that quantized data is plain integers."""
+"""The pass that resolves repeated indices. It follows `integers`, so data is plain integers."""

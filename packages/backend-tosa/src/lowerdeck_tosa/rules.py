@@ -13,14 +13,14 @@ from lowerdeck.ir import Graph, Node, Value, dtype_name, ops
 from lowerdeck_tosa import schema
 
 FLOATS = (torch.float32, torch.float16)
-WIDE_INTEGERS = (torch.int32, torch.int64)
-NARROW_INTEGERS = (torch.int8, torch.int16)
+INT32_AND_INT64 = (torch.int32, torch.int64)
+INT8_AND_INT16 = (torch.int8, torch.int16)
 
 rank_fits = rank_at_most(schema.MAX_RANK)
 floats = data_is(*FLOATS)
 booleans = data_is(torch.bool)
-floats_or_wide = data_is(*FLOATS, *WIDE_INTEGERS)
-floats_or_narrow = data_is(*FLOATS, *NARROW_INTEGERS)
+floats_or_int32 = data_is(*FLOATS, *INT32_AND_INT64)
+floats_or_int8_int16 = data_is(*FLOATS, *INT8_AND_INT16)
 
 
 @support_rule
@@ -48,7 +48,7 @@ def not_quantized(node: Node) -> str | None:
     """Quantized operators have been rewritten to integer ones."""
     quantized = [value for value in (*node.inputs, *node.outputs) if value.quant]
     way_out = "keep it in float with `precision`"
-    return f"this one has no integer form; {way_out}" if quantized else None
+    return f"this one has no integer version; {way_out}" if quantized else None
 
 
 GENERAL = [
@@ -62,7 +62,7 @@ GENERAL = [
 
 
 def fill_of(put: Node) -> Value | None:
-    """What a `put` writes at each of several computed indices, if that is all the same."""
+    """Return the single value that a `put` writes at several computed indices, if it has one."""
     (_, indices, values), axis = put.inputs, put.attrs.axis
     if indices.is_constant or indices.shape == (1,):
         return None
@@ -73,8 +73,8 @@ def fill_of(put: Node) -> Value | None:
     return repeated.inputs[0] if repeated and repeated.inputs[0].shape[axis] == 1 else None
 
 
-def refusals_of_end(value: Value) -> list[str]:
-    """The general rules that a graph's input or output breaks."""
+def io_refusals(value: Value) -> list[str]:
+    """Return the messages of the general rules that a graph's input or output breaks."""
     holder = Graph()
     holder.set_results([Value(value.type.real, data=None if value.quant else value.data)])
     return [text for rule in GENERAL if (text := rule.refusal(holder.end))]

@@ -11,9 +11,9 @@ from lowerdeck_tosa import checks, reader, schema
 from lowerdeck_tosa.reference_model import ReferenceModel
 
 
-def _narrowed(port: Port, x: torch.Tensor) -> torch.Tensor:
+def _to_file_type(port: Port, x: torch.Tensor) -> torch.Tensor:
     if port.type and port.type.max_elements == 2 * x.numel():
-        # A copy, since `contiguous` leaves an axis of size 1 any stride, which `view` refuses.
+        # Copy, since `contiguous` may leave an axis of size 1 with a stride that `view` refuses.
         return x.reshape(-1, 1).clone(memory_format=torch.contiguous_format).view(torch.int32)
     stored = x.to(schema.DTYPES[schema.TYPES[x.dtype]])
     if x.dtype == torch.int64 and len(misfits := x[stored != x]):
@@ -23,8 +23,8 @@ def _narrowed(port: Port, x: torch.Tensor) -> torch.Tensor:
     return stored
 
 
-def _widened(stored: torch.Tensor, size: int) -> torch.Tensor:
-    """An int64 state that the file gives as pairs of int32s, or any other result as it is."""
+def _from_file_type(stored: torch.Tensor, size: int) -> torch.Tensor:
+    """Convert a result to int64 if the file gives it as pairs of int32s."""
     return stored.view(torch.int64) if stored.numel() == 2 * size else stored
 
 
@@ -33,16 +33,16 @@ def _open(path: Path) -> Session:
     model, signature = ReferenceModel(data), contents.signature
 
     def run(operands: list[torch.Tensor]) -> list[torch.Tensor]:
-        """The file leaves out empty tensors."""
+        """Run the file, which has no input or output for an empty tensor."""
         outputs = model.run(
-            list(map(_narrowed, contents.inputs, (x for x in operands if x.numel())))
+            list(map(_to_file_type, contents.inputs, (x for x in operands if x.numel())))
         )
         if contents.checks:
             checks.raise_if_failed(contents.checks, outputs.pop())
         results = iter(outputs)
         sizes = [port.type.max_elements for port in signature.outputs if port.type]
         sizes += [operands[index].numel() for index in signature.updates]
-        return [_widened(next(results), size) if size else torch.empty(0) for size in sizes]
+        return [_from_file_type(next(results), size) if size else torch.empty(0) for size in sizes]
 
     return FunctionSession(signature, run, lambda: model.is_alive)
 

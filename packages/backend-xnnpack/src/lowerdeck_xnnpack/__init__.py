@@ -1,1 +1,1 @@
-"""The XNNPACK backend. Lowerdeck finds it through its entry point."""
+"""Lowerdeck's backend for the XNNPACK delegate of the ExecuTorch runtime."""

@@ -1,7 +1,7 @@
 """The pass that makes float means and average pools divide by their counts, as PyTorch's do.
 
 XNNPACK's pools multiply by the reciprocal, so a mean of 41 ones would be just below 1. The pass
-follows quantization, which takes such a pool whole.
+follows quantization, so that a quantized pool stays one node.
 """
 
 from lowerdeck.backend import Compilation
@@ -23,6 +23,7 @@ from lowerdeck_xnnpack.decompositions.sums import padded_mean
 
 @rewrite(ops.mean)
 def _mean_by_division(b: Builder, node: Node) -> Replacement:
+    """Compute a mean with a pool whose reciprocal is exact, followed by a true division."""
     if not is_plain_float32(node) or is_long_sum(node) or not needs_division(node):
         return None
     (x,), axes = node.inputs, node.attrs.axes
@@ -38,4 +39,4 @@ def _divide_by_counts(compilation: Compilation) -> None:
 
 
 EXACT_MEANS = Pass("exact-means", _divide_by_counts)
-"""Precedes the pass `legalize`."""
+"""The pass that makes means exact. It runs before `legalize`."""

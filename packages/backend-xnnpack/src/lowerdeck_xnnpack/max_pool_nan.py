@@ -1,4 +1,4 @@
-"""The pass that makes up for the runtime's max pool kernel, which skips over NaN."""
+"""The pass that restores NaN after the runtime's max pool kernel, which skips NaN inputs."""
 
 import torch
 
@@ -10,18 +10,19 @@ _WITH_INDICES = torch.ops.aten.max_pool2d_with_indices.default
 
 
 def _peaks_with_nan(b: Builder, node: Node) -> Value:
+    """Return the pool's result, with NaN for each window that holds a NaN."""
     (x,) = node.inputs
     has_nan = b.like(node, b.cast(b.not_equal(x, x), torch.uint8))
     return b.where(b.cast(has_nan, torch.bool), torch.nan, node.output)
 
 
 def _indices_with_nan(b: Builder, node: Node) -> Value:
-    """PyTorch names the last NaN of a window, which has the largest place of them all."""
+    """Return the pool's indices, pointing to a window's last NaN if it has one, as in PyTorch."""
     x, *geometry = ops.fill_operands(node.attrs.arguments, node.inputs).values()
-    places = b.reshape(b.iota(size=dims.product(x.shape[-2:])), x.shape[-2:])
+    positions = b.reshape(b.iota(size=dims.product(x.shape[-2:])), x.shape[-2:])
     indices = node.outputs[1]
-    marked = b.where(b.equal(x, x), -1, places)
-    last, _ = b.call(_WITH_INDICES, marked, *geometry, types=[indices.type] * 2)
+    nan_positions = b.where(b.equal(x, x), -1, positions)
+    last, _ = b.call(_WITH_INDICES, nan_positions, *geometry, types=[indices.type] * 2)
     return b.where(b.less(last, 0), indices, last)
 
 
@@ -29,17 +30,17 @@ def _restore_nan(compilation: Compilation) -> None:
     for graph in compilation.module.graphs:
         for node in graph:
             if node.op is ops.max_pool and not compilation.lowerings.find(node):
-                result, mend = node.output, _peaks_with_nan
+                result, restore = node.output, _peaks_with_nan
             elif node.op is ops.aten and node.attrs.overload is _WITH_INDICES:
-                result, mend = node.outputs[1], _indices_with_nan
+                result, restore = node.outputs[1], _indices_with_nan
             else:
                 continue
             if may_hold_nan(node.inputs[0]):
                 users = list(result.users)
                 graph.replace_uses(
-                    result, mend(Builder.at(graph, node, before=node.next), node), users
+                    result, restore(Builder.at(graph, node, before=node.next), node), users
                 )
 
 
-MAX_POOL_NAN = Pass("kernel-pools", _restore_nan)
-"""Follows the pass `decompose`, which decides what stays on the runtime's kernels."""
+MAX_POOL_NAN = Pass("max-pool-nan", _restore_nan)
+"""The pass that restores NaN. It follows `decompose`, which decides what stays on kernels."""

@@ -7,7 +7,7 @@ from lowerdeck.ir import Node, dtype_name
 from lowerdeck_xnnpack import schema
 
 
-def other_type(node: Node, *allowed: torch.dtype) -> str | None:
+def _unsupported_type(node: Node, *allowed: torch.dtype) -> str | None:
     for value in (*node.inputs, *node.outputs):
         if value.dtype not in allowed:
             return f"one is {dtype_name(value.dtype)}"
@@ -17,13 +17,13 @@ def other_type(node: Node, *allowed: torch.dtype) -> str | None:
 @support_rule
 def float32(node: Node) -> str | None:
     """Tensors are float32."""
-    return other_type(node, torch.float32)
+    return _unsupported_type(node, torch.float32)
 
 
 @support_rule
 def float32_or_int32(node: Node) -> str | None:
     """Tensors are float32 or int32."""
-    return other_type(node, torch.float32, torch.int32)
+    return _unsupported_type(node, torch.float32, torch.int32)
 
 
 @support_rule

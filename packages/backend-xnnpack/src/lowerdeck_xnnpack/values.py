@@ -1,4 +1,4 @@
-"""How XNNPACK describes a tensor's elements, quantized ones above all."""
+"""Describes a tensor's element type and quantization in XNNPACK's schema."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,10 @@ _INT4_OFFSET = 8
 def describe(
     type: TensorType, fields: dict[str, Any], store: Callable[[torch.Tensor], int]
 ) -> tuple[str, dict[str, Any]]:
-    """A member of the union of values. `store` keeps a constant, and returns its index."""
+    """Return the kind and the fields of a tensor's entry in the schema's union of values.
+
+    `store` adds a constant to the file and returns its index.
+    """
     quant = type.quant
     if quant is None or quant.dtype.is_floating_point:
         # The delegate widens 32-bit indices itself when the caller's tensor is int64.
@@ -26,7 +29,7 @@ def describe(
 
 
 def stored_form(data: torch.Tensor, quant: Quantization | None) -> torch.Tensor:
-    """4-bit weights lie two to a byte, the first in the low half."""
+    """Return a constant as it is stored. 4-bit weights are packed two to a byte, low first."""
     if quant is None or quant.width != 4:
         return data
     halves = (data + _INT4_OFFSET).to(torch.uint8)

@@ -1,1 +1,1 @@
-"""How each operator of the IR is written in TOSA, and when that is allowed."""
+"""Lowerings from IR operators to TOSA, each with its support rules."""

@@ -1,4 +1,4 @@
-"""Elementwise operators. One that needs no parameter is a row in a table."""
+"""Lowerings of elementwise operators. One that has no parameter is a row in a table."""
 
 import math
 
@@ -25,7 +25,7 @@ FUNCTIONS = {
 }
 ARITHMETIC = {ops.abs: "ABS", ops.add: "ADD", ops.sub: "SUB", ops.equal: "EQUAL"}
 EXTREMES = {ops.maximum: "MAXIMUM", ops.minimum: "MINIMUM"}
-MIRRORED = {ops.less: "GREATER", ops.less_equal: "GREATER_EQUAL"}
+SWAPPED_COMPARISONS = {ops.less: "GREATER", ops.less_equal: "GREATER_EQUAL"}
 LOGIC = {
     ops.logical_and: "LOGICAL_AND",
     ops.logical_not: "LOGICAL_NOT",
@@ -39,19 +39,19 @@ def function(out: GraphEmitter, node: Node) -> None:
     out.result(node, FUNCTIONS[node.op], *node.inputs)
 
 
-@lowering(*ARITHMETIC, rules=[rules.floats_or_wide])
+@lowering(*ARITHMETIC, rules=[rules.floats_or_int32])
 def arithmetic(out: GraphEmitter, node: Node) -> None:
     out.result(node, ARITHMETIC[node.op], *node.inputs)
 
 
-@lowering(*EXTREMES, rules=[rules.floats_or_wide])
+@lowering(*EXTREMES, rules=[rules.floats_or_int32])
 def extreme(out: GraphEmitter, node: Node) -> None:
     out.result(node, EXTREMES[node.op], *node.inputs, nan_mode=schema.PROPAGATE_NAN)
 
 
-@lowering(*MIRRORED, rules=[rules.floats_or_wide])
-def mirrored(out: GraphEmitter, node: Node) -> None:
-    out.result(node, MIRRORED[node.op], *reversed(node.inputs))
+@lowering(*SWAPPED_COMPARISONS, rules=[rules.floats_or_int32])
+def swapped_comparison(out: GraphEmitter, node: Node) -> None:
+    out.result(node, SWAPPED_COMPARISONS[node.op], *reversed(node.inputs))
 
 
 @lowering(*LOGIC, rules=[rules.booleans])
@@ -64,23 +64,23 @@ def where(out: GraphEmitter, node: Node) -> None:
     out.result(node, "SELECT", *node.inputs)
 
 
-@lowering(ops.neg, rules=[rules.floats_or_wide])
+@lowering(ops.neg, rules=[rules.floats_or_int32])
 def neg(out: GraphEmitter, node: Node) -> None:
     zero = out.scalar(0, schema.TYPES[node.output.dtype])
     out.result(node, "NEGATE", *node.inputs, zero, zero)
 
 
-@lowering(ops.mul, rules=[rules.floats_or_wide])
+@lowering(ops.mul, rules=[rules.floats_or_int32])
 def mul(out: GraphEmitter, node: Node) -> None:
     out.result(node, "MUL", *node.inputs, out.scalar(0, Type.INT8))
 
 
 @support_rule
 def reciprocal_suffices(node: Node) -> str | None:
-    """The dividend is 1, the divisor a power of two, or the quotient is not a mean, and is
-    neither rounded nor returned.
+    """Multiplying by the reciprocal is exact enough: the dividend is 1, the divisor is a power of
+    two, or the quotient is not a mean and is neither rounded nor returned.
 
-    Otherwise the last bit counts, which a product with the reciprocal may get wrong.
+    In other cases the last bit matters, and a product with the reciprocal may get it wrong.
     """
     dividend, divisor = map(uniform, node.inputs)
     if dividend == 1 or (divisor and abs(math.frexp(divisor)[0]) == 0.5):
@@ -97,7 +97,7 @@ def reciprocal_suffices(node: Node) -> str | None:
 
 @lowering(ops.div, rules=[rules.floats, reciprocal_suffices])
 def div(out: GraphEmitter, node: Node) -> None:
-    """A product with the reciprocal, in float32, since that of a float16 can overflow."""
+    """Multiply by the reciprocal, in float32, since a float16's reciprocal can overflow."""
     (x, divisor), shape = node.inputs, node.output.type.max_shape
 
     def converted(operand: Operand, type: Type) -> Tensor:
@@ -114,9 +114,12 @@ def div(out: GraphEmitter, node: Node) -> None:
     out.bind(node.output, converted(result, schema.TYPES[node.output.dtype]))
 
 
-@lowering(ops.floor_div, ops.remainder, rules=[rules.data_is(*rules.WIDE_INTEGERS)])
-def floored(out: GraphEmitter, node: Node) -> None:
-    """INTDIV rounds to zero, which is one too high if the rest and the divisor differ in sign."""
+@lowering(ops.floor_div, ops.remainder, rules=[rules.data_is(*rules.INT32_AND_INT64)])
+def floor_div_or_remainder(out: GraphEmitter, node: Node) -> None:
+    """Lower through INTDIV, which rounds to zero.
+
+    Its quotient is one too high where the remainder and the divisor differ in sign.
+    """
     (x, divisor), shape = node.inputs, node.output.type.max_shape
 
     def step(name: str, *operands: Operand, type: Type = Type.INT32) -> Tensor:
@@ -124,21 +127,21 @@ def floored(out: GraphEmitter, node: Node) -> None:
 
     zero, one = (out.scalar(number, Type.INT32, len(shape)) for number in (0, 1))
     quotient = step("INTDIV", x, divisor)
-    rest = step("SUB", x, step("MUL", quotient, divisor, out.scalar(0, Type.INT8)))
-    is_too_high = step("GREATER", zero, rest, type=Type.BOOL)
+    remainder = step("SUB", x, step("MUL", quotient, divisor, out.scalar(0, Type.INT8)))
+    is_too_high = step("GREATER", zero, remainder, type=Type.BOOL)
     if value_range(divisor)[0] < 0:
         is_negative = out.operator("GREATER", [zero, divisor], divisor.type.max_shape, Type.BOOL)
-        is_whole = step("EQUAL", rest, zero, type=Type.BOOL)
+        is_whole = step("EQUAL", remainder, zero, type=Type.BOOL)
         signs_differ = step("LOGICAL_XOR", is_too_high, is_negative, type=Type.BOOL)
         is_partial = step("LOGICAL_NOT", is_whole, type=Type.BOOL)
         is_too_high = step("LOGICAL_AND", signs_differ, is_partial, type=Type.BOOL)
     if node.op is ops.remainder:
-        out.result(node, "ADD", rest, step("SELECT", is_too_high, divisor, zero))
+        out.result(node, "ADD", remainder, step("SELECT", is_too_high, divisor, zero))
     else:
         out.result(node, "SUB", quotient, step("SELECT", is_too_high, one, zero))
 
 
-@lowering(ops.clamp, rules=[rules.floats_or_narrow])
+@lowering(ops.clamp, rules=[rules.floats_or_int8_int16])
 def clamp(out: GraphEmitter, node: Node) -> None:
     dtype = node.output.dtype
     least, most = (
@@ -159,10 +162,10 @@ def clamp(out: GraphEmitter, node: Node) -> None:
 
 @support_rule
 def cast_is_direct(node: Node) -> str | None:
-    """Floats convert only to floats and int32, booleans not to floats, and uint8 to int16."""
+    """Floats convert only to floats or int32, uint8 only to int16, and booleans not to floats."""
     source, result = node.inputs[0].dtype, node.output.dtype
     if source.is_floating_point:
-        is_direct = result in (*rules.FLOATS, *rules.WIDE_INTEGERS)
+        is_direct = result in (*rules.FLOATS, *rules.INT32_AND_INT64)
     elif source == torch.uint8:
         is_direct = result == torch.int16
     else:

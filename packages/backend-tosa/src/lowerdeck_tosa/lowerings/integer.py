@@ -1,4 +1,4 @@
-"""Integer arithmetic, and conversions between floats and quantized tensors."""
+"""Lowerings of integer arithmetic, and of conversions between floats and quantized tensors."""
 
 import torch
 
@@ -22,7 +22,9 @@ LAYERS = [
     lowering(op, rules=limits, exempt_from=[rules.constants_fit_int32])(on_floats.emit)
     for op, (on_floats, limits) in _SUM_RULES.items()
 ]
-"""These are the same TOSA operators as on floats. The bias of int16 data has 48 bits."""
+"""The integer layers, which are the same TOSA operators as on floats. With int16 data, the bias has
+48 bits.
+"""
 
 
 @lowering(*PLAIN)
@@ -76,7 +78,7 @@ def reinterpret(out: GraphEmitter, node: Node) -> None:
 
 @support_rule
 def converts_floats(node: Node) -> str | None:
-    """It converts between float32 and int8 or int16 with one scale."""
+    """The conversion is between float32 and int8 or int16 with one scale for the whole tensor."""
     quants = [x.quant for x in (*node.inputs, node.output) if x.quant]
     fits = len(quants) == 1 and quants[0].is_per_tensor and quants[0].dtype in ops.SUM_TYPES
     return None if fits else f"it converts {node.inputs[0].type} to {node.output.type}"

@@ -1,4 +1,4 @@
-"""Convolutions, pools, resizing and matrix products, on floats and on integers."""
+"""Lowerings of convolutions, pools, resizing and matrix products, on floats and on integers."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ _MOST_RESIZE_SHRINKING = 16
 
 
 def _sum_type(x: Value) -> Type:
-    """The type of a sum of products."""
+    """Return the type in which products of this value are summed."""
     type = schema.TYPES[x.dtype]
     return _SUMS.get(type, type)
 
@@ -25,7 +25,7 @@ def _zero_point(out: GraphEmitter, node: Node, x: Value, name: str = "zero_point
 
 
 def _reach(node: Node) -> list[int]:
-    """How far a window spans on each axis."""
+    """Return the window's extent on each axis, dilation included."""
     attrs = vars(node.attrs)
     window = attrs.get("window") or node.inputs[1].type.max_shape[1:-1]
     dilation = attrs.get("dilation", [1] * len(window))
@@ -33,7 +33,7 @@ def _reach(node: Node) -> list[int]:
 
 
 def _fit_windows(out: GraphEmitter, node: Node) -> tuple[Operand, list[int]]:
-    """The input and its padding, less what the last window does not reach, as TOSA demands."""
+    """Return the input and its padding, cut to what the windows reach, as TOSA requires."""
     x = node.inputs[0]
     shape, sides = list(x.type.max_shape), []
     axes = zip(_reach(node), node.attrs.stride, node.attrs.padding, strict=True)
@@ -65,7 +65,7 @@ def windows_meet_input(node: Node) -> str | None:
 
 @support_rule
 def plain_or_depthwise(node: Node) -> str | None:
-    """It has one group, or one for each input channel."""
+    """The convolution has one group, or one for each input channel."""
     groups = node.attrs.groups
     return None if groups in (1, node.inputs[0].shape[-1]) else f"it has {groups}"
 
@@ -74,7 +74,7 @@ CONV_RULES = [two_dimensional, plain_or_depthwise, window_fits, windows_meet_inp
 
 
 def _depthwise_filter(out: GraphEmitter, weight: Value, channels: int) -> Tensor:
-    """From [outputs, height, width, 1] to [height, width, channels, outputs per channel]."""
+    """Reorder [outputs, height, width, 1] to [height, width, channels, outputs per channel]."""
     outputs, height, width, _ = weight.type.max_shape
     order, shape = (1, 2, 0, 3), (height, width, channels, outputs // channels)
     if weight.data is not None:
@@ -115,7 +115,7 @@ def conv(out: GraphEmitter, node: Node) -> None:
 
 @support_rule
 def plain_transposed(node: Node) -> str | None:
-    """It has one group and no dilation, and crops less than a window."""
+    """The convolution has one group and no dilation, and crops less than a window on each side."""
     attrs = node.attrs
     if attrs.groups != 1:
         return f"it has {attrs.groups} groups"
@@ -149,7 +149,7 @@ def dense_window(node: Node) -> str | None:
 POOL_RULES = [dense_window, window_fits]
 
 
-@lowering(ops.max_pool, rules=[rules.floats_or_narrow, *POOL_RULES])
+@lowering(ops.max_pool, rules=[rules.floats_or_int8_int16, *POOL_RULES])
 def max_pool(out: GraphEmitter, node: Node) -> None:
     x, pad = _fit_windows(out, node)
     geometry = {"window": node.attrs.window, "stride": node.attrs.stride, "pad": pad}
@@ -197,7 +197,7 @@ def _samplings(node: Node) -> list[tuple[int, int, int]]:
 @support_rule
 def resize_fits(node: Node) -> str | None:
     """Sizes stay below 16384, grow at most 256 times and shrink less than 16 times, and samples
-    fall on a grid of at most 2048 places per element.
+    fall on a grid of at most 2048 positions per element.
     """
     (x,), result = node.inputs, node.output
     fits = max(*x.type.max_shape[1:3], *result.type.max_shape[1:3]) < 16384 and all(
@@ -210,7 +210,7 @@ def resize_fits(node: Node) -> str | None:
 
 
 def _borders(node: Node) -> list[int]:
-    """How far the last sample lies past the last element."""
+    """Return how far the last sample lies past the last element, on each axis."""
     sizes = node.inputs[0].type.max_shape[1:3], node.output.type.max_shape[1:3]
     return [
         (new - 1) * step + offset - (old - 1) * phases

@@ -1,4 +1,4 @@
-"""Operators that move, select or create elements."""
+"""Lowerings of operators that move, select or create elements."""
 
 import math
 
@@ -13,7 +13,7 @@ from lowerdeck_tosa.schema import Type
 
 @lowering(ops.reshape, exempt_from=[rules.rank_fits])
 def reshape(out: GraphEmitter, node: Node) -> None:
-    """Only another reshape can read more than 6 axes, and the emitter merges the two."""
+    """Lower a reshape. Only another reshape can read more than 6 axes, and the two are merged."""
     out.bind(node.output, node.inputs[0])
 
 
@@ -70,12 +70,12 @@ def iota(out: GraphEmitter, node: Node) -> None:
 
 @support_rule
 def not_boolean(node: Node) -> str | None:
-    """The data is numbers."""
+    """The data is not boolean."""
     return "it is boolean" if node.output.dtype == torch.bool else None
 
 
 def _table_and_indices(out: GraphEmitter, node: Node) -> tuple[Tensor, Tensor]:
-    """The data as [before, axis, after], and one row of indices for each of `before`."""
+    """Return the data as [before, axis, after], and a row of indices for each of `before`."""
     x, indices, axis = *node.inputs[:2], node.attrs.axis
     shape, count = x.type.max_shape, indices.type.max_elements
     before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
@@ -93,8 +93,8 @@ def take(out: GraphEmitter, node: Node) -> None:
 
 @support_rule
 def no_fill(node: Node) -> str | None:
-    """It is no fill at several computed indices, which PyTorch allows to repeat."""
-    return "it is one" if rules.fill_of(node) else None
+    """The write is not a fill with one value at several computed indices, which may repeat."""
+    return "it is such a fill" if rules.fill_of(node) else None
 
 
 @lowering(ops.put, rules=[not_boolean, no_fill])

@@ -1,4 +1,4 @@
-"""Reductions, one axis at a time."""
+"""Lowerings of reductions over one axis."""
 
 import torch
 
@@ -12,17 +12,17 @@ EXTREMES = {ops.amax: "REDUCE_MAX", ops.amin: "REDUCE_MIN"}
 LOGIC = {ops.amax: "REDUCE_ANY", ops.amin: "REDUCE_ALL"}
 
 _signed_or_boolean = rules.data_is(
-    *rules.FLOATS, *rules.NARROW_INTEGERS, *rules.WIDE_INTEGERS, torch.bool
+    *rules.FLOATS, *rules.INT8_AND_INT16, *rules.INT32_AND_INT64, torch.bool
 )
 
 
 @support_rule
 def one_axis(node: Node) -> str | None:
-    """It reduces one axis."""
+    """The reduction is over one axis."""
     return None if len(node.attrs.axes) == 1 else f"it reduces {len(node.attrs.axes)}"
 
 
-@lowering(ops.sum, rules=[one_axis, rules.floats_or_wide])
+@lowering(ops.sum, rules=[one_axis, rules.floats_or_int32])
 def sum_(out: GraphEmitter, node: Node) -> None:
     out.result(node, "REDUCE_SUM", *node.inputs, axis=node.attrs.axes[0])
 
@@ -36,7 +36,7 @@ def extreme(out: GraphEmitter, node: Node) -> None:
         out.result(node, EXTREMES[node.op], x, axis=axis, nan_mode=schema.PROPAGATE_NAN)
 
 
-@lowering(ops.argmax, rules=[rules.floats_or_narrow])
+@lowering(ops.argmax, rules=[rules.floats_or_int8_int16])
 def argmax(out: GraphEmitter, node: Node) -> None:
     (x,), (axis,) = node.inputs, node.attrs.axes
     shape = x.type.max_shape[:axis] + x.type.max_shape[axis + 1 :]

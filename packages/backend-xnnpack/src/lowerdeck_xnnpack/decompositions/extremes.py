@@ -1,4 +1,4 @@
-"""Maxima and their indices as XNNPACK's pools, and masks as its PReLU."""
+"""Rewrites maxima and their indices as XNNPACK's pools, and masked fills as its PReLU."""
 
 import math
 
@@ -10,11 +10,12 @@ from lowerdeck_xnnpack.decompositions.reductions import as_image
 from lowerdeck_xnnpack.operators import argmax_pool, fill_or_negate
 
 _HIDING_FILL = -1e4
+"""A fill value at or below this is taken to mask attention scores."""
 
 
 @rewrite(ops.amax)
 def amax_by_pool(b: Builder, node: Node) -> Replacement:
-    """Over static axes it is a max pool."""
+    """Compute a maximum over axes of static size as a max pool."""
     image = as_image(b, node)
     if not isinstance(image.shape[2], int):
         return None
@@ -27,7 +28,7 @@ def amax_by_pool(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.argmax)
 def argmax_by_pool(b: Builder, node: Node) -> Replacement:
-    """It is an `argmax_pool`, on the input reshaped so that the axis is an image's width."""
+    """Compute `argmax` as an `argmax_pool`, with the reduced axis as an image's width."""
     result = node.output
     if node.inputs[0].shape == result.shape:
         return b.full(result.shape, 0, result.dtype)
@@ -35,10 +36,11 @@ def argmax_by_pool(b: Builder, node: Node) -> Replacement:
 
 
 def _selector(b: Builder, condition: Value, size: float, is_chosen: bool) -> Value:
-    """`size` where the condition is as `is_chosen` says, and -1 elsewhere."""
+    """Return a tensor that is `size` where the condition equals `is_chosen`, and -1 elsewhere."""
     less = condition.before_reshapes().made_by(ops.less)
-    if less and is_chosen and size == math.inf and all(map(_is_position, less.inputs)):
-        # A causal mask of dynamic size is computed in the delegate: twice the largest overflows.
+    if less and is_chosen and size == math.inf and all(map(_is_exact_in_float32, less.inputs)):
+        # Compute a causal mask of dynamic size in the delegate. Doubling the largest float
+        # overflows to the infinity that is needed.
         low, high = (b.cast(x, torch.float32) for x in less.inputs)
         largest = b.mul(b.clamp(b.sub(high, low), 0.0, 1.0), torch.finfo(torch.float32).max)
         return b.reshape(b.sub(b.add(largest, largest), 1.0), condition.shape)
@@ -46,15 +48,15 @@ def _selector(b: Builder, condition: Value, size: float, is_chosen: bool) -> Val
     return b.where(condition, *(sides if is_chosen else sides[::-1]))
 
 
-def _is_position(x: Value) -> bool:
-    """Whether it holds only integers that float32 holds exactly."""
+def _is_exact_in_float32(x: Value) -> bool:
+    """Return whether a value holds only integers that float32 represents exactly."""
     return not x.dtype.is_floating_point and max(map(abs, value_range(x))) <= 2**24
 
 
 @rewrite(ops.where)
 def fill_by_selector(b: Builder, node: Node) -> Replacement:
-    """Filling under a constant mask, or with a very negative number under a smaller mask, is a
-    `fill_or_negate` and a negation.
+    """Compute a masked fill as a `fill_or_negate` and a negation, if the mask is constant or the
+    fill is at most -10,000.
     """
     condition, chosen, other = node.inputs
     for fill, x, is_chosen in ((uniform(chosen), other, True), (uniform(other), chosen, False)):

@@ -1,4 +1,4 @@
-"""Functions that XNNPACK lacks, where a dozen of its vector nodes beat a scalar kernel."""
+"""Functions that XNNPACK lacks, built from its vector nodes, which beat a scalar kernel."""
 
 import math
 from collections.abc import Sequence
@@ -23,13 +23,13 @@ def _polynomial(b: Builder, x: Value, coefficients: Sequence[float]) -> Value:
 
 @rewrite(ops.rsqrt)
 def rsqrt_by_division(b: Builder, node: Node) -> Replacement:
-    """One over the square root, which is right at zero too."""
+    """Compute `rsqrt(x)` as `1 / sqrt(x)`, which is also correct at zero."""
     return b.div(1.0, b.sqrt(node.inputs[0]))
 
 
 @rewrite(ops.erf)
 def erf_by_tanh(b: Builder, node: Node) -> Replacement:
-    """The tanh of a rational function."""
+    """Approximate `erf` as the tanh of a rational function."""
     x = b.clamp(node.inputs[0], -_ERF_IS_ONE, _ERF_IS_ONE)
     above, below = (_polynomial(b, b.mul(x, x), p) for p in (_ERF_NUMERATOR, _ERF_DENOMINATOR))
     return b.tanh(b.div(b.mul(x, above), below)) if x.dtype == torch.float32 else None
@@ -37,7 +37,7 @@ def erf_by_tanh(b: Builder, node: Node) -> Replacement:
 
 @rewrite_call("expm1", any_shapes=True)
 def expm1_by_tanh(b: Builder, node: Node, x: Value) -> Replacement:
-    """`expm1` is tanh(x / 2) * (exp(x) + 1), which loses no digits near zero."""
+    """Compute `expm1(x)` as `tanh(x / 2) * (exp(x) + 1)`, which loses no digits near zero."""
     if x.dtype != torch.float32:
         return None
     return b.mul(b.tanh(b.mul(x, 0.5)), b.add(b.exp(x), 1.0))
@@ -45,7 +45,9 @@ def expm1_by_tanh(b: Builder, node: Node, x: Value) -> Replacement:
 
 @rewrite_call("log1p", any_shapes=True)
 def log1p_by_bounds(b: Builder, node: Node, x: Value) -> Replacement:
-    """`log1p` is log(1 + x), kept between two series that are tight where that sum rounds."""
+    """Compute `log1p(x)` as `log(1 + x)`, clamped between two series that are tight near zero,
+    where `1 + x` loses digits.
+    """
     if x.dtype != torch.float32:
         return None
 

@@ -1,4 +1,4 @@
-"""Broadcasts and lookups, in the forms that XNNPACK and the runtime's kernels take."""
+"""Rewrites broadcasts and lookups into operators that XNNPACK or the runtime's kernels run."""
 
 import itertools
 
@@ -9,14 +9,14 @@ from lowerdeck.passes import Replacement, rewrite, sum_weighted_taps
 from lowerdeck_xnnpack.operators import take_rows
 
 _MOST_RUNS = 4096
-"""Each is a node of the delegate. Past this, a lookup by the runtime's kernel is smaller."""
+"""Each slice is a node of the delegate. Beyond this many, the runtime's lookup is smaller."""
 _LEAST_ROW = 64
 """Slices of fewer adjacent elements are slower than two transposes."""
 
 
 @rewrite(ops.broadcast)
 def broadcast_by_mul(b: Builder, node: Node) -> Replacement:
-    """To static sizes it is a product with ones."""
+    """Broadcast to static sizes by multiplying with ones."""
     (x,) = node.inputs
     grown = [1 if old == new else new for old, new in zip(x.shape, node.output.shape, strict=True)]
     for axis, size in enumerate(grown):
@@ -29,14 +29,14 @@ def broadcast_by_mul(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.take)
 def take_rows_and_scales(b: Builder, node: Node) -> Replacement:
-    """From a table with a scale for each row, integers and scales are looked up apart."""
+    """Look up the integers and the scales separately, in a table that has a scale for each row."""
     table, indices = node.inputs
     quant = table.quant
     if table.data is None or not quant or quant.block or quant.zero_point:
         return None
     if not quant.axis == node.attrs.axis == 0 or table.rank != 2:
         return None
-    # To the user, the pieces are still the one lookup.
+    # The report still shows the parts as one lookup.
     b.inherit(node)
     steps = Value.constant(table.data, table.name, Quantization(quant.dtype))
     rows = b.dequantize(b.take(steps, indices, axis=0))
@@ -45,12 +45,10 @@ def take_rows_and_scales(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.resample)
 def resample_by_slices(b: Builder, node: Node) -> Replacement:
-    """The elements that each result reads are slices, up to 4096 in all. They are joined, weighed
-    and summed.
-    """
-    (x, places, _), axis = node.inputs, node.attrs.axis
-    assert places.data is not None
-    listed = enumerate(places.data.flatten().tolist())
+    """Resample as a weighted sum of slices of the input, if at most 4096 slices are needed."""
+    (x, positions, _), axis = node.inputs, node.attrs.axis
+    assert positions.data is not None
+    listed = enumerate(positions.data.flatten().tolist())
     groups = (list(run) for _, run in itertools.groupby(listed, lambda item: item[1] - item[0]))
     runs = [(run[0][1], len(run)) for run in groups]
     if x.dtype != torch.float32 or not 1 < len(runs) <= _MOST_RUNS:
@@ -60,7 +58,7 @@ def resample_by_slices(b: Builder, node: Node) -> Replacement:
     if dims.upper(after) < _LEAST_ROW:
         order, before, after = [axis, *order[:axis], *order[axis + 1 :]], 1, before * after
     rows = b.reshape(b.transpose(x, order), (before, x.shape[axis], after))
-    taken = b.reshape(b.apply(take_rows, rows, runs=runs), (before, *places.shape, after))
+    taken = b.reshape(b.apply(take_rows, rows, runs=runs), (before, *positions.shape, after))
     result = b.reshape(
         sum_weighted_taps(b, node, taken), (node.output.shape[each] for each in order)
     )

@@ -1,11 +1,14 @@
-"""What the rewrites of all reductions share."""
+"""Code that the rewrites of all reductions share."""
 
 from lowerdeck.ir import Builder, Node, Value, dims, ops
 from lowerdeck.passes import Replacement, rewrite
 
 
 def as_image(b: Builder, node: Node) -> Value:
-    """The input as [kept, 1, reduced, kept], transposed only if the reduced axes lie apart."""
+    """Reshape a reduction's input to [kept, 1, reduced, kept].
+
+    It is transposed only if the reduced axes are not adjacent.
+    """
     (x,), axes = node.inputs, node.attrs.axes
     first, last = axes[0], axes[-1]
     between = [axis for axis in range(first, last) if axis not in axes]
@@ -19,5 +22,5 @@ def as_image(b: Builder, node: Node) -> Value:
 
 @rewrite(ops.sum, ops.mean, ops.amax, ops.amin)
 def reduce_nothing(b: Builder, node: Node) -> Replacement:
-    """Over axes of size 1 it is the input."""
+    """Replace a reduction over axes of size 1 by its input."""
     return node.inputs[0] if node.inputs[0].shape == node.output.shape else None

@@ -1,6 +1,6 @@
-"""Sums and means, as XNNPACK's linear layers and average pools.
+"""Rewrites sums and means as XNNPACK's linear layers and average pools.
 
-Long ones are left to core's `split-sums` pass, whose short pieces come back here.
+Long sums are left to core's pass `split-sums`, and the short sums that it makes are rewritten here.
 """
 
 import torch
@@ -12,10 +12,10 @@ from lowerdeck_xnnpack.decompositions.reductions import as_image
 
 @rewrite(ops.sum, ops.mean)
 def reduce_rows_by_linear(b: Builder, node: Node) -> Replacement:
-    """Over several short rows of a static length it is a `linear` with constant weights.
+    """Sum or average several short rows of static length as a `linear` with constant weights.
 
-    That is up to three times as fast as a pool of one channel. But the runtime pads the weights
-    to a whole tile of outputs, and one row does not repay reading them.
+    That is up to three times as fast as a pool of one channel. A single row is excluded: the
+    runtime pads the weights to a whole tile of outputs, and one row does not repay reading them.
     """
     (x,), first, result = node.inputs, node.attrs.axes[0], node.output
     length = dims.product(x.shape[first:])
@@ -35,16 +35,18 @@ def reduce_rows_by_linear(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.mean)
 def mean_by_pool(b: Builder, node: Node) -> Replacement:
-    """Otherwise it is a global average pool."""
+    """Compute a mean as a global average pool."""
     if len(node.attrs.axes) > 1 and not node.inputs[0].type.is_static and is_long_sum(node):
-        # The tree of short sums is faster on these axes as they are, than merged into one.
+        # `split-sums` gives a faster result if these axes are not merged first.
         return None
     return b.reshape(b.mean(as_image(b, node), axes=(1, 2)), node.output.shape)
 
 
 @rewrite(ops.sum)
 def sum_by_pool_or_matmul(b: Builder, node: Node) -> Replacement:
-    """Otherwise it is a global average pool times the count, or if dynamic, a product with ones."""
+    """Compute a sum as a global average pool times the count, or if the count is dynamic, as a
+    matrix product with ones.
+    """
     if node.output.dtype != torch.float32 or is_long_sum(node):
         return None
     image = as_image(b, node)
@@ -61,9 +63,9 @@ def sum_by_pool_or_matmul(b: Builder, node: Node) -> Replacement:
 
 
 def padded_mean(b: Builder, image: Value) -> tuple[Value, int]:
-    """Pad an image's static width with zeros to a power of two. Give the mean, and that width.
+    """Pad an image's static width with zeros to a power of two. Return the mean and that width.
 
-    The pool multiplies by the reciprocal of its count, which is exact only for such a count.
+    The pool multiplies by the reciprocal of its count, which is exact only for a power of two.
     """
     count = image.type.max_shape[2]
     padded = 1 << (count - 1).bit_length()

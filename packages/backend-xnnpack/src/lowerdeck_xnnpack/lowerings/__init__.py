@@ -1,1 +1,1 @@
-"""From IR operators to XNNPACK nodes, each with the rules under which that is right."""
+"""Lowerings from IR operators to XNNPACK nodes, each with its support rules."""

@@ -1,4 +1,4 @@
-"""Builds an operator from several XNNPACK nodes, where one alone mishandles special values."""
+"""Chains XNNPACK nodes, for operators whose single node mishandles infinity or NaN."""
 
 import math
 from dataclasses import dataclass
@@ -9,9 +9,9 @@ import torch
 from lowerdeck.ir import Quantization, TensorType, Value
 from lowerdeck_xnnpack.emitter import GraphEmitter
 
-_WHOLE_STEPS = Quantization(torch.int8)
-_MARK = 37.0
-"""Any step that no processor quantizes a NaN to."""
+_UNIT_SCALE_INT8 = Quantization(torch.int8)
+_SENTINEL = 37.0
+"""An arbitrary int8 value that no processor quantizes a NaN to."""
 
 
 @dataclass(frozen=True)
@@ -40,28 +40,30 @@ class GraphTensor:
         return self._append(kind, type, left=self.id, right=right)
 
     def clamp(self, low: float = -math.inf, high: float = math.inf) -> "GraphTensor":
-        """Limit to a range. A NaN stays, on x86 as on Arm."""
+        """Limit the tensor to a range. A NaN passes through, on x86 and on Arm."""
         return self.unary("clamp", limits=(low, high))
 
     def only_nan(self) -> "GraphTensor":
-        """NaN where this is NaN, and zero elsewhere. Adding it restores a NaN that a node lost."""
+        """Return NaN where the tensor is NaN, and 0 elsewhere. Adding it restores a lost NaN."""
         return self.clamp(0.0, 0.0)
 
     def is_nan(self) -> "GraphTensor":
-        """1 where this is NaN, and 0 elsewhere.
+        """Return 1 where the tensor is NaN, and 0 elsewhere.
 
-        XNNPACK has no comparison. But quantizing turns NaN into zero or an end of the range.
+        XNNPACK has no comparison, but quantizing turns a NaN into zero or a limit of the range.
         """
-        steps = self.clamp(_MARK, _MARK).unary("convert", self.type.quantized(_WHOLE_STEPS))
-        change = steps.unary("convert", self.type).binary("subtract", _MARK)
+        quantized = self.clamp(_SENTINEL, _SENTINEL).unary(
+            "convert", self.type.quantized(_UNIT_SCALE_INT8)
+        )
+        change = quantized.unary("convert", self.type).binary("subtract", _SENTINEL)
         return change.unary("abs").clamp(high=1.0)
 
     def finish(self, kind: str, other: "GraphTensor", result: Value) -> None:
-        """Compute `result` by an arithmetic node, which takes over a clamp that follows."""
+        """End the chain with an arithmetic node that gives `result`, and fuses a later clamp."""
         self.out.node_with_clamp(kind, result, left=self.id, right=other.id)
 
     def number(self, number: float) -> "GraphTensor":
-        """A constant of rank 0 in the same graph."""
+        """Add a scalar constant to the same graph."""
         return GraphTensor(
             self.out, self.out.constant(torch.tensor(number)), self.type.with_shape(())
         )

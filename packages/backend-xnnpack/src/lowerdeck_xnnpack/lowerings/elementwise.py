@@ -1,4 +1,4 @@
-"""Elementwise nodes. One that needs no parameter is a row in a table."""
+"""Lowerings of elementwise operators. One that has no parameter is a row in a table."""
 
 import torch
 
@@ -8,7 +8,7 @@ from lowerdeck.passes import may_hold_nan
 from lowerdeck_xnnpack.emitter import GraphEmitter, as_float32, clamp_limits
 from lowerdeck_xnnpack.lowerings.chaining import GraphTensor
 from lowerdeck_xnnpack.lowerings.subnormals import no_subnormal_constant
-from lowerdeck_xnnpack.operators import fill_or_negate, mark_nan
+from lowerdeck_xnnpack.operators import fill_or_negate, nan_indicator
 from lowerdeck_xnnpack.rules import float32, float32_or_int32
 
 UNARY = {
@@ -46,7 +46,7 @@ def prelu(out: GraphEmitter, node: Node) -> None:
 
 @lowering(ops.minimum, ops.maximum)
 def extreme(out: GraphEmitter, node: Node) -> None:
-    """On x86 the node drops a NaN in one operand, and broadcasting decides in which."""
+    """Lower a minimum or maximum, adding back NaN: on x86 the node drops it from one operand."""
     nans = [GraphTensor.of(out, x).only_nan() for x in node.inputs if may_hold_nan(x)]
     if not nans:
         _binary(out, node, node.op.name)
@@ -58,7 +58,7 @@ def extreme(out: GraphEmitter, node: Node) -> None:
     result.finish("add", nans[-1], node.output)
 
 
-@lowering(mark_nan)
+@lowering(nan_indicator)
 def nan_by_quantizing(out: GraphEmitter, node: Node) -> None:
     out.node(
         "copy", input=GraphTensor.of(out, node.inputs[0]).is_nan().id, output=out.id(node.output)
@@ -90,7 +90,7 @@ def clamp(out: GraphEmitter, node: Node) -> None:
 
 @support_rule
 def exact_gelu(node: Node) -> str | None:
-    """It is the exact GELU."""
+    """The GELU is the exact one, not an approximation."""
     return (
         None
         if node.attrs.approximate == "none"
@@ -115,7 +115,7 @@ def leaky_relu(out: GraphEmitter, node: Node) -> None:
 
 @lowering(ops.exp)
 def exp(out: GraphEmitter, node: Node) -> None:
-    """On x86 the node gives 0 for NaN."""
+    """Lower `exp`, adding back NaN, for which the node gives 0 on x86."""
     if may_hold_nan(node.inputs[0]):
         x = GraphTensor.of(out, node.inputs[0])
         x.unary("exp").finish("add", x.only_nan(), node.output)

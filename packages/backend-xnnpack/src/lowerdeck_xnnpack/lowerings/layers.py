@@ -1,4 +1,4 @@
-"""Matrix products and softmax."""
+"""Lowerings of matrix products and softmax."""
 
 from lowerdeck.backend import constant_bias, constant_weights, lowering
 from lowerdeck.ir import Node, ops

@@ -1,4 +1,4 @@
-"""Nodes that move data. To XNNPACK a size of 0 means "work it out at run time"."""
+"""Lowerings of operators that move data. XNNPACK works out a size of 0 at run time."""
 
 from lowerdeck.backend import lowering, support_rule, unit_steps
 from lowerdeck.ir import Dim, Node, Value, ops, with_size
@@ -9,7 +9,7 @@ from lowerdeck_xnnpack.operators import take_rows
 from lowerdeck_xnnpack.rules import float32, float32_or_int32
 
 
-def _ends(out: GraphEmitter, node: Node) -> dict[str, int]:
+def _io_fields(out: GraphEmitter, node: Node) -> dict[str, int]:
     return {"input": out.id(node.inputs[0]), "output": out.id(node.output)}
 
 
@@ -23,12 +23,14 @@ def one_dynamic_size(node: Node) -> str | None:
 @lowering(ops.reshape, rules=[float32_or_int32, one_dynamic_size], exempt_from=[float32])
 def reshape(out: GraphEmitter, node: Node) -> None:
     shape = [size if isinstance(size, int) else 0 for size in node.output.shape]
-    out.node("reshape", None, rank=len(shape), shape=shape, **_ends(out, node))
+    out.node("reshape", None, rank=len(shape), shape=shape, **_io_fields(out, node))
 
 
 @lowering(ops.transpose, rules=[float32_or_int32], exempt_from=[float32])
 def transpose(out: GraphEmitter, node: Node) -> None:
-    out.node("transpose", None, rank=node.output.rank, order=node.attrs.order, **_ends(out, node))
+    out.node(
+        "transpose", None, rank=node.output.rank, order=node.attrs.order, **_io_fields(out, node)
+    )
 
 
 @support_rule
@@ -48,13 +50,18 @@ def static_or_whole(node: Node) -> str | None:
 def slice_(out: GraphEmitter, node: Node) -> None:
     sizes = [size if isinstance(size, int) else 0 for size in node.attrs.sizes]
     out.node(
-        "slice", None, rank=len(sizes), offsets=node.attrs.starts, sizes=sizes, **_ends(out, node)
+        "slice",
+        None,
+        rank=len(sizes),
+        offsets=node.attrs.starts,
+        sizes=sizes,
+        **_io_fields(out, node),
     )
 
 
 @support_rule
 def static_padding(node: Node) -> str | None:
-    """The amounts are static."""
+    """The amounts of padding are static."""
     return (
         None
         if all(isinstance(side, int) for pair in node.attrs.padding for side in pair)
@@ -71,7 +78,7 @@ def pad(out: GraphEmitter, node: Node) -> None:
         before=before,
         after=after,
         value=as_float32(node.attrs.value),
-        **_ends(out, node),
+        **_io_fields(out, node),
     )
 
 
@@ -99,7 +106,7 @@ def slice_and_join(out: GraphEmitter, node: Node) -> None:
 
 
 def _join(out: GraphEmitter, parts: list[tuple[int, Dim]], axis: int, result: Value) -> None:
-    """Join tensors, given by id and size along the axis. Over five are joined as a tree."""
+    """Concatenate tensors, given as ids and sizes along the axis. Over five make a tree."""
     most = schema.MAX_CONCAT_INPUTS
 
     def join(ids: list[int], output: int) -> None:

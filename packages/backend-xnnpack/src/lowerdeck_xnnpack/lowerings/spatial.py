@@ -1,4 +1,4 @@
-"""Convolutions, pools and resizing, and the reductions that pools can do."""
+"""Lowerings of convolutions, pools and resizing, and of the reductions that pools can do."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -42,7 +42,7 @@ def _geometry(node: Node, window: Sequence[Dim]) -> dict[str, Dim]:
 
 @support_rule
 def extends_less_than_stride(node: Node) -> str | None:
-    """It extends its result by less than its stride."""
+    """The output padding is less than the stride."""
     pairs = zip(node.attrs.padding, node.attrs.stride, strict=True)
     return next(
         (
@@ -97,7 +97,7 @@ def _is_padded(node: Node) -> bool:
 
 
 def _needs_convolution(max_pool: Node) -> bool:
-    """Whether an average pool cannot have this max pool's windows, as a convolution can."""
+    """Return whether summing a max pool's windows takes a convolution, not an average pool."""
     return _is_padded(max_pool) or set(max_pool.attrs.dilation) != {1}
 
 
@@ -106,20 +106,20 @@ def _has_no_negatives(x: Value) -> bool:
 
 
 def _nan_if_negative(x: GraphTensor) -> GraphTensor:
-    """NaN where `x` is minus infinity or NaN, and zero where it is not negative."""
+    """Return NaN where `x` is minus infinity or NaN, and zero where it is not negative."""
     negative = x.clamp(high=0.0)
     return negative.binary("add", negative.unary("abs"))
 
 
 @support_rule
 def unpadded(node: Node) -> str | None:
-    """It has no padding, with which the node fails up to ExecuTorch 1.4.1."""
+    """The pool has no padding, which fails in ExecuTorch 1.4.1 and earlier."""
     return f"it has {node.attrs.padding}" if _is_padded(node) else None
 
 
 @lowering(ops.avg_pool, rules=[unpadded])
 def avg_pool(out: GraphEmitter, node: Node) -> None:
-    """On x86 the node gives minus infinity for NaN, which has to be told from a true one."""
+    """Lower an average pool. On x86 the node turns NaN into minus infinity, which is undone."""
     (source,), result, geometry = node.inputs, node.output, _geometry(node, node.attrs.window)
     x = GraphTensor.of(out, source)
     if not may_hold_nan(result):
@@ -129,7 +129,7 @@ def avg_pool(out: GraphEmitter, node: Node) -> None:
     if _has_no_negatives(source):
         plain.finish("add", _nan_if_negative(plain), result)
     else:
-        # Only for a NaN is the average of the negated input minus infinity too.
+        # Only a NaN makes the averages of both `x` and `-x` minus infinity.
         negated = x.unary("negate").unary("average_pool", result.type, **geometry)
         plain.binary("subtract", negated).finish("multiply", x.number(0.5), result)
 
@@ -143,7 +143,7 @@ def static_channels(node: Node) -> str | None:
 
 @lowering(ops.max_pool, rules=[static_channels])
 def pool(out: GraphEmitter, node: Node) -> None:
-    """On x86 the node loses a NaN, so the windows that hold one are found by summing."""
+    """Lower a max pool. On x86 the node loses NaN, so sums find the windows that hold one."""
     x, geometry = GraphTensor.of(out, node.inputs[0]), _geometry(node, node.attrs.window)
     if node.output.quant or not may_hold_nan(node.inputs[0]):
         out.node_with_clamp("max_pool", node.output, **geometry, input=x.id)
@@ -153,7 +153,7 @@ def pool(out: GraphEmitter, node: Node) -> None:
 
 
 def _nan_in_windows(x: GraphTensor, node: Node) -> GraphTensor:
-    """NaN for each window of a max pool that holds one, and zero for the others."""
+    """Return NaN for each window of a max pool that holds a NaN, and zero for the others."""
     attrs, type, geometry = node.attrs, node.output.type, _geometry(node, node.attrs.window)
     if attrs.window == x.type.shape[1:3] and not _needs_convolution(node):
         return x.only_nan().unary("global_average_pool", type, flags=schema.KEEP_AXES)
@@ -197,7 +197,7 @@ def resize_bilinear(out: GraphEmitter, node: Node) -> None:
 
 @support_rule
 def over_image(node: Node) -> str | None:
-    """It reduces the height and width of a channels-last image."""
+    """The mean is over the height and width of a channels-last image."""
     shape = node.inputs[0].shape
     is_image = len(shape) == 4 and all(
         (axis in node.attrs.axes) == (axis in (1, 2)) or shape[axis] == 1 for axis in range(4)
@@ -230,12 +230,13 @@ def static_float32_input(node: Node) -> str | None:
 def argmax(out: GraphEmitter, node: Node) -> None:
     x, (peaks, indices) = GraphTensor.of(out, node.inputs[0]), node.outputs
     if may_hold_nan(node.inputs[0]):
-        # The node skips a NaN. So a row that has one is replaced by 1 there, and 0 elsewhere.
+        # The node skips NaN. So a row that has any becomes 1 at each NaN, and 0 elsewhere.
         is_nan = x.is_nan()
         has_nan = is_nan.unary("global_average_pool", peaks.type, flags=schema.KEEP_AXES)
         negated = has_nan.unary("ceiling").binary("subtract", 1.0).binary("prelu", x, x.type)
         x = is_nan.binary("subtract", negated)
-    # ExecuTorch 1.0 crashes on the pool. It lacks this unused node, and so refuses the file.
+    # ExecuTorch 1.0 crashes on the pool. It lacks `sin`, so this unused node makes it refuse the
+    # file instead.
     x.unary("sin")
-    ends = {"input": x.id, "output": out.id(peaks), "indices": out.id(indices)}
-    out.node("argmax_pool", None, window_height=1, window_width=x.type.shape[2], **ends)
+    io_fields = {"input": x.id, "output": out.id(peaks), "indices": out.id(indices)}
+    out.node("argmax_pool", None, window_height=1, window_width=x.type.shape[2], **io_fields)

@@ -1,4 +1,4 @@
-"""Roots and logarithms. XNNPACK's nodes approximate them, and only on part of the floats' range."""
+"""Lowerings of roots and logarithms, which XNNPACK's nodes approximate on part of the range."""
 
 import math
 
@@ -15,20 +15,20 @@ _TINY = torch.finfo(torch.float32).tiny
 _LARGEST_RADICAND = 2.0**125
 """On x86, the roots of numbers from 2^126 up come out too large by half."""
 _LARGEST_LOG_INPUT = 2.0**127
-"""Not far above this, `log` overflows inside."""
+"""Not far above this input, the `log` node overflows internally."""
 
 
 @support_rule
 def not_rounded(node: Node) -> str | None:
-    """The result is not rounded, compared or cast to an integer, for which its last bit counts."""
+    """The result is not rounded, compared or cast to an integer, where its last bit matters."""
     # The rewrites that use a logarithm make up for its error themselves.
     is_exempt = node.op is ops.log and Precision.INTERMEDIATE in node.precision
-    return "it is" if not is_exempt and is_rounded(node.output) else None
+    return "here it is" if not is_exempt and is_rounded(node.output) else None
 
 
 @lowering(ops.sqrt, rules=[not_rounded, no_subnormal_constant])
 def sqrt(out: GraphEmitter, node: Node) -> None:
-    """A step of Newton's method makes an exact root exact, and mends that of infinity."""
+    """Lower `sqrt` with one Newton step, which makes exact roots and that of infinity correct."""
     x = GraphTensor.of(out, node.inputs[0])
     guess = x.clamp(high=_LARGEST_RADICAND).unary("square_root")
     if largest_magnitude(node.inputs[0]) > _LARGEST_RADICAND:
@@ -40,7 +40,7 @@ def sqrt(out: GraphEmitter, node: Node) -> None:
 
 @lowering(ops.log, rules=[not_rounded, no_subnormal_constant])
 def log(out: GraphEmitter, node: Node) -> None:
-    """The node gives a finite number for infinity and NaN, so a second term carries those."""
+    """Lower `log`. The node gives finite results for infinity and NaN, so a term restores them."""
     x = GraphTensor.of(out, node.inputs[0])
     if largest_magnitude(node.inputs[0]) <= _LARGEST_LOG_INPUT:
         x.unary("log").finish("add", x.only_nan(), node.output)
@@ -64,8 +64,8 @@ def above_zero(node: Node) -> str | None:
 
 @support_rule
 def may_be_inexact(node: Node) -> str | None:
-    """The result is neither rounded nor returned, so that its last bit does not count."""
-    return "it is" if not _is_in_norm(node) and must_be_exact(node.output) else None
+    """The result is neither rounded nor returned, so its last bit does not matter."""
+    return "here it is" if not _is_in_norm(node) and must_be_exact(node.output) else None
 
 
 @lowering(ops.rsqrt, rules=[above_zero, may_be_inexact])

@@ -1,4 +1,4 @@
-"""XNNPACK flushes subnormal numbers to zero, so a model's tiniest epsilons need kernels."""
+"""The rule that keeps subnormal constants, which XNNPACK flushes to zero, on kernels."""
 
 import torch
 
@@ -10,7 +10,7 @@ _LEAST_NORMAL = torch.finfo(torch.float32).tiny
 
 
 def _subnormal_constant(node: Node) -> float | None:
-    """A subnormal number that the node has as a limit or a single operand, such as an epsilon."""
+    """Return a subnormal limit or scalar operand of the node, such as an epsilon, if any."""
     limits = (node.attrs.low, node.attrs.high) if node.op is ops.clamp else ()
     singles = (x.data for x in node.inputs if x.data is not None and x.data.numel() == 1)
     numbers = (*limits, *(data.item() for data in singles if data.is_floating_point()))
@@ -19,7 +19,7 @@ def _subnormal_constant(node: Node) -> float | None:
 
 @support_rule
 def no_subnormal_constant(node: Node) -> str | None:
-    """Neither it nor the arithmetic just before it has a subnormal constant."""
+    """Neither the operator nor the arithmetic that feeds it has a subnormal constant."""
     earlier = (made for x in node.inputs if (made := x.made_by(*_ARITHMETIC)))
     number = next(filter(None, map(_subnormal_constant, (node, *earlier))), None)
     return f"one is {number:.3g}" if number and not node.output.quant else None

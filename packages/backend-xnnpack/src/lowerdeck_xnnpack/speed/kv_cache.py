@@ -1,7 +1,7 @@
-"""Attention over a cache, which reads it only as far as the last key that the mask shows.
+"""Makes attention read a key-value cache only up to the last key that the mask leaves visible.
 
-XNNPACK packs both caches anew on each call, and that takes most of attention's time. The start of
-one head's cache is contiguous, so a delegate with a dynamic length can be given just that.
+XNNPACK repacks the keys and the values on every call, which takes most of attention's time. The
+start of one head's cache is contiguous, so a delegate with a dynamic length can be given just that.
 """
 
 from collections.abc import Sequence
@@ -24,15 +24,15 @@ from lowerdeck.ir import (
 )
 from lowerdeck.passes import Replacement, apply_rewrites, mask_as_bias, may_hold_nan, rewrite
 from lowerdeck.pte import BodyEmitter
-from lowerdeck_xnnpack.operators import fill_or_negate, mark_nan
+from lowerdeck_xnnpack.operators import fill_or_negate, nan_indicator
 from lowerdeck_xnnpack.speed.kv_cache_guard import CacheGuard
 
 _LEAST_ELEMENTS = 1 << 15
-"""In one head's keys. Below that, the extra calls cost more than a half-filled cache saves."""
+"""The least size of one head's keys. Below it, the extra calls cost more than they save."""
 _MOST_HEADS = 64
-"""Each head takes three of a delegate's limited inputs and outputs."""
-_HIDDEN_DEPTH = 1e30
-"""A key whose bias is twice this far below its row's peak has a weight of exactly zero."""
+"""Each head takes three of a delegate's inputs and outputs, whose number is limited."""
+_MASKED_BIAS_GAP = 1e30
+"""A key whose bias is twice this far below its row's maximum has a weight of exactly zero."""
 
 
 def _result_types(*operands: TensorType, body: Graph) -> Sequence[TensorType]:
@@ -40,8 +40,8 @@ def _result_types(*operands: TensorType, body: Graph) -> Sequence[TensorType]:
 
 
 def _steps(node: Node) -> int:
-    heads, places, _ = node.inputs[-1].type.max_shape
-    return 2 * heads * places
+    heads, positions, _ = node.inputs[-1].type.max_shape
+    return 2 * heads * positions
 
 
 @operator(_result_types, steps_per_element=_steps)
@@ -54,9 +54,9 @@ def attend_to_filled(
     *,
     body: Graph,
 ) -> Sequence[torch.Tensor]:
-    """Attention over the first `count` places of a cache, with a result for each key head.
+    """Attention over the first `count` positions of a cache, with a result for each key head.
 
-    `body` takes the query, then that many places of the bias and of each head's keys and values.
+    `body` takes the query, then that many positions of the bias and of each head's keys and values.
     """
     parts = (part for whole in (bias, keys, values) for part in whole[:, : int(count)].split(1))
     return run_graph(body, [query, *parts])
@@ -66,29 +66,29 @@ def attend_to_filled(
 def call_on_short_views(emitter: BodyEmitter, node: Node) -> None:
     out, (count, query, *wholes) = emitter.tensors, node.inputs
     assert node.body
-    places = [(whole, head) for whole in wholes for head in range(whole.type.max_shape[0])]
+    heads = [(whole, head) for whole in wholes for head in range(whole.type.max_shape[0])]
     views = [
         out.cut_short(whole, part.type, head * part.type.max_bytes, count)
-        for (whole, head), part in zip(places, node.body.inputs[1:], strict=True)
+        for (whole, head), part in zip(heads, node.body.inputs[1:], strict=True)
     ]
     emitter.call_body([out.slot(query), *views, *map(out.result, node.outputs)])
 
 
 def shorten_reads(graph: Graph, module: Module, assumes_finite: bool) -> None:
     """Rewrite each attention of the graph that reads a large cache."""
-    watch = None if assumes_finite else CacheGuard(module)
+    guard = None if assumes_finite else CacheGuard(module)
 
     @rewrite(ops.attention)
     def up_to_last_visible_key(b: Builder, node: Node) -> Replacement:
-        return _replace(b, node, watch) if _reads_large_cache(node) else None
+        return _replace(b, node, guard) if _reads_large_cache(node) else None
 
-    if apply_rewrites(graph, [up_to_last_visible_key]) and watch:
-        watch.record_writes()
+    if apply_rewrites(graph, [up_to_last_visible_key]) and guard:
+        guard.record_writes()
 
 
-def _replace(b: Builder, node: Node, watch: CacheGuard | None) -> Replacement:
+def _replace(b: Builder, node: Node, guard: CacheGuard | None) -> Replacement:
     query, keys, values, mask = node.inputs
-    if watch and not all(watch.can_watch(b.graph, cache) for cache in (keys, values)):
+    if guard and not all(guard.can_guard(b.graph, cache) for cache in (keys, values)):
         return None
     heads, (rows, depth) = keys.shape[-3], query.shape[-2:]
     b.inherit(node, as_part=True)
@@ -103,8 +103,8 @@ def _replace(b: Builder, node: Node, watch: CacheGuard | None) -> Replacement:
     ]
     body = _body(b, *(operand.type for operand in operands))
     counts = [_visible_count(b, bias)]
-    if watch:
-        counts += [*watch.places_to_read(b, keys), *watch.places_to_read(b, values)]
+    if guard:
+        counts += [*guard.positions_to_read(b, keys), *guard.positions_to_read(b, values)]
     count = b.amax(b.concat(*map(b.flatten, counts), axis=0), axes=[0])
     results = b.emit(attend_to_filled, [count, *operands], body=body)
     return b.mul(b.reshape(b.concat(*results, axis=0), node.output.shape), sees_a_key)
@@ -116,35 +116,37 @@ def _reads_large_cache(node: Node) -> bool:
     query, keys, values, mask = node.inputs
     if not all(x.made_by(ops.put) and x.type.is_static for x in (keys, values)) or mask.is_constant:
         return False
-    heads, places, depth = keys.type.max_shape[-3:]
+    heads, positions, depth = keys.type.max_shape[-3:]
     rows = query.shape[-2]
     is_one_sequence = all(size == 1 for size in (*node.output.shape[:-3], mask.shape[-3]))
     is_plain = values.shape[-3] == heads and isinstance(query.shape[-3], int)
-    has_usable_sizes = mask.shape[-1] == places and (isinstance(rows, int) or dims.as_linear(rows))
-    is_worthwhile = places * depth >= _LEAST_ELEMENTS and heads <= _MOST_HEADS
+    has_usable_sizes = mask.shape[-1] == positions and (
+        isinstance(rows, int) or dims.as_linear(rows)
+    )
+    is_worthwhile = positions * depth >= _LEAST_ELEMENTS and heads <= _MOST_HEADS
     return bool(is_one_sequence and is_plain and has_usable_sizes and is_worthwhile)
 
 
 def _visible_count(b: Builder, bias: Value) -> Value:
-    """One past the last key that any query gives weight to."""
-    _, rows, places = bias.type.max_shape
+    """Compute the index after the last key that any query gives weight to."""
+    _, rows, positions = bias.type.max_shape
     below_peak = b.sub(bias, b.amax(bias, axes=[2]))
-    counts = b.clamp(b.add(b.mul(below_peak, 1 / _HIDDEN_DEPTH), 2.0), 0.0, 1.0)
-    # Twice the sum, so that no rounding leaves a visible key short of 1.
+    counts = b.clamp(b.add(b.mul(below_peak, 1 / _MASKED_BIAS_GAP), 2.0), 0.0, 1.0)
+    # Use twice the sum, so that rounding cannot leave a visible key below 1.
     is_visible = b.clamp(b.mul(b.mean(counts, axes=[1]), 2.0 * rows), high=1.0)
-    ordinals = b.constant(torch.arange(1.0, places + 1))
+    ordinals = b.constant(torch.arange(1.0, positions + 1))
     if may_hold_nan(is_visible):
         # A NaN in the mask counts as a visible key, so that it reaches the result.
-        is_nan = b.apply(mark_nan, is_visible)
+        is_nan = b.apply(nan_indicator, is_visible)
         is_visible = b.apply(fill_or_negate, b.sub(b.mul(is_nan, 2.0), 1.0), b.neg(is_visible))
-    return b.clamp(b.amax(b.mul(is_visible, ordinals), axes=[2]), 1.0, float(places))
+    return b.clamp(b.amax(b.mul(is_visible, ordinals), axes=[2]), 1.0, float(positions))
 
 
 def _body(
     outer: Builder, query: TensorType, bias: TensorType, keys: TensorType, values: TensorType
 ) -> Graph:
-    heads, places, _ = keys.max_shape
-    filled = dims.of(Symbol("filled", 1, places))
+    heads, positions, _ = keys.max_shape
+    filled = dims.of(Symbol("filled", 1, positions))
 
     def cut(whole: TensorType) -> list[Value]:
         part = whole.with_shape((1, filled, whole.shape[2]))

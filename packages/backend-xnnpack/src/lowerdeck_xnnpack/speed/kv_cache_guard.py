@@ -1,17 +1,17 @@
-"""Keeps track of whether a key-value cache holds infinity or NaN, without reading all of it.
+"""Tracks whether a key-value cache holds infinity or NaN, without reading all of it.
 
-In PyTorch such a number reaches attention's result even from a place that the mask hides. So
-attention may skip the hidden places only while none has ever been written.
+In PyTorch such a number reaches attention's result even from a masked position. So attention may
+skip the masked positions only while no such number has ever been written.
 """
 
 import torch
 
 from lowerdeck.ir import Builder, Graph, Module, Node, State, TensorType, Value, ops
-from lowerdeck_xnnpack.operators import mark_nan
+from lowerdeck_xnnpack.operators import nan_indicator
 
 
 def writes_to(cache: Value) -> tuple[Value, list[Node]]:
-    """What a cache was before the `put` nodes that made it, and those nodes."""
+    """Return the value that a chain of `put` nodes started from, and those nodes."""
     puts = []
     while put := cache.made_by(ops.put):
         puts.append(put)
@@ -20,35 +20,38 @@ def writes_to(cache: Value) -> tuple[Value, list[Node]]:
 
 
 class CacheGuard:
-    """One number of state, which turns NaN for good when a watched cache gets infinity or NaN."""
+    """A one-element state that becomes NaN, and stays so, once a cache gets infinity or NaN."""
 
     def __init__(self, module: Module) -> None:
         self._module = module
         self._flag = State("filled_cache.non_finite", torch.zeros(1))
         self._caches: set[State] = set()
 
-    def can_watch(self, graph: Graph, cache: Value) -> bool:
-        """Whether the cache is state, written by whole places. The caller may alter an input."""
+    def can_guard(self, graph: Graph, cache: Value) -> bool:
+        """Return whether the cache is state that is written whole positions at a time.
+
+        An input cannot be guarded, since the caller may change it.
+        """
         source, puts = writes_to(cache)
         return source in graph.states and all(put.attrs.axis == cache.rank - 2 for put in puts)
 
-    def places_to_read(self, b: Builder, cache: Value) -> list[Value]:
-        """Counts of places, such that past the largest the cache is certainly finite."""
-        (source, puts), places = writes_to(cache), float(cache.type.max_shape[-2])
+    def positions_to_read(self, b: Builder, cache: Value) -> list[Value]:
+        """Return counts of positions. Beyond the largest, the cache is certain to be finite."""
+        (source, puts), positions = writes_to(cache), float(cache.type.max_shape[-2])
         self._caches.add(b.graph.states[source])
-        counts = [b.mul(b.apply(mark_nan, self._flag_in(b.graph)), places)]
+        counts = [b.mul(b.apply(nan_indicator, self._flag_in(b.graph)), positions)]
         # The flag does not know of this call's writes yet.
-        previous = b.constant(torch.arange(places) - 1)
+        previous = b.constant(torch.arange(positions) - 1)
         for put in puts:
             written = b.cast(put.inputs[1], torch.float32)
-            wrapped = b.sub(written, b.mul(b.floor(b.div(written, places)), places))
-            # A maximum over a dynamic axis would leave the delegate, so places are counted.
+            wrapped = b.sub(written, b.mul(b.floor(b.div(written, positions)), positions))
+            # A maximum over a dynamic axis would leave the delegate, so positions are counted.
             reached = b.clamp(b.sub(b.unsqueeze(wrapped, 1), previous), 0.0, 1.0)
             counts.append(b.sum(b.clamp(b.ceil(b.mean(reached, axes=[0])), high=1.0), axes=[1]))
         return counts
 
     def record_writes(self) -> None:
-        """Make every method that writes a watched cache update the flag."""
+        """Make every method that writes a guarded cache update the flag."""
         if not all(cache.initial.isfinite().all() for cache in self._caches):
             self._flag.initial.fill_(torch.nan)
         for graph in self._module.graphs:

@@ -1,4 +1,4 @@
-"""Layers that follow an embedding, computed ahead for each of its rows."""
+"""Folds the layers that follow an embedding into its table."""
 
 import torch
 
@@ -7,12 +7,12 @@ from lowerdeck.passes import Replacement, rewrite
 
 _MOST_GROWTH_BYTES = 4 << 20
 _LARGEST_PRODUCT = 1 << 32
-"""In multiply-accumulates, so that compiling stays quick."""
+"""The most multiply-accumulates to precompute, so that compiling stays quick."""
 
 
 @rewrite(ops.linear, ops.layer_norm, ops.rms_norm)
 def into_table(b: Builder, node: Node) -> Replacement:
-    """A function of each row, after a lookup of rows, is a lookup in the function's results."""
+    """Rewrite `f(table[indices])` as `f(table)[indices]`, for a layer `f` that works row by row."""
     rows, parameters = node.inputs[0].before_reshapes(), node.inputs[1:]
     lookup = rows.made_by(ops.take)
     if not lookup or not rows.only_user or lookup.attrs.axis != 0 or rows.dtype != torch.float32:

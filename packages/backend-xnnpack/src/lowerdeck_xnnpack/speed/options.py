@@ -1,4 +1,4 @@
-"""Rewrites of what XNNPACK takes as it is, into what it runs faster. Each has a switch."""
+"""The options that switch the speed rewrites on and off, and the passes that apply them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,17 +22,21 @@ from lowerdeck_xnnpack.speed.cost import WINDOW_COSTS
 
 @dataclass(frozen=True)
 class _Optimization:
+    """A rewrite for speed, with the option of the same name that turns it off."""
+
     name: str
     help: str
     apply: Callable[[Graph, Compilation], object]
     after: Sequence[str] = ("split",)
-    """The passes that it follows."""
+    """The passes after which the rewrite is applied."""
     grows_file: bool = False
-    suits: Callable[[Compilation], bool] = lambda compilation: True
+    applies_to: Callable[[Compilation], bool] = lambda compilation: True
 
     def is_on(self, compilation: Compilation) -> bool:
         is_wanted = not (self.grows_file and compilation.optimize == "size")
-        return is_wanted and compilation.options.get(self.name, True) and self.suits(compilation)
+        return (
+            is_wanted and compilation.options.get(self.name, True) and self.applies_to(compilation)
+        )
 
 
 def _applying(*rewrites: Rewrite) -> Callable[[Graph, Compilation], object]:
@@ -71,7 +75,7 @@ _OPTIMIZATIONS = [
     ),
     _Optimization(
         "filled_cache",
-        "Read a large key-value cache only as far as the last key that the mask shows.",
+        "Read a large key-value cache only up to the last key that the mask leaves visible.",
         _apply_filled_cache,
     ),
     _Optimization(
@@ -81,20 +85,22 @@ _OPTIMIZATIONS = [
     ),
     _Optimization(
         "fold_stem",
-        "In `int8`, read the columns of one stride as one pixel, where a pixel has few channels.",
+        "In `int8`, fold the stride of a convolution with few input channels into the channels.",
         _applying(stem.fold_stride_into_channels),
         grows_file=True,
-        suits=lambda compilation: bool(compilation.scheme and compilation.scheme.activations),
+        applies_to=lambda compilation: bool(compilation.scheme and compilation.scheme.activations),
     ),
     _Optimization(
         "fold_lookups",
         "In float, apply the layers after an embedding to its table, if that adds at most 4 MB.",
         _applying(lookups.into_table),
-        # Norms are whole before `decompose`, and a recurrent layer's product exists only after it.
+        # Norms exist only before `decompose`, and a recurrent layer's product only after it.
         after=("split", "tidy"),
         grows_file=True,
-        # Among several methods, the weights are to be stored once.
-        suits=lambda compilation: not compilation.scheme and len(compilation.module.methods) == 1,
+        # Several methods share their weights, which must stay stored once.
+        applies_to=lambda compilation: (
+            not compilation.scheme and len(compilation.module.methods) == 1
+        ),
     ),
     _Optimization(
         "winograd",
@@ -112,7 +118,7 @@ _OPTIMIZATIONS = [
     ),
     _Optimization(
         "share_gates",
-        "Take one sigmoid for all the gates of a small recurrent step.",
+        "Compute one sigmoid for all the gates of a small recurrent step.",
         lambda graph, _: gates.share_sigmoids(graph),
         after=("quantize",),
     ),
@@ -121,7 +127,7 @@ _OPTIMIZATIONS = [
 _LOOP_STEPS = Option(
     "loop_steps",
     click.BOOL,
-    "Call one small delegate for each step of a recurrent layer. Otherwise steps are written out.",
+    "Call one small delegate for each step of a recurrent layer, instead of unrolling it.",
     default=True,
 )
 
@@ -155,16 +161,16 @@ def add_passes(pipeline: Pipeline[Compilation]) -> None:
         ("tidy", "fold-lookups"),
         ("quantize", "speed-up-late"),
     ):
-        pipeline.insert_after(earlier, Pass(name, _pulling(earlier)))
+        pipeline.insert_after(earlier, Pass(name, _optimizations_after(earlier)))
     pipeline.insert_before("decompose", Pass("unroll", _unroll_on_request))
 
 
-def _pulling(earlier: str) -> Callable[[Compilation], None]:
+def _optimizations_after(earlier: str) -> Callable[[Compilation], None]:
     def run(compilation: Compilation) -> None:
-        for lever in _OPTIMIZATIONS:
-            if earlier in lever.after and lever.is_on(compilation):
+        for optimization in _OPTIMIZATIONS:
+            if earlier in optimization.after and optimization.is_on(compilation):
                 for graph in compilation.module.graphs:
-                    lever.apply(graph, compilation)
+                    optimization.apply(graph, compilation)
 
     return run
 

@@ -1,6 +1,6 @@
-"""Float convolutions as one matrix product, whose rows are the patches that the windows cover.
+"""Runs a float convolution as one matrix product over copied input patches (im2col).
 
-That pays where the runtime's kernel for windows is slower than its kernel for matrices.
+That pays where the runtime's convolution kernel is slower than its matrix kernel.
 """
 
 import math
@@ -13,12 +13,14 @@ from lowerdeck.passes import Replacement, Rewrite, rewrite
 from lowerdeck_xnnpack.speed.cost import time_of_copies
 
 _MOST_PATCH_ELEMENTS = 1 << 22
-"""16 MB, which bounds the working memory that they add."""
+"""The most elements in a layer's patches: 16 MB, which bounds the memory that they add."""
 _LEAST_WINDOW_COST = 1.05
-"""The file may meet any processor, so copies that add under 5% are always worth it."""
+"""The file may run on any processor, so copies that add under 5% are always worth making."""
 
 
 def by_patches(window_cost: float) -> Rewrite:
+    """Return the rewrite for a processor with this entry of `WINDOW_COSTS`."""
+
     @rewrite(ops.conv)
     def conv_by_patches(b: Builder, node: Node) -> Replacement:
         return _multiply_patches(b, node) if _pays(node, window_cost) else None
@@ -27,7 +29,7 @@ def by_patches(window_cost: float) -> Rewrite:
 
 
 def is_plain_float(conv: Node) -> bool:
-    """Whether it is a dense float convolution of images of one size, by constant filters."""
+    """Return whether a convolution is float and dense, with static images and constant filters."""
     (x, weight, bias), attrs = conv.inputs, conv.attrs
     is_float = all(each.dtype == torch.float32 for each in (*conv.inputs, conv.output))
     is_dense = attrs.groups == 1 and set(attrs.dilation) == {1} and x.rank == 4
@@ -50,7 +52,7 @@ def _pays(conv: Node, window_cost: float) -> bool:
 def extra_times(
     shape: Sequence[int], filters: Sequence[int], stride: Sequence[int], window_cost: float
 ) -> tuple[float, float]:
-    """What windows, and what patches, would add to the time of this result's matrix product."""
+    """Estimate what the convolution kernel, and what copying patches, add to a matrix product."""
     if {*filters[1:3], *stride} == {1}:
         return 0, 0
     by_windows = (window_cost - 1) * math.prod(shape[:3]) * math.prod(filters)
@@ -75,14 +77,14 @@ def _multiply_patches(b: Builder, conv: Node) -> Value:
     assert weight.data is not None
     b.inherit(conv)
     window, counts = weight.type.max_shape[1:3], conv.output.type.max_shape[1:3]
-    x = _fitted(b, x, attrs.padding, window, attrs.stride, counts)
+    x = _pad_to_whole_strides(b, x, attrs.padding, window, attrs.stride, counts)
     x = _join_columns(b, x, window[1], attrs.stride[1], counts[1])
     x = _join_rows(b, x, window[0], attrs.stride[0], counts[0])
     filters = b.constant(weight.data.reshape(len(weight.data), 1, 1, -1))
     return b.like(conv, x, filters, bias, stride=(1, 1), padding=((0, 0), (0, 0)))
 
 
-def _fitted(
+def _pad_to_whole_strides(
     b: Builder,
     x: Value,
     padding: Sequence[tuple[int, int]],
@@ -90,7 +92,7 @@ def _fitted(
     stride: Sequence[int],
     counts: Sequence[int],
 ) -> Value:
-    """The padded image, cut or filled to the whole strides that the windows touch."""
+    """Pad the image, and crop or extend it to the whole strides that the windows touch."""
     sizes = [
         (count - 1 + math.ceil(taps / step)) * step
         for taps, step, count in zip(window, stride, counts, strict=True)
@@ -100,15 +102,15 @@ def _fitted(
         for (before, _), size, length in zip(padding, sizes, x.type.max_shape[1:3], strict=True)
     ]
     x = b.pad(x, [(0, 0), *sides, (0, 0)])
-    return _cut(b, x, {1: (0, sizes[0]), 2: (0, sizes[1])})
+    return _slice_axes(b, x, {1: (0, sizes[0]), 2: (0, sizes[1])})
 
 
 def _join_columns(b: Builder, x: Value, taps: int, stride: int, count: int) -> Value:
-    """Each pixel gets the channels of its window's columns. One stride's are adjacent already."""
+    """Give each pixel the channels of its window's columns. Those of one stride are adjacent."""
     _, height, width, channels = x.type.max_shape
     strides = b.reshape(x, (x.shape[0], height, width // stride, stride * channels))
     parts = [
-        _cut(
+        _slice_axes(
             b, strides, {2: (first // stride, count), 3: (0, min(stride, taps - first) * channels)}
         )
         for first in range(0, taps, stride)
@@ -122,14 +124,16 @@ def _join_rows(b: Builder, x: Value, taps: int, stride: int, count: int) -> Valu
     if taps == stride:
         joined = b.swap_axes(strides, 2, 3)
     else:
-        places = (divmod(tap, stride) for tap in range(taps))
-        parts = [_cut(b, strides, {1: (start, count), 2: (row, 1)}) for start, row in places]
+        offsets = (divmod(tap, stride) for tap in range(taps))
+        parts = [
+            _slice_axes(b, strides, {1: (start, count), 2: (row, 1)}) for start, row in offsets
+        ]
         joined = b.concat(*parts, axis=4)
     return b.reshape(joined, (x.shape[0], count, width, taps * channels))
 
 
-def _cut(b: Builder, x: Value, spans: dict[int, tuple[int, int]]) -> Value:
-    """One slice along several axes, each from a start and of a size, since every slice copies."""
+def _slice_axes(b: Builder, x: Value, spans: dict[int, tuple[int, int]]) -> Value:
+    """Slice several axes by start and size in one node, since every slice is a copy."""
     starts, sizes = zip(
         *(spans.get(axis, (0, size)) for axis, size in enumerate(x.shape)), strict=True
     )

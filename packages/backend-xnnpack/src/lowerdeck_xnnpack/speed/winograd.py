@@ -1,7 +1,8 @@
-"""Convolutions with three taps by Winograd's minimal filtering, along one axis or both.
+"""Runs convolutions with three taps by Winograd's minimal filtering, along one axis or both.
 
-Along an axis, a tile of m results takes m + 2 products in place of 3m. Depthwise convolutions mix
-the input's rows, each mix meets its own mix of the filter's rows, and sums give the tile's rows.
+Along an axis, a tile of m results takes m + 2 products instead of 3m. Depthwise convolutions
+compute the input transform, each transformed input is convolved with its transformed filter, and
+additions compute the output transform.
 """
 
 import itertools
@@ -18,19 +19,21 @@ from lowerdeck_xnnpack.speed.cost import time_of
 
 _TAPS = 3
 _WORTHWHILE = 0.9
-"""The clock is rough, so a form has to beat the direct one clearly."""
+"""The cost model is rough, so Winograd has to beat the direct convolution by this factor."""
 _MOST_ADDED_WEIGHTS = 1 << 20
-"""For one layer, 4 MB. Past that, a few percent of speed would double a ResNet's file."""
-_BIASED = 1
-"""The product that every row of a tile holds once, and that so carries the bias."""
+"""The most weights added to one layer: 4 MB. More would double a ResNet's file for little gain."""
+_BIASED_PRODUCT = 1
+"""The index of the product that carries the bias, since every output row adds it exactly once."""
 
 Padding = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
-class _Method:
-    input_mixes: Sequence[Sequence[float]]
-    filter_mixes: Sequence[Sequence[float]]
+class _Transform:
+    """Winograd's three transforms for one tile size. `rows` computes the output transform."""
+
+    input_matrix: Sequence[Sequence[float]]
+    filter_matrix: Sequence[Sequence[float]]
     rows: Callable[[Builder, Sequence[Value]], Sequence[Value]]
     sums: int
     """How many nodes `rows` makes."""
@@ -52,14 +55,14 @@ def _four_rows(b: Builder, p: Sequence[Value]) -> Sequence[Value]:
 
 
 # By tile size. They interpolate at 0, 1, -1, then 2 and -2, and infinity.
-_METHODS = {
-    2: _Method(
+_TRANSFORMS = {
+    2: _Transform(
         [(1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1)],
         [(1, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 2, -1 / 2, 1 / 2), (0, 0, 1)],
         _two_rows,
         sums=4,
     ),
-    4: _Method(
+    4: _Transform(
         [
             (4, 0, -5, 0, 1, 0),
             (0, -4, -4, 1, 1, 0),
@@ -88,7 +91,7 @@ Tiles = Sequence[tuple[int, int]]
 def by_winograd(
     window_cost: float, other_methods: Iterable[Graph], convs: Collection[Node]
 ) -> Rewrite:
-    """The rewrite, for those of `convs` that gain by it.
+    """Return the rewrite that applies Winograd's method to those of `convs` that gain by it.
 
     Filters that another method reads stay as they are, so that the file holds them once.
     """
@@ -104,9 +107,10 @@ def by_winograd(
 
 
 def spreads_no_infinity(conv: Node) -> bool:
-    """Whether an infinity in the model's input cannot show in the results as a tile of NaN.
+    """Return whether Winograd cannot turn an infinite input into a visible tile of NaN.
 
-    Either earlier layers have made it NaN, or this one does so in PyTorch too and a pool follows.
+    Either earlier layers have already made it NaN, or this layer does so in PyTorch too and a
+    global pool follows.
     """
     x = conv.inputs[0]
     if not may_receive_infinity(x):
@@ -117,7 +121,7 @@ def spreads_no_infinity(conv: Node) -> bool:
 def _replace(
     b: Builder, node: Node, conv: Node, window_cost: float, shared: Sequence[torch.Tensor]
 ) -> Replacement:
-    """A clamp goes with the convolution before it, so that it fuses into the last sums."""
+    """Rewrite a convolution together with a clamp after it, which fuses into the last additions."""
     user = conv.output.only_user
     if node is not (user if user and user.op is ops.clamp else conv):
         return None
@@ -142,7 +146,8 @@ def _cheapest_tiles(conv: Node, window_cost: float) -> Tiles:
     shape = (dims.lower(x.shape[0]), *conv.output.type.max_shape[1:])
     filters = weight.type.max_shape
     choices = (
-        [(), *(((axis, size),) for size in _METHODS if filters[axis] == _TAPS)] for axis in (1, 2)
+        [(), *(((axis, size),) for size in _TRANSFORMS if filters[axis] == _TAPS)]
+        for axis in (1, 2)
     )
     times = {
         rows + columns: _time(shape, filters, rows + columns, window_cost)
@@ -154,25 +159,25 @@ def _cheapest_tiles(conv: Node, window_cost: float) -> Tiles:
 
 
 def _added_weights(filters: Sequence[int], tiles: Tiles) -> float:
-    growth = math.prod(len(_METHODS[size].filter_mixes) / _TAPS for _, size in tiles)
+    growth = math.prod(len(_TRANSFORMS[size].filter_matrix) / _TAPS for _, size in tiles)
     return math.prod(filters) * (growth - 1)
 
 
 def _time(shape: Sequence[int], filters: Sequence[int], tiles: Tiles, window_cost: float) -> float:
-    """Of the convolution with this result and these filters."""
+    """Estimate the time of the convolution with this result shape, filter shape and tiling."""
     if not tiles:
         weights = math.prod(filters)
         extra = min(patches.extra_times(shape, filters, (1, 1), window_cost))
         return time_of(math.prod(shape[:3]) * weights, math.prod(shape), weights) + extra
     (axis, size), *others = tiles
-    method, length = _METHODS[size], shape[axis]
+    transform, length = _TRANSFORMS[size], shape[axis]
     part = [*shape[:axis], math.ceil(length / size), *shape[axis + 1 :]]
     results, inputs = math.prod(part), math.prod(part[:3]) * filters[3]
     inner = _time(part, [*filters[:axis], 1, *filters[axis + 1 :]], others, window_cost)
-    mixing = time_of(moved=(size + 1) * inputs)
+    input_time = time_of(moved=(size + 1) * inputs)
     copies = size * (1 + bool(length % size))
-    sums = time_of(moved=(3 * method.sums + 2 * copies) * results, nodes=method.sums + copies)
-    return len(method.input_mixes) * (mixing + inner) + sums
+    sums = time_of(moved=(3 * transform.sums + 2 * copies) * results, nodes=transform.sums + copies)
+    return len(transform.input_matrix) * (input_time + inner) + sums
 
 
 def _convolve(
@@ -188,7 +193,7 @@ def _convolve(
         plain = {"stride": (1, 1), "dilation": (1, 1), "groups": 1}
         return b.conv(x, b.constant(filters), bias, padding=padding, **plain)
     (axis, size), *others = tiles
-    method, before = _METHODS[size], padding[axis - 1][0]
+    transform, before = _TRANSFORMS[size], padding[axis - 1][0]
     length = x.type.max_shape[axis] + sum(padding[axis - 1]) - _TAPS + 1
     count = math.ceil(length / size)
     rest = tuple((0, 0) if each == axis else padding[each - 1] for each in (1, 2))
@@ -196,30 +201,39 @@ def _convolve(
     products = [
         _convolve(
             b,
-            _mixed(b, x, axis, input_mix, size, before, count),
-            taps[0] * filter_mix[0] + taps[1] * filter_mix[1] + taps[2] * filter_mix[2],
-            bias if index == _BIASED else no_bias,
+            _transformed_input(b, x, axis, input_row, size, before, count),
+            taps[0] * filter_row[0] + taps[1] * filter_row[1] + taps[2] * filter_row[2],
+            bias if index == _BIASED_PRODUCT else no_bias,
             rest,
             others,
         )
-        for index, (input_mix, filter_mix) in enumerate(
-            zip(method.input_mixes, method.filter_mixes, strict=True)
+        for index, (input_row, filter_row) in enumerate(
+            zip(transform.input_matrix, transform.filter_matrix, strict=True)
         )
     ]
-    # Side by side along the next axis, the rows of each tile lie as they do in the result.
-    joined = b.concat(*map(finish, method.rows(b, products)), axis=axis + 1)
+    # Concatenated along the next axis, each tile's rows are in the result's memory order.
+    joined = b.concat(*map(finish, transform.rows(b, products)), axis=axis + 1)
     whole = b.reshape(joined, with_size(products[0].shape, axis, count * size))
     return b.narrow(whole, axis, 0, length)
 
 
-def _mixed(
-    b: Builder, x: Value, axis: int, mix: Sequence[float], size: int, before: int, count: int
+def _transformed_input(
+    b: Builder,
+    x: Value,
+    axis: int,
+    coefficients: Sequence[float],
+    size: int,
+    before: int,
+    count: int,
 ) -> Value:
-    """For each of `count` tiles, this sum of its input rows. Zeros at the ends are left out."""
-    used = [index for index, factor in enumerate(mix) if factor]
+    """Combine the input rows of each of `count` tiles, skipping zero coefficients at the edges."""
+    used = [index for index, factor in enumerate(coefficients) if factor]
     first, last = min(used[0], before), used[-1]
     step = math.gcd(*(index - first for index in used))
-    taps, channels = torch.tensor(mix[first : last + 1 : step]).float(), x.type.max_shape[3]
+    taps, channels = (
+        torch.tensor(coefficients[first : last + 1 : step]).float(),
+        x.type.max_shape[3],
+    )
     after = (count - 1) * size + last + 1 - before - x.type.max_shape[axis]
     along = slice(None, None, 1 if axis == 1 else -1)
     weight = b.constant(taps.repeat(channels, 1, 1, 1).movedim(3, axis).contiguous())
