@@ -1,6 +1,5 @@
-"""The packages, installed outside the checkout with only what they declare that they need."""
+"""Tests of the built packages, each installed outside the checkout with only its dependencies."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -14,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from packaging.requirements import Requirement
-
-from lowerdeck.testing import assert_close
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 BACKENDS = {
     "backend-xnnpack": ["-t", "xnnpack"],
@@ -23,6 +22,7 @@ BACKENDS = {
     "backend-ethosu": ["-t", "ethos-u85-256", "--quantize", "int8", "--calibration", "inputs.npz"],
     "backend-hifi": ["-t", "hifi4"],
 }
+INT8_TOLERANCE = 0.03  # About four quantization steps of an output between -1 and 1.
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,7 @@ def metadata_of(wheel):
 
 
 def needed_packages(package, wheels):
-    """The folder names of a package and of those of ours that it requires."""
+    """Return the folder names of a package and of all our packages that it requires."""
     by_name = {metadata_of(wheel).name: folder for folder, wheel in wheels.items()}
     required = (Requirement(each).name for each in metadata_of(wheels[package]).requires)
     ours = (needed_packages(by_name[name], wheels) for name in required if name in by_name)
@@ -65,35 +65,21 @@ def needed_packages(package, wheels):
 class Environment:
     """A new virtual environment. Dependencies are linked from this one, to spare the download."""
 
-    def __init__(self, root):
+    def __init__(self, root, wheels):
         venv.create(root, symlinks=True)
-        self.root = root
+        self.root, self.wheels = root, wheels
         self.site = Path(sysconfig.get_path("purelib", vars={"base": root}))
 
-    def install(self, wheel, extra=""):
-        self.link_dependencies(wheel, extra)
-        self.pip_install("--no-deps", "--no-index", wheel)
+    def install_from_wheels(self, package, extra=""):
+        """Ask pip for one package by name, so that it finds our others by the declared pins."""
+        self._link_dependencies_of(package, extra)
+        folders = (f"--find-links={wheel.parent}" for wheel in self.wheels.values())
+        self._pip_install("--no-index", *folders, metadata_of(self.wheels[package]).name)
 
-    def pip_install(self, *arguments):
-        pip = [sys.executable, "-m", "pip", "--python", self.root / "bin/python"]
-        subprocess.run([*pip, "install", *arguments], check=True)
-
-    def link_dependencies(self, wheel, extra=""):
-        self._link_dependencies(metadata_of(wheel), extra, seen=set())
-
-    def _link_dependencies(self, distribution, extra, seen):
-        for needed in map(Requirement, distribution.requires or ()):
-            applies = not needed.marker or needed.marker.evaluate({"extra": extra})
-            if not applies or needed.name in seen or needed.name.startswith("lowerdeck"):
-                continue
-            seen.add(needed.name)
-            dependency = metadata.distribution(needed.name)
-            assert needed.specifier.contains(dependency.version, prereleases=True), needed
-            for entry in {file.parts[0] for file in dependency.files} - {"..", "__pycache__"}:
-                if not (self.site / entry).exists():
-                    (self.site / entry).symlink_to(dependency.locate_file(entry))
-            for its_extra in needed.extras or {""}:
-                self._link_dependencies(dependency, its_extra, seen)
+    def install_from_git(self, package, repository):
+        self._link_dependencies_of(package)
+        needed = needed_packages(package, self.wheels)
+        self._pip_install(*(f"{repository}#subdirectory=packages/{each}" for each in needed))
 
     def lowerdeck(self, *arguments, status=0):
         result = subprocess.run(
@@ -105,18 +91,42 @@ class Environment:
         )
         assert result.returncode == status, result.stderr
         assert "Traceback" not in result.stderr
+        assert "is not used" not in result.stderr
         return result
+
+    def _pip_install(self, *arguments):
+        pip = [sys.executable, "-m", "pip", "--python", self.root / "bin/python"]
+        command = [*pip, "install", "--no-compile", *arguments]
+        # With the checkout on its path, pip could take our packages as installed already.
+        subprocess.run(command, env=os.environ | {"PYTHONPATH": ""}, check=True)
+
+    def _link_dependencies_of(self, package, extra=""):
+        for each in needed_packages(package, self.wheels):
+            self._link(metadata_of(self.wheels[each]), extra, seen=set())
+
+    def _link(self, distribution, extra, seen):
+        for needed in map(Requirement, distribution.requires or ()):
+            applies = not needed.marker or needed.marker.evaluate({"extra": extra})
+            if not applies or needed.name in seen or needed.name.startswith("lowerdeck"):
+                continue
+            seen.add(needed.name)
+            dependency = metadata.distribution(needed.name)
+            assert needed.specifier.contains(dependency.version, prereleases=True), needed
+            for entry in {file.parts[0] for file in dependency.files} - {"..", "__pycache__"}:
+                if not (self.site / entry).exists():
+                    (self.site / entry).symlink_to(dependency.locate_file(entry))
+            for its_extra in needed.extras or {""}:
+                self._link(dependency, its_extra, seen)
 
 
 @pytest.fixture
-def with_core(wheels, tmp_path):
-    environment = Environment(tmp_path)
-    environment.install(wheels["core"])
-    return environment
+def environment(wheels, tmp_path, scorer):
+    """An empty environment, with the inputs of the `scorer` model in `inputs.npz`."""
+    np.savez(tmp_path / "inputs.npz", *(tensor.numpy() for tensor in scorer[1]))
+    return Environment(tmp_path, wheels)
 
 
 def test_every_wheel_ships_its_licence_and_types_and_no_tests(wheels, pytestconfig):
-    assert set(wheels) <= {"core", *BACKENDS}
     for wheel in wheels.values():
         with zipfile.ZipFile(wheel) as archive:
             names = archive.namelist()
@@ -126,63 +136,72 @@ def test_every_wheel_ships_its_licence_and_types_and_no_tests(wheels, pytestconf
         assert all(name.startswith("lowerdeck") for name in names)
 
 
-def test_every_backend_declares_the_core_versions_that_it_works_with(wheels):
-    core = metadata_of(wheels["core"])
-    for package in wheels.keys() - {"core"}:
-        required = map(Requirement, metadata_of(wheels[package]).requires)
-        [versions] = [each.specifier for each in required if each.name == core.name]
-        assert core.version in versions
-        assert {each.operator for each in versions} == {">=", "<"}
+def test_no_two_wheels_ship_the_same_file(wheels):
+    """Several wheels add to the folder `lowerdeck`, and uninstalling one must spare the others."""
+    files = [str(file) for wheel in wheels.values() for file in metadata_of(wheel).files]
+    assert len(files) == len(set(files))
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("source", ["wheels", "git"])
+def test_all_packages_have_one_version_and_pin_one_another_to_its_minor_release(wheels):
+    version = Version(metadata_of(wheels["core"]).version)
+    pin = SpecifierSet(f">={version.major}.{version.minor},<{version.major}.{version.minor + 1}")
+    for package in map(metadata_of, wheels.values()):
+        assert Version(package.version) == version, package.name
+        required = map(Requirement, package.requires)
+        ours = {each.name: each.specifier for each in required if each.name.startswith("lowerdeck")}
+        assert ours == dict.fromkeys(ours, pin), package.name
+        assert ("lowerdeck" in ours) == (package.name != "lowerdeck")
+
+
+def test_every_backend_is_among_those_installed_alone(wheels):
+    backends = {
+        package
+        for package, wheel in wheels.items()
+        if metadata_of(wheel).entry_points.select(group="lowerdeck")
+    }
+    assert backends == BACKENDS.keys()
+
+
+@pytest.mark.parametrize("source", ["wheels", pytest.param("git", marks=pytest.mark.long)])
 @pytest.mark.parametrize("package", BACKENDS)
-def test_a_backend_alone(wheels, repository, tmp_path, scorer, scorer_pt2, package, source):
-    environment, needed = Environment(tmp_path), needed_packages(package, wheels)
-    for each in needed:
-        environment.link_dependencies(wheels[each])
+def test_a_backend_installed_alone_compiles_a_model(
+    environment, cli, scorer, scorer_pt2, request, package, source
+):
     if source == "wheels":
-        folders = (f"--find-links={wheel.parent}" for wheel in wheels.values())
-        environment.pip_install("--no-index", *folders, metadata_of(wheels[package]).name)
+        environment.install_from_wheels(package)
     else:
-        environment.pip_install(*(f"{repository}#subdirectory=packages/{each}" for each in needed))
-
-    families = json.loads(environment.lowerdeck("targets", "--families", "--json").stdout)
-    assert ("xnnpack" in families) == (package == "backend-xnnpack")
-    np.savez(tmp_path / "inputs.npz", *(tensor.numpy() for tensor in scorer[1]))
+        environment.install_from_git(package, request.getfixturevalue("repository"))
     environment.lowerdeck("compile", scorer_pt2, *BACKENDS[package], "-o", "compiled")
-    assert (
-        len(json.loads(environment.lowerdeck("inspect", "compiled", "--json").stdout)["inputs"])
-        == 2
-    )
+
+    # The new environment has no runtime, so this one runs the file.
+    cli("run", "compiled", "inputs.npz", "-o", "outputs.npz")
+    (actual,) = np.load("outputs.npz").values()
+    tolerance = INT8_TOLERANCE if "--quantize" in BACKENDS[package] else 1e-5
+    np.testing.assert_allclose(actual, scorer[2], atol=tolerance)
 
 
-def test_core_alone_says_to_install_a_backend(with_core, scorer_pt2):
-    assert "No backend is installed" in with_core.lowerdeck("targets").stdout
-    error = with_core.lowerdeck("compile", scorer_pt2, "-t", "xnnpack", "-o", "m.pte", status=1)
+def test_core_alone_says_to_install_a_backend(environment, scorer_pt2):
+    environment.install_from_wheels("core")
+    assert "No backend is installed" in environment.lowerdeck("targets").stdout
+    error = environment.lowerdeck("compile", scorer_pt2, "-t", "xnnpack", "-o", "m.pte", status=1)
     assert "No backend is installed" in error.stderr
     assert "lowerdeck-<backend>" in error.stderr
-    assert not (with_core.root / "m.pte").exists()
-    with_core.lowerdeck("new-backend", "acme")
-    assert (with_core.root / "lowerdeck-acme/src/lowerdeck_acme/plugin.py").exists()
+    assert not (environment.root / "m.pte").exists()
+    environment.lowerdeck("new-backend", "acme")
+    assert (environment.root / "lowerdeck-acme/src/lowerdeck_acme/plugin.py").exists()
 
 
-def test_compiling_needs_no_runtime_and_running_asks_for_it(
-    with_core, wheels, scorer, scorer_pt2, load_in_runtime
-):
-    _, inputs, expected = scorer
-    with_core.install(wheels["backend-xnnpack"])
-    with_core.lowerdeck("compile", scorer_pt2, "-t", "xnnpack", "-o", "m.pte")
-    assert_close(load_in_runtime(with_core.root / "m.pte")(*inputs), expected)
-
-    np.savez(with_core.root / "inputs.npz", *(tensor.numpy() for tensor in inputs))
-    error = with_core.lowerdeck("run", "m.pte", "inputs.npz", status=1)
+def test_running_without_the_runtime_names_the_extra_that_brings_it(environment, cli, scorer_pt2):
+    environment.install_from_wheels("backend-xnnpack")
+    cli("compile", scorer_pt2, "-t", "xnnpack", "-o", "m.pte")
+    error = environment.lowerdeck("run", "m.pte", "inputs.npz", status=1)
     assert "lowerdeck-xnnpack[run]" in error.stderr
 
 
 @pytest.mark.long
-def test_the_run_extra_brings_the_runtime(with_core, wheels, scorer_pt2):
-    with_core.install(wheels["backend-xnnpack"], extra="run")
-    result = with_core.lowerdeck("compile", scorer_pt2, "-t", "xnnpack", "-o", "m.pte", "--verify")
+def test_the_run_extra_brings_the_runtime(environment, scorer_pt2):
+    environment.install_from_wheels("backend-xnnpack", extra="run")
+    result = environment.lowerdeck(
+        "compile", scorer_pt2, "-t", "xnnpack", "-o", "m.pte", "--verify"
+    )
     assert "Matches PyTorch" in result.stdout
