@@ -42,7 +42,7 @@ SYSTEM_PROGRAMS = {
 
 @nox.session
 def test(session: nox.Session) -> None:
-    """Everything that CI checks: lint, types, each package's tests and the integration tests."""
+    """Run all that CI checks: lint, types, each package's tests and the integration tests."""
     lint(session)
     typecheck(session)
     _pytest(session, *TEST_FOLDERS, *IN_PARALLEL)
@@ -102,7 +102,7 @@ def installs(session: nox.Session) -> None:
 
 @nox.session
 def long(session: nox.Session) -> None:
-    """The slow tests, then `newest-torch`. Needs 12 GB of memory and 25 GB of disk."""
+    """Run the slow tests, then `newest-torch`. Needs 12 GB of memory and 25 GB of disk."""
     _pytest(session, *TEST_FOLDERS, "-m", "long")
     session.notify("newest-torch", posargs=[])
 
@@ -136,8 +136,14 @@ def build(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Measure Lowerdeck beside its peers. See `./dev bench --help`."""
+    """Measure Lowerdeck beside its peers, against its targets. See `./dev bench --help`."""
     _run(session, "python", "-m", "benchmarks", *session.posargs)
+
+
+@nox.session
+def figures(session: nox.Session) -> None:
+    """Measure and rewrite the figures in the docs and the README. See `./dev figures --help`."""
+    _run(session, "python", "-m", "benchmarks.figures", *session.posargs)
 
 
 @nox.session
@@ -176,7 +182,7 @@ def _pytest(session: nox.Session, *arguments: str | Path, torch: str | None = No
 
 
 def _operator_pages(session: nox.Session) -> Iterator[tuple[Path, str]]:
-    """The page of each installed target or family of targets, and the text that it should have."""
+    """Yield the operator page of each family of targets, with the text that it should have."""
 
     def lowerdeck(*arguments: str) -> str:
         return str(_run(session, "lowerdeck", *arguments, silent=True, stderr=None))

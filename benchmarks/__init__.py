@@ -1,1 +1,1 @@
-"""Measures Lowerdeck beside its peers. Run it with `./dev bench`."""
+"""Measures Lowerdeck beside its peers. Run it with `./dev bench` or `./dev figures`."""

@@ -1,27 +1,15 @@
-"""The benchmarks' command line."""
+"""`./dev bench`: prints each suite's figures, and whether they meet their targets."""
 
 import tempfile
-from importlib.metadata import version
 from pathlib import Path
 
 import click
-import cpuinfo  # type: ignore[import-untyped]
 
-from benchmarks import ethosu, hifi, memory, quantized, rivals, scaling, tosa, xnnpack
+from benchmarks import machine
+from benchmarks.catalog import SUITES
 from benchmarks.processes import prepare_process
-from benchmarks.suite import Settings, Suite
+from benchmarks.suite import Settings, Table
 from models.zoo import ZOO
-
-SUITES: dict[str, Suite] = {
-    "xnnpack": xnnpack.run,
-    "rivals": rivals.run,
-    "tosa": tosa.run,
-    "hifi": hifi.run,
-    "ethosu": ethosu.run,
-    "quantized": quantized.run,
-    "scaling": scaling.run,
-    "memory": memory.run,
-}
 
 
 @click.command()
@@ -36,7 +24,7 @@ SUITES: dict[str, Suite] = {
 @click.option(
     "--peer-cache",
     type=click.Path(file_okay=False, path_type=Path),
-    help="A folder that keeps the peer's files and compile times between runs.",
+    help="A folder that keeps the peers' files and compile times between runs.",
 )
 @click.option(
     "--seconds",
@@ -48,20 +36,20 @@ SUITES: dict[str, Suite] = {
 def main(
     models: tuple[str, ...], suites: tuple[str, ...], peer_cache: Path | None, seconds: float
 ) -> None:
-    """Measure the named zoo models, or all of them, and print Markdown tables."""
+    """Measure the named zoo models, or everything, and print Markdown tables."""
     prepare_process()
-    click.echo(_describe_machine())
+    for subject, fact in machine.description().items():
+        click.echo(f"{subject}: {fact}")
+    if peer_cache:
+        peer_cache.mkdir(parents=True, exist_ok=True)
+    applicable = [name for name, suite in SUITES.items() if suite.page_models or not models]
     with tempfile.TemporaryDirectory(prefix="lowerdeck-bench-") as folder:
-        settings = Settings(models or tuple(ZOO), Path(folder), peer_cache, seconds)
-        for name in suites or SUITES:
-            for table in SUITES[name](settings):
-                click.echo(f"\n{table}")
-
-
-def _describe_machine() -> str:
-    cpu = cpuinfo.get_cpu_info()
-    versions = ", ".join(f"{name} {version(name)}" for name in ("lowerdeck", "torch", "executorch"))
-    return f"{cpu['brand_raw']}, {cpu['count']} logical cores; {versions}."
+        settings = Settings(models or tuple(ZOO), Path(folder), peer_cache or Path(folder), seconds)
+        for name in suites or applicable:
+            results = SUITES[name].measure(settings)
+            for table in (*results.tables, Table(f"Targets of {name}", results.targets)):
+                if table.rows:
+                    click.echo(f"\n{table}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""Compiles a zoo model under the clock, for us and for a peer alike."""
+"""Compiles a zoo model with Lowerdeck or with a peer, and times both in the same way."""
 
 import functools
 import json
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,22 +11,25 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from benchmarks.timing import cpu_seconds
+from benchmarks.timing import timed
 from models import zoo
+
+COMPILE_RATIO_TARGET = 10
+"""How many times faster than ExecuTorch every model should compile, for every target."""
 
 
 @dataclass(frozen=True)
 class Flow:
-    """One way from an exported model to a file."""
+    """A compiler with its settings: one way from an exported model to a file."""
 
     name: str
-    """Names the files. A cached flow puts its version here, so that an upgrade builds anew."""
+    """A part of each file's name. A peer's has its version, so that an upgrade empties a cache."""
     suffix: str
     write: Callable[[ExportedProgram, Path], None]
     warms_up_as: "Flow | None" = None
-    """Stands in during the warm-up, for a flow that holds one model's calibration data."""
+    """The flow to warm up in place of this one, if this one suits only certain models."""
     edit: Callable[[nn.Module], object] = lambda model: None
-    """What a user does to the model by hand, before exporting it."""
+    """The changes that a user makes to the model before exporting it."""
 
 
 @dataclass(frozen=True)
@@ -40,8 +44,7 @@ def build(flow: Flow, name: str, folder: Path) -> Build:
     path = folder / f"{name}.{flow.name}{flow.suffix}"
     record = path.with_suffix(".json")
     if not (path.exists() and record.exists()):
-        folder.mkdir(parents=True, exist_ok=True)
-        _warm_up(flow.warms_up_as or flow, folder)
+        _warm_up(flow.warms_up_as or flow)
         record.write_text(json.dumps(_export_and_compile(flow, name, path)))
     return Build(path, **json.loads(record.read_text()))
 
@@ -50,17 +53,15 @@ def _export_and_compile(flow: Flow, name: str, path: Path) -> dict[str, float]:
     model, make_inputs = zoo.load(name)
     flow.edit(model)
     inputs = make_inputs()
-    exported: list[ExportedProgram] = []
-    return {
-        "export_seconds": cpu_seconds(lambda: exported.append(torch.export.export(model, inputs))),
-        "compile_seconds": cpu_seconds(lambda: flow.write(exported[0], path)),
-    }
+    exported, export_seconds = timed(lambda: torch.export.export(model, inputs))
+    _, compile_seconds = timed(lambda: flow.write(exported, path))
+    return {"export_seconds": export_seconds, "compile_seconds": compile_seconds}
 
 
 @functools.cache
-def _warm_up(flow: Flow, folder: Path) -> None:
-    """Compile a toy model, so that the first real one does not pay for the compiler's imports."""
+def _warm_up(flow: Flow) -> None:
+    """Compile a toy model, so that the first timed model does not pay for the flow's imports."""
     toy = nn.Sequential(nn.Conv2d(2, 2, 1), nn.ReLU()).eval()
-    path = folder / f"warm-up{flow.suffix}"
-    flow.write(torch.export.export(toy, (torch.ones(1, 2, 4, 4),)), path)
-    path.unlink()
+    exported = torch.export.export(toy, (torch.ones(1, 2, 4, 4),))
+    with tempfile.TemporaryDirectory() as folder:
+        flow.write(exported, Path(folder, f"toy{flow.suffix}"))

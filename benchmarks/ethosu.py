@@ -1,158 +1,105 @@
-"""Int8 models on Ethos-U, compiled by us and by ExecuTorch, under one Vela."""
+"""Int8 models on Ethos-U, compiled by Lowerdeck and by ExecuTorch, with the same Vela."""
 
 import contextlib
+import functools
 import io
-import json
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
-from pathlib import Path
 
 import torch
 
-import lowerdeck as ld
-from benchmarks.int8_tasks import Task, recorded, stop_process_after
-from benchmarks.suite import Settings, Table, at_least, at_most, with_progress
-from benchmarks.timing import cpu_seconds
+from benchmarks.flows import EXECUTORCH
+from benchmarks.int8_tasks import Figures, Pair, PeerOutcome, Task, measure_peer, timed_peer
+from benchmarks.processes import in_parallel
+from benchmarks.suite import Results, Settings, Table, at_most, span
 from models import library, zoo
 
-U55, U85 = "ethos-u55-128", "ethos-u85-256"
-ONE_LAYER_VIT = "vit_tiny_1_layer"
+_U55, _U85 = "ethos-u55-128", "ethos-u85-256"
+_ONE_LAYER_VIT = "vit_tiny_1_layer"
 
-_MODELS = (
-    "ds_cnn",
-    "resnet8",
-    "wake_words",
-    "autoencoder",
-    "mobilenet_v2",
-    "mobilenet_v3_small",
-    "rnnt",
-    "baby_llama",
-    "lstm",
-    "vit_tiny",
-)
-# The peer does not finish these, and is given its three minutes on one NPU only.
-_TOO_SLOW_FOR_PEER = ("lstm", "vit_tiny")
-_PEER_CPU_SECONDS = 180
+_TOO_LARGE = {"llama_50m", "resnet18", "minilm", "whisper_encoder"}
+_TOO_SLOW_FOR_PEER = {"lstm", "vit_tiny"}
+"""ExecuTorch reaches its time limit on these models, so it is tried for one NPU only."""
 
-_CYCLE_RATIO_TARGETS = {(ONE_LAYER_VIT, U55): 0.35, (ONE_LAYER_VIT, U85): 0.2}
-_SRAM_RATIO_TARGETS = {("ds_cnn", U55): 0.87, ("resnet8", U55): 0.87, ("mobilenet_v2", U55): 0.45}
-_COMPILE_RATIO_TARGET = 10
-_SLOWEST_COMPILE_SECONDS = 20
+_CYCLE_RATIO_TARGETS = {(_ONE_LAYER_VIT, _U55): 0.35, (_ONE_LAYER_VIT, _U85): 0.2}
+_SRAM_RATIO_TARGETS = {
+    ("ds_cnn", _U55): 0.87,
+    ("resnet8", _U55): 0.87,
+    ("mobilenet_v2", _U55): 0.45,
+}
+_COMPILE_SECONDS_TARGET = 20
+"""The limit on Lowerdeck's compile time where ExecuTorch has no time to compare with."""
 
 
-@dataclass(frozen=True)
-class Outcome:
-    cycles: int = 0
-    sram_bytes: int = 0
-    error: float = 0
-    """Relative L2 error against float, over all outputs of inputs that calibration never saw."""
-    seconds: float = 0
-    """Processor time from the exported program to the command streams, calibration included."""
-    remark: str = ""
-    """Why there are no figures."""
+def run(settings: Settings) -> Results:
+    names = [name for name in settings.models if name not in _TOO_LARGE]
+    if "vit_tiny" in names:
+        names.append(_ONE_LAYER_VIT)
+    jobs = [(name, target) for name in names for target in (_U55, _U85)]
+    pairs = in_parallel(functools.partial(_measure, settings), jobs, "Compiling for Ethos-U")
+    rows, targets = [], []
+    for job, pair in pairs.items():
+        name, target = job
+        rows.append(
+            {
+                "Model": name,
+                "NPU": target,
+                "Cycles": pair.cell("cycles"),
+                "SRAM, bytes": pair.cell("sram"),
+                **pair.common_cells(),
+            }
+        )
+        label = f"{name} on {target}"
+        cycles, sram = _CYCLE_RATIO_TARGETS.get(job, 1.01), _SRAM_RATIO_TARGETS.get(job, 1)
+        targets += pair.targets(label, cycles=cycles, sram=sram)
+        if pair.peer.remark:
+            seconds = pair.ours["seconds"]
+            targets.append(at_most(f"{label}: compile, s", seconds, _COMPILE_SECONDS_TARGET))
+    table = Table("Ethos-U in int8 (Lowerdeck / ExecuTorch)", rows)
+    return Results([table], targets, _headline(list(pairs.values())))
 
 
-def run(settings: Settings) -> Iterator[Table]:
-    names = [name for name in _MODELS if name in settings.models]
-    names += [ONE_LAYER_VIT] * ("vit_tiny" in names)
-    rows = []
-    for name in with_progress(names, "Compiling for Ethos-U"):
-        task = _task(name)
-        for target in (U55, U85):
-            peer = _peer(name, target, settings.peer_cache or settings.folder)
-            rows.append((name, target, _ours(task, target), peer))
-    yield Table(
-        "Ethos-U: cycles", [_row(*row, "cycles", _CYCLE_RATIO_TARGETS, 1.01) for row in rows]
+def _headline(pairs: Sequence[Pair]) -> str:
+    cycles, sram = ([r for pair in pairs if (r := pair.ratio(x))] for x in ("cycles", "sram"))
+    if not cycles:
+        return ""
+    return (
+        f"On Ethos-U, int8 models take {span(cycles)} of the cycles of ExecuTorch's files, in "
+        f"{span(sram)} of the SRAM, by Vela's estimate."
     )
-    yield Table(
-        "Ethos-U: SRAM bytes", [_row(*row, "sram_bytes", _SRAM_RATIO_TARGETS, 1) for row in rows]
-    )
-    yield Table("Ethos-U: error against float", [_row(*row, "error", {}, 1) for row in rows])
-    yield Table("Ethos-U: compile time", [_time_row(*row) for row in rows])
+
+
+def _measure(settings: Settings, job: tuple[str, str]) -> Pair:
+    name, target = job
+    task = _task(name)
+    program, ours = task.measure_lowerdeck(target)
+    estimate = program.report.to_dict()["estimate"]
+    ours |= {"cycles": estimate["cycles"], "sram": estimate["sram_bytes"]}
+    if name in _TOO_SLOW_FOR_PEER and target != _U55:
+        return Pair(ours, PeerOutcome({}, "not tried"))
+    versions = f"{EXECUTORCH.name}.vela-{version('ethos-u-vela')}"
+    record = settings.peer_folder / f"{name}.{target}.{versions}.json"
+    return Pair(ours, measure_peer(record, _peer_stages(task, target)))
 
 
 def _task(name: str) -> Task:
-    if name != ONE_LAYER_VIT:
+    if name != _ONE_LAYER_VIT:
         return Task.of(*zoo.load(name))
     torch.manual_seed(0)
     model, make_inputs = library.vit_tiny(layers=1)
     return Task.of(model.eval().requires_grad_(False), make_inputs)
 
 
-def _ours(task: Task, target: str) -> Outcome:
-    quantize, programs = ld.Quantize("int8", task.calibration), []
-    seconds = cpu_seconds(
-        lambda: programs.append(ld.compile(task.exported, target=target, quantize=quantize))
-    )
-    estimate = programs[0].report.to_dict()["estimate"]
-    return Outcome(
-        estimate["cycles"], estimate["sram_bytes"], task.error_of(programs[0].run), seconds
-    )
-
-
-def _peer(name: str, target: str, folder: Path) -> Outcome:
-    if name in _TOO_SLOW_FOR_PEER and target != U55:
-        return Outcome(remark="not tried")
-    versions = f"executorch-{version('executorch')}.vela-{version('ethos-u-vela')}"
-    record = folder / f"{name}.{target}.{versions}.json"
-    return Outcome(**recorded(record, _record_peer, name, target))
-
-
-def _record_peer(name: str, target: str, record: Path) -> None:
+def _peer_stages(task: Task, target: str) -> Iterator[Figures]:
     from benchmarks.ethosu_peer import Build
 
-    def note(outcome: Outcome) -> None:
-        record.write_text(json.dumps(asdict(outcome)))
-
-    task = _task(name)
     build = Build(task, target)
-    note(Outcome(remark=f"stopped after {_PEER_CPU_SECONDS} s"))
-    stop_process_after(_PEER_CPU_SECONDS)
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            seconds = cpu_seconds(build.compile)
-    except Exception as error:
-        note(Outcome(remark=f"fails with {type(error).__name__}"))
-        return
+    with contextlib.redirect_stdout(io.StringIO()):
+        _, seconds = timed_peer(build.compile)
     delegates = build.delegates()
-    cycles = sum(each.cycles for each in delegates)
-    sram_bytes = max(each.sram_bytes for each in delegates)
-    note(Outcome(cycles, sram_bytes, task.error_of(build.on_reference_model()), seconds))
-
-
-def _row(
-    name: str,
-    target: str,
-    ours: Outcome,
-    peer: Outcome,
-    figure: str,
-    targets: dict[tuple[str, str], float],
-    usual_target: float,
-) -> dict[str, str]:
-    mine, theirs = getattr(ours, figure), getattr(peer, figure)
-    form = ".4f" if figure == "error" else ","
-    return {
-        "Model": name,
-        "NPU": target,
-        "Ours": format(mine, form),
-        "ExecuTorch": peer.remark or format(theirs, form),
-        "Ratio": f"{mine / theirs:.2f}" if theirs else "",
-        "Target": at_most(mine / theirs, targets.get((name, target), usual_target))
-        if theirs
-        else "",
+    yield {
+        "seconds": seconds,
+        "cycles": sum(each.cycles for each in delegates),
+        "sram": max(each.sram_bytes for each in delegates),
     }
-
-
-def _time_row(name: str, target: str, ours: Outcome, peer: Outcome) -> dict[str, str]:
-    ratio = peer.seconds / ours.seconds
-    return {
-        "Model": name,
-        "NPU": target,
-        "Ours, s": f"{ours.seconds:.2f}",
-        "ExecuTorch, s": peer.remark or f"{peer.seconds:.1f}",
-        "Ratio": f"{ratio:.0f}" if ratio else "",
-        "Target": at_least(ratio, _COMPILE_RATIO_TARGET)
-        if ratio
-        else at_most(ours.seconds, _SLOWEST_COMPILE_SECONDS),
-    }
+    yield {"error": task.error_of(build.on_reference_model())}

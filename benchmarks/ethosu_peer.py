@@ -1,4 +1,4 @@
-"""ExecuTorch's route to an Ethos-U `.pte`, with its default settings."""
+"""ExecuTorch's flow to an Ethos-U `.pte`, with its default settings."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,7 @@ class Build:
     """Compiles a model, and keeps the TOSA behind each delegate."""
 
     def __init__(self, task: Task, target: str) -> None:
-        self._task, self._target = task, target
+        self._task, self._target, self._exported = task, target, task.export()
         self._tosa_of: dict[bytes, bytes] = {}
 
     def compile(self) -> None:
@@ -30,7 +30,7 @@ class Build:
             return result
 
         task = self._task
-        quantized = tosa_peer.quantize(task.exported, task.calibration, EthosUQuantizer(spec))
+        quantized = tosa_peer.quantize(self._exported, task.calibration, EthosUQuantizer(spec))
         with mock.patch.object(EthosUBackend, "_compile_tosa_flatbuffer", keep_tosa):
             self._lowered = tosa_peer.lower(quantized, task.tests[0], EthosUPartitioner(spec))
 
@@ -38,7 +38,7 @@ class Build:
         return tosa_peer.on_reference_model(self._lowered, self._tosa_of.__getitem__)
 
     def delegates(self) -> list[driver.Compiled]:
-        """ExecuTorch drops Vela's estimates, so Vela runs again, and must give the same stream."""
+        """Run Vela again on each delegate's TOSA, to get the estimates that ExecuTorch drops."""
         system, results = System.of(NPUS[self._target]), []
         for payload, tosa in self._tosa_of.items():
             results.append(driver.compile_tosa(tosa, system))

@@ -14,13 +14,13 @@ MODELS = ("baby_llama", "llama_50m", "minilm", "vit_tiny", "whisper_encoder")
 
 
 def load_operators() -> None:
-    """Registers the `llama::` operators with torch and with the runtime, which lacks them."""
+    """Register the `llama::` operators with torch and with the runtime, which lacks them."""
     from executorch.extension.pybindings import portable_lib  # noqa: F401, I001
     from executorch.extension.llm.custom_ops import custom_ops  # noqa: F401
 
 
 class _FusedLayer(LlamaLayer):
-    """Its caches are [batch, position, head, depth], as ExecuTorch's own operators want them."""
+    """A layer on ExecuTorch's `llama::` operators. Caches are [batch, position, head, depth]."""
 
     def forward(
         self, x: Tensor, position: Tensor, cos: Tensor, sin: Tensor, mask: Tensor

@@ -1,8 +1,9 @@
-"""The routes to a float32 `.pte` for XNNPACK: ours, and the one that ExecuTorch documents."""
+"""The flows from an exported float32 model to a file: Lowerdeck's, ExecuTorch's and ONNX's."""
 
 from importlib.metadata import version
 from pathlib import Path
 
+import torch
 from torch.export import ExportedProgram
 
 import lowerdeck as ld
@@ -30,6 +31,11 @@ def _write_with_executorch(exported: ExportedProgram, path: Path) -> None:
         lowered.to_executorch().write_to_file(file)
 
 
+def _write_onnx(exported: ExportedProgram, path: Path) -> None:
+    torch.onnx.export(exported, f=path, external_data=False, verbose=False)
+
+
 LOWERDECK = Flow("lowerdeck", ".pte", _write_with_lowerdeck)
 LOWERDECK_FOR_AVX2 = Flow("lowerdeck-avx2", ".pte", _write_for_avx2)
 EXECUTORCH = Flow(f"executorch-{version('executorch')}", ".pte", _write_with_executorch)
+ONNX = Flow(f"torch-{version('torch')}", ".onnx", _write_onnx)

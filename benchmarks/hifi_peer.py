@@ -1,4 +1,4 @@
-"""ExecuTorch's Cadence flow, with its default int8 quantizer. It compiles, but cannot run here."""
+"""ExecuTorch's Cadence flow, with its default int8 quantizer. Its files run only on a DSP."""
 
 import contextlib
 import io
@@ -29,7 +29,7 @@ def export(model: nn.Module, inputs: tuple[Tensor, ...]) -> ExportedProgram:
 
 
 def quantize(exported: ExportedProgram, calibration: Sequence[tuple[Tensor, ...]]) -> Any:
-    """A PyTorch graph that simulates the quantized model."""
+    """Return a PyTorch graph that simulates the quantized model."""
     observed = compiler.prepare_traced_pt2(exported, _QUANTIZER)
     for batch in calibration:
         observed(*batch)
@@ -37,7 +37,7 @@ def quantize(exported: ExportedProgram, calibration: Sequence[tuple[Tensor, ...]
 
 
 def lower(quantized: fx.GraphModule, inputs: tuple[Tensor, ...]) -> tuple[int, int]:
-    """The kernel calls and the arena bytes of the `.pte`."""
+    """Compile a quantized graph, and return the kernel calls and arena bytes of its `.pte`."""
     exported = torch.export.export(quantized, inputs, strict=True)
     fused = compiler.apply_pre_edge_transform_passes(exported, _QUANTIZER)
     with contextlib.redirect_stdout(io.StringIO()):

@@ -1,72 +1,81 @@
-"""Times files against each other: a `.pte` on the stock ExecuTorch runtime, `.onnx` on its own."""
+"""Times files against each other: `.pte` on ExecuTorch's runtime, and `.onnx` on ONNX Runtime."""
 
 import functools
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from tqdm import tqdm
 
 from benchmarks.processes import in_fresh_process
-from benchmarks.suite import at_least, with_progress
 from benchmarks.timing import time_interleaved
 from benchmarks.workloads import Workload
 from lowerdeck.verification import relative_error
 
+_Key = TypeVar("_Key")
 _Binder = Callable[..., Callable[[], Sequence[Any]]]
-"""From inputs to a call that does nothing but run the model on them."""
+"""A function that takes inputs, and returns a call that does nothing but run a model on them."""
 
 
 @dataclass(frozen=True)
-class Race:
-    """Files of one model, and the saved `Workload` to run them on."""
+class Comparison:
+    """Files of one model to time in turns, and the saved `Workload` to run them on."""
 
     files: Sequence[Path]
     workload: Path
     prepare: Callable[[], None] | None = None
-    """Runs first, in the process that loads the files."""
+    """A function that the timing process calls before it loads the files."""
 
 
 @dataclass(frozen=True)
-class Result:
+class Timing:
     seconds: Sequence[float]
-    """Of each round, in which every file of the race runs once."""
+    """The file's time in each round. A round runs every file of the comparison once."""
     error: float
-    """Relative L2 against eager PyTorch, the worst of the outputs."""
+    """The relative L2 error against eager PyTorch, for the worst of the outputs."""
 
     @property
     def best_seconds(self) -> float:
         return min(self.seconds)
 
-    def speed_up_over(self, other: "Result") -> float:
-        """The median over the rounds. A machine's speed drifts, but little within one round."""
+    @property
+    def milliseconds(self) -> str:
+        """The best time, formatted for a table."""
+        return f"{self.best_seconds * 1000:.3f}"
+
+    def speed_up_over(self, other: "Timing") -> float:
+        """Return the median of the rounds' ratios, since a machine drifts little within a round."""
         pairs = zip(self.seconds, other.seconds, strict=True)
         return statistics.median(theirs / ours for ours, theirs in pairs)
 
 
-def run_races(races: Mapping[str, Race], threads: int, seconds: float) -> dict[str, list[Result]]:
-    """For each race, one result a file."""
+def time_files(
+    comparisons: Mapping[_Key, Comparison], threads: int, seconds: float
+) -> dict[_Key, list[Timing]]:
+    """Run the comparisons one after another, and return the timing of each file in each."""
     # A process has one thread pool, which cannot safely change once a model is loaded.
-    return in_fresh_process(_run_races, races, threads, seconds)
+    timings = in_fresh_process(_compare_all, list(comparisons.values()), threads, seconds)
+    return dict(zip(comparisons, timings, strict=True))
 
 
-def _run_races(races: Mapping[str, Race], threads: int, seconds: float) -> dict[str, list[Result]]:
+def _compare_all(comparisons: list[Comparison], threads: int, seconds: float) -> list[list[Timing]]:
     from executorch.extension.pybindings import portable_lib
 
     portable_lib._unsafe_reset_threadpool(threads)
-    names = with_progress(list(races), f"Timing, threads: {threads}")
-    return {name: _run_race(races[name], threads, seconds) for name in names}
+    progress = tqdm(comparisons, f"Timing, threads: {threads}", disable=None)
+    return [_compare(each, threads, seconds) for each in progress]
 
 
-def _run_race(race: Race, threads: int, seconds: float) -> list[Result]:
-    if race.prepare:
-        race.prepare()
-    calls, expected = Workload.load(race.workload)
+def _compare(comparison: Comparison, threads: int, seconds: float) -> list[Timing]:
+    if comparison.prepare:
+        comparison.prepare()
+    calls, expected = Workload.load(comparison.workload)
     binders = [
-        _load_onnx(path, threads) if path.suffix == ".onnx" else _load_pte(path)
-        for path in race.files
+        _load_onnx(path, threads) if path.suffix == ".onnx" else load_pte(path)
+        for path in comparison.files
     ]
     errors = []
     for bind in binders:
@@ -74,15 +83,15 @@ def _run_race(race: Race, threads: int, seconds: float) -> list[Result]:
         # ExecuTorch's own files return their updated state ahead of the model's outputs.
         errors.append(max(map(relative_error, outputs[-len(expected) :], expected)))
     samples = time_interleaved([bind(calls[-1]) for bind in binders], seconds)
-    return [Result(times, error) for times, error in zip(samples, errors, strict=True)]
+    return [Timing(times, error) for times, error in zip(samples, errors, strict=True)]
 
 
-def _load_pte(path: Path) -> _Binder:
+def load_pte(path: Path) -> _Binder:
     from executorch.extension.pybindings import portable_lib
 
     program = portable_lib._load_program(str(path))
     method = program.load_method("forward")
-    # The method borrows from the program, which the default keeps alive.
+    # The method borrows memory from the program, so the default argument keeps the program alive.
     return lambda inputs, owner=program: functools.partial(method, list(inputs))
 
 
@@ -96,15 +105,3 @@ def _load_onnx(path: Path, threads: int) -> _Binder:
     return lambda inputs: functools.partial(
         session.run, None, {name: x.numpy() for name, x in zip(names, inputs, strict=True)}
     )
-
-
-def latency_row(label: str, target: float | None, ours: Result, peer: Result) -> dict[str, str]:
-    speed_up = ours.speed_up_over(peer)
-    return {
-        "Model": label,
-        "Ours, ms": f"{ours.best_seconds * 1000:.3f}",
-        "ExecuTorch, ms": f"{peer.best_seconds * 1000:.3f}",
-        "Speed-up": f"{speed_up:.2f}",
-        "By best times": f"{peer.best_seconds / ours.best_seconds:.2f}",
-        "Target": at_least(speed_up, target) if target else "",
-    }

@@ -1,87 +1,74 @@
-"""How much memory it takes to compile a large model, and to run one with large activations."""
+"""How much memory it takes to compile a large model, and to load and run it."""
 
 import gc
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import click
 import torch
 
 from benchmarks.builds import build
 from benchmarks.flows import EXECUTORCH, LOWERDECK
 from benchmarks.processes import in_fresh_process
-from benchmarks.suite import Settings, Table, at_most, megabytes, with_progress
+from benchmarks.suite import Results, Settings, Table, at_most, megabytes
 from models import zoo
 
-_LARGE_MODEL_BYTES = 50_000_000
-_GROWTH_TARGET = 1.5
-_RESIDENT_TARGETS = {"whisper_encoder": 0.333}
+MODELS = ("llama_50m", "minilm", "whisper_encoder")
+_COMPILE_GROWTH_TARGETS = {"llama_50m": 1.5, "minilm": 1.5}
+"""The limit on the memory that compiling takes, as a multiple of the weights' size."""
+_RUN_RATIO_TARGETS = {"whisper_encoder": 0.333}
 
 
-def run(settings: Settings) -> Iterator[Table]:
+def run(settings: Settings) -> Results:
     if sys.platform != "linux":
-        click.echo("Peak memory is measured on Linux only.", err=True)
-        return
-    rows = []
-    for name in with_progress(settings.models, "Peak memory"):
-        weights = sum(parameter.nbytes for parameter in zoo.load(name)[0].parameters())
-        if weights > _LARGE_MODEL_BYTES:
-            growth = in_fresh_process(_peak_growth, name, settings.folder / "large.pte")
-            rows.append(
-                {
-                    "Model": name,
-                    "Weights, MB": megabytes(weights),
-                    "Peak growth, MB": megabytes(growth),
-                    "Ratio": f"{growth / weights:.2f}",
-                    "Target": at_most(growth / weights, _GROWTH_TARGET),
-                }
-            )
-    if rows:
-        yield Table("Peak memory after export", rows)
-    if names := [name for name in settings.models if name in _RESIDENT_TARGETS]:
-        yield Table("Resident memory to load and run", [_resident_row(n, settings) for n in names])
+        raise OSError("Peak memory can be measured on Linux only.")
+    rows, targets = [], []
+    for name in (name for name in settings.models if name in MODELS):
+        model, make_inputs = zoo.load(name)
+        weights = sum(parameter.nbytes for parameter in model.parameters())
+        inputs = [x.numpy() for x in make_inputs()]
+        compiling = in_fresh_process(_growth_when_compiling, name, settings.folder / "large.pte")
+        ours, peer = (
+            in_fresh_process(_growth_when_running, build(flow, name, folder).path, inputs)
+            for flow, folder in ((LOWERDECK, settings.folder), (EXECUTORCH, settings.peer_folder))
+        )
+        rows.append(
+            {
+                "Model": name,
+                "Weights": megabytes(weights),
+                "To compile": megabytes(compiling),
+                "To run (Lowerdeck / ExecuTorch)": f"{megabytes(ours)} / {megabytes(peer)}",
+            }
+        )
+        if limit := _COMPILE_GROWTH_TARGETS.get(name):
+            targets.append(at_most(f"{name}: to compile, over weights", compiling / weights, limit))
+        if limit := _RUN_RATIO_TARGETS.get(name):
+            targets.append(at_most(f"{name}: to run, over ExecuTorch's", ours / peer, limit))
+    return Results([Table("Growth of peak resident memory, MB", rows)], targets)
 
 
-def _resident_row(name: str, settings: Settings) -> dict[str, str]:
-    inputs, cache = zoo.load(name)[1](), settings.peer_cache or settings.folder
-    ours, peer = (
-        in_fresh_process(_running_growth, each.path, [x.numpy() for x in inputs])
-        for each in (build(LOWERDECK, name, settings.folder), build(EXECUTORCH, name, cache))
-    )
-    return {
-        "Model": name,
-        "Ours, MB": megabytes(ours),
-        "ExecuTorch, MB": megabytes(peer),
-        "Ratio": f"{ours / peer:.2f}",
-        "Target": at_most(ours / peer, _RESIDENT_TARGETS[name]),
-    }
-
-
-def _running_growth(path: Path, inputs: list[Any]) -> int:
+def _growth_when_running(path: Path, inputs: list[Any]) -> int:
     from executorch.extension.pybindings import portable_lib
 
-    _reset_peak()
-    before = _peak_resident_bytes()
+    before = _reset_peak()
     program = portable_lib._load_program(str(path))
     program.load_method("forward")(list(map(torch.from_numpy, inputs)))
     return _peak_resident_bytes() - before
 
 
-def _peak_growth(name: str, path: Path) -> int:
+def _growth_when_compiling(name: str, path: Path) -> int:
     model, make_inputs = zoo.load(name)
     exported = torch.export.export(model, make_inputs())
     gc.collect()
-    _reset_peak()
-    before = _peak_resident_bytes()
+    before = _reset_peak()
     LOWERDECK.write(exported, path)
     return _peak_resident_bytes() - before
 
 
-def _reset_peak() -> None:
-    """Lower the kernel's high-water mark to what is resident now; see proc(5)."""
+def _reset_peak() -> int:
+    """Lower the kernel's high-water mark to what is resident now, and return it. See proc(5)."""
     Path("/proc/self/clear_refs").write_text("5")
+    return _peak_resident_bytes()
 
 
 def _peak_resident_bytes() -> int:

@@ -1,4 +1,4 @@
-"""The two routes to a quantized `.pte` for XNNPACK, from the same calibration batches."""
+"""Lowerdeck's flow and ExecuTorch's to a quantized `.pte` for XNNPACK."""
 
 import copy
 import functools
@@ -25,7 +25,7 @@ def _write_with_lowerdeck(
 def _write_with_executorch(
     scheme: str, batches: Batches, exported: ExportedProgram, path: Path
 ) -> None:
-    """PT2E with per-channel weights, then the float route."""
+    """Quantize with PT2E and per-channel weights, and then compile as for a float model."""
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
@@ -47,7 +47,7 @@ def _unchanged(model: fx.GraphModule) -> fx.GraphModule:
 
 
 def quantized_flows(scheme: str, batches: Batches) -> tuple[Flow, Flow]:
-    """Ours, and ExecuTorch's."""
+    """Return Lowerdeck's flow and ExecuTorch's, which calibrate on the same batches."""
     ours, peer = (
         Flow(f"{plain.name}-{scheme}", ".pte", functools.partial(write, scheme, batches), plain)
         for plain, write in (

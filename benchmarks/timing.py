@@ -1,32 +1,35 @@
 """Clocks: processor time for compilers, and interleaved wall time for compiled models."""
 
 import gc
-import os
 import time
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import psutil
+
+_Result = TypeVar("_Result")
 
 _MIN_ROUNDS = 10
 
 
-def cpu_seconds(action: Callable[[], object]) -> float:
-    """The processor time of one call, with that of any program that it starts."""
+def timed(action: Callable[[], _Result]) -> tuple[_Result, float]:
+    """Return an action's result and its processor time, which includes that of child processes."""
     gc.collect()
     start = _cpu_clock()
-    action()
-    return _cpu_clock() - start
+    result = action()
+    return result, _cpu_clock() - start
 
 
 def _cpu_clock() -> float:
-    ended = os.times()
-    running = [child.cpu_times() for child in psutil.Process().children(recursive=True)]
-    of_running = sum(each.user + each.system for each in running)
-    return time.process_time() + ended.children_user + ended.children_system + of_running
+    process = psutil.Process()
+    children = [child.cpu_times() for child in process.children(recursive=True)]
+    running = sum(each.user + each.system for each in children)
+    ended = sum(x.children_user + x.children_system for x in (process.cpu_times(), *children))
+    return time.process_time() + running + ended
 
 
 def time_interleaved(actions: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:
-    """Each action's wall times. They take turns, so that a busy moment slows them all alike."""
+    """Return each action's wall times. The actions take turns, so that noise slows all alike."""
     samples: list[list[float]] = [[] for _ in actions]
     deadline = time.perf_counter() + seconds
     while len(samples[0]) < _MIN_ROUNDS or time.perf_counter() < deadline:

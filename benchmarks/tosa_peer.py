@@ -1,4 +1,4 @@
-"""ExecuTorch's route to int8 TOSA, with its default quantizer settings."""
+"""ExecuTorch's flow to int8 TOSA, with its default quantizer settings."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -55,6 +55,6 @@ class _Interpreter(fx.Interpreter):
 def on_reference_model(
     lowered: Any, tosa_of: Callable[[bytes], bytes] = bytes
 ) -> Callable[..., Any]:
-    """`tosa_of` gives the TOSA that a delegate's payload was made from."""
+    """Return a function that runs the model. `tosa_of` maps a delegate's payload to its TOSA."""
     module = lowered.exported_program().module()
     return lambda *inputs: _Interpreter(module, tosa_of).run(*inputs, enable_io_processing=False)

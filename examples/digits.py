@@ -3,7 +3,7 @@
 The accuracies are those of the emitted files, on images that neither training nor calibration saw.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -25,7 +25,7 @@ class Digits:
 
 
 def load_data() -> tuple[Digits, Digits]:
-    """Two thirds of the images to train on, and the rest to test on."""
+    """Return two thirds of the images to train on, and the rest to test on."""
     images, labels = load_digits(return_X_y=True)
     images, labels = torch.tensor(images).float().reshape(-1, 1, 8, 8) / 16, torch.tensor(labels)
     is_test = torch.arange(len(labels)) % 3 == 0
@@ -53,28 +53,44 @@ def compile_int8(model: nn.Module, data: Digits, target: str) -> ld.Program:
     return ld.compile(model, batches[0], target, quantize=ld.Quantize("int8", calibration=batches))
 
 
-def accuracy(classify: Callable[[Tensor], Tensor], data: Digits) -> float:
-    """In percent."""
+def accuracy(classify: Callable[[Tensor], Tensor], data: Digits) -> str:
     scores = torch.cat([classify(image) for image in data.images.split(1)])
-    return 100 * float((scores.argmax(1) == data.labels).float().mean())
+    right, count = int((scores.argmax(1) == data.labels).sum()), len(data.labels)
+    return f"{right / count:.2%} ({right} of {count})"
 
 
-def main() -> None:
+def measure(targets: Sequence[str]) -> list[dict[str, str]]:
+    """Train the model, and return a table row for PyTorch and one for each target."""
     # A model this small trains faster on one thread, and to the same weights on any machine size.
     torch.set_num_threads(1)
     training, test = load_data()
     model = train(training)
-    weights = sum(parameter.nbytes for parameter in model.parameters())
-    rows = [["PyTorch", "float32", f"{accuracy(model, test):.2f}%", naturalsize(weights), "", ""]]
-    for name, target in plugins.targets().items():
-        if any(scheme.name == "int8" for scheme in target.schemes):
-            program = compile_int8(model, training, name)
-            report, memory = program.report, program.report.memory
-            sizes = map(naturalsize, (report.file_bytes, memory.arena_bytes + memory.scratch_bytes))
-            score = f"{accuracy(program.run, test):.2f}%"
-            rows.append([name, "int8", score, *sizes, str(len(report.fallbacks))])
-    print(f"Handwritten digits, {len(test.labels)} test images:")
-    print(tabulate(rows, ["Target", "Scheme", "Accuracy", "Size", "Memory", "Fallbacks"]))
+    weights = naturalsize(sum(parameter.nbytes for parameter in model.parameters()))
+    rows = [{"Target": "PyTorch, float32", "Accuracy": accuracy(model, test), "Size": weights}]
+    for target in targets:
+        program = compile_int8(model, training, target)
+        report = program.report
+        rows.append(
+            {
+                "Target": f"{target}, int8",
+                "Accuracy": accuracy(program.run, test),
+                "Size": naturalsize(report.file_bytes),
+                "Memory": naturalsize(report.memory.arena_bytes + report.memory.scratch_bytes),
+                "Fallbacks": str(len(report.fallbacks)),
+            }
+        )
+    return rows
+
+
+def main() -> None:
+    targets = [
+        name
+        for name, target in plugins.targets().items()
+        if any(scheme.name == "int8" for scheme in target.schemes)
+    ]
+    rows = measure(targets)
+    print("Handwritten digits:")
+    print(tabulate(rows, headers="keys"))
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ CONTEXT, LONGEST_PROMPT, NEW_TOKENS, SCORED_TOKENS = 2048, 128, 48, 256
 SCHEMES = (None, "dynamic-int8", "dynamic-int4")
 
 Step = Callable[[Tensor, Tensor], Tensor]
-"""From tokens, and the position of the first, to the scores of the token after the last."""
+"""A function that takes tokens and the first one's position, and scores the token after them."""
 
 
 class NextToken(nn.Module):
@@ -62,18 +62,18 @@ class Generator:
 
     @staticmethod
     def load(path: Path) -> "Generator":
-        """As an application does. The methods of one loaded program share their state."""
+        """Load a file as an application does. The methods of one program share their state."""
         program = portable_lib._load_program(str(path))
 
         def step(name: str) -> Step:
             method = program.load_method(name)
-            # The method borrows from the program, which the default keeps alive.
+            # The method borrows the program's memory, so the default argument keeps that alive.
             return lambda tokens, start, owner=program: method([tokens, start])[0]  # type: ignore[misc]
 
         return Generator(step("prefill"), step("decode"))
 
     def generate(self, prompt: Sequence[int], count: int) -> tuple[list[int], float, float]:
-        """The greedy tokens, and how many a second it read and wrote."""
+        """Return the greedy tokens, and the tokens per second of prefill and of decoding."""
         began = time.perf_counter()
         tokens = [int(self.prefill(torch.tensor([prompt]), torch.tensor([0])).argmax())]
         prefilled = time.perf_counter()
@@ -92,7 +92,8 @@ class Generator:
 
 
 @torch.no_grad()
-def main() -> None:
+def measure() -> list[dict[str, str]]:
+    """Print the text that each scheme generates, and return a table row for it and for PyTorch."""
     tokenizer: Any = AutoTokenizer.from_pretrained(MODEL)
     pretrained = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     model = NextToken(pretrained, CONTEXT).eval().requires_grad_(False)
@@ -102,11 +103,16 @@ def main() -> None:
     text = tokenizer(" ".join(topics["execmodel"].split()))["input_ids"][:SCORED_TOKENS]
     methods = export_methods(model, LONGEST_PROMPT)
 
-    def measure(name: str, generator: Generator) -> tuple[list[int], list[str]]:
+    def evaluate(name: str, generator: Generator) -> tuple[list[int], dict[str, str]]:
         perplexity = generator.perplexity(text)
-        tokens, read, written = generator.generate(prompt, NEW_TOKENS)
+        tokens, prefill_rate, decode_rate = generator.generate(prompt, NEW_TOKENS)
         print(f"{name}: {tokenizer.decode(tokens)}\n")
-        return tokens, [name, f"{read:.0f}", f"{written:.1f}", f"{perplexity:.2f}"]
+        return tokens, {
+            "Scheme": name,
+            "Prefill, tokens/s": f"{prefill_rate:.0f}",
+            "Decode, tokens/s": f"{decode_rate:.1f}",
+            "Perplexity": f"{perplexity:.2f}",
+        }
 
     rows, generated = [], []
     with tempfile.TemporaryDirectory() as folder:
@@ -114,16 +120,19 @@ def main() -> None:
             path, began = Path(folder, f"{scheme}.pte"), time.perf_counter()
             quantize = ld.Quantize(scheme) if scheme else None
             ld.compile(methods, target="xnnpack", quantize=quantize).save(path)
-            compiling = time.perf_counter() - began
-            tokens, row = measure(scheme or "float32", Generator.load(path))
+            seconds, size = time.perf_counter() - began, naturalsize(path.stat().st_size)
+            tokens, row = evaluate(scheme or "float32", Generator.load(path))
             generated.append(tokens)
-            rows.append([*row, naturalsize(path.stat().st_size), f"{compiling:.1f}"])
-    # Last, since it fills the model's own cache, which would become the file's initial state.
-    expected, row = measure("PyTorch", Generator(model, model))
-    headers = ["", "Prefill, tokens/s", "Decode, tokens/s", "Perplexity", "File", "Compile, s"]
-    print(tabulate([row, *rows], headers, disable_numparse=True))
+            rows.append(row | {"File": size, "Compile, s": f"{seconds:.1f}"})
+    # PyTorch runs last: it fills the model's cache, which would become a file's initial state.
+    expected, row = evaluate("eager PyTorch", Generator(model, model))
     if generated[0] != expected:
-        raise SystemExit("In float32, the greedy tokens differ from PyTorch's.")
+        raise RuntimeError("In float32, the greedy tokens differ from PyTorch's.")
+    return [row, *rows]
+
+
+def main() -> None:
+    print(tabulate(measure(), headers="keys", disable_numparse=True))
     print(f"In float32, all {NEW_TOKENS} greedy tokens equal PyTorch's.")
 
 

@@ -1,4 +1,4 @@
-"""Compile a pretrained sentence encoder, and find the closest of some sentences with it."""
+"""Compiles a pretrained sentence encoder, and finds the closest of some sentences with it."""
 
 import itertools
 import logging
@@ -62,7 +62,7 @@ def load_model() -> tuple[nn.Module, Callable[[str], Tokens]]:
 
 
 def compare(program: ld.Program, model: nn.Module, tokens: Tokens) -> dict[str, float]:
-    """One sentence's agreement with PyTorch, and the time that each side takes."""
+    """Return the error against PyTorch on one sentence, and the time that each side takes."""
     result = program.verify(per_layer=False, **tokens)
     if not result.ok:
         raise SystemExit(str(result))
@@ -79,7 +79,7 @@ def best_milliseconds(call: Callable[[], object]) -> float:
 
 
 def embed(program: ld.Program, tokens: Tokens) -> Tensor:
-    """A sentence's embedding: the mean of its tokens' vectors, at unit length."""
+    """Return a sentence's embedding: the mean of its tokens' vectors, at unit length."""
     return F.normalize(program.run(**tokens).last_hidden_state[0].mean(dim=0), dim=0)
 
 

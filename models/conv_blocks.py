@@ -15,7 +15,7 @@ def conv(
     groups: int = 1,
     activation: Activation = nn.ReLU,
 ) -> nn.Sequential:
-    """A padded convolution, a batch norm and an activation."""
+    """Build a padded convolution, a batch norm and an activation."""
     layer = nn.Conv2d(in_width, out_width, kernel, stride, kernel // 2, groups=groups, bias=False)
     return nn.Sequential(layer, nn.BatchNorm2d(out_width), activation())
 
@@ -42,7 +42,7 @@ class Residual(nn.Module):
 
 
 def basic_block(in_width: int, out_width: int, stride: int) -> Residual:
-    """ResNet's block of two convolutions."""
+    """Build ResNet's block of two convolutions."""
     body = nn.Sequential(
         conv(in_width, out_width, 3, stride), conv(out_width, out_width, activation=nn.Identity)
     )
@@ -76,7 +76,7 @@ def inverted_residual(
     activation: Activation,
     squeeze_excite: bool = False,
 ) -> nn.Module:
-    """MobileNet's block: expand, filter each channel, project."""
+    """Build MobileNet's block: expand, filter each channel, project."""
     body = nn.Sequential()
     if mid_width != in_width:
         body.append(conv(in_width, mid_width, 1, activation=activation))

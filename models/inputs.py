@@ -1,4 +1,4 @@
-"""Makers of random inputs. Each call draws a fresh tuple of a model's arguments."""
+"""Factories of random inputs. Each call draws a fresh tuple of a model's arguments."""
 
 from collections.abc import Callable
 

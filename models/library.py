@@ -1,6 +1,6 @@
 """Architectures from `transformers`, as their users import them, with random weights.
 
-Each imports the library itself, since that takes seconds and the other models do not need it.
+Each function imports the library itself: that takes seconds, and other models do not need it.
 """
 
 import torch

@@ -103,7 +103,7 @@ class Llama(nn.Module):
 
 
 def decode_step(config: LlamaConfig, position: int) -> tuple[Tensor, Tensor]:
-    """The inputs for a random token at this position."""
+    """Return the inputs that decode a random token at this position."""
     return random_tokens(config.vocabulary, 1), torch.tensor([position])
 
 

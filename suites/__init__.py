@@ -1,1 +1,1 @@
-"""Breadth, measured on test suites and models that others wrote. See docs/coverage.md."""
+"""Operator coverage, on suites and models that others wrote. See docs/coverage.md."""

@@ -21,9 +21,7 @@ class _Suite:
 
 
 _SUITES = {
-    "opinfo": _Suite(
-        opinfo.cases, ("xnnpack", "tosa", "hifi4", "ethos-u55-128:int8", "ethos-u85-256:int8")
-    ),
+    "opinfo": _Suite(opinfo.cases, opinfo.FLOWS),
     "executorch-operators": _Suite(executorch_operators.cases, ("xnnpack",)),
     "architectures": _Suite(architectures.cases, ("xnnpack", "tosa")),
 }
@@ -43,7 +41,7 @@ _SUITES = {
 )
 @click.option("--verbose", is_flag=True, help="Print each refusal and fallback too.")
 def main(suite: str, flows: tuple[str, ...], only: str, every: int, verbose: bool) -> None:
-    """Run a suite and print Markdown tables. A wrong result or a crash of ours is a failure."""
+    """Run a suite and print Markdown tables. Exits with 1 if Lowerdeck is wrong or crashes."""
     prepare_process()
     chosen = _SUITES[suite]
     matching = (case for case in chosen.cases() if re.search(only, case.name))

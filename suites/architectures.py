@@ -62,7 +62,7 @@ def _transcription() -> dict[str, Tensor]:
 @dataclass(frozen=True)
 class _Architecture:
     head: str
-    """The class in `transformers`."""
+    """The name of the model's class in `transformers`."""
     make_inputs: Callable[[], dict[str, Tensor]]
     settings: dict[str, Any]
 
@@ -178,7 +178,7 @@ class _ByKeyword(nn.Module):
 
 @torch.no_grad()
 def _randomize(model: nn.Module) -> None:
-    """The library's own tiny weights and zero biases would hide a fault in most layers."""
+    """Draw new weights, since the library's tiny weights and zero biases would hide most faults."""
     for parameter in model.parameters():
         if parameter.dim() > 1:
             parameter.normal_(std=parameter[0].numel() ** -0.5)

@@ -35,6 +35,6 @@ class Case:
 
     @torch.no_grad()
     def in_pytorch(self, calls: list[Inputs]) -> list[Any]:
-        """The flat results of these calls, from the eager model in its initial state."""
+        """Run the calls on the eager model, from its initial state, and return all results flat."""
         model = copy.deepcopy(self.model)
         return pytree.tree_leaves([cloned((model(*cloned(inputs)),)) for inputs in calls])

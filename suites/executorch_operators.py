@@ -1,6 +1,7 @@
 """ExecuTorch's own operator suite, and the pytest plugin that takes its models as cases.
 
-Its tests hand each model to a fixture `test_runner`, which its conftest.py would provide.
+The suite's tests pass each model to the fixture `test_runner`. The plugin replaces that fixture
+with one that only collects the models.
 """
 
 import contextlib

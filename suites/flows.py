@@ -21,10 +21,10 @@ from suites.case import Case, Inputs, cloned
 from suites.outcomes import Outcome, Result
 
 PEER = "executorch"
-"""The flow that ExecuTorch documents for XNNPACK. Any other is `target` or `target:scheme`."""
+"""The name of ExecuTorch's flow for XNNPACK. Lowerdeck's are `target` or `target:scheme`."""
 
 NOISE_TOLERANCE = 0.1
-"""For a quantized flow: the relative error of floats, or the share of integers that differ."""
+"""A quantized flow's limit on the relative error of floats, or the share of wrong integers."""
 
 _NARROW_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _JITTERED_CALLS = 8
@@ -35,9 +35,9 @@ Run = Callable[..., Any]
 
 
 def judge(case: Case, flows: Sequence[str]) -> Iterator[Result]:
-    """One result for each flow, but for a quantized one where 8 bits cannot show the truth."""
+    """Yield a result for each flow. Quantized flows leave out a case too sensitive for 8 bits."""
     for flow in flows:
-        if ":" not in flow or _bears_rounding(case):
+        if ":" not in flow or _tolerates_rounding(case):
             yield Result(case.name, flow, *_outcome(case, flow))
 
 
@@ -47,9 +47,9 @@ def _outcome(case: Case, flow: str) -> tuple[Outcome, str]:
     target, _, scheme = flow.partition(":")
     try:
         if flow == PEER:
-            run, left_off = _with_executorch(case.exported)
+            run, fallbacks = _with_executorch(case.exported)
         else:
-            run, left_off = _with_lowerdeck(case.exported, target, scheme, case.calls)
+            run, fallbacks = _with_lowerdeck(case.exported, target, scheme, case.calls)
     except Exception as error:
         is_ours = isinstance(error, ld.LowerdeckError) and not isinstance(error, InvalidGraphError)
         # The peer has no error type of its own for what it cannot take.
@@ -62,7 +62,7 @@ def _outcome(case: Case, flow: str) -> tuple[Outcome, str]:
         return Outcome.CRASHED, str(error)
     if problem := _mismatch(actual, case.in_pytorch(case.calls), NOISE_TOLERANCE if scheme else 0):
         return Outcome.WRONG, problem
-    return Outcome.FALLBACKS if left_off else Outcome.WHOLE, ", ".join(sorted(left_off))
+    return Outcome.FALLBACKS if fallbacks else Outcome.WHOLE, ", ".join(sorted(fallbacks))
 
 
 def _with_lowerdeck(
@@ -83,7 +83,7 @@ def _with_executorch(exported: ExportedProgram) -> tuple[Run, set[str]]:
         session = plugins.find_runner(plugins.find_target("xnnpack")).open(
             Path(folder.name, "model.pte")
         )
-        # It returns the inputs that it writes before the model's own results.
+        # ExecuTorch's file returns its mutated inputs ahead of the model's own results.
         count = len(exported.graph_signature.user_outputs)
         return session.run(pytree.tree_leaves(inputs))[-count:]
 
@@ -104,10 +104,11 @@ def _mismatch(actual: Sequence[Any], expected: Sequence[Any], noise: float) -> s
     return None
 
 
-def _bears_rounding(case: Case) -> bool:
-    """Whether all is finite, and PyTorch itself keeps half the tolerance under 8-bit noise.
+def _tolerates_rounding(case: Case) -> bool:
+    """Return whether a quantized result can be judged on this case.
 
-    Otherwise the operator is too steep or too near a tie for any quantized result to be judged.
+    All inputs and results must be finite, and 8-bit noise on the inputs must move PyTorch's own
+    results by at most half the tolerance. That excludes steep functions and near ties.
     """
     expected = case.in_pytorch(case.calls)
     tensors = [x for x in pytree.tree_leaves((case.calls, expected)) if isinstance(x, torch.Tensor)]
@@ -121,8 +122,8 @@ def _bears_rounding(case: Case) -> bool:
         step = (x.max().clamp(min=0) - x.min().clamp(max=0)) / 255
         return x + (torch.rand(x.shape, generator=generator, dtype=x.dtype) - 0.5) * step
 
-    trials = (
+    noisy_results = (
         case.in_pytorch(pytree.tree_map_only(torch.Tensor, jittered, case.calls))
         for _ in range(_JITTERED_CALLS)
     )
-    return not any(_mismatch(trial, expected, NOISE_TOLERANCE / 2) for trial in trials)
+    return not any(_mismatch(each, expected, NOISE_TOLERANCE / 2) for each in noisy_results)

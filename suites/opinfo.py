@@ -8,7 +8,8 @@ from torch.utils import _pytree as pytree
 
 from suites.case import Case
 
-SAMPLES_PER_OPERATOR = 5
+FLOWS = ("xnnpack", "tosa", "hifi4", "ethos-u55-128:int8", "ethos-u85-256:int8")
+_SAMPLES_PER_OPERATOR = 5
 
 _TENSOR_OPERATORS = """
     add sub rsub mul div.no_rounding_mode div.trunc_rounding div.floor_rounding floor_divide
@@ -56,7 +57,10 @@ OPERATORS = [
 
 
 class _Call(torch.nn.Module):
-    """One call of an operator. A complex result is returned as pairs of real numbers."""
+    """A model that calls one operator, and returns a complex result as pairs of floats.
+
+    With `holds_weights` only the first tensor is an input, and the others are constants.
+    """
 
     def __init__(self, operator: Callable[..., Any], sample: Any, holds_weights: bool) -> None:
         super().__init__()
@@ -65,21 +69,21 @@ class _Call(torch.nn.Module):
             ((sample.input, *sample.args), sample.kwargs), is_leaf=lambda x: type(x) is torch.Size
         )
         tensors = [i for i, leaf in enumerate(self.leaves) if isinstance(leaf, torch.Tensor)]
-        self.input_places = tensors[:1] if holds_weights else tensors
+        self.input_indices = tensors[:1] if holds_weights else tensors
 
     def examples(self) -> tuple[torch.Tensor, ...]:
-        return tuple(self.leaves[place] for place in self.input_places)
+        return tuple(self.leaves[index] for index in self.input_indices)
 
     def forward(self, *inputs: torch.Tensor) -> Any:
-        given = dict(zip(self.input_places, inputs, strict=True))
-        leaves = [given.get(place, leaf) for place, leaf in enumerate(self.leaves)]
+        given = dict(zip(self.input_indices, inputs, strict=True))
+        leaves = [given.get(index, leaf) for index, leaf in enumerate(self.leaves)]
         args, kwargs = pytree.tree_unflatten(leaves, self.structure)
         results = pytree.tree_leaves(self.operator(*args, **kwargs))
         return [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in results]
 
 
 def _trains(name: str, sample: Any) -> bool:
-    """Whether it drops at random, or updates statistics or weights."""
+    """Return whether a sample applies dropout, or updates running statistics or weights."""
     options = sample.kwargs
     learns = options.get("training") or options.get("use_input_stats", "instance_norm" in name)
     statistics = options.get("running_mean", sample.args[0] if sample.args else None)
@@ -89,11 +93,11 @@ def _trains(name: str, sample: Any) -> bool:
 
 
 def _spread(count: int, wanted: int) -> list[int]:
-    """Evenly spaced positions, from the first to the last."""
-    return sorted({round(i * (count - 1) / max(wanted - 1, 1)) for i in range(wanted)})
+    """Return up to `wanted` evenly spaced indices below `count`, with the first and the last."""
+    return sorted({round(i * (count - 1) / (wanted - 1)) for i in range(wanted)})
 
 
-def cases(samples_per_operator: int = SAMPLES_PER_OPERATOR) -> Iterator[Case]:
+def cases() -> Iterator[Case]:
     # Imported here, since building the database takes seconds.
     from torch.testing._internal.common_methods_invocations import op_db
 
@@ -104,7 +108,7 @@ def cases(samples_per_operator: int = SAMPLES_PER_OPERATOR) -> Iterator[Case]:
         samples = [
             each for each in info.sample_inputs("cpu", torch.float32) if not _trains(name, each)
         ]
-        for turn, index in enumerate(_spread(len(samples), samples_per_operator)):
+        for turn, index in enumerate(_spread(len(samples), _SAMPLES_PER_OPERATOR)):
             holds_weights = name in _WITH_WEIGHTS and turn % 2 == 0
             model = _Call(info.op, samples[index], holds_weights)
             yield Case(f"{name.replace('nn.functional', 'F')}[{index}]", model, [model.examples()])

@@ -1,4 +1,4 @@
-"""What can become of a case, and the tables that count it."""
+"""The possible outcomes of a case, and the tables that count them."""
 
 import enum
 import re
@@ -26,27 +26,31 @@ class Result:
     flow: str
     outcome: Outcome
     detail: str = ""
-    """The operators left off, the refusal, the error, or the exception."""
+    """The operators that fell back, the reason for a refusal, the error, or the exception."""
 
 
-def by_flow(results: Iterable[Result]) -> dict[str, list[Result]]:
+def _by_flow(results: Iterable[Result]) -> dict[str, list[Result]]:
     groups = defaultdict(list)
     for result in results:
         groups[result.flow].append(result)
     return groups
 
 
+def share(results: Sequence[Result], *outcomes: Outcome) -> float:
+    """Return the fraction of the results that have one of these outcomes."""
+    return sum(result.outcome in outcomes for result in results) / len(results)
+
+
 def summary(title: str, results: Sequence[Result]) -> Table:
     rows = []
-    for flow, own in by_flow(results).items():
+    for flow, own in _by_flow(results).items():
         counts = Counter(result.outcome for result in own)
-        right = counts[Outcome.WHOLE] + counts[Outcome.FALLBACKS]
         rows.append(
             {
                 "Flow": flow,
                 "Cases": str(len(own)),
-                "Right": f"{right / len(own):.1%}",
-                "Wholly on the target": f"{counts[Outcome.WHOLE] / len(own):.1%}",
+                "Right": f"{share(own, Outcome.WHOLE, Outcome.FALLBACKS):.1%}",
+                "Wholly on the target": f"{share(own, Outcome.WHOLE):.1%}",
                 "With fallbacks": str(counts[Outcome.FALLBACKS]),
                 **{each.value: str(counts[each]) for each in (Outcome.REFUSED, *FAULTS)},
             }
@@ -55,7 +59,7 @@ def summary(title: str, results: Sequence[Result]) -> Table:
 
 
 def refusals(results: Sequence[Result]) -> Table:
-    """Refusals by their reason, less the offending value."""
+    """Count the refusals by flow and by reason, ignoring the particular value that was refused."""
     kinds: dict[tuple[str, str], list[str]] = defaultdict(list)
     for result in results:
         if result.outcome is Outcome.REFUSED:
@@ -65,7 +69,7 @@ def refusals(results: Sequence[Result]) -> Table:
             "Flow": flow,
             "Reason": reason,
             "Cases": str(len(names)),
-            "Of": ", ".join(dict.fromkeys(names)),
+            "Operators or models": ", ".join(dict.fromkeys(names)),
         }
         for (flow, reason), names in sorted(kinds.items())
     ]
@@ -73,6 +77,6 @@ def refusals(results: Sequence[Result]) -> Table:
 
 
 def _reason(message: str) -> str:
-    """The first reason under a list of offenders, or else the message's first sentence."""
+    """Return the reason given for the first refused operator, or else the first sentence."""
     found = re.search(r"^ {4}(\S.*)", message, re.MULTILINE)
     return re.split(r", but |\.(?:\s|$)", found[1] if found else message)[0]

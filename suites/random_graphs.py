@@ -1,4 +1,4 @@
-"""Checks seeded random graphs after every pass, and on every kind of target against PyTorch."""
+"""Compares seeded random graphs with PyTorch, after every pass and on every kind of target."""
 
 import itertools
 import warnings

@@ -1,0 +1,52 @@
+"""The list of suites, and what each of them contributes to docs/benchmarks.md."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from benchmarks import (
+    coverage,
+    ethosu,
+    hifi,
+    long_graphs,
+    memory,
+    quantized,
+    rivals,
+    scaling,
+    tosa,
+    trained,
+    xnnpack,
+)
+from benchmarks.suite import Measure
+from models.zoo import ZOO
+
+_TINY_CNNS = ("ds_cnn", "resnet8", "wake_words")
+
+
+@dataclass(frozen=True)
+class Suite:
+    measure: Measure
+    page_models: Sequence[str] = ()
+    """The zoo models that the page shows. It is empty if the suite has models of its own."""
+    measure_for_page: Measure | None = None
+    """A shorter measurement for the page, if the whole one takes too long."""
+
+
+# `./dev figures` goes in this order, so the most important suites come first. To keep its run
+# short, the page leaves out some of the models that ExecuTorch takes longest to compile.
+SUITES = {
+    "xnnpack": Suite(xnnpack.run, tuple(ZOO)),
+    "quantized": Suite(quantized.run, (*_TINY_CNNS, "resnet18", "mobilenet_v2", "minilm")),
+    "ethosu": Suite(ethosu.run, (*_TINY_CNNS, "autoencoder", "mobilenet_v2")),
+    "rivals": Suite(rivals.run, [name for name in ZOO if name != "llama_50m"]),
+    "hifi": Suite(hifi.run, (*_TINY_CNNS, "autoencoder", "rnnt")),
+    "tosa": Suite(tosa.run, (*_TINY_CNNS, "autoencoder")),
+    "digits": Suite(trained.digits),
+    "language-model": Suite(trained.language_model),
+    "memory": Suite(memory.run, memory.MODELS),
+    "coverage": Suite(coverage.run),
+    "scaling": Suite(scaling.run),
+    "long-graphs": Suite(
+        long_graphs.run, measure_for_page=functools.partial(long_graphs.run, lengths=(50, 150))
+    ),
+}
