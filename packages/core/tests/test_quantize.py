@@ -8,11 +8,20 @@ from hypothesis import strategies as st
 from torch import nn, randn
 
 from lowerdeck import Quantize
-from lowerdeck.backend import Compilation, LoweringTable, Scheme, Target
+from lowerdeck.backend import (
+    Compilation,
+    Floats,
+    LoweringTable,
+    Policy,
+    Quantizable,
+    Route,
+    Scheme,
+    Target,
+)
 from lowerdeck.frontend.aten.importer import import_program
 from lowerdeck.ir import Builder, Graph, Quantization, Value, check_graph, ops, run_graph
 from lowerdeck.ir.interpreter import to_real, to_stored
-from lowerdeck.passes import simplify
+from lowerdeck.passes import recurrence_by_unrolling, simplify
 from lowerdeck.passes.decompositions.attention import attention_by_matmuls
 from lowerdeck.quantize import Quantizer
 from lowerdeck.quantize.histogram import Histogram
@@ -23,19 +32,18 @@ from lowerdeck.verification import relative_error
 
 QUICK = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 
-INTEGER = {
-    "is_integer_only": True,
-    "has_integer_ends": True,
-    "has_tables": True,
-    "decompositions": [attention_by_matmuls],
-}
+POLICY = Policy(
+    [Quantizable(Route.DECOMPOSE)],
+    Floats.NONE,
+    preparations=[attention_by_matmuls, recurrence_by_unrolling],
+)
 UNSIGNED = [Quantization(torch.uint8, zero_point=128)]
 TARGET = Target(
     "integers", "", "", "",
     schemes=[
-        Scheme("int8", torch.int8, **INTEGER),
-        Scheme("uint8", torch.uint8, weights=UNSIGNED, **INTEGER),
-        Scheme("int16x8", torch.int16, **INTEGER),
+        Scheme("int8", torch.int8, policy=POLICY),
+        Scheme("uint8", torch.uint8, weights=UNSIGNED, policy=POLICY),
+        Scheme("int16x8", torch.int16, policy=POLICY),
     ],
 )  # fmt: skip
 

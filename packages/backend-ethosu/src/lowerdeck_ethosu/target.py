@@ -1,12 +1,20 @@
 """The Ethos-U targets. The U55 and the U65 take the same operators, and the U85 more."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
 from lowerdeck import UnsupportedError
-from lowerdeck.backend import Backend, Compilation, Lowering, Serializer, Target, lowerings_in
+from lowerdeck.backend import (
+    Backend,
+    Compilation,
+    Lowering,
+    Scheme,
+    Serializer,
+    Target,
+    lowerings_in,
+)
 from lowerdeck.ir import ops
 from lowerdeck.passes import (
     Pass,
@@ -18,10 +26,10 @@ from lowerdeck.passes import (
 )
 from lowerdeck.passes.integer import INTEGER_REWRITES, lower_to_integers
 from lowerdeck.pte import describe
-from lowerdeck_ethosu import int64, rules
+from lowerdeck_ethosu import int64, rules, schemes
 from lowerdeck_ethosu.build import Build
 from lowerdeck_ethosu.cpu_kernels import CPU
-from lowerdeck_ethosu.lowerings import casts, logic, native, real
+from lowerdeck_ethosu.lowerings import casts, logic, native
 from lowerdeck_ethosu.npus import NPUS, Npu
 from lowerdeck_ethosu.options import OPTIONS, system_of
 from lowerdeck_ethosu.rewrites import (
@@ -67,30 +75,26 @@ _ADVICE = {
 class Family:
     name: str
     members: str
-    integer_lowerings: Sequence[Lowering]
-    real_lowerings: Sequence[Lowering]
+    lowerings: Sequence[Lowering]
+    schemes: Sequence[Scheme]
     integer_forms: Sequence[Rewrite]
     """Tried before those that TOSA uses."""
     slower_by: Sequence[Rewrite] = ()
     """Rewrites for speed that only the other family gains from."""
-
-    @property
-    def lowerings(self) -> list[Lowering]:
-        return [*self.integer_lowerings, *self.real_lowerings]
 
 
 _U55 = Family(
     "ethos-u55-u65",
     "Ethos-U55 and Ethos-U65",
     [*native.U55, *lowerings_in(casts, logic)],
-    real.SHARED,
+    schemes.U55,
     [*_INTEGER_FORMS, quantized.wide_matmul_by_bytes],
 )
 _U85 = Family(
     "ethos-u85",
     "Ethos-U85",
     [*native.U85, *lowerings_in(casts)],
-    [*real.SHARED, real.TRANSPOSED_CONV],
+    schemes.U85,
     _INTEGER_FORMS,
     [speed.planes_as_one_matrix],
 )
@@ -102,7 +106,6 @@ def family_of(npu: Npu) -> Family:
 
 def _target(npu: Npu) -> Target:
     family = family_of(npu)
-    is_quantizable = real.quantizable(family.real_lowerings)
     return Target(
         name=npu.name,
         summary=f"Arm's {family.members} NPUs, through Vela and the ExecuTorch runtime.",
@@ -112,16 +115,7 @@ def _target(npu: Npu) -> Target:
         decompositions=_DECOMPOSITIONS,
         fallback=CPU,
         advice=_ADVICE,
-        schemes=[
-            replace(
-                scheme,
-                has_integer_ends=False,
-                is_wide=quantized.needs_16_bits,
-                keeps_whole=is_quantizable,
-                stays_float=lambda node: not is_quantizable(node),
-            )
-            for scheme in tosa.SCHEMES
-        ],
+        schemes=family.schemes,
         options=OPTIONS,
         family=family.name,
     )
@@ -173,7 +167,7 @@ def _speed_up(compilation: Compilation) -> None:
         apply_rewrites(graph, [each for each in rewrites_in(speed) if each not in left_out])
 
 
-def _lowerings(target: Target) -> list[Lowering]:
+def _lowerings(target: Target) -> Sequence[Lowering]:
     return family_of(NPUS[target.name]).lowerings if target.name in NPUS else []
 
 

@@ -1,83 +1,66 @@
-"""What gets quantized. With float ends the core has an FPU, and with integer ones it may not."""
+"""HiFi's quantization schemes.
+
+A model with float inputs and outputs runs on a core with an FPU, so operators may stay float where
+that is better. A model with integer inputs and outputs must run on a core without one.
+"""
 
 from dataclasses import replace
 
 import torch
 
-from lowerdeck.backend import Scheme
-from lowerdeck.ir import Node, Quantization, Trait, ops
-from lowerdeck.passes import integer
-from lowerdeck_hifi.lowerings.windows import has_integer_kernel
+from lowerdeck.backend import Floats, Policy, Quantizable, Route, Scheme
+from lowerdeck.ir import Node, Precision, Quantization, Trait, ops
+from lowerdeck.passes import integer, recurrence_by_unrolling
+from lowerdeck_hifi.lowerings.windows import INTEGER_CONV_RULES
 
-_WEIGHTS = {
-    # nnlib's unsigned kernels take one scale for a whole tensor.
-    torch.uint8: Quantization(torch.uint8, zero_point=128),
-    torch.int8: Quantization(torch.int8, axis=0),
-    torch.int16: Quantization(torch.int8, axis=0),
-}
-_RECURRENT = ("lstm", "lstm_cell", "gru", "gru_cell")
 _CHEAP_IN_INTEGERS = (
-    ops.matmul, ops.max_pool, ops.avg_pool, ops.add, ops.sub, ops.mul, ops.minimum, ops.maximum,
-    ops.where, ops.mean, ops.sum, ops.amax, ops.amin, ops.fake_quantize,
+    ops.max_pool, ops.avg_pool, ops.add, ops.sub, ops.mul, ops.minimum, ops.maximum, ops.where,
+    ops.mean, ops.sum, ops.amax, ops.amin, ops.fake_quantize,
 )  # fmt: skip
-_ROWS_THAT_REPAY_CONVERSION = 8
-# Quantized steps are written out. A longer sequence stays a loop, whose own products are float.
+# Quantized steps are unrolled. A longer sequence stays a loop, whose own products are float.
 _MOST_UNROLLED_STEPS = 64
 
 
-def _keeps_whole(node: Node) -> bool:
-    return has_integer_kernel(node) if node.op is ops.conv else integer.has_integer_form(node)
+def _result_type_with_fpu(node: Node) -> torch.dtype | None:
+    """An operator stays float where 8 bits are too few for it, or nnlib has no integer kernel for
+    it. The linear layers of an LSTM or GRU give 16 bits, which cost no more cycles than 8.
+    """
+    if _is_better_in_float(node):
+        return torch.float32
+    return torch.int16 if node.op is ops.linear and Precision.GATED in node.precision else None
 
 
-def _stays_float(node: Node) -> bool:
-    """Where 8 bits are too few or nnlib has no integer kernel, the FPU is better and faster."""
+def _is_better_in_float(node: Node) -> bool:
+    if node.op is ops.matmul:
+        return False
     if node.op in (ops.conv, ops.linear):
         return not node.inputs[1].is_constant
     if node.op in (ops.lstm, ops.gru, ops.rnn):
         return node.output.type.max_shape[0] > _MOST_UNROLLED_STEPS
-    if node.op is not ops.matmul and (node.origin.op in _RECURRENT or integer.needs_16_bits(node)):
+    if Precision.GATED in node.precision or integer.needs_16_bits(node):
         return True
-    is_table = Trait.ELEMENTWISE in node.op.traits and integer.has_integer_form(node)
+    is_table = Trait.ELEMENTWISE in node.op.traits and integer.POLICY.route(node) is Route.REWRITE
     return not (is_table or Trait.MOVEMENT in node.op.traits or node.op in _CHEAP_IN_INTEGERS)
 
 
-def _is_recurrent_layer(node: Node) -> bool:
-    """Its error builds up over the steps, and between floats 16 bits cost no more cycles."""
-    return node.op is ops.linear and node.origin.op in _RECURRENT
+_WITHOUT_FPU = replace(
+    integer.POLICY,
+    table=[Quantizable(Route.REWRITE, [ops.conv], INTEGER_CONV_RULES), *integer.POLICY.table],
+    quantizes_constants=True,
+)
+_WITH_FPU = Policy(
+    _WITHOUT_FPU.table,
+    Floats.NATIVE,
+    result_type=_result_type_with_fpu,
+    preparations=[recurrence_by_unrolling],
+    for_integer_io=_WITHOUT_FPU,
+)
 
-
-def _is_worthwhile(node: Node) -> bool:
-    """A product that reads each element often enough to pay for quantizing it."""
-    sides = node.output.type.max_shape[-2:]
-    return node.op is ops.matmul and min(sides) >= _ROWS_THAT_REPAY_CONVERSION
-
-
-def _scheme(name: str, activations: torch.dtype) -> Scheme:
-    common = Scheme(
-        name,
-        activations,
-        weights=[_WEIGHTS[activations]],
-        has_integer_forms=True,
-        has_tables=True,
-        keeps_whole=_keeps_whole,
-    )
-    without_floats = replace(
-        common,
-        is_integer_only=True,
-        decompositions=integer.PREPARATIONS,
-        is_wide=integer.needs_16_bits,
-    )
-    return replace(
-        common,
-        stays_float=_stays_float,
-        is_wide=_is_recurrent_layer,
-        is_worthwhile=_is_worthwhile,
-        with_integer_io=without_floats,
-    )
-
+# nnlib's unsigned kernels take one scale for a whole tensor.
+_UNSIGNED_WEIGHTS = Quantization(torch.uint8, zero_point=128)
 
 SCHEMES = [
-    _scheme("int8", torch.int8),
-    _scheme("uint8", torch.uint8),
-    _scheme("int16x8", torch.int16),
+    Scheme("int8", torch.int8, policy=_WITH_FPU),
+    Scheme("uint8", torch.uint8, weights=[_UNSIGNED_WEIGHTS], policy=_WITH_FPU),
+    Scheme("int16x8", torch.int16, policy=_WITH_FPU),
 ]

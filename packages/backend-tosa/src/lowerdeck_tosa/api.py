@@ -10,7 +10,8 @@ from lowerdeck_tosa.reader import Contents, read
 from lowerdeck_tosa.reference_model import ReferenceModel
 from lowerdeck_tosa.rules import not_quantized
 from lowerdeck_tosa.schema import TYPES, Type
-from lowerdeck_tosa.target import INTEGERS, LOWERINGS, SCHEMES, TARGET
+from lowerdeck_tosa.schemes import SCHEMES
+from lowerdeck_tosa.target import INTEGERS, LOWERINGS, TARGET
 
 RULES = TARGET.rules
 DECOMPOSITIONS = TARGET.decompositions

@@ -1,9 +1,6 @@
 """The `tosa` target."""
 
-import torch
-
-from lowerdeck.backend import Backend, Compilation, Scheme, Serializer, Target, lowerings_in
-from lowerdeck.ir import Node, ops
+from lowerdeck.backend import Backend, Compilation, Serializer, Target, lowerings_in
 from lowerdeck.passes import ELEMENTARY_DECOMPOSITIONS, Pass, Pipeline, rewrites_in
 from lowerdeck.passes import integer as integer_rewrites
 from lowerdeck_tosa import build, decompositions, reader, rules
@@ -12,33 +9,12 @@ from lowerdeck_tosa.int64 import WIDE_INTEGERS
 from lowerdeck_tosa.lowerings import elementwise, integer, layers, movement, reductions
 from lowerdeck_tosa.repeated_indices import REPEATED_INDICES
 from lowerdeck_tosa.runner import RUNNER
+from lowerdeck_tosa.schemes import SCHEMES
 
 SERIALIZER = Serializer("tosa", ".tosa", build.passes, reader.describe)
 
 LOWERINGS = [*lowerings_in(elementwise, integer, layers, movement, reductions), *integer.LAYERS]
 
-
-def _is_quantized_whole(node: Node) -> bool:
-    """Whether a node that TOSA refuses in float has an integer form as it is."""
-    # A float resize is refused for an infinite input, which a quantized one cannot have.
-    is_native_resize = node.op is ops.resize_bilinear and not layers.resize_fits.check(node)
-    return is_native_resize or integer_rewrites.has_integer_form(node)
-
-
-SCHEMES = [
-    Scheme(
-        name,
-        activations,
-        is_integer_only=True,
-        has_integer_ends=True,
-        has_tables=True,
-        keeps_float_constants=True,
-        decompositions=integer_rewrites.PREPARATIONS,
-        keeps_whole=_is_quantized_whole,
-        is_wide=integer_rewrites.needs_16_bits,
-    )
-    for name, activations in (("int8", torch.int8), ("int16x8", torch.int16))
-]
 
 TARGET = Target(
     name="tosa",

@@ -1,31 +1,22 @@
-"""The quantization schemes that XNNPACK takes."""
+"""XNNPACK's quantization schemes. `lowerings/quantized.py` has what it runs in them."""
 
 import torch
 
-from lowerdeck.backend import Scheme
-from lowerdeck.ir import Node, Quantization, ops
-from lowerdeck.passes import uniform
+from lowerdeck.backend import Policy, Scheme
+from lowerdeck.ir import Node, Precision, Quantization
 
 _INT8 = Quantization(torch.int8, axis=0)
 _INT4_BLOCKS = Quantization(torch.int8, axis=0, block=32, bits=4)
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
-def _is_reduction(node: Node) -> bool:
-    """A sum or mean that is written as a layer. Inside a norm, it must be precise."""
-    return node.op is ops.linear and node.origin.is_part and bool(uniform(node.inputs[1]))
-
-
-def _needs_precision(node: Node) -> bool:
-    """A recurrence would compound the rounding of its gates from step to step."""
-    return _is_reduction(node) or node.origin.op in _RECURRENT
+def _recurrent_layers_in_float(node: Node) -> torch.dtype | None:
+    """Recurrent layers stay float, since each step would add to the rounding error of the last."""
+    return torch.float32 if Precision.SEQUENCE in node.precision else None
 
 
 SCHEMES = [
-    Scheme("int8", torch.int8, stays_float=_needs_precision),
-    Scheme("dynamic-int8", is_dynamic=True, stays_float=_is_reduction),
-    Scheme(
-        "dynamic-int4", is_dynamic=True, weights=[_INT4_BLOCKS, _INT8], stays_float=_is_reduction
-    ),
-    Scheme("fp16", weights=[Quantization(torch.float16)], stays_float=_is_reduction),
+    Scheme("int8", torch.int8, policy=Policy(result_type=_recurrent_layers_in_float)),
+    Scheme("dynamic-int8", is_dynamic=True),
+    Scheme("dynamic-int4", is_dynamic=True, weights=[_INT4_BLOCKS, _INT8]),
+    Scheme("fp16", weights=[Quantization(torch.float16)]),
 ]

@@ -5,7 +5,7 @@ import math
 import torch
 
 from lowerdeck.ir import Builder, Node, Trait, Value, ops
-from lowerdeck.passes import Replacement, integer, rewrite
+from lowerdeck.passes import Replacement, rewrite
 from lowerdeck.passes.integer import Fixed, convolve, quant_of, quantized_rewrite
 from lowerdeck_ethosu.rewrites.layers import shares_inside
 from lowerdeck_ethosu.rewrites.products import along_axis
@@ -14,13 +14,6 @@ from lowerdeck_ethosu.rules import BRICK, covers_input
 _LARGEST_WEIGHT = 127
 _TALLEST_WINDOW = 256
 _FEW_IMAGES = 8
-
-
-def needs_16_bits(node: Node) -> bool:
-    """As for TOSA, but an LSTM's last cell accumulates no further, and 16-bit tables are slow."""
-    is_cell = node.origin.op.startswith("lstm") and node.op is ops.add
-    is_last_cell = is_cell and not any(user.op is ops.mul for user in node.output.users)
-    return integer.needs_16_bits(node) and not is_last_cell
 
 
 @quantized_rewrite(ops.sum, ops.mean, ops.avg_pool)

@@ -129,9 +129,8 @@ _GEOMETRY = [
 ]
 
 
-def has_integer_kernel(node: Node) -> bool:
-    """Whether a float convolution keeps all rules but those that 8 bits are free of."""
-    return not any(rule.check(node) for rule in (*rules.GENERAL, rules.floats, *_GEOMETRY))
+INTEGER_CONV_RULES = (*rules.GENERAL, rules.floats, *_GEOMETRY)
+"""What a float convolution must keep, for an integer kernel to run it once it is quantized."""
 
 
 def _window(node: Node) -> Window:

@@ -9,6 +9,7 @@ from lowerdeck.backend.file_io import FileTensor
 from lowerdeck.backend.memory import Buffer, align, plan_arena
 from lowerdeck.backend.options import Option
 from lowerdeck.backend.partition import Region, Step, partition
+from lowerdeck.backend.policy import Floats, Policy, Quantizable, Route
 from lowerdeck.backend.remote import Remote
 from lowerdeck.backend.rules import (
     DataRule,
@@ -46,6 +47,7 @@ __all__ = [
     "Estimate",
     "Fallback",
     "FileTensor",
+    "Floats",
     "FunctionSession",
     "LayerEstimate",
     "LayerTime",
@@ -53,8 +55,11 @@ __all__ = [
     "LoweringTable",
     "Memory",
     "Option",
+    "Policy",
+    "Quantizable",
     "Region",
     "Remote",
+    "Route",
     "Runner",
     "Scheme",
     "Serializer",

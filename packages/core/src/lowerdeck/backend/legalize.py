@@ -1,8 +1,9 @@
 """Rewrites what a target refuses into what it takes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from lowerdeck.backend.policy import Policy, Route
 from lowerdeck.backend.target import Compilation
 from lowerdeck.ir import Builder, Graph, Node, Value
 from lowerdeck.ir.graph import HOLD
@@ -12,14 +13,14 @@ from lowerdeck.passes.rewriting import as_values, discard_unused, index_by_root,
 
 
 def decompose(compilation: Compilation) -> None:
-    """Legalize before quantization, which leaves alone what the scheme takes whole."""
-    legalize(compilation, compilation.scheme.keeps_whole if compilation.scheme else None)
+    """Legalize ahead of quantization. What the policy rewrites once it is quantized stays whole."""
+    legalize(compilation, compilation.scheme.policy if compilation.scheme else None)
 
 
-def legalize(compilation: Compilation, keeps: Callable[[Node], bool] | None = None) -> None:
+def legalize(compilation: Compilation, policy: Policy | None = None) -> None:
     """Decompose each refused node, if its pieces leave less work off the target than it does."""
     for graph in compilation.module.graphs:
-        legalizer = _Legalizer(compilation, graph, keeps)
+        legalizer = _Legalizer(compilation, graph, policy)
         original = set(graph)
         for node in graph:
             legalizer.visit(node, ())
@@ -31,17 +32,15 @@ def legalize(compilation: Compilation, keeps: Callable[[Node], bool] | None = No
 
 
 class _Legalizer:
-    def __init__(
-        self, compilation: Compilation, graph: Graph, keeps: Callable[[Node], bool] | None
-    ) -> None:
-        self._graph, self._keeps = graph, keeps
+    def __init__(self, compilation: Compilation, graph: Graph, policy: Policy | None) -> None:
+        self._graph, self._policy = graph, policy
         self._lowerings, self._fallback = compilation.lowerings, compilation.target.fallback
         # Only a pass that quantization follows has anything to keep.
         self._decompositions = index_by_root(
             [
                 each
                 for each in (*compilation.target.decompositions, *DECOMPOSITIONS)
-                if not (keeps and each.needs_floats)
+                if not (policy and each.needs_floats)
             ]
         )
 
@@ -55,7 +54,9 @@ class _Legalizer:
 
         That is infinite if nothing can run it.
         """
-        if self._lowerings.find(node) or (self._keeps and self._keeps(node)):
+        if self._lowerings.find(node) or (
+            self._policy and self._policy.route(node) is Route.REWRITE
+        ):
             return 0.0
         fallback = self._fallback
         cost = fallback.cost(node) if fallback and fallback.kernels.find(node) else math.inf

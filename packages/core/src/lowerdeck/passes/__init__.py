@@ -43,6 +43,7 @@ from lowerdeck.passes.sums import (
 # Other distributions add subpackages, which an editable install leaves in folders of their own.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+
 __all__ = [
     "DECOMPOSITIONS",
     "ELEMENTARY_DECOMPOSITIONS",

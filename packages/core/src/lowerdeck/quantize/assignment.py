@@ -90,7 +90,7 @@ class Assignment:
                 return [self._b.full(node.output.shape, truth, torch.bool)]
             # Only now are the scales known, and a target's rules may limit their ratios.
             quants = [x.quant for x in operands]
-            if scheme.takes_any_node or accepts(self._lowerings, node, quants, result):
+            if node in self._selection.rewritten or accepts(self._lowerings, node, quants, result):
                 return self._emit(node, operands, result)
         elif form := self._selection.weights.get(node):
             if node.op is ops.take:
@@ -126,7 +126,11 @@ class Assignment:
         narrow, inside = scheme.activations, self._selection.inside_chains
         assert narrow
         real = [x for x in node.inputs if is_real(x)]
-        dtype = torch.int16 if scheme.is_wide(node) else self._ranges.dtype(node.output, narrow)
+        dtype = (
+            torch.int16
+            if scheme.policy.result_type(node) == torch.int16
+            else self._ranges.dtype(node.output, narrow)
+        )
 
         def own_range() -> Quantization | None:
             has_range = is_real(node.output) and node.output not in inside
@@ -177,13 +181,15 @@ class Assignment:
             return self._quantized(x, scheme.activations)
         if node.op is ops.pow and x is node.inputs[1]:
             return self._twin(x)
-        given = None if scheme.keeps_float_constants else given_form(x, self._given)
+        given = None if not scheme.policy.quantizes_constants else given_form(x, self._given)
         if given and given.is_per_tensor and given.dtype == result:
             return self._as(x, given)
         if is_real(node.output) and (depth := self._ranges.hiding_depth(node.output)):
             x = Value.constant(x.data.clamp(-depth, depth), x.name)
         return (
-            self._twin(x) if scheme.keeps_float_constants else weights.quantized_operand(x, result)
+            self._twin(x)
+            if not scheme.policy.quantizes_constants
+            else weights.quantized_operand(x, result)
         )
 
     def _static_layer(
@@ -201,7 +207,7 @@ class Assignment:
         means = seen.estimate() if seen and node.op is not ops.conv_transpose else None
         if means is not None:
             bias = bias - weights.mean_rounding_error(node, weight, means)
-        if scheme.keeps_float_constants:
+        if not scheme.policy.quantizes_constants:
             return [x, weight, Value.constant(bias, name)], result
         return [x, weight, weights.quantized_bias(bias, name, x.quant, weight.quant)], result
 

@@ -2,18 +2,22 @@
 
 import difflib
 from collections.abc import Iterator
+from dataclasses import replace
 from fnmatch import fnmatchcase
+
+import torch
 
 from lowerdeck.backend import Scheme, Target
 from lowerdeck.errors import LowerdeckError, UnsupportedError
-from lowerdeck.ir import Graph, Node
+from lowerdeck.ir import Graph, Node, Precision
 from lowerdeck.quantize.options import Quantize
 
 
 def find_scheme(target: Target, name: str, has_integer_io: bool) -> Scheme:
     for scheme in target.schemes:
         if scheme.name == name:
-            return (scheme.with_integer_io or scheme) if has_integer_io else scheme
+            policy = scheme.policy.for_integer_io if has_integer_io else None
+            return replace(scheme, policy=policy) if policy else scheme
     known = ", ".join(scheme.name for scheme in target.schemes)
     way_out = f"Its schemes are: {known}." if known else "It has none: leave `quantize` out."
     raise UnsupportedError(f"The target {target.name} has no scheme `{name}`. {way_out}")
@@ -39,9 +43,14 @@ class Precisions:
         }
 
     def of(self, node: Node) -> Scheme | None:
+        if Precision.FLOAT32 in node.precision:
+            return None
         if key := self._last_match(node):
-            return self._exceptions[key]
-        return None if self.default.stays_float(node) else self.default
+            scheme = self._exceptions[key]
+        else:
+            stays_float = self.default.policy.result_type(node) == torch.float32
+            scheme = None if stays_float else self.default
+        return scheme if scheme and scheme.policy.route(node) else None
 
     def is_exception(self, node: Node) -> bool:
         return self._last_match(node) is not None

@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 
-from lowerdeck.backend import Compilation, Target
+from lowerdeck.backend import Compilation, Floats, Target
 from lowerdeck.errors import LowerdeckError, UnsupportedError
 from lowerdeck.frontend.methods import by_method
 from lowerdeck.frontend.pt2e import Prequantized
 from lowerdeck.ir import Builder, Graph, Node, Port, State, Value, dtype_name
 from lowerdeck.passes import Replacement, Rewrite, apply_rewrites
-from lowerdeck.passes.decompositions.recurrent import recurrence_by_unrolling
 from lowerdeck.quantize.assertions import Assertions
 from lowerdeck.quantize.assignment import Assignment
 from lowerdeck.quantize.calibration import calibrate, graph_inputs
@@ -57,7 +56,7 @@ class Quantizer:
     def split(self, compilation: Compilation) -> None:
         """Decompose what the scheme wants in pieces, whether or not the target takes it whole."""
         compilation.scheme = scheme = self.scheme
-        rewrites = [*scheme.decompositions, *[recurrence_by_unrolling] * scheme.takes_any_node]
+        rewrites = scheme.policy.preparations
         for graph in compilation.module.graphs:
             _refuse_other_floats(graph)
             apply_rewrites(graph, [self._unless_float(each) for each in rewrites])
@@ -78,7 +77,7 @@ class Quantizer:
         ends = self._quantized_ends(graph) if method else {}
         # A model from PT2E rounds as its file will, so its assertions need no allowance.
         assertions = Assertions(graph) if method and not self._follows_marks else None
-        if self._follows_marks and not self.scheme.is_integer_only:
+        if self._follows_marks and self.scheme.policy.floats is Floats.NATIVE:
             selection = select_marked(
                 graph, compilation.target, self.scheme, compilation.lowerings, self._given
             )
@@ -129,7 +128,7 @@ class Quantizer:
 
     def _quantized_ends(self, graph: Graph) -> dict[Value, torch.dtype]:
         ends: dict[Value, torch.dtype] = {}
-        if self.scheme.is_integer_only and self.scheme.activations:
+        if self.scheme.policy.floats is not Floats.NATIVE and self.scheme.activations:
             ends |= dict.fromkeys(graph.states, self.scheme.activations)
         if self._ends:
             ends |= dict.fromkeys((*graph.inputs, *graph.outputs), self._ends)
@@ -163,7 +162,11 @@ def _batches_for(name: str, compilation: Compilation, calibration: Any) -> Any:
 def _end_type(target: Target, precisions: Precisions, options: Quantize) -> torch.dtype | None:
     scheme = precisions.default
     if options.io in (None, "float"):
-        return scheme.activations if scheme.has_integer_ends and options.io is None else None
+        return (
+            scheme.activations
+            if scheme.policy.floats is Floats.NONE and options.io is None
+            else None
+        )
     dtype: torch.dtype = getattr(torch, str(options.io))
     if not scheme.activations:
         raise LowerdeckError(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from lowerdeck.backend import LoweringTable, Scheme
+from lowerdeck.backend import Floats, LoweringTable, Route, Scheme
 from lowerdeck.ir import Graph, Node, Precision, Quantization, Value, ops, selects
 from lowerdeck.quantize.chains import inside_chains
 from lowerdeck.quantize.precision import Precisions
@@ -18,6 +18,7 @@ _INT8_ROWS = Quantization(torch.int8, axis=0)
 class Selection:
     static: dict[Node, Scheme] = field(default_factory=dict)
     """Nodes whose operands and results are quantized, with scales fixed ahead."""
+    rewritten: set[Node] = field(default_factory=set)
     dynamic: set[Node] = field(default_factory=set)
     """Layers whose input is quantized at run time."""
     weights: dict[Node, Quantization] = field(default_factory=dict)
@@ -90,18 +91,17 @@ def select(
         if scheme and node.op is not ops.aten and not node.body and node not in kept_float:
             consider(node, scheme, lowerings, selection)
     _select_embeddings(graph, precisions, selection)
-    if not precisions.default.is_integer_only:
+    if precisions.default.policy.floats is Floats.NATIVE:
         anchors = {
             n
-            for n, scheme in selection.static.items()
+            for n in selection.static
             if is_layer(n)
             or n.op is ops.fake_quantize
             or precisions.is_exception(n)
-            or scheme.is_worthwhile(n)
+            or _is_large_product(n)
         }
         keep_worthwhile(graph, selection, anchors)
-    if precisions.default.has_tables:
-        selection.inside_chains = inside_chains(graph, selection.static)
+    selection.inside_chains = inside_chains(graph, selection.rewritten & selection.static.keys())
     return selection
 
 
@@ -112,27 +112,30 @@ def consider(
     selection: Selection,
 ) -> None:
     """Add a node to the selection, if the target can run it under this scheme."""
-    if not any(map(is_real, (*node.inputs, *node.outputs))):
+    route = scheme.policy.route(node)
+    if not route or not any(map(is_real, (*node.inputs, *node.outputs))):
         return
+    if is_rewritten := route is not Route.LOWERING:
+        selection.rewritten.add(node)
     static = Quantization(scheme.activations) if scheme.activations else None
     forms = scheme.weights
     if node.op is ops.fake_quantize:
         mark = node.attrs.to
-        if static and not mark.is_dynamic and (scheme.takes_any_node or mark.dtype == static.dtype):
+        if static and not mark.is_dynamic and (is_rewritten or mark.dtype == static.dtype):
             selection.static[node] = scheme
     elif is_layer(node):
         x = dynamic_input(node) if scheme.is_dynamic else static
         bias = static and bias_form(static.dtype)
         for form in forms:
             if _can_hold(form, node.inputs[1]) and (
-                scheme.takes_any_node or accepts(lowerings, node, [x, form, bias], static)
+                is_rewritten or accepts(lowerings, node, [x, form, bias], static)
             ):
                 selection.weights[node] = form
                 selection.static |= {node: scheme} if static else {}
                 selection.dynamic |= {node} if scheme.is_dynamic else set()
                 return
     elif static:
-        if scheme.takes_any_node or accepts(lowerings, node, [static] * len(node.inputs), static):
+        if is_rewritten or accepts(lowerings, node, [static] * len(node.inputs), static):
             selection.static[node] = scheme
     elif node.op is ops.take and node.inputs[0].is_constant:
         is_narrow_float = forms[0].dtype.is_floating_point
@@ -157,6 +160,10 @@ def _select_embeddings(graph: Graph, precisions: Precisions, selection: Selectio
         )
         if is_plain and is_wanted and _can_hold(_INT8_ROWS, table):
             selection.weights[node] = _INT8_ROWS
+
+
+def _is_large_product(node: Node) -> bool:
+    return node.op is ops.matmul and min(node.output.type.max_shape[-2:]) >= 8
 
 
 def _can_hold(form: Quantization, weight: Value) -> bool:

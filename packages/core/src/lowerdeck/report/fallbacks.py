@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lowerdeck.backend import Compilation
+from lowerdeck.backend import Compilation, Floats
 from lowerdeck.errors import UnsupportedError
 from lowerdeck.ir import Node, ops
 from lowerdeck.passes import DECOMPOSITIONS
@@ -96,7 +96,8 @@ def _reasons(compilation: Compilation, node: Node) -> list[str]:
     has_rewrite = any(node.op in each.roots and each.is_for(node) for each in rewrites)
     is_of_one_type = all(value.dtype == node.output.dtype for value in node.inputs)
     has_rules = node.op in lowerings.by_op or (has_rewrite and is_of_one_type)
-    broken = lowerings.refusals(node) if has_rules else []
+    broken = _why_not_quantized(compilation, node)
+    broken = broken or (lowerings.refusals(node) if has_rules else [])
     name = node.attrs.overload if node.op is ops.aten else _label(node)
     reasons = [f"{target.name} requires that {text}" for text in broken] or [
         f"{target.name} has no `{name}`, and no rewrite applies."
@@ -107,6 +108,17 @@ def _reasons(compilation: Compilation, node: Node) -> list[str]:
             "The runtime has no kernel for it either."
         ]
     return reasons
+
+
+def _why_not_quantized(compilation: Compilation, node: Node) -> list[str]:
+    """Return why a float node was not quantized, if the target leaves floats to its fallback."""
+    policy = compilation.scheme.policy if compilation.scheme else None
+    has_floats = any(x.dtype.is_floating_point for x in (*node.inputs, *node.outputs))
+    if not policy or policy.floats is not Floats.FALLBACK or not has_floats:
+        return []
+    if policy.route(node):
+        return ["the data is quantized, but it was left in float."]
+    return policy.refusals(node)
 
 
 def format_fallbacks(entries: Sequence[Fallback]) -> list[str]:

@@ -1,11 +1,24 @@
 """A target's operator page, generated from the same rules that the compiler checks."""
 
+import inspect
+import itertools
 from collections.abc import Iterable, Sequence
 
-from lowerdeck.backend import Lowering, LoweringTable, SupportRule, Target
-from lowerdeck.ir import Op
+from lowerdeck.backend import Floats, Lowering, LoweringTable, Policy, Route, SupportRule, Target
+from lowerdeck.ir import Op, Trait
 from lowerdeck.ir.op import REGISTRY
 from lowerdeck.passes import DECOMPOSITIONS
+
+_FLOATS = {
+    Floats.NATIVE: "Layers are quantized, and other operators where that saves a conversion.",
+    Floats.FALLBACK: "These operators are quantized. Any other stays float, off the target.",
+    Floats.NONE: "Every operator is quantized, and so are the inputs and outputs.",
+}
+_ROUTES = {
+    Route.LOWERING: "As they are, if a row above accepts their quantized types.",
+    Route.REWRITE: "Whole, and then rewritten with integer operators.",
+    Route.DECOMPOSE: "In parts if refused in float, and then rewritten with integer operators.",
+}
 
 
 def operator_page(target: Target, lowerings: LoweringTable) -> str:
@@ -20,6 +33,7 @@ def operator_page(target: Target, lowerings: LoweringTable) -> str:
         *_options(target),
         "## On the target",
         *_rules_and_table(lowerings, operators),
+        *_quantization(target),
         "## Rewritten",
         "Where the target refuses an operator, the first of these rewrites is used whose pieces "
         "leave less work off the target.",
@@ -68,13 +82,45 @@ def _conditions(entry: Lowering, general: Sequence[SupportRule]) -> str:
     return " ".join([*exemptions, *(rule.requirement for rule in entry.rules), entry.note]).strip()
 
 
+def _quantization(target: Target) -> list[str]:
+    """Return the section on each policy of the target, under the names of its schemes."""
+    sections = []
+    for policy, schemes in itertools.groupby(target.schemes, lambda scheme: scheme.policy):
+        names = ", ".join(f"`{scheme.name}`" for scheme in schemes)
+        sections += [f"### {names}", *_policy(policy, target.rules)]
+        if integer_io := policy.for_integer_io:
+            heading = f"### {names} with integer inputs and outputs"
+            sections += [heading, *_policy(integer_io, target.rules)]
+    return ["## Quantized", *sections] if sections else []
+
+
+def _policy(policy: Policy, general: Sequence[SupportRule]) -> list[str]:
+    rows = [
+        (
+            _operator_names(row.operators),
+            " ".join(rule.requirement for rule in row.rules if rule not in general),
+            _ROUTES[row.route],
+        )
+        for row in policy.table
+    ]
+    exceptions = (inspect.getdoc(policy.result_type) or "").split()
+    return [
+        " ".join([_FLOATS[policy.floats], *exceptions]),
+        _table(["Operators", "Further rules", "How they are quantized"], rows),
+    ]
+
+
 def _rewrite_rows(target: Target) -> Iterable[tuple[str, str]]:
     for each in (*target.decompositions, *DECOMPOSITIONS):
-        roots = (
-            f"`{root}`" if isinstance(root, Op) else f"any {str(root.name).lower()} operator"
-            for root in each.roots
-        )
-        yield ", ".join(roots), each.summary
+        yield _operator_names(each.roots), each.summary
+
+
+def _operator_names(operators: Sequence[Op | Trait]) -> str:
+    names = (
+        f"`{each}`" if isinstance(each, Op) else f"any {str(each.name).lower()} operator"
+        for each in operators
+    )
+    return ", ".join(names) or "any operator"
 
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

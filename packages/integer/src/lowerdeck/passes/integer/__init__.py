@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from lowerdeck.ir import Graph
 from lowerdeck.passes.duplicates import merge_duplicates
 from lowerdeck.passes.integer import arithmetic, chains, layers, norms, selection
+from lowerdeck.passes.integer.dynamic_range import needs_16_bits
 from lowerdeck.passes.integer.fixed import (
     Fixed,
     as_signed,
@@ -20,23 +21,20 @@ from lowerdeck.passes.integer.int64 import emulate_int64, is_quantized_sum
 from lowerdeck.passes.integer.int64_operators import may_exceed_int32
 from lowerdeck.passes.integer.layers import convolve
 from lowerdeck.passes.integer.policy import (
-    PREPARATIONS,
-    has_integer_form,
-    needs_16_bits,
+    POLICY,
 )
 from lowerdeck.passes.integer.selection import reverse_order
 from lowerdeck.passes.rewriting import Rewrite, apply_rewrites, rewrites_in
 
 __all__ = [
     "INTEGER_REWRITES",
-    "PREPARATIONS",
+    "POLICY",
     "Fixed",
     "as_signed",
     "clamp_indices",
     "convolve",
     "drop_index_clamps",
     "emulate_int64",
-    "has_integer_form",
     "is_quantized_sum",
     "lower_to_integers",
     "may_exceed_int32",

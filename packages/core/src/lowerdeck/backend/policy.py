@@ -1,0 +1,101 @@
+"""A target's quantization policy: which operators it runs quantized, and how."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from lowerdeck.backend.support import SupportRule
+from lowerdeck.ir import Node, Op, Trait
+from lowerdeck.passes import Rewrite
+
+
+class Floats(enum.Enum):
+    """Where a target computes in float, which decides how much of a model is quantized."""
+
+    NATIVE = enum.auto()
+    """Anywhere. Layers are quantized, and other operators only where that saves a conversion."""
+    FALLBACK = enum.auto()
+    """Only on its fallback. All that can be is quantized, state too, but inputs and outputs stay
+    float unless the user asks for integers.
+    """
+    NONE = enum.auto()
+    """Nowhere. Inputs and outputs are quantized too, unless the user asks for floats."""
+
+
+class Route(enum.Enum):
+    """How a quantized node reaches the target."""
+
+    LOWERING = enum.auto()
+    """A lowering emits it as it is, so it is quantized only if that lowering's rules accept it."""
+    REWRITE = enum.auto()
+    """A pass of the target rewrites it with integer operators after `quantize`, and folds each
+    chain of elementwise functions into one table. The node is not decomposed before that.
+    """
+    DECOMPOSE = enum.auto()
+    """As `REWRITE`, but if the target refuses the node in float, it is decomposed first, so that
+    each of its parts is calibrated.
+    """
+
+
+@dataclass(frozen=True)
+class Quantizable:
+    """One row of a policy's table: some operators that may be quantized, and on what conditions."""
+
+    route: Route
+    operators: Sequence[Op | Trait] = ()
+    """Operators, or traits that stand for all operators that have them. Empty means any."""
+    rules: Sequence[SupportRule] = ()
+    """Conditions on the node, which is still in float when they are checked."""
+
+    def covers(self, op: Op) -> bool:
+        """Return whether the row lists the operator, whatever its rules say."""
+        return not self.operators or any(
+            each in op.traits if isinstance(each, Trait) else each is op for each in self.operators
+        )
+
+    def accepts(self, node: Node) -> bool:
+        """Return whether the row lists a node's operator, and the node keeps the row's rules."""
+        return self.covers(node.op) and not any(rule.check(node) for rule in self.rules)
+
+
+def _no_exceptions(node: Node) -> torch.dtype | None:
+    return None
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What a target runs quantized. The quantizer asks a target nothing else.
+
+    The default suits a target that has floats, and lowerings that accept quantized nodes.
+    """
+
+    table: Sequence[Quantizable] = (Quantizable(Route.LOWERING),)
+    """The first row that accepts a node applies. A node that no row accepts stays float."""
+    floats: Floats = Floats.NATIVE
+    result_type: Callable[[Node], torch.dtype | None] = _no_exceptions
+    """Makes exceptions for a node: `torch.int16` widens its result, and `torch.float32` leaves it
+    in float unless the user's `precision` names it. None gives it the scheme's type.
+    """
+    preparations: Sequence[Rewrite] = ()
+    """Rewrites that are applied before calibration, to each node that is to be quantized."""
+    quantizes_constants: bool = True
+    """If false, biases and constant operands stay float32, for the target's rewrites to fold."""
+    for_integer_io: Policy | None = None
+    """The policy that replaces this one when the user asks for integer inputs and outputs."""
+
+    def route(self, node: Node) -> Route | None:
+        """Return how a float node would reach the target quantized, or None if it cannot."""
+        return next((row.route for row in self.table if row.accepts(node)), None)
+
+    def refusals(self, node: Node) -> list[str]:
+        """Return the rules that keep a node in float, from the row that it comes nearest to."""
+        broken = (
+            [text for rule in row.rules if (text := rule.refusal(node))]
+            for row in self.table
+            if row.covers(node.op)
+        )
+        return min(broken, key=len, default=[])
