@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import torch
 
-from lowerdeck.ir import Builder, Graph, Node, Value, dims, ops, with_size
-from lowerdeck.passes import Replacement, Rewrite, is_pooled_whole, may_receive_infinity, rewrite
+from lowerdeck.ir import Builder, Graph, Node, Trait, Value, dims, ops, with_size
+from lowerdeck.passes import Replacement, Rewrite, may_receive_infinity, rewrite
 from lowerdeck_xnnpack.speed import patches
 from lowerdeck_xnnpack.speed.cost import time_of
 
@@ -115,7 +115,26 @@ def spreads_no_infinity(conv: Node) -> bool:
     x = conv.inputs[0]
     if not may_receive_infinity(x):
         return True
-    return not may_receive_infinity(x, layers=1) and is_pooled_whole(conv.output)
+    return not may_receive_infinity(x, layers=1) and _is_globally_pooled(conv.output)
+
+
+def _is_globally_pooled(image: Value) -> bool:
+    """Return whether an image reaches the outputs only through a mean over all of its pixels.
+
+    It then makes no difference which of the pixels hold a NaN.
+    """
+    pending, seen = list(image.users), set(image.users)
+    while pending:
+        node = pending.pop()
+        if node.op in (ops.mean, ops.avg_pool) and node.output.shape[1:-1] == (1, 1):
+            continue
+        keeps_pixels = node.op in (ops.conv, ops.max_pool, ops.avg_pool, ops.concat)
+        if not keeps_pixels and Trait.ELEMENTWISE not in node.op.traits:
+            return False
+        fresh = node.output.users.keys() - seen
+        seen |= fresh
+        pending += fresh
+    return True
 
 
 def _replace(

@@ -24,7 +24,6 @@ from lowerdeck.passes.rewriting import Replacement, Rewrite, apply_rewrites, rew
 from lowerdeck.passes.simplify import simplify
 from lowerdeck.passes.slicing import slice_early
 from lowerdeck.passes.special_values import (
-    is_pooled_whole,
     largest_magnitude,
     may_hold_nan,
     may_receive_infinity,
@@ -61,7 +60,6 @@ __all__ = [
     "forget_ranges",
     "is_long_sum",
     "is_plain_float32",
-    "is_pooled_whole",
     "is_rounded",
     "largest_magnitude",
     "long_pool_by_sums",

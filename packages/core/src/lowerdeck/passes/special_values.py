@@ -59,25 +59,6 @@ def may_receive_infinity(value: Value, layers: int = 2) -> bool:
     return False
 
 
-def is_pooled_whole(image: Value) -> bool:
-    """Whether an image reaches the results only through a mean over all of its pixels.
-
-    It then makes no difference which of the pixels hold a NaN.
-    """
-    pending, seen = list(image.users), set(image.users)
-    while pending:
-        node = pending.pop()
-        if node.op in (ops.mean, ops.avg_pool) and node.output.shape[1:-1] == (1, 1):
-            continue
-        keeps_pixels = node.op in (ops.conv, ops.max_pool, ops.avg_pool, ops.concat)
-        if not keeps_pixels and Trait.ELEMENTWISE not in node.op.traits:
-            return False
-        fresh = node.output.users.keys() - seen
-        seen |= fresh
-        pending += fresh
-    return True
-
-
 def _makes_infinity(node: Node) -> bool:
     """Whether ordinary numbers can give infinity here, as in log(0)."""
     if node.op is ops.pad:

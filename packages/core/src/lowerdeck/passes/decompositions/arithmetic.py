@@ -6,6 +6,7 @@ import torch
 
 from lowerdeck.ir import Builder, Node, Value, ops
 from lowerdeck.passes.constants import uniform
+from lowerdeck.passes.decompositions.powers import integer_power
 from lowerdeck.passes.ranges import value_range
 from lowerdeck.passes.rewriting import Replacement, rewrite
 
@@ -119,9 +120,7 @@ def pow_by_products(b: Builder, node: Node) -> Replacement:
     elif exponent == 0:
         result = b.tensor(1, x.dtype)
     elif exponent == int(exponent):
-        result = x
-        for bit in f"{abs(int(exponent)):b}"[1:]:
-            result = b.mul(b.mul(result, result), x) if bit == "1" else b.mul(result, result)
+        result = integer_power(b, x, abs(int(exponent)))
         result = result if exponent > 0 else b.div(1.0, result)
     else:
         return None

@@ -7,10 +7,10 @@ import torch
 from lowerdeck.ir import Builder, Node, Value, ops
 from lowerdeck.passes.decompositions import arithmetic
 from lowerdeck.passes.decompositions.aten_calls import rewrite_call
+from lowerdeck.passes.decompositions.powers import leading_half
 from lowerdeck.passes.ranges import value_range
 from lowerdeck.passes.rewriting import Replacement, only_in_float, rewrite
 
-_SPLITTER = 2.0**12 + 1
 _BITS_PER_ROUND = 21
 """A product with a reciprocal is within a half of the true quotient, up to this many bits."""
 _MODERATE = 2.0**64
@@ -19,8 +19,7 @@ _LEAST_FLOAT = 2.0**-149
 
 def _split(b: Builder, x: Value) -> tuple[Value, Value]:
     """Two halves of 12 bits each, whose products with other such halves are exact."""
-    scaled = b.mul(x, _SPLITTER)
-    high = b.sub(scaled, b.sub(scaled, x))
+    high = leading_half(b, x)
     return high, b.sub(x, high)
 
 

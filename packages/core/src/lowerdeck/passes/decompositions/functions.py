@@ -7,7 +7,6 @@ import torch
 
 from lowerdeck.ir import Builder, Node, Value, ops
 from lowerdeck.passes.decompositions import arithmetic, powers
-from lowerdeck.passes.decompositions.powers import leading_half
 from lowerdeck.passes.exactness import must_be_exact
 from lowerdeck.passes.rewriting import Replacement, only_in_float, rewrite
 
@@ -25,7 +24,7 @@ def sqrt_from_short_guess(b: Builder, node: Node) -> Replacement:
         return None
     x = b.cast(node.inputs[0], torch.float32)
     plain = b.div(1.0, b.rsqrt(x))
-    guess = leading_half(b, plain)
+    guess = powers.leading_half(b, plain)
     # The square of the guess is exact, and sqrt(x) - g = (x - g * g) / (sqrt(x) + g).
     step = b.mul(b.sub(x, b.mul(guess, guess)), b.div(1.0, b.add(plain, guess)))
     is_ordinary = b.logical_and(b.less(_LEAST_RADICAND, x), b.less(b.abs(step), math.inf))
@@ -50,7 +49,7 @@ def quotient_from_short_guess(b: Builder, node: Node) -> Replacement:
         return None
     inverse = b.div(1.0, divisor)
     plain = b.mul(x, inverse)
-    guess, high = leading_half(b, plain), leading_half(b, divisor)
+    guess, high = powers.leading_half(b, plain), powers.leading_half(b, divisor)
     rest = b.sub(b.sub(x, b.mul(guess, high)), b.mul(guess, b.sub(divisor, high)))
     refined = b.add(guess, b.mul(rest, inverse))
     return b.cast(b.where(b.equal(refined, refined), refined, plain), node.output.dtype)

@@ -14,6 +14,12 @@ _MOST_RUNS = 64
 _MOST_REVERSED = 1 << 14
 
 
+def _consecutive_runs(numbers: list[int]) -> list[list[int]]:
+    """Split a list into its longest runs that count up by one."""
+    groups = itertools.groupby(enumerate(numbers), lambda item: item[1] - item[0])
+    return [[number for _, number in run] for _, run in groups]
+
+
 @rewrite(ops.slice)
 def strided_slice_by_reshape(b: Builder, node: Node) -> Replacement:
     """A step above 1 becomes a reshape into rows of that length, and their first column."""
@@ -43,12 +49,10 @@ def take_by_slices(b: Builder, node: Node) -> Replacement:
     listed = integers(indices)
     if not listed or min(listed) < 0 or max(listed) >= dims.lower(x.shape[axis]):
         return None
-    runs = [
-        list(run) for _, run in itertools.groupby(enumerate(listed), lambda item: item[1] - item[0])
-    ]
+    runs = _consecutive_runs(listed)
     if len(runs) > _MOST_RUNS:
         return None
-    parts = [b.narrow(x, axis, run[0][1], len(run)) for run in runs]
+    parts = [b.narrow(x, axis, run[0], len(run)) for run in runs]
     return b.reshape(b.concat(*parts, axis=axis), node.output.shape)
 
 
@@ -97,10 +101,7 @@ def transpose_fewer_axes(b: Builder, node: Node) -> Replacement:
     (x,) = node.inputs
     filled = [axis for axis, size in enumerate(x.shape) if size != 1]
     order = [filled.index(axis) for axis in node.attrs.order if axis in filled]
-    runs = [
-        [axis for _, axis in run]
-        for _, run in itertools.groupby(enumerate(order), lambda item: item[1] - item[0])
-    ]
+    runs = _consecutive_runs(order)
     if len(runs) == x.rank:
         return None
     stored = sorted(range(len(runs)), key=runs.__getitem__)

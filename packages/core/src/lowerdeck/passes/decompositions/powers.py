@@ -56,16 +56,20 @@ def _rough_log(b: Builder, x: Value) -> Value:
     return b.log(b.abs(x))
 
 
+def log1p_series(b: Builder, x: Value) -> Value:
+    """Compute log(1 + x) for a small x, by the first three terms of its Taylor series."""
+    return b.mul(x, b.add(b.mul(x, b.sub(b.mul(x, 1 / 3), 0.5)), 1.0))
+
+
 def _log_precise_near_one(b: Builder, x: Value) -> Value:
     """Near 1, where a target's `log` may be off by as much as the result, it is a series."""
     reach = 2.0 ** -(_digits(x.dtype) // 3)
     near = b.clamp(x, 1 - reach, 1 + reach)
-    u = b.sub(near, 1.0)
-    series = b.mul(u, b.add(b.mul(u, b.sub(b.mul(u, 1 / 3), 0.5)), 1.0))
+    series = log1p_series(b, b.sub(near, 1.0))
     return b.add(b.log(b.div(x, near)), series)
 
 
-def _repeated_product(b: Builder, x: Value, count: int) -> Value:
+def integer_power(b: Builder, x: Value, count: int) -> Value:
     result = x
     for bit in f"{count:b}"[1:]:
         result = b.mul(result, result)
@@ -139,7 +143,7 @@ def root_from_short_guess(b: Builder, node: Node) -> Replacement:
     # Zero and infinity get an ordinary guess, and reach the result through the ratio.
     limit = (torch.finfo(x.dtype).max / 8) ** (1 / degree)
     guess = leading_half(b, b.clamp(b.exp(b.mul(_rough_log(b, x), 1 / degree)), 1 / limit, limit))
-    rest = _log_precise_near_one(b, b.div(x, _repeated_product(b, guess, degree)))
-    power = _repeated_product(b, b.mul(guess, b.exp(b.mul(rest, 1 / degree))), count)
+    rest = _log_precise_near_one(b, b.div(x, integer_power(b, guess, degree)))
+    power = integer_power(b, b.mul(guess, b.exp(b.mul(rest, 1 / degree))), count)
     power = power if exponent > 0 else b.div(1.0, power)
     return b.broadcast(b.cast(power, node.output.dtype), node.output.shape)

@@ -8,6 +8,7 @@ import torch
 from lowerdeck.ir import Builder, Node, Value
 from lowerdeck.passes.decompositions.aten_calls import rewrite_call
 from lowerdeck.passes.decompositions.functions import exp_minus_one, has_minus
+from lowerdeck.passes.decompositions.powers import log1p_series
 from lowerdeck.passes.rewriting import Replacement
 
 _ARCTANGENT_TERMS = 8
@@ -24,7 +25,7 @@ def _with_sign_of(b: Builder, x: Value, size: Value) -> Value:
 
 
 def _log_one_plus(b: Builder, x: Value) -> Value:
-    series = b.mul(x, b.add(b.mul(x, b.sub(b.mul(x, 1 / 3), 0.5)), 1.0))
+    series = log1p_series(b, x)
     return b.where(b.less(b.abs(x), 0.02), series, b.log(b.add(x, 1.0)))
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 import torch
 
 from lowerdeck.ir import Builder, Node, Quantization, Trait, Value, ops
-from lowerdeck.ir.interpreter import apply
 from lowerdeck.passes.constants import uniform
 from lowerdeck.passes.integer.fixed import Fixed, as_signed, quant_of, typed
 from lowerdeck.passes.integer.functions import KNOTS, ONE, SPACING, interpolate
@@ -24,7 +23,7 @@ class _Chain:
             return False
         for x in node.inputs:
             if x.is_constant:
-                is_link = uniform(Value.constant(_real(x))) is not None
+                is_link = uniform(x) is not None
             elif x.quant:
                 self.sources.add(x)
                 is_link = len(self.sources) == 1 and x.shape == node.output.shape
@@ -41,7 +40,7 @@ class _Chain:
             operands = [
                 _real(x).flatten()[:1] if x.is_constant else results[x] for x in node.inputs
             ]
-            (results[node.output],) = apply(node.op, operands, node.attrs, {})
+            results[node.output] = node.op.reference(*operands, **vars(node.attrs))
         return results[node.output].double()
 
 

@@ -63,9 +63,7 @@ def cancel_reinterprets(b: Builder, node: Node) -> Replacement:
 
 def as_signed(quant: Quantization) -> Quantization:
     """The same real numbers in int8, if they are in uint8."""
-    if quant.dtype != torch.uint8:
-        return quant
-    return replace(quant, dtype=torch.int8, zero_point=quant.zero_point - 128)
+    return quant.shifted_to(torch.int8) if quant.dtype == torch.uint8 else quant
 
 
 def rescale(

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from lowerdeck.ir import Builder, Node, Value, ops
+from lowerdeck.ir import Builder, Node, ops
 from lowerdeck.passes.constants import uniform
 from lowerdeck.passes.integer.fixed import ROOM, Fixed, quant_of, quantized_rewrite
 from lowerdeck.passes.integer.functions import (
@@ -49,9 +49,9 @@ def norm_in_fixed_point(b: Builder, node: Node) -> Replacement:
     if node.op is ops.layer_norm:
         fine = fine - x.sum(last).times(1 / count).at(fine.scale)
     result = _over_root_mean_square(fine, count, node.attrs.eps)
-    if not _is_filled_with(weight, 1):
+    if uniform(weight) != 1:
         result = result.product(Fixed.of(b, weight), ROOM)
-    if bias and not _is_filled_with(bias[0], 0):
+    if bias and uniform(bias[0]) != 0:
         result += Fixed.of(b, bias[0])
     return result.to(quant_of(node.output))
 
@@ -65,8 +65,3 @@ def _over_root_mean_square(x: Fixed, count: int, eps: float) -> Fixed:
     result = over_root(x, total.times(1 / count))
     # No element exceeds the root of the sum of squares, but for the rounding of its own square.
     return replace(result, bound=min(result.bound, 1.3 * math.sqrt(count) / result.scale + 1))
-
-
-def _is_filled_with(parameter: Value, number: float) -> bool:
-    data = parameter.real_data
-    return data is not None and uniform(Value.constant(data)) == number
