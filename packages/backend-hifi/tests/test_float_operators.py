@@ -60,6 +60,15 @@ def test_own_functions_over_the_whole_range():
     torch.testing.assert_close(erf, x.erf(), rtol=1e-6, atol=1e-44, equal_nan=True)
 
 
+def test_a_scalar_argument_may_be_computed_at_run_time(check):
+    def model(x, indices, mask):
+        return x.bitwise_and(mask.item()), x.scatter(1, indices, mask.item())
+
+    kernels = check(model, randint(99, (2, 3)), torch.tensor([[0], [2]]), torch.tensor(5))
+    assert kernels["bitwise_and"] == {"ld_bitwise_and_i64"}
+    assert "ld_put_i64" in kernels["scatter"]
+
+
 def test_arithmetic_and_logic_broadcast(check):
     model = each(
         *(torch.add, torch.sub, torch.mul, torch.div, torch.lt, torch.gt),

@@ -12,7 +12,7 @@ from lowerdeck.passes import (
     rewrites_in,
 )
 from lowerdeck_hifi import folder, rules
-from lowerdeck_hifi.decompositions import convolution, foreign, plain
+from lowerdeck_hifi.decompositions import aten_calls, convolution, plain
 from lowerdeck_hifi.estimate import PEAK_RATES
 from lowerdeck_hifi.integers import lower_quantized
 from lowerdeck_hifi.lowerings import elementwise, layers, movement, reductions, scaled, windows
@@ -49,7 +49,7 @@ TARGETS = [
         rules=rules.GENERAL,
         decompositions=[
             conv_transpose_by_phases,
-            *rewrites_in(convolution, plain, foreign),
+            *rewrites_in(convolution, plain, aten_calls),
             *ELEMENTARY_DECOMPOSITIONS,
         ],
         schemes=SCHEMES,

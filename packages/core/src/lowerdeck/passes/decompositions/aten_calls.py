@@ -13,11 +13,13 @@ def is_static(node: Node) -> bool:
 
 
 def rewrite_call(
-    *names: str, any_shapes: bool = False
+    *names: str, any_shapes: bool = False, any_scalars: bool = False
 ) -> Callable[[Callable[..., Replacement]], Rewrite]:
     """Declare a rewrite for whole operators (`scatter`) or single overloads (`scatter.src`).
 
-    The function takes a builder, the node, and the arguments in the order of the schema.
+    The function takes a builder, the node, and the arguments in the order of the schema. It sees
+    dynamic shapes only with `any_shapes`. A scalar argument is always a Python number, unless
+    `any_scalars` admits one that `item()` computes at run time, which is then a `Value`.
     """
 
     def is_named(node: Node) -> bool:
@@ -27,7 +29,9 @@ def rewrite_call(
     def decorate(function: Callable[..., Replacement]) -> Rewrite:
         @functools.wraps(function)
         def with_arguments(b: Builder, node: Node) -> Replacement:
-            if not is_named(node) or not (any_shapes or is_static(node)) or _takes_item(node):
+            if not is_named(node) or not (any_shapes or is_static(node)):
+                return None
+            if not any_scalars and _takes_item(node):
                 return None
             # Whatever is left off the target is then reported as the operator that the user wrote.
             b.inherit(node)
