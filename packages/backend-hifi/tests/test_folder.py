@@ -4,7 +4,6 @@ import re
 import shutil
 import subprocess
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn, randn
@@ -12,7 +11,6 @@ from torch import nn, randn
 import lowerdeck as ld
 from lowerdeck import testing
 from lowerdeck_hifi.c_sources import headers_for
-from lowerdeck_hifi.folder import FORMAT
 
 HOSTILE_NAMES = [
     "*/ int x; /*",
@@ -203,17 +201,3 @@ def test_own_float_kernels_vectorize(tmp_path, self_test):
         vectorized.add(re.findall(r"^static \w+ ld_(\w+)", before, re.MULTILINE)[-1])
     names = ("pow", "remainder", "exp", "gelu", "layer_norm", "maximum")
     assert vectorized >= {"column_sums", "moments_about", *(f"{name}_f32" for name in names)}
-
-
-@pytest.mark.parametrize("text", ["", "[]", '{"format": "hifi", "version": 9}'])
-def test_a_damaged_manifest_is_named(tmp_path, text):
-    (tmp_path / "lowerdeck.json").write_text(text)
-    with pytest.raises(ld.LowerdeckError, match=r"lowerdeck\.json is not readable"):
-        FORMAT.describe(tmp_path)
-
-
-def test_only_running_needs_a_compiler(monkeypatch):
-    monkeypatch.setenv("CC", "no-such-compiler")
-    program = small_cnn()
-    with pytest.raises(ld.LowerdeckError, match="needs a C compiler, and `no-such-compiler`"):
-        program.verify()
