@@ -1,7 +1,6 @@
-"""Converters from ATen operators to the IR, by family. Importing a module registers its own."""
+"""The converters from ATen operators to the IR, by family. Importing a module registers them."""
 
 from lowerdeck.frontend.aten.converters import (  # noqa: F401
-    checked,
     complex_numbers,
     convolution,
     creation,
@@ -10,12 +9,14 @@ from lowerdeck.frontend.aten.converters import (  # noqa: F401
     frames,
     indexing,
     layers,
+    movement,
     norms,
-    ordering,
+    operand_checks,
     pooling,
+    pt2e,
     recurrent,
     reductions,
-    resampling,
-    shapes,
+    resizing,
+    sorting,
     views,
 )

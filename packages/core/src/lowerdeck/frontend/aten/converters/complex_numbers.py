@@ -1,4 +1,4 @@
-"""Between complex tensors and their two parts. `simplify` later leaves only the parts."""
+"""Conversions between complex tensors and their parts. `simplify` later keeps only the parts."""
 
 from collections.abc import Callable
 
@@ -14,7 +14,7 @@ Parts = tuple[Value, Value]
 
 
 def parts_of(b: Builder, z: Value) -> Parts:
-    """The real and the imaginary part."""
+    """Return the real part and the imaginary part of a complex tensor."""
     types = [TensorType(z.dtype.to_real(), z.shape)]
     (real,), (imag,) = (
         b.call(op, z, types=types) for op in (_aten.real.default, _aten.imag.default)

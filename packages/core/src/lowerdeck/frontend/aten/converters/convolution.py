@@ -1,4 +1,4 @@
-"""Convolutions. Each becomes a channels-last one between two transposes."""
+"""Convolutions. Each becomes a channels-last convolution between two transposes."""
 
 from collections.abc import Callable, Sequence
 
@@ -45,7 +45,7 @@ def convolution(
             for side, extra in zip(per_axis(padding, count), extras, strict=True)
         ]
     if transposed:
-        # PyTorch keeps these filters as [inputs, outputs per group, *window].
+        # PyTorch stores a transposed convolution's filters as [inputs, outputs per group, *window].
         grouped = b.reshape(weight, (groups, weight.shape[0] // groups, *weight.shape[1:]))
         weight = b.flatten(b.swap_axes(grouped, 1, 2), 0, 2)
     filters = b.transpose(b.promote(weight), channels_last_order(weight.rank))

@@ -1,4 +1,4 @@
-"""Operators that make a tensor from nothing but sizes and numbers."""
+"""Operators that create a tensor from sizes and numbers alone."""
 
 from typing import Any
 

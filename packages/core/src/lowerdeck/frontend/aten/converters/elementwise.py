@@ -9,7 +9,7 @@ from lowerdeck.frontend.aten.registry import CallBuilder, converts, decline_unle
 from lowerdeck.ir import Expr, Op, Value, ops
 from lowerdeck.ir.builder import Operand
 
-# Operators whose operands are promoted to the result's type, and that the IR has as they are.
+# Operators that map to one IR operator, once their operands are promoted to the result's type.
 _DIRECT = {
     "neg": ops.neg,
     "sqrt": ops.sqrt,
@@ -56,7 +56,7 @@ _BITWISE = {
     "__or__": ops.logical_or,
     "__xor__": ops.not_equal,
 }
-# The operator, and whether its operands swap.
+# For each comparison, the IR operator and whether the operands are swapped.
 _COMPARISONS = {
     "eq": (ops.equal, False),
     "ne": (ops.not_equal, False),
@@ -68,6 +68,7 @@ _COMPARISONS = {
 
 
 def _promoted(b: CallBuilder, op: Op, *operands: Operand) -> Value:
+    """Apply an operator to operands that are promoted to the type of the call's result."""
     dtype = b.result.dtype
     if op in (ops.floor, ops.ceil, ops.round) and not dtype.is_floating_point:
         return b.promote(operands[0])
@@ -90,18 +91,19 @@ def _register_bitwise(name: str, op: Op) -> None:
 def _register_comparison(name: str, op: Op, swaps: bool) -> None:
     @converts(name)
     def compare(b: CallBuilder, x: Value, y: Operand) -> Value:
-        dtype = torch.result_type(_sample(x), _sample(y))
+        dtype = torch.result_type(_for_promotion(x), _for_promotion(y))
         return b.apply(
             op, *(b.promote(operand, dtype) for operand in ((y, x) if swaps else (x, y)))
         )
 
 
-def _register_shift(name: str, kernel: Any) -> None:
+def _register_kernel(name: str, kernel: Any) -> None:
+    """Import an operator as a call of a PyTorch kernel, on promoted operands."""
     converts(name)(lambda b, *operands: b.keep(kernel, *map(b.promote, operands))[0])
 
 
-def _sample(operand: Operand) -> Any:
-    """Something that takes the operand's part in type promotion."""
+def _for_promotion(operand: Operand) -> Any:
+    """Return an empty tensor or a number that `torch.result_type` treats like the operand."""
     if isinstance(operand, Value):
         return torch.empty((0,) if operand.rank else (), dtype=operand.dtype)
     return 0 if isinstance(operand, Expr) else operand
@@ -113,8 +115,10 @@ for _name, _op in _BITWISE.items():
     _register_bitwise(_name, _op)
 for _name, (_op, _swaps) in _COMPARISONS.items():
     _register_comparison(_name, _op, _swaps)
-_register_shift("__lshift__", torch.ops.aten.bitwise_left_shift.Tensor)
-_register_shift("__rshift__", torch.ops.aten.bitwise_right_shift.Tensor)
+_register_kernel("__lshift__", torch.ops.aten.bitwise_left_shift.Tensor)
+_register_kernel("__rshift__", torch.ops.aten.bitwise_right_shift.Tensor)
+_register_kernel("log2", torch.ops.aten.log2.default)
+_register_kernel("log10", torch.ops.aten.log10.default)
 
 
 def scaled(b: CallBuilder, x: Operand, factor: Operand) -> Value:
@@ -157,14 +161,14 @@ def div(b: CallBuilder, x: Operand, y: Operand, rounding_mode: str | None = None
 
 @converts("fmod")
 def integer_fmod(b: CallBuilder, x: Operand, y: Operand) -> Value:
-    """The runtime's kernel computes in floats, as does that for a truncated quotient."""
+    """Compute an integer `fmod` exactly from `remainder`. The runtime's kernel uses floats."""
     decline_unless(not b.result.dtype.is_floating_point)
     x, y = b.promote(x), b.promote(y)
     return b.sub(b.remainder(x, y), b.where(_floor_is_below_truncation(b, x, y), y, 0))
 
 
 def _floor_is_below_truncation(b: CallBuilder, x: Value, y: Value) -> Value:
-    """Whether the quotient of two integers is negative and not whole."""
+    """Return a mask of where the quotient of two integers is negative and not whole."""
     signs_differ = b.not_equal(b.less(x, 0), b.less(y, 0))
     return b.logical_and(signs_differ, b.not_equal(b.remainder(x, y), 0))
 
@@ -186,22 +190,22 @@ def round_to_decimals(b: CallBuilder, x: Value, decimals: int) -> Value:
 @converts("hypot")
 def hypot(b: CallBuilder, x: Value, y: Value) -> Value:
     x, y = b.abs(b.promote(x)), b.abs(b.promote(y))
-    # In units of the longer side the squares neither overflow nor vanish.
+    # After dividing by the longer side, the squares neither overflow nor underflow.
     limits = torch.finfo(x.dtype)
     unit = b.clamp(b.maximum(x, y), limits.tiny, limits.max / 8)
     x, y = b.div(x, unit), b.div(y, unit)
     return b.mul(b.sqrt(b.add(b.mul(x, x), b.mul(y, y))), unit)
 
 
-def _register_extreme_of_numbers(name: str, op: Op) -> None:
+def _register_ignoring_nan(name: str, op: Op) -> None:
     @converts(name)
     def ignoring_nan(b: CallBuilder, x: Value, y: Value) -> Value:
         x, y = b.promote(x), b.promote(y)
         return b.where(b.equal(x, x), b.where(b.equal(y, y), _promoted(b, op, x, y), x), y)
 
 
-_register_extreme_of_numbers("fmax", ops.maximum)
-_register_extreme_of_numbers("fmin", ops.minimum)
+_register_ignoring_nan("fmax", ops.maximum)
+_register_ignoring_nan("fmin", ops.minimum)
 
 
 @converts("reciprocal")
@@ -212,16 +216,6 @@ def reciprocal(b: CallBuilder, x: Value) -> Value:
 @converts("exp2")
 def exp2(b: CallBuilder, x: Value) -> Value:
     return _promoted(b, ops.pow, 2, x)
-
-
-@converts("log2")
-def log2(b: CallBuilder, x: Value) -> Value:
-    return b.keep(torch.ops.aten.log2.default, b.promote(x))[0]
-
-
-@converts("log10")
-def log10(b: CallBuilder, x: Value) -> Value:
-    return b.keep(torch.ops.aten.log10.default, b.promote(x))[0]
 
 
 @converts("clamp", "clip", "hardtanh", "clamp_min.default")
@@ -253,7 +247,7 @@ def relu6(b: CallBuilder, x: Value) -> Value:
 
 @converts("hardsigmoid")
 def hardsigmoid(b: CallBuilder, x: Value) -> Value:
-    # In this order the scale and shift fold into the layer before.
+    # With the clamp last, the scale and the shift can fold into the preceding layer.
     return b.clamp(b.add(b.mul(x, 1 / 6), 0.5), 0.0, 1.0)
 
 
@@ -292,11 +286,11 @@ def prelu(b: CallBuilder, x: Value, slopes: Value) -> Value:
 
 @converts("softplus")
 def softplus(b: CallBuilder, x: Value, beta: float, threshold: float) -> Value:
-    # From 20 on, the switch to the identity that `threshold` makes is below rounding.
+    # Above `threshold`, PyTorch returns x. From 20 on, that differs by less than float32 rounding.
     decline_unless(threshold >= 20 and x.dtype != torch.float64)
     x = scaled(b, x, beta)
     small = b.exp(b.neg(b.abs(x)))
-    # log(1 + u) loses a tiny u; two partial sums of its series bracket the true value.
+    # log(1 + u) rounds a tiny u away, so it is clamped between two partial sums of its series.
     below = b.mul(small, b.sub(1.0, b.mul(small, 0.5)))
     above = b.add(below, b.mul(b.mul(small, small), b.mul(small, 1 / 3)))
     tail = b.minimum(b.maximum(b.log(b.add(small, 1.0)), below), above)

@@ -1,6 +1,6 @@
-"""Fourier transforms, as linear layers with constant weights.
+"""Fourier transforms, computed as linear layers with constant weights.
 
-Torch's decompositions bring all of `torch.fft`, `stft` and `istft` to the three calls here.
+Torch decomposes all of `torch.fft`, `stft` and `istft` into the three operators converted here.
 """
 
 import math
@@ -13,24 +13,25 @@ from lowerdeck.frontend.aten.registry import CallBuilder, converts, decline_unle
 from lowerdeck.ir import Builder, Value
 
 _LONGEST_DIRECT = 512
-"""Up to here a transform is one product, with at most 1 MB of weights for a real signal."""
+"""Up to this length a transform is one matrix product, of at most 1 MB for a real signal."""
 _LONGEST_PRIME = 4096
 
 _FORWARD, _INVERSE = -1, 1
 Signal = tuple[Value, Value | None]
-"""A real part, and an imaginary one unless that is zero."""
+"""The real part of a signal, and its imaginary part or None if that is zero."""
 
 
 def _roots(b: Builder, rows: int, columns: int, length: int, sign: int, like: Value) -> Parts:
-    """exp(sign * 2 pi i * row * column / length)."""
+    """Return the matrix exp(sign * 2 pi i * row * column / length), as cosines and sines."""
     turns = torch.outer(torch.arange(rows), torch.arange(columns)) % length
     angles = turns.double() * (sign * 2 * math.pi / length)
-    # Exact zeros keep the first and the middle bin real, and so their phase at 0 or pi.
+    # Exact zeros keep the first and the middle bin real, so that their phase is 0 or pi.
     cos, sin = (torch.where(x.abs() < 1e-14, 0, x) for x in (angles.cos(), angles.sin()))
     return b.constant(cos, like.dtype), b.constant(sin, like.dtype)
 
 
 def _directly(b: Builder, signal: Signal, length: int, bins: int, sign: int) -> Parts:
+    """Transform each row by multiplying it with the DFT matrix."""
     real, imag = signal
     cos, sin = _roots(b, bins, static(real.shape[-1]), length, sign, real)
     if imag is None:
@@ -42,9 +43,10 @@ def _directly(b: Builder, signal: Signal, length: int, bins: int, sign: int) -> 
 
 
 def _transform_rows(b: Builder, signal: Signal, length: int, bins: int, sign: int) -> Parts:
-    """The first `bins` of the transform of each row, which zeros extend to `length`.
+    """Return the first `bins` of the transform of each row, which is zero-padded to `length`.
 
-    A long row is folded into a matrix, whose columns and then rows are transformed.
+    A long row takes one Cooley-Tukey step: it is reshaped into a matrix, whose columns and then
+    rows are transformed.
     """
     height = max(size for size in range(1, math.isqrt(length) + 1) if length % size == 0)
     if length <= _LONGEST_DIRECT or height == 1:
@@ -62,8 +64,8 @@ def _transform_rows(b: Builder, signal: Signal, length: int, bins: int, sign: in
         for x in _transform_rows(b, columns, height, height, sign)
     )
     cos, sin = _roots(b, width, height, length, sign, real)
-    turned = b.sub(b.mul(real, cos), b.mul(imag, sin)), b.add(b.mul(real, sin), b.mul(imag, cos))
-    real, imag = (b.flatten(b.swap_axes(x, 1, 2), 0, 2) for x in turned)
+    twiddled = b.sub(b.mul(real, cos), b.mul(imag, sin)), b.add(b.mul(real, sin), b.mul(imag, cos))
+    real, imag = (b.flatten(b.swap_axes(x, 1, 2), 0, 2) for x in twiddled)
     needed = -(-bins // height)
     real, imag = (
         b.narrow(b.flatten(b.swap_axes(b.reshape(x, (count, height, needed)), 1, 2), 1), 1, 0, bins)
@@ -95,7 +97,7 @@ def _transform_whole(b: Builder, parts: Parts, axes: Sequence[int], sign: int) -
 
 
 def _normalized(b: Builder, x: Value, lengths: Sequence[int], normalization: int) -> Value:
-    """Mode 1 divides by the square root of the number of samples, and mode 2 by that number."""
+    """Divide by the square root of the sample count in mode 1, and by the count in mode 2."""
     return b.mul(x, math.prod(lengths) ** (-normalization / 2)) if normalization else x
 
 
@@ -123,11 +125,11 @@ def complex_to_real(
     b: CallBuilder, z: Value, axes: Sequence[int], normalization: int, last_length: int
 ) -> Value:
     axis, lengths = axes[-1], [static(b.result.shape[axis]) for axis in axes]
-    # Each bin stands for its mirror image too, unless it is its own.
+    # Each bin also represents its mirror image, so it counts twice unless it is its own mirror.
     bins = torch.arange(min(static(z.shape[axis]), lengths[-1] // 2 + 1))
-    shares = torch.where(2 * bins % lengths[-1] == 0, 1, 2).reshape(-1, *[1] * (z.rank - 1 - axis))
+    counts = torch.where(2 * bins % lengths[-1] == 0, 1, 2).reshape(-1, *[1] * (z.rank - 1 - axis))
     real, imag = (
-        b.mul(b.narrow(part, axis, 0, len(bins)), b.constant(shares, part.dtype))
+        b.mul(b.narrow(part, axis, 0, len(bins)), b.constant(counts, part.dtype))
         for part in _transform_whole(b, parts_of(b, z), axes[:-1], _INVERSE)
     )
     signal, _ = _transform(b, (real, imag), axis, lengths[-1], lengths[-1], _INVERSE)

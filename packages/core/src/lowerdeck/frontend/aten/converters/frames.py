@@ -1,4 +1,4 @@
-"""Cuts signals and images into overlapping frames, and adds such frames together again."""
+"""`unfold`, `im2col` and their reverses, which cut data into overlapping frames and sum them."""
 
 import functools
 from collections.abc import Sequence
@@ -20,9 +20,9 @@ _MOST_SLICES = 64
 
 
 def _frames(b: Builder, x: Value, axis: int, count: Dim, window: Dim, step: Dim) -> Value:
-    """`x` with [count, window] in place of an axis.
+    """Cut an axis into overlapping frames, which gives it the two sizes [count, window].
 
-    With the axis folded into rows of one step, a frame is a few rows side by side.
+    The axis is reshaped into rows of one step each, so that a frame is a few consecutive rows.
     """
     rows = -(-window // step)
     if not (isinstance(rows, int) and isinstance(step, int) and 0 < rows <= _MOST_SLICES):
@@ -42,7 +42,7 @@ def _frames(b: Builder, x: Value, axis: int, count: Dim, window: Dim, step: Dim)
 
 
 def _overlap_add(b: Builder, frames: Value, axis: int, step: int, length: Dim) -> Value:
-    """The reverse of `_frames`: one axis of this length in place of [count, window]."""
+    """Reverse `_frames`: sum the frames of two axes [count, window] into one axis of `length`."""
     count, window = frames.shape[axis], static(frames.shape[axis + 1])
     rows = -(-window // step)
     whole = b.pad_axis(frames, axis + 1, 0, rows * step - window)
@@ -69,7 +69,7 @@ def unfold(b: CallBuilder, x: Value, axis: int, window: Dim, step: Dim) -> View:
 def overlap_add(
     b: CallBuilder, frames: Value, shape: Sequence[Dim], axis: int, window: int, step: int
 ) -> Value:
-    """`istft` ends with this."""
+    """Convert the overlap-add with which torch's decomposition of `istft` ends."""
     decline_unless(shape)
     axis %= len(shape)
     order = [*range(axis + 1), len(shape), *range(axis + 1, len(shape))]
@@ -77,7 +77,7 @@ def overlap_add(
 
 
 def _geometry(*arguments: Sizes) -> list[tuple[int, ...]]:
-    """The arguments of `im2col` for the height, and then for the width."""
+    """Regroup the arguments of `im2col` into one tuple for the height and one for the width."""
     return list(zip(*(per_axis(argument, 2) for argument in arguments), strict=True))
 
 

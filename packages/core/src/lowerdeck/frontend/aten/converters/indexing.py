@@ -1,4 +1,4 @@
-"""Reads and writes at indices that are tensors."""
+"""Operators that read or write at indices given by tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lowerdeck.frontend.aten.converters.elementwise import scaled
-from lowerdeck.frontend.aten.converters.shapes import fit
+from lowerdeck.frontend.aten.converters.movement import broadcast_assigned
 from lowerdeck.frontend.aten.converters.views import wrap_negative
 from lowerdeck.frontend.aten.registry import CallBuilder, axis_of, converts, decline_unless
 from lowerdeck.frontend.symbolic.assertions import require
@@ -38,7 +38,7 @@ def embedding_bag(
     has_last_offset: bool,
     padding_index: int,
 ) -> Sequence[Value]:
-    count, places = b.result.shape[0], b.iota(size=indices.shape[0])
+    count, positions = b.result.shape[0], b.iota(size=indices.shape[0])
     offsets = b.unsqueeze(b.cast(offsets, torch.int64), 1)
     starts, end = b.narrow(offsets, 0, 0, count), b.full([1, 1], indices.shape[0], torch.int64)
     stops = b.concat(b.narrow(offsets, 0, 1, count - 1), end, axis=0)
@@ -46,7 +46,7 @@ def embedding_bag(
         problem = "The offsets of `embedding_bag` must start at 0, and stay within its indices"
         require(b, b.equal(b.narrow(offsets, 0, 0, 1), 0), problem)
         require(b, b.less_equal(offsets, end), problem)
-    is_member = b.logical_and(b.less_equal(starts, places), b.less(places, stops))
+    is_member = b.logical_and(b.less_equal(starts, positions), b.less(positions, stops))
     if padding_index >= 0:
         is_member = b.logical_and(is_member, b.not_equal(indices, padding_index))
     rows, sizes = b.take(table, indices, axis=0), b.sum(b.promote(is_member), axes=[1])
@@ -55,15 +55,15 @@ def embedding_bag(
         bags = b.where(b.less(0, sizes), b.squeeze(peaks, 1), 0)
     else:
         if has_last_offset and padding_index < 0 and table.dtype != torch.float64:
-            # Only in these sums does PyTorch heed a last offset that falls short of the end.
-            is_member = b.logical_and(is_member, b.less(places, b.narrow(offsets, 0, count, 1)))
-        shares = b.where(is_member, weights, 0) if weights else b.promote(is_member)
+            # Only in this case does PyTorch respect a last offset that is before the end.
+            is_member = b.logical_and(is_member, b.less(positions, b.narrow(offsets, 0, count, 1)))
+        factors = b.where(is_member, weights, 0) if weights else b.promote(is_member)
         if table.producer or table in b.graph.inputs:
-            # In a product, one infinite row would meet the zeros of every other bag.
-            terms = b.where(b.unsqueeze(is_member, 2), b.mul(b.unsqueeze(shares, 2), rows), 0)
+            # In a matrix product, 0 times an infinite row would put NaN into every other bag.
+            terms = b.where(b.unsqueeze(is_member, 2), b.mul(b.unsqueeze(factors, 2), rows), 0)
             bags = b.squeeze(b.sum(terms, axes=[1]), 1)
         else:
-            bags = b.matmul(shares, rows)
+            bags = b.matmul(factors, rows)
         bags = b.div(bags, b.clamp(sizes, low=1.0)) if mode == _MEAN_MODE else bags
     saved_for_training = [b.full(type.shape, 0, type.dtype) for type in b.results[1:]]
     return bags, *saved_for_training
@@ -82,7 +82,7 @@ def index_copy(b: CallBuilder, x: Value, axis: int, indices: Value, values: Valu
 
 
 def _adjacent_order(x: Value, indices: Indices) -> list[int]:
-    """The order of the axes in PyTorch's result: indexed ones that lie apart come first."""
+    """Return the axis order of PyTorch's result: indexed axes come first unless adjacent."""
     decline_unless(all(index.dtype in (torch.int32, torch.int64) for index in indices if index))
     indexed = [axis for axis, index in enumerate(indices) if index]
     is_adjacent = indexed[-1] - indexed[0] < len(indexed)
@@ -90,7 +90,7 @@ def _adjacent_order(x: Value, indices: Indices) -> list[int]:
 
 
 def _merge_indexed_axes(b: CallBuilder, x: Value, indices: Indices) -> tuple[Value, int, Value]:
-    """`x` with its indexed axes merged into one, that axis, and the indices into it."""
+    """Merge the indexed axes of `x` into one. Return the tensor, that axis and its indices."""
     order = _adjacent_order(x, indices)
     x = b.transpose(x, order)
     indexed = {order.index(axis): index for axis, index in enumerate(indices) if index}
@@ -99,7 +99,7 @@ def _merge_indexed_axes(b: CallBuilder, x: Value, indices: Indices) -> tuple[Val
     for axis, index in indexed.items():
         position = wrap_negative(b, b.cast(index, torch.int64), x.shape[axis])
         if axis > first:
-            # The lookup fails on an index out of range, which would else land in the next row.
+            # This lookup fails on an index out of range, which would otherwise reach the next row.
             position = b.take(b.iota(size=x.shape[axis]), position, axis=0)
         merged = b.add(b.mul(merged, x.shape[axis]), position) if axis > first else position
     return b.flatten(x, first, first + len(indexed)), first, merged
@@ -118,7 +118,7 @@ def index_put(b: CallBuilder, x: Value, indices: Indices, values: Value, accumul
     if last and last.dtype == torch.bool and not any(skipped):
         return _put_under_mask(b, x, len(skipped), last, values, accumulate)
     table, axis, positions = _merge_indexed_axes(b, x, indices)
-    values = fit(b, values, with_size(table.shape, axis, *positions.shape))
+    values = broadcast_assigned(b, values, with_size(table.shape, axis, *positions.shape))
     values, positions = b.flatten(values, axis, axis + positions.rank), b.flatten(positions)
     if accumulate:
         arguments = table, [*[None] * axis, positions], values, True
@@ -134,16 +134,16 @@ def index_put(b: CallBuilder, x: Value, indices: Indices, values: Value, accumul
 def index_add(
     b: CallBuilder, x: Value, axis: int, indices: Value, values: Value, alpha: Operand
 ) -> Value:
-    """Unlike `index_put`, this fails on a negative index, as the lookup does."""
+    """Convert `index_add`, which fails on a negative index, by looking the indices up first."""
     decline_unless(x.rank and x.rank == values.rank and 0 not in values.shape)
     axis = axis_of(x, axis)
-    places = b.take(b.iota(size=x.shape[axis]), b.flatten(indices), axis=0)
-    return index_put(b, x, [*[None] * axis, places], scaled(b, values, alpha), accumulate=True)
+    positions = b.take(b.iota(size=x.shape[axis]), b.flatten(indices), axis=0)
+    return index_put(b, x, [*[None] * axis, positions], scaled(b, values, alpha), accumulate=True)
 
 
 @converts("index_fill.int_Scalar", "index_fill.int_Tensor")
 def index_fill(b: CallBuilder, x: Value, axis: int, indices: Value, fill: Operand) -> Value:
-    """Unlike `index_copy`, this counts a negative index from the end."""
+    """Convert `index_fill` as `index_put`, since both count a negative index from the end."""
     decline_unless(x.rank)
     indexed = [*[None] * axis_of(x, axis), b.flatten(indices)]
     return index_put(b, x, indexed, b.promote(fill), accumulate=False)
@@ -152,7 +152,10 @@ def index_fill(b: CallBuilder, x: Value, axis: int, indices: Value, fill: Operan
 def _put_under_mask(
     b: CallBuilder, x: Value, first: int, mask: Value, values: Value, accumulate: bool
 ) -> Value:
-    """The masked axes count as one, along which the values repeat, or else are used up in turn."""
+    """Convert `x[mask] = values`, where the mask covers the axes from `first` on.
+
+    Either one value is repeated for all selected elements, or they take the values in order.
+    """
     table = b.flatten(x, first, first + mask.rank)
     values = b.squeeze(values, *range(values.rank - table.rank))
     values, mask = b.with_rank(values, table.rank), b.flatten(mask)
@@ -160,23 +163,23 @@ def _put_under_mask(
         decline_unless(0 not in values.shape and not values.type.depends_on_data)
         counts = b.cumsum(b.cast(mask, torch.int64), axis=0)
         total = b.narrow(counts, 0, mask.shape[0] - 1, 1)
-        problem = "A mask selects another number of elements than are assigned to them"
+        problem = "The number of elements that a mask selects differs from the number assigned"
         require(b, b.equal(total, values.shape[first]), problem)
-        turns = b.sub(counts, 1)
-        values = b.take(values, b.maximum(turns, 0), axis=first)
+        ranks = b.sub(counts, 1)
+        values = b.take(values, b.maximum(ranks, 0), axis=first)
     mask = b.reshape(mask, with_size((1,) * table.rank, first, mask.shape[0]))
     return b.reshape(b.where(mask, b.add(table, values) if accumulate else values, table), x.shape)
 
 
-def _register_with_wide_indices(overload: torch._ops.OpOverload) -> None:
-    """PyTorch takes int32 indices here too, but runtimes' kernels do not."""
+def _register_with_int64_indices(overload: torch._ops.OpOverload) -> None:
+    """Keep a call, with int64 indices. PyTorch also takes int32, but runtimes' kernels do not."""
 
     @converts(f"{overload._schema.name}.{overload._overloadname}")
-    def widened(
+    def convert(
         b: CallBuilder, x: Value, axis: int, indices: Value, *args: Any, **kwargs: Any
     ) -> Value:
-        wide = b.cast(indices, torch.int64)
-        return b.keep(overload, x, axis_of(x, axis), wide, *args, *kwargs.values())[0]
+        as_int64 = b.cast(indices, torch.int64)
+        return b.keep(overload, x, axis_of(x, axis), as_int64, *args, *kwargs.values())[0]
 
 
 for _overload in (
@@ -185,4 +188,4 @@ for _overload in (
     _aten.scatter.value,
     _aten.scatter_add.default,
 ):
-    _register_with_wide_indices(_overload)
+    _register_with_int64_indices(_overload)

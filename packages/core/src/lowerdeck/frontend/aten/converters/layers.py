@@ -53,21 +53,21 @@ def bilinear(b: CallBuilder, x: Value, y: Value, weight: Value, bias: Value | No
 def grouped_matmul(
     b: CallBuilder, rows: Value, experts: Value, ends: Value | None, *extras: Any
 ) -> Value:
-    """A mixture of experts: each multiplies the rows before its end that no earlier one took.
+    """Convert a mixture of experts, in which expert i multiplies rows ends[i - 1] to ends[i].
 
-    Sizes cannot depend on data, so every expert multiplies all rows, and masks choose.
+    Sizes cannot depend on data, so every expert multiplies all rows, and masks select the results.
     """
     decline_unless(rows.rank == 2 and experts.rank == 3 and not any(extras))
     assert ends
     count = static(experts.shape[0])
-    places = b.unsqueeze(b.cast(b.iota(size=rows.shape[0]), ends.dtype), 1)
+    positions = b.unsqueeze(b.cast(b.iota(size=rows.shape[0]), ends.dtype), 1)
     starts = b.narrow(b.pad_axis(ends, 0, 1, 0), 0, 0, count)
-    masks = b.promote(b.logical_and(b.less_equal(starts, places), b.less(places, ends)))
-    shares = (
+    masks = b.promote(b.logical_and(b.less_equal(starts, positions), b.less(positions, ends)))
+    products = (
         b.mul(matmul(b, rows, b.select(experts, 0, index)), b.narrow(masks, 1, index, 1))
         for index in range(count)
     )
-    return functools.reduce(b.add, shares)
+    return functools.reduce(b.add, products)
 
 
 def _register_softmax(op: Op, *names: str) -> None:
@@ -75,7 +75,7 @@ def _register_softmax(op: Op, *names: str) -> None:
     def softmax(b: CallBuilder, x: Value, axis: int, *type_options: Any) -> Value:
         rows = b.with_rank(b.promote(x), max(x.rank, 1))
         axis, last = axis_of(rows, axis), rows.rank - 1
-        # Moving the axis, unlike swapping it, cancels against channels-last layers around.
+        # Moving the axis last, unlike swapping it, cancels the transposes of channels-last layers.
         order = [*range(axis), *range(axis + 1, rows.rank), axis]
         restored = [*range(axis), last, *range(axis, last)]
         return b.reshape(b.transpose(b.apply(op, b.transpose(rows, order)), restored), x.shape)
@@ -108,7 +108,7 @@ def attention(
         heads = (1, *b.result.shape)[-3]
         query = b.broadcast(query, (*query.shape[:-3], heads, *query.shape[-2:]))
     if mask and causal:
-        # Only together do they show which queries see no key.
+        # The two masks are merged, since only both together show which queries see no key.
         rows, columns = b.iota(size=query.shape[-2]), b.iota(size=key.shape[-2])
         hidden = -math.inf if mask.dtype.is_floating_point else False
         mask, causal = b.where(b.less(b.unsqueeze(rows, 1), columns), hidden, mask), False

@@ -39,7 +39,7 @@ def batch_norm(
 ) -> Value:
     if mean is None or variance is None:
         return _affine(b, _standardize(b, x, [0, *range(2, x.rank)], eps), weight, bias)
-    # A plain scale and shift, which the shared rewrites fold into the layer before.
+    # This is a plain scale and shift, which `simplify` folds into the preceding layer.
     scale = b.rsqrt(b.add(variance, eps))
     scale = b.mul(scale, weight) if weight else scale
     shift = b.mul(mean, scale)
@@ -112,7 +112,7 @@ def native_group_norm(
 
 
 def _statistics(b: CallBuilder, rows: Value, eps: float) -> Sequence[Value]:
-    """The mean and inverse deviation of each row, which the `native_` forms also return."""
+    """Return each row's mean and inverse deviation, which the `native_` operators also return."""
     mean, variance = moments(b, b.cast(rows, b.results[1].dtype), -1)
     return [b.reshape(value, b.results[1].shape) for value in (mean, b.rsqrt(b.add(variance, eps)))]
 
@@ -151,9 +151,8 @@ def native_layer_norm(
     bias: Value | None,
     eps: float,
 ) -> Sequence[Value]:
-    return layer_norm(b, x, shape, weight, bias, eps), *_statistics(
-        b, b.flatten(x, x.rank - len(shape)), eps
-    )
+    normed = layer_norm(b, x, shape, weight, bias, eps)
+    return normed, *_statistics(b, b.flatten(x, x.rank - len(shape)), eps)
 
 
 @converts("rms_norm")

@@ -1,4 +1,4 @@
-"""Pools. Torch's decompositions bring the one-dimensional ones here as two-dimensional ones."""
+"""Pooling. Torch decomposes the one-dimensional pools into the two-dimensional ones here."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lowerdeck.frontend.aten.converters.convolution import Sizes, in_channels_last
-from lowerdeck.frontend.aten.converters.resampling import resample, weight_type, window_taps
+from lowerdeck.frontend.aten.converters.taps import resample, weight_type, window_taps
 from lowerdeck.frontend.aten.registry import CallBuilder, converts, decline_unless, per_axis, static
 from lowerdeck.ir import Dim, Op, Value, ops
 from lowerdeck.ir.ops.spatial import window_counts
@@ -17,21 +17,19 @@ from lowerdeck.ir.ops.spatial import window_counts
 def _overhang(
     b: CallBuilder, x: Value, window: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes
 ) -> list[int]:
-    """How far past the padding the extra window of `ceil_mode` reaches, on each axis."""
+    """Return how far the extra window of `ceil_mode` reaches past the padding, on each axis."""
     space = x.shape[-len(window) :]
     whole_windows = window_counts(space, tuple(window), stride, [(p, p) for p in padding], dilation)
     overhang = []
     for axis, count in enumerate(b.result.shape[-len(window) :]):
         reach = (count - 1) * stride[axis] + (window[axis] - 1) * dilation[axis] + 1
         excess = 0 if count == whole_windows[axis] else reach - space[axis] - 2 * padding[axis]
-        decline_unless(isinstance(excess, int))
-        assert isinstance(excess, int)
-        overhang.append(excess)
+        overhang.append(static(excess))
     return overhang
 
 
 def _pool(b: CallBuilder, op: Op, x: Value, **per_axis_attrs: Sequence[Any]) -> Value:
-    """A channels-last pool. In three dimensions it pools each plane, then across the planes."""
+    """Apply a channels-last pool. A 3-D pool reduces each plane, and then across the planes."""
     if x.rank == 4:
         return b.apply(op, x, **per_axis_attrs)
     planes = b.apply(
@@ -86,7 +84,7 @@ def avg_pool(
     window, stride, padding = (per_axis(s, count) for s in (window, stride or window, padding))
     overhang = _overhang(b, x, window, stride, padding, [1] * count) if ceil_mode else [0] * count
     margins = [(side, side + extra) for side, extra in zip(padding, overhang, strict=True)]
-    # Whatever the divisor counts becomes real zeros; the rest stays the pool's own padding.
+    # Padding that the divisor counts becomes explicit zeros. The rest stays the pool's own.
     if divisor:
         counted, uncounted = margins, [(0, 0)] * count
     elif count_include_pad:
@@ -105,7 +103,7 @@ def avg_pool(
 def max_pool_with_indices(
     count: int, b: CallBuilder, x: Value, window: Sizes, stride: Sizes, *options: Any
 ) -> tuple[Value, Value]:
-    """Decomposed programs have only this form, and seldom read the indices."""
+    """Compute the values by `max_pool`, since the indices are seldom read and can be erased."""
     *sizes, ceil_mode = window, stride or window, *options
     geometry: list[Any] = [*(per_axis(each, count) for each in sizes), ceil_mode]
     overload = getattr(torch.ops.aten, f"max_pool{count}d_with_indices").default
@@ -122,7 +120,7 @@ for _count in (2, 3):
 def max_unpool(
     b: CallBuilder, x: Value, indices: Value, size: Sequence[Dim], *unused: Any
 ) -> Value:
-    """A scatter, whose indices may repeat where the pool's windows overlap."""
+    """Convert unpooling to a scatter, whose indices may repeat where the pool's windows overlap."""
     first = x.rank - len(size)
     zeros = b.flatten(b.full(b.result.shape, 0, x.dtype), first)
     arguments = zeros, first, b.flatten(indices, first), b.flatten(x, first)
@@ -131,7 +129,7 @@ def max_unpool(
 
 
 def _even_windows(x: Value, sizes: Sequence[Dim]) -> list[int] | None:
-    """The window of an adaptive pool whose output sizes divide its input's."""
+    """Return the window of an adaptive pool, if its output sizes divide its input sizes."""
     windows = []
     for whole, size in zip(x.shape[-len(sizes) :], sizes, strict=True):
         window = whole // size if size != 0 else 0
@@ -168,8 +166,7 @@ def adaptive_max_pool(b: CallBuilder, x: Value, sizes: Sequence[Dim]) -> tuple[V
         if size == 1:
             x = b.amax(x, axes=[axis])
         elif size != whole:
-            decline_unless(isinstance(size, int) and isinstance(whole, int))
-            assert isinstance(size, int)
+            whole, size = static(whole), static(size)
             spans = [(i * whole // size, -(-(i + 1) * whole // size)) for i in range(size)]
             peaks = [
                 b.apply(ops.amax, b.narrow(x, axis, start, stop - start), axes=[axis])

@@ -6,7 +6,7 @@ from typing import Any
 from lowerdeck.frontend.aten.registry import CallBuilder, converts
 from lowerdeck.ir import Op, Value, ops
 
-# From a layer's input, initial state, parameters and direction to its results.
+# Builds one layer from its input, initial state, parameters and direction, and returns its results.
 Layer = Callable[[Value, Sequence[Value], Sequence[Value], bool], Sequence[Value]]
 
 
@@ -23,6 +23,7 @@ def _stack(
     bidirectional: bool,
     batch_first: bool,
 ) -> Sequence[Value]:
+    """Apply `layer` for each depth and direction. Return the output and the final states."""
     directions = (False, True) if bidirectional else (False,)
     per_layer = len(parameters) // (depth * len(directions))
     x = b.swap_axes(x, 0, 1) if batch_first else x
@@ -49,14 +50,8 @@ def lstm(b: CallBuilder, x: Value, initial: Sequence[Value], *options: Any) -> S
         x: Value, state: Sequence[Value], parameters: Sequence[Value], reverse: bool
     ) -> Sequence[Value]:
         input_weight, hidden_weight, input_bias, hidden_bias, *projection = parameters
-        operands = [
-            x,
-            *state,
-            input_weight,
-            hidden_weight,
-            b.add(input_bias, hidden_bias),
-            *projection,
-        ]
+        bias = b.add(input_bias, hidden_bias)
+        operands = [x, *state, input_weight, hidden_weight, bias, *projection]
         return b.emit(ops.lstm, operands, reverse=reverse)
 
     return _stack(b, layer, x, initial, *options)

@@ -12,7 +12,7 @@ from lowerdeck.ir import Op, Value, dims, ops
 Axes = int | Sequence[int] | None
 
 _MOST_DIFFERENCES = 1 << 22
-"""Beyond this many, `cdist` is left to a kernel that does not store them all."""
+"""A `cdist` with more pairwise differences than this is left to a kernel, to save memory."""
 
 
 def _axes(x: Value, axes: Axes) -> tuple[int, ...]:
@@ -21,18 +21,18 @@ def _axes(x: Value, axes: Axes) -> tuple[int, ...]:
 
 
 def reduce(b: CallBuilder, op: Op, x: Value, axes: Axes) -> Value:
-    """A reduction that keeps its axes; None or an empty list means all of them."""
+    """Apply a reduction that keeps its axes. None or an empty list means all axes."""
     return b.apply(op, x, axes=_axes(x, axes)) if x.rank else x
 
 
-def _finish(b: CallBuilder, reduced: Value) -> Value:
+def _as_result(b: CallBuilder, reduced: Value) -> Value:
     return b.reshape(reduced, b.result.shape)
 
 
 def _register_plain(op: Op, *names: str) -> None:
     @converts(*names)
     def plain(b: CallBuilder, x: Value, axes: Axes = None, *options: Any, **_: Any) -> Value:
-        return _finish(b, reduce(b, op, b.promote(x), axes))
+        return _as_result(b, reduce(b, op, b.promote(x), axes))
 
 
 def _register_logical(op: Op, name: str) -> None:
@@ -40,7 +40,7 @@ def _register_logical(op: Op, name: str) -> None:
     def logical(b: CallBuilder, x: Value, axes: Axes = None, keepdim: bool = False) -> Value:
         truth = b.cast(x, torch.bool)
         # Unlike other reductions, these take an empty list to mean no axes.
-        return b.promote(truth if axes == [] else _finish(b, reduce(b, op, truth, axes)))
+        return b.promote(truth if axes == [] else _as_result(b, reduce(b, op, truth, axes)))
 
 
 def _register_extreme(name: str, value_op: Op, index_op: Op) -> None:
@@ -49,11 +49,11 @@ def _register_extreme(name: str, value_op: Op, index_op: Op) -> None:
         x = b.cast(x, torch.uint8) if x.dtype == torch.bool else x
         if axis is None or not x.rank:
             x, axis = b.flatten(x), 0
-        return _finish(b, reduce(b, index_op, x, axis))
+        return _as_result(b, reduce(b, index_op, x, axis))
 
     @converts(f"{name}.dim")
     def value_and_index(b: CallBuilder, x: Value, axis: int, keepdim: bool) -> tuple[Value, Value]:
-        return _finish(b, reduce(b, value_op, x, axis)), index(b, x, axis, keepdim)
+        return _as_result(b, reduce(b, value_op, x, axis)), index(b, x, axis, keepdim)
 
 
 _register_plain(ops.sum, "sum")
@@ -72,7 +72,7 @@ def cumsum(b: CallBuilder, x: Value, axis: int, dtype: torch.dtype | None) -> Va
 
 
 def moments(b: CallBuilder, x: Value, axes: Axes) -> tuple[Value, Value]:
-    """The mean and the biased variance."""
+    """Return the mean and the biased variance."""
     mean = reduce(b, ops.mean, x, axes)
     centered = b.sub(x, mean)
     return mean, reduce(b, ops.mean, b.mul(centered, centered), axes)
@@ -86,9 +86,9 @@ def var_mean(
     mean, variance = moments(b, x, axes)
     count = b.tensor(dims.product(x.shape[axis] for axis in _axes(x, axes)), x.dtype)
     if correction != 0:
-        freedom = b.clamp(b.sub(count, 1 if correction is None else correction), low=0.0)
-        variance = b.mul(variance, b.div(count, freedom))
-    return _finish(b, variance), _finish(b, mean)
+        degrees_of_freedom = b.clamp(b.sub(count, 1 if correction is None else correction), low=0.0)
+        variance = b.mul(variance, b.div(count, degrees_of_freedom))
+    return _as_result(b, variance), _as_result(b, mean)
 
 
 @converts("var.correction")
@@ -115,7 +115,7 @@ def vector_norm(
         norm = reduce(b, ops.amax if order > 0 else ops.amin, b.abs(x), axes)
     else:
         norm = b.pow(reduce(b, ops.sum, b.pow(b.abs(x), order), axes), 1 / order)
-    return _finish(b, norm)
+    return _as_result(b, norm)
 
 
 @converts("dist")
@@ -135,6 +135,6 @@ def distances(b: CallBuilder, x: Value, y: Value, order: float, mode: int | None
 def logsumexp(b: CallBuilder, x: Value, axes: Axes, keepdim: bool) -> Value:
     decline_unless(b.result.dtype.is_floating_point and 0 not in x.shape)
     x, largest = b.promote(x), torch.finfo(b.result.dtype).max
-    # An infinite peak would cancel itself to NaN.
+    # Subtracting an infinite maximum from itself would give NaN.
     peak = b.clamp(reduce(b, ops.amax, x, axes), -largest, largest)
-    return _finish(b, b.add(b.log(reduce(b, ops.sum, b.exp(b.sub(x, peak)), axes)), peak))
+    return _as_result(b, b.add(b.log(reduce(b, ops.sum, b.exp(b.sub(x, peak)), axes)), peak))

@@ -75,7 +75,7 @@ def expand(b: CallBuilder, x: Value, *args: Any, **kwargs: Any) -> View:
 def _range(
     axis: int, start: Dim | Value, size: Dim, step: int = 1, shape: Shape | None = None
 ) -> View:
-    """Evenly spaced slices along an axis, reshaped to `shape` if that is given."""
+    """Return a view of evenly spaced slices along an axis, reshaped to `shape` if that is given."""
 
     def indices(b: Builder) -> Value:
         return b.add(b.mul(b.iota(size=size), step), start)
@@ -97,7 +97,7 @@ def _range(
 
 
 def _position(b: Builder, index: Dim | Value, length: Dim) -> Dim | Value:
-    """An index counted from the front."""
+    """Return an index that counts from the front, given one that may be negative."""
     if isinstance(index, Expr) and dims.lower(index) < 0 < dims.upper(index):
         index = b.tensor(index, torch.int64)
     if isinstance(index, Value):
@@ -106,7 +106,7 @@ def _position(b: Builder, index: Dim | Value, length: Dim) -> Dim | Value:
 
 
 def wrap_negative(b: Builder, indices: Value, length: Dim) -> Value:
-    """Count negative indices from the end. Indices that were out of range stay so."""
+    """Make negative indices count from the end. Indices out of range stay out of range."""
     return b.add(indices, b.mul(b.cast(b.less(indices, 0), indices.dtype), length))
 
 

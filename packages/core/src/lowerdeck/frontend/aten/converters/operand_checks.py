@@ -1,4 +1,4 @@
-"""Operators whose PyTorch kernel checks its operands, where its decomposition does not."""
+"""Operators whose PyTorch kernel checks its operands, while its decomposition does not."""
 
 from typing import Any
 
@@ -13,12 +13,13 @@ def one_hot(b: CallBuilder, indices: Value, classes: Any) -> Value:
     problem = "`one_hot` got a class that is negative, or not below `num_classes`"
     require(b, b.less_equal(0, indices), problem)
     require(b, b.less(indices, count), problem)
-    places = b.cast(b.iota(size=count), indices.dtype)
-    return b.promote(b.equal(b.unsqueeze(indices, indices.rank), places))
+    all_classes = b.cast(b.iota(size=count), indices.dtype)
+    return b.promote(b.equal(b.unsqueeze(indices, indices.rank), all_classes))
 
 
 @converts("binary_cross_entropy")
 def binary_cross_entropy(b: CallBuilder, x: Value, target: Value, *options: Any) -> Value:
+    """Add the kernel's checks, and then leave the arithmetic to torch's decomposition."""
     for operand in (x, target):
         is_probability = b.logical_and(b.less_equal(0, operand), b.less_equal(operand, 1))
         require(b, is_probability, "`binary_cross_entropy` got a number outside 0 to 1")
@@ -37,5 +38,5 @@ def is_any_true(b: CallBuilder, x: Value) -> Value:
 
 @converts("_make_dep_token")
 def dependency_token(b: CallBuilder, **options: Any) -> Value:
-    """Functional assertions pass this empty tensor along, to keep their order."""
+    """Return the empty tensor that functional assertions pass along to keep their order."""
     return b.full(b.result.shape, 0, b.result.dtype)

@@ -1,4 +1,4 @@
-"""Sorting, what is read from a sorted tensor, and counting by size."""
+"""Sorting, medians, searches in sorted data, and histograms."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,12 +10,12 @@ from lowerdeck.frontend.symbolic.assertions import require
 from lowerdeck.ir import Builder, TensorType, Value
 
 _aten = torch.ops.aten
-# A bound on the roundings between an offset and its bin, in both directions.
+# The most roundings that can occur in computing a bin from an offset and back again.
 _ROUNDINGS = 4
 
 
 def _sorted(b: Builder, x: Value, axis: int, descending: bool = False) -> Sequence[Value]:
-    """Values and indices. The sort is always stable, as PyTorch's own is on short axes."""
+    """Return sorted values and their indices. The sort is stable, as PyTorch's is on short axes."""
     if not x.rank:
         return x, b.constant(0)
     numbers = b.cast(x, torch.uint8) if x.dtype == torch.bool else x
@@ -40,28 +40,22 @@ def kth_value(b: CallBuilder, x: Value, k: int, axis: int, keepdim: bool) -> lis
     return [b.reshape(each, b.result.shape) for each in picked]
 
 
+def _gather(b: Builder, x: Value, axis: int, indices: Value) -> Value:
+    types = [x.type.with_shape(indices.shape)]
+    return b.call(_aten.gather.default, x, axis, indices, False, types=types)[0]
+
+
 def _register_median(name: str, skips_nan: bool) -> None:
     @converts(f"{name}.dim")
     def along_axis(b: CallBuilder, x: Value, axis: int, keepdim: bool) -> list[Value]:
         decline_unless(0 not in x.shape)
         x = b.with_rank(x, max(x.rank, 1))
         axis = axis_of(x, axis)
-        # NaNs sort last, so the first of them follows the numbers.
+        # NaNs sort last, so the count of other numbers is the index of the first NaN.
         numbers = b.sum(b.cast(b.equal(x, x), torch.int64), axes=[axis])
-        place = b.floor_div(b.maximum(b.sub(numbers, 1), 0), 2)
-        place = place if skips_nan else b.where(b.less(numbers, x.shape[axis]), numbers, place)
-        picked = (
-            b.call(
-                _aten.gather.default,
-                each,
-                axis,
-                place,
-                False,
-                types=[each.type.with_shape(place.shape)],
-            )
-            for each in _sorted(b, x, axis)
-        )
-        return [b.reshape(each, b.result.shape) for (each,) in picked]
+        index = b.floor_div(b.maximum(b.sub(numbers, 1), 0), 2)
+        index = index if skips_nan else b.where(b.less(numbers, x.shape[axis]), numbers, index)
+        return [b.reshape(_gather(b, y, axis, index), b.result.shape) for y in _sorted(b, x, axis)]
 
     converts(f"{name}.default")(lambda b, x: along_axis(b, b.flatten(x), 0, False)[0])
 
@@ -80,7 +74,7 @@ def searchsorted(
     side: str | None = None,
     sorter: Value | None = None,
 ) -> Value:
-    """A count of the boundaries above each element, which needs no order. NaN has none above."""
+    """Count the boundaries above each element, which works in any order. None is above NaN."""
     dtype = torch.promote_types(boundaries.dtype, x.dtype)
     elements = b.cast(b.flatten(x) if boundaries.rank == 1 else x, dtype)
     compare = b.less if right or side == "right" else b.less_equal
@@ -108,7 +102,7 @@ def repeated_positions(b: CallBuilder, counts: Value, output_size: int | None) -
 
 
 def _bin_starts(bins: int, span: torch.Tensor) -> torch.Tensor:
-    """The least offset that PyTorch's rounding puts in each bin, so that comparing is exact."""
+    """Return the least offset that PyTorch rounds into each bin, so that comparisons are exact."""
     numbers = torch.arange(bins, dtype=span.dtype)
     starts = numbers * span / bins * (1 - _ROUNDINGS * torch.finfo(span.dtype).eps)
     while (is_early := starts * bins / span < numbers).any():
@@ -118,7 +112,7 @@ def _bin_starts(bins: int, span: torch.Tensor) -> torch.Tensor:
 
 @converts("histc.default")
 def histogram(b: CallBuilder, x: Value, bins: int, low: float, high: float) -> Value:
-    """Each bin has the elements that reach its start, less those that reach the next."""
+    """Count the elements that reach each bin's start, and subtract the next bin's count."""
     decline_unless(low < high and x.dtype in (torch.float32, torch.float64))
     span = torch.tensor(high, dtype=x.dtype) - torch.tensor(low, dtype=x.dtype)
     elements = b.unsqueeze(b.flatten(x), 1)

@@ -1,4 +1,4 @@
-"""Copies, joins, repeats and padding."""
+"""Copies, concatenation, repetition, flips and padding."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,11 +15,11 @@ def clone(b: CallBuilder, x: Value, *args: Any, **kwargs: Any) -> Value:
 
 @converts("copy", "fill")
 def copy(b: CallBuilder, x: Value, source: Any, non_blocking: bool = False) -> Value:
-    return fit(b, b.promote(source), x.shape)
+    return broadcast_assigned(b, b.promote(source), x.shape)
 
 
-def fit(b: Builder, source: Value, shape: Sequence[Dim]) -> Value:
-    """Broadcast as an assignment does, which also drops surplus leading axes of size 1."""
+def broadcast_assigned(b: Builder, source: Value, shape: Sequence[Dim]) -> Value:
+    """Broadcast a value as an assignment does, which also drops extra leading axes of size 1."""
     return b.broadcast(b.squeeze(source, *range(source.rank - len(shape))), shape)
 
 
@@ -96,6 +96,7 @@ def pad(
 def _with_margins(
     b: Builder, x: Value, axis: int, before: Dim, after: Dim, mode: str
 ) -> Sequence[Value]:
+    """Return the margin before `x`, `x` itself and the margin after it, for a padding mode."""
     length = x.shape[axis]
 
     def margin(size: Dim, is_far: bool) -> Value:
