@@ -1,20 +1,20 @@
-"""The errors that Lowerdeck raises on purpose."""
+"""The exceptions and warnings that Lowerdeck raises."""
 
 
 class LowerdeckError(Exception):
-    """The base of every error that Lowerdeck raises on purpose."""
+    """The base class of every error that Lowerdeck raises on purpose."""
 
 
 class UnsupportedError(LowerdeckError):
-    """The target cannot take the model. The message lists every offender."""
+    """The model cannot be compiled for the target. The message lists each operator at fault."""
 
 
 class InvalidGraphError(LowerdeckError):
-    """A graph breaks a rule of the IR: a fault in a pass or a plugin, not in the model."""
+    """A graph breaks a rule of the IR. The fault is in a pass or a plugin, not in the model."""
 
 
 class FormatError(LowerdeckError):
-    """A file is not what it claims to be."""
+    """A file is damaged, or is not of the expected format."""
 
 
 class PluginWarning(UserWarning):

@@ -1,12 +1,12 @@
-"""How large a model may be. Each limit is far above real models, and is checked early."""
+"""Limits on the size of a model. Each is far above real models, and is checked early."""
 
 OPERATORS = 200_000
-"""In the exported graph."""
+"""The most operators in an exported graph."""
 TENSOR_ELEMENTS = 2**31 - 1
-"""Runtimes keep sizes in 32 bits."""
+"""The most elements in one tensor. Runtimes store sizes in 32 bits."""
 UNROLLED_STEPS = 8192
-"""Of all recurrent layers together, on a target that has no loops."""
+"""The most time steps of all recurrent layers together, on a target that has no loops."""
 LOOP_STEPS = 100_000
-"""Of one recurrent layer, where each step is one call in the file."""
+"""The most time steps of one recurrent layer, on a target that makes one call for each step."""
 FLATBUFFER_BYTES = 2**31 - 1
-"""Its offsets have 32 bits, some of them signed."""
+"""The largest size of a flatbuffer, whose signed offsets have 32 bits."""

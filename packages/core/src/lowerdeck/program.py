@@ -18,14 +18,14 @@ from lowerdeck.ir import Method
 from lowerdeck.loading import Loader
 from lowerdeck.quantize import LayerNoise, Simulation
 from lowerdeck.report import MethodPage, Profile, Report, html_report
-from lowerdeck.verification import Verification, compare_runs, join, noise_limit
+from lowerdeck.verification import Verification, compare_runs, join_verifications, noise_limit
 
 _CALLS_TO_VERIFY = 3
-"""A model with several phases gets one more call for each further phase."""
+"""How many calls `verify` compares. A model with Python state gets one more per extra phase."""
 
 
 class CompiledMethod:
-    """One of `Program.methods`."""
+    """One method of a compiled program, as found in `Program.methods`."""
 
     def __init__(
         self,
@@ -43,31 +43,31 @@ class CompiledMethod:
         self._inputs, self._outputs = (
             [port.real for port in ports] for ports in (method.inputs, method.outputs)
         )
-        # Of the examples, so that a page shows the figures that the user has just seen.
+        # The last profile on the examples, so that the HTML report repeats the figures seen.
         self._latest_profile: Profile | None = None
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the emitted file, with the model's own arguments and results. State carries over."""
+        """Run this method of the emitted file, with the model's own arguments and results."""
         inputs = self._checked(args, kwargs)
         outputs = self._loader.session(self._name).run(inputs)
         return pytree.tree_unflatten(outputs, self._source.transitions[0].result_structure)
 
     def verify(self, *args: Any, per_layer: bool = False, **kwargs: Any) -> Verification:
-        """As `Program.verify`, for this method alone."""
+        """Compare this method with PyTorch, as `Program.verify` does for the whole program."""
         inputs = self._given_or_examples(args, kwargs)
         session = self._loader.open()[self._name]
         with self._sources.references(self._loader.compilation.module.methods) as references:
             return self._verify(session, references[self._name], inputs, per_layer)
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
-        """As `Program.profile`."""
+        """Return the cost of each layer of this method, on these inputs or else on the examples."""
         profile = self._loader.profile(self._name, self._given_or_examples(args, kwargs))
         if not args and not kwargs:
             self._latest_profile = profile
         return profile
 
     def _page(self) -> MethodPage:
-        """What cannot be had, such as a time with no runtime installed, is replaced by why."""
+        """Return this method's part of the HTML report. A profile that fails shows its error."""
         profile: Profile | str
         try:
             profile = self._latest_profile or self.profile()
@@ -85,7 +85,7 @@ class CompiledMethod:
         if self._has_state:
             calls = _CALLS_TO_VERIFY + len(self._source.transitions) - 1
         elif self._source.is_module:
-            # The file has no state, but the module may keep some where compiling cannot see it.
+            # The file has no state, but the module may keep some that compiling could not see.
             repeats = _CALLS_TO_VERIFY
         ports = self._inputs, self._outputs
         result = compare_runs(session, reference, inputs, *ports, calls, self._noise, repeats)
@@ -107,12 +107,12 @@ class CompiledMethod:
 
 
 class Program:
-    """What `lowerdeck.compile` returns."""
+    """A compiled model, as returned by `lowerdeck.compile`."""
 
     report: Report
-    """What runs where and why, memory, inputs and outputs."""
+    """Which operators run where and why, the memory needed, and the inputs and outputs."""
     methods: Mapping[str, CompiledMethod]
-    """By name, each with its own `run` and `verify`. They share the program's state."""
+    """The methods by name, each with its own `run`, `verify` and `profile`. They share state."""
 
     def __init__(
         self,
@@ -131,7 +131,7 @@ class Program:
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the file or folder. On failure nothing is left, and an existing one is kept."""
+        """Write the file or folder. A failure leaves no partial output, and keeps any old one."""
         self._artifact.save(Path(path))
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -139,17 +139,17 @@ class Program:
         return self._main().run(*args, **kwargs)
 
     def reset(self) -> None:
-        """Put the state back to its initial value."""
+        """Reset the program's state to its initial value."""
         self._loader.reset()
 
     def verify(self, *args: Any, per_layer: bool = False, **kwargs: Any) -> Verification:
         """Compare the emitted file with PyTorch, on these inputs or else on the examples.
 
-        PyTorch runs the module's own code, or for an exported program, its graph. Both sides start
-        from the state at compile time, and are compared over several calls. Several methods take
-        their turns on their examples, over one state. Neither the model, the inputs nor this
-        program's state changes. `per_layer` adds the noise of each quantized layer, from a
-        simulation.
+        PyTorch runs the module's own code, or the graph of an exported program. Both sides start
+        from the state at compile time, and are compared over several calls. If there are several
+        methods, each runs in turn on its examples, and they share their state. The model, the
+        inputs and this program's state do not change. `per_layer` adds the simulated noise of each
+        quantized layer.
         """
         if args or kwargs or len(self.methods) == 1:
             return self._main().verify(*args, per_layer=per_layer, **kwargs)
@@ -158,20 +158,24 @@ class Program:
             for name, method in self.methods.items():
                 inputs = method._given_or_examples((), {})
                 results[name] = method._verify(sessions[name], references[name], inputs, per_layer)
-        return join(results)
+        return join_verifications(results)
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
-        """Where a call's time goes, on these inputs or else the examples. State is left alone."""
+        """Return the cost of each layer, on these inputs or else on the examples.
+
+        The program's state does not change.
+        """
         return self._main().profile(*args, **kwargs)
 
     def save_report(self, path: str | os.PathLike[str]) -> None:
-        """Write the report as one HTML page, with a profile, memory over time, and noise."""
+        """Write the report as one HTML page, with a profile, memory over time and layer noise."""
         pages = [method._page() for method in self.methods.values()]
         text = html_report(self._loader.compilation, self.report, pages)
         with replacing(Path(path)) as file:
             file.write(text.encode())
 
     def _main(self) -> CompiledMethod:
+        """Return `forward` or the only method, and raise if the choice is ambiguous."""
         first = next(iter(self.methods))
         if len(self.methods) > 1 and "forward" not in self.methods:
             raise LowerdeckError(

@@ -15,17 +15,18 @@ from lowerdeck.ir import Port
 from lowerdeck.quantize import LayerNoise, Summary, decibels
 
 TOLERANCE = 1e-4
-"""The relative L2 error that float32 results stay within."""
+"""The largest relative L2 error that a float32 result may have."""
 
-# Narrow floats round every intermediate result, in PyTorch too.
+# 16-bit floats round every intermediate result, in PyTorch too.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
-# About 10 dB. Past that a model is broken; whether less noise is acceptable depends on its task.
+# This is about 10 dB. With more noise any model is broken; whether less is acceptable depends on
+# the task.
 _INTEGER_TOLERANCE = 0.3
 _LISTED_LAYERS = 20
 
 
 def noise_limit(quantization: Summary | None) -> float:
-    """The relative error that quantization may cause."""
+    """Return the relative error that quantization is allowed to cause."""
     if quantization is None:
         return 0.0
     is_float = set(quantization.operators) <= {"float", "fp16"} and quantization.scheme == "fp16"
@@ -33,7 +34,7 @@ def noise_limit(quantization: Summary | None) -> float:
 
 
 def relative_error(actual: Any, expected: Any) -> float:
-    """Relative L2 error. Shapes, types, NaNs and infinities must agree, or it is infinite."""
+    """Return the relative L2 error, or infinity if shapes, types, NaNs or infinities differ."""
     if not isinstance(actual, torch.Tensor) or not isinstance(expected, torch.Tensor):
         return 0.0 if type(actual) is type(expected) and actual == expected else math.inf
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
@@ -51,14 +52,18 @@ def relative_error(actual: Any, expected: Any) -> float:
 
 @dataclass(frozen=True)
 class OutputCheck:
+    """The result of comparing one output, or one input that the model writes, with PyTorch's."""
+
     name: str
     error: float
-    """Relative L2 error, the worst over all calls. For the integer and boolean outputs of a
-    quantized model, the share of elements that differ."""
+    """The worst relative L2 error over all calls.
+
+    For an integer or boolean output of a quantized model, it is the share of elements that differ.
+    """
     tolerance: float
     ok: bool
     snr_db: float | None = None
-    """Signal to noise in decibels, for a floating-point output."""
+    """The signal-to-noise ratio in decibels, for a floating-point output."""
 
 
 @dataclass(frozen=True)
@@ -68,16 +73,18 @@ class Verification:
     outputs: Sequence[OutputCheck]
     calls: int
     layers: Sequence[LayerNoise] = ()
-    """If asked for, the layers that add quantization noise, worst first."""
+    """With `per_layer=True`, the layers that add quantization noise, worst first."""
 
     @property
     def ok(self) -> bool:
+        """Whether every output is within its tolerance."""
         return all(output.ok for output in self.outputs)
 
     def __bool__(self) -> bool:
         return self.ok
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the result as plain data for JSON. An infinite error becomes None."""
         outputs, layers = (list(map(_for_json, rows)) for rows in (self.outputs, self.layers))
         return {"ok": self.ok, "calls": self.calls, "outputs": outputs, "layers": layers}
 
@@ -109,8 +116,8 @@ class Verification:
         return [heading, *(f"  {line}" for line in table.splitlines())]
 
 
-def join(results: Mapping[str, Verification]) -> Verification:
-    """One result from those of several methods."""
+def join_verifications(results: Mapping[str, Verification]) -> Verification:
+    """Combine the results of several methods, with each output named `method.output`."""
     outputs = [
         replace(check, name=f"{name}.{check.name}")
         for name, result in results.items()
@@ -138,9 +145,10 @@ def compare_runs(
     noise: float = 0.0,
     repeats: int = 1,
 ) -> Verification:
-    """Compare the outputs, and any input that either side writes. `noise` is the error allowed.
+    """Compare the outputs, and any input that either side writes, over several calls.
 
-    Each of the session's `calls` is compared with `repeats` calls of the reference.
+    Each of the session's `calls` is compared with `repeats` calls of the reference. `noise` is the
+    relative error that quantization may cause.
     """
 
     def fresh_inputs() -> list[Any]:
@@ -167,7 +175,7 @@ def compare_runs(
 
 
 def _run(reference: Reference, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
-    """PyTorch's results, which must be as many as the file's `outputs`."""
+    """Return PyTorch's results, and raise unless there are as many as the file's `outputs`."""
     try:
         expected = reference.run(inputs)
     except Exception as error:
@@ -189,7 +197,7 @@ def _check(port: Port, actual: Any, expected: Any, noise: float) -> OutputCheck:
         tolerance = max(_TOLERANCES.get(port.type.dtype, TOLERANCE), noise)
         return OutputCheck(port.name, error, tolerance, error <= tolerance, decibels(error))
     if noise and port.type and 0 < error < math.inf:
-        # Rounding may tip a near tie, and then an index differs by any amount.
+        # Rounding may decide a near tie the other way, and then an index can differ by any amount.
         share = float((actual != expected).double().mean())
         return OutputCheck(port.name, share, noise, share <= noise)
     is_equal = error == 0 and (port.type is None or torch.equal(actual, expected))

@@ -1,4 +1,4 @@
-"""Tensors in NumPy files, as people save them."""
+"""Reads tensors from NumPy files, and saves and prints results."""
 
 import io
 import math
@@ -29,10 +29,11 @@ _OTHER_KINDS = {
     "m": ("durations", "Convert it with `.astype('int64')`"),
     "V": ("records or raw bytes", "Take one field, or convert it to float32"),
 }
-"""By NumPy's letter for a kind of element: what such an array holds, and what to do."""
+"""For each NumPy kind that is not a real number: what the array holds, and what to do."""
 
 
 def read(path: Path) -> list[tuple[str, NDArray[Any]]]:
+    """Return the name and contents of each array in a `.npy` or `.npz` file."""
     try:
         if not zipfile.is_zipfile(path):
             with path.open("rb") as file:
@@ -57,19 +58,20 @@ def read(path: Path) -> list[tuple[str, NDArray[Any]]]:
 
 
 def _read_member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> NDArray[Any]:
-    # Read whole, as only that verifies the member's checksum.
+    # The member is read whole, because only that verifies its checksum.
     data = archive.read(entry)
     return _read_array(io.BytesIO(data), len(data))
 
 
 def _read_array(file: IO[bytes], size: int) -> NDArray[Any]:
-    """NumPy allocates what a header claims before it reads, so the claim is checked first."""
+    """Read one array, after checking the size in its header, which NumPy would allocate."""
     is_first_version = npy.read_magic(file) == (1, 0)
     shape, _, dtype = (
         npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
     )(file)
     if dtype.hasobject:
-        # Objects are never unpickled. They may be labels that no input needs, so their type stays.
+        # Objects are never unpickled. They may be labels that no input needs, so an empty array of
+        # that type is returned instead of an error.
         return np.empty(0, object)
     if math.prod(shape) * dtype.itemsize > size:
         raise ValueError("the array is cut short")
@@ -79,15 +81,15 @@ def _read_array(file: IO[bytes], size: int) -> NDArray[Any]:
 
 def refuse_other_than_numbers(path: Path, name: str, array: NDArray[Any]) -> None:
     if array.dtype.kind not in _REAL_KINDS:
-        content, way_out = _OTHER_KINDS.get(array.dtype.kind, (array.dtype, "Convert it"))
+        content, advice = _OTHER_KINDS.get(array.dtype.kind, (array.dtype, "Convert it"))
         raise LowerdeckError(
             f"In {path}: The array for `{name}` holds {content}, and inputs must be plain arrays "
-            f"of real numbers. {way_out}, and save it again."
+            f"of real numbers. {advice}, and save it again."
         )
 
 
 def can_convert(array: NDArray[Any], dtype: torch.dtype) -> bool:
-    """Floats may round to the model's precision; any other conversion must be exact."""
+    """Return whether an array fits a type. Floats may be rounded; other types must be exact."""
     if array.dtype.kind not in _REAL_KINDS:
         return False
     if dtype.is_floating_point or dtype.is_complex:
@@ -108,14 +110,14 @@ def convert(name: str, array: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:
 def _to_tensor(array: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:
     readable = array.dtype.newbyteorder("=")
     if array.dtype.type is np.longdouble:
-        # Torch has no such type.
+        # Torch has no long double type.
         readable = np.dtype(np.float64 if dtype.is_floating_point else np.int64)
     with np.errstate(all="ignore"):
         return torch.from_numpy(array.astype(readable, order="C")).to(dtype)
 
 
 def stacked(results: Sequence[Any]) -> Any:
-    """One call's result as it is, and those of several along a new first axis."""
+    """Return the result of a single call as it is, and stack those of several on a new axis."""
     if len(results) == 1 or results[0] is None:
         return results[0]
     if len({np.shape(result) for result in results}) > 1:
@@ -141,6 +143,7 @@ def as_lists(outputs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def preview(outputs: Mapping[str, Any]) -> list[tuple[str, str, str]]:
+    """Return a table row for each output: its name, its type and its first and last elements."""
     return [
         (
             name,

@@ -16,7 +16,7 @@ from lowerdeck.errors import LowerdeckError
 
 
 class _Commands(click.Group):
-    """Adds the plugins' commands, and turns errors into a message and exit status 1."""
+    """The command group. It adds plugins' commands, and turns errors into exit status 1."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted({*self.commands, *plugins.commands(self.commands)})
@@ -26,7 +26,7 @@ class _Commands(click.Group):
 
     def main(self, *args: Any, **kwargs: Any) -> Any:
         with warnings.catch_warnings():
-            # Where in our code a warning arose is of no use to the command's user.
+            # A warning's location in Lowerdeck's source is of no use to the command's user.
             warnings.showwarning = lambda text, *_, **__: click.echo(f"Warning: {text}", err=True)
             return super().main(*args, **kwargs)
 
@@ -36,7 +36,7 @@ class _Commands(click.Group):
         except LowerdeckError as error:
             raise click.ClickException(str(error)) from error
         except BrokenPipeError:
-            # Click ends quietly when the reader of its output has gone.
+            # Click exits quietly when the reader of its output has closed the pipe.
             raise
         except OSError as error:
             subject = f"Cannot use {error.filename}: " if error.filename else ""
@@ -57,7 +57,7 @@ for command in (compile_, profile, new_backend):
 @click.argument("file", type=EXISTING_PATH)
 @click.argument("inputs", type=EXISTING_PATH, nargs=-1)
 @click.option("--output", "-o", type=PATH, help="An .npz file for the outputs.")
-@click.option("--method", "-m", help="One of several methods. By default, forward or the first.")
+@click.option("--method", "-m", help="The method to run. By default, forward or else the first.")
 @json_option
 def run(
     file: Path, inputs: tuple[Path, ...], output: Path | None, method: str | None, as_json: bool
@@ -74,7 +74,7 @@ def run(
     read = [*files.parts_of(file, description), *samples.sample_files(inputs)]
     refuse_overwriting(read, [("-o", output)])
     ports, result_ports = files.ports_of(description, method)
-    # A file that records the scales of its ends is run on the model's own floats.
+    # If the file records the scales of quantized inputs and outputs, it is run on floats.
     calls = samples.load_calls(inputs, [port.real for port in ports])
     runner = files.find_runner(file, description)
     opened = runner.sessions(file)[method] if method else runner.open(file)
@@ -90,7 +90,7 @@ def run(
 @click.argument("file", type=EXISTING_PATH)
 @json_option
 def inspect(file: Path, as_json: bool) -> None:
-    """Show what a compiled FILE takes, gives and calls."""
+    """Show the inputs, outputs, memory and calls of a compiled FILE."""
     from lowerdeck.cli import files
 
     description = files.describe(file)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
 from lowerdeck import plugins
-from lowerdeck.cli.options import EXISTING_FILE, PATH, json_option, table, target_option
+from lowerdeck.cli.options import EXISTING_FILE, PATH, combined, json_option, table, target_option
 from lowerdeck.cli.overwriting import refuse_overwriting
 from lowerdeck.cli.quantizing import quantize_options, to_quantize
 from lowerdeck.errors import LowerdeckError
@@ -18,7 +18,7 @@ from lowerdeck.errors import LowerdeckError
 if TYPE_CHECKING:
     from lowerdeck.program import Program
 
-_MODEL_OPTIONS = [
+_model_options = combined(
     click.argument("models", type=EXISTING_FILE, nargs=-1, required=True, metavar="MODEL..."),
     target_option,
     click.option(
@@ -37,13 +37,7 @@ _MODEL_OPTIONS = [
     click.option("--report", type=PATH, help="An HTML page of placement, time, memory and noise."),
     click.option("--dump-to", type=PATH, help="A folder for the result of each pass."),
     json_option,
-]
-
-
-def _model_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_MODEL_OPTIONS):
-        command = option(command)
-    return command
+)
 
 
 @click.command("compile")
@@ -67,13 +61,13 @@ def compile_(
 ) -> None:
     """Compile MODEL, a .pt2 file from torch.export.save.
 
-    Several become the methods of one file, each named as its MODEL is without the suffix.
+    Several MODELs become the methods of one file, each named after its file without the suffix.
     """
     suffix = plugins.find_serializer(plugins.find_target(target)).suffix
     output = output or models[0].with_suffix(suffix)
     _refuse_overwriting(models, [output], report, settings)
     program = _compile(models, target, **settings)
-    # Only now is it known which files go with the output.
+    # Only the compiled program knows which further files it writes beside the output.
     _refuse_overwriting(models, program._artifact.paths(output), report, settings)
     document, sections = program.report.to_dict(), [str(program.report)]
     if timings:
@@ -85,7 +79,7 @@ def compile_(
     if result is not None:
         document["verification"] = result.to_dict()
         sections.append(str(result))
-    # The page is of most use when the check fails.
+    # The report is written even if verification fails, as it is most useful then.
     if report:
         program.save_report(report)
         sections.append(f"Wrote {report}")
@@ -108,7 +102,7 @@ def profile(
     """Compile MODEL, a .pt2 file, and show what each of its layers costs on its example inputs.
 
     Time is measured where the target's runtime runs on this machine; elsewhere cycles are
-    estimated. A compiled file names no layers, so give the model and the options again.
+    estimated. A compiled file has no layer names, so give the .pt2 file and the options again.
     """
     _refuse_overwriting(models, [], report, settings)
     program = _compile(models, target, **settings)
@@ -130,7 +124,7 @@ def _refuse_overwriting(
     from lowerdeck.cli.samples import sample_files
 
     inputs, dump_to = [*models, *sample_files(settings["calibration"])], settings["dump_to"]
-    # Dumps go into their folder, and replace only those of an earlier compile.
+    # Dumps are added to their folder, and replace only the dumps of an earlier compile.
     dumps = dump_to.glob("[0-9][0-9]-*.txt") if dump_to else ()
     refuse_overwriting(inputs, [("--dump-to", dump) for dump in dumps])
     written = [("--report", report), *(("-o", output) for output in outputs)]
@@ -159,7 +153,7 @@ def _compile(
     for path in paths:
         if path.suffix == suffix:
             raise click.UsageError(
-                f"{path} is compiled already, and names no layers. Give the .pt2 that it came from."
+                f"{path} is compiled already. Give the .pt2 file that it came from."
             )
     # A plugin's operators must be known to torch before a model that uses them is loaded.
     plugins.converters()

@@ -1,4 +1,4 @@
-"""Decides which of a model's inputs each array is for. It never guesses between two."""
+"""Decides which of a model's inputs each array is for. An ambiguous match is an error."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +16,8 @@ Fits = Callable[[Array, TensorType], bool]
 
 
 class Matcher:
+    """Matches arrays to inputs: by name, else by position, else by shape and type."""
+
     def __init__(self, ports: Sequence[Port], fits: Fits) -> None:
         """`fits` says whether an array could hold samples of an input."""
         self._fits = fits
@@ -26,7 +28,7 @@ class Matcher:
     def match(
         self, files: Sequence[tuple[Path, Mapping[str, Array]]], are_listed: bool
     ) -> dict[str, list[Found]]:
-        """The arrays of each input. `are_listed` means that the user put the files in order."""
+        """Return each input's arrays. `are_listed` says that the user chose the files' order."""
         columns: dict[str, list[Found]] = {name: [] for name in self._types}
         loose: list[tuple[str, Found]] = []
         for path, arrays in files:
@@ -36,7 +38,7 @@ class Matcher:
                     columns[name].append((path, arrays[key]))
             else:
                 loose += [(key, (path, array)) for key, array in arrays.items()]
-        # The order within an archive is not the user's, unless its keys are numbers.
+        # The order of the arrays in an archive means nothing, unless they were saved unnamed.
         is_ordered = are_listed and all(
             len(arrays) == 1 or all(map(_position, arrays)) for _, arrays in files
         )
@@ -61,7 +63,7 @@ class Matcher:
                 )
 
     def _keys_of_whole_call(self, path: Path, arrays: Mapping[str, Array]) -> dict[str, str] | None:
-        """For a file that holds every input, each one's key. Others, such as labels, are left."""
+        """Return each input's key, if a file holds all of the inputs. Other arrays are ignored."""
         # Export writes the names of arguments in lower case.
         by_spelling = {key.lower(): key for key in arrays} | {key: key for key in arrays}
         for names in (dict(zip(self._types, self._types, strict=True)), self._numbered):
@@ -87,7 +89,7 @@ class Matcher:
         )
 
     def _by_elimination(self, arrays: dict[str, Array], names: list[str]) -> dict[str, str] | None:
-        """The key for each input, if there is just one way for all of the arrays to fit."""
+        """Return each input's key, if shapes and types allow only one assignment of the arrays."""
         keys: dict[str, str] = {}
         candidates = {
             key: {name for name in names if self._fits(array, self._types[name])}
@@ -102,7 +104,7 @@ class Matcher:
         return keys
 
     def _owners(self, loose: Sequence[tuple[str, Found]], is_ordered: bool) -> list[str | None]:
-        """The input of each array that is not part of a whole call."""
+        """Return the input, or None, for each array whose file does not hold a whole call."""
         labels = [f"{path.parent.name}/{key}" for key, (path, _) in loose]
         named = self._names_in(labels)
         owners = [
@@ -122,13 +124,13 @@ class Matcher:
         return names[0] if len(names) == 1 else None
 
     def _named_once(self, labels: Sequence[str]) -> dict[str, str]:
-        """For each input that just one of the labels names, that label."""
+        """Return the label of each input that exactly one of the labels names."""
         named = self._names_in(labels)
         pairs = zip(named, labels, strict=True)
         return {name: label for name, label in pairs if name and named.count(name) == 1}
 
     def _names_in(self, labels: Sequence[str]) -> list[str | None]:
-        """The input that each label names. Numbers such as `input_0` serve where no name does."""
+        """Return the input that each label names. If none names any, `input_0` and so on count."""
         named = [_mentioned(label, list(self._types)) for label in labels]
         numbered = [_mentioned(label, list(self._numbered)) for label in labels]
         return named if any(named) else [self._numbered.get(str(each)) for each in numbered]
@@ -138,13 +140,13 @@ class Matcher:
 
 
 def _position(key: str) -> int:
-    """Counting from 1, the place of an array that `numpy.savez` got without a name. Else 0."""
+    """Return the position, from 1, of an array that `numpy.savez` saved unnamed, or else 0."""
     found = re.fullmatch(r"arr_([0-9]{1,9})", key)
     return int(found[1]) + 1 if found else 0
 
 
 def _mentioned(label: str, names: Sequence[str]) -> str | None:
-    """The last of the names that a label such as `data/mask_003` or `mask/3` has as a word."""
+    """Return the name that occurs last as a word in a label such as `data/mask_003` or `mask/3`."""
     matches = [
         (found.end(), len(name), name)
         for name in names
@@ -154,5 +156,5 @@ def _mentioned(label: str, names: Sequence[str]) -> str | None:
 
 
 def _word_end(name: str) -> str:
-    """`mask3` is a sample of `mask`, but `input_10` is none of `input_1`."""
+    """Return a pattern for a name's end. `mask3` mentions `mask`; `input_10` is not `input_1`."""
     return "(?![a-z0-9])" if name[-1:].isdigit() else "(?![a-z])"

@@ -1,4 +1,4 @@
-"""Keeps a command's outputs from taking the place of its inputs, or of each other."""
+"""Keeps a command's outputs from overwriting its inputs, or each other."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +11,7 @@ Output = tuple[str, Path | None]
 
 
 def refuse_overwriting(inputs: Iterable[Path], outputs: Sequence[Output]) -> None:
-    """An output may be a folder, which is replaced with all that it holds."""
+    """Raise if an output would replace an input or an earlier output, or a folder above one."""
     kept = list(inputs)
     for flag, output in outputs:
         if output is None:
@@ -26,7 +26,7 @@ def refuse_overwriting(inputs: Iterable[Path], outputs: Sequence[Output]) -> Non
 
 
 def with_contents(paths: Iterable[Path]) -> Iterator[Path]:
-    """Each path, and for a folder, everything in it."""
+    """Yield each path, and everything inside it if it is a folder."""
     for path in paths:
         yield path
         if path.is_dir():
@@ -39,7 +39,7 @@ def _with_parents(path: Path) -> list[Path]:
 
 
 def _identity(path: Path) -> object:
-    """Equal for all names of one file: links, `..`, and the other case where case is ignored."""
+    """Return a key that is equal for all names of one file, through links, `..` or letter case."""
     real = os.path.realpath(path)
     try:
         status = Path(real).stat()

@@ -1,21 +1,18 @@
-"""The options of `lowerdeck compile` that ask for quantization."""
+"""The command-line options that ask for quantization."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from lowerdeck import plugins
+from lowerdeck.cli.options import EXISTING_PATH, combined
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
     from lowerdeck.quantize import Quantize
-
-Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 def _pairs(
@@ -26,53 +23,50 @@ def _pairs(
     return dict(item.rsplit("=", 1) for item in given)
 
 
-_OPTIONS = [
+quantize_options = combined(
     click.option(
         "--quantize",
         "scheme",
         metavar="SCHEME",
-        help="int8, uint8, int16x8, dynamic-int8, dynamic-int4 or fp16, as the target has.",
+        help="One of the target's: int8, uint8, int16x8, dynamic-int8, dynamic-int4 or fp16.",
     ),
     click.option(
         "--calibration",
-        type=click.Path(exists=True, path_type=Path),
+        type=EXISTING_PATH,
         multiple=True,
         help="Typical inputs: a .npy or .npz file, or a folder of them. May be repeated.",
     ),
     click.option(
         "--ranges",
         type=click.Choice(["mse", "minmax", "percentile"]),
-        help="How ranges are chosen.  [default: mse]",
+        help="How activation ranges are chosen.  [default: mse]",
     ),
-    click.option("--percentile", type=float, help="For --ranges percentile.  [default: 99.99]"),
+    click.option(
+        "--percentile", type=float, help="The percentile for --ranges percentile.  [default: 99.99]"
+    ),
     click.option(
         "--precision",
         metavar="LAYER=SCHEME",
         multiple=True,
         callback=_pairs,
-        help="Give a module path or an operator another scheme, or float. May be repeated.",
+        help="Use another scheme, or float, for a module path or an operator. May be repeated.",
     ),
     click.option(
         "--snr-goal",
         type=float,
         metavar="DB",
-        help="Raise the fewest layers in precision that give every output this signal to noise.",
+        help="Raise the precision of as few layers as needed for every output to reach this SNR.",
     ),
     click.option(
         "--io",
         type=click.Choice(["float", "int8", "uint8", "int16"]),
         help="The type of the inputs and outputs that are float in the model.",
     ),
-]
-
-
-def quantize_options(command: Command) -> Command:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+)
 
 
 def to_quantize(exported: ExportedProgram, scheme: str | None, **options: Any) -> Quantize | None:
+    """Return the `Quantize` that the options describe, with its calibration files loaded."""
     from lowerdeck.cli.samples import load_calls
     from lowerdeck.frontend.aten.importer import import_program
     from lowerdeck.quantize import Quantize

@@ -1,4 +1,4 @@
-"""Finds the calls that files hold: one or many, stacked or apart, named or in order."""
+"""Loads the inputs of one or more calls from NumPy files and folders."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -17,20 +17,20 @@ from lowerdeck.ir import Port, TensorType, dims
 def load_calls(
     paths: Sequence[Path], ports: Sequence[Port], fill_last: bool = False
 ) -> list[list[Any]]:
-    """For each call, one value for each port.
+    """Return the calls that the files hold, each as one value for each port.
 
-    With `fill_last`, samples that are too few for a last batch are joined by those before them.
+    With `fill_last`, a last batch that is too short is filled up with the samples before it.
     """
     types = {port.name: port.type for port in ports if port.type}
     files = [(path, dict(read(path))) for path in sample_files(paths)]
     are_listed = not any(path.is_dir() for path in paths)
     columns = {
         name: [
-            (path, piece)
+            (path, sample)
             for path, array in found
-            for piece in _split(path, name, array, types[name], fill_last)
+            for sample in _split(path, name, array, types[name], fill_last)
         ]
-        for name, found in Matcher(ports, _could_be).match(files, are_listed).items()
+        for name, found in Matcher(ports, _could_hold_samples).match(files, are_listed).items()
     }
     counts = {len(column) for column in columns.values()} or {1}
     if len(counts) > 1:
@@ -57,12 +57,12 @@ def _call(found: dict[str, Found], ports: Sequence[Port]) -> list[Any]:
 
 
 def sample_files(paths: Sequence[Path]) -> Iterator[Path]:
-    """The files among `paths`, and the NumPy files in the folders."""
+    """Yield the files among `paths`, and the NumPy files in the folders in natural order."""
     for path in paths:
         if not path.is_dir():
             yield path
             continue
-        # Hidden files are the litter of archivers and editors.
+        # Hidden files are skipped, since archivers and editors leave them behind.
         files = [
             file
             for file in path.rglob("*")
@@ -78,14 +78,14 @@ def sample_files(paths: Sequence[Path]) -> Iterator[Path]:
         )
 
 
-def _could_be(array: Array, type: TensorType) -> bool:
+def _could_hold_samples(array: Array, type: TensorType) -> bool:
     return _as_calls(array, type, fill_last=True) is not None and can_convert(array, type.dtype)
 
 
 def _split(path: Path, name: str, array: Array, type: TensorType, fill_last: bool) -> list[Array]:
     refuse_other_than_numbers(path, name, array)
-    if (pieces := _as_calls(array, type, fill_last)) is not None:
-        return pieces
+    if (samples := _as_calls(array, type, fill_last)) is not None:
+        return samples
     raise LowerdeckError(
         f"In {path}: The input `{name}` must be {type.with_ranges()}, but got an array of shape "
         f"{list(array.shape)}. Give that shape, or whole batches of it stacked along the first "
@@ -94,7 +94,11 @@ def _split(path: Path, name: str, array: Array, type: TensorType, fill_last: boo
 
 
 def _as_calls(array: Array, type: TensorType, fill_last: bool) -> list[Array] | None:
-    """An array as the tensors of one or more calls."""
+    """Split an array into the tensors of one or more calls, or return None if it does not fit.
+
+    The array may be one input, a stack of inputs, one input without its batch axis, or many samples
+    joined along the batch axis.
+    """
 
     def fits(sizes: Sequence[int], shape: Sequence[dims.Dim]) -> bool:
         return len(sizes) == len(shape) and all(
