@@ -1,4 +1,4 @@
-"""Attention whose scores would take much memory."""
+"""Splits attention by heads, where the scores of all heads together would take too much memory."""
 
 import math
 
@@ -7,7 +7,11 @@ from lowerdeck.passes.rewriting import Replacement, Rewrite
 
 
 def split_attention_heads(most_scores: int) -> Rewrite:
-    """Past that many scores, each key head goes with its query heads, one after the other."""
+    """Return a rewrite that splits attention with more than `most_scores` scores by key head.
+
+    Each key head runs with its own query heads, one after another, so that the scores of only one
+    are in memory at a time.
+    """
 
     def split_heads(b: Builder, node: Node) -> Replacement:
         return _split(b, node, most_scores)

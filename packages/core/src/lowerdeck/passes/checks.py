@@ -4,7 +4,7 @@ from lowerdeck.ir import Graph, Node, ops
 
 
 def nodes_for_checks(graph: Graph) -> set[Node]:
-    """The checks of a graph, and the nodes whose results lead nowhere else."""
+    """Return the checks of a graph, and the nodes whose results only those checks depend on."""
     found: set[Node] = set()
     for node in reversed(list(graph)):
         users = [user for value in node.outputs for user in value.users]

@@ -1,4 +1,4 @@
-"""Computes with the real and imaginary parts of complex tensors, which no target has."""
+"""Rewrites complex arithmetic on real and imaginary parts, since no target has complex tensors."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,14 +7,18 @@ from lowerdeck.ir import Builder, Graph, Node, Op, Trait, Value, ops
 from lowerdeck.passes.constants import uniform
 
 Parts = tuple[Value, Value]
+"""The real and the imaginary part of a complex tensor."""
 _Rule = Callable[..., Parts | Value | None]
-"""From a builder, a node and its operands, complex ones as parts, to its result."""
+"""Computes a node's result from a builder, the node and its operands. Complex ones are `Parts`."""
 
 _LARGEST_EXPONENT = 16
 
 
 def split_complex(graph: Graph) -> None:
-    """Rewrite each real result of complex arithmetic. Targets refuse what has no rule here."""
+    """Compute each real-valued result of complex arithmetic from real and imaginary parts.
+
+    A complex operator that has no rule here stays in the graph, and the target refuses it.
+    """
     known: dict[Value, Parts] = {}
     for node in graph:
         complex_inputs = [x for x in node.inputs if x.dtype.is_complex]
@@ -37,7 +41,7 @@ def split_complex(graph: Graph) -> None:
 
 
 def _each_part(b: Builder, node: Node, *operands: Parts | Value) -> Parts:
-    """For an operator that is linear in its complex operands."""
+    """Apply an operator that is linear in its complex operands to each part separately."""
     real, imag = (
         b.like(node, *(x if isinstance(x, Value) else x[side] for x in operands)) for side in (0, 1)
     )
@@ -50,7 +54,7 @@ def _pad(b: Builder, node: Node, z: Parts) -> Parts:
 
 
 def _product(b: Builder, multiply: Callable[[Value, Value], Value], y: Parts, z: Parts) -> Parts:
-    """Terms with a part that is all zeros are left out, as when one factor was real."""
+    """Multiply complex numbers, leaving out terms with a part that is all zeros."""
 
     def total(*terms: tuple[Value, Value, Op]) -> Value:
         kept = [term for term in terms if uniform(term[0]) != 0 and uniform(term[1]) != 0]
@@ -74,14 +78,14 @@ def _linear(b: Builder, node: Node, z: Parts, weight: Parts, bias: Parts) -> Par
     return b.add(real, bias[0]), b.add(imag, bias[1])
 
 
-def _power(b: Builder, z: Parts) -> Value:
+def _squared_magnitude(b: Builder, z: Parts) -> Value:
     return b.add(b.mul(z[0], z[0]), b.mul(z[1], z[1]))
 
 
 def _divide(b: Builder, node: Node, y: Parts, z: Parts) -> Parts:
     divisor = z[0]
     if uniform(z[1]) != 0:
-        y, divisor = _product(b, b.mul, y, (z[0], b.neg(z[1]))), _power(b, z)
+        y, divisor = _product(b, b.mul, y, (z[0], b.neg(z[1]))), _squared_magnitude(b, z)
     return b.div(y[0], divisor), b.div(y[1], divisor)
 
 
@@ -106,7 +110,7 @@ def _cast(b: Builder, node: Node, x: Parts | Value) -> Parts | Value | None:
 
 
 def _aten(b: Builder, node: Node, *operands: Parts | Value) -> Parts | Value | None:
-    """Import marks with these three calls where tensors become complex, and real again."""
+    """Resolve `complex`, `real` and `imag`, which import uses to enter and leave complex types."""
     match node.attrs.overload.name(), operands:
         case "aten::complex", (Value() as real, Value() as imag):
             return real, imag

@@ -1,4 +1,4 @@
-"""Passes and questions about constants."""
+"""Folding, inspecting and copying constants."""
 
 import torch
 
@@ -10,7 +10,7 @@ from lowerdeck.passes.rewriting import Replacement, Rewrite
 
 
 def folding(limit_bytes: int) -> Rewrite:
-    """The rewrite that computes operators on constants, where that adds at most `limit_bytes`."""
+    """Return the rewrite that folds operators on constants, if that adds at most `limit_bytes`."""
 
     def fold_constants(b: Builder, node: Node) -> Replacement:
         types = [value.type for value in node.outputs]
@@ -26,7 +26,7 @@ def folding(limit_bytes: int) -> Rewrite:
 
 
 def uniform(value: Value) -> float | None:
-    """The number that fills a constant, if one does."""
+    """Return the number that fills a constant or a broadcast constant, or None if there is none."""
     while repeated := value.made_by(ops.broadcast):
         value = repeated.inputs[0]
     data = value.real_data
@@ -37,15 +37,15 @@ def uniform(value: Value) -> float | None:
 
 
 def integers(value: Value) -> list[int] | None:
-    """The elements of a constant of indices."""
+    """Return the elements of constant indices as a flat list, or None if they are not constant."""
     return None if value.data is None else value.data.flatten().tolist()
 
 
 def own_constants(graph: Graph) -> None:
-    """Give each constant dense memory of its own, so that the model may change after compiling.
+    """Copy each constant to dense memory of its own, so the model may change after compiling.
 
-    Up to here constants are views of the model's tensors. Each copy frees what it replaces, so
-    memory grows by one set of weights at most.
+    Before this pass, constants are views of the model's tensors. Each copy frees what it replaces,
+    so memory grows by at most one set of weights.
     """
     for value in graph.constants():
         assert value.data is not None

@@ -96,7 +96,7 @@ def fold_columns_into_channels(
 
 @rewrite(ops.conv_transpose)
 def conv_transpose_by_phases(b: Builder, node: Node) -> Replacement:
-    """A strided transposed convolution becomes one `conv` whose channels hold every phase of the
+    """Rewrite a strided transposed convolution as one `conv` whose channels hold every phase of the
     stride, and a transpose that interleaves those phases.
 
     Unlike `conv_transpose_by_conv`, this multiplies no inserted zeros.

@@ -8,11 +8,11 @@ from lowerdeck.ir import Graph, Node, Value
 from lowerdeck.ir.types import raw_bytes
 
 _COMPARED_ELEMENTS = 4096
-"""Constants up to this size are compared by content, and larger ones by where they lie."""
+"""Constants up to this size are compared by content, and larger ones by memory address."""
 
 
 def merge_duplicates(graph: Graph) -> None:
-    """Keep one of each set of equal constants, and of nodes that compute the same."""
+    """Merge equal constants, and nodes that apply the same operator to the same inputs."""
     constants: dict[Hashable, Value] = {}
     for value in graph.constants():
         assert value.data is not None

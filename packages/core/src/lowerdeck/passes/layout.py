@@ -1,8 +1,8 @@
-"""Removes transposes by choosing an axis order for each stretch of order-blind operators.
+"""Removes transposes by choosing an axis order for each region of layout-independent operators.
 
-Elementwise operators, reductions, joins and the like work in any axis order. A connected region
-of them is given the order that leaves the fewest bytes to transpose at its edge. Between two
-convolutions that is channels-last, and nothing is left.
+Elementwise operators, reductions, concatenations and the like work in any axis order. A connected
+region of them is given the order that leaves the fewest bytes to transpose at its boundary. Between
+two convolutions that order is channels-last, and no transpose is left.
 """
 
 from collections.abc import Sequence
@@ -14,11 +14,11 @@ from lowerdeck.passes.rewriting import replace_node
 from lowerdeck.passes.simplifications.movement import merged_transpose
 
 _PER_AXIS_ATTRS = ("shape", "starts", "sizes", "steps", "padding")
-_MOVERS = (ops.concat, ops.pad, ops.slice, ops.broadcast, ops.cumsum, ops.put)
+_PER_AXIS_OPS = (ops.concat, ops.pad, ops.slice, ops.broadcast, ops.cumsum, ops.put)
 
 
 def choose_layouts(graph: Graph) -> int:
-    """Reorder each region that gains by it, and return how many did."""
+    """Reorder the axes of each region where that saves transposes, and return how many changed."""
     reordered = 0
     for region in _regions(graph):
         if order := _best_order(region):
@@ -27,21 +27,22 @@ def choose_layouts(graph: Graph) -> int:
     return reordered
 
 
-def _is_order_blind(node: Node) -> bool:
+def _is_layout_independent(node: Node) -> bool:
     if not node.outputs or node.output.rank < 2:
         return False
     if node.op is ops.take:
         return node.inputs[1].rank == 1
-    return bool(node.op.traits & (Trait.ELEMENTWISE | Trait.REDUCTION)) or node.op in _MOVERS
+    return bool(node.op.traits & (Trait.ELEMENTWISE | Trait.REDUCTION)) or node.op in _PER_AXIS_OPS
 
 
 def _data(node: Node) -> list[Value]:
-    """The operands that share the result's axes; indices do not."""
+    """Return the operands that have the result's axes, which leaves out indices."""
     return [value for value in node.inputs if value.rank == node.output.rank]
 
 
 def _regions(graph: Graph) -> list[list[Node]]:
-    leader = {node: node for node in graph if _is_order_blind(node)}
+    """Group the layout-independent nodes into connected regions, by union-find."""
+    leader = {node: node for node in graph if _is_layout_independent(node)}
 
     def find(node: Node) -> Node:
         while leader[node] is not node:
@@ -61,7 +62,7 @@ def _regions(graph: Graph) -> list[list[Node]]:
 
 
 def _best_order(region: Sequence[Node]) -> Order | None:
-    """The order to transpose all of a region's values by, or None to leave them."""
+    """Return the order to transpose all of a region's values by, or None to leave them."""
     members = set(region)
     operands = dict.fromkeys(
         value for node in region for value in _data(node) if not value.is_constant
@@ -91,8 +92,8 @@ def _best_order(region: Sequence[Node]) -> Order | None:
     def cost(order: Order) -> int:
         entering = (
             _cost(value, _stored_order(value), order)
-            for value, at_hand in entries.items()
-            if order not in at_hand
+            for value, available in entries.items()
+            if order not in available
         )
         leaving = (
             _cost(value, order, wanted) for value, orders in exits.items() for wanted in orders
@@ -104,20 +105,20 @@ def _best_order(region: Sequence[Node]) -> Order | None:
 
 
 def _stored_order(value: Value) -> Order:
-    """The order in which a value was before any transpose made it."""
+    """Return the order that undoes the transpose that made a value, or the identity if none did."""
     source = value.made_by(ops.transpose)
     return inverse(source.attrs.order) if source else tuple(range(value.rank))
 
 
 def _orders_read(value: Value, members: set[Node]) -> set[Order]:
-    """The orders in which nodes outside a region read a value."""
+    """Return the axis orders in which nodes outside a region read a value."""
     identity = tuple(range(value.rank))
     outside = (user for user in value.users if user not in members)
     return {user.attrs.order if user.op is ops.transpose else identity for user in outside}
 
 
 def _cost(value: Value, have: Order, want: Order) -> int:
-    """Bytes moved to get from one order of a value to another."""
+    """Return the number of bytes moved to get from one axis order of a value to another."""
     held = tuple(value.shape[axis] for axis in have)
     return value.type.max_bytes if moves_data(held, compose(inverse(have), want)) else 0
 

@@ -22,15 +22,20 @@ Context = TypeVar("Context", bound=HasModule)
 
 @dataclass(frozen=True)
 class Pass(Generic[Context]):
+    """A named step of the pipeline. `run` takes the compilation and changes it in place."""
+
     name: str
     run: Callable[[Context], object]
     dump: Callable[[Context], str] | None = None
-    """The pass's product as text, where that is not the module."""
+    """Returns the text to dump after the pass, if its result is something other than the module."""
 
 
 @contextlib.contextmanager
 def without_collection() -> Iterator[None]:
-    """With torch loaded, one full garbage collection takes longer than a small model's compile."""
+    """Pause garbage collection.
+
+    With torch loaded, one full collection takes longer than compiling a small model.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -41,7 +46,7 @@ def without_collection() -> Iterator[None]:
 
 
 class Pipeline(Generic[Context]):
-    """Passes in running order. Plugins edit it by name."""
+    """The passes of a compilation, in running order. Plugins insert and remove passes by name."""
 
     def __init__(self, passes: Iterable[Pass[Context]]) -> None:
         self._passes = list(passes)
@@ -50,16 +55,19 @@ class Pipeline(Generic[Context]):
         return iter(self._passes)
 
     def insert_before(self, name: str, new: Pass[Context]) -> None:
+        """Insert a pass just before the pass called `name`."""
         self._passes.insert(self._position(name), new)
 
     def insert_after(self, name: str, new: Pass[Context]) -> None:
+        """Insert a pass just after the pass called `name`."""
         self._passes.insert(self._position(name) + 1, new)
 
     def remove(self, name: str) -> None:
+        """Remove the pass called `name`."""
         del self._passes[self._position(name)]
 
     def up_to(self, name: str) -> "Pipeline[Context]":
-        """The passes as far as this one, which is included."""
+        """Return a pipeline of the passes up to and including the pass called `name`."""
         return Pipeline(self._passes[: self._position(name) + 1])
 
     def _position(self, name: str) -> int:

@@ -1,4 +1,4 @@
-"""Arithmetic on the axis orders of transposes."""
+"""Arithmetic on the axis permutations of transposes, and on the axes of reshapes."""
 
 from collections.abc import Sequence
 
@@ -8,22 +8,26 @@ Order = tuple[int, ...]
 
 
 def inverse(order: Sequence[int]) -> Order:
+    """Return the order of the transpose that undoes a transpose by `order`."""
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
 def compose(first: Sequence[int], second: Sequence[int]) -> Order:
-    """The one transpose that does `first` and then `second`."""
+    """Return the order of the one transpose that does `first` and then `second`."""
     return tuple(first[axis] for axis in second)
 
 
 def moves_data(shape: Shape, order: Sequence[int]) -> bool:
-    """False for a transpose that only moves axes of size 1."""
+    """Return whether a transpose changes the order of elements, not only of axes of size 1."""
     moved = [axis for axis in order if shape[axis] != 1]
     return moved != sorted(moved)
 
 
 def matching_groups(source: Shape, result: Shape) -> list[tuple[list[int], list[int]]] | None:
-    """The finest runs of axes of two shapes that hold the same elements, less axes of size 1."""
+    """Pair up the smallest runs of axes that hold the same elements before and after a reshape.
+
+    Axes of size 1 are left out. Return None if the sizes cannot be matched.
+    """
     left = [axis for axis, size in enumerate(source) if size != 1]
     right = [axis for axis, size in enumerate(result) if size != 1]
     groups = []

@@ -1,8 +1,8 @@
-"""Interval analysis: what can be proved about a value's elements without running the graph.
+"""Interval analysis: bounds on a value's elements, proved without running the graph.
 
 Bounds on integers are exact Python ints, and allow for wrap-around. Bounds on floats allow for
-rounding, and say nothing about NaN. Each value's range is computed once and remembered, which is
-sound because a rewrite never changes what a value holds.
+rounding, and say nothing about NaN. Each value's range is computed once and cached, which is sound
+because a rewrite never changes what a value holds.
 """
 
 import math
@@ -17,58 +17,58 @@ Range = tuple[float, float]
 ANY: Range = (-math.inf, math.inf)
 
 _FLOAT_SLACK = 2.0**-6
-"""More than the relative error of any one operator, even in bfloat16."""
+"""An upper bound on the relative error of any one operator, even in bfloat16."""
 
-_known: WeakKeyDictionary[Value, Range] = WeakKeyDictionary()
+_cache: WeakKeyDictionary[Value, Range] = WeakKeyDictionary()
 
 
 def value_range(value: Value, depth: float = math.inf) -> Range:
-    """Bounds on the elements that are not NaN.
+    """Return a lower and an upper bound on the elements of a value that are not NaN.
 
-    `depth` limits the work: if more operators in a row than that have to be analysed first, the
-    range is only that of the type.
+    `depth` limits the work: if a longer chain of operators than that would have to be analysed, the
+    result is the range of the value's type.
     """
     if value.quant:
         return ANY
     # An explicit stack, since a graph can be deeper than Python's recursion limit.
     pending = [(value, 1)]
-    while value not in _known:
+    while value not in _cache:
         top, distance = pending[-1]
         if top.producer and distance > depth:
             return type_range(value.dtype)
         node = top.producer
-        operands = node.inputs if node and node.op in _RULES and top not in _known else ()
-        if missing := [x for x in operands if x.producer and not x.quant and x not in _known]:
+        operands = node.inputs if node and node.op in _RULES and top not in _cache else ()
+        if missing := [x for x in operands if x.producer and not x.quant and x not in _cache]:
             pending += [(x, distance + 1) for x in missing]
-        elif pending.pop()[0] not in _known:
-            _known[top] = _computed_range(top)
-    return _known[value]
+        elif pending.pop()[0] not in _cache:
+            _cache[top] = _computed_range(top)
+    return _cache[value]
 
 
 def type_range(dtype: torch.dtype) -> Range:
-    """The least and the greatest number that a type holds."""
+    """Return the least and the greatest number that a type holds."""
     if dtype.is_floating_point or dtype.is_complex:
         return ANY
     return (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 
 
 def fits(value: Value, dtype: torch.dtype) -> bool:
-    """Whether an integer type is proved to hold every element."""
+    """Return whether every element of a value is proved to fit in the integer type `dtype`."""
     return _is_within(value_range(value), type_range(dtype))
 
 
 def may_overflow(node: Node) -> bool:
-    """Whether the exact result of integer arithmetic may lie outside its type, and so wrap."""
+    """Return whether the exact result of integer arithmetic may lie outside its type, and wrap."""
     return node.op in _ARITHMETIC and not _is_within(
         _ARITHMETIC[node.op](node), type_range(node.output.dtype)
     )
 
 
 def forget_ranges(graph: Graph) -> None:
-    """Drop the remembered ranges, after a change from which tighter ones may follow."""
+    """Drop the cached ranges of a graph, after a change that may allow tighter ones."""
     for node in graph:
         for value in node.outputs:
-            _known.pop(value, None)
+            _cache.pop(value, None)
 
 
 def _is_within(inner: Range, outer: Range) -> bool:
@@ -87,7 +87,7 @@ def _computed_range(value: Value) -> Range:
         # The indices that `sort` and `topk` give lie along some axis of their input.
         is_ranking = node.attrs.overload.name().partition(".")[0] in ("aten::sort", "aten::topk")
         return (0, max(node.inputs[0].type.max_shape, default=1) - 1) if is_ranking else whole
-    low, high = _remainder_written_out(node) or _RULES[node.op](node)
+    low, high = _decomposed_remainder(node) or _RULES[node.op](node)
     if not low <= high:
         return whole
     if not value.dtype.is_floating_point:
@@ -110,7 +110,7 @@ def _data_range(data: torch.Tensor) -> Range:
 
 
 def _rounded_down(bound: float, limits: torch.finfo) -> float:
-    """A lower bound that still holds after rounding, overflow and underflow."""
+    """Lower a bound so that it still holds after rounding, overflow and underflow."""
     if bound >= 0:
         return min(bound, limits.max) * (1 - _FLOAT_SLACK) if bound >= 2 * limits.tiny else 0.0
     bound = min(bound * (1 + _FLOAT_SLACK), -limits.tiny)
@@ -169,7 +169,7 @@ def _sum(node: Node) -> Range:
 
 
 def _sign_of(terms: Range) -> Range:
-    """The range of a sum of floats, whose rounding error grows with its length."""
+    """Return the range of a float sum. Only its sign is certain, as its error grows with length."""
     return 0 if terms[0] >= 0 else -math.inf, 0 if terms[1] <= 0 else math.inf
 
 
@@ -191,8 +191,8 @@ def _remainder(x: Value, divisor: Value) -> Range:
     return min(least + 1, 0), max(most - 1, 0)
 
 
-def _remainder_written_out(node: Node) -> Range | None:
-    """The range of `x - x // d * d` on integers, which is far tighter than that of its terms."""
+def _decomposed_remainder(node: Node) -> Range | None:
+    """Return the range of `x - x // d * d` on integers, far tighter than its terms would give."""
     multiple = node.op is ops.sub and not _is_float(node) and node.inputs[1].made_by(ops.mul)
     quotient = multiple and multiple.inputs[0].made_by(ops.floor_div)
     if not multiple or not quotient or quotient.inputs != (node.inputs[0], multiple.inputs[1]):
@@ -224,14 +224,14 @@ def _cast(node: Node) -> Range:
     (x,) = node.inputs
     low, high = value_range(x)
     if x.quant and x.quant.is_per_tensor and not x.dtype.is_floating_point:
-        # The integer form of this cast may round by a step.
+        # The integer implementation of this cast may round by a step.
         reach = max(abs(limit - x.quant.zero_point) for limit in x.quant.limits) + 1
         low, high = -reach * x.quant.scale - 1, reach * x.quant.scale + 1
     return _in_type(node, low, high)
 
 
 def _in_type(node: Node, low: float, high: float) -> Range:
-    """Bounds as floats for a float result, and else rounded towards zero, as a cast does."""
+    """Convert bounds to a node's result type, rounding towards zero for integers as a cast does."""
     if _is_float(node):
         return float(low), float(high)
     return (int(low), int(high)) if math.isfinite(low) and math.isfinite(high) else ANY
@@ -259,7 +259,7 @@ def _shift_right(node: Node) -> Range:
 
 
 def _linear(node: Node) -> Range:
-    # Weights come last among the operands, so they are scanned only if the data leaves hope.
+    # Weights come last among the operands, so they are scanned only if the input is non-negative.
     keeps_sign = _is_float(node) and all(value_range(x)[0] >= 0 for x in node.inputs)
     return (0, math.inf) if keeps_sign else ANY
 
@@ -269,8 +269,8 @@ def _position(node: Node) -> Range:
     return 0, dims.upper(size) - 1
 
 
-def _call(node: Node) -> Range:
-    """The range of the first result of a PyTorch operator that selects or masks."""
+def _aten(node: Node) -> Range:
+    """Return the range of the first result of an `aten` node that selects or masks elements."""
     name = node.attrs.overload.name().removeprefix("aten::").partition(".")[0]
     if name in ("gather", "sort", "topk"):
         return _first(node)
@@ -298,7 +298,7 @@ _ARITHMETIC: _Rules = {
     ops.cumsum: _sum,
     ops.floor_div: _floor_div,
 }
-"""These give the range of the exact result, before it is wrapped or rounded."""
+"""Rules that give the range of the exact result, before it is wrapped or rounded."""
 
 _SELECTIONS: _Rules = {
     **dict.fromkeys((ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.take), _first),
@@ -309,7 +309,7 @@ _SELECTIONS: _Rules = {
     ops.maximum: _extreme,
     ops.minimum: _extreme,
 }
-"""Each element of their results is an operand's, so nothing is rounded."""
+"""Rules for operators whose result elements are elements of an operand, and so never rounded."""
 
 _RULES: _Rules = {
     **_ARITHMETIC,
@@ -327,7 +327,7 @@ _RULES: _Rules = {
     ops.pad: _pad,
     ops.cast: _cast,
     ops.linear: _linear,
-    ops.aten: _call,
+    ops.aten: _aten,
     ops.rescale: _rescale,
     ops.shift_right: _shift_right,
 }

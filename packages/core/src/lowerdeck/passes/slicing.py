@@ -1,4 +1,4 @@
-"""Moves a slice ahead of the layers that make its operand, which then compute only what is kept."""
+"""Moves a slice ahead of the layers that make its input, which then compute only what is kept."""
 
 from collections.abc import Iterable
 
@@ -8,16 +8,20 @@ from lowerdeck.passes.rewriting import replace_node
 
 _BY_ROWS = (ops.linear, ops.layer_norm, ops.rms_norm, ops.softmax, ops.log_softmax)
 
-# Each step may add a slice, and a slice is a copy, so it has to drop a good part.
+# Each move may add a slice, which is a copy, so a slice may keep at most this share of its axis.
 _LARGEST_SHARE = 0.5
 
 
 def slice_early(graph: Graph) -> None:
-    """From the last node back, so that all readers of a value have become slices by its turn."""
+    """Move each small slice ahead of the operators that make its input, as far as possible.
+
+    The graph is walked backwards, so all users of a value have become slices by the time that its
+    producer is visited.
+    """
     for node in reversed(list(graph)):
-        if node.is_erased or len(node.outputs) != 1 or not (cut := _only_cut(node.output)):
+        if node.is_erased or len(node.outputs) != 1 or not (found := _only_slice(node.output)):
             continue
-        axis, start, size = cut
+        axis, start, size = found
         if not (axes := _operand_axes(node, axis)):
             continue
         b = Builder.at(graph, node)
@@ -31,8 +35,8 @@ def slice_early(graph: Graph) -> None:
             replace_node(graph, user, [kept], "slice_early")
 
 
-def _only_cut(value: Value) -> tuple[int, int, int] | None:
-    """The axis, start and size of the one small, static slice that is all that is read."""
+def _only_slice(value: Value) -> tuple[int, int, int] | None:
+    """Return the axis, start and size of the one small static slice that all users read, if any."""
     users = list(value.users)
     if not users or any(user.op is not ops.slice for user in users):
         return None
@@ -48,7 +52,10 @@ def _only_cut(value: Value) -> tuple[int, int, int] | None:
 
 
 def _operand_axes(node: Node, axis: int) -> dict[int, int]:
-    """By operand, the axis that becomes this one of the result. Empty if its places interact."""
+    """Map the index of each operand to its axis that becomes `axis` of the result.
+
+    The map is empty if positions along that axis affect each other, so that no slice can move.
+    """
     op, last = node.op, node.output.rank - 1
 
     def unless_broadcast(indices: Iterable[int]) -> dict[int, int]:

@@ -1,4 +1,4 @@
-"""What can be proved about infinity and NaN in a graph, so that guards against them can go."""
+"""Proves where a graph cannot hold infinity or NaN, so that targets can omit guards there."""
 
 import math
 from dataclasses import dataclass
@@ -17,24 +17,26 @@ _SELECTIONS = (ops.abs, ops.neg, ops.amax, ops.amin, ops.max_pool, ops.maximum, 
 @dataclass(frozen=True)
 class _Bound:
     size: float = math.inf
-    """No element but NaN is larger in magnitude."""
+    """An upper bound on the magnitude of every element that is not NaN."""
     has_nan: bool = True
 
 
 def may_hold_nan(value: Value) -> bool:
+    """Return whether a value may hold NaN. False means that it is proved not to."""
     return _bound(value, _SEARCH_DEPTH, {}).has_nan
 
 
 def largest_magnitude(value: Value) -> float:
-    """A bound on the magnitudes of the elements that are not NaN."""
+    """Return an upper bound on the magnitudes of a value's elements that are not NaN."""
     return _bound(value, _SEARCH_DEPTH, {}).size
 
 
 def may_receive_infinity(value: Value, layers: int = 2) -> bool:
-    """Whether an input's infinity or NaN can arrive here other than as a NaN that a layer made.
+    """Return whether infinity or NaN can reach a value without first passing `layers` layers.
 
     The first layer spreads an infinity over its channels. The second adds those up with weights of
-    both signs, which gives NaN. What layers make of a NaN is a stated limit of every target.
+    both signs, which gives NaN. How layers treat NaN is a documented limit of every target, so
+    values behind two layers need no guard.
     """
     bounds: dict[Value, _Bound] = {}
     pending, seen = [(value, layers)], set()
@@ -48,7 +50,7 @@ def may_receive_infinity(value: Value, layers: int = 2) -> bool:
         seen.add(item)
         if not (node := x.producer) or _makes_infinity(node):
             return True
-        # Behind a clamp there is only NaN, which needs just one layer.
+        # A bounded value, as after a clamp, can hold only NaN, for which one layer is enough.
         needed = 1 if bound.size <= _LARGEST else needed
         if node.op in _LAYERS:
             channels = node.inputs[1].type.max_shape[-1]
@@ -60,7 +62,7 @@ def may_receive_infinity(value: Value, layers: int = 2) -> bool:
 
 
 def _makes_infinity(node: Node) -> bool:
-    """Whether ordinary numbers can give infinity here, as in log(0)."""
+    """Return whether a node can turn finite numbers into infinity, as log(0) does."""
     if node.op is ops.pad:
         return math.isinf(node.attrs.value)
     return node.op in (ops.log, ops.exp, ops.pow) or (
@@ -79,6 +81,7 @@ def _bound(value: Value, depth: int, known: dict[Value, _Bound]) -> _Bound:
 
 
 def _own_bound(value: Value) -> _Bound | None:
+    """Return the bound that follows from a value's type or constant data, if there is one."""
     if value.quant and not value.quant.is_dynamic and not value.dtype.is_floating_point:
         return _Bound(float(value.quant.scales.max()) * 2.0 ** (8 * value.dtype.itemsize), False)
     if value.quant and value.data is None:
@@ -92,11 +95,12 @@ def _own_bound(value: Value) -> _Bound | None:
 
 
 def _derived_bound(node: Node, depth: int, known: dict[Value, _Bound]) -> _Bound:
+    """Return the bound on a node's result that follows from the bounds on its inputs."""
     op, first = node.op, _bound(node.inputs[0], depth, known)
     if op is ops.clamp:
         low, high = node.attrs.low, node.attrs.high
-        ends = (-first.size if low is None else low, first.size if high is None else high)
-        return _Bound(max(map(abs, ends)), first.has_nan)
+        limits = (-first.size if low is None else low, first.size if high is None else high)
+        return _Bound(max(map(abs, limits)), first.has_nan)
     if op in (ops.sigmoid, ops.tanh):
         return _Bound(1, first.has_nan)
     if op in _LAYERS and first.size > _LARGEST:

@@ -1,4 +1,4 @@
-"""Ways to write an operator in terms of others. The legalizer uses one when a target needs it.
+"""Decompositions, which rewrite an operator in terms of others when a target refuses it.
 
 The first paragraph of each docstring is that operator's line in a target's operator page.
 """
@@ -18,8 +18,9 @@ from lowerdeck.passes.decompositions import (
 )
 from lowerdeck.passes.rewriting import rewrites_in
 
-# The exact forms of `powers` come ahead of the plain ones of `arithmetic`.
+# The exact variants in `powers` are tried before the plain ones in `arithmetic`.
 DECOMPOSITIONS = rewrites_in(
     powers, arithmetic, attention, convolution, movement, recurrent, lookups, products, topk_sort,
     resampling, sampling,
 )  # fmt: skip
+"""The decompositions that the legalizer tries for every target, after the target's own."""

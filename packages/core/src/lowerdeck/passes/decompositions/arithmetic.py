@@ -1,4 +1,4 @@
-"""Norms, activations and reductions from simpler arithmetic."""
+"""Decompositions of norms, activations, powers and dense layers into simpler arithmetic."""
 
 import math
 
@@ -30,7 +30,7 @@ _LARGEST_UNROLLED_EXPONENT = 16
     ops.floor_div,
 )
 def narrow_floats_in_float32(b: Builder, node: Node) -> Replacement:
-    """On 16-bit floats it runs in float32, as PyTorch accumulates, between two casts."""
+    """Compute a float16 or bfloat16 operator in float32 between two casts, as PyTorch does."""
     dtype = node.output.dtype
     if dtype not in (torch.float16, torch.bfloat16):
         return None
@@ -44,7 +44,7 @@ def _divide_by_rms(b: Builder, x: Value, eps: float) -> Value:
 
 @rewrite(ops.layer_norm)
 def layer_norm_by_means(b: Builder, node: Node) -> Replacement:
-    """Two means and elementwise arithmetic."""
+    """Decompose a layer norm into two means and elementwise arithmetic."""
     x, weight, bias = node.inputs
     centered = b.sub(x, b.mean(x, axes=[x.rank - 1]))
     return b.add(b.mul(_divide_by_rms(b, centered, node.attrs.eps), weight), bias)
@@ -52,14 +52,14 @@ def layer_norm_by_means(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.rms_norm)
 def rms_norm_by_mean(b: Builder, node: Node) -> Replacement:
-    """A mean and elementwise arithmetic."""
+    """Decompose an RMS norm into a mean and elementwise arithmetic."""
     x, weight = node.inputs
     return b.mul(_divide_by_rms(b, x, node.attrs.eps), weight)
 
 
 @rewrite(ops.log_softmax)
 def log_softmax_by_sum(b: Builder, node: Node) -> Replacement:
-    """The input less its maximum and the logarithm of a sum of exponentials."""
+    """Compute `log_softmax` as y - log(sum(exp(y))), where y is x - max(x)."""
     (x,) = node.inputs
     shifted = b.sub(x, b.amax(x, axes=[x.rank - 1]))
     return b.sub(shifted, b.log(b.sum(b.exp(shifted), axes=[x.rank - 1])))
@@ -67,7 +67,7 @@ def log_softmax_by_sum(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.gelu)
 def approximate_gelu_by_sigmoid(b: Builder, node: Node) -> Replacement:
-    """The tanh approximation is x times the sigmoid of a cubic."""
+    """Compute the tanh approximation of GELU as x times the sigmoid of a cubic in x."""
     if node.attrs.approximate != "tanh":
         return None
     (x,), slope = node.inputs, 2 * math.sqrt(2 / math.pi)
@@ -76,21 +76,21 @@ def approximate_gelu_by_sigmoid(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.hardswish)
 def hardswish_by_clamp(b: Builder, node: Node) -> Replacement:
-    """The input times a clamp."""
+    """Compute `hardswish` as x * clamp(x / 6 + 0.5, 0, 1)."""
     (x,) = node.inputs
     return b.mul(x, b.clamp(b.add(b.mul(x, 1 / 6), 0.5), 0.0, 1.0))
 
 
 @rewrite(ops.prelu)
 def prelu_by_clamps(b: Builder, node: Node) -> Replacement:
-    """The positive part, plus the negative part times the slopes."""
+    """Compute `prelu` as max(x, 0) + slopes * min(x, 0)."""
     x, slopes = node.inputs
     return b.add(b.clamp(x, low=0.0), b.mul(b.clamp(x, high=0.0), slopes))
 
 
 @rewrite(ops.remainder)
 def remainder_by_division(b: Builder, node: Node) -> Replacement:
-    """The dividend less the divisor times the floored quotient, where that product is exact."""
+    """Compute a remainder as x - floor(x / d) * d, where that product is exact."""
     x, divisor = node.inputs
     if x.dtype.is_floating_point and not has_exact_multiples(divisor):
         return None
@@ -98,7 +98,10 @@ def remainder_by_division(b: Builder, node: Node) -> Replacement:
 
 
 def has_exact_multiples(divisor: Value) -> bool:
-    """Whether a float32 constant is a power of two from 1 up, which rounds no multiple."""
+    """Return whether a divisor is a constant float32 power of two that is at least 1.
+
+    Multiplying a whole number by such a divisor never rounds.
+    """
     number = uniform(divisor)
     if divisor.dtype != torch.float32 or number is None or not 1 <= number < math.inf:
         return False
@@ -107,7 +110,7 @@ def has_exact_multiples(divisor: Value) -> bool:
 
 @rewrite(ops.pow)
 def pow_by_products(b: Builder, node: Node) -> Replacement:
-    """A constant exponent that is a half or a small integer becomes roots and products."""
+    """Compute a power by a root or by products, if its exponent is ±0.5 or a small integer."""
     x, exponent = node.inputs[0], uniform(node.inputs[1])
     if (
         exponent is None
@@ -129,7 +132,7 @@ def pow_by_products(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.pow)
 def pow_by_exp(b: Builder, node: Node) -> Replacement:
-    """With a constant base above 1, or a constant fractional exponent, it is an exponential."""
+    """Compute a power as exp(log(x) * y), if x is a constant above 1 or y a constant fraction."""
     x, exponent = node.inputs
     base, power = uniform(x), uniform(exponent)
     is_defined = (base is not None and 1 < base < math.inf) or (power is not None and power % 1 > 0)
@@ -138,7 +141,7 @@ def pow_by_exp(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.pow)
 def integer_pow_by_squaring(b: Builder, node: Node) -> Replacement:
-    """On integers it is a product of repeated squares, or for a constant even base, a lookup."""
+    """Compute an integer power by repeated squaring, or by a lookup for a constant even base."""
     (x, exponent), result = node.inputs, node.output
     if result.type.real.dtype.is_floating_point or result.dtype == torch.bool:
         return None
@@ -149,8 +152,8 @@ def integer_pow_by_squaring(b: Builder, node: Node) -> Replacement:
         width = 8 * result.dtype.itemsize
         powers = torch.tensor(base, dtype=result.dtype) ** torch.arange(width + 1)
         table = b.constant(torch.cat([powers[-1:], powers]).to(result.dtype))
-        places = b.add(b.clamp(b.cast(exponent, torch.int64), -1, width), 1)
-        return b.broadcast(b.take(table, places, axis=0), result.shape)
+        indices = b.add(b.clamp(b.cast(exponent, torch.int64), -1, width), 1)
+        return b.broadcast(b.take(table, indices, axis=0), result.shape)
     total, square, rest = b.tensor(1, result.dtype), x, exponent
     for _ in range(max(most, 1).bit_length()):
         half = b.floor_div(rest, 2)
@@ -166,21 +169,21 @@ def integer_pow_by_squaring(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.amin)
 def amin_by_amax(b: Builder, node: Node) -> Replacement:
-    """The negated maximum of the negated input."""
+    """Compute the minimum of floats as -amax(-x)."""
     (x,) = node.inputs
     return b.neg(b.amax(b.neg(x), axes=node.attrs.axes)) if x.dtype.is_floating_point else None
 
 
 @rewrite(ops.argmin)
 def argmin_by_argmax(b: Builder, node: Node) -> Replacement:
-    """`argmax` of the negated input."""
+    """Compute the `argmin` of floats as argmax(-x)."""
     (x,) = node.inputs
     return b.argmax(b.neg(x), axes=node.attrs.axes) if x.dtype.is_floating_point else None
 
 
 @rewrite(ops.linear, ops.conv, ops.conv_transpose)
 def add_bias_separately(b: Builder, node: Node) -> Replacement:
-    """A bias that is computed at run time is added afterwards."""
+    """Add a bias that is computed at run time in a separate step, after the layer."""
     x, weight, bias = node.inputs
     if bias.is_constant or not isinstance(weight.shape[0], int):
         return None
@@ -189,7 +192,7 @@ def add_bias_separately(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.linear)
 def linear_by_matmul(b: Builder, node: Node) -> Replacement:
-    """A matrix product and a sum."""
+    """Decompose `linear` into a matrix product and the addition of its bias."""
     x, weight, bias = node.inputs
     if weight.quant:
         return None

@@ -9,13 +9,14 @@ from lowerdeck.passes.rewriting import Replacement, Rewrite
 
 
 def is_static(node: Node) -> bool:
+    """Return whether all inputs and outputs of a node have static shapes."""
     return all(value.type.is_static for value in (*node.inputs, *node.outputs))
 
 
 def rewrite_call(
     *names: str, any_shapes: bool = False, any_scalars: bool = False
 ) -> Callable[[Callable[..., Replacement]], Rewrite]:
-    """Declare a rewrite for whole operators (`scatter`) or single overloads (`scatter.src`).
+    """Declare a rewrite of PyTorch operators (`scatter`) or single overloads (`scatter.src`).
 
     The function takes a builder, the node, and the arguments in the order of the schema. It sees
     dynamic shapes only with `any_shapes`. A scalar argument is always a Python number, unless
@@ -33,7 +34,7 @@ def rewrite_call(
                 return None
             if not any_scalars and _takes_item(node):
                 return None
-            # Whatever is left off the target is then reported as the operator that the user wrote.
+            # Nodes left off the target are then reported as the operator that the user wrote.
             b.inherit(node)
             return function(b, node, *fill_operands(node.attrs.arguments, node.inputs).values())
 
@@ -43,7 +44,7 @@ def rewrite_call(
 
 
 def _takes_item(node: Node) -> bool:
-    """Whether an argument that is a number comes from a tensor at run time."""
+    """Return whether a scalar argument of the call is read from a tensor at run time."""
     arguments = fill_operands(node.attrs.arguments, node.inputs)
     return any(
         isinstance(arguments[each.name], Value) and "Tensor" not in str(each.type)

@@ -1,8 +1,8 @@
-"""Attention as two matrix products around a softmax.
+"""Decompositions of attention into two matrix products around a softmax.
 
-A query that sees no key must give zeros, where a plain softmax gives NaN. That is worked out on
-the mask, never on the scores: such a row is left finite, and its result is multiplied by zero.
-Layers that share a mask share that work once duplicates are merged.
+A query whose keys are all masked must give zeros, where a plain softmax gives NaN. Such rows are
+found from the mask, never from the scores: their scores are kept finite, and their results are
+multiplied by zero. Layers that share a mask share that work once duplicates are merged.
 """
 
 from collections.abc import Callable
@@ -15,14 +15,18 @@ from lowerdeck.passes.rewriting import Replacement, only_in_float, rewrite
 
 @only_in_float
 @rewrite(ops.attention)
-def causal_attention_by_choice(b: Builder, node: Node) -> Replacement:
-    """In float, causal attention overwrites the scores of later keys, even infinite or NaN ones."""
+def causal_attention_by_where(b: Builder, node: Node) -> Replacement:
+    """Decompose causal float attention with a `where` that overwrites the scores of later keys, so
+    that even infinite or NaN scores are masked.
+    """
     return attend(b, node, mask_as_bias, overwrites=True) if node.attrs.causal else None
 
 
 @rewrite(ops.attention)
 def attention_by_matmuls(b: Builder, node: Node) -> Replacement:
-    """Two matrix products around a softmax. Query heads that share a key head become its rows."""
+    """Decompose attention into two matrix products around a softmax. Query heads that share a key
+    head are stacked as the rows of one product.
+    """
     return attend(b, node, mask_as_bias)
 
 
@@ -32,9 +36,11 @@ def attend(
     prepare: Callable[[Builder, Value, torch.dtype], tuple[Value, Value]],
     overwrites: bool = False,
 ) -> Value:
-    """`prepare` gives what a mask adds to the scores, and a factor for each query's result.
+    """Compute an `attention` node as two matrix products around a softmax.
 
-    With `overwrites`, causality replaces the hidden scores. Otherwise it is a bias on them.
+    `prepare` turns the mask into a bias for the scores and a factor for each query's result, as
+    `mask_as_bias` does. With `overwrites`, a causal mask replaces the masked scores instead of
+    adding a bias to them.
     """
     query, key, value, *mask = node.inputs
     heads, rows = query.shape[-3:-1]
@@ -64,12 +70,15 @@ def attend(
 
 
 def mask_as_bias(b: Builder, mask: Value, dtype: torch.dtype) -> tuple[Value, Value]:
-    """What to add to the scores, and 1 or 0 for whether each query sees any key."""
+    """Convert an attention mask to a bias for the scores and a factor for each query's result.
+
+    The factor is 0 for a query whose keys are all masked, and 1 for any other.
+    """
     return (_boolean_mask if mask.dtype == torch.bool else _additive_mask)(b, mask, dtype)
 
 
-def _hiding(dtype: torch.dtype) -> float:
-    """Subtracted from a score, this leaves it finite, but with a weight of exactly zero."""
+def _masking_offset(dtype: torch.dtype) -> float:
+    """Return the amount to subtract from a score to keep it finite but make its weight zero."""
     return torch.finfo(dtype).max / 4
 
 
@@ -77,20 +86,20 @@ def _causal_bias(b: Builder, rows: Dim, columns: Dim, dtype: torch.dtype) -> Val
     exact = torch.promote_types(dtype, torch.float32)
     row, column = (b.cast(b.iota(size=size), exact) for size in (rows, columns))
     is_later = b.clamp(b.sub(b.unsqueeze(row, 1), column), -1.0, 0.0)
-    return b.mul(b.cast(is_later, dtype), _hiding(dtype))
+    return b.mul(b.cast(is_later, dtype), _masking_offset(dtype))
 
 
 def _boolean_mask(b: Builder, mask: Value, dtype: torch.dtype) -> tuple[Value, Value]:
     visible = b.cast(mask, dtype)
     count = b.sum(visible, axes=[mask.rank - 1])
-    return b.mul(b.sub(visible, 1.0), _hiding(dtype)), b.clamp(count, high=1.0)
+    return b.mul(b.sub(visible, 1.0), _masking_offset(dtype)), b.clamp(count, high=1.0)
 
 
 def _additive_mask(b: Builder, mask: Value, dtype: torch.dtype) -> tuple[Value, Value]:
-    """Only minus infinity hides a key outright."""
-    # The least finite number minus a row's peak is positive only if that peak is minus infinity.
+    """Convert a float mask, in which only minus infinity masks a key completely."""
+    # The least finite number minus a row's maximum is positive only if that is minus infinity.
     peak = b.amax(mask, axes=[mask.rank - 1])
-    is_blind = b.clamp(b.sub(torch.finfo(dtype).min, peak), 0.0, 1.0)
-    # This is 0 for a blind row, and minus infinity, which changes nothing, for any other.
-    floor = b.div(b.sub(is_blind, 1.0), b.abs(is_blind))
-    return b.maximum(mask, floor), b.sub(1.0, is_blind)
+    is_all_masked = b.clamp(b.sub(torch.finfo(dtype).min, peak), 0.0, 1.0)
+    # This is 0 for a fully masked row, and minus infinity, which changes nothing, for any other.
+    floor = b.div(b.sub(is_all_masked, 1.0), b.abs(is_all_masked))
+    return b.maximum(mask, floor), b.sub(1.0, is_all_masked)

@@ -1,4 +1,4 @@
-"""Convolutions of other ranks and kinds as plain two-dimensional ones, or as products."""
+"""Decompositions of convolutions into plain 2-D ones, or into matrix products."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from lowerdeck.passes.rewriting import Replacement, rewrite
 
 @rewrite(ops.conv, ops.conv_transpose)
 def conv1d_by_conv2d(b: Builder, node: Node) -> Replacement:
-    """A 1-D one runs on an image of one row."""
+    """Compute a 1-D convolution as a 2-D one on an image of one row."""
     x, weight, bias = node.inputs
     if x.rank != 3:
         return None
@@ -30,7 +30,7 @@ def conv1d_by_conv2d(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.conv)
 def conv3d_by_conv2d(b: Builder, node: Node) -> Replacement:
-    """A 3-D one is a sum of 2-D ones, one for each plane of the filter."""
+    """Compute a 3-D convolution as a sum of 2-D ones, one for each plane of the filter."""
     x, weight, bias = node.inputs
     if x.rank != 5:
         return None
@@ -55,7 +55,9 @@ def conv3d_by_conv2d(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.conv)
 def conv_by_matmul(b: Builder, node: Node) -> Replacement:
-    """With weights computed at run time, a matrix product with a copy of each window."""
+    """Compute a convolution whose weights are not constant as a matrix product with a copy of each
+    window (im2col).
+    """
     (x, weight, bias), attrs, shape = node.inputs, node.attrs, node.output.shape
     if x.rank != 4 or weight.is_constant:
         return None
@@ -71,19 +73,22 @@ def conv_by_matmul(b: Builder, node: Node) -> Replacement:
     return b.add(b.reshape(b.swap_axes(product, 0, 1), shape), bias)
 
 
-def _mirrored(b: Builder, weight: Value) -> Value:
+def _flipped(b: Builder, weight: Value) -> Value:
+    """Flip a filter along all of its spatial axes."""
     axes = list(range(1, weight.rank - 1))
     if weight.data is not None:
         return Value.constant(weight.data.flip(axes), weight.name, weight.quant)
     for axis in axes:
-        places = torch.arange(weight.type.max_shape[axis]).flip(0)
-        weight = b.take(weight, b.constant(places), axis=axis)
+        indices = torch.arange(weight.type.max_shape[axis]).flip(0)
+        weight = b.take(weight, b.constant(indices), axis=axis)
     return weight
 
 
 @rewrite(ops.conv_transpose)
 def conv_transpose_by_conv(b: Builder, node: Node) -> Replacement:
-    """Otherwise it is a `conv`, with a mirrored filter, of the input spread out by zeros."""
+    """Compute a transposed convolution as a `conv` with a flipped filter, after inserting zeros
+    between the input's elements.
+    """
     x, weight, bias = node.inputs
     attrs, padding = node.attrs, []
     for axis, stride in enumerate(attrs.stride, start=1):
@@ -100,7 +105,7 @@ def conv_transpose_by_conv(b: Builder, node: Node) -> Replacement:
     ones = [1] * len(padding)
     return b.conv(
         x,
-        _mirrored(b, weight),
+        _flipped(b, weight),
         bias,
         stride=ones,
         padding=padding,

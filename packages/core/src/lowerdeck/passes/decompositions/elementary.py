@@ -1,8 +1,4 @@
-"""Decompositions for targets that have only elementary operators on static shapes.
-
-A target lists these among its own. They are not tried for every target, since a runtime's kernel
-for the whole operator usually beats their many pieces.
-"""
+"""Decompositions for targets that have only elementary operators on static shapes."""
 
 import functools
 from dataclasses import replace
@@ -32,3 +28,8 @@ ELEMENTARY_DECOMPOSITIONS = [
     _on_static_shapes(each)
     for each in rewrites_in(functions, division, reductions, windows, special_functions, sorting)
 ]
+"""Decompositions down to elementary operators, for a target to list among its own.
+
+They apply only to static shapes. They are not tried for every target, since a runtime's kernel for
+the whole operator is usually faster than their many nodes.
+"""

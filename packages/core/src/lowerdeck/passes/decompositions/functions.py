@@ -1,4 +1,4 @@
-"""Activations and other elementwise functions from the few that every target has."""
+"""Decompositions of activations and other elementwise functions into the most common ones."""
 
 import math
 from collections.abc import Callable
@@ -11,15 +11,17 @@ from lowerdeck.passes.exactness import must_be_exact
 from lowerdeck.passes.rewriting import Replacement, only_in_float, rewrite
 
 _EXPONENT_BITS = 7
-"""No larger power of a whole number is a finite float32."""
+"""The bits of an exponent that matter: from 2^7 on, a power of 2 or more overflows float32."""
 _LEAST_RADICAND = 2.0**-100
-"""Below this, the error of a guessed root's square is subnormal, and loses bits."""
+"""Below this input, the residual x - guess^2 of a square root is subnormal and loses bits."""
 
 
 @only_in_float
 @rewrite(ops.sqrt)
-def sqrt_from_short_guess(b: Builder, node: Node) -> Replacement:
-    """Where it is rounded or returned, it is a guess of few bits from `rsqrt`, corrected."""
+def sqrt_by_correction(b: Builder, node: Node) -> Replacement:
+    """Compute a square root that is rounded or returned as an estimate from `rsqrt` plus a
+    correction, so that perfect squares have exact roots.
+    """
     if node.output.dtype == torch.float64 or not must_be_exact(node.output):
         return None
     x = b.cast(node.inputs[0], torch.float32)
@@ -33,16 +35,17 @@ def sqrt_from_short_guess(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.sqrt)
 def sqrt_by_rsqrt(b: Builder, node: Node) -> Replacement:
-    """Otherwise it is one over `rsqrt`, which is right at zero and infinity too."""
+    """Compute a square root as 1 / rsqrt(x), which is also right at zero and infinity."""
     return b.div(1.0, b.rsqrt(node.inputs[0]))
 
 
 @only_in_float
 @rewrite(ops.div)
-def quotient_from_short_guess(b: Builder, node: Node) -> Replacement:
-    """A quotient that is rounded or returned is a guess of few bits, plus that of the rest.
+def quotient_by_correction(b: Builder, node: Node) -> Replacement:
+    """Compute a quotient that is rounded or returned as an estimate plus a correction, so that
+    whole quotients are exact.
 
-    That is for a target that multiplies by the reciprocal, where 49 / 49 is a last bit below 1.
+    This is for a target that multiplies by the reciprocal, on which 49 / 49 is just below 1.
     """
     x, divisor = (b.cast(each, torch.float32) for each in node.inputs)
     if node.output.dtype == torch.float64:
@@ -57,7 +60,7 @@ def quotient_from_short_guess(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.gelu)
 def gelu_by_erf(b: Builder, node: Node) -> Replacement:
-    """The exact form is x times the normal distribution function."""
+    """Compute the exact GELU as x * (1 + erf(x / sqrt(2))) / 2."""
     if node.attrs.approximate != "none":
         return None
     (x,) = node.inputs
@@ -66,26 +69,26 @@ def gelu_by_erf(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.leaky_relu)
 def leaky_relu_by_prelu(b: Builder, node: Node) -> Replacement:
-    """`prelu` with one slope."""
+    """Rewrite `leaky_relu` as a `prelu` with one slope."""
     return b.prelu(node.inputs[0], node.attrs.slope)
 
 
 def exp_minus_one(b: Builder, x: Value) -> Value:
-    """Near zero the subtraction would lose every digit, so there it is a series."""
+    """Compute exp(x) - 1, by a series near zero, where the subtraction would lose every digit."""
     series = b.mul(x, b.add(b.mul(x, b.add(b.mul(x, 1 / 6), 0.5)), 1.0))
     return b.where(b.less(b.abs(x), 0.03), series, b.sub(b.exp(x), 1.0))
 
 
 @rewrite(ops.elu)
 def elu_by_exp(b: Builder, node: Node) -> Replacement:
-    """The positive part plus the scaled exp(x) - 1 of the negative part."""
+    """Compute `elu` as max(x, 0) + alpha * (exp(min(x, 0)) - 1)."""
     (x,) = node.inputs
     curve = exp_minus_one(b, b.clamp(x, high=0.0))
     return b.add(b.clamp(x, low=0.0), b.mul(curve, node.attrs.alpha))
 
 
-def has_minus(b: Builder, x: Value) -> Value:
-    """True of -0.0 too."""
+def has_sign_bit(b: Builder, x: Value) -> Value:
+    """Compute whether each element is negative, counting -0.0 as negative."""
     return b.less(b.add(x, b.div(1.0, x)), 0.0)
 
 
@@ -95,7 +98,9 @@ def _is_odd(b: Builder, x: Value) -> Value:
 
 @rewrite(ops.round)
 def round_by_floor(b: Builder, node: Node) -> Replacement:
-    """The floor, plus one past a half, or at a half above an odd number."""
+    """Compute `round` as the floor, plus 1 if the fraction exceeds 0.5, or is 0.5 above an odd
+    number.
+    """
     (x,) = node.inputs
     floor = b.floor(x)
     rest = b.sub(x, floor)
@@ -105,13 +110,13 @@ def round_by_floor(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.not_equal)
 def not_equal_by_equal(b: Builder, node: Node) -> Replacement:
-    """The negation of `equal`."""
+    """Rewrite `not_equal` as the negation of `equal`."""
     return b.logical_not(b.equal(*node.inputs))
 
 
 @rewrite(ops.clamp)
 def clamp_by_extremes(b: Builder, node: Node) -> Replacement:
-    """It is a `maximum` and a `minimum`."""
+    """Decompose `clamp` into a `maximum` and a `minimum`."""
     (x,), low, high = node.inputs, node.attrs.low, node.attrs.high
     x = x if low is None else b.maximum(x, low)
     return x if high is None else b.minimum(x, high)
@@ -119,7 +124,7 @@ def clamp_by_extremes(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.floor_div)
 def floor_div_by_floor(b: Builder, node: Node) -> Replacement:
-    """Floats over a constant power of two: a corrected floor."""
+    """Compute a floored division of floats by a constant power of two as a corrected `floor`."""
     x, divisor = node.inputs
     if not arithmetic.has_exact_multiples(divisor):
         return None
@@ -135,21 +140,23 @@ def floor_div_by_floor(b: Builder, node: Node) -> Replacement:
 @only_in_float
 @rewrite(ops.pow)
 def pow_by_squares(b: Builder, node: Node) -> Replacement:
-    """Where a power of floats is rounded or returned, its whole part is a product of squares."""
+    """Compute a float power that is rounded or returned by repeated squaring for the integer part
+    of its exponent, so that whole powers are exact.
+    """
     if not node.output.dtype.is_floating_point or not must_be_exact(node.output):
         return None
-    forms = (
+    variants = (
         powers.power_from_nearest_power,
-        powers.root_from_short_guess,
+        powers.root_by_correction,
         arithmetic.pow_by_products,
     )
-    simpler = next(filter(None, (form.function(b, node) for form in forms)), None)
+    simpler = next(filter(None, (variant.function(b, node) for variant in variants)), None)
     return simpler or _signed_power(b, node, _magnitude_by_squares)
 
 
 @rewrite(ops.pow)
 def pow_by_magnitude(b: Builder, node: Node) -> Replacement:
-    """Any other power of floats is an exponential, with the sign and special cases chosen apart."""
+    """Compute a float power as exp(log(|x|) * y), and select its sign and special cases after."""
     if not node.output.dtype.is_floating_point:
         return None
     for simpler in (arithmetic.pow_by_products, arithmetic.pow_by_exp):
@@ -179,6 +186,7 @@ def _magnitude_by_squares(b: Builder, size: Value, exponent: Value) -> Value:
 def _signed_power(
     b: Builder, node: Node, magnitude_of: Callable[[Builder, Value, Value], Value]
 ) -> Value:
+    """Compute a power from `magnitude_of` its base's absolute value, with PyTorch's edge cases."""
     x, exponent = node.inputs
     size = b.abs(x)
     is_one = b.logical_or(b.equal(exponent, 0.0), b.equal(size, 1.0))
@@ -186,4 +194,4 @@ def _signed_power(
     signed = b.where(_is_odd(b, exponent), b.neg(magnitude), magnitude)
     is_whole = b.equal(b.floor(exponent), exponent)
     is_real = b.logical_or(is_whole, b.logical_or(b.equal(x, -torch.inf), b.equal(x, 0.0)))
-    return b.where(has_minus(b, x), b.where(is_real, signed, torch.nan), magnitude)
+    return b.where(has_sign_bit(b, x), b.where(is_real, signed, torch.nan), magnitude)

@@ -1,4 +1,4 @@
-"""Reads and writes at computed indices, from `take`, comparisons and reductions."""
+"""Decompositions of gathers and scatters into `take`, comparisons and reductions."""
 
 import math
 
@@ -11,37 +11,39 @@ from lowerdeck.passes.ranges import fits
 from lowerdeck.passes.rewriting import Replacement
 
 _MOST_PAIRS = 1 << 24
-"""A scatter compares each index with each place that it could name, up to this many pairs."""
+"""A scatter compares each index with each position along its axis, up to this many pairs."""
 _REDUCTIONS = {"add": "sum", "multiply": "prod"}
 
 
 def along(b: Builder, vector: Value, x: Value, axis: int) -> Value:
-    """A vector, shaped to broadcast along one axis of `x`."""
+    """Reshape a vector so that it broadcasts along one axis of `x`."""
     return b.reshape(vector, with_size((1,) * x.rank, axis, vector.shape[0]))
 
 
 def positions(b: Builder, x: Value, axis: int) -> Value:
+    """Return 0, 1, 2 and so on along one axis of `x`, shaped to broadcast against `x`."""
     return along(b, b.iota(size=x.shape[axis]), x, axis)
 
 
-def _flat_places(b: Builder, x: Value, axis: int, indices: Value) -> tuple[Value, Value]:
-    """`x` as a vector, and the indices into that.
+def _flat_indices(b: Builder, x: Value, axis: int, indices: Value) -> tuple[Value, Value]:
+    """Flatten `x` to a vector, and convert indices along an axis to indices into that vector.
 
-    The indexed axis comes first, so that an index out of range stays out of range.
+    The indexed axis is moved to the front, so that an index out of range stays out of range.
     """
     others = x.type.with_shape(with_size(x.shape, axis, 1))
     kept = tuple(map(slice, with_size(indices.shape, axis, 1)))
     offsets = b.constant(torch.arange(others.max_elements).reshape(others.max_shape)[kept])
     indices = b.cast(indices, torch.int64)
     if others.max_elements > 1 and not fits(indices, torch.int32):
-        # The product could else wrap around into range.
+        # Without the clamp, the product of a huge index could wrap around into range.
         indices = b.clamp(indices, -1, x.type.max_shape[axis])
-    places = b.add(b.mul(indices, others.max_elements), offsets)
-    return b.flatten(b.transpose(x, (axis, *range(axis), *range(axis + 1, x.rank)))), places
+    flat_indices = b.add(b.mul(indices, others.max_elements), offsets)
+    return b.flatten(b.transpose(x, (axis, *range(axis), *range(axis + 1, x.rank)))), flat_indices
 
 
 def gather(b: Builder, x: Value, axis: int, indices: Value) -> Value:
-    return b.take(*_flat_places(b, x, axis, indices), axis=0)
+    """Compute `torch.gather` as a `take` from the flattened input."""
+    return b.take(*_flat_indices(b, x, axis, indices), axis=0)
 
 
 def _as_vector(b: Builder, x: Value) -> Value:
@@ -52,13 +54,13 @@ def _as_vector(b: Builder, x: Value) -> Value:
 def gather_by_take(
     b: Builder, node: Node, x: Value, axis: int, indices: Value, sparse: bool
 ) -> Replacement:
-    """`gather` is a lookup in the flattened input."""
+    """Rewrite `gather` as a `take` from the flattened input."""
     x, indices = _as_vector(b, x), _as_vector(b, indices)
     return b.reshape(gather(b, x, axis % x.rank, indices), node.output.shape)
 
 
 def _combine(b: Builder, reduction: str, hits: Value, values: Value, axis: int) -> Value:
-    """Reduce along an axis the values that hit."""
+    """Reduce along an axis only those values for which `hits` is true."""
     if reduction == "prod":
         return product(b, b.where(hits, values, b.tensor(1, values.dtype)), axis)
     if reduction in ("sum", "mean"):
@@ -78,7 +80,10 @@ def _scatter(
     reduction: str | None,
     include_self: bool = True,
 ) -> Value | None:
-    """`indices` and `values` have one shape, which but for the axis is that of `x`."""
+    """Scatter by comparing each index with each position, or return None if that is not possible.
+
+    `indices` and `values` have the same shape, which equals that of `x` except along the axis.
+    """
     before, after = dims.product(x.shape[:axis]), dims.product(x.shape[axis + 1 :])
     length, count = x.type.max_shape[axis], indices.shape[axis]
     if x.type.max_elements * dims.upper(count) > _MOST_PAIRS or x.dtype.is_complex:
@@ -104,7 +109,7 @@ def _scatter(
 
 
 def _checked(b: Builder, indices: Value, length: dims.Dim) -> Value:
-    """The same indices, through a lookup that fails on one out of range."""
+    """Return the indices unchanged, through a lookup that fails if one is out of range."""
     return b.take(b.iota(size=length), indices, axis=0)
 
 
@@ -119,9 +124,10 @@ def scatter_by_comparisons(
     reduction: str | None = None,
     include_self: bool = True,
 ) -> Replacement:
-    """A `scatter` compares each index with each place along its axis, up to 2^24 pairs in all.
+    """Compute a `scatter` by comparing each index with each position along its axis, up to 2^24
+    pairs in all.
 
-    A larger one that only replaces is a `put` in the flattened input.
+    A larger scatter without a reduction becomes a `put` into the flattened input.
     """
     if 0 in indices.shape:
         return x
@@ -146,8 +152,8 @@ def scatter_by_comparisons(
         b, x, axis, *padded, reduction and _REDUCTIONS.get(reduction, reduction), include_self
     )
     if result is None and reduction is None:
-        vector, places = _flat_places(b, x, axis, indices)
-        written = b.put(vector, b.flatten(places), b.flatten(values), axis=0)
+        vector, flat_indices = _flat_indices(b, x, axis, indices)
+        written = b.put(vector, b.flatten(flat_indices), b.flatten(values), axis=0)
         moved = b.reshape(written, (x.shape[axis], *with_size(x.shape, axis)))
         result = b.transpose(moved, (*range(1, axis + 1), 0, *range(axis + 1, x.rank)))
     return result and b.reshape(result, node.output.shape)
@@ -157,7 +163,9 @@ def scatter_by_comparisons(
 def accumulate_by_comparisons(
     b: Builder, node: Node, x: Value, per_axis: list[Value | None], values: Value, accumulate: bool
 ) -> Replacement:
-    """So does an `index_add`, or an `index_put` that accumulates."""
+    """Compute `index_add`, or an accumulating `index_put`, by comparing each index with each
+    position along its axis, up to 2^24 pairs in all.
+    """
     *skipped, last = per_axis
     if not accumulate or any(skipped) or not last or last.dtype != torch.int64:
         return None
@@ -170,7 +178,7 @@ def accumulate_by_comparisons(
 def masked_scatter_by_count(
     b: Builder, node: Node, x: Value, mask: Value, source: Value
 ) -> Replacement:
-    """`masked_scatter` looks up its source by a running count of the mask."""
+    """Compute `masked_scatter` by indexing its source with a running count of the mask."""
     if 0 in source.shape:
         return b.broadcast(x, node.output.shape)
     counts = b.cumsum(b.cast(b.flatten(b.broadcast(mask, node.output.shape)), torch.int64), axis=0)

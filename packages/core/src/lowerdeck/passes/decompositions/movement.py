@@ -1,4 +1,4 @@
-"""Indexing as slices and joins, and high ranks as lower ones."""
+"""Decompositions of indexing into slices and concatenations, and of high ranks into lower ones."""
 
 import itertools
 import math
@@ -22,7 +22,7 @@ def _consecutive_runs(numbers: list[int]) -> list[list[int]]:
 
 @rewrite(ops.slice)
 def strided_slice_by_reshape(b: Builder, node: Node) -> Replacement:
-    """A step above 1 becomes a reshape into rows of that length, and their first column."""
+    """Rewrite a slice with a step above 1 as a reshape into rows of that length, and one column."""
     (x,), attrs = node.inputs, node.attrs
     if all(step == 1 for step in attrs.steps):
         return None
@@ -32,7 +32,7 @@ def strided_slice_by_reshape(b: Builder, node: Node) -> Replacement:
         if step == 1 or size == 1:
             x = b.narrow(x, axis, start, size)
             continue
-        # The rows may begin a little early, which often saves padding the last one.
+        # The rows may begin before the slice does, which often saves padding the last one.
         lead = dims.minimum(dims.maximum(start + size * step - x.shape[axis], 0), start)
         available = dims.minimum(size * step, x.shape[axis] - start + lead)
         if not isinstance(missing := size * step - available, int):
@@ -44,7 +44,7 @@ def strided_slice_by_reshape(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.take)
 def take_by_slices(b: Builder, node: Node) -> Replacement:
-    """Constant indices that form at most 64 runs become slices, joined."""
+    """Rewrite a `take` whose constant indices form at most 64 runs as concatenated slices."""
     (x, indices), axis = node.inputs, node.attrs.axis
     listed = integers(indices)
     if not listed or min(listed) < 0 or max(listed) >= dims.lower(x.shape[axis]):
@@ -58,9 +58,11 @@ def take_by_slices(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.take)
 def reverse_in_two_steps(b: Builder, node: Node) -> Replacement:
-    """A small tensor's long axis is reversed by folding it, and reversing rows and columns.
+    """Reverse a long axis of a small tensor by reshaping it to a matrix, and reversing the rows and
+    the columns.
 
-    That is for the margins of a signal with reflecting padding. A large one is faster looked up.
+    This serves the margins of a signal with reflection padding. For a large tensor, a lookup is
+    faster.
     """
     (x, indices), axis = node.inputs, node.attrs.axis
     length = x.shape[axis]
@@ -79,7 +81,9 @@ def reverse_in_two_steps(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.put)
 def put_by_concat(b: Builder, node: Node) -> Replacement:
-    """Assigning to a constant range joins the new slices to the rest. State is written in place."""
+    """Rewrite a `put` into a constant range as a concatenation, unless it writes less than half of
+    a state, which is updated in place.
+    """
     (x, indices, values), axis = node.inputs, node.attrs.axis
     span = as_range(indices)
     if (
@@ -97,7 +101,7 @@ def put_by_concat(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.transpose)
 def transpose_fewer_axes(b: Builder, node: Node) -> Replacement:
-    """Axes of size 1 are dropped, and axes that move together are merged."""
+    """Lower a transpose's rank by dropping axes of size 1 and merging axes that move together."""
     (x,) = node.inputs
     filled = [axis for axis, size in enumerate(x.shape) if size != 1]
     order = [filled.index(axis) for axis in node.attrs.order if axis in filled]
@@ -113,7 +117,7 @@ def transpose_fewer_axes(b: Builder, node: Node) -> Replacement:
 
 @rewrite(Trait.ELEMENTWISE)
 def elementwise_fewer_axes(b: Builder, node: Node) -> Replacement:
-    """Neighbouring axes that broadcast alike are merged."""
+    """Lower an elementwise operator's rank by merging adjacent axes that broadcast alike."""
     shape = node.output.shape
     filled = [axis for axis, size in enumerate(shape) if size != 1]
     runs = [

@@ -1,8 +1,9 @@
 """Logarithms, powers and roots that are exact wherever their true value is a float.
 
-A plain `log` and `exp` leave log2(8) or the cube root of 27 a last bit short of 3, which a floor
-turns into 2. So where that bit matters, the whole part is split off by exact products, and `log`
-and `exp` see only the rest. In the exact cases that rest is 1 or 0, which every target gets right.
+With a plain `log` and `exp`, log2(8) and the cube root of 27 come out one bit below 3, which a
+floor turns into 2. Where that bit matters, the integer part is therefore split off by exact
+products, and `log` and `exp` see only the residual. In the exact cases the residual is 1 or 0,
+which every target gets right.
 """
 
 import math
@@ -21,23 +22,26 @@ _HIGHEST_ROOT = 8
 _LARGEST_NUMERATOR = 16
 
 
-def _widened(b: Builder, x: Value) -> Value:
+def _at_least_float32(b: Builder, x: Value) -> Value:
     return b.cast(x, torch.promote_types(x.dtype, torch.float32))
 
 
-def _digits(dtype: torch.dtype) -> int:
-    """The bits of a float's significand."""
+def _significand_bits(dtype: torch.dtype) -> int:
+    """Return the number of bits in the significand of a float type."""
     return 1 - round(math.log2(torch.finfo(dtype).eps))
 
 
 def leading_half(b: Builder, x: Value) -> Value:
-    """`x` rounded to half of its bits (Veltkamp's split), so that two such multiply exactly."""
-    scaled = b.mul(x, 2.0 ** math.ceil(_digits(x.dtype) / 2) + 1)
+    """Round `x` to half of its bits (Veltkamp's split), so that two results multiply exactly."""
+    scaled = b.mul(x, 2.0 ** math.ceil(_significand_bits(x.dtype) / 2) + 1)
     return b.sub(scaled, b.sub(scaled, x))
 
 
 def _whole_power(b: Builder, base: float, exponent: Value) -> tuple[Value, Value, Value]:
-    """The whole number n nearest to `exponent` in the type's range, and base^n as a fraction."""
+    """Round `exponent` to the nearest integer n for which the type holds base^n.
+
+    Return n, and base^n as a numerator and a denominator, one of which is 1.
+    """
     most = math.floor(-math.log(torch.finfo(exponent.dtype).tiny, base) + 1e-9)
     whole = b.floor(b.clamp(b.add(exponent, 0.5), -float(most), float(most)))
     rest, power = b.abs(whole), b.tensor(1, exponent.dtype)
@@ -52,7 +56,10 @@ def _whole_power(b: Builder, base: float, exponent: Value) -> tuple[Value, Value
 
 
 def _rough_log(b: Builder, x: Value) -> Value:
-    """Taking the magnitude keeps this apart from the model's own `log`, which must be precise."""
+    """Compute a logarithm that serves only as an estimate.
+
+    The `abs` keeps it from being merged with the model's own `log`, which must be precise.
+    """
     return b.log(b.abs(x))
 
 
@@ -62,14 +69,15 @@ def log1p_series(b: Builder, x: Value) -> Value:
 
 
 def _log_precise_near_one(b: Builder, x: Value) -> Value:
-    """Near 1, where a target's `log` may be off by as much as the result, it is a series."""
-    reach = 2.0 ** -(_digits(x.dtype) // 3)
+    """Compute log(x), by a series near 1, where a target's error may be as large as the result."""
+    reach = 2.0 ** -(_significand_bits(x.dtype) // 3)
     near = b.clamp(x, 1 - reach, 1 + reach)
     series = log1p_series(b, b.sub(near, 1.0))
     return b.add(b.log(b.div(x, near)), series)
 
 
 def integer_power(b: Builder, x: Value, count: int) -> Value:
+    """Raise `x` to a positive integer power by repeated squaring."""
     result = x
     for bit in f"{count:b}"[1:]:
         result = b.mul(result, result)
@@ -80,13 +88,13 @@ def integer_power(b: Builder, x: Value, count: int) -> Value:
 @only_in_float
 @rewrite_call("log2", "log10", any_shapes=True)
 def log_from_nearest_power(b: Builder, node: Node, x: Value) -> Replacement:
-    """Where `log2` or `log10` is rounded or returned, it is the exponent of the nearest power,
+    """Compute a `log2` or `log10` that is rounded or returned as the exponent of the nearest power,
     plus the logarithm of the ratio to that power.
     """
     if not x.dtype.is_floating_point or not must_be_exact(node.output):
         return None
     b.inherit(node, as_part=True)
-    x, base = _widened(b, x), _BASES[node.attrs.overload.name()]
+    x, base = _at_least_float32(b, x), _BASES[node.attrs.overload.name()]
     scale = 1 / math.log(base)
     whole, above, below = _whole_power(b, base, b.mul(_rough_log(b, x), scale))
     rest = _log_precise_near_one(b, b.div(b.mul(x, below), above))
@@ -95,23 +103,23 @@ def log_from_nearest_power(b: Builder, node: Node, x: Value) -> Replacement:
 
 @rewrite_call("log2", "log10", any_shapes=True)
 def log_by_natural_log(b: Builder, node: Node, x: Value) -> Replacement:
-    """Otherwise it is the natural logarithm, scaled."""
+    """Compute `log2` or `log10` as the natural logarithm times a constant."""
     scale = 1 / math.log(_BASES[node.attrs.overload.name()])
-    return b.cast(b.mul(b.log(_widened(b, x)), scale), x.dtype)
+    return b.cast(b.mul(b.log(_at_least_float32(b, x)), scale), x.dtype)
 
 
 @only_in_float
 @rewrite(ops.pow)
 def power_from_nearest_power(b: Builder, node: Node) -> Replacement:
-    """Where a power of a constant base from 2 up is rounded or returned, its whole part is a
-    product of squares.
+    """Compute a power of a constant base of at least 2, if it is rounded or returned, by repeated
+    squaring for the integer part of its exponent.
     """
     base, exponent = uniform(node.inputs[0]), node.inputs[1]
     if base is None or not 2 <= base < 2**24 or not exponent.dtype.is_floating_point:
         return None
     if not must_be_exact(node.output):
         return None
-    exponent = _widened(b, exponent)
+    exponent = _at_least_float32(b, exponent)
     whole, above, below = _whole_power(b, base, exponent)
     rest = b.exp(b.mul(b.sub(exponent, whole), math.log(base)))
     power = b.cast(b.div(b.mul(rest, above), below), node.output.dtype)
@@ -120,9 +128,9 @@ def power_from_nearest_power(b: Builder, node: Node) -> Replacement:
 
 @only_in_float
 @rewrite(ops.pow)
-def root_from_short_guess(b: Builder, node: Node) -> Replacement:
-    """Where a power such as 1/3 or 1.5 is rounded or returned, the root is a guess of few bits,
-    times the root of what is left.
+def root_by_correction(b: Builder, node: Node) -> Replacement:
+    """Compute a power such as 1/3 or 1.5, if it is rounded or returned, from an estimate of the
+    root times the root of the residual.
     """
     x, exponent = node.inputs[0], uniform(node.inputs[1])
     if exponent is None or not math.isfinite(exponent) or not x.dtype.is_floating_point:
@@ -136,11 +144,11 @@ def root_from_short_guess(b: Builder, node: Node) -> Replacement:
         return None
     if count > _LARGEST_NUMERATOR or not must_be_exact(node.output):
         return None
-    x = _widened(b, x)
-    # Unlike other negative numbers, minus infinity has a power: that of infinity.
+    x = _at_least_float32(b, x)
+    # Other negative numbers give NaN, but minus infinity gives the same power as infinity.
     is_minus_infinity = b.clamp(b.sub(torch.finfo(x.dtype).min, x), 0.0, 1.0)
     x = b.mul(x, b.sub(1.0, b.mul(is_minus_infinity, 2.0)))
-    # Zero and infinity get an ordinary guess, and reach the result through the ratio.
+    # Zero and infinity get a finite, non-zero guess, and reach the result through the residual.
     limit = (torch.finfo(x.dtype).max / 8) ** (1 / degree)
     guess = leading_half(b, b.clamp(b.exp(b.mul(_rough_log(b, x), 1 / degree)), 1 / limit, limit))
     rest = _log_precise_near_one(b, b.div(x, integer_power(b, guess, degree)))

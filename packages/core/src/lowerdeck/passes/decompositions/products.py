@@ -1,4 +1,4 @@
-"""Products and running extremes, in a logarithmic number of elementwise steps."""
+"""Decompositions of products and running extremes into log2(n) elementwise steps."""
 
 from collections.abc import Callable
 
@@ -12,6 +12,7 @@ Join = Callable[[Value, Value], Value]
 
 
 def product(b: Builder, x: Value, axis: int) -> Value:
+    """Multiply the elements along a static axis, which stays with size 1."""
     while (length := x.type.max_shape[axis]) > 1:
         half = length // 2
         paired = b.mul(b.narrow(x, axis, 0, half), b.narrow(x, axis, half, half))
@@ -20,6 +21,7 @@ def product(b: Builder, x: Value, axis: int) -> Value:
 
 
 def _running(b: Builder, join: Join, x: Value, axis: int) -> Value:
+    """Compute a prefix scan, by joining `x` with itself shifted by 1, 2, 4 and so on."""
     length = x.type.max_shape[axis]
     for step in range((length - 1).bit_length()):
         shift = 1 << step
@@ -30,7 +32,7 @@ def _running(b: Builder, join: Join, x: Value, axis: int) -> Value:
 
 @rewrite_call("prod")
 def prod_by_halving(b: Builder, node: Node, x: Value, *options: object) -> Replacement:
-    """`prod` multiplies the two halves of its axis, until one element is left."""
+    """Compute `prod` by multiplying the two halves of its axis until one element is left."""
     result, axis = node.output, options[0]
     if result.dtype == torch.bool or result.dtype.is_complex or 0 in x.shape:
         return None
@@ -41,19 +43,21 @@ def prod_by_halving(b: Builder, node: Node, x: Value, *options: object) -> Repla
 
 @rewrite_call("cumprod")
 def cumprod_by_doubling(b: Builder, node: Node, x: Value, axis: int, dtype: object) -> Replacement:
-    """`cumprod` multiplies the input by itself shifted by 1, then 2, 4 and so on."""
+    """Compute `cumprod` by multiplying the input with itself shifted by 1, 2, 4 and so on."""
     x = b.cast(x, node.output.dtype)
     return _running(b, b.mul, x, axis % x.rank) if x.rank else x
 
 
 @rewrite_call("cummax", "cummin")
 def running_extreme_by_doubling(b: Builder, node: Node, x: Value, axis: int) -> Replacement:
-    """`cummax` and `cummin` do likewise. An index is the last place that held the extreme."""
+    """Compute `cummax` or `cummin` by comparing the input with itself shifted by 1, 2, 4 and so on.
+    Each index is the last position that held the extreme.
+    """
     if not x.rank:
         return x, b.constant(0)
     axis %= x.rank
     join = b.maximum if node.attrs.overload.name() == "aten::cummax" else b.minimum
     extremes = _running(b, join, x, axis)
     is_new = b.logical_or(b.equal(x, extremes), b.not_equal(x, x))
-    places = b.reshape(b.iota(size=x.shape[axis]), (x.shape[axis], *[1] * (x.rank - 1 - axis)))
-    return extremes, _running(b, b.maximum, b.where(is_new, places, 0), axis)
+    positions = b.reshape(b.iota(size=x.shape[axis]), (x.shape[axis], *[1] * (x.rank - 1 - axis)))
+    return extremes, _running(b, b.maximum, b.where(is_new, positions, 0), axis)

@@ -1,4 +1,4 @@
-"""Recurrent layers as one product over all inputs, and a small step that repeats."""
+"""Decompositions of recurrent layers into one product over all inputs, and a repeated step."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from lowerdeck.passes.rewriting import Replacement, rewrite
 
 _LAYERS = (ops.lstm, ops.gru, ops.rnn)
 
-# From one step's projected input, the carried state and the weights to the next state.
+# Computes the next state from one step's projected input, the carried state and the weights.
 Step = Callable[[Builder, Value, Sequence[Value], Sequence[Value]], Sequence[Value]]
 
 
@@ -77,7 +77,9 @@ def _refuse_too_many_steps(layers: Sequence[Node], limit: int) -> None:
 
 @rewrite(*_LAYERS)
 def recurrence_by_scan(b: Builder, node: Node) -> Replacement:
-    """One `linear` over all steps, then a `scan` that reuses one copy of the hidden weights."""
+    """Decompose a recurrent layer into one `linear` over all steps, and a `scan` that keeps one
+    copy of the hidden weights.
+    """
     if node.inputs[0].shape[0] == 1:
         return None
     _refuse_too_many_steps([node], limits.LOOP_STEPS)
@@ -102,7 +104,7 @@ def recurrence_by_scan(b: Builder, node: Node) -> Replacement:
 
 @rewrite(*_LAYERS)
 def recurrence_by_unrolling(b: Builder, node: Node) -> Replacement:
-    """Otherwise one `linear` over all steps, then each step written out."""
+    """Decompose a recurrent layer into one `linear` over all steps, and the unrolled steps."""
     steps = node.inputs[0].shape[0]
     if not isinstance(steps, int):
         return None

@@ -1,4 +1,4 @@
-"""Softmax, means, running sums and indices of extremes from plain reductions along one axis."""
+"""Decompositions of softmax, means, running sums and argmax into reductions along one axis."""
 
 import math
 
@@ -10,7 +10,7 @@ from lowerdeck.passes.rewriting import Replacement, rewrite
 
 @rewrite(ops.softmax)
 def softmax_by_sum(b: Builder, node: Node) -> Replacement:
-    """Exponentials of the input less its maximum, over their sum."""
+    """Compute `softmax` as exp(y) / sum(exp(y)), where y is x - max(x)."""
     (x,) = node.inputs
     powers = b.exp(b.sub(x, b.amax(x, axes=[x.rank - 1])))
     return b.div(powers, b.sum(powers, axes=[x.rank - 1]))
@@ -18,16 +18,16 @@ def softmax_by_sum(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.mean)
 def mean_by_sum(b: Builder, node: Node) -> Replacement:
-    """A sum over the count, in float32 at least."""
+    """Compute a mean as a sum divided by the count, in at least float32."""
     (x,), axes = node.inputs, node.attrs.axes
     count = math.prod(x.type.max_shape[axis] for axis in axes)
-    wide = b.cast(x, torch.promote_types(x.dtype, torch.float32))
-    return b.cast(b.div(b.sum(wide, axes=axes), float(count)), x.dtype)
+    promoted = b.cast(x, torch.promote_types(x.dtype, torch.float32))
+    return b.cast(b.div(b.sum(promoted, axes=axes), float(count)), x.dtype)
 
 
 @rewrite(ops.sum, ops.amax, ops.amin)
 def reduce_axis_by_axis(b: Builder, node: Node) -> Replacement:
-    """Several axes are reduced one after another, the longest first."""
+    """Reduce several axes one after another, the longest first."""
     (x,), axes = node.inputs, node.attrs.axes
     if len(axes) == 1:
         return None
@@ -38,7 +38,7 @@ def reduce_axis_by_axis(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.argmin)
 def integer_argmin_by_argmax(b: Builder, node: Node) -> Replacement:
-    """On integers it is `argmax` of -1 - x, which reverses their order and cannot overflow."""
+    """Compute the `argmin` of integers as argmax(-1 - x), which unlike -x cannot overflow."""
     (x,) = node.inputs
     if x.dtype.is_floating_point:
         return None
@@ -47,7 +47,7 @@ def integer_argmin_by_argmax(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.argmax)
 def integer_argmax_by_positions(b: Builder, node: Node) -> Replacement:
-    """On integers it is the least position that holds the maximum."""
+    """Compute the `argmax` of integers as the least position that holds the maximum."""
     (x,), (axis,) = node.inputs, node.attrs.axes
     if x.dtype.is_floating_point:
         return None
@@ -59,7 +59,7 @@ def integer_argmax_by_positions(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.cumsum)
 def cumsum_by_doubling(b: Builder, node: Node) -> Replacement:
-    """The input is added to itself shifted by 1, then 2, 4 and so on."""
+    """Compute `cumsum` by adding the input to itself shifted by 1, 2, 4 and so on."""
     (x,), axis = node.inputs, node.attrs.axis
     length = x.type.max_shape[axis]
     for step in range((length - 1).bit_length()):

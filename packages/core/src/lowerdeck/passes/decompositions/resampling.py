@@ -1,4 +1,4 @@
-"""`resample` as lookups, or where numbers are quantized and so finite, as a matrix product."""
+"""Decompositions of `resample`: into lookups for floats, and a matrix product for quantization."""
 
 import torch
 
@@ -7,7 +7,10 @@ from lowerdeck.passes.rewriting import Replacement, only_in_float, rewrite
 
 
 def sum_weighted_taps(b: Builder, node: Node, taken: Value) -> Value:
-    """Finish a `resample` from the elements that it reads: [before, results, taps, after]."""
+    """Compute a `resample` node's result from the elements that it reads.
+
+    `taken` holds those elements as [before, results, taps, after].
+    """
     weights = node.inputs[2]
     terms = b.mul(b.cast(taken, weights.dtype), b.unsqueeze(weights, 2))
     sums = b.sum(terms, axes=[2])
@@ -19,24 +22,25 @@ def sum_weighted_taps(b: Builder, node: Node, taken: Value) -> Value:
 @only_in_float
 @rewrite(ops.resample)
 def resample_by_lookup(b: Builder, node: Node) -> Replacement:
-    """In float it is a lookup of the elements that each result reads, and their weighted sum."""
-    (x, places, _), axis = node.inputs, node.attrs.axis
+    """Compute a float `resample` as a lookup of each result's elements, and their weighted sum."""
+    (x, indices, _), axis = node.inputs, node.attrs.axis
     before, after = dims.product(x.shape[:axis]), dims.product(x.shape[axis + 1 :])
-    taken = b.take(b.reshape(x, (before, x.shape[axis], after)), places, axis=1)
+    taken = b.take(b.reshape(x, (before, x.shape[axis], after)), indices, axis=1)
     return b.reshape(sum_weighted_taps(b, node, taken), node.output.shape)
 
 
 @rewrite(ops.resample)
 def resample_by_matrix(b: Builder, node: Node) -> Replacement:
-    """Quantized, it is a `linear` along its axis.
+    """Compute a quantized `resample` as a `linear` along its axis.
 
-    That would not do for floats, where the matrix's zeros spread an infinity along the axis.
+    This would be wrong for floats, where the matrix's zeros turn one infinity into NaN along the
+    whole axis.
     """
-    (x, places, weights), axis, last = node.inputs, node.attrs.axis, node.output.rank - 1
-    assert places.data is not None
+    (x, indices, weights), axis, last = node.inputs, node.attrs.axis, node.output.rank - 1
+    assert indices.data is not None
     assert weights.data is not None
-    matrix = torch.zeros(len(places.data), x.type.max_shape[axis], dtype=weights.dtype)
-    matrix.scatter_add_(1, places.data, weights.data)
+    matrix = torch.zeros(len(indices.data), x.type.max_shape[axis], dtype=weights.dtype)
+    matrix.scatter_add_(1, indices.data, weights.data)
     if node.attrs.averages:
         matrix /= matrix.sum(1, keepdim=True)
     product = b.linear(b.swap_axes(x, axis, last), b.constant(matrix, x.dtype))
@@ -46,7 +50,7 @@ def resample_by_matrix(b: Builder, node: Node) -> Replacement:
 @only_in_float
 @rewrite(ops.resize_bilinear)
 def resize_axis_by_axis(b: Builder, node: Node) -> Replacement:
-    """In float, between static sizes, it is a `resample` along each axis."""
+    """Decompose a float resize between static sizes into a `resample` along each axis."""
     (x,), dtype = node.inputs, torch.promote_types(node.output.dtype, torch.float32)
     x = b.cast(x, dtype)
     for axis in (1, 2):

@@ -1,4 +1,4 @@
-"""Operators that look up an image's elements at computed places."""
+"""Decompositions of `grid_sample` and of max pools with indices into lookups."""
 
 import functools
 import itertools
@@ -19,35 +19,37 @@ MAX_POOLS = (
 )  # fmt: skip
 
 
-def extremes_of_windows(b: Builder, node: Node, may_hold_nan: bool) -> Replacement:
-    """A max pool's values and indices."""
+def max_pool_with_indices(b: Builder, node: Node, may_hold_nan: bool) -> Replacement:
+    """Compute the values and the indices of a max pool, by gathering each window."""
     windows = _windows(node)
     if not all(map(all, windows)):
         return None
     x, result = node.inputs[0], node.output
     first, table = x.rank - len(windows), torch.zeros(1, 1, dtype=torch.int64)
     for size, spans in zip(x.type.max_shape[first:], windows, strict=True):
-        # A short window repeats its last place, which changes neither maximum nor index.
+        # A short window repeats its last position, which changes neither maximum nor index.
         taps = range(max(map(len, spans)))
-        places = torch.tensor([[span[min(tap, len(span) - 1)] for tap in taps] for span in spans])
-        table = (table[:, None, :, None] * size + places[None, :, None]).flatten(2).flatten(0, 1)
+        positions = torch.tensor(
+            [[span[min(tap, len(span) - 1)] for tap in taps] for span in spans]
+        )
+        table = (table[:, None, :, None] * size + positions[None, :, None]).flatten(2).flatten(0, 1)
     planes = b.flatten(b.flatten(x, first), 0, first)
     starts = b.constant(torch.arange(len(table))[:, None] * table.shape[1])
 
     def first_peak(table: torch.Tensor) -> tuple[Value, Value]:
         covered = b.take(planes, b.constant(table), axis=1)
-        place = b.add(b.argmax(covered, axes=[2]), starts)
-        return b.amax(covered, axes=[2]), b.take(b.constant(table.flatten()), place, axis=0)
+        position = b.add(b.argmax(covered, axes=[2]), starts)
+        return b.amax(covered, axes=[2]), b.take(b.constant(table.flatten()), position, axis=0)
 
     peaks, indices = first_peak(table)
     if may_hold_nan:
-        # PyTorch's pools name the first of equal numbers, but the last of several NaNs.
+        # PyTorch's pools return the first of equal numbers, but the last of several NaNs.
         indices = b.where(b.equal(peaks, peaks), indices, first_peak(table.flip(1))[1])
     return b.reshape(peaks, result.shape), b.reshape(indices, result.shape)
 
 
 def _windows(node: Node) -> list[list[range]]:
-    """For each axis of a max pool, the places that each result covers."""
+    """Return, for each axis of a max pool, the input positions that each result covers."""
     arguments = fill_operands(node.attrs.arguments, node.inputs)
     _, *geometry = arguments.values()
     count = len(geometry[0])
@@ -70,22 +72,22 @@ def _windows(node: Node) -> list[list[range]]:
 
 @rewrite_call(*MAX_POOLS)
 def pool_indices_by_lookup(b: Builder, node: Node, x: Value, *_: object) -> Replacement:
-    """A max pool's indices come from `argmax` over a copy of each window. For floats, a reversed
+    """Compute a max pool's indices by `argmax` over a copy of each window. For floats, a reversed
     copy finds the last NaN.
     """
-    return extremes_of_windows(b, node, may_hold_nan=x.dtype.is_floating_point)
+    return max_pool_with_indices(b, node, may_hold_nan=x.dtype.is_floating_point)
 
 
-def _inside(b: Builder, place: Value, size: int, padding: int, align_corners: bool) -> Value:
-    """A coordinate, moved into the image as the padding mode says."""
+def _inside(b: Builder, position: Value, size: int, padding: int, align_corners: bool) -> Value:
+    """Move a coordinate into the image, as the padding mode of `grid_sample` prescribes."""
     if padding == _ZEROS:
-        return place
+        return position
     edge, span = (0.0, size - 1.0) if align_corners else (-0.5, float(size))
     if padding == _REFLECTION and span:
-        shifted = b.sub(place, edge)
+        shifted = b.sub(position, edge)
         nearest_turn = b.mul(b.floor(b.add(b.div(shifted, 2 * span), 0.5)), 2 * span)
-        place = b.add(b.abs(b.sub(shifted, nearest_turn)), edge)
-    return b.clamp(place, 0.0, size - 1.0)
+        position = b.add(b.abs(b.sub(shifted, nearest_turn)), edge)
+    return b.clamp(position, 0.0, size - 1.0)
 
 
 def _cubic_weight(b: Builder, distance: Value, is_near: bool) -> Value:
@@ -98,19 +100,19 @@ def _cubic_weight(b: Builder, distance: Value, is_near: bool) -> Value:
 
 
 def _taps(
-    b: Builder, place: Value, size: int, mode: int, padding: int, align_corners: bool
+    b: Builder, position: Value, size: int, mode: int, padding: int, align_corners: bool
 ) -> list[tuple[Value, Value]]:
-    """The index and the weight of each element that a sample reads along one axis.
+    """Return the index and the weight of each element that a sample reads along one axis.
 
-    A place outside the image has the index `size`, where the caller puts a zero.
+    A position outside the image gets the index `size`, where the caller puts a zero.
     """
     inside = functools.partial(_inside, b, size=size, padding=padding, align_corners=align_corners)
-    place = b.add(b.mul(place, (size - align_corners) / 2), (size - 1) / 2)
-    place = place if mode == _CUBIC else inside(place)
-    floor = b.floor(place)
-    rest = b.sub(place, floor)
+    position = b.add(b.mul(position, (size - align_corners) / 2), (size - 1) / 2)
+    position = position if mode == _CUBIC else inside(position)
+    floor = b.floor(position)
+    rest = b.sub(position, floor)
     if mode == _NEAREST:
-        taps = [(b.round(place), b.tensor(1, place.dtype))]
+        taps = [(b.round(position), b.tensor(1, position.dtype))]
     elif mode == _LINEAR:
         taps = [(floor, b.sub(1.0, rest)), (b.add(floor, 1.0), rest)]
     else:
@@ -130,15 +132,15 @@ def _taps(
 def grid_sample_by_lookups(
     b: Builder, node: Node, x: Value, grid: Value, mode: int, padding: int, align_corners: bool
 ) -> Replacement:
-    """`grid_sample` is a weighted sum of one lookup for each neighbour of a sample."""
+    """Compute `grid_sample` as a weighted sum of one lookup for each neighbour of a sample."""
     if x.dtype not in (torch.float32, torch.float64):
         return None
     batch, _, *space = x.type.max_shape
-    # A weight of zero on a real element would let an infinity at the edge spread outside.
+    # Samples outside read this padding: a zero weight on an infinite edge element would give NaN.
     padded = b.pad(x, [(0, 0), (0, 0), *[(0, 1)] * len(space)])
     rows = b.flatten(b.swap_axes(b.flatten(padded, 2), 1, 2), 0, 2)
     points = b.reshape(grid, (batch, dims.product(grid.shape[1:-1]), len(space)))
-    # The grid names the last axis first.
+    # The grid lists the last axis first.
     per_axis = [
         _taps(b, b.select(points, 2, len(space) - 1 - axis), size, mode, padding, align_corners)
         for axis, size in enumerate(space)

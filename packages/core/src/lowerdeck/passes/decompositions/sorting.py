@@ -1,4 +1,4 @@
-"""`sort` and `topk` from comparisons. NaN is the greatest value, and ties keep their order."""
+"""Decompositions of `sort` and `topk` into comparisons. NaN is greatest, and ties are stable."""
 
 from collections.abc import Iterator
 
@@ -11,21 +11,23 @@ from lowerdeck.passes.rewriting import Replacement
 
 
 def _exceeds(b: Builder, x: Value, y: Value) -> Value:
+    """Compute x > y, with NaN greater than every number."""
     if not x.dtype.is_floating_point:
         return b.less(y, x)
     return b.logical_and(b.logical_not(b.less_equal(x, y)), b.equal(y, y))
 
 
 def _network(length: int) -> Iterator[torch.Tensor]:
-    """Each place's partner in each round of a bitonic sort. One that has none meets itself."""
-    places = torch.arange(length)
+    """Yield each position's partner in each round of a bitonic sort, or itself if it has none."""
+    order = torch.arange(length)
     for level in range((length - 1).bit_length()):
         for flipped_bits in ((2 << level) - 1, *(1 << bit for bit in reversed(range(level)))):
-            partners = places ^ flipped_bits
-            yield torch.where(partners < length, partners, places)
+            partners = order ^ flipped_bits
+            yield torch.where(partners < length, partners, order)
 
 
 def _by_network(b: Builder, x: Value, axis: int, descending: bool) -> tuple[Value, Value]:
+    """Sort with a bitonic network, and return the values and their indices."""
     length = x.type.max_shape[axis]
     indices = b.broadcast(positions(b, x, axis), x.shape)
     for partners in _network(length):
@@ -42,14 +44,14 @@ def _by_network(b: Builder, x: Value, axis: int, descending: bool) -> tuple[Valu
 
 
 def _by_rounds(b: Builder, x: Value, count: int, axis: int, largest: bool) -> tuple[Value, Value]:
-    """Each round takes the first best element of those that are left."""
-    length, places = x.shape[axis], positions(b, x, axis)
+    """Select the top `count` elements and their indices, one in each round."""
+    length, order = x.shape[axis], positions(b, x, axis)
     is_nan = b.not_equal(x, x)
     numbers = b.where(is_nan, torch.inf if x.dtype.is_floating_point else 0, x)
     best_of, worst_of = (b.amax, b.amin) if largest else (b.amin, b.amax)
     worst = worst_of(numbers, axes=[axis])
-    # Of equal numbers the least rank wins, which tells NaN from the infinity that stands for it.
-    ranks = b.where(b.logical_not(is_nan) if largest else is_nan, b.add(places, length), places)
+    # Among equal numbers the least rank wins. Ranks tell NaN from the infinity that replaced it.
+    ranks = b.where(b.logical_not(is_nan) if largest else is_nan, b.add(order, length), order)
     is_left, chosen = b.full(x.shape, True, torch.bool), []
     for _ in range(count):
         left = b.where(is_left, numbers, worst)
@@ -65,7 +67,7 @@ def _by_rounds(b: Builder, x: Value, count: int, axis: int, largest: bool) -> tu
 def sort_by_network(
     b: Builder, node: Node, x: Value, stable: bool, axis: int, descending: bool
 ) -> Replacement:
-    """`sort` is a bitonic network: for n elements, about log2(n)^2 / 2 rounds of exchanges."""
+    """Compute `sort` with a bitonic network: about log2(n)^2 / 2 rounds for n elements."""
     return _by_network(b, x, axis, descending)
 
 
@@ -73,7 +75,7 @@ def sort_by_network(
 def topk_by_rounds(
     b: Builder, node: Node, x: Value, count: int, axis: int, largest: bool, is_sorted: bool
 ) -> Replacement:
-    """`topk` picks one element after another, or sorts if that takes fewer rounds."""
+    """Compute `topk` by selecting one element after another, or by sorting if that is shorter."""
     if not x.rank:
         return x, b.constant(0)
     axis %= x.rank

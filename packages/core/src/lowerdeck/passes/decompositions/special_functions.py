@@ -1,4 +1,7 @@
-"""Elementwise functions that import leaves whole, since a runtime's kernel does them best."""
+"""Decompositions of the elementwise functions that import leaves as `aten` nodes.
+
+Import leaves them whole because a runtime's kernel, where there is one, computes them best.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,13 +10,13 @@ import torch
 
 from lowerdeck.ir import Builder, Node, Value
 from lowerdeck.passes.decompositions.aten_calls import rewrite_call
-from lowerdeck.passes.decompositions.functions import exp_minus_one, has_minus
+from lowerdeck.passes.decompositions.functions import exp_minus_one, has_sign_bit
 from lowerdeck.passes.decompositions.powers import log1p_series
 from lowerdeck.passes.rewriting import Replacement
 
 _ARCTANGENT_TERMS = 8
 _ROOT_IS_EXACT = 1e9
-"""From here on, sqrt(x * x + 1) is x in any precision."""
+"""Above this x, sqrt(x * x + 1) rounds to x in every float type."""
 
 
 def _sign(b: Builder, x: Value) -> Value:
@@ -21,7 +24,7 @@ def _sign(b: Builder, x: Value) -> Value:
 
 
 def _with_sign_of(b: Builder, x: Value, size: Value) -> Value:
-    return b.where(has_minus(b, x), b.neg(size), size)
+    return b.where(has_sign_bit(b, x), b.neg(size), size)
 
 
 def _log_one_plus(b: Builder, x: Value) -> Value:
@@ -30,7 +33,7 @@ def _log_one_plus(b: Builder, x: Value) -> Value:
 
 
 def _first_quadrant(b: Builder, y: Value, x: Value) -> Value:
-    """The angle of a point with no negative coordinate, by a series up to pi/8."""
+    """Compute atan2 of non-negative coordinates, by a series for angles of up to pi/8."""
     is_steep = b.less(x, y)
     low, high = b.where(is_steep, x, y), b.where(is_steep, y, x)
     # Zero over zero counts as 0, and infinity over infinity as 1.
@@ -48,15 +51,16 @@ def _first_quadrant(b: Builder, y: Value, x: Value) -> Value:
 
 def _atan2(b: Builder, y: Value, x: Value) -> Value:
     angle = _first_quadrant(b, b.abs(y), b.abs(x))
-    return _with_sign_of(b, y, b.where(has_minus(b, x), b.sub(math.pi, angle), angle))
+    return _with_sign_of(b, y, b.where(has_sign_bit(b, x), b.sub(math.pi, angle), angle))
 
 
-def _other_leg(b: Builder, x: Value) -> Value:
+def _root_of_one_minus_square(b: Builder, x: Value) -> Value:
+    """Compute sqrt(1 - x * x), without losing digits where |x| is near 1."""
     return b.sqrt(b.mul(b.sub(1.0, x), b.add(x, 1.0)))
 
 
 def _log_of_sum(b: Builder, size: Value, excess: Value) -> Value:
-    """log(1 + excess), which for a large `size` is log(2 * size)."""
+    """Compute log(1 + excess) for `asinh` and `acosh`, or log(2 * size) where `size` is large."""
     far = b.add(b.log(size), math.log(2))
     return b.where(b.less(_ROOT_IS_EXACT, size), far, _log_one_plus(b, excess))
 
@@ -82,8 +86,8 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "tan": lambda b, x: b.div(b.sin(x), b.cos(x)),
     "atan2": _atan2,
     "atan": lambda b, x: _atan2(b, x, b.tensor(1, x.dtype)),
-    "asin": lambda b, x: _atan2(b, x, _other_leg(b, x)),
-    "acos": lambda b, x: _atan2(b, _other_leg(b, x), x),
+    "asin": lambda b, x: _atan2(b, x, _root_of_one_minus_square(b, x)),
+    "acos": lambda b, x: _atan2(b, _root_of_one_minus_square(b, x), x),
     "cosh": lambda b, x: b.mul(b.add(b.exp(x), b.exp(b.neg(x))), 0.5),
     "sinh": lambda b, x: b.mul(b.sub(exp_minus_one(b, x), exp_minus_one(b, b.neg(x))), 0.5),
     "asinh": _asinh,
@@ -93,18 +97,20 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
 
 
 @rewrite_call(*_FUNCTIONS)
-def function_by_parts(b: Builder, node: Node, *operands: Value) -> Replacement:
-    """`expm1`, `log1p`, `tan`, and the inverse and hyperbolic functions are written out."""
+def special_function_by_series(b: Builder, node: Node, *operands: Value) -> Replacement:
+    """Decompose `expm1`, `log1p`, `tan`, and the inverse trigonometric and hyperbolic functions
+    into series and elementary functions.
+    """
     dtype = node.output.dtype
     if not dtype.is_floating_point:
         return None
-    wide = (b.cast(x, torch.promote_types(dtype, torch.float32)) for x in operands)
-    return b.cast(_FUNCTIONS[node.attrs.overload.overloadpacket.__name__](b, *wide), dtype)
+    promoted = (b.cast(x, torch.promote_types(dtype, torch.float32)) for x in operands)
+    return b.cast(_FUNCTIONS[node.attrs.overload.overloadpacket.__name__](b, *promoted), dtype)
 
 
 @rewrite_call("sign", "isnan", "isinf")
 def class_by_comparisons(b: Builder, node: Node, x: Value) -> Replacement:
-    """`sign`, `isnan` and `isinf` are comparisons."""
+    """Compute `sign`, `isnan` and `isinf` by comparisons."""
     name = node.attrs.overload.overloadpacket.__name__
     if x.dtype.is_complex:
         return None

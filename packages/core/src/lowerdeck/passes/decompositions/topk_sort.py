@@ -1,4 +1,4 @@
-"""`sort` for a runtime that has only `topk`, which orders equal elements as it likes."""
+"""A stable `sort` for a runtime that has only `topk`, whose order of ties is unspecified."""
 
 import torch
 
@@ -11,7 +11,7 @@ from lowerdeck.passes.rewriting import Replacement
 def sort_by_topk(
     b: Builder, node: Node, x: Value, stable: bool, axis: int, descending: bool
 ) -> Replacement:
-    """`sort` is a `topk` of all elements. A second one puts the indices of ties in order."""
+    """Compute `sort` as a `topk` of all elements, and a second `topk` that orders the ties."""
     length, index_type = x.shape[axis], node.outputs[1].type
 
     def ordered(keys: Value, largest: bool) -> tuple[Value, Value]:

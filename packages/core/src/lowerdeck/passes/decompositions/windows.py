@@ -1,4 +1,4 @@
-"""Grouped convolutions, pools and resizing from plainer operators."""
+"""Decompositions of grouped and padded convolutions, max pools and resizing."""
 
 import functools
 import math
@@ -14,7 +14,7 @@ from lowerdeck.passes.rewriting import Replacement, only_in_float, rewrite
 
 @rewrite(ops.conv)
 def conv_by_groups(b: Builder, node: Node) -> Replacement:
-    """A grouped one is a convolution for each group, joined."""
+    """Decompose a grouped convolution into one convolution for each group, and a concatenation."""
     (x, weight, bias), groups = node.inputs, node.attrs.groups
     if x.rank != 4 or groups in (1, x.shape[-1]):
         return None
@@ -32,14 +32,14 @@ def conv_by_groups(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.conv)
 def conv_after_padding(b: Builder, node: Node) -> Replacement:
-    """Padding that a target cannot take is added beforehand."""
+    """Move a convolution's padding, if the target refuses it, into a `pad` before it."""
     is_padded = any(map(any, node.attrs.padding))
     return pad_before_conv(b, node) if node.output.rank == 4 and is_padded else None
 
 
 @rewrite(ops.max_pool)
 def max_pool_by_slices(b: Builder, node: Node) -> Replacement:
-    """Along each axis it is the maximum of one slice for each place in the window."""
+    """Compute a max pool, axis by axis, as the maximum of one slice for each tap of the window."""
     (x,), attrs = node.inputs, node.attrs
     least = -math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).min
     x = padded_input(b, node, least)
@@ -51,33 +51,34 @@ def max_pool_by_slices(b: Builder, node: Node) -> Replacement:
     return x
 
 
-# The forms that handle infinity and NaN come ahead of the cheaper ones for quantized numbers.
+# The variants that handle infinity and NaN are tried before the cheaper ones for quantized data.
 float_pool_indices = only_in_float(sampling.pool_indices_by_lookup)
 float_resize = resampling.resize_axis_by_axis
 
 
 @rewrite_call(*sampling.MAX_POOLS)
 def quantized_pool_indices(b: Builder, node: Node, *_: object) -> Replacement:
-    """Quantized, a max pool's indices need only one copy of each window."""
-    return sampling.extremes_of_windows(b, node, may_hold_nan=False)
+    """Compute a quantized max pool's indices by `argmax` over one copy of each window."""
+    return sampling.max_pool_with_indices(b, node, may_hold_nan=False)
 
 
 @rewrite(ops.resize_bilinear)
 def resize_by_lookups(b: Builder, node: Node) -> Replacement:
-    """Quantized, along each axis it is a weighted sum of two lookups."""
+    """Compute a quantized resize, along each axis, as a weighted sum of two lookups."""
     (x,) = node.inputs
     for axis in (1, 2):
         old, new = x.type.max_shape[axis], node.output.type.max_shape[axis]
         if old == new:
             continue
         phases, step, offset = ops.sampling(old, new, node.attrs.align_corners)
-        places = (torch.arange(new) * step + offset).clamp(min=0)
-        shares = (places % phases / phases).reshape(new, *[1] * (3 - axis))
+        positions = (torch.arange(new) * step + offset).clamp(min=0)
+        fractions = (positions % phases / phases).reshape(new, *[1] * (3 - axis))
         near, far = (
-            b.take(x, b.constant((places // phases + side).clamp(max=old - 1)), axis=axis)
+            b.take(x, b.constant((positions // phases + side).clamp(max=old - 1)), axis=axis)
             for side in (0, 1)
         )
         x = b.add(
-            b.mul(near, b.constant(1 - shares, x.dtype)), b.mul(far, b.constant(shares, x.dtype))
+            b.mul(near, b.constant(1 - fractions, x.dtype)),
+            b.mul(far, b.constant(fractions, x.dtype)),
         )
     return x

@@ -1,1 +1,1 @@
-"""Rewrites that make a graph simpler for every target."""
+"""The rewrites of the `simplify` pass, which make a graph simpler for every target."""

@@ -20,20 +20,21 @@ _NEUTRAL = {
 
 @rewrite(ops.add, ops.mul, ops.minimum, ops.maximum, ops.logical_and, ops.logical_or)
 def constant_second(b: Builder, node: Node) -> Replacement:
-    """Later rewrites then look on one side only."""
+    """Make a commutative operator's constant its second operand, where other rewrites expect it."""
     left, right = node.inputs
     return b.like(node, right, left) if left.is_constant and not right.is_constant else None
 
 
 @rewrite(*_NEUTRAL)
 def drop_neutral(b: Builder, node: Node) -> Replacement:
+    """Remove an operator whose second operand is its identity element, as in x + 0 or x * 1."""
     x, operand = node.inputs
     return b.broadcast(x, node.output.shape) if uniform(operand) == _NEUTRAL[node.op] else None
 
 
 @rewrite(ops.mul)
 def integer_times_zero(b: Builder, node: Node) -> Replacement:
-    """Not for floats, where infinity times zero is NaN."""
+    """Replace an integer x * 0 by zeros. This is wrong for floats, where infinity * 0 is NaN."""
     result = node.output
     if result.dtype.is_floating_point or all(uniform(operand) != 0 for operand in node.inputs):
         return None
@@ -42,13 +43,14 @@ def integer_times_zero(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.pow)
 def square_by_mul(b: Builder, node: Node) -> Replacement:
+    """Rewrite x ** 2 as x * x."""
     x, exponent = node.inputs
     return b.broadcast(b.mul(x, x), node.output.shape) if uniform(exponent) == 2 else None
 
 
 @rewrite(ops.mul)
 def square_of_root(b: Builder, node: Node) -> Replacement:
-    """A power spectrum is the square of a magnitude."""
+    """Rewrite sqrt(x) * sqrt(x) as x if x is not negative, as in a power spectrum."""
     root = node.inputs[0].made_by(ops.sqrt)
     if not root or node.inputs[0] is not node.inputs[1] or value_range(root.inputs[0])[0] < 0:
         return None
@@ -57,7 +59,7 @@ def square_of_root(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.minimum, ops.maximum)
 def limit_as_clamp(b: Builder, node: Node) -> Replacement:
-    """A clamp fuses into the layer before it."""
+    """Rewrite a minimum or maximum with a number as a clamp, which fuses into the layer before."""
     x, limit = node.inputs[0], uniform(node.inputs[1])
     if limit is None or x.shape != node.output.shape:
         return None
@@ -66,6 +68,7 @@ def limit_as_clamp(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.clamp)
 def merge_clamps(b: Builder, node: Node) -> Replacement:
+    """Merge two clamps in a row, if their ranges overlap."""
     inner = node.inputs[0].made_by(ops.clamp)
     if not inner:
         return None
@@ -78,7 +81,7 @@ def merge_clamps(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.clamp)
 def clamp_before_reshape(b: Builder, node: Node) -> Replacement:
-    """Next to the layer that made its input, a clamp can fuse."""
+    """Move a clamp ahead of a reshape, so that it can fuse into the layer that made its input."""
     reshaped = node.inputs[0].made_by(ops.reshape)
     if not reshaped or not reshaped.output.only_user:
         return None
@@ -89,7 +92,8 @@ def clamp_before_reshape(b: Builder, node: Node) -> Replacement:
 
 
 @rewrite(ops.where)
-def known_choice(b: Builder, node: Node) -> Replacement:
+def constant_where(b: Builder, node: Node) -> Replacement:
+    """Replace a `where` whose condition is all true or all false by the operand that it selects."""
     condition, chosen, other = node.inputs
     truth = uniform(condition)
     return None if truth is None else b.broadcast(chosen if truth else other, node.output.shape)
@@ -97,7 +101,10 @@ def known_choice(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.less, ops.less_equal)
 def known_comparison(b: Builder, node: Node) -> Replacement:
-    """Masks and index wrapping often compare positions that cannot be negative with zero."""
+    """Replace an integer comparison by a constant, if the ranges of its operands decide it.
+
+    Masks and index wrapping often compare positions that cannot be negative with zero.
+    """
     if node.inputs[0].dtype.is_floating_point:
         return None
     (left_low, left_high), (right_low, right_high) = map(value_range, node.inputs)

@@ -1,4 +1,4 @@
-"""Trims what models do to the operands of attention."""
+"""Removes needless copies of the masks, keys and values of attention."""
 
 import torch
 
@@ -11,7 +11,7 @@ from lowerdeck.passes.simplifications.movement import without_broadcast
 
 @rewrite(ops.attention)
 def shrink_mask(b: Builder, node: Node) -> Replacement:
-    """Drop a mask that hides nothing, and let any other broadcast by itself."""
+    """Drop a mask that masks nothing, and remove an explicit broadcast from any other."""
     if len(node.inputs) < 4:
         return None
     *operands, mask = node.inputs
@@ -22,7 +22,7 @@ def shrink_mask(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.attention)
 def share_repeated_heads(b: Builder, node: Node) -> Replacement:
-    """Keys and values that were copied for each query head are grouped-query attention."""
+    """Rewrite attention on repeated key and value heads as grouped-query attention."""
     query, key, value, *mask = node.inputs
     single_key, single_value = _before_repeating(b, key), _before_repeating(b, value)
     if not single_key or not single_value or single_key.shape[-3] != single_value.shape[-3]:
@@ -31,6 +31,7 @@ def share_repeated_heads(b: Builder, node: Node) -> Replacement:
 
 
 def _before_repeating(b: Builder, heads: Value) -> Value | None:
+    """Return the heads as they were before each was repeated, or None if they were not repeated."""
     merged = heads.made_by(ops.reshape)
     repeated = merged and merged.inputs[0].made_by(ops.broadcast)
     if not repeated or repeated.output.rank != heads.rank + 1:

@@ -1,4 +1,4 @@
-"""Folds a layer's neighbours into its weights and attributes. Batch norms vanish here."""
+"""Folds the operators around a layer into its weights and attributes, batch norms included."""
 
 import math
 
@@ -15,7 +15,7 @@ _LARGEST_DUPLICATED_BYTES = 1 << 20
 
 
 def _layer_and_channels(node: Node) -> tuple[Node, torch.Tensor] | None:
-    """The layer whose result only `node` reads, and `node`'s constant as one number per channel."""
+    """Return the layer whose result only `node` reads, and `node`'s per-channel constant."""
     x, operand = node.inputs
     layer = x.made_by(ops.conv, ops.conv_transpose, ops.linear, ops.layer_norm)
     if not layer or not x.only_user or operand.data is None or x.shape != node.output.shape:
@@ -26,21 +26,26 @@ def _layer_and_channels(node: Node) -> tuple[Node, torch.Tensor] | None:
     return layer, operand.data.reshape(-1)
 
 
-def _again(b: Builder, layer: Node, weight: Value, bias: torch.Tensor) -> Value:
+def _with_parameters(b: Builder, layer: Node, weight: Value, bias: torch.Tensor) -> Value:
+    """Rebuild a layer with another weight and bias."""
     b.inherit(layer)
     return b.like(layer, layer.inputs[0], weight, Value.constant(bias, layer.inputs[2].name))
 
 
 @rewrite(ops.add, ops.sub)
 def fold_shift(b: Builder, node: Node) -> Replacement:
+    """Fold the addition or subtraction of a per-channel constant into the layer's bias."""
     if not (found := _layer_and_channels(node)):
         return None
     layer, shift = found
-    return _again(b, layer, layer.inputs[1], node.op.reference(layer.inputs[2].data, shift))
+    return _with_parameters(
+        b, layer, layer.inputs[1], node.op.reference(layer.inputs[2].data, shift)
+    )
 
 
 @rewrite(ops.mul, ops.div)
 def fold_scale(b: Builder, node: Node) -> Replacement:
+    """Fold a multiplication or division by a per-channel constant into the layer's parameters."""
     if not (found := _layer_and_channels(node)):
         return None
     layer, scale = found
@@ -56,13 +61,13 @@ def fold_scale(b: Builder, node: Node) -> Replacement:
     if node.op is ops.div and is_rounded(node.output):
         return None
     scaled = node.op.reference(weight.data, scale.reshape(-1, *[1] * (weight.rank - 1)))
-    return _again(
+    return _with_parameters(
         b, layer, Value.constant(scaled, weight.name), node.op.reference(bias.data, scale)
     )
 
 
 def _scales_exact_sum(node: Node, layer: Node) -> bool:
-    """Whether a node scales a plain sum, such as a box filter, by a factor that would round.
+    """Return whether a node scales an exact sum, such as a box filter, by a factor that rounds.
 
     With that factor in the weights, each term would round, and a mean of ones would not be 1.
     """
@@ -74,13 +79,14 @@ def _scales_exact_sum(node: Node, layer: Node) -> bool:
 
 @rewrite(ops.linear)
 def bias_alone(b: Builder, node: Node) -> Replacement:
-    """A product over no inputs is zero."""
+    """Replace a `linear` over zero input features by its bias."""
     x, _, bias = node.inputs
     return b.broadcast(bias, node.output.shape) if x.shape[-1] == 0 else None
 
 
 @rewrite(ops.conv)
 def fold_padding(b: Builder, node: Node) -> Replacement:
+    """Fold a spatial `pad` with zeros into the padding of the convolution that reads it."""
     x, weight, bias = node.inputs
     padded = x.made_by(ops.pad)
     if not padded or padded.attrs.value != 0:
@@ -113,6 +119,7 @@ def fold_flattened_transpose(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.matmul)
 def fold_transposed_operand(b: Builder, node: Node) -> Replacement:
+    """Fold a transpose of a matrix product's second operand into its `transpose_b` attribute."""
     left, right = node.inputs
     moved = right.made_by(ops.transpose)
     if not moved or moved.attrs.order != (*range(right.rank - 2), right.rank - 1, right.rank - 2):
@@ -122,6 +129,7 @@ def fold_transposed_operand(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.matmul)
 def matmul_as_linear(b: Builder, node: Node) -> Replacement:
+    """Rewrite a product with one constant matrix as a `linear`."""
     left, right = node.inputs
     if not right.is_constant or any(size != 1 for size in right.shape[:-2]):
         return None

@@ -1,4 +1,4 @@
-"""Merges and removes data movement."""
+"""Merges and removes reshapes, transposes, slices, broadcasts and indexed writes."""
 
 from lowerdeck.ir import Builder, Dim, Node, Trait, Value, dims, ops
 from lowerdeck.ir.ops.movement import with_size
@@ -9,17 +9,19 @@ from lowerdeck.passes.rewriting import Replacement, rewrite
 
 @rewrite(ops.reshape, ops.slice, ops.broadcast)
 def drop_no_op(b: Builder, node: Node) -> Replacement:
+    """Remove a reshape, slice or broadcast that keeps the shape."""
     return node.inputs[0] if node.inputs[0].shape == node.output.shape else None
 
 
 @rewrite(ops.reshape, ops.broadcast)
 def merge_repeated(b: Builder, node: Node) -> Replacement:
+    """Merge two reshapes in a row, or two broadcasts."""
     inner = node.inputs[0].made_by(node.op)
     return b.like(node, inner.inputs[0]) if inner else None
 
 
 def merged_transpose(b: Builder, x: Value, order: Order) -> Value:
-    """A transpose that takes the place of the one that made `x`, if one did."""
+    """Transpose `x`, merging with the transpose that made `x` if there is one."""
     inner = x.made_by(ops.transpose)
     return (
         b.transpose(inner.inputs[0], compose(inner.attrs.order, order))
@@ -30,13 +32,17 @@ def merged_transpose(b: Builder, x: Value, order: Order) -> Value:
 
 @rewrite(ops.transpose)
 def merge_transposes(b: Builder, node: Node) -> Replacement:
+    """Merge two transposes in a row."""
     (x,) = node.inputs
     return merged_transpose(b, x, node.attrs.order) if x.made_by(ops.transpose) else None
 
 
 @rewrite(ops.reshape)
 def sink_transpose_below_reshape(b: Builder, node: Node) -> Replacement:
-    """Possible when the reshape only regroups axes that were neighbours before the transpose."""
+    """Swap a transpose with the reshape after it, so that it can meet and cancel another.
+
+    This is possible when the reshape only regroups axes that were adjacent before the transpose.
+    """
     (x,), shape = node.inputs, node.output.shape
     inner = x.made_by(ops.transpose)
     if not inner or not x.only_user or not (groups := matching_groups(x.shape, shape)):
@@ -46,7 +52,7 @@ def sink_transpose_below_reshape(b: Builder, node: Node) -> Replacement:
     runs = [([filled.index(order[axis]) for axis in old], new) for old, new in groups]
     if any(run != list(range(run[0], run[0] + len(run))) for run, _ in runs):
         return None
-    # Axes of size 1 keep their places, and the others fill the rest in the source's order.
+    # Axes of size 1 keep their positions, and the others fill the rest in the source's order.
     moved = iter([axis for _, new in sorted(runs) for axis in new])
     stored = [axis if size == 1 else next(moved) for axis, size in enumerate(shape)]
     return b.transpose(b.reshape(source, (shape[axis] for axis in stored)), inverse(stored))
@@ -54,6 +60,7 @@ def sink_transpose_below_reshape(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.slice)
 def merge_slices(b: Builder, node: Node) -> Replacement:
+    """Merge two slices in a row."""
     inner = node.inputs[0].made_by(ops.slice)
     if not inner or node.output.type.is_static != inner.output.type.is_static:
         return None
@@ -68,7 +75,7 @@ def merge_slices(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.slice)
 def slice_of_one_part(b: Builder, node: Node) -> Replacement:
-    """A slice that lies inside one part of a concatenation reads that part."""
+    """Rewrite a slice that lies inside one input of a concatenation as a slice of that input."""
     joined = node.inputs[0].made_by(ops.concat)
     if not joined:
         return None
@@ -86,6 +93,7 @@ def slice_of_one_part(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.slice)
 def slice_before_broadcast(b: Builder, node: Node) -> Replacement:
+    """Move a slice ahead of a broadcast, so that fewer elements are repeated."""
     repeated = node.inputs[0].made_by(ops.broadcast)
     if not repeated:
         return None
@@ -104,7 +112,10 @@ def without_broadcast(value: Value) -> Value:
 
 @rewrite(Trait.ELEMENTWISE)
 def broadcast_last(b: Builder, node: Node) -> Replacement:
-    """Compute on the small operands. The broadcast vanishes if one has the full shape."""
+    """Move broadcasts after an elementwise operator, which then computes on the small operands.
+
+    The broadcast disappears if one operand has the full shape.
+    """
     operands = tuple(map(without_broadcast, node.inputs))
     return (
         None if operands == node.inputs else b.broadcast(b.like(node, *operands), node.output.shape)
@@ -113,7 +124,7 @@ def broadcast_last(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.take)
 def take_as_slice(b: Builder, node: Node) -> Replacement:
-    """Indices that count up evenly are a slice."""
+    """Rewrite a `take` whose indices ascend in equal steps as a slice."""
     (x, indices), axis = node.inputs, node.attrs.axis
     while reshaped := indices.made_by(ops.reshape):
         indices = reshaped.inputs[0]
@@ -129,7 +140,7 @@ def take_as_slice(b: Builder, node: Node) -> Replacement:
 
 
 def as_range(indices: Value) -> range | None:
-    """The ascending range that a constant of indices spells out."""
+    """Return constant indices as a `range`, or None if they do not ascend in equal steps."""
     listed = integers(indices)
     if not listed or listed[0] < 0:
         return None
@@ -140,7 +151,10 @@ def as_range(indices: Value) -> range | None:
 
 @rewrite(ops.put)
 def drop_overwritten(b: Builder, node: Node) -> Replacement:
-    """`y[a:b] += 1` writes the same slices twice."""
+    """Drop data that a `put` overwrites: all of its input, or an earlier `put` to the same indices.
+
+    `y[a:b] += 1`, for example, writes the same slices twice.
+    """
     (x, indices, values), axis = node.inputs, node.attrs.axis
     span = as_range(indices)
     if span and len(span) == x.shape[axis]:
@@ -148,13 +162,15 @@ def drop_overwritten(b: Builder, node: Node) -> Replacement:
     earlier = x.made_by(ops.put)
     if not earlier or earlier.attrs.axis != axis:
         return None
-    is_same_place = earlier.inputs[1] is indices or (span and as_range(earlier.inputs[1]) == span)
-    return b.like(node, earlier.inputs[0], indices, values) if is_same_place else None
+    has_same_indices = earlier.inputs[1] is indices or (
+        span and as_range(earlier.inputs[1]) == span
+    )
+    return b.like(node, earlier.inputs[0], indices, values) if has_same_indices else None
 
 
 @rewrite(ops.put)
 def keep_last_writes(b: Builder, node: Node) -> Replacement:
-    """Of constant indices that repeat, the last one counts. Some targets allow no repeats."""
+    """Keep only the last write to each constant index, since some targets allow no repeats."""
     (x, indices, values), axis = node.inputs, node.attrs.axis
     last = {index: turn for turn, index in enumerate(integers(indices) or ())}
     if len(last) in (0, indices.shape[0]):
@@ -165,9 +181,10 @@ def keep_last_writes(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.slice)
 def read_what_was_put(b: Builder, node: Node) -> Replacement:
+    """Replace a slice of exactly what a `put` wrote by the written values."""
     written = node.inputs[0].made_by(ops.put)
     if not written or not (span := as_range(written.inputs[1])):
         return None
     axis, values = written.attrs.axis, written.inputs[2]
-    is_same_place = (node.attrs.starts[axis], node.attrs.steps[axis]) == (span.start, span.step)
-    return values if is_same_place and values.shape == node.output.shape else None
+    has_same_indices = (node.attrs.starts[axis], node.attrs.steps[axis]) == (span.start, span.step)
+    return values if has_same_indices and values.shape == node.output.shape else None

@@ -1,9 +1,9 @@
 """Keeps float32 sums and means as accurate as PyTorch's.
 
-A kernel that adds its terms one after another loses accuracy with their number, and one that
-multiplies by the reciprocal of the count makes a mean of ones differ from 1. `split_long_sums`
-mends the first for every target. A target with kernels of the second kind also applies
-`avg_pool_by_sums` or `mean_by_tree` to what quantization leaves in float.
+Kernels lose accuracy in two ways. One that adds its terms one after another has an error that grows
+with their number; `split_long_sums` corrects that for every target. One that multiplies by the
+reciprocal of the count makes a mean of ones differ from 1; a target with such kernels applies
+`avg_pool_by_sums` or `mean_by_tree` to the nodes that quantization leaves in float.
 """
 
 from lowerdeck.passes.sums.limits import is_long_sum, is_plain_float32, needs_division

@@ -8,15 +8,15 @@ from lowerdeck.ir import Dim, Node, Precision, Value, dims, ops
 
 _MOST_TERMS = 256
 _MOST_TERMS_ON_HOT_PATH = 1024
-"""In the operators that a model runs for every token, where further nodes would cost time."""
+"""The limit for operators that a model runs for every token, where more nodes would cost time."""
 MOST_TERMS_IN_LAYER = 4096
-"""A layer adds this many products in one accumulator, so its input need be no more accurate."""
+"""A layer may add this many products in one accumulator, so its input need be no more accurate."""
 
 _LAYERS = (ops.conv, ops.conv_transpose, ops.linear)
 
 
 def is_plain_float32(node: Node) -> bool:
-    """Whether a node's tensors are all float32, not empty, and of sizes that no data decides."""
+    """Return whether a node's tensors are all non-empty float32, with no data-dependent sizes."""
     types = [value.type for value in (*node.inputs, *node.outputs)]
     return all(
         type.dtype == torch.float32 and type.max_elements and not type.depends_on_data
@@ -25,7 +25,7 @@ def is_plain_float32(node: Node) -> bool:
 
 
 def is_long_sum(node: Node) -> bool:
-    """Whether a sum, mean or average pool may have too many terms for one float32 accumulator."""
+    """Return whether a sum, mean or average pool has too many terms for one float32 accumulator."""
     terms = dims.upper(_term_count(node))
     if terms <= (_MOST_TERMS_ON_HOT_PATH if Precision.FAST_SUM in node.precision else _MOST_TERMS):
         return False
@@ -33,7 +33,11 @@ def is_long_sum(node: Node) -> bool:
 
 
 def needs_division(node: Node) -> bool:
-    """Whether it would show if a mean or average pool multiplied by the reciprocal of its count."""
+    """Return whether a mean or average pool must divide by its count.
+
+    It may multiply by the reciprocal instead if that is exact, or if later rounding hides the
+    error.
+    """
     count = _term_count(node)
     is_padded = node.op is ops.avg_pool and any(map(any, node.attrs.padding))
     has_exact_reciprocal = isinstance(count, int) and count.bit_count() == 1 and not is_padded
@@ -41,11 +45,11 @@ def needs_division(node: Node) -> bool:
 
 
 def has_whole_weights(layer: Node) -> bool:
-    """Whether a layer's weights are whole numbers, so that it adds whole numbers exactly."""
+    """Return whether a layer's weights are all integers, so that it adds integers exactly."""
     weights = layer.inputs[1].data
     if weights is None or layer.inputs[1].quant:
         return False
-    # The first filter of a trained layer settles it, without reading the others.
+    # For a trained layer the first filter already decides, which saves reading the others.
     return all(torch.equal(part, part.round()) for part in (weights[:1], weights))
 
 
@@ -56,9 +60,9 @@ def _term_count(node: Node) -> Dim:
 
 
 def _is_rounded_anyway(value: Value) -> bool:
-    """Whether only trained layers, quantization or a norm's square root read a value.
+    """Return whether only trained layers, quantization or a norm's square root read a value.
 
-    Their own rounding hides its last bits.
+    Their own rounding error hides an error in the value's last bits.
     """
     return all(map(_hides_last_bits, value.users))
 

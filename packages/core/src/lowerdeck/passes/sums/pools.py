@@ -1,4 +1,4 @@
-"""Average pools as sums of windows, divided by their counts."""
+"""Rewrites average pools as the sums of their windows, divided by their counts."""
 
 import math
 from collections.abc import Sequence
@@ -13,27 +13,28 @@ from lowerdeck.passes.sums.limits import is_long_sum, is_plain_float32, needs_di
 from lowerdeck.passes.sums.trees import ones_along
 
 _MOST_TAPS = 25
-"""Depthwise kernels are fast up to this many. A larger window is summed in several steps."""
+"""Depthwise kernels are fast up to this many taps. A larger window is summed in several steps."""
 _TAPS_OF_A_STEP = 16
 
 
 @rewrite(ops.avg_pool)
 def avg_pool_by_sums(b: Builder, node: Node) -> Replacement:
-    """Where its last bit can show, a float32 pool is the sums of its windows over their counts."""
+    """Compute a float32 average pool as window sums and a division, where its last bit matters."""
     return _divided_sums(b, node) if _stands_alone(node) and needs_division(node) else None
 
 
 @rewrite(ops.avg_pool)
 def long_pool_by_sums(b: Builder, node: Node) -> Replacement:
-    """A float32 pool with a large window is summed one axis at a time."""
+    """Compute a float32 average pool with a large window by summing one axis at a time."""
     return _divided_sums(b, node) if _stands_alone(node) and is_long_sum(node) else None
 
 
 @rewrite(ops.avg_pool, ops.mul)
 def staged_pool_by_sums(b: Builder, node: Node) -> Replacement:
-    """A pool that was imported in stages sums in each, and divides once.
+    """Compute an average pool that import split into stages by summing in each, and dividing once.
 
-    A pool in three dimensions is two pools, and one with a divisor is a pool and a product.
+    Import turns a 3-D pool into two pools, and a pool with `divisor_override` into a pool and a
+    multiplication.
     """
     stages = _stages(node)
     if len(stages) < 2 or node is not stages[-1]:
@@ -55,7 +56,7 @@ def _stands_alone(pool: Node) -> bool:
 
 
 def _stages(node: Node) -> list[Node]:
-    """The chain around a node that one call of an average pool became, if no stage is padded."""
+    """Return the chain of nodes around `node` that one unpadded average pool was imported as."""
 
     def is_stage(other: Node) -> bool:
         if other.origin.identity is not node.origin.identity or not is_plain_float32(other):
@@ -90,7 +91,7 @@ def _divided_sums(b: Builder, pool: Node) -> Value:
 def _window_sums(
     b: Builder, x: Value, window: Sequence[int], stride: Sequence[int], padding: Padding
 ) -> Value:
-    """The sum of each window of a channels-last image that is padded with zeros."""
+    """Sum each window of a channels-last image that is padded with zeros."""
     if math.prod(window) <= _MOST_TAPS:
         return _convolved_with_ones(b, x, window, stride, padding)
     for axis, geometry in enumerate(zip(window, stride, padding, strict=True), start=1):
@@ -99,6 +100,7 @@ def _window_sums(
 
 
 def _counts_along(b: Builder, pool: Node, axis: int) -> Value:
+    """Count the input elements, without padding, in each of a pool's windows along one axis."""
     (x,), attrs = pool.inputs, pool.attrs
     if isinstance(size := x.shape[axis], int):
         ones = b.constant(torch.ones(*(size if a == axis else 1 for a in range(4)), dtype=x.dtype))
@@ -111,12 +113,13 @@ def _counts_along(b: Builder, pool: Node, axis: int) -> Value:
 def _sums_along(
     b: Builder, x: Value, axis: int, window: int, stride: int, padding: tuple[int, int]
 ) -> Value:
+    """Sum each window along one axis."""
     if window == stride == 1:
         return x
     if isinstance(size := x.shape[axis], int):
         count = (size + sum(padding) - window) // stride + 1
         if stride == window or count == 1:
-            # Windows that lie side by side are an axis of their own.
+            # Windows that do not overlap can be reshaped into an axis of their own.
             covered = b.narrow(b.pad_axis(x, axis, *padding), axis, 0, count * window)
             windows = b.reshape(covered, with_size(x.shape, axis, count, window))
             return b.squeeze(b.sum(windows, axes=[axis + 1]), axis + 1)
@@ -126,7 +129,7 @@ def _sums_along(
 
 
 def _moving_sums(b: Builder, x: Value, axis: int, window: int, spacing: int) -> Value:
-    """Sums of `window` elements that lie `spacing` apart, from every place of a static axis."""
+    """Sum `window` elements that lie `spacing` apart, from every position of a static axis."""
     if window <= _MOST_TAPS:
         return x if window == 1 else _convolved_along(b, x, axis, window, dilation=spacing)
     groups, rest = divmod(window, _TAPS_OF_A_STEP)

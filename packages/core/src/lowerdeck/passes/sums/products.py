@@ -1,4 +1,4 @@
-"""Matrix products over a long inner axis, as sums of products over blocks of that axis."""
+"""Splits matrix products over a long inner axis into sums of products over blocks of that axis."""
 
 import torch.nn.functional as F
 
@@ -8,14 +8,15 @@ from lowerdeck.passes.rewriting import Replacement, rewrite
 from lowerdeck.passes.sums.limits import MOST_TERMS_IN_LAYER, is_plain_float32
 
 MOST_CANCELLING_TERMS = 1 << 16
-"""For terms of both signs. Their running sum stays small, and so does what each addition loses."""
+"""The longest sum of terms of both signs, whose running total and rounding errors stay small."""
 _SHORTEST_BLOCK = 256
 _MOST_AXES = 5
-"""Blocks take one more axis, and most targets have six."""
+"""The highest rank to split: the blocks add an axis, and most targets allow six."""
 
 
 @rewrite(ops.matmul)
 def long_matmul_in_blocks(b: Builder, node: Node) -> Replacement:
+    """Compute a matrix product over a long inner axis as a sum of products of blocks."""
     left, right = node.inputs
     if not _is_long(node) or left.rank > _MOST_AXES:
         return None
@@ -24,7 +25,10 @@ def long_matmul_in_blocks(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.linear, ops.conv)
 def long_layer_in_blocks(b: Builder, node: Node) -> Replacement:
-    """A pointwise convolution counts too, since some targets write a linear layer as one."""
+    """Compute a `linear` over many input features as a sum of products of blocks.
+
+    A pointwise convolution is split too, since some targets rewrite `linear` as one.
+    """
     x, weight, bias = node.inputs
     if not _is_long(node) or (node.op is ops.conv and not _is_pointwise(node)):
         return None
@@ -47,7 +51,7 @@ def _is_long(node: Node) -> bool:
     # Trained weights and the values of attention have both signs.
     is_trained = right.data is not None and bool(right.data.min() < 0 < right.data.max())
     is_attention = left.before_reshapes().made_by(ops.softmax) is not None
-    # Blocks of a dynamic axis need padding that a delegate cannot do, so they are put off too.
+    # Blocks of a dynamic axis need padding that a delegate cannot do, so its limit is higher too.
     is_dynamic = not isinstance(left.shape[-1], int) and 1 not in node.output.shape[-2:]
     return depth > MOST_CANCELLING_TERMS or not (is_trained or is_attention or is_dynamic)
 
@@ -75,7 +79,7 @@ def _product_in_blocks(b: Builder, left: Value, right: Value, transpose_b: bool)
 
 
 def _in_blocks(b: Builder, x: Value, axis: int, block: int) -> Value:
-    """Cut matrices along one of their two axes, into a new batch axis just before those."""
+    """Split one of the last two axes into blocks, along a new batch axis just before those two."""
     count = (x.shape[axis] + block - 1) // block
     filling = count * block - x.shape[axis]
     if x.data is not None and isinstance(filling, int):

@@ -1,4 +1,4 @@
-"""The pass that splits every long float32 sum into short ones, whichever operator holds it."""
+"""The pass that splits every long float32 sum into short ones, in whichever operator it occurs."""
 
 from lowerdeck.ir import Builder, Graph, Node, ops
 from lowerdeck.passes.decompositions.arithmetic import (
@@ -17,7 +17,7 @@ from lowerdeck.passes.sums.products import (
 )
 from lowerdeck.passes.sums.trees import mean_by_tree, sum_by_tree
 
-_BY_PIECES = {
+_DECOMPOSITIONS = {
     ops.layer_norm: layer_norm_by_means,
     ops.rms_norm: rms_norm_by_mean,
     ops.log_softmax: log_softmax_by_sum,
@@ -25,7 +25,7 @@ _BY_PIECES = {
 
 
 def split_long_sums(graph: Graph) -> bool:
-    """Split the long sums, and return whether there were any. The pieces need legalizing."""
+    """Split the long sums, and return whether there were any. The new nodes need legalizing."""
     softmaxes = [node for node in graph if node.op is ops.softmax and _is_long_softmax(node)]
     for node in softmaxes:
         _renormalize(graph, node)
@@ -33,7 +33,7 @@ def split_long_sums(graph: Graph) -> bool:
         _long_reduction_by_tree,
         staged_pool_by_sums,
         long_pool_by_sums,
-        _long_rows_by_pieces,
+        _decompose_long_rows,
         long_matmul_in_blocks,
         long_layer_in_blocks,
     ]
@@ -51,15 +51,18 @@ def _long_reduction_by_tree(b: Builder, node: Node) -> Replacement:
     return build(b, node.inputs[0], node.attrs.axes)
 
 
-@rewrite(*_BY_PIECES)
-def _long_rows_by_pieces(b: Builder, node: Node) -> Replacement:
-    """The sums inside a kernel for a whole row become nodes, which are then split."""
+@rewrite(*_DECOMPOSITIONS)
+def _decompose_long_rows(b: Builder, node: Node) -> Replacement:
+    """Decompose a norm or `log_softmax` over long rows, so that its sums can be split."""
     is_long = node.output.type.max_shape[-1] > MOST_TERMS_IN_LAYER and is_plain_float32(node)
-    return _BY_PIECES[node.op].function(b, node) if is_long else None
+    return _DECOMPOSITIONS[node.op].function(b, node) if is_long else None
 
 
 def _is_long_softmax(softmax: Node) -> bool:
-    """In attention, a softmax need be no more accurate than the product that reads it."""
+    """Return whether a softmax has too many terms for one float32 accumulator.
+
+    In attention, it need be no more accurate than the matrix product that reads it.
+    """
     readers = [
         reader
         for user in softmax.output.users

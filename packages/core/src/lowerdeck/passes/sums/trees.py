@@ -6,12 +6,12 @@ from lowerdeck.ir import Builder, Dim, Value, dims, ops, with_size
 from lowerdeck.passes.constants import uniform
 
 _BLOCK = 16
-"""The terms of each short sum. A power of two, so that dividing by it is exact."""
+"""The number of terms in each short sum. It is a power of two, so that dividing by it is exact."""
 _UNPADDED = ((0, 0), (0, 0))
 
 
 def sum_by_tree(b: Builder, x: Value, axes: Sequence[int]) -> Value:
-    """The sum over some axes, which stay with size 1."""
+    """Sum over `axes` as a tree of short sums. The axes stay, with size 1."""
     for run in _runs(x, axes):
         parts = x.shape[: run.start], x.shape[run.start : run.stop], x.shape[run.stop :]
         before, length, after = map(dims.product, parts)
@@ -23,7 +23,7 @@ def sum_by_tree(b: Builder, x: Value, axes: Sequence[int]) -> Value:
 
 
 def mean_by_tree(b: Builder, x: Value, axes: Sequence[int]) -> Value:
-    """The sum over some axes, divided by the number of its terms."""
+    """Compute a mean as a tree of short sums and one division. The axes stay, with size 1."""
     count = b.tensor(1.0, x.dtype)
     for run in _runs(x, axes):
         length = dims.product(x.shape[run.start : run.stop])
@@ -36,9 +36,9 @@ def mean_by_tree(b: Builder, x: Value, axes: Sequence[int]) -> Value:
 
 
 def ones_along(b: Builder, x: Value, axis: int) -> Value:
-    """Ones, with the size of `x` along one axis and size 1 along the others.
+    """Build a tensor of ones, with the size of `x` along one axis and size 1 along the others.
 
-    They are padding beside a slice of `x`. That way they follow a dynamic size even inside a
+    The ones are made by padding a slice of `x`. That way they follow a dynamic size even inside a
     delegate, which cannot read a size as a number.
     """
     sizes = with_size((1,) * x.rank, axis, x.shape[axis])
@@ -49,7 +49,7 @@ def ones_along(b: Builder, x: Value, axis: int) -> Value:
 
 
 def with_zero_terms(b: Builder, x: Value, count: int) -> Value:
-    """Append zeros to the length of [before, 1, length, after]."""
+    """Append `count` zeros along axis 2 of a tensor of the shape [before, 1, length, after]."""
     before, _, length, after = x.shape
     if not count or not isinstance(after, int):
         return b.pad_axis(x, 2, 0, count)
@@ -59,7 +59,7 @@ def with_zero_terms(b: Builder, x: Value, count: int) -> Value:
 
 
 def _runs(x: Value, axes: Sequence[int]) -> list[range]:
-    """The axes in groups that are summed together: static neighbours, or one dynamic axis."""
+    """Group the axes that are summed together: adjacent static axes, or one dynamic axis."""
     runs: list[range] = []
     for axis in axes:
         is_joined = axis - 1 in axes and all(
@@ -70,7 +70,7 @@ def _runs(x: Value, axes: Sequence[int]) -> list[range]:
 
 
 def _reshaped(b: Builder, x: Value, *shape: Dim) -> Value:
-    """One reshape in place of two, since a delegate may copy for each."""
+    """Reshape `x`, merging with the reshape that made it, since a delegate may copy for each."""
     earlier = x.made_by(ops.reshape)
     return b.reshape(earlier.inputs[0] if earlier else x, shape)
 
@@ -96,8 +96,8 @@ def _static_sum(b: Builder, x: Value) -> Value:
 def _dynamic_sum(b: Builder, x: Value) -> Value:
     """Sum [before, 1, length, after] over its dynamic length.
 
-    Each level is an average pool. Static padding completes the last window, and the pool drops
-    what is left of it, so no amount depends on the length.
+    Each level is an average pool. Static padding completes the last window, and the pool drops any
+    padding that is left over, so the amount of padding does not depend on the length.
     """
     scale = 1
     if dims.lower(x.shape[2]) == 0:
