@@ -17,7 +17,6 @@ from lowerdeck_ethosu.workarounds.known_faults import (
 )
 from lowerdeck_tosa.api import TYPES, GraphEmitter, Operand, Tensor, Type
 
-_SINGLE_ROUND = 1
 PROPAGATE_NAN = 1
 
 _RANK = 4
@@ -155,17 +154,8 @@ class NpuEmitter(GraphEmitter):
         return self.elementwise("ADD", *parts)
 
     def converted(self, operand: Operand, type: Type, is_unsigned: bool = False) -> Tensor:
-        """Convert integers to another type, which must be able to hold them.
-
-        This uses a RESCALE, which Vela fuses into its neighbours, unlike a CAST.
-        """
-        x, type = self.tensor(operand), self.stored(type)
-        if x.type == type:
-            return x
-        unit_scale = self.scalar(1 << 30, Type.INT32), self.scalar(30, Type.INT8)
-        zero_points = self.scalar(0, x.type), self.scalar(0, type)
-        mode = {"is_32_bit": True, "rounding": _SINGLE_ROUND, "input_unsigned": is_unsigned}
-        return self.operator("RESCALE", [x, *unit_scale, *zero_points], x.shape, type, **mode)
+        """Convert integers with a RESCALE, which Vela fuses into its neighbours, unlike a CAST."""
+        return super().converted(operand, self.stored(type), is_unsigned)
 
     def as_int32(self, x: Value) -> Tensor:
         """Convert a value to int32. The bits of a uint8 are read as an int8."""

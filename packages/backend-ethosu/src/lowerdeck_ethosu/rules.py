@@ -1,4 +1,4 @@
-"""Support rules: what Vela compiles, and compiles to the result that TOSA defines."""
+"""Support rules that hold operators to what Vela compiles, with the result that TOSA defines."""
 
 import itertools
 import math
@@ -37,7 +37,10 @@ def no_floats(node: Node) -> str | None:
 
 
 def axes_allowed(node: Node) -> int:
-    """Vela unrolls the first of 4 axes, in quadratic memory, and not always rightly."""
+    """Return how many axes a node's tensors may have.
+
+    Vela unrolls the first of 4 axes, which takes quadratic memory and is sometimes miscompiled.
+    """
     batches = (math.prod(x.type.max_shape[:-3]) for x in (*node.inputs, *node.outputs))
     return MOST_AXES if max(batches) == 1 or node.op in _ON_IMAGES else MOST_AXES - 1
 
@@ -51,15 +54,14 @@ def few_axes(node: Node) -> str | None:
 
 @support_rule
 def int64_fits(node: Node) -> str | None:
-    """An int64 is proved to fit in int32, or else all that is done with it is moving, adding,
-    comparing and converting.
+    """Each int64 is proved to fit in int32, or is only moved, added, compared or converted.
 
-    Those operators are exact in several int32s, and have been rewritten by the time it matters.
+    Those operators are emulated exactly with several int32s, before this rule is last checked.
     """
-    wide = [x for x in (*node.inputs, *node.outputs) if may_exceed_int32(x)]
-    if not wide or is_quantized_sum(node) or _keeps_low_bits(node):
+    large = [x for x in (*node.inputs, *node.outputs) if may_exceed_int32(x)]
+    if not large or is_quantized_sum(node) or _keeps_low_bits(node):
         return None
-    return f"one here may reach {max(value_range(wide[0]), key=abs)}"
+    return f"one here may reach {max(value_range(large[0]), key=abs)}"
 
 
 def _keeps_low_bits(node: Node) -> bool:
@@ -72,7 +74,7 @@ GENERAL = [no_floats, *tosa.RULES, few_axes, int64_fits]
 
 @support_rule
 def one_variable(node: Node) -> str | None:
-    """It is a function of one tensor, with single numbers for any other operands."""
+    """The operator is a function of one tensor, and any other operands are single numbers."""
     variables = {x for x in node.inputs if uniform(x) is None}
     if len(variables) != 1:
         return f"it has {len(variables)} tensors"
@@ -81,7 +83,7 @@ def one_variable(node: Node) -> str | None:
 
 @support_rule
 def one_batch_axis(node: Node) -> str | None:
-    """Both operands are one batch of as many matrices."""
+    """Both operands have one batch axis, of the same size."""
     left, right = node.inputs
     fits = left.rank == 3 and left.shape[0] == right.shape[0]
     return None if fits else f"they are {left.type} and {right.type}"
@@ -96,18 +98,19 @@ def strides_fit(node: Node) -> str | None:
 
 @support_rule
 def strides_fit_or_plain(node: Node) -> str | None:
-    """Strides are at most 3, unless it is a convolution with one group."""
+    """Strides are at most 3, except in a convolution with one group."""
     return None if vars(node.attrs).get("groups") == 1 else strides_fit.check(node)
 
 
 def covers_input(pool: Node) -> bool:
+    """Return whether a pool has a single window, which is its whole input."""
     is_padded = any(map(any, pool.attrs.padding))
     return not is_padded and tuple(pool.attrs.window) == pool.inputs[0].shape[1:3]
 
 
 @support_rule
 def padding_fits(node: Node) -> str | None:
-    """Padding is at most 127, and less than the window reaches."""
+    """Padding is at most 127, and less than the dilated window's size."""
     attrs, window = node.attrs, node.inputs[1].type.max_shape[1:-1]
     axes = zip(attrs.padding, window, attrs.dilation, strict=True)
     fits = all(max(sides) <= min((taps - 1) * step, _WIDEST_PADDING) for sides, taps, step in axes)
@@ -116,7 +119,7 @@ def padding_fits(node: Node) -> str | None:
 
 @support_rule
 def channels_fit(node: Node) -> str | None:
-    """It reads at most 65,536 channels."""
+    """The input has at most 65,536 channels."""
     channels = node.inputs[0].type.max_shape[-1]
     return None if channels <= LONGEST_AXIS else f"it reads {channels}"
 
@@ -136,7 +139,10 @@ def shift_fits(node: Node) -> str | None:
 
 
 def can_transpose(x: Value) -> bool:
-    """With more than 3 axes Vela swaps them in pairs, with all the others merged."""
+    """Return whether Vela can transpose a tensor of this shape and type.
+
+    With more than 3 axes, it swaps two at a time and merges all the others.
+    """
     shape = list(itertools.dropwhile(lambda size: size == 1, x.type.max_shape)) or [1]
     if math.prod(shape[:-3]) > _LARGEST_TRANSPOSED_BATCH:
         return False
@@ -146,15 +152,18 @@ def can_transpose(x: Value) -> bool:
 
 @support_rule
 def axes_fit(node: Node) -> str | None:
-    """No axis is longer than 65,536, or a quarter of that for 32 bits. With more than 3 axes,
-    neither are all but the shortest together, and those before the last 3 make at most 16.
+    """No axis is longer than 65,536, or 16,384 for 32-bit data. With more than 3 axes, that limit
+    holds for the product of all axes but the shortest, and the product of the axes before the last
+    3 is at most 16.
     """
     return None if can_transpose(node.inputs[0]) else f"it is {node.inputs[0].type}"
 
 
 @support_rule
 def shallow_last_axis(node: Node) -> str | None:
-    """It is over the last of at most 3 axes, not counting leading ones, and at most 127 deep."""
+    """The reduced axis is the last and is at most 127 long, and there are at most 3 axes apart from
+    leading ones of size 1.
+    """
     (x,), (axis,) = node.inputs, node.attrs.axes
     shape = x.type.max_shape
     fits = axis == x.rank - 1 and shape[axis] <= DEEPEST_U55_ARGMAX and math.prod(shape[:-3]) == 1
@@ -163,6 +172,6 @@ def shallow_last_axis(node: Node) -> str | None:
 
 @support_rule
 def depth_fits(node: Node) -> str | None:
-    """It is at most 32,768 deep."""
+    """The reduced axis is at most 32,768 long."""
     depth = node.inputs[0].type.max_shape[node.attrs.axes[0]]
-    return None if depth <= DEEPEST_U85_ARGMAX else f"it is {depth} deep"
+    return None if depth <= DEEPEST_U85_ARGMAX else f"its length is {depth}"

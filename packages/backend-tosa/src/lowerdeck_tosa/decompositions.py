@@ -1,4 +1,4 @@
-"""Rewrites into the shapes and types that TOSA's operators demand."""
+"""Rewrites of operators into the shapes and types that TOSA requires."""
 
 import torch
 
@@ -11,7 +11,7 @@ _SMALL = (torch.bool, torch.uint8, torch.int8, torch.int16)
 
 @rewrite(ops.linear)
 def linear_by_conv(b: Builder, node: Node) -> Replacement:
-    """With constant weights it is a 1x1 convolution, whose rows lie along the width."""
+    """Run a linear layer with constant weights as a 1x1 convolution, with rows along the width."""
     x, weight, bias = node.inputs
     if not weight.is_constant or not bias.is_constant:
         return None
@@ -29,7 +29,9 @@ def linear_by_conv(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.matmul)
 def matmul_on_three_axes(b: Builder, node: Node) -> Replacement:
-    """Batch axes are broadcast and merged; over one shared matrix they become rows."""
+    """Give a matrix product one batch axis, by broadcasting and merging its batch axes. If the
+    whole batch shares the right matrix, they become rows instead.
+    """
     (left, right), shape = node.inputs, node.output.shape
     if node.attrs.transpose_b:
         right = b.swap_axes(right, right.rank - 2, right.rank - 1)
@@ -43,20 +45,22 @@ def matmul_on_three_axes(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.put)
 def fill_by_mask(b: Builder, node: Node) -> Replacement:
-    """A fill is a choice by whether any index names the place."""
+    """Write one value at several indices as a `where`, under a mask of the indexed positions."""
     (x, indices, _), axis = node.inputs, node.attrs.axis
     if not (fill := fill_of(node)):
         return None
-    places = b.iota(size=x.shape[axis])
+    positions = b.iota(size=x.shape[axis])
     # The lookup fails on an index out of range.
-    hits = b.equal(b.unsqueeze(places, 1), b.take(places, indices, axis=0))
-    is_named = b.reshape(b.amax(hits, axes=[1]), with_size((1,) * x.rank, axis, x.shape[axis]))
-    return b.where(is_named, fill, x)
+    hits = b.equal(b.unsqueeze(positions, 1), b.take(positions, indices, axis=0))
+    is_written = b.reshape(b.amax(hits, axes=[1]), with_size((1,) * x.rank, axis, x.shape[axis]))
+    return b.where(is_written, fill, x)
 
 
 @rewrite(ops.cast)
 def cast_in_steps(b: Builder, node: Node) -> Replacement:
-    """It is a comparison with zero, a choice of one or zero, or goes through a wider integer."""
+    """Cast to boolean by comparing with zero, from boolean by selecting one or zero, and otherwise
+    through int16 or int32.
+    """
     (x,), dtype = node.inputs, node.output.dtype
     if x.dtype == torch.uint8:
         return b.cast(b.cast(x, torch.int16), dtype)
@@ -67,7 +71,7 @@ def cast_in_steps(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.argmax, ops.max_pool, ops.amax, ops.amin, ops.take, ops.put)
 def compare_as_int16(b: Builder, node: Node) -> Replacement:
-    """Unsigned and boolean data is widened to int16."""
+    """Convert uint8 or boolean data to int16, and the result back."""
     source = node.inputs[0].dtype
     if source not in (torch.uint8, torch.bool):
         return None
@@ -77,8 +81,8 @@ def compare_as_int16(b: Builder, node: Node) -> Replacement:
 
 @rewrite(Trait.ELEMENTWISE, ops.sum)
 def compute_as_int32(b: Builder, node: Node) -> Replacement:
-    """Arithmetic and comparisons on narrow integers are done in int32."""
+    """Compute arithmetic and comparisons on 8-bit and 16-bit integers and booleans in int32."""
     if node.op in (ops.cast, ops.where) or node.inputs[0].dtype not in _SMALL:
         return None
-    wide: Value = b.like(node, *(b.cast(x, torch.int32) for x in node.inputs))
-    return b.cast(wide, node.output.dtype)
+    result: Value = b.like(node, *(b.cast(x, torch.int32) for x in node.inputs))
+    return b.cast(result, node.output.dtype)

@@ -187,6 +187,16 @@ class GraphEmitter:
             return self._share((x, shape), Tensor(shape, x.type, "CONST", data=x.data))
         return self.operator("RESHAPE", [x, self.shape(shape)], shape)
 
+    def converted(self, operand: Operand, type: Type, is_unsigned: bool = False) -> Tensor:
+        """Convert integers to another type, which must hold them, with a RESCALE by 1."""
+        x = self.tensor(operand)
+        if x.type == type:
+            return x
+        unit_scale = self.scalar(1 << 30, Type.INT32), self.scalar(30, Type.INT8)
+        zero_points = self.scalar(0, x.type), self.scalar(0, type)
+        mode = {"is_32_bit": True, "rounding": schema.SINGLE_ROUND, "input_unsigned": is_unsigned}
+        return self.operator("RESCALE", [x, *unit_scale, *zero_points], x.shape, type, **mode)
+
     def _share(self, key: Hashable, tensor: Tensor) -> Tensor:
         if key not in self._shared:
             self._shared[key] = tensor

@@ -33,7 +33,7 @@ def _lower_to_integers(compilation: Compilation) -> None:
 
 
 INTEGERS = Pass("integers", _lower_to_integers)
-"""Follows the pass `quantize`."""
+"""The pass that rewrites quantized operators as integer ones. Insert it after `quantize`."""
 
 
 def _edit_pipeline(pipeline: Pipeline[Compilation]) -> None:

@@ -26,7 +26,6 @@ from lowerdeck_xnnpack.payload import encode
 from lowerdeck_xnnpack.runner import RUNNER
 from lowerdeck_xnnpack.schemes import SCHEMES
 from lowerdeck_xnnpack.speed import kv_cache, options
-from lowerdeck_xnnpack.speed.options import OPTIONS
 
 SERIALIZER = pte_serializer(
     "xnnpack-pte",
@@ -47,7 +46,7 @@ TARGET = Target(
     decompositions=DECOMPOSITIONS,
     fallback=RUNTIME_KERNELS,
     schemes=SCHEMES,
-    options=[SEPARATE_WEIGHTS, *OPTIONS],
+    options=[SEPARATE_WEIGHTS, *options.OPTIONS],
     advice={
         ops.take: "A lookup only copies the rows that it finds, so this is cheap.",
         ops.put: "State is written in place, so a cache write is cheap.",

@@ -1,4 +1,4 @@
-"""Layers that the NPU lacks, as ones that it has. These apply in float, before calibration."""
+"""Rewrites of the layers that the NPU lacks. They apply in float, before calibration."""
 
 import math
 
@@ -17,7 +17,9 @@ def _is_float_image(x: Value) -> bool:
 
 @rewrite(ops.conv, ops.avg_pool)
 def depthwise_on_gathered_windows(b: Builder, node: Node) -> Replacement:
-    """With a stride above 3, each window of a pool or a depthwise one is gathered into a row."""
+    """Run an average pool or a depthwise convolution with a stride above 3 at stride 1, after
+    gathering each window into a row.
+    """
     (x, *parameters), attrs = node.inputs, vars(node.attrs)
     if not _is_float_image(x) or max(attrs["stride"]) <= LARGEST_STRIDE:
         return None
@@ -29,15 +31,15 @@ def depthwise_on_gathered_windows(b: Builder, node: Node) -> Replacement:
     if node.op is ops.avg_pool:
         means = b.reshape(b.avg_pool(rows, window=(1, taps), **geometry), node.output.shape)
         is_padded = any(map(any, attrs["padding"]))
-        return b.mul(means, b.constant(1 / shares_inside(node))) if is_padded else means
+        return b.mul(means, b.constant(1 / unpadded_fractions(node))) if is_padded else means
     weight, bias = parameters
     filters = b.reshape(weight, (weight.shape[0], 1, taps, weight.shape[3]))
     sums = b.like(node, rows, filters, bias, dilation=(1, 1), **geometry)
     return b.reshape(sums, node.output.shape)
 
 
-def shares_inside(pool: Node) -> torch.Tensor:
-    """For each window of an average pool, how much of it is not padding."""
+def unpadded_fractions(pool: Node) -> torch.Tensor:
+    """Return the fraction of each window of an average pool that is not padding."""
     inside, attrs = torch.ones(1, *pool.inputs[0].type.max_shape[1:3], 1), vars(pool.attrs)
     padded = ops.pad.reference(inside, padding=[(0, 0), *attrs["padding"], (0, 0)], value=0)
     shares: torch.Tensor = ops.avg_pool.reference(padded, **attrs | {"padding": _UNPADDED})
@@ -45,7 +47,7 @@ def shares_inside(pool: Node) -> torch.Tensor:
 
 
 def _windows(b: Builder, node: Node, window: tuple[int, ...]) -> Value:
-    """As [1, windows, taps, channels]."""
+    """Gather a node's windows from its input, in the shape [1, windows, taps, channels]."""
     x, attrs = node.inputs[0], vars(node.attrs)
     batch, height, width, _ = node.output.type.max_shape
     for axis in (2, 1):

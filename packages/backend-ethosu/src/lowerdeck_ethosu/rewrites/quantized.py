@@ -1,4 +1,7 @@
-"""Integer forms that differ from TOSA's, because the NPU lacks an operator or rounds it its way."""
+"""Rewrites of quantized operators to integer ones, where TOSA's rewrites do not suit the NPU.
+
+The NPU either lacks the operator that TOSA would use, or rounds it differently.
+"""
 
 import math
 
@@ -7,7 +10,7 @@ import torch
 from lowerdeck.ir import Builder, Node, Trait, Value, ops
 from lowerdeck.passes import Replacement, rewrite
 from lowerdeck.passes.integer import Fixed, convolve, quant_of, quantized_rewrite
-from lowerdeck_ethosu.rewrites.layers import shares_inside
+from lowerdeck_ethosu.rewrites.layers import unpadded_fractions
 from lowerdeck_ethosu.rewrites.products import along_axis
 from lowerdeck_ethosu.rules import BRICK, covers_input
 
@@ -18,10 +21,10 @@ _FEW_IMAGES = 8
 
 @quantized_rewrite(ops.sum, ops.mean, ops.avg_pool)
 def sum_over_positions(b: Builder, node: Node) -> Replacement:
-    """A depthwise convolution with ones, in the shape that keeps the NPU busy.
+    """Sum over positions as a depthwise convolution with ones, shaped to keep the NPU busy.
 
-    With a single output position most of it would idle. So bricks of channels are laid side by
-    side as positions, and over many positions the rows are added up first.
+    With a single output position, most of the NPU would idle. So groups of 16 channels are laid
+    side by side as positions, and if there are many positions, the rows are added up first.
     """
     shape, axes = node.inputs[0].type.max_shape, _summed_axes(node)
     if not axes or axes[-1] - axes[0] != len(axes) - 1:
@@ -34,7 +37,7 @@ def sum_over_positions(b: Builder, node: Node) -> Replacement:
     height, width = (width, 1) if height == 1 else (height, width)
     if max(height, width) > _TALLEST_WINDOW:
         return None
-    x = _narrow(Fixed.of(b, node.inputs[0]))
+    x = _in_at_most_16_bits(Fixed.of(b, node.inputs[0]))
     x = x.with_value(b.reshape(x.value, (batch, height, width, channels)))
     has_bricks = channels % BRICK == 0 and channels > BRICK
     # Vela would copy an image that others read in its own shape, which costs more than the sums.
@@ -62,22 +65,22 @@ def _column_sums(x: Fixed) -> Fixed:
 
 @quantized_rewrite(ops.avg_pool)
 def avg_pool_by_sums(b: Builder, node: Node) -> Replacement:
-    """A depthwise convolution with ones, times the reciprocal of each window's count."""
-    x, attrs = _narrow(Fixed.of(b, node.inputs[0])), node.attrs
+    """Average as a depthwise convolution with ones, times the reciprocal of each window's count."""
+    x, attrs = _in_at_most_16_bits(Fixed.of(b, node.inputs[0])), node.attrs
     channels, area = x.value.type.max_shape[-1], math.prod(attrs.window)
     ones = torch.ones(channels, *attrs.window, 1, dtype=torch.int8)
     stride = (1, 1) if covers_input(node) else attrs.stride
     means = convolve(x, ones, stride=stride, padding=attrs.padding, groups=channels)
     means = means.times(1 / area)
     if any(map(any, attrs.padding)):
-        means = _in_16_bits(means, x) * Fixed.of(b, b.constant(1 / shares_inside(node)))
+        means = _in_16_bits(means, x) * Fixed.of(b, b.constant(1 / unpadded_fractions(node)))
     return means.to(quant_of(node.output))
 
 
 @quantized_rewrite(ops.resize_bilinear)
 def resize_by_matrices(b: Builder, node: Node) -> Replacement:
-    """Along each axis it is a product with a constant matrix, with 16 bits between the two."""
-    x = source = _narrow(Fixed.of(b, node.inputs[0]))
+    """Resize by one constant matrix product for each axis, with 16 bits between the two."""
+    x = source = _in_at_most_16_bits(Fixed.of(b, node.inputs[0]))
     axes = [axis for axis in (1, 2) if x.value.shape[axis] != node.output.shape[axis]]
     for axis in axes:
         old, new = x.value.type.max_shape[axis], node.output.type.max_shape[axis]
@@ -92,26 +95,29 @@ def resize_by_matrices(b: Builder, node: Node) -> Replacement:
 
 
 def _interpolation(old: int, new: int, align_corners: bool) -> tuple[torch.Tensor, int]:
-    """Weights of the shape [new, old], and what each row adds up to."""
+    """Return the interpolation weights in the shape [new, old], and the sum of each row."""
     phases, step, offset = ops.sampling(old, new, align_corners)
     total, rows = min(phases, _LARGEST_WEIGHT), torch.arange(new)
-    places = (rows * step + offset).clamp(0, (old - 1) * phases)
-    far_share = (places % phases * total / phases).round().to(torch.int8)
+    positions = (rows * step + offset).clamp(0, (old - 1) * phases)
+    far_share = (positions % phases * total / phases).round().to(torch.int8)
     matrix = torch.zeros(new, old, dtype=torch.int8)
-    matrix[rows, places // phases] = total - far_share
-    matrix[rows, (places // phases + 1).clamp(max=old - 1)] += far_share
+    matrix[rows, positions // phases] = total - far_share
+    matrix[rows, (positions // phases + 1).clamp(max=old - 1)] += far_share
     return matrix, total
 
 
 @quantized_rewrite(ops.matmul)
-def wide_matmul_by_bytes(b: Builder, node: Node) -> Replacement:
-    """On 16 bits it is three products of high and low bytes."""
+def int16_matmul_by_bytes(b: Builder, node: Node) -> Replacement:
+    """Compute a 16-bit matrix product as three 8-bit products of the high and low bytes."""
     if all(x.dtype != torch.int16 for x in node.inputs):
         return None
     left, right = (Fixed.of(b, x) for x in node.inputs)
     if node.attrs.transpose_b:
         right = right.with_value(b.swap_axes(right.value, 1, 2))
-    (left_high, left_low), (right_high, right_low) = _bytes(left), _bytes(right)
+    (left_high, left_low), (right_high, right_low) = (
+        _high_and_low_bytes(left),
+        _high_and_low_bytes(right),
+    )
 
     def product(rows: Fixed, columns: Fixed) -> Fixed:
         sums = b.integer_matmul(rows.value, columns.value, left_zero_point=0, right_zero_point=0)
@@ -121,23 +127,23 @@ def wide_matmul_by_bytes(b: Builder, node: Node) -> Replacement:
     return (product(left_high, right_high) + corrections).to(quant_of(node.output))
 
 
-def _bytes(x: Fixed) -> tuple[Fixed, Fixed]:
+def _high_and_low_bytes(x: Fixed) -> tuple[Fixed, Fixed]:
     high = x.at(x.scale * x.bound / 127, torch.int8)
     return high, (x - high).at(high.scale / 254, torch.int8)
 
 
-def _narrow(x: Fixed) -> Fixed:
+def _in_at_most_16_bits(x: Fixed) -> Fixed:
     return x if x.value.dtype in ops.SUM_TYPES else _in_16_bits(x, x)
 
 
 def _in_16_bits(x: Fixed, within: Fixed) -> Fixed:
-    """`x` must span no more than `within` does."""
+    """Rescale `x` to int16, at the scale that fits `within`, whose range must cover its own."""
     return x.at(within.scale * within.bound / torch.iinfo(torch.int16).max, torch.int16)
 
 
 @rewrite(Trait.ELEMENTWISE, Trait.REDUCTION, ops.conv, ops.conv_transpose, ops.linear, ops.matmul)
 def back_to_float(b: Builder, node: Node) -> Replacement:
-    """The last resort, for a quantized operator that turns out to have no integer form."""
+    """Compute a quantized operator in float. This is the last resort if no integer rewrite fits."""
     if not any(value.quant for value in (*node.inputs, node.output)):
         return None
     operands: list[Value] = [b.convert(x, None) for x in node.inputs]

@@ -1,4 +1,4 @@
-"""Exact rewrites of integer operators that the NPU takes as they are, but runs slowly."""
+"""Exact rewrites of the integer operators that the NPU supports but runs slowly."""
 
 import math
 
@@ -16,7 +16,10 @@ _FEW_POSITIONS = 4
 
 @rewrite(ops.integer_conv)
 def fold_stem(b: Builder, node: Node) -> Replacement:
-    """With few channels and a stride of 2, pairs of columns become channels, for free."""
+    """Fold pairs of columns into the channels, in a stride-2 convolution with few channels.
+
+    That is a reshape, so it costs nothing.
+    """
     (x, weight, _), attrs = node.inputs, node.attrs
     _, _, width, depth = x.type.max_shape
     is_plain = attrs.groups == 1 and set(attrs.dilation) == {1} and weight.is_constant
@@ -27,13 +30,17 @@ def fold_stem(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.integer_conv)
 def fold_untransposed_stem(b: Builder, node: Node) -> Replacement:
-    """After a transpose the fold costs a U85 cycles, though it saves padding pixels to bricks."""
+    """Apply `fold_stem` unless the input comes from a transpose.
+
+    After a transpose the fold costs a U85 cycles, though it saves the memory of padding each pixel
+    to 16 channels.
+    """
     return None if node.inputs[0].made_by(ops.transpose) else fold_stem.function(b, node)
 
 
 @rewrite(ops.transpose)
 def planes_as_one_matrix(b: Builder, node: Node) -> Replacement:
-    """Before the U85, making an image channels-last takes two passes, and a matrix only one."""
+    """Make an image channels-last by transposing a matrix: one pass on U55 and U65, not two."""
     (x,), shape = node.inputs, node.inputs[0].type.max_shape
     if node.attrs.order != (0, 2, 3, 1) or shape[0] != 1 or x.dtype.itemsize > 2:
         return None
@@ -44,7 +51,10 @@ def planes_as_one_matrix(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.amax, ops.amin)
 def extreme_over_many_channels(b: Builder, node: Node) -> Replacement:
-    """Along the last axis the NPU compares one element at a time, and along others a brick."""
+    """Reshape a maximum or minimum over the last axis so that it mostly reduces another axis.
+
+    Along the last axis the NPU compares one element at a time, and along others 16.
+    """
     (x,), (axis, *others) = node.inputs, node.attrs.axes
     shape = x.type.max_shape
     rows, length = math.prod(shape[:axis]), shape[axis]
@@ -66,7 +76,7 @@ def extreme_over_many_channels(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.rescale)
 def rescale_by_product(b: Builder, node: Node) -> Replacement:
-    """On its own a rescale runs as a pool, which is slow on few positions. A product is not."""
+    """Compute a rescale of few positions as a product. Alone it would run as a slow pool."""
     (x, multipliers, shifts), attrs = node.inputs, node.attrs
     if not _has_few_positions(x) or multipliers.shape != (1,):
         return None
@@ -78,7 +88,7 @@ def rescale_by_product(b: Builder, node: Node) -> Replacement:
     multiplier, shift = int(multipliers.data), int(shifts.data)
     if x.dtype != torch.int32 or shift > LONGEST_SHIFT or multiplier == 1 << shift:
         return None
-    if _takes_a_scale(x):
+    if _fuses_rescale(x):
         return None
     product = b.mul_shift(x, multiplier, shift=shift)
     if attrs.dtype == torch.int32:
@@ -88,7 +98,7 @@ def rescale_by_product(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.table)
 def table_after_product(b: Builder, node: Node) -> Replacement:
-    """So does a table, unless it is part of the operator before it."""
+    """Give an unfused table of few positions a product to fuse into, or it runs as a slow pool."""
     x, entries = node.inputs
     is_fused = x.only_user and x.made_by(ops.rescale, ops.clamp)
     if is_fused or not _has_few_positions(x):
@@ -105,8 +115,8 @@ def _times_one(b: Builder, x: Value, zero_point: int) -> Value:
     return b.mul(rescale(b, x, 1.0, torch.int32, zero_point), 1)
 
 
-def _takes_a_scale(x: Value) -> bool:
-    """Whether Vela fuses a rescale into the operator that makes an int32."""
+def _fuses_rescale(x: Value) -> bool:
+    """Return whether Vela fuses a rescale into the operator that computes this int32 value."""
     node = x.producer
     if not node or not x.only_user:
         return False

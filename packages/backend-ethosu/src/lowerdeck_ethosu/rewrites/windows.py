@@ -1,4 +1,7 @@
-"""Strides past the NPU's limit. Left to Vela, each output element would be an operation."""
+"""Rewrites of convolutions and pools whose stride, padding or depth exceeds the NPU's limits.
+
+With a stride above the limit, Vela would make an operation for each output element.
+"""
 
 import math
 
@@ -14,7 +17,7 @@ _PLANES_TO_PIXELS = (0, 2, 3, 1)
 
 @rewrite(ops.integer_conv)
 def conv_on_blocks(b: Builder, node: Node) -> Replacement:
-    """With a stride above 3, each block of one stride becomes the channels of one position."""
+    """Remove a stride above 3 by moving each stride-sized block of pixels into the channels."""
     (_, weight, bias), attrs = node.inputs, node.attrs
     rows, columns = (stride if stride > LARGEST_STRIDE else 1 for stride in attrs.stride)
     if rows == columns == 1 or padding_fits.check(node):
@@ -34,13 +37,13 @@ def conv_on_blocks(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.integer_conv)
 def conv_on_padded_input(b: Builder, node: Node) -> Replacement:
-    """Padding that is as wide as the window is added beforehand."""
+    """Pad the input separately, if the padding is over 127 or as large as the window."""
     return pad_before_conv(b, node, node.attrs.zero_point) if padding_fits.check(node) else None
 
 
 @rewrite(ops.integer_conv)
 def deep_linear_by_rows(b: Builder, node: Node) -> Replacement:
-    """Over more than 65,536 inputs, a linear layer becomes a window of several rows."""
+    """Run a linear layer of more than 65,536 inputs as a convolution over several rows."""
     (x, weight, bias), attrs = node.inputs, node.attrs
     depth = x.type.max_shape[-1]
     if depth <= LONGEST_AXIS or (x.shape[1], *weight.shape[1:]) != (1, 1, 1, depth):
@@ -69,7 +72,10 @@ def _blocks_as_channels(b: Builder, x: Value, rows: int, columns: int) -> Value:
 
 
 def _blocks_of_planes(b: Builder, x: Value, rows: int, columns: int) -> Value:
-    """From channels-first, with no step that has only the few channels innermost, which is slow."""
+    """Move blocks of a channels-first image into the channels.
+
+    No step has only the image's few channels as its last axis, which would be slow.
+    """
     count, depth, height, width = x.type.max_shape
     grid = height // rows, width // columns
     strips = b.reshape(x, (count * depth * grid[0], rows, grid[1], columns))
@@ -79,7 +85,9 @@ def _blocks_of_planes(b: Builder, x: Value, rows: int, columns: int) -> Value:
 
 @rewrite(ops.max_pool)
 def max_pool_axis_by_axis(b: Builder, node: Node) -> Replacement:
-    """With a stride above 3, it is the maximum of each block, or a slice of a denser pool."""
+    """Compute a max pool with a stride above 3 one axis at a time, as the maximum of each block or
+    as a slice of a pool with a smaller stride.
+    """
     (x,), attrs = node.inputs, node.attrs
     if x.dtype not in ops.SUM_TYPES or set(attrs.dilation) != {1}:
         return None

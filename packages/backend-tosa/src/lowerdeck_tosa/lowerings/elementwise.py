@@ -100,18 +100,18 @@ def div(out: GraphEmitter, node: Node) -> None:
     """Multiply by the reciprocal, in float32, since a float16's reciprocal can overflow."""
     (x, divisor), shape = node.inputs, node.output.type.max_shape
 
-    def converted(operand: Operand, type: Type) -> Tensor:
+    def as_type(operand: Operand, type: Type) -> Tensor:
         tensor = out.tensor(operand)
         return tensor if tensor.type is type else out.operator("CAST", [tensor], tensor.shape, type)
 
     if divisor.data is None:
-        result = out.operator("RECIPROCAL", [converted(divisor, Type.FP32)], divisor.type.max_shape)
+        result = out.operator("RECIPROCAL", [as_type(divisor, Type.FP32)], divisor.type.max_shape)
     else:
         result = out.constant(1 / divisor.data.float(), Type.FP32)
     if uniform(x) != 1 or divisor.shape != shape:
-        operands = converted(x, Type.FP32), result, out.scalar(0, Type.INT8)
+        operands = as_type(x, Type.FP32), result, out.scalar(0, Type.INT8)
         result = out.operator("MUL", operands, shape)
-    out.bind(node.output, converted(result, schema.TYPES[node.output.dtype]))
+    out.bind(node.output, as_type(result, schema.TYPES[node.output.dtype]))
 
 
 @lowering(ops.floor_div, ops.remainder, rules=[rules.data_is(*rules.INT32_AND_INT64)])
@@ -179,10 +179,7 @@ def cast(out: GraphEmitter, node: Node) -> None:
     if x.type == schema.TYPES[node.output.dtype]:
         out.bind(node.output, x)
     elif source == torch.uint8:
-        unit_scale = out.scalar(1 << 30, Type.INT32), out.scalar(30, Type.INT8)
-        zero_points = out.scalar(0, Type.INT8), out.scalar(0, Type.INT16)
-        mode = {"is_32_bit": True, "rounding": schema.SINGLE_ROUND, "input_unsigned": True}
-        out.result(node, "RESCALE", x, *unit_scale, *zero_points, **mode)
+        out.bind(node.output, out.converted(x, Type.INT16, is_unsigned=True))
     elif source.is_floating_point and not node.output.dtype.is_floating_point:
         # CAST rounds to the nearest integer, where PyTorch rounds to zero.
         zero = out.scalar(0, x.type, len(x.shape))

@@ -1,4 +1,4 @@
-"""Quantized forms. The nodes are the float ones, so mostly only the rules are new."""
+"""Lowerings of quantized operators. Most emit the same nodes as in float, under other rules."""
 
 import torch
 
@@ -13,7 +13,7 @@ _LARGEST_BIAS_TO_NORM = 16
 _LEAST_RATIOS = {ops.add: 2**-10, ops.sub: 2**-10, ops.mul: 2**-16, ops.mean: 2**-8}
 
 
-def _is_static(value: Value, *dtypes: torch.dtype) -> bool:
+def _has_fixed_scale(value: Value, *dtypes: torch.dtype) -> bool:
     quant = value.quant
     return bool(quant and quant.is_per_tensor and quant.dtype in dtypes and not quant.bits)
 
@@ -25,7 +25,7 @@ def _scale(value: Value) -> float:
 @support_rule
 def all_int8(node: Node) -> str | None:
     """Tensors are quantized to int8, with one scale each."""
-    others = (x for x in (*node.inputs, *node.outputs) if not _is_static(x, torch.int8))
+    others = (x for x in (*node.inputs, *node.outputs) if not _has_fixed_scale(x, torch.int8))
     return next((f"one is {x.type}" for x in others), None)
 
 
@@ -46,32 +46,37 @@ def comparable_scales(node: Node) -> str | None:
     return None
 
 
-def _layer_form(node: Node) -> str | None:
+def _layer_kind(node: Node) -> str | None:
+    """Return how a layer is quantized: `static`, `dynamic`, `fp16`, or no way that XNNPACK runs."""
     x, weight, bias = node.inputs
-    form, y = weight.quant, node.output
-    if form is None:
+    quant, y = weight.quant, node.output
+    if quant is None:
         return None
-    if form.dtype == torch.float16:
+    if quant.dtype == torch.float16:
         return "fp16" if x.dtype == bias.dtype == y.dtype == torch.float32 else None
-    if form.dtype != torch.int8 or form.axis != 0 or form.zero_point:
+    if quant.dtype != torch.int8 or quant.axis != 0 or quant.zero_point:
         return None
     if x.quant and x.quant.is_dynamic and bias.dtype == y.dtype == torch.float32:
         return "dynamic"
-    is_int8 = _is_static(x, torch.int8) and _is_static(y, torch.int8) and form.width == 8
+    is_int8 = (
+        _has_fixed_scale(x, torch.int8) and _has_fixed_scale(y, torch.int8) and quant.width == 8
+    )
     return "static" if is_int8 and bias.dtype == torch.int32 else None
 
 
 @support_rule
 def quantized_layer(node: Node) -> str | None:
-    """It has int8 data and weights, or dynamic int8 input and integer weights, or fp16 weights."""
+    """The layer has int8 data and weights, or a dynamic int8 input and integer weights, or fp16
+    weights.
+    """
     x, weight, _ = node.inputs
-    return None if _layer_form(node) else f"it has {x.type} and {weight.type}"
+    return None if _layer_kind(node) else f"it has {x.type} and {weight.type}"
 
 
 @support_rule
 def sums_can_be_rescaled(node: Node) -> str | None:
     """With int8 data, the input's scale times the weights' is under 256 times the result's."""
-    if _layer_form(node) != "static":
+    if _layer_kind(node) != "static":
         return None
     ratio = _scale(node.inputs[0]) * _scale(node.inputs[1]) / _scale(node.output)
     return None if ratio < _LARGEST_RATIO * 0.999 else f"it is {ratio:.3g} times that"
@@ -79,8 +84,8 @@ def sums_can_be_rescaled(node: Node) -> str | None:
 
 @support_rule
 def dynamic_only_if_dense(node: Node) -> str | None:
-    """With dynamic input, it has one group and 8-bit weights."""
-    if _layer_form(node) != "dynamic":
+    """With a dynamic int8 input, the convolution has one group and 8-bit weights."""
+    if _layer_kind(node) != "dynamic":
         return None
     weight = node.inputs[1]
     if weight.quant and weight.quant.width != 8:
@@ -90,12 +95,12 @@ def dynamic_only_if_dense(node: Node) -> str | None:
 
 @support_rule
 def bias_survives_float16(node: Node) -> str | None:
-    """With fp16 weights the bias is fp16 too, so it is at most 16 times the longest filter's norm.
+    """With fp16 weights, the bias is at most 16 times the largest filter norm.
 
-    Rounding a larger bias would drown the sum.
+    The bias is stored in fp16 too, and the rounding error of a larger one would swamp the sum.
     """
     weight, bias = (value.data for value in node.inputs[1:])
-    if _layer_form(node) != "fp16" or weight is None or bias is None:
+    if _layer_kind(node) != "fp16" or weight is None or bias is None:
         return None
     norm, largest = float(weight.half().float().flatten(1).norm(dim=1).max()), bias.abs().max()
     fits = largest <= min(_LARGEST_BIAS_TO_NORM * norm, torch.finfo(torch.float16).max)
@@ -104,57 +109,65 @@ def bias_survives_float16(node: Node) -> str | None:
 
 @support_rule
 def sum_fits_int32(node: Node) -> str | None:
-    """It has fewer than 2^23 terms, whose sum fits in 32 bits."""
+    """The mean has fewer than 2^23 terms, so that their sum fits in 32 bits."""
     terms = node.inputs[0].type.max_elements // node.output.type.max_elements
     return None if terms < 1 << 23 else f"it has {terms:,}"
 
 
-def _also(float_form: Lowering, *rules: SupportRule, only: tuple[Op, ...] = ()) -> Lowering:
-    kept = [rule for rule in float_form.rules if rule is not float32_or_int32]
-    return Lowering(only or float_form.ops, float_form.emit, [*rules, *kept], [float32])
+def _quantized_variant(
+    float_lowering: Lowering, *rules: SupportRule, only: tuple[Op, ...] = ()
+) -> Lowering:
+    kept = [rule for rule in float_lowering.rules if rule is not float32_or_int32]
+    return Lowering(only or float_lowering.ops, float_lowering.emit, [*rules, *kept], [float32])
 
 
-linear = _also(layers.linear, quantized_layer, sums_can_be_rescaled)
+linear = _quantized_variant(layers.linear, quantized_layer, sums_can_be_rescaled)
 _CONVOLUTION_RULES = (
     quantized_layer,
     sums_can_be_rescaled,
     dynamic_only_if_dense,
     bias_survives_float16,
 )
-conv = _also(spatial.conv, *_CONVOLUTION_RULES)
-conv_transpose = _also(spatial.conv_transpose, *_CONVOLUTION_RULES)
-arithmetic = _also(
+conv = _quantized_variant(spatial.conv, *_CONVOLUTION_RULES)
+conv_transpose = _quantized_variant(spatial.conv_transpose, *_CONVOLUTION_RULES)
+arithmetic = _quantized_variant(
     elementwise.clamping_binary, all_int8, comparable_scales, only=(ops.add, ops.sub, ops.mul)
 )
-mean = _also(spatial.mean, all_int8, comparable_scales, sum_fits_int32)
-activation = _also(elementwise.unary, all_int8, only=(ops.hardswish, ops.sigmoid, ops.tanh))
-gelu = _also(elementwise.gelu, all_int8)
-elu = _also(elementwise.elu, all_int8)
-clamp = _also(elementwise.clamp, all_int8, one_scale)
-max_pool = _also(spatial.pool, all_int8, one_scale, only=(ops.max_pool,))
-reshape = _also(movement.reshape, all_int8, one_scale)
-transpose = _also(movement.transpose, all_int8, one_scale)
-slice_ = _also(movement.slice_, all_int8, one_scale)
-pad = _also(movement.pad, all_int8, one_scale)
-concat = _also(movement.concat, all_int8, one_scale)
+mean = _quantized_variant(spatial.mean, all_int8, comparable_scales, sum_fits_int32)
+activation = _quantized_variant(
+    elementwise.unary, all_int8, only=(ops.hardswish, ops.sigmoid, ops.tanh)
+)
+gelu = _quantized_variant(elementwise.gelu, all_int8)
+elu = _quantized_variant(elementwise.elu, all_int8)
+clamp = _quantized_variant(elementwise.clamp, all_int8, one_scale)
+max_pool = _quantized_variant(spatial.pool, all_int8, one_scale, only=(ops.max_pool,))
+reshape = _quantized_variant(movement.reshape, all_int8, one_scale)
+transpose = _quantized_variant(movement.transpose, all_int8, one_scale)
+slice_ = _quantized_variant(movement.slice_, all_int8, one_scale)
+pad = _quantized_variant(movement.pad, all_int8, one_scale)
+concat = _quantized_variant(movement.concat, all_int8, one_scale)
 
 
 @support_rule
 def convertible(node: Node) -> str | None:
-    """Each side is float32, fp16, dynamic int8, or int8 or uint8 with one scale."""
+    """The input and the result are each float32, fp16, dynamic int8, or int8 or uint8 with one
+    scale.
+    """
     for value in (node.inputs[0], node.output):
         is_float = value.dtype == torch.float32 or (value.quant and value.dtype == torch.float16)
         is_dynamic = value is node.output and value.quant and value.quant.is_dynamic
-        if not (is_float or is_dynamic or _is_static(value, torch.int8, torch.uint8)):
+        if not (is_float or is_dynamic or _has_fixed_scale(value, torch.int8, torch.uint8)):
             return f"one is {value.type}"
     return None
 
 
 @lowering(ops.quantize, ops.dequantize, rules=[convertible], exempt_from=[float32])
 def convert(out: GraphEmitter, node: Node) -> None:
-    """From one scale to another it goes through float: the direct kernel rounds their ratio."""
+    """Lower a conversion. Between two scales it goes through float, since the direct kernel rounds
+    their ratio.
+    """
     if node.output.quant and node.output.quant.is_dynamic:
-        # Its readers convert it, each form of layer for itself.
+        # Each layer that reads the value converts it in the way that it needs.
         return
     (x,), source = node.inputs, out.id(node.inputs[0])
     if x.quant and node.output.quant:

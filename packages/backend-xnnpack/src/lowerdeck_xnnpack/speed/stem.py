@@ -1,4 +1,4 @@
-"""The first convolution of an int8 network, which reads few channels."""
+"""Speeds up the first convolution of an int8 network, which reads few channels."""
 
 from lowerdeck.ir import Builder, Node, ops
 from lowerdeck.passes import Replacement, fold_columns_into_channels, rewrite
@@ -9,7 +9,7 @@ _CHANNELS_PER_STEP = 8
 
 @rewrite(ops.conv)
 def fold_stride_into_channels(b: Builder, node: Node) -> Replacement:
-    """With few channels, the columns of one stride are read as one pixel: fewer, fuller taps."""
+    """Fold the columns of one stride into the channels, which gives fewer and fuller taps."""
     (x, weight, _), attrs, axis = node.inputs, node.attrs, node.output.rank - 2
     stride, (width, channels) = attrs.stride[-1], x.type.max_shape[axis:]
     is_plain = attrs.groups == 1 and attrs.dilation[-1] == 1 and weight.is_constant

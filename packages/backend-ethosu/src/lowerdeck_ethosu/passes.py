@@ -1,0 +1,58 @@
+"""The passes that the Ethos-U targets add to the shared pipeline, ahead of Vela."""
+
+import torch
+
+from lowerdeck import UnsupportedError
+from lowerdeck.backend import Compilation
+from lowerdeck.passes import Pass, Pipeline, apply_rewrites, rewrites_in
+from lowerdeck.passes.integer import INTEGER_REWRITES, lower_to_integers
+from lowerdeck_ethosu import int64
+from lowerdeck_ethosu.families import family_of
+from lowerdeck_ethosu.npus import NPUS
+from lowerdeck_ethosu.options import system_of
+from lowerdeck_ethosu.rewrites import batches, quantized, speed, sram
+
+
+def add_passes(pipeline: Pipeline[Compilation]) -> None:
+    # Report a mistake in the options at once, not after calibration.
+    pipeline.insert_before("import", Pass("check-system", system_of))
+    pipeline.insert_after("split", Pass("check-quantized", _refuse_floats))
+    pipeline.insert_after("check-quantized", Pass("save-sram", _save_sram))
+    pipeline.insert_before("decompose", int64.BOUND_INDICES)
+    pipeline.insert_after("quantize", int64.WIDE_INTEGERS)
+    pipeline.insert_after("wide-integers", Pass("integers", _lower_to_integers))
+    pipeline.insert_after("legalize", Pass("speed-up", _speed_up))
+
+
+def _refuse_floats(compilation: Compilation) -> None:
+    for graph in () if compilation.scheme else compilation.module.graphs:
+        for node in graph:
+            if any(x.dtype == torch.float32 for x in node.outputs):
+                raise UnsupportedError(
+                    f"{compilation.target.name} computes only with integers, and the model is in "
+                    f"float.\n  {node.origin}\n"
+                    '  Pass `quantize=ld.Quantize("int8", calibration=batches)`, or on the '
+                    "command line `--quantize int8 --calibration FILE`."
+                )
+
+
+def _save_sram(compilation: Compilation) -> None:
+    for graph in compilation.module.graphs:
+        sram.save_sram(graph)
+
+
+def _lower_to_integers(compilation: Compilation) -> None:
+    own = family_of(NPUS[compilation.target.name]).integer_rewrites
+    for graph in compilation.module.graphs if compilation.scheme else ():
+        lower_to_integers(graph, [*own, *INTEGER_REWRITES, quantized.back_to_float])
+        apply_rewrites(graph, rewrites_in(batches))
+
+
+def _speed_up(compilation: Compilation) -> None:
+    wants_little_sram = (
+        compilation.optimize == "size" or compilation.options["sram_budget"] is not None
+    )
+    left_out = [*family_of(NPUS[compilation.target.name]).skipped_speedups]
+    left_out += [] if wants_little_sram else [speed.fold_stem]
+    for graph in compilation.module.graphs:
+        apply_rewrites(graph, [each for each in rewrites_in(speed) if each not in left_out])
