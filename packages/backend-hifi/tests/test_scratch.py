@@ -109,13 +109,13 @@ def test_softmax_and_reductions():
 EXPORTS = """
 int claimed(ld_window *w, int filters, int bytes, int is_transposed)
 {
-    return (is_transposed ? ld_convolution_scratch : ld_upright_scratch)(*w, filters, bytes);
+    return (is_transposed ? ld_convolution_scratch : ld_unrotated_scratch)(*w, filters, bytes);
 }
 """
 
 
 def test_convolution_stand_ins_use_between_nnlibs_need_and_the_planned_scratch(cc, tmp_path):
-    headers = headers_for(["ld_convolution_scratch", "ld_upright_scratch"])
+    headers = headers_for(["ld_convolution_scratch", "ld_unrotated_scratch"])
     (tmp_path / "standins").mkdir()
     for path, text in headers.items():
         (tmp_path / path).write_text(text)

@@ -1,4 +1,4 @@
-"""Brings shapes of any rank into the few axes that a kernel takes."""
+"""Regroups shapes of any rank into the few axes that a kernel takes."""
 
 import itertools
 import math
@@ -12,24 +12,25 @@ _LONGEST_REDUCED_AXIS = 1024
 
 
 def strides_of(shape: Sequence[int]) -> Sizes:
-    """In elements, and 0 along an axis of size 1, so that it repeats."""
+    """Return a shape's strides in elements. An axis of size 1 gets 0, so that it broadcasts."""
     return tuple(0 if n == 1 else math.prod(shape[axis + 1 :]) for axis, n in enumerate(shape))
 
 
 @dataclass(frozen=True)
 class Part:
-    """One tensor's share of a call that is repeated in loops."""
+    """How one tensor takes part in a kernel call that is repeated in loops."""
 
     strides: Sizes
-    """How far each loop moves it."""
+    """The elements by which each loop advances the pointer to the tensor."""
     shape: Sizes
-    """What one call sees."""
+    """The shape that one call sees."""
 
 
 def broadcast_parts(shapes: Sequence[Sizes], rank: int) -> tuple[Sizes, list[Part]]:
-    """The loops and the parts for a kernel of `rank` axes. The first shape is the result's.
+    """Fit shapes that broadcast to a kernel of `rank` axes. The first shape is the result's.
 
-    Neighbouring axes that broadcast alike are merged, and those still left over become loops.
+    Neighbouring axes that broadcast alike are merged, and any still left over become loops around
+    the call. Return the loops' counts, and a `Part` for each shape.
     """
     columns = [column for column in zip(*shapes, strict=True) if column[0] != 1]
     runs = [list(run) for _, run in itertools.groupby(columns, lambda c: [n == 1 for n in c])]
@@ -40,14 +41,17 @@ def broadcast_parts(shapes: Sequence[Sizes], rank: int) -> tuple[Sizes, list[Par
 
 
 def reduction_runs(shape: Sizes, axes: Sequence[int]) -> list[tuple[int, bool]]:
-    """Neighbouring axes merged: the size of each run, and whether it is reduced."""
+    """Merge neighbouring axes. Return the size of each run, and whether it is reduced."""
     filled = [(size, axis in axes) for axis, size in enumerate(shape) if size != 1]
     runs = itertools.groupby(filled, lambda item: item[1])
     return [(math.prod(size for size, _ in run), is_reduced) for is_reduced, run in runs]
 
 
 def rows_count_width(shape: Sizes, axes: Sequence[int]) -> Sizes | None:
-    """The three axes of our own reductions, of which the middle one is reduced."""
+    """Regroup a shape as [rows, count, width], of which our own kernels reduce the middle axis.
+
+    Return None if the reduced axes are not neighbours.
+    """
     runs = reduction_runs(shape, axes)
     reduced = [index for index, (_, is_reduced) in enumerate(runs) if is_reduced]
     if len(reduced) > 1:
@@ -57,7 +61,10 @@ def rows_count_width(shape: Sizes, axes: Sequence[int]) -> Sizes | None:
 
 
 def reduction_for_nnlib(shape: Sizes, axes: Sequence[int]) -> tuple[Sizes, Sizes] | None:
-    """A shape of four axes and the reduced ones among them, where too long a run is factored."""
+    """Regroup a shape into nnlib's four axes, and return it with the reduced ones among them.
+
+    A reduced axis that is too long for nnlib is factored. Return None if the shape cannot fit.
+    """
     runs = []
     for size, is_reduced in reduction_runs(shape, axes):
         while is_reduced and size > _LONGEST_REDUCED_AXIS:

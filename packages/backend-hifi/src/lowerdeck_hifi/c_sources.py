@@ -1,8 +1,9 @@
-"""Picks from the package's C only the definitions that a model needs.
+"""Selects, from the C in `c/kernels` and `c/standins`, the definitions that a model needs.
 
-A file is a comment and then definitions, which blank lines part. A function whose name ends in `_T`
-or `_T_R` is a template: asking for `ld_sum_f32` gives `ld_sum_T` with float for `T`, unless a
-function of that very name exists. `WIDE` is the type that `T` is summed in.
+Each file is an opening comment and then definitions, separated by blank lines. A function whose
+name ends in `_T` or `_T_R` is a template: asking for `ld_sum_f32` gives `ld_sum_T` with float for
+`T`, unless a function of exactly that name exists. In a template, `T_MIN` and `T_MAX` are the
+limits of `T`, and `ACCUM` is the type that accumulates sums of it.
 """
 
 import functools
@@ -22,7 +23,7 @@ _USED = re.compile(r"\b(?:ld_|LD_|xa_nn_|get_softmax)\w+")
 _ELEMENT_TYPES = {code: C_TYPES[dtype] for dtype, code in TYPE_CODES.items()}
 _CODE = "|".join(_ELEMENT_TYPES)
 _INSTANCE = re.compile(rf"(\w+?)_({_CODE})(?:_({_CODE}))?")
-_WIDE = {"f32": "float", "i8": "int", "u8": "int"}
+_ACCUMULATORS = {"f32": "float", "i8": "int", "u8": "int"}
 _LIMITS = {
     "f32": ("-INFINITY", "INFINITY"),
     "u8": ("0", "UINT8_MAX"),
@@ -44,7 +45,7 @@ def packaged(folder: str) -> dict[str, str]:
 
 @functools.cache
 def _definitions() -> tuple[dict[str, str], dict[str, _Definition]]:
-    """Each file's opening comment, and each definition by its name."""
+    """Return each file's opening comment by its path, and each definition by its name."""
     headings, definitions = {}, {}
     for folder in _FOLDERS:
         for name, text in packaged(folder).items():
@@ -58,6 +59,7 @@ def _definitions() -> tuple[dict[str, str], dict[str, _Definition]]:
 
 @functools.cache
 def _find(name: str) -> _Definition:
+    """Return the definition of a name, instantiating a template if there is no exact one."""
     definitions = _definitions()[1]
     if name in definitions:
         return definitions[name]
@@ -65,7 +67,7 @@ def _find(name: str) -> _Definition:
     assert instance, f"no C defines {name}"
     base, *codes = filter(None, instance.groups())
     template = definitions["_".join([base, *"TR"[: len(codes)]])]
-    words = {"WIDE": _WIDE.get(codes[0], "long long")}
+    words = {"ACCUM": _ACCUMULATORS.get(codes[0], "long long")}
     for letter, code in zip("TR", codes, strict=False):
         least, most = _LIMITS[code]
         words |= {letter: _ELEMENT_TYPES[code], f"{letter}_MIN": least, f"{letter}_MAX": most}
@@ -75,8 +77,9 @@ def _find(name: str) -> _Definition:
 
 
 def headers_for(functions: Iterable[str]) -> dict[str, str]:
-    """By path, headers that define these functions and all that they use. All is static, so
-    that two models never collide.
+    """Return headers, by path, that define these functions and everything that they use.
+
+    Every function is static, so that two models in one firmware never collide.
     """
     blocks: dict[str, list[str]] = {}
     includes: dict[str, set[str]] = {}

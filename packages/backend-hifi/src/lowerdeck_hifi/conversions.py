@@ -1,4 +1,4 @@
-"""Rewrites of conversions between floats and integers, and between scales."""
+"""Rewrites of quantizing, dequantizing and requantizing, for nnlib's conversion kernels."""
 
 import math
 
@@ -15,13 +15,14 @@ _ONE = split_scale(1.0)
 
 
 def _has_kernel(source: torch.dtype, result: torch.dtype) -> bool:
+    """Return whether nnlib requantizes directly from one type to the other."""
     return {source, result} in ({torch.int8, torch.uint8}, {torch.int8, torch.int16}) or (
         source == result and source in (torch.int8, torch.int16)
     )
 
 
 def stored_as(b: Builder, x: Value, quant: Quantization) -> Value:
-    """The plain integers of a quantized value or of any constant, under another quantization."""
+    """Return the plain integers that hold a quantized value, or any constant, under `quant`."""
     if x.quant == quant:
         return stored(b, x)
     if x.real_data is not None:
@@ -41,16 +42,17 @@ def stored_as(b: Builder, x: Value, quant: Quantization) -> Value:
 
 @rewrite(ops.quantize)
 def quantize_by_kernel(b: Builder, node: Node) -> Replacement:
+    """Rewrite `quantize` as `quantize_floats`, or as `requantize` if its input is quantized."""
     (x,), quant = node.inputs, quant_of(node.output)
     if x.quant:
         return typed(b, stored_as(b, x, quant), quant)
     parameters = {"dtype": quant.dtype, "scale": quant.scale, "zero_point": quant.zero_point}
-    return typed(b, b.apply(operators.to_steps, x, **parameters), quant)
+    return typed(b, b.apply(operators.quantize_floats, x, **parameters), quant)
 
 
 @rewrite(ops.rescale)
 def rescale_by_kernel(b: Builder, node: Node) -> Replacement:
-    """Between 8 and 16 bits, nnlib can do what the shared rewrites ask for."""
+    """Rewrite a `rescale` among 8 and 16 bits as nnlib's `requantize`."""
     (x, multiplier, shift), attrs = node.inputs, node.attrs
     assert multiplier.data is not None
     assert shift.data is not None
@@ -66,6 +68,7 @@ def rescale_by_kernel(b: Builder, node: Node) -> Replacement:
 
 
 def _flips_sign_bit(node: Node) -> bool:
+    """Return whether a `requantize` only converts between int8 and uint8, which loses nothing."""
     before, after = node.attrs.zero_points
     offsets = {(torch.int8, torch.uint8): 128, (torch.uint8, torch.int8): -128}
     offset = offsets.get((node.inputs[0].dtype, node.output.dtype))
@@ -74,20 +77,23 @@ def _flips_sign_bit(node: Node) -> bool:
 
 @rewrite(operators.requantize)
 def cancel_flips(b: Builder, node: Node) -> Replacement:
-    """Most kernels are signed, so a stretch of uint8 operators converts only at its ends."""
+    """Remove a conversion between int8 and uint8 that undoes the one before it.
+
+    Most kernels are signed, so a run of uint8 operators then converts only at its boundary.
+    """
     inner = node.inputs[0].made_by(operators.requantize)
     return inner.inputs[0] if inner and _flips_sign_bit(inner) and _flips_sign_bit(node) else None
 
 
 @rewrite(operators.requantize)
-def quantize_wide_at_once(b: Builder, node: Node) -> Replacement:
-    """Floats that a 16-bit kernel reads need not pass through 8 bits."""
+def quantize_directly_to_int16(b: Builder, node: Node) -> Replacement:
+    """Quantize floats straight to int16 for a 16-bit kernel, without rounding to 8 bits first."""
     x, (multiplier, shift) = node.inputs[0], node.attrs.scale
     while flip := x.made_by(operators.requantize):
         if not _flips_sign_bit(flip):
             return None
         x = flip.inputs[0]
-    inner = x.made_by(operators.to_steps)
+    inner = x.made_by(operators.quantize_floats)
     if not inner or x.dtype == torch.int16 or node.output.dtype != torch.int16:
         return None
     scale = float(np.float32(inner.attrs.scale / math.ldexp(multiplier, shift - 31)))
@@ -95,9 +101,12 @@ def quantize_wide_at_once(b: Builder, node: Node) -> Replacement:
     return b.like(inner, *inner.inputs, dtype=torch.int16, scale=scale, zero_point=zero_point)
 
 
-@rewrite(operators.to_steps)
+@rewrite(operators.quantize_floats)
 def quantize_before_transposing(b: Builder, node: Node) -> Replacement:
-    """An image then moves as bytes, and never takes its size in floats twice."""
+    """Quantize floats before they are transposed or reshaped, and not after.
+
+    An image then moves as bytes, and the arena never holds two float copies of it.
+    """
     moved = node.inputs[0].made_by(ops.transpose, ops.reshape)
     if not moved or not moved.output.only_user:
         return None
@@ -106,6 +115,7 @@ def quantize_before_transposing(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.transpose)
 def transpose_before_dequantizing(b: Builder, node: Node) -> Replacement:
+    """Transpose integers before they are dequantized, and not after, which moves fewer bytes."""
     source = node.inputs[0].made_by(ops.dequantize)
     if not source or not source.output.only_user:
         return None

@@ -1,4 +1,4 @@
-"""Multiply-accumulates, and the least cycles that they can take."""
+"""Counts a model's multiply-accumulates, and bounds its cycles from below by a core's peak rate."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from lowerdeck_hifi.kernels import is_in_nnlib
 
 
 class _Rates(NamedTuple):
-    """Multiply-accumulates a cycle, with the neural-network and floating-point options."""
+    """A core's multiply-accumulates per cycle, with the neural-network and FPU options."""
 
     integer: int
     float: int
@@ -25,8 +25,8 @@ def estimate(plan: Plan, target: str) -> Estimate:
         layers.append(LayerEstimate(call.origin, [call.function], -(-macs // rate), macs))
         in_nnlib += macs if is_in_nnlib(call.function) else 0
     return Estimate(
-        f"A lower bound, and no latency: only the multiply-accumulates, at the core's peak of "
-        f"{rates.integer} integer or {rates.float} float ones a cycle.",
+        "A lower bound, not a latency: it counts only multiply-accumulates, at the core's peak of "
+        f"{rates.integer} integer or {rates.float} float ones per cycle.",
         sum(layer.cycles for layer in layers),
         {"macs": sum(layer.macs for layer in layers), "nnlib_macs": in_nnlib},
         layers,

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 Scale = tuple[int, int]
-"""A multiplier and a shift, which stand for multiplier * 2^(shift - 31)."""
+"""A multiplier and a shift, which represent the factor multiplier * 2^(shift - 31)."""
 
 _INT32_MAX = 2**31 - 1
-# At this factor one step saturates any result, and the shift still suits every kernel.
+# At this factor an input of 1 saturates any result, and every kernel still accepts the shift.
 _LARGEST_FACTOR = 2.0**15 - 1
 _EXP_FACTORS = (1672461947, 1302514674, 790015084, 290630308, 39332535, 720401, 242)
 _EXP_OF_MINUS_EIGHTH, _THIRD = 1895147668, 715827883
 
 
 def split_scales(factors: Tensor) -> tuple[Tensor, Tensor]:
-    """The nearest multipliers, which are never zero, and their shifts."""
+    """Return the multipliers and shifts that come nearest to some factors. No multiplier is 0."""
     exact = factors.double().clamp(max=_LARGEST_FACTOR).numpy()
     shifts = np.frexp(exact)[1].clip(min=-31)
     multipliers = np.rint(np.ldexp(exact, 31 - shifts)).clip(1, _INT32_MAX)
@@ -46,6 +46,7 @@ def _high_product(a: Tensor, b: Tensor | int) -> Tensor:
 
 
 def scale(x: Tensor, multiplier: Tensor | int, shift: Tensor | int, rounds_once: bool) -> Tensor:
+    """Multiply by a `Scale`, rounding once or twice as nnlib was built to."""
     shift = torch.as_tensor(shift).long()
     if rounds_once:
         return (x * multiplier + _half(31 - shift)) >> (31 - shift)
@@ -53,15 +54,19 @@ def scale(x: Tensor, multiplier: Tensor | int, shift: Tensor | int, rounds_once:
     return _shift_down(product, (-shift).clamp(min=0))
 
 
-def scale_wide(x: Tensor, multiplier: Tensor | int, shift: Tensor | int) -> Tensor:
-    """For sums of 16-bit products, whose multiplier is cut to 16 bits."""
+def scale_48_bits(x: Tensor, multiplier: Tensor | int, shift: Tensor | int) -> Tensor:
+    """Multiply 48-bit sums of 16-bit products by a `Scale`, its multiplier rounded to 16 bits."""
     narrow = ((torch.as_tensor(multiplier).long() + (1 << 15)) >> 16).clamp(max=0x7FFF)
     right = 15 - torch.as_tensor(shift).long()
     return (x * narrow + _half(right)) >> right
 
 
 def softmax_parameters(input_scale: float) -> tuple[int, int, int] | None:
-    """The least difference that counts, the shift and the multiplier, if the scale has them."""
+    """Return the softmax kernel's parameters for an input scale, or None if it is out of range.
+
+    They are the lowest difference from a row's maximum whose exponential still counts, and the
+    shift and the multiplier that convert a difference to Q5.26.
+    """
     fraction, shift = math.frexp(input_scale * 2**26)
     if not 0 <= shift <= 30:
         return None
@@ -70,7 +75,7 @@ def softmax_parameters(input_scale: float) -> tuple[int, int, int] | None:
 
 
 def softmax(x: Tensor, least_difference: int, left_shift: int, multiplier: int) -> Tensor:
-    """Shares of 2^16 along the last axis; `c/standins/softmax.h` explains the steps."""
+    """Compute softmax along the last axis, in steps of 2^-16, as `c/standins/softmax.h` does."""
     differences = x - x.amax(-1, keepdim=True)
     exponents = _high_product(_shift_up(differences, left_shift), multiplier)
     powers = _exp(exponents) * (differences >= least_difference)

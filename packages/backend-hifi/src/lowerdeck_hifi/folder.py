@@ -83,7 +83,7 @@ def _tolerance(graph: Graph) -> Tolerance:
     for node in graph:
         is_exact = Trait.MOVEMENT in node.op.traits or node.op in (ops.dequantize, ops.clamp)
         if not inexact.isdisjoint(node.inputs):
-            if node.op is operators.to_steps:
+            if node.op is operators.quantize_floats:
                 return _MIXED
             inexact.update(node.outputs)
         elif node.output.dtype.is_floating_point and not is_exact:

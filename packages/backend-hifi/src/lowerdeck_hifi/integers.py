@@ -1,4 +1,4 @@
-"""The pass that writes quantized operators as nnlib's integer kernels, or else as shared ones."""
+"""The pass that rewrites quantized operators as nnlib's integer kernels, or shared integer ops."""
 
 from lowerdeck.backend import Compilation
 from lowerdeck.ir import Builder, Node, Trait, ops
@@ -6,13 +6,15 @@ from lowerdeck.passes import Replacement, Rewrite, apply_rewrites, rewrite, rewr
 from lowerdeck.passes.integer import INTEGER_REWRITES, lower_to_integers
 from lowerdeck_hifi import conversions, operators, quantized
 
-# Core's rewrites of these give sums of products in int32, which nnlib cannot.
-_OUR_OWN = (ops.conv, ops.matmul, ops.sum, ops.avg_pool, ops.resize_bilinear, ops.quantize)
-_SHARED = [each for each in INTEGER_REWRITES if not any(map(each.applies_to, _OUR_OWN))]
+# The shared rewrites of these operators keep sums in int32, which nnlib's kernels cannot return.
+_REWRITTEN_HERE = (ops.conv, ops.matmul, ops.sum, ops.avg_pool, ops.resize_bilinear, ops.quantize)
+_SHARED = [each for each in INTEGER_REWRITES if not any(map(each.applies_to, _REWRITTEN_HERE))]
 
 
 def _through_floats(b: Builder, node: Node) -> Replacement:
-    """The last resort, for an operator such as `remainder` that has no integer form."""
+    """Dequantize, compute in float and quantize again. This is the last resort, for an operator
+    such as `remainder` that has no integer implementation.
+    """
     is_conversion = node.op in (ops.quantize, ops.dequantize) or Trait.STORED in node.op.traits
     if is_conversion or not any(x.quant for x in (*node.inputs, *node.outputs)):
         return None
@@ -22,6 +24,7 @@ def _through_floats(b: Builder, node: Node) -> Replacement:
 
 @rewrite(*operators.ROUNDING)
 def _round_once(b: Builder, node: Node) -> Replacement:
+    """Set `rounds_once`, so that the interpreter rounds as an nnlib with SINGLE_ROUNDING does."""
     is_set = "rounds_once" in vars(node.attrs)
     return None if is_set else b.like(node, *node.inputs, rounds_once=True)
 

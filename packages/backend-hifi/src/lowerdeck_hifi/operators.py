@@ -1,8 +1,9 @@
 """This backend's own operators.
 
-Those on quantized data work on plain integers exactly as nnlib's kernels do, so the interpreter
-can give the self-test its expected output without a C compiler. Zero points are never negated
-here, `low` and `high` are a fused activation, and `rounds_once` is nnlib's SINGLE_ROUNDING.
+The quantized ones work on plain integers exactly as nnlib's kernels do, so the interpreter can
+compute the self-test's expected output without a C compiler. Among their attributes, `zero_points`
+lists the operands' and then the result's, never negated. `low` and `high` are the limits of a fused
+activation, and `rounds_once` is nnlib's SINGLE_ROUNDING.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from lowerdeck_hifi import fixed_point
 from lowerdeck_hifi.fixed_point import Scale
 
 ADDITION_SHIFTS = {torch.int8: 20, torch.int16: 15}
-"""The bits of fraction that the terms of a sum get."""
+"""The bits by which `scaled_add` shifts each term up before scaling it, to keep its fraction."""
 
 _GEOMETRY = ("stride", "padding", "dilation", "groups", "transpose_b", "axes")
 
@@ -28,14 +29,17 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
         bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift
     """.split()  # noqa: SIM905
 } | {"trunc_div": lambda a, b: torch.div(a, b, rounding_mode="trunc")}
+"""The functions that a `c_function` can compute, by name."""
 
 
-def _shaped_like(real: Op, operand_count: int) -> Callable[..., TensorType]:
-    """The type rule that gives the shape of a float operator, in the first operand's type."""
+def _shaped_like(float_op: Op, operand_count: int) -> Callable[..., TensorType]:
+    """Return a type rule that gives a float operator's shape, in the first operand's dtype."""
 
     def infer(*operands: TensorType, **attrs: Any) -> TensorType:
         floats = (TensorType(torch.float32, x.shape) for x in operands[:operand_count])
-        result = real.infer(*floats, **{name: attrs[name] for name in _GEOMETRY if name in attrs})
+        result = float_op.infer(
+            *floats, **{name: attrs[name] for name in _GEOMETRY if name in attrs}
+        )
         assert isinstance(result, TensorType)
         return operands[0].with_shape(result.shape)
 
@@ -54,12 +58,12 @@ def _scaled_sums(
     sums: Tensor, dtype: torch.dtype, scale: Sequence[Any], rounds_once: bool
 ) -> Tensor:
     if dtype == torch.int16:
-        return fixed_point.scale_wide(sums.long(), scale[0], scale[1])
+        return fixed_point.scale_48_bits(sums.long(), scale[0], scale[1])
     return fixed_point.scale(sums.long(), scale[0], scale[1], rounds_once)
 
 
 def _layer(
-    real: Op,
+    float_op: Op,
     x: Tensor,
     weight: Tensor,
     bias: Tensor,
@@ -70,9 +74,10 @@ def _layer(
     rounds_once: bool = False,
     **geometry: Any,
 ) -> Tensor:
+    """Compute a quantized `conv` or `linear`, which `float_op` names, as nnlib does."""
     # Float64 holds every sum exactly.
     operands = x.double() - zero_points[0], weight.double() - zero_points[1], bias.double()
-    steps = _scaled_sums(real.reference(*operands, **geometry), x.dtype, scales, rounds_once)
+    steps = _scaled_sums(float_op.reference(*operands, **geometry), x.dtype, scales, rounds_once)
     return (steps + zero_points[2]).clamp(low, high).to(x.dtype)
 
 
@@ -159,7 +164,7 @@ def scaled_sum(
 
 @operator(lambda x, parameters: TensorType(torch.int16, x.shape))
 def scaled_softmax(x: Tensor, *, parameters: Sequence[int]) -> Tensor:
-    """`softmax` of int8, in 16 bits."""
+    """`softmax` of int8, with an int16 result."""
     return _saturated(fixed_point.softmax(x.long(), *parameters) - 2**15, torch.int16)
 
 
@@ -178,7 +183,7 @@ def requantize(
 
 
 @operator(_converted_type)
-def to_steps(x: Tensor, *, dtype: torch.dtype, scale: float, zero_point: int) -> Tensor:
+def quantize_floats(x: Tensor, *, dtype: torch.dtype, scale: float, zero_point: int) -> Tensor:
     """Quantize floats, with ties away from zero."""
     exact = (x * float(np.float32(1) / np.float32(scale))).double().nan_to_num(0.0)
     return _saturated((exact.abs() + 0.5).floor().copysign(exact) + zero_point, dtype)

@@ -5,6 +5,6 @@ from lowerdeck.passes import apply_rewrites, long_pool_by_sums, staged_pool_by_s
 
 
 def split_pools(compilation: Compilation) -> None:
-    """Write such pools as sums, which our own C adds pairwise, and one division."""
+    """Rewrite large float average pools as sums, which our own C adds pairwise, and a division."""
     for graph in compilation.module.graphs:
         apply_rewrites(graph, [staged_pool_by_sums, long_pool_by_sums])

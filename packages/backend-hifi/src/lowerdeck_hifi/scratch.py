@@ -1,7 +1,7 @@
-"""Bounds on the scratch of nnlib's kernels, which depends on shapes alone.
+"""Upper bounds on the scratch memory of nnlib's kernels, which depends on shapes alone.
 
-They cover both cores in the releases that the manual names. The generated `init` checks them
-against the library's own `getsize`, and the stand-ins claim exactly this much.
+They cover both cores, in the releases that docs/hifi.md names. The generated `NAME_init` checks
+them against the library's own `getsize` functions, and the stand-ins claim exactly this much.
 """
 
 import math
@@ -15,7 +15,7 @@ from lowerdeck_hifi.axes import Sizes
 
 CHANNELS_LAST = 0
 
-# nnlib's codes for types. A kernel without zero points goes by the width alone.
+# nnlib's codes for types. A kernel without zero points takes the number of bits instead.
 _FLOAT, _ASYM8U, _ASYM8S, _SYM8S, _ASYM16S, _SYM16S = -1, -3, -4, -5, -7, -8
 _LAYER_DATA = {
     torch.float32: _FLOAT,
@@ -34,7 +34,7 @@ _REDUCED_DATA = {torch.int8: _ASYM8S, torch.int16: _ASYM16S}
 
 
 class Window(NamedTuple):
-    """A convolution or a pool over one image, in the order of nnlib's arguments."""
+    """The geometry of a convolution or pool over one image, in the order of nnlib's arguments."""
 
     height: int
     width: int
@@ -49,7 +49,7 @@ class Window(NamedTuple):
     out_width: int
 
     def arguments_with(self, count: int) -> Sizes:
-        """For a convolution, whose count of filters stands after the kernel's size."""
+        """Return a convolution's arguments, which have a filter count after the kernel's size."""
         return (*self[:5], count, *self[5:])
 
     @property
@@ -64,13 +64,13 @@ class Window(NamedTuple):
 
 
 def convolution(w: Window, out_channels: int, dtype: torch.dtype) -> Scratch:
-    # A single row is run as a single column.
+    # nnlib rotates an image of a single row, and runs it as a single column.
     is_row = w.height == w.kernel_height == w.out_height == 1
     rows, columns = (w.padded_width, 1) if is_row else (w.padded_height, w.kernel_width)
     pixels = (rows + 15) * columns
     if is_row and dtype in (torch.uint8, torch.float32):
-        # But not by these kernels, although `getsize` reckons so. They add rows until the
-        # bytes are a multiple of 16, and only HiFi 4 pads the channels first.
+        # These kernels do not rotate it, although `getsize` assumes that they do. They add rows
+        # until the bytes are a multiple of 16, and only HiFi 4 pads the channels first.
         row_bytes = w.kernel_width * w.channels * dtype.itemsize
         pixels = max(pixels, align(w.padded_height, 16 // math.gcd(row_bytes, 16)) * w.kernel_width)
     padded_filter = out_channels * w.kernel_height * w.kernel_width if w.channels % 4 else 0
@@ -78,7 +78,7 @@ def convolution(w: Window, out_channels: int, dtype: torch.dtype) -> Scratch:
     if dtype == torch.int16:
         filter_rows = w.kernel_width if is_row else w.kernel_height
         size = max(size, out_channels * filter_rows * align(columns * w.channels, 8))
-    # Unlike the kernel itself, this takes y before x.
+    # Unlike the kernel itself, its `getsize` takes y before x.
     arguments = (
         *w[:5], w.channels, w.y_stride, w.top, w.x_stride, w.left, w.out_height, w.out_width,
         out_channels, _LAYER_DATA[dtype], _LAYER_WEIGHTS[dtype], 1, 1, CHANNELS_LAST,
@@ -94,7 +94,7 @@ def depthwise(w: Window, multiple: int, dtype: torch.dtype) -> Scratch:
 
 
 def pool(w: Window, kind: str, dtype: torch.dtype) -> Scratch:
-    # One channel is pooled along whole padded rows.
+    # An image with a single channel is pooled along whole padded rows.
     depth, columns = (
         (16, w.padded_width + w.kernel_width) if w.channels == 1 else (w.channels, w.width)
     )
@@ -119,6 +119,6 @@ def softmax(length: int) -> Scratch:
 
 
 def int16_matmul(first: Sizes, second: Sizes) -> Scratch:
-    """Room to transpose both operands, which is all that the kernel could want."""
+    """Return room to transpose both operands, which is the most that the kernel could need."""
     size = 64 + 2 * (math.prod(first) + math.prod(second))
     return Scratch(size, "xa_nn_batch_matmul_getsize", (first, second, 0, 0, _SYM16S, _SYM16S))

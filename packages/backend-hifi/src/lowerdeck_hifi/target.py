@@ -61,7 +61,8 @@ TARGETS = [
 
 def _edit_pipeline(pipeline: Pipeline[Compilation]) -> None:
     pipeline.insert_after("quantize", INTEGERS)
-    # The lowerings split long sums, but for pools, without the copies of the shared pass.
+    # The lowerings split long sums themselves, without the copies that the shared pass makes.
+    # Only pools still need a pass.
     pipeline.remove("split-sums")
     pipeline.insert_before("legalize", POOLS)
 

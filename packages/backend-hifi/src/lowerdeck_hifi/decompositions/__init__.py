@@ -1,1 +1,1 @@
-"""Rewrites of what no kernel takes into what one does."""
+"""Rewrites of operators that no kernel accepts into ones that a kernel does."""

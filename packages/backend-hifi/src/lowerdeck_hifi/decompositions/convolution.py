@@ -1,4 +1,4 @@
-"""Convolutions and pools outside nnlib's limits, as convolutions within them."""
+"""Rewrites of convolutions and pools outside nnlib's limits as convolutions within them."""
 
 import torch
 
@@ -16,7 +16,7 @@ def _is_static_2d(node: Node) -> bool:
 
 
 def _padded_to(b: Builder, node: Node, sizes: list[int]) -> Value:
-    """The input with its padding, and then cut or filled up to these spatial sizes."""
+    """Return a convolution's input with its padding, cropped or extended to these spatial sizes."""
     x, padding = node.inputs[0], [(0, 0)] * 4
     for axis, size, (before, _) in zip((1, 2), sizes, node.attrs.padding, strict=True):
         padding[axis] = before, max(size - before - x.type.max_shape[axis], 0)
@@ -25,7 +25,9 @@ def _padded_to(b: Builder, node: Node, sizes: list[int]) -> Value:
 
 @rewrite(ops.conv)
 def dilated_by_phases(b: Builder, node: Node) -> Replacement:
-    """A dilated one is a plain one on each phase of the input, with no products wasted."""
+    """Rewrite a dilated `conv` as an undilated one on each phase of the input, which wastes no
+    products. A phase is every d-th row and column, for a dilation of d.
+    """
     if not _is_static_2d(node) or not windows.undilated.check(node):
         return None
     (x, weight, bias), attrs = node.inputs, node.attrs
@@ -39,7 +41,7 @@ def dilated_by_phases(b: Builder, node: Node) -> Replacement:
     padded = _padded_to(b, node, sizes)
     plain = {"stride": (1, 1), "padding": _UNPADDED, "dilation": (1, 1)}
     if height == 1:
-        # The phases of a signal are the columns of its fold, which needs no transpose.
+        # Reshaped into rows of d samples, a signal has its phases as columns, with no transpose.
         folded = b.reshape(padded, (batch, width // across, across, channels))
         column = b.reshape(weight, (filters, weight.shape[2], 1, weight.shape[3]))
         dense = b.unsqueeze(b.flatten(b.like(node, folded, column, bias, **plain), 1, 3), 1)
@@ -56,12 +58,15 @@ def dilated_by_phases(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.conv)
 def skip_before_convolving(b: Builder, node: Node) -> Replacement:
-    """What a stride longer than the window skips is sliced away first."""
+    """Slice away the pixels that a `conv` skips if its stride is longer than its window, so that
+    the stride becomes the window's size.
+    """
     if not _is_static_2d(node) or not windows.strides_fit.check(node):
         return None
     counts, window = node.output.type.max_shape[1:3], windows.kernel_size(node)
     axes = list(zip(counts, node.attrs.stride, window, strict=True))
-    # A window of one needs only a strided slice, and a longer one whole rows of the stride.
+    # A window of 1 needs only a strided slice. For a longer one, the axis is reshaped into rows as
+    # long as the stride, so it must be padded to a multiple of that.
     x = _padded_to(b, node, [n * s if s > k > 1 else (n - 1) * s + k for n, s, k in axes])
     for axis, (count, stride, side) in enumerate(axes, start=1):
         if side == 1:
@@ -75,7 +80,7 @@ def skip_before_convolving(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.conv)
 def add_empty_channel(b: Builder, node: Node) -> Replacement:
-    """In float, an odd number of input channels gets one more, of zeros."""
+    """Give a float `conv` with an odd number of input channels one more channel, of zeros."""
     if not windows.has_integer_kernel(node) or not windows.even_channels.check(node):
         return None
     x, weight, bias = node.inputs
@@ -91,7 +96,7 @@ def _with_empty_channel(b: Builder, weight: Value) -> Value:
 
 @rewrite(operators.scaled_conv)
 def pad_with_zero_point(b: Builder, node: Node) -> Replacement:
-    """An image that is smaller than the window is padded beforehand."""
+    """Pad the input of a quantized `conv` explicitly, if it is smaller than the window."""
     if not _is_static_2d(node) or not windows.window_fits.check(node):
         return None
     return pad_before_conv(b, node, node.attrs.zero_points[0])
@@ -99,7 +104,9 @@ def pad_with_zero_point(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.conv, operators.scaled_conv)
 def image_by_image(b: Builder, node: Node) -> Replacement:
-    """Images of a batch that would not be aligned are convolved apart, and joined."""
+    """Convolve the images of a batch one at a time and join the results, if they would not be
+    aligned in memory.
+    """
     is_ready = node.op is operators.scaled_conv or windows.has_integer_kernel(node)
     if not is_ready or not windows.images_align.check(node):
         return None
@@ -110,7 +117,9 @@ def image_by_image(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.avg_pool)
 def avg_pool_by_conv(b: Builder, node: Node) -> Replacement:
-    """A window that is too large is a depthwise `conv` with ones, over the count of each place."""
+    """Rewrite an `avg_pool` whose window is too large as a depthwise `conv` with weights of 1,
+    divided by the number of input pixels in each window.
+    """
     (x,), attrs = node.inputs, node.attrs
     if not _is_static_2d(node):
         return None

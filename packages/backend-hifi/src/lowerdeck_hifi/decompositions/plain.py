@@ -1,4 +1,4 @@
-"""Elementwise operators, products and data movement in the forms that the kernels take."""
+"""Rewrites of elementwise operators, products and data movement into variants with a kernel."""
 
 import math
 
@@ -14,7 +14,7 @@ _ON_BOOLEANS = {ops.add: ops.logical_or, ops.mul: ops.logical_and}
 
 @rewrite(ops.matmul, operators.scaled_matmul)
 def transpose_second_operand(b: Builder, node: Node) -> Replacement:
-    """The second operand is transposed, so that both are read along memory."""
+    """Transpose the second operand of a `matmul`, so that the kernel reads both along memory."""
     left, right = node.inputs
     if node.attrs.transpose_b:
         return None
@@ -27,7 +27,9 @@ def transpose_second_operand(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.where)
 def broadcast_condition(b: Builder, node: Node) -> Replacement:
-    """The condition is broadcast first, and one choice too if only the condition spans an axis."""
+    """Broadcast the condition of a `where` to the result's shape, and one choice too if neither
+    spans some axis.
+    """
     (condition, chosen, other), shape = node.inputs, node.output.shape
     if tuple(map(max, chosen.type.max_shape, other.type.max_shape)) != shape:
         chosen = b.broadcast(chosen, shape)
@@ -36,7 +38,7 @@ def broadcast_condition(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.logical_and, ops.logical_or)
 def broadcast_booleans(b: Builder, node: Node) -> Replacement:
-    """With operands that broadcast, it is their `minimum` or `maximum`."""
+    """Rewrite a broadcasting `logical_and` or `logical_or` as `minimum` or `maximum`."""
     if node.inputs[0].dtype != torch.bool:
         return None
     return b.apply(ops.minimum if node.op is ops.logical_and else ops.maximum, *node.inputs)
@@ -44,13 +46,13 @@ def broadcast_booleans(b: Builder, node: Node) -> Replacement:
 
 @rewrite(*_ON_BOOLEANS)
 def arithmetic_as_logic(b: Builder, node: Node) -> Replacement:
-    """On booleans it is `logical_or` or `logical_and`."""
+    """Rewrite an `add` of booleans as `logical_or`, and a `mul` as `logical_and`."""
     return b.apply(_ON_BOOLEANS[node.op], *node.inputs) if node.output.dtype == torch.bool else None
 
 
 @rewrite(ops.neg, ops.abs)
 def sign_by_subtraction(b: Builder, node: Node) -> Replacement:
-    """On integers it is a subtraction from zero, and for `abs` a `maximum`."""
+    """Rewrite an integer `neg` as 0 - x, and an integer `abs` as the `maximum` of x and 0 - x."""
     (x,) = node.inputs
     if x.dtype.is_floating_point or x.dtype.is_complex:
         return None
@@ -61,13 +63,13 @@ def sign_by_subtraction(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.cast)
 def boolean_by_comparison(b: Builder, node: Node) -> Replacement:
-    """To boolean it is a comparison with zero."""
+    """Rewrite a `cast` to boolean as x != 0."""
     return b.not_equal(node.inputs[0], 0) if node.output.dtype == torch.bool else None
 
 
 @rewrite(ops.concat)
 def join_in_groups(b: Builder, node: Node) -> Replacement:
-    """Many tensors are joined ten at a time."""
+    """Rewrite a `concat` of more than ten tensors as a tree that joins ten at a time."""
     parts, axis = list(node.inputs), node.attrs.axis
     while len(parts) > MOST_PARTS:
         starts = range(0, len(parts), MOST_PARTS)
@@ -77,7 +79,7 @@ def join_in_groups(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.pad)
 def pad_by_joining(b: Builder, node: Node) -> Replacement:
-    """Along each axis the input is joined to blocks of the constant."""
+    """Rewrite a `pad` as a `concat` of the input with blocks of the constant, along each axis."""
     (x,) = node.inputs
     for axis, sides in enumerate(node.attrs.padding):
         before, after = (
@@ -90,7 +92,9 @@ def pad_by_joining(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.transpose)
 def transpose_in_steps(b: Builder, node: Node) -> Replacement:
-    """Of many axes, those that move together are merged, and brought forward one run at a time."""
+    """Rewrite a `transpose` of many axes as several of four axes, each of which brings one run of
+    axes that stay together to its place.
+    """
     (x,) = node.inputs
     if not x.type.is_static:
         return None

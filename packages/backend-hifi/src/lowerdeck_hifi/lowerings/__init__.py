@@ -1,1 +1,1 @@
-"""Each operator's rules, and the calls that it becomes."""
+"""The lowerings, which turn each operator into calls of nnlib or of our own kernels."""

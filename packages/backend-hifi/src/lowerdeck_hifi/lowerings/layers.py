@@ -1,4 +1,4 @@
-"""Matrix products, norms, softmax and recurrent loops."""
+"""Lowerings of matrix products, norms, softmax and recurrent loops."""
 
 import math
 from collections.abc import Sequence
@@ -33,7 +33,9 @@ _SOFTMAX_ROW_ALIGNMENT = 8
 
 @support_rule
 def depth_is_last(node: Node) -> str | None:
-    """The second operand has the summed axis last, or is a computed batch like the first."""
+    """The second operand has the summed axis last, or is a batch of computed matrices with the
+    batch shape of the first.
+    """
     left, right = (x.type.max_shape for x in node.inputs)
     is_like = left[:-2] == right[:-2] and math.prod(right[:-2]) > 1 and 1 not in right[-2:]
     fits = node.attrs.transpose_b or (is_like and not node.inputs[1].is_constant)
@@ -41,16 +43,17 @@ def depth_is_last(node: Node) -> str | None:
 
 
 def one_scale(node: Node) -> tuple[int, ...]:
-    """The multiplier and the shift of a uint8 layer, whose channels all share them."""
+    """Return the multiplier and the shift of a uint8 layer, which all its channels share."""
     return tuple(int(x.data[0]) for x in node.inputs[3:] if x.data is not None)
 
 
 def _dense_layout(channels: int, depth: int, rows: int) -> tuple[int, ...]:
-    """The sizes and steps for [rows, depth] times [channels, depth], to [rows, channels]."""
+    """Return nnlib's sizes and strides for data [rows, depth] and weight [channels, depth]."""
     return channels, depth, depth, rows, depth, channels, 1
 
 
 def _rows(node: Node) -> tuple[int, int]:
+    """Return the number and the length of the rows along the first operand's last axis."""
     *outer, length = node.inputs[0].type.max_shape
     return math.prod(outer), length
 
@@ -62,10 +65,11 @@ def _zero_bias(out: Emitter, channels: int, dtype: torch.dtype) -> Pointer:
 def _multiply_floats(
     out: Emitter, tensors: Sequence[Pointer], sizes: Sizes, loops: Sequence[int] = ()
 ) -> None:
-    """Call the float `matmul` on a result, a weight, data and a bias.
+    """Call nnlib's float `matmul`. `tensors` are the result, the weight, the data and the bias.
 
     `sizes` are the channels, the depth and the rows. nnlib adds its products one after another,
-    which loses digits over a long depth. So that is cut into blocks, whose results are summed.
+    which loses digits over a long depth. So a long depth is cut into blocks, whose results our own
+    kernel sums pairwise.
     """
     (result, weight, data, bias), (channels, depth, rows) = tensors, sizes
     function, (_, _, *steps) = _LINEAR_KERNELS[torch.float32], _dense_layout(*sizes)
@@ -94,7 +98,7 @@ def _multiply_floats(
 
 
 def multiply_rows(out: Emitter, node: Node) -> None:
-    """A linear layer, or a convolution of 1x1, which is the same on channels-last data."""
+    """Lower a linear layer, or a 1x1 convolution, which is the same on channels-last data."""
     (x, weight, bias, *scales), (rows, depth) = node.inputs, _rows(node)
     result, channels = out.result(node), weight.type.max_shape[0]
     operands, layout = list(map(out.at, (weight, x, bias))), _dense_layout(channels, depth, rows)
@@ -121,14 +125,18 @@ linear = lowering(
 
 scaled_linear = lowering(
     operators.scaled_linear,
-    note="nnlib's `matmul`, or in 16 bits its `conv2d_pointwise`. Per channel, but for uint8.",
+    note="nnlib's `matmul`, or in 16 bits its `conv2d_pointwise`. Scales are per channel, except "
+    "in uint8.",
 )(multiply_rows)
 
 
 def _multiply_matrices(
     out: Emitter, node: Node, tensors: Sequence[Pointer], rows: int, loops: Sequence[int]
 ) -> None:
-    """`tensors` are the result, the second operand with its summed axis last, and the first."""
+    """Call the kernel for a `matmul` or `scaled_matmul` on one pair of matrices per loop step.
+
+    `tensors` are the result, the second operand with its summed axis last, and the first operand.
+    """
     (result, weight, data), channels = tensors, node.output.type.max_shape[-1]
     depth = node.inputs[0].type.max_shape[-1]
     if node.op is ops.matmul:
@@ -153,7 +161,10 @@ def _multiply_matrices(
 
 
 def _transpose_and_multiply(out: Emitter, node: Node) -> None:
-    """One matrix is transposed at a time, which saves a copy of a whole attention cache."""
+    """Lower a batched product by transposing one matrix of the second operand at a time.
+
+    That saves a transposed copy of a whole attention cache.
+    """
     (left, right), out_shape = node.inputs, node.output.type.max_shape
     sides, count = right.type.max_shape[-2:], math.prod(out_shape[:-2])
     whole = [out.result(node), out.at(right), out.at(left)]
@@ -179,7 +190,7 @@ def _multiply_batches(out: Emitter, node: Node) -> None:
         out.at(x).moving(*(stride * math.prod(x.type.max_shape[-2:]) for stride in part.strides))
         for x, part in zip(values, parts, strict=True)
     ]
-    # Over one shared matrix, the batches are only further rows.
+    # If all batches share the second matrix, they are only further rows of the first.
     if math.prod(right.type.max_shape[:-2]) == 1:
         rows, loops = rows * math.prod(loops), ()
     _multiply_matrices(out, node, tensors, rows, loops)
@@ -224,17 +235,18 @@ def scaled_softmax(out: Emitter, node: Node) -> None:
     if rows == 1 or length % _SOFTMAX_ROW_ALIGNMENT == 0:
         out.call(function, *_row_by_row(out, node), *rest, loops=[rows], scratch=memory)
         return
-    # HiFi 5 misreads a row that is not aligned, so each is first copied to a place that is.
+    # HiFi 5 misreads a row that is not aligned, so each row is first copied to an aligned buffer.
     result, source = out.result(node), out.at(x)
     with out.repeating(rows, outer=[result, source]):
         row = out.allocate(Value(x.type.with_shape((length,))))
         out.copy(row, replace(source, step_stride=length), length)
-        shares = replace(result, step_stride=length * result.dtype.itemsize)
-        out.call(function, shares, row, *rest, scratch=memory)
+        row_result = replace(result, step_stride=length * result.dtype.itemsize)
+        out.call(function, row_result, row, *rest, scratch=memory)
 
 
 @lowering(ops.scan, note="A loop in the C.")
 def scan(out: Emitter, node: Node) -> None:
+    """Lower a `scan` as a loop around its body's calls, with carried values in fixed buffers."""
     (sequence, *initial), body = node.inputs, node.attrs.body
     count = sequence.type.max_shape[0]
 
@@ -246,7 +258,7 @@ def scan(out: Emitter, node: Node) -> None:
     history, carried = out.result(node), list(map(out.copy_of, initial))
     sizes = [x.type.max_bytes for x in body.inputs]
     with out.repeating(count, outer=[out.at(sequence), history, *carried]):
-        # A copy, since a slice in the middle of the sequence need not be aligned.
+        # The step's input is copied, since a slice of the sequence may be unaligned.
         current = out.allocate(body.inputs[0])
         out.bind(body.inputs[0], out.copy(current, at_step(out.at(sequence), sizes[0]), sizes[0]))
         for value, place in zip(body.inputs[1:], carried, strict=True):

@@ -1,4 +1,4 @@
-"""Data movement. Whatever only renames aligned memory makes no call."""
+"""Lowerings of data movement. An operator whose result is an aligned view makes no call."""
 
 import math
 from typing import NamedTuple
@@ -19,23 +19,23 @@ _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
 
 def _word(value: Value) -> torch.dtype:
-    """The type that nnlib moves a value's elements as."""
+    """Return the integer type, called a word, as which nnlib moves a value's elements."""
     return _WORDS[value.dtype.itemsize]
 
 
 def _in_words(value: Value) -> Sizes:
-    """The shape, in which an int64 is a last axis of two words."""
+    """Return a value's shape in words. An int64 tensor gets a last axis of two 32-bit words."""
     return value.type.max_shape + (2,) * (value.dtype.itemsize == 8)
 
 
 def _word_pointers(out: Emitter, node: Node) -> tuple[Pointer, Pointer, int]:
-    """The result, the operand, and the bits of a word."""
+    """Place a node's result. Return it and the operand as pointers to words, and a word's bits."""
     word = _word(node.output)
     return out.result(node).cast(word), out.at(node.inputs[0]).cast(word), 8 * word.itemsize
 
 
 @lowering(ops.reshape, ops.reinterpret, note="No call.")
-def rename(out: Emitter, node: Node) -> None:
+def view(out: Emitter, node: Node) -> None:
     out.bind(node.output, out.at(node.inputs[0]))
 
 
@@ -46,15 +46,16 @@ def iota(out: Emitter, node: Node) -> None:
 
 @support_rule
 def few_axes(node: Node) -> str | None:
-    """It has at most 5 axes, or 4 of int64."""
+    """The tensor has at most 5 axes, or 4 if it is int64."""
     fits = len(_in_words(node.output)) <= _MOST_TRANSPOSED_AXES
     return None if fits else f"it has {node.output.rank}"
 
 
 def _words_read_past_end(shape: Sizes, order: Sizes) -> int:
-    """How far `transpose_32_32` reads beyond its input on HiFi 5.
+    """Return how many words nnlib's `transpose_32_32` reads past its input on HiFi 5.
 
-    It gathers a row of the result four words at a time, and loads three for any that are left.
+    The kernel gathers a row of the result four words at a time, and then loads three words for a
+    remainder of any size.
     """
     axis = next((axis for axis in reversed(order) if shape[axis] > 1), order[0])
     is_gathered = axis != len(shape) - 1 and shape[axis] % 4
@@ -101,7 +102,9 @@ class _Span(NamedTuple):
 
 
 def _spans(node: Node) -> list[_Span]:
-    """At least four. An axis that is kept whole is merged into a dense one before it."""
+    """Return a slice's spans, at least four of them. An axis that is kept whole is merged into the
+    one before it, if that has a step of 1.
+    """
     shape, attrs, spans = _in_words(node.inputs[0]), node.attrs, [_Span(1, 0, 1, 1)]
     axes = zip(shape, (*attrs.starts, 0), _in_words(node.output), (*attrs.steps, 1), strict=False)
     for whole, start, size, step in axes:
@@ -115,7 +118,7 @@ def _spans(node: Node) -> list[_Span]:
     return [_Span(1, 0, 1, 1)] * (_KERNEL_AXES - len(spans)) + spans
 
 
-@lowering(ops.slice, note="No call if it is one aligned stretch of memory, and else nnlib.")
+@lowering(ops.slice, note="No call if the result is contiguous and aligned, else nnlib.")
 def slice_(out: Emitter, node: Node) -> None:
     spans, word = _spans(node), _word(node.output)
     if all(span.whole == 1 for span in spans[:-1]) and spans[-1].step == 1:
@@ -134,7 +137,7 @@ def slice_(out: Emitter, node: Node) -> None:
         f"xa_nn_strided_slice_int{bits}",
         result.moving(*strides_of(sizes)[: len(outer)]),
         x.moving(*(span.step * stride for span, stride in strides)),
-        # The first of its five axes must be a single element.
+        # The first of the kernel's five axes must be a single element.
         *(0, 1, *(n for s in inner for n in (s.start, s.start + (s.size - 1) * s.step + 1))),
         *(1, *(span.step for span in inner)),
         *(span.whole for span in inner),
@@ -144,8 +147,8 @@ def slice_(out: Emitter, node: Node) -> None:
 
 @support_rule
 def few_parts(node: Node) -> str | None:
-    """It joins at most 10 tensors."""
-    return None if len(node.inputs) <= MOST_PARTS else f"they are {len(node.inputs)}"
+    """At most 10 tensors are joined."""
+    return None if len(node.inputs) <= MOST_PARTS else f"there are {len(node.inputs)}"
 
 
 @lowering(ops.concat, rules=[few_parts], note="nnlib.")
@@ -158,7 +161,7 @@ def concat(out: Emitter, node: Node) -> None:
 
 
 def _padded_axes(node: Node) -> list[tuple[int, int, int]]:
-    """Sizes with their padding, where each unpadded axis is merged into the one before it."""
+    """Return each axis's size and padding, with every unpadded axis merged into the one before."""
     axes: list[tuple[int, int, int]] = []
     padding = (*node.attrs.padding, (0, 0))
     for size, (before, after) in zip(_in_words(node.inputs[0]), padding, strict=False):
@@ -171,31 +174,32 @@ def _padded_axes(node: Node) -> list[tuple[int, int, int]]:
 
 @support_rule
 def few_padded_axes(node: Node) -> str | None:
-    """It pads at most 3 axes beside the first."""
+    """At most 3 axes are padded, not counting the first."""
     count = sum(map(any, node.attrs.padding[1:]))
-    return None if count < _KERNEL_AXES else f"it pads {count}"
+    return None if count < _KERNEL_AXES else f"{count} are"
 
 
 @support_rule
-def simple_filler(node: Node) -> str | None:
-    """It pads with zero, or the data has 8 bits."""
+def simple_pad_value(node: Node) -> str | None:
+    """The padding value is zero, or the data has 8 bits."""
     is_simple = node.attrs.value == 0 or node.output.dtype.itemsize == 1
-    return None if is_simple else f"it pads with {node.attrs.value}"
+    return None if is_simple else f"the value is {node.attrs.value}"
 
 
-@lowering(ops.pad, rules=[few_padded_axes, simple_filler], note="nnlib.")
+@lowering(ops.pad, rules=[few_padded_axes, simple_pad_value], note="nnlib.")
 def pad(out: Emitter, node: Node) -> None:
     (result, x, bits), axes = _word_pointers(out, node), _padded_axes(node)
-    filler = torch.tensor(node.attrs.value).to(node.output.dtype).to(torch.int8)
+    pad_value = torch.tensor(node.attrs.value).to(node.output.dtype).to(torch.int8)
     out.call(
         f"xa_nn_pad_{bits}_{bits}",
         *(result, tuple(map(sum, axes)), x, tuple(size for size, _, _ in axes)),
         *(tuple(side for _, *sides in axes for side in sides), (len(axes), 2)),
-        *(len(axes), len(axes), 2, int(filler)),
+        *(len(axes), len(axes), 2, int(pad_value)),
     )
 
 
 def _index(out: Emitter, node: Node, result: Pointer, source: Value) -> None:
+    """Call our own kernel for `take` or `put`, which copies rows of bytes from `source`."""
     (x, indices, *_), axis = node.inputs, node.attrs.axis
     shape = x.type.max_shape
     out.call(
@@ -207,7 +211,9 @@ def _index(out: Emitter, node: Node, result: Pointer, source: Value) -> None:
 
 
 def _writable_copy(out: Emitter, node: Node) -> Pointer:
-    """The first operand as the result: in place, unless it is still needed."""
+    """Return a node's result, filled with its first operand. It is the operand's own memory unless
+    something still reads that.
+    """
     x, *others = node.inputs
     is_also_read = any(out.at(other).storage is out.at(x).storage for other in others)
     return out.copy(out.result(node, over=[] if is_also_read else [x]), out.at(x), x.type.max_bytes)

@@ -1,4 +1,4 @@
-"""Reductions, running sums and sorting."""
+"""Lowerings of reductions, running sums and sorting."""
 
 import math
 
@@ -26,7 +26,7 @@ def axes_are_neighbours(node: Node) -> str | None:
 
 @support_rule
 def fits_four_axes(node: Node) -> str | None:
-    """Its axes can be regrouped into four, of which no reduced one is longer than 1024."""
+    """The input's axes can be regrouped into four, of which no reduced one is longer than 1024."""
     shape = node.inputs[0].type.max_shape
     return None if reduction_for_nnlib(shape, node.attrs.axes) else f"they are {shape}"
 

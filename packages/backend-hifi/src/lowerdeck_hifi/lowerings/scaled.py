@@ -1,4 +1,6 @@
-"""Elementwise operators on quantized data: nnlib's, and the steps of the shared rewrites."""
+"""Lowerings of elementwise operators on quantized data: nnlib's kernels, and the tables, rescales
+and shifts that the shared integer rewrites produce.
+"""
 
 import torch
 
@@ -8,7 +10,7 @@ from lowerdeck.ir import Node, ops
 from lowerdeck.passes.integer import quant_of
 from lowerdeck_hifi import operators, rules
 from lowerdeck_hifi.kernels import TYPE_CODES
-from lowerdeck_hifi.lowerings.elementwise import call_flat, call_on_pairs, in_four_axes
+from lowerdeck_hifi.lowerings.elementwise import call_flat, call_own_binary, fit_to_four_axes
 
 ASYMMETRIC = {torch.int8: "asym8s", torch.uint8: "asym8u", torch.int16: "asym16s"}
 """nnlib's names for quantized types."""
@@ -19,7 +21,7 @@ def _convert(out: Emitter, node: Node, function: str, *parameters: Argument) -> 
     out.call(f"xa_nn_elm_{function}", out.result(node), out.at(x), *parameters, x.type.max_elements)
 
 
-@lowering(operators.to_steps, note="nnlib.")
+@lowering(operators.quantize_floats, note="nnlib.")
 def quantize(out: Emitter, node: Node) -> None:
     function = f"quantize_f32_{ASYMMETRIC[node.output.dtype]}"
     _convert(out, node, function, node.attrs.scale, node.attrs.zero_point)
@@ -40,7 +42,7 @@ def requantize(out: Emitter, node: Node) -> None:
 @lowering(operators.scaled_add, note="nnlib.")
 def add(out: Emitter, node: Node) -> None:
     attrs, type = node.attrs, ASYMMETRIC[node.output.dtype]
-    loops, (result, *terms) = in_four_axes(out, node)
+    loops, (result, *terms) = fit_to_four_axes(out, node)
     arguments: list[Argument] = [*result, attrs.zero_points[2], *reversed(attrs.scales[2])]
     arguments += [attrs.low, attrs.high]
     for term, zero, scale in zip(terms, attrs.zero_points, attrs.scales, strict=False):
@@ -51,7 +53,7 @@ def add(out: Emitter, node: Node) -> None:
 
 @lowering(operators.scaled_mul, note="nnlib.")
 def mul(out: Emitter, node: Node) -> None:
-    loops, (result, left, right) = in_four_axes(out, node)
+    loops, (result, left, right) = fit_to_four_axes(out, node)
     scaling = (*reversed(node.attrs.scale), node.attrs.low, node.attrs.high)
     left_zero, right_zero, out_zero = node.attrs.zero_points
     arguments: tuple[Argument, ...]
@@ -85,4 +87,4 @@ def leading_zeros(out: Emitter, node: Node) -> None:
 
 @lowering(ops.shift_left, ops.shift_right, ops.mul_shift, note="Our own C.")
 def shift(out: Emitter, node: Node) -> None:
-    call_on_pairs(out, node, f"ld_{node.op.name}_i32", *vars(node.attrs).values())
+    call_own_binary(out, node, f"ld_{node.op.name}_i32", *vars(node.attrs).values())

@@ -1,4 +1,4 @@
-"""Convolutions and pools. nnlib takes one image a call."""
+"""Lowerings of convolutions and pools. nnlib's kernels take one image per call."""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +24,9 @@ _CONV_TYPES = {
 _POOL_TYPES = {torch.float32: "f32", torch.uint8: "asym8u", torch.int8: "8", torch.int16: "16"}
 _LARGEST_AVERAGED_SIDE = 256
 _LARGEST_EXACT_AVERAGE = {1: 1024, 2: 198}
-"""By the bytes of an element: up to this count, nnlib's Q31 reciprocal rounds every sum right."""
+"""The largest window, by the bytes of an element, for which multiplying by nnlib's Q31 reciprocal
+rounds every sum as dividing would.
+"""
 
 
 def kernel_size(node: Node) -> Sequence[int]:
@@ -43,16 +45,16 @@ def _is_standard(node: Node) -> bool:
 
 @support_rule
 def plain_or_depthwise(node: Node) -> str | None:
-    """It has one group, or one for each input channel and a constant weight."""
+    """The convolution has one group, or is depthwise with a constant weight."""
     (x, weight, *_), groups = node.inputs, node.attrs.groups
     if groups not in (1, x.shape[-1]):
-        return f"it has {groups}"
+        return f"it has {groups} groups"
     return None if groups == 1 or weight.is_constant else "the weight is computed at run time"
 
 
 @support_rule
 def undilated(node: Node) -> str | None:
-    """It is not dilated."""
+    """The window is not dilated."""
     axes = zip(kernel_size(node), node.attrs.dilation, strict=True)
     return None if all(1 in axis for axis in axes) else f"the dilation is {node.attrs.dilation}"
 
@@ -67,7 +69,9 @@ def window_fits(node: Node) -> str | None:
 
 @support_rule
 def strides_fit(node: Node) -> str | None:
-    """The stride is at most the window across, and in a depthwise one down too."""
+    """The stride is at most the window's width, and in a depthwise convolution also at most its
+    height.
+    """
     axes = list(zip(node.attrs.stride, kernel_size(node), strict=True))
     limited = axes[-1:] if node.attrs.groups == 1 else axes
     return None if all(stride <= side for stride, side in limited) else f"it is {node.attrs.stride}"
@@ -75,20 +79,22 @@ def strides_fit(node: Node) -> str | None:
 
 @support_rule
 def even_channels(node: Node) -> str | None:
-    """Unless it is depthwise or 1x1, it has an even number of input channels."""
+    """The number of input channels is even, unless the convolution is depthwise or 1x1."""
     channels = node.inputs[0].type.max_shape[-1]
-    return f"it has {channels}" if _is_standard(node) and channels % 2 else None
+    return f"it is {channels}" if _is_standard(node) and channels % 2 else None
 
 
 def _misaligned_image(node: Node) -> str | None:
     batch = node.output.type.max_shape[0]
     sizes = (x.type.max_bytes // batch for x in (node.inputs[0], node.output) if batch > 1)
-    return next((f"one is {size}" for size in sizes if size % ALIGNMENT), None)
+    return next((f"one is {size} bytes" for size in sizes if size % ALIGNMENT), None)
 
 
 @support_rule
 def images_align(node: Node) -> str | None:
-    """Unless it is depthwise, 1x1 or 8-bit, each image of a batch is a multiple of 16 bytes."""
+    """Each image of a batch is a multiple of 16 bytes, unless the convolution is depthwise, 1x1 or
+    8-bit.
+    """
     is_exempt = node.inputs[0].dtype.itemsize == 1 or not _is_standard(node)
     return None if is_exempt else _misaligned_image(node)
 
@@ -101,15 +107,15 @@ def averaged_images_align(node: Node) -> str | None:
 
 @support_rule
 def reciprocal_is_exact(node: Node) -> str | None:
-    """Multiplying by a reciprocal is as good as dividing. In float, the window's size is a power of
-    two, or only layers read the result. It is at most 1024 in 8 bits, and 198 in 16.
+    """The kernel's reciprocal is as good as a division: the window's size is at most 1024 in 8 bits
+    and 198 in 16, and in float it is a power of two, or only layers read the result.
     """
     window, dtype = node.attrs.window, node.output.dtype
     if dtype.is_floating_point:
         is_exact = not needs_division(node)
     else:
         is_exact = math.prod(window) <= _LARGEST_EXACT_AVERAGE.get(dtype.itemsize, 0)
-    return None if is_exact else f"it is {window}"
+    return None if is_exact else f"the window is {window}"
 
 
 @support_rule
@@ -140,14 +146,16 @@ def _window(node: Node) -> Window:
 
 
 def _images(out: Emitter, node: Node) -> list[Pointer]:
-    """The result and the input, each moving by one image."""
+    """Place a node's result, and return pointers to it and the input that advance by one image."""
     out.result(node)
     values = (node.output, node.inputs[0])
     return [out.at(x).moving(math.prod(x.type.max_shape[1:])) for x in values]
 
 
 def _quantization(out: Emitter, node: Node) -> tuple[Sequence[Argument], Sequence[Argument]]:
-    """The arguments that stand before a convolution's formats, and those after its scratch."""
+    """Return a convolution's scaling arguments, which precede its format codes, and its activation
+    arguments, which follow its scratch.
+    """
     if node.op is ops.conv:
         return (), ()
     in_zero, weight_zero, out_zero = node.attrs.zero_points

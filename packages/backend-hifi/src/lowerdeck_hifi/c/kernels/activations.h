@@ -1,4 +1,4 @@
-/* Functions of one float that nnlib lacks, or only approximates. Each may write over its input. */
+/* Functions of one float that nnlib lacks, or only approximates. Each may overwrite its input. */
 
 static int ld_exp_f32(float *out, const float *in, int count)
 {
@@ -22,14 +22,14 @@ static int ld_gelu_f32(float *out, const float *in, int count)
     return 0;
 }
 
-/* Unlike nnlib's, it is exact for an exact square. */
+/* Computes 1 / sqrt(x). Unlike nnlib's kernel, this is exact for a perfect square. */
 static int ld_rsqrt_f32(float *out, const float *in, int count)
 {
     for (int i = 0; i < count; i++) out[i] = 1 / sqrtf(in[i]);
     return 0;
 }
 
-/* Unlike nnlib's, it is sure to keep a NaN. */
+/* Clamps to [low, high]. Unlike nnlib's kernel, this always keeps a NaN. */
 static int ld_clamp_f32(float *out, const float *in, int count, float low, float high)
 {
     for (int i = 0; i < count; i++) {
@@ -39,7 +39,7 @@ static int ld_clamp_f32(float *out, const float *in, int count, float low, float
     return 0;
 }
 
-/* Any function of the C library. */
+/* Applies a function of the C library to each element. */
 static int ld_map_f32(float *out, const float *in, int count, float (*function)(float))
 {
     for (int i = 0; i < count; i++) out[i] = function(in[i]);

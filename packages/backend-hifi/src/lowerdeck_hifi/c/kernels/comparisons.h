@@ -1,4 +1,4 @@
-/* Comparisons and extremes of two operands. A NaN in either is the extreme, as in PyTorch. */
+/* Comparisons, minimum and maximum of two operands. The last two keep a NaN, as in PyTorch. */
 
 static int ld_minimum_T(T *out, LD_PAIR_PARAMETERS(T))
 {

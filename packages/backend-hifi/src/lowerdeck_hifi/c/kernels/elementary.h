@@ -20,26 +20,26 @@ static inline float ld_power_of_two(int exponent)
     return ld_float_from_bits((uint32_t)(exponent + 127) << 23);
 }
 
-/* Within 2 units in the last place. */
+/* Returns e^x, within 2 units in the last place. */
 static inline float ld_exp(float x)
 {
-    /* Past these the result is 0 or infinite. NaN takes the lower, and is restored at the end. */
+    /* Beyond these limits e^x is 0 or infinite. NaN becomes the lower, and is restored later. */
     const float above = x > -104.0f ? x : -104.0f, held = above < 89.0f ? above : 89.0f;
     const int n = (int)(held * 1.44269504f + 200.5f) - 200;
-    /* ln 2 in two parts, of which the first times n is exact. */
+    /* ln 2 is split in two parts, so that the first times n is exact. */
     const float r = held - (float)n * 0.693359375f + (float)n * 2.12194440e-4f;
     const float tail = 1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720 + r * (1.0f / 5040)));
     const float series = 1 + r * (1 + r * (0.5f + r * (1.0f / 6 + r * tail)));
-    /* Two factors, since 2^n alone may be no float. */
+    /* 2^n is applied as two factors, since it may itself be out of a float's range. */
     const float result = series * ld_power_of_two(n / 2) * ld_power_of_two(n - n / 2);
     return x == x ? result : x;
 }
 
-/* Of a number that is not negative. */
+/* Returns the natural logarithm of x, which must not be negative. */
 static inline float ld_log(float x)
 {
     const int is_subnormal = x < FLT_MIN;
-    /* The offset centres the mantissa on 1, between the roots of 1/2 and 2. */
+    /* The offset centres the mantissa on 1, between sqrt(1/2) and sqrt(2). */
     const uint32_t bits = ld_bits_of_float(x * (is_subnormal ? 0x1p23f : 1.0f)) + 0x004AFB0Du;
     const int exponent = (int)(bits >> 23) - (is_subnormal ? 150 : 127);
     const float mantissa = ld_float_from_bits((bits & 0x007FFFFFu) + 0x3F3504F3u);
@@ -50,7 +50,7 @@ static inline float ld_log(float x)
     return x == 0 ? -INFINITY : unless_zero;
 }
 
-/* 1 - erf(x) for x >= 0, by Abramowitz and Stegun's 7.1.26. It is off by 1.5e-7 at most. */
+/* Returns 1 - erf(x) for x >= 0, within 1.5e-7, by Abramowitz and Stegun's formula 7.1.26. */
 static inline float ld_erf_complement(float x)
 {
     const float t = 1 / (1 + 0.3275911f * x);
@@ -60,14 +60,14 @@ static inline float ld_erf_complement(float x)
 
 static inline float ld_erf(float x)
 {
-    /* Near zero the subtraction would lose every digit, so there it is a series. */
+    /* Near zero the subtraction would lose every digit, so a series is used there. */
     const float z = x * x, tail = 1.0f / 10 - z * (1.0f / 42 - z * (1.0f / 216 - z / 1320));
     const float near = 1.12837917f * x * (1 - z * (1.0f / 3 - z * tail));
     const float far = copysignf(1 - ld_erf_complement(fabsf(x)), x);
     return z < 0.25f ? near : far;
 }
 
-/* As C's powf, to a relative error of 2e-7 times the larger of 1 and |y ln x|. */
+/* Returns x^y like powf, to a relative error of 2e-7 times the larger of 1 and |y ln x|. */
 static inline float ld_pow(float x, float y)
 {
     /* From 2^24 on, every float is whole and even. */

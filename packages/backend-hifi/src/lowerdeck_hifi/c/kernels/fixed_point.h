@@ -1,7 +1,7 @@
 /* The steps of quantized operators that nnlib has no kernel for. Right shifts of negative numbers
- * are taken to be arithmetic. */
+ * are assumed to be arithmetic. */
 
-/* x / 2^shift, with ties up. */
+/* Returns x / 2^shift, with ties rounded up. */
 static inline long long ld_rounded_shift(long long x, int shift)
 {
     return (x + ((1LL << shift) >> 1)) >> shift;
@@ -19,7 +19,7 @@ static int ld_rescale_T_R(R *out, const T *in, int count, int multiplier, int sh
     return 0;
 }
 
-/* Any function of an 8-bit number, from its 256 results. */
+/* Computes a function of an 8-bit number by looking it up among its 256 results. */
 static int ld_table_T(T *out, const T *in, int count, const T *entries)
 {
     for (int i = 0; i < count; i++) out[i] = entries[in[i] - T_MIN];

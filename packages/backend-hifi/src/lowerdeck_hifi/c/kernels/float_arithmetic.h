@@ -5,7 +5,8 @@ static int ld_prelu_f32(float *out, LD_PAIR_PARAMETERS(float))
     LD_FOR_PAIRS(float, a * (a > 0 ? 1.0f : b));
 }
 
-/* Whether a power lies within ld_pow's error of a whole number, or of a float of 8 bits. */
+/* Returns whether a power lies within ld_pow's error of a whole number, or of a float with
+ * only 8 significant bits. */
 static inline int ld_may_be_exact(float power)
 {
     const float size = fabsf(power), held = size < 0x1p24f ? size : 0x1p24f;
@@ -14,7 +15,7 @@ static inline int ld_may_be_exact(float power)
 }
 
 /* ld_pow vectorizes, but may give 99.99999 for 10^2, which a later floor would make 99. So the C
- * library does each power that may be exact. A block is held back, as `out` may be an operand. */
+ * library redoes each power that may be exact. Results are buffered, as `out` may be an operand. */
 static int ld_pow_f32(float *out, LD_PAIR_PARAMETERS(float))
 {
     for (int first = 0; first < count; first += LD_LANES) {
@@ -30,13 +31,14 @@ static int ld_pow_f32(float *out, LD_PAIR_PARAMETERS(float))
     return 0;
 }
 
-/* From a remainder of either sign to the one with the divisor's. */
+/* Converts a remainder of either sign to the one that has the divisor's sign. */
 static inline float ld_with_sign_of_divisor(float rest, float divisor)
 {
     return rest + ((rest != 0) & ((rest < 0) != (divisor < 0)) ? divisor : 0.0f);
 }
 
-/* Exact if the quotient has at most 12 bits, as then so are its products with both halves of b. */
+/* Returns the remainder of a / b. It is exact if the quotient has at most 12 bits, since the
+ * quotient's products with both halves of b are then exact. */
 static inline float ld_short_remainder(float a, float b)
 {
     const float quotient = (float)(int)(a / b);
@@ -44,7 +46,8 @@ static inline float ld_short_remainder(float a, float b)
     return ld_with_sign_of_divisor(a - quotient * high - quotient * (b - high), b);
 }
 
-/* a - floor(a / b) * b would be wrong for 1 % 0.1, for 1e8 % 3 and for an infinite divisor. */
+/* Computes PyTorch's remainder. The formula a - floor(a / b) * b would be wrong for 1 % 0.1, for
+ * 1e8 % 3 and for an infinite divisor. */
 static int ld_remainder_f32(float *out, LD_PAIR_PARAMETERS(float))
 {
     int long_quotients = 0;
@@ -71,7 +74,7 @@ static int ld_floor_div_f32(float *out, LD_PAIR_PARAMETERS(float))
     LD_FOR_PAIRS(float, ld_floor_quotient(a, b));
 }
 
-/* Any function of the C library. */
+/* Applies a function of the C library to each pair of elements. */
 static int ld_map_pairs_f32(float *out, LD_PAIR_PARAMETERS(float), float (*function)(float, float))
 {
     LD_FOR_PAIRS(float, function(a, b));

@@ -4,8 +4,8 @@
 /* How many sums are kept side by side, so that a compiler can hold them in vectors. */
 #define LD_LANES 16
 
-/* The sums of at most LD_LANES neighbouring columns. Halves are summed apart, so that the error
- * grows with the logarithm of the count, as does the depth of the recursion. */
+/* Sums at most LD_LANES neighbouring columns. The two halves are summed separately, so that the
+ * error grows with the logarithm of the count, as does the depth of the recursion. */
 static void ld_column_sums(float *restrict out, const float *restrict in, int count, int stride,
                            int columns)
 {
@@ -62,7 +62,7 @@ static int ld_mean_f32(float *out, const float *in, int rows, int count, int wid
     return status;
 }
 
-/* Follows nnlib's softmax of a long row, whose own sum loses digits. */
+/* Normalizes a long row again after nnlib's softmax, whose own sum loses digits. */
 static int ld_divide_by_sum(float *row, int count)
 {
     const float factor = 1 / ld_row_sum(row, count);
@@ -70,8 +70,8 @@ static int ld_divide_by_sum(float *row, int count)
     return 0;
 }
 
-/* PyTorch keeps the running sum in a double. Here it is a float and what that has rounded away,
- * which Knuth's two-sum finds exactly. */
+/* PyTorch keeps the running sum in a double. This keeps a float and its rounding error, which
+ * Knuth's two-sum finds exactly. */
 static int ld_cumsum_f32(float *restrict out, const float *restrict in, int rows, int count,
                          int width)
 {
@@ -81,7 +81,7 @@ static int ld_cumsum_f32(float *restrict out, const float *restrict in, int rows
         for (int i = 0; i < count; i++) {
             const float x = in[start + i * width], rough = sum + x, taken = rough - sum;
             const float error = lost + ((sum - (rough - taken)) + (x - taken));
-            /* Beside an infinity the error is NaN, and there is nothing to correct. */
+            /* After an infinity the error is NaN, and there is nothing to correct. */
             const float correction = error == error ? error : 0.0f;
             out[start + i * width] = sum = rough + correction;
             lost = correction - (sum - rough);

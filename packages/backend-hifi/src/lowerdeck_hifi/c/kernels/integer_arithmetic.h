@@ -1,20 +1,20 @@
-/* Arithmetic on plain integers. It wraps around, as PyTorch's does, and so is done unsigned. */
+/* Arithmetic on unquantized integers. It is done unsigned, to wrap around as PyTorch's does. */
 
-/* C rounds towards zero, and overflows on the least number over -1. */
+/* Returns a / b, rounded towards zero. C's own division overflows on the most negative a / -1. */
 static T ld_quotient_T(T a, T b)
 {
     return T_MIN < 0 && b == (T)-1 ? (T)(0 - (uint64_t)a) : (T)(a / b);
 }
 
-static T ld_rest_T(T a, T b)
+static T ld_truncated_remainder_T(T a, T b)
 {
     return (T)((uint64_t)a - (uint64_t)ld_quotient_T(a, b) * (uint64_t)b);
 }
 
-/* Whether the quotient that rounds towards zero lies above the exact one. */
+/* Returns whether the quotient, rounded towards zero, lies above the exact one. */
 static int ld_was_rounded_up_T(T a, T b)
 {
-    return ld_rest_T(a, b) != 0 && (a > 0) != (b > 0);
+    return ld_truncated_remainder_T(a, b) != 0 && (a > 0) != (b > 0);
 }
 
 static int ld_has_zero_T(const T *x, int step, int count)
@@ -25,7 +25,7 @@ static int ld_has_zero_T(const T *x, int step, int count)
     return 0;
 }
 
-/* A negative exponent gives 0, unless the base is 1 or -1. */
+/* Returns base^exponent. A negative exponent gives 0, unless the base is 1 or -1. */
 static T ld_power_T(T base, long long exponent)
 {
     uint64_t result = 1, square = (uint64_t)base;
@@ -88,7 +88,7 @@ static int ld_floor_div_T(T *out, LD_PAIR_PARAMETERS(T))
 static int ld_remainder_T(T *out, LD_PAIR_PARAMETERS(T))
 {
     if (ld_has_zero_T(right, right_step, count)) return -1;
-    LD_FOR_PAIRS(T, (T)(ld_rest_T(a, b) + (ld_was_rounded_up_T(a, b) ? b : 0)));
+    LD_FOR_PAIRS(T, (T)(ld_truncated_remainder_T(a, b) + (ld_was_rounded_up_T(a, b) ? b : 0)));
 }
 
 static int ld_trunc_div_T(T *out, LD_PAIR_PARAMETERS(T))
@@ -100,5 +100,5 @@ static int ld_trunc_div_T(T *out, LD_PAIR_PARAMETERS(T))
 static int ld_fmod_T(T *out, LD_PAIR_PARAMETERS(T))
 {
     if (ld_has_zero_T(right, right_step, count)) return -1;
-    LD_FOR_PAIRS(T, ld_rest_T(a, b));
+    LD_FOR_PAIRS(T, ld_truncated_remainder_T(a, b));
 }

@@ -1,10 +1,10 @@
-/* Norms of each row of floats. Each may write over its input. */
+/* Norms of each row of floats. Each may overwrite its input. */
 
 typedef struct {
     float sum, squares;
 } ld_moments;
 
-/* The sums of x - center and of its square. Halves are summed apart, which keeps the error low. */
+/* Returns the sums of x - center and of its square. Summing by halves keeps the error low. */
 static ld_moments ld_moments_about(const float *in, int count, float center)
 {
     if (count > 16 * LD_LANES) {
@@ -32,7 +32,7 @@ static int ld_layer_norm_f32(float *out, const float *in, const float *weight, c
     for (int row = 0; row < rows; row++, in += count, out += count) {
         const float mean = ld_row_sum(in, count) / (float)count;
         const ld_moments moments = ld_moments_about(in, count, mean);
-        /* What the mean was rounded by, which the factor would magnify in a nearly constant row. */
+        /* The mean's rounding error, which `factor` would magnify in a near-constant row. */
         const float offset = moments.sum / (float)count;
         const float variance = fabsf(moments.squares / (float)count - offset * offset);
         const float factor = 1 / sqrtf(variance + epsilon);

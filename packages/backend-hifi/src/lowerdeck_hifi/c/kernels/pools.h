@@ -17,8 +17,8 @@ static ld_extent ld_extent_at(int position, int stride, int padding, int window,
     return extent;
 }
 
-/* Ties go away from zero. */
-static T ld_window_mean_T(WIDE sum, int count)
+/* Returns sum / count, with ties rounded away from zero. */
+static T ld_window_mean_T(ACCUM sum, int count)
 {
     return (T)(count > 0 ? (sum + (sum < 0 ? -count : count) / 2) / count : 0);
 }
@@ -28,7 +28,7 @@ static float ld_window_mean_f32(float sum, int count)
     return sum / (float)count;
 }
 
-/* It divides, where nnlib multiplies by a reciprocal. Padding does not count. */
+/* Averages each window without its padding. This divides, where nnlib uses a reciprocal. */
 static int ld_avg_pool_T(T *restrict out, const T *restrict in, LD_POOL_PARAMETERS)
 {
     for (int pixel = 0; pixel < out_height * out_width; pixel++) {
@@ -37,7 +37,7 @@ static int ld_avg_pool_T(T *restrict out, const T *restrict in, LD_POOL_PARAMETE
         const int count = (ys.stop - ys.start) * (xs.stop - xs.start);
         for (int first = 0; first < channels; first += LD_LANES) {
             const int lanes = channels - first < LD_LANES ? channels - first : LD_LANES;
-            WIDE sums[LD_LANES] = {0};
+            ACCUM sums[LD_LANES] = {0};
             for (int y = ys.start; y < ys.stop; y++) {
                 for (int x = xs.start; x < xs.stop; x++) {
                     const T *source = in + (y * width + x) * channels + first;
@@ -50,7 +50,8 @@ static int ld_avg_pool_T(T *restrict out, const T *restrict in, LD_POOL_PARAMETE
     return 0;
 }
 
-/* Follows nnlib's max pool, which need not keep a NaN. Without one, it only reads the image. */
+/* Runs after nnlib's max pool, which may lose a NaN, and writes NaN for each window that has one.
+ * If the image has none, this only reads it once. */
 static int ld_restore_pooled_nans(float *restrict out, const float *restrict in, LD_POOL_PARAMETERS)
 {
     int nans = 0;

@@ -19,7 +19,7 @@ static int ld_argmax_T(long long *out, const T *in, int rows, int count, int wid
     return 0;
 }
 
-/* Here NaN counts as the least. */
+/* For the minimum, NaN counts as the smallest. */
 static int ld_argmin_T(long long *out, const T *in, int rows, int count, int width)
 {
     for (int i = 0; i < rows * width; i++) {
@@ -34,7 +34,7 @@ static int ld_argmin_T(long long *out, const T *in, int rows, int count, int wid
     return 0;
 }
 
-/* The positions of the first `kept` of each row's elements in sorted order. An insertion sort
+/* Writes the positions of each row's first `kept` elements in sorted order. An insertion sort
  * needs no scratch, and is close to linear for the few that are usually kept. */
 static int ld_rank_T(long long *out, const T *in, int rows, int count, int kept, int is_descending)
 {

@@ -1,7 +1,7 @@
 /* Reductions along the middle axis of [rows, count, width]. The inner loops run along memory, so
  * that a compiler can vectorize them. */
 
-/* The body of a reduction. `result` is written in terms of what is `held` so far, and of x. */
+/* The body of a reduction. `result` is an expression in x and in `held`, the result so far. */
 #define LD_FOLD(type, result) \
     for (int row = 0; row < rows; row++, in += count * width, out += width) { \
         memcpy(out, in, (size_t)width * sizeof(type)); \
@@ -31,7 +31,7 @@ static int ld_product_f32(float *restrict out, const float *restrict in, int row
     LD_FOLD(float, held * x);
 }
 
-/* Here and below NaN wins, as in PyTorch. */
+/* A NaN is both the maximum and the minimum, as in PyTorch. */
 static int ld_amax_T(T *restrict out, const T *restrict in, int rows, int count, int width)
 {
     LD_FOLD(T, (x > held) | (x != x) ? x : held);

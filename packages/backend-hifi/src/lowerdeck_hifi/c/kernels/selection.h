@@ -20,7 +20,7 @@ static int ld_cast_T_R(R *out, const T *in, int count)
     return 0;
 }
 
-/* C leaves the cast of a float that does not fit undefined. Here it wraps, and NaN gives 0. */
+/* C leaves the cast of a float that does not fit undefined. This wraps, and NaN gives 0. */
 static int ld_truncate_T(T *out, const float *in, int count)
 {
     for (int i = 0; i < count; i++) out[i] = (T)(fabsf(in[i]) < 0x1p63f ? (long long)in[i] : 0);
@@ -35,7 +35,7 @@ static int ld_indices_fit_T(const T *indices, int count, int size)
     return 1;
 }
 
-/* From [rows, size, bytes] to [rows, count, bytes]. */
+/* Gathers the indexed entries of [rows, size, bytes] into [rows, count, bytes]. */
 static int ld_take_T(int8_t *out, const int8_t *in, const T *indices, int count, int rows, int size,
                      int bytes)
 {
@@ -48,7 +48,7 @@ static int ld_take_T(int8_t *out, const int8_t *in, const T *indices, int count,
     return 0;
 }
 
-/* From [rows, count, bytes] into [rows, size, bytes]. */
+/* Writes [rows, count, bytes] to the indexed entries of [rows, size, bytes]. */
 static int ld_put_T(int8_t *out, const int8_t *in, const T *indices, int count, int rows, int size,
                     int bytes)
 {

@@ -1,6 +1,6 @@
 /* How the stand-ins index operands of four axes that broadcast. */
 
-/* Whether a result of this shape is what two operands broadcast to. */
+/* Returns whether two operands broadcast to exactly `shape`. */
 static int ld_shapes_broadcast(const int *shape, const int *a_shape, const int *b_shape)
 {
     if (!ld_count(shape, 4) || !ld_count(a_shape, 4) || !ld_count(b_shape, 4)) return 0;
@@ -17,7 +17,7 @@ static int ld_shapes_broadcast(const int *shape, const int *a_shape, const int *
                LD_MAY_WRITE(out, ld_count(shape, 4), a, ld_count(a_shape, 4)) && \
                LD_MAY_WRITE(out, ld_count(shape, 4), b, ld_count(b_shape, 4)))
 
-/* The element of `small` that broadcasts to an element of `shape`. */
+/* Returns the index in a tensor of shape `small` that broadcasts to `index` in one of `shape`. */
 static int ld_broadcast_index(int index, const int *shape, const int *small, int rank)
 {
     int result = 0, stride = 1;

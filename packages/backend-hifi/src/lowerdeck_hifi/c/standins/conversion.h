@@ -1,6 +1,7 @@
 /* Stand-ins for nnlib's conversions. These take zero points as they are, not negated. */
 
-/* A product with the reciprocal, and ties away from zero. PyTorch divides, with ties to even. */
+/* nnlib multiplies by the scale's reciprocal, and rounds ties away from zero. PyTorch divides, and
+ * rounds ties to even. */
 static int ld_quantize_T(T *out, const float *in, float scale, int zero, int count)
 {
     LD_REQUIRE(count > 0 && LD_ARE_APART(out, count, in, count));

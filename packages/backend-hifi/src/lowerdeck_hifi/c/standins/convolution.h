@@ -1,6 +1,7 @@
 /* Stand-ins for nnlib's standard convolutions. The weight is [out channels, height, width, in]. */
 
-/* An upper bound on what HiFi 4 and HiFi 5 ask for. A single row is run as a single column. */
+/* Returns an upper bound on the scratch that HiFi 4 and HiFi 5 ask for. They rotate an image of a
+ * single row, and run it as a single column. */
 static int ld_convolution_scratch(ld_window w, int out_channels, int element_bytes)
 {
     const int is_row = w.height == 1 && w.kernel_height == 1 && w.out_height == 1;
@@ -9,14 +10,15 @@ static int ld_convolution_scratch(ld_window w, int out_channels, int element_byt
                : ld_padded_size(w.height, w.top, w.kernel_height, w.y_stride, w.out_height);
     const int columns = is_row ? 1 : w.kernel_width, taps = w.kernel_height * w.kernel_width;
     const int filter = w.channels % 4 ? out_channels * taps : 0;
-    const int wide = out_channels * (taps / columns) * ld_round_up(columns * w.channels, 8);
+    const int int16_bytes = out_channels * (taps / columns) * ld_round_up(columns * w.channels, 8);
     const int bytes = ((rows + 15) * columns + filter) * ld_round_up(w.channels, 4) * element_bytes;
-    return 256 + ld_larger(bytes, element_bytes == 2 ? wide : 0);
+    return 256 + ld_larger(bytes, element_bytes == 2 ? int16_bytes : 0);
 }
 
-/* What the uint8 and float kernels use. They never run a row as a column, although getsize reckons
- * so, and may thus use more than it says. Their buffer grows by rows to a multiple of 16 bytes. */
-static int ld_upright_scratch(ld_window w, int out_channels, int element_bytes)
+/* Returns the scratch that the uint8 and float kernels use. They never rotate a row, although
+ * getsize assumes so, and may thus use more than it says. Their buffer grows by whole rows to a
+ * multiple of 16 bytes. */
+static int ld_unrotated_scratch(ld_window w, int out_channels, int element_bytes)
 {
     int rows = ld_padded_size(w.height, w.top, w.kernel_height, w.y_stride, w.out_height);
     while (rows * w.kernel_width * w.channels * element_bytes % 16) rows++;
@@ -35,7 +37,7 @@ static int xa_nn_conv2d_std_getsize(
     return ld_convolution_scratch(w, out_channels, ld_precision_bytes(in_precision));
 }
 
-static int ld_convolve_T_R(T *out, const T *in, const R *weight, const WIDE *bias, ld_window w,
+static int ld_convolve_T_R(T *out, const T *in, const R *weight, const ACCUM *bias, ld_window w,
                            int out_channels, const ld_scaling *q, int out_format, void *scratch)
 {
     const int pixels = w.out_height * w.out_width, taps = w.kernel_height * w.kernel_width;
@@ -45,10 +47,10 @@ static int ld_convolve_T_R(T *out, const T *in, const R *weight, const WIDE *bia
     LD_REQUIRE(LD_ARE_APART(out, pixels * out_channels, weight, out_channels * taps * w.channels));
     LD_REQUIRE(sizeof(T) == 1 || (ld_is_aligned(out, 16) && ld_is_aligned(in, 16) &&
                                   ld_is_aligned(weight, 16) && ld_is_aligned(bias, 16)));
-    LD_REQUIRE(ld_take_scratch(scratch, ld_convolution_scratch(w, out_channels, sizeof(T))));
+    LD_REQUIRE(ld_fill_scratch(scratch, ld_convolution_scratch(w, out_channels, sizeof(T))));
     for (int pixel = 0; pixel < pixels; pixel++) {
         for (int channel = 0; channel < out_channels; channel++) {
-            WIDE sum = bias[channel];
+            ACCUM sum = bias[channel];
             for (int tap = 0; tap < taps; tap++) {
                 const int offset = ld_tap_offset(&w, pixel, tap);
                 const R *filter = weight + (channel * taps + tap) * w.channels;
@@ -68,7 +70,8 @@ static int xa_nn_conv2d_std_f32(
     const ld_window w = LD_WINDOW_OF_ARGUMENTS;
     /* Releases disagree on how the weights of an odd number of channels are padded. */
     LD_REQUIRE(channels % 2 == 0);
-    LD_REQUIRE(ld_is_window(w) && ld_take_scratch(scratch, ld_upright_scratch(w, out_channels, 4)));
+    LD_REQUIRE(ld_is_window(w));
+    LD_REQUIRE(ld_fill_scratch(scratch, ld_unrotated_scratch(w, out_channels, 4)));
     return ld_convolve_f32_f32(out, in, weight, bias, w, out_channels, NULL, out_format, scratch);
 }
 
@@ -80,7 +83,8 @@ static int xa_nn_conv2d_std_asym8uxasym8u(
 {
     const ld_window w = LD_WINDOW_OF_ARGUMENTS;
     const ld_scaling q = {in_offset, weight_offset, &multiplier, &shift, 0, out_zero, 0, 255};
-    LD_REQUIRE(ld_is_window(w) && ld_take_scratch(scratch, ld_upright_scratch(w, out_channels, 1)));
+    LD_REQUIRE(ld_is_window(w));
+    LD_REQUIRE(ld_fill_scratch(scratch, ld_unrotated_scratch(w, out_channels, 1)));
     return ld_convolve_u8_u8(out, in, weight, bias, w, out_channels, &q, out_format, scratch);
 }
 

@@ -1,7 +1,7 @@
 /* Stand-ins for nnlib's depthwise convolutions. The weight is [height, width, out channels], and
  * comes before the input. */
 
-/* An upper bound on what HiFi 4 and HiFi 5 ask for. */
+/* Returns an upper bound on the scratch that HiFi 4 and HiFi 5 ask for. */
 static int ld_depthwise_scratch(ld_window w, int multiple, int element_bytes)
 {
     const int depth = ld_round_up(w.channels * multiple, 16);
@@ -19,7 +19,7 @@ static int xa_nn_conv2d_depthwise_getsize(
     return ld_depthwise_scratch(w, multiple, ld_precision_bytes(precision));
 }
 
-static int ld_depthwise_T_R(T *out, const R *weight, const T *in, const WIDE *bias, ld_window w,
+static int ld_depthwise_T_R(T *out, const R *weight, const T *in, const ACCUM *bias, ld_window w,
                             int multiple, const ld_scaling *q, void *scratch)
 {
     const int pixels = w.out_height * w.out_width, taps = w.kernel_height * w.kernel_width;
@@ -28,10 +28,10 @@ static int ld_depthwise_T_R(T *out, const R *weight, const T *in, const WIDE *bi
     LD_REQUIRE(multiple > 0 && LD_IS_VALID(bias) && ld_is_scaling_T(q, out_channels));
     LD_REQUIRE(LD_ARE_APART(out, pixels * out_channels, in, w.height * w.width * w.channels));
     LD_REQUIRE(LD_ARE_APART(out, pixels * out_channels, weight, taps * out_channels));
-    LD_REQUIRE(ld_take_scratch(scratch, ld_depthwise_scratch(w, multiple, sizeof(T))));
+    LD_REQUIRE(ld_fill_scratch(scratch, ld_depthwise_scratch(w, multiple, sizeof(T))));
     for (int pixel = 0; pixel < pixels; pixel++) {
         for (int channel = 0; channel < out_channels; channel++) {
-            WIDE sum = bias[channel];
+            ACCUM sum = bias[channel];
             for (int tap = 0; tap < taps; tap++) {
                 const int offset = ld_tap_offset(&w, pixel, tap);
                 const R *factor = weight + tap * out_channels + channel;

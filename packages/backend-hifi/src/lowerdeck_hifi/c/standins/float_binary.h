@@ -1,4 +1,4 @@
-/* Stand-ins for nnlib's elementwise kernels of two floats, and for its choices and logic. */
+/* Stand-ins for nnlib's elementwise kernels of two floats, and for its select and logic. */
 
 static float ld_apply_operator(char symbol, float a, float b)
 {
@@ -29,7 +29,7 @@ static int ld_broadcast_binary(float *out, const int *shape, const float *a, con
     return 0;
 }
 
-/* As on HiFi 4, equality is that of the bits, and two infinities are not in order. */
+/* As on HiFi 4, == compares bits, and <= and >= subtract, which is wrong for two infinities. */
 static int xa_nn_elm_compare_broadcast_4D_f32xf32_f32(
     int8_t *out, const int *shape, const float *a, const int *a_shape, const float *b,
     const int *b_shape, int kind)

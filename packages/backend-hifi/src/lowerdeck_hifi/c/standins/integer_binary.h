@@ -1,7 +1,7 @@
 /* Stand-ins for nnlib's elementwise kernels of two quantized tensors. Offsets are the negated zero
  * points of the inputs. */
 
-/* An operand of a sum, and its scale to the steps that both are added in. */
+/* An operand of a sum: its shape, and the conversion to the scale at which both are added. */
 typedef struct {
     const int *shape;
     int offset, shift, multiplier;
@@ -73,7 +73,7 @@ static int xa_nn_elm_mul_broadcast_4D_sym16sxsym16s_sym16s(
         out, shape, 0, shift, multiplier, low, high, a, a_shape, 0, b, b_shape, 0);
 }
 
-/* Unlike the other broadcasting kernels, these take strides, which are 0 along repeated axes. */
+/* Unlike the other broadcasting kernels, min and max take strides, which are 0 on repeated axes. */
 static int ld_strided_extreme(int8_t *out, const int *shape, const int8_t *a, const int *a_strides,
                               const int8_t *b, const int *b_strides, int is_maximum)
 {

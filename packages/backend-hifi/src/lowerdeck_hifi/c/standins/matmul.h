@@ -5,7 +5,7 @@ typedef struct {
     int channels, depth, weight_step, rows, in_step, out_row_step, out_channel_step;
 } ld_matrices;
 
-static int ld_matmul_T_R(T *out, const R *weight, const T *in, const WIDE *bias, ld_matrices m,
+static int ld_matmul_T_R(T *out, const R *weight, const T *in, const ACCUM *bias, ld_matrices m,
                          const ld_scaling *q)
 {
     const int last = (m.rows - 1) * m.out_row_step + (m.channels - 1) * m.out_channel_step;
@@ -17,7 +17,7 @@ static int ld_matmul_T_R(T *out, const R *weight, const T *in, const WIDE *bias,
     for (int row = 0; row < m.rows; row++) {
         for (int channel = 0; channel < m.channels; channel++) {
             const R *filter = weight + channel * m.weight_step;
-            WIDE sum = ld_dot_T_R(in + row * m.in_step, filter, m.depth, q);
+            ACCUM sum = ld_dot_T_R(in + row * m.in_step, filter, m.depth, q);
             if (bias) sum += bias[channel];
             out[row * m.out_row_step + channel * m.out_channel_step] = ld_finish_T(sum, q, channel);
         }
@@ -79,7 +79,7 @@ static int xa_nn_conv2d_pointwise_v2_per_chan_sym8sxsym16s(
     return ld_matmul_i16_i8(out, weight, in, bias, m, &q);
 }
 
-/* Room to transpose both operands, which is all that the kernel could want. */
+/* Returns room to transpose both operands, which is the most that the kernel could need. */
 static int xa_nn_batch_matmul_getsize(
     const int *weight_shape, const int *in_shape, int transposes_weight, int transposes_in,
     int weight_precision, int in_precision)
@@ -89,7 +89,7 @@ static int xa_nn_batch_matmul_getsize(
            ld_count(in_shape, 5) * ld_precision_bytes(in_precision);
 }
 
-/* Only for one pair of matrices, neither transposed, which is all that Lowerdeck asks of it. */
+/* This stand-in takes only one pair of matrices, neither transposed: all that Lowerdeck passes. */
 static int xa_nn_batch_matmul_sym16sxsym16s_sym16s(
     int16_t *out, const int *out_shape, const int16_t *weight, const int *weight_shape,
     const int16_t *in, const int *in_shape, int transposes_weight, int transposes_in,
@@ -102,7 +102,7 @@ static int xa_nn_batch_matmul_sym16sxsym16s_sym16s(
     const ld_matrices m = {channels, depth, depth, rows, depth, channels, 1};
     LD_REQUIRE(!transposes_weight && !transposes_in && in_shape[4] == depth);
     LD_REQUIRE(out_shape[3] == rows && out_shape[4] == channels);
-    LD_REQUIRE(ld_take_scratch(
+    LD_REQUIRE(ld_fill_scratch(
         scratch, xa_nn_batch_matmul_getsize(weight_shape, in_shape, 0, 0, -8, -8)));
     return ld_matmul_i16_i16(out, weight, in, NULL, m, &q);
 }

@@ -60,7 +60,7 @@ typedef struct {
     int start, stop, step, size;
 } ld_span;
 
-/* Of the five axes the first must be the whole of one element. Lowerdeck never steps backwards. */
+/* Slices five axes, of which the first must have size 1. Lowerdeck never steps backwards. */
 static int ld_slice_T(T *out, const T *in, const ld_span *spans)
 {
     int sizes[5], count = 1, in_count = 1;
@@ -177,8 +177,9 @@ static int xa_nn_transpose_32_32(
     int rank)
 {
     LD_REQUIRE(ld_transpose_i32(out, out_shape, in, shape, order, out_rank, rank) == 0);
-    /* HiFi 5 gathers a row of the result four words at a time, and loads three for any that are
-     * left. This loads all up to its last word, so that a sanitizer sees any that is missing. */
+    /* HiFi 5 gathers a row of the result four words at a time, and then loads three for any
+     * remainder, past the input's end. This reads as far, so that a sanitizer sees a missing
+     * margin. */
     int last = rank - 1;
     while (last > 0 && out_shape[last] == 1) last--;
     const int axis = order[last], left = shape[axis] % 4;

@@ -1,6 +1,6 @@
 /* Stand-ins for nnlib's reductions of quantized tensors. Reduced axes stay, with size 1. */
 
-/* The bytes of scratch, or -1 for axes that nnlib refuses. HiFi 4 reduces at most 1024. */
+/* Returns the bytes of scratch, or -1 if nnlib refuses the axes. HiFi 4 reduces none over 1024. */
 static int ld_reduction_scratch(const int *shape, int rank, const int *axes, int axis_count)
 {
     int longest = 1;
@@ -25,7 +25,7 @@ static int ld_reduce_T(const T *out, const int *out_shape, const T *in, const in
                        const int *axes, int out_rank, int rank, int axis_count, int is_sum,
                        void *scratch)
 {
-    LD_REQUIRE(ld_take_scratch(scratch, ld_reduction_scratch(shape, rank, axes, axis_count)));
+    LD_REQUIRE(ld_fill_scratch(scratch, ld_reduction_scratch(shape, rank, axes, axis_count)));
     LD_REQUIRE(out_rank == rank && ld_count(out_shape, rank));
     for (int axis = 0; axis < rank; axis++) {
         int expected = shape[axis];
@@ -52,7 +52,7 @@ static int ld_reduce_max_T(T *out, const int *out_shape, const T *in, const int 
     return 0;
 }
 
-/* It only sums: the scale has to divide by the count. */
+/* Despite its name, nnlib's mean only sums and scales: the scale must divide by the count. */
 static int ld_reduce_mean_T(T *out, const int *out_shape, const T *in, const int *shape,
                             const int *axes, int out_rank, int rank, int axis_count, int in_zero,
                             int multiplier, int shift, int out_zero, void *scratch)
@@ -62,7 +62,7 @@ static int ld_reduce_mean_T(T *out, const int *out_shape, const T *in, const int
     if (ld_reduce_T(out, out_shape, in, shape, axes, out_rank, rank, axis_count, 1, scratch))
         return -1;
     const int out_count = ld_count(out_shape, rank), terms = ld_count(shape, rank) / out_count;
-    /* nnlib takes this for a copy, and forgets the zero points, which is wrong for any real sum. */
+    /* nnlib treats a scale of 1 as a copy and ignores the zero points, which makes a sum wrong. */
     const int is_shortcut = in_zero == out_zero && multiplier == 1 << 30 && shift == 1;
     for (int i = 0; i < out_count; i++) {
         const int sum = ((const int *)scratch)[i];

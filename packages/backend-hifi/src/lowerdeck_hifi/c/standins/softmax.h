@@ -10,7 +10,7 @@ static int xa_nn_vec_softmax_f32_f32(float *out, const float *in, int count)
     return 0;
 }
 
-/* The exponential of a Q5.26 number that is at most 0, in Q0.31. */
+/* Returns the exponential of a Q5.26 number that is at most 0, in Q0.31. */
 static int ld_fixed_exp(int x)
 {
     /* exp(-1/4), exp(-1/2), and so on to exp(-16). */
@@ -30,7 +30,7 @@ static int ld_fixed_exp(int x)
     return result;
 }
 
-/* 1 / (2x) of a Q0.31 number from 1/2 to 1, by three of Newton's steps in Q2.29. */
+/* Returns 1 / (2x) for a Q0.31 number x from 1/2 to 1, by three Newton steps in Q2.29. */
 static int ld_fixed_reciprocal(int x)
 {
     int guess = 1515870810 + ld_high_product(x, -1010580540); /* 48/17 - 32/17 x */
@@ -55,7 +55,7 @@ static int xa_nn_vec_softmax_asym8s_16(
     LD_REQUIRE(ld_within(left_shift, 0, 31) && multiplier >= 0);
     /* HiFi 5 misreads a row that is not aligned, and keeps 16 bits of the least difference. */
     LD_REQUIRE(ld_is_aligned(in, 8) && ld_within(least_difference, INT16_MIN, 0));
-    LD_REQUIRE(ld_take_scratch(scratch, get_softmax_scratch_size(-4, 16, count)));
+    LD_REQUIRE(ld_fill_scratch(scratch, get_softmax_scratch_size(-4, 16, count)));
     int *powers = scratch, peak = INT8_MIN, headroom = 0;
     long long sum = 0; /* Q12.19 */
     for (int i = 0; i < count; i++) peak = ld_larger(peak, in[i]);

@@ -1,4 +1,4 @@
-/* What matrix products and convolutions share: sums of products, and their way to a result. */
+/* The dot products that matrix products and convolutions share, and their scaling to a result. */
 
 /* The quantization of a layer. Floats have none, and pass NULL. */
 typedef struct {
@@ -27,9 +27,9 @@ static int ld_is_scaling_f32(const ld_scaling *q, int channels)
     return q == NULL && channels > 0;
 }
 
-static WIDE ld_dot_T_R(const T *in, const R *weight, int count, const ld_scaling *q)
+static ACCUM ld_dot_T_R(const T *in, const R *weight, int count, const ld_scaling *q)
 {
-    WIDE sum = 0;
+    ACCUM sum = 0;
     for (int i = 0; i < count; i++) sum += (in[i] + q->in_offset) * (weight[i] + q->weight_offset);
     return sum;
 }
@@ -52,7 +52,7 @@ static T ld_finish_T(int sum, const ld_scaling *q, int channel)
 static int16_t ld_finish_i16(long long sum, const ld_scaling *q, int channel)
 {
     const int at = q->is_per_channel ? channel : 0;
-    const long long scaled = ld_scale_wide(sum, q->multipliers[at], q->shifts[at]);
+    const long long scaled = ld_scale_48_bits(sum, q->multipliers[at], q->shifts[at]);
     return (int16_t)ld_clamp(scaled, q->low, q->high);
 }
 

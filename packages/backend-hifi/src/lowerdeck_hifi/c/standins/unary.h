@@ -1,6 +1,6 @@
 /* Stand-ins for nnlib's kernels of one tensor of floats, and for its clamps. */
 
-/* The body of a kernel whose arguments are out, in and count. `result` is written in terms of x. */
+/* The body of a kernel whose arguments are out, in and count. `result` is an expression in x. */
 #define LD_MAP_FLOATS(result) \
     LD_REQUIRE(count > 0 && LD_MAY_WRITE(out, count, in, count)); \
     for (int i = 0; i < count; i++) { \
@@ -13,7 +13,7 @@ static int xa_nn_vec_activation_min_max_f32_f32(
     float *out, const float *in, float low, float high, int count)
 {
     LD_REQUIRE(low <= high);
-    /* The core's instructions need not keep a NaN. */
+    /* The core's instructions may lose a NaN, so this stand-in always loses it. */
     LD_MAP_FLOATS(x > high ? high : x > low ? x : low);
 }
 

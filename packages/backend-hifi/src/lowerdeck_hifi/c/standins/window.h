@@ -18,7 +18,7 @@ static int ld_is_window(ld_window w)
            w.left >= 0 && w.top >= 0 && w.out_height > 0 && w.out_width > 0;
 }
 
-/* Where a tap of the kernel falls for a pixel of the result: an offset, or -1 in the padding. */
+/* Returns the input offset that a kernel tap reads for an output pixel, or -1 in the padding. */
 static int ld_tap_offset(const ld_window *w, int pixel, int tap)
 {
     const int y = pixel / w->out_width * w->y_stride - w->top + tap / w->kernel_width;
