@@ -1,55 +1,248 @@
-"""FlatBuffers, driven by tables that declare a format's fields in slot order.
+"""Writes and reads FlatBuffers whose schema is declared as data, with no generated code.
 
-A table's value is a dict; a missing field takes the format's default. A union's value is a pair
-of the member's name and its value.
+A schema is a `Table` of fields. A table's value is a dict, in which a missing field takes the
+format's default. A vector's value is a sequence, and a union's is a pair of the member's name and
+that member's value. The `flatbuffers` package does the encoding and decoding.
 """
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
+
+import flatbuffers
+import numpy as np
+from flatbuffers import number_types
 
 from lowerdeck import limits
 from lowerdeck.errors import FormatError, UnsupportedError
 
-# Scalars, as `struct` codes.
-BOOL, I8, U8, I16, U16, I32, U32, I64, U64, F32, F64 = "?bBhHiIqQfd"
+BOOL = number_types.BoolFlags
+I8, U8 = number_types.Int8Flags, number_types.Uint8Flags
+I16, U16 = number_types.Int16Flags, number_types.Uint16Flags
+I32, U32 = number_types.Int32Flags, number_types.Uint32Flags
+I64, U64 = number_types.Int64Flags, number_types.Uint64Flags
+F32, F64 = number_types.Float32Flags, number_types.Float64Flags
 STRING = "string"
+"""The kind of a field that holds UTF-8 text."""
 BYTES = "bytes"
-"""A vector of bytes on an 8-byte boundary, given and read as a buffer."""
+"""The kind of a field that holds raw bytes, on an 8-byte boundary. Its value is a buffer."""
+
+_SCALARS = {
+    kind: number_types.to_numpy_type(kind)
+    for kind in (BOOL, I8, U8, I16, U16, I32, U32, I64, U64, F32, F64)
+}
+_OFFSET_BYTES = 4
+_ALIGNMENT = 8
+_LONGEST_SHARED = 32
+"""Equal strings and integer vectors of up to this many items, such as shapes, are stored once."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Vector:
+    """The kind of a field that holds a list of scalars, strings or tables."""
+
     element: Kind
 
 
-@dataclass(frozen=True)
 class Union:
-    """Takes two slots: the member's tag, counted from 1 in the order given, and its table."""
+    """The kind of a field that holds one of several tables. `members` are in schema order.
 
-    members: Mapping[str, Table | None]
+    A member that is None is never written, and its contents are not read.
+    """
+
+    def __init__(self, members: Mapping[str, Table | None]) -> None:
+        self.members = members
+        self._tags = {name: tag for tag, name in enumerate(members, start=1)}
+        self._names = dict(enumerate(members, start=1))
 
 
 class Table:
-    """Fields in slot order. A field of kind None holds the place of one that we never use."""
+    """A table's fields, in schema order. A field of kind None is neither written nor read."""
 
     def __init__(self, **fields: Kind | None) -> None:
         self.fields = fields
-        self.slots: dict[str, int] = {}
-        self.slot_count = 0
+        self._slots: dict[str, int] = {}
+        self._slot_count = 0
         for name, kind in fields.items():
-            self.slot_count += 2 if isinstance(kind, Union) else 1
-            self.slots[name] = self.slot_count - 1
+            # A union's tag takes the slot before its table.
+            self._slot_count += 2 if isinstance(kind, Union) else 1
+            self._slots[name] = self._slot_count - 1
 
 
-Kind: TypeAlias = str | Vector | Union | Table
+Kind: TypeAlias = type | str | Vector | Union | Table
 
 
-def _is_scalar(kind: Kind | None) -> bool:
-    return isinstance(kind, str) and kind not in (STRING, BYTES)
+def write(
+    root: Table, value: Mapping[str, Any], identifier: bytes, header_size: int = 0
+) -> bytearray:
+    """Serialize a table, and leave `header_size` zero bytes after the 4-byte file identifier."""
+    # A builder that has to grow copies all the weights in it, so it starts large enough.
+    capacity = _size_bound(root, value) + header_size + 4 * _ALIGNMENT
+    if capacity > limits.FLATBUFFER_BYTES:
+        raise UnsupportedError(
+            "The model does not fit this target's file, a FlatBuffer, which holds at most 2 GiB. "
+            "Quantize the model, or compile it in parts."
+        )
+    writer = _Writer(capacity - capacity % _ALIGNMENT)
+    table = writer.add(root, value)
+    writer.reserve(header_size)
+    writer.builder.Finish(table, identifier)
+    # The builder fills its buffer from the end. `Output` would copy the whole file.
+    data: bytearray = writer.builder.Bytes
+    del data[: writer.builder.Head()]
+    return data
+
+
+def _size_bound(kind: Any, value: Any) -> int:
+    """Return an upper bound on the bytes of a table, vector or string and all that it refers to."""
+    if isinstance(kind, Union):
+        return _ALIGNMENT + _size_bound(kind.members[value[0]], value[1])
+    if isinstance(kind, Table):
+        size = 2 * _ALIGNMENT + 2 * kind._slot_count + 12 * len(value)
+        for name, item in value.items():
+            if (field := kind.fields[name]) not in _SCALARS:
+                size += _size_bound(field, item)
+        return size
+    if isinstance(kind, str):
+        return 2 * _ALIGNMENT + len(value.encode() if kind == STRING else value)
+    if kind.element in _SCALARS:
+        return 2 * _ALIGNMENT + int(kind.element.bytewidth) * len(value)
+    return _ALIGNMENT + sum(_OFFSET_BYTES + _size_bound(kind.element, item) for item in value)
+
+
+class _Writer:
+    def __init__(self, capacity: int) -> None:
+        self.builder = flatbuffers.Builder(capacity)
+        self._shared: dict[object, int] = {}
+
+    def add(self, kind: Any, value: Any) -> int:
+        """Write a table, vector or string, and return the builder's offset of it."""
+        if isinstance(kind, Table):
+            return self._table(kind, value)
+        if isinstance(kind, Union):
+            return self.add(kind.members[value[0]], value[1])
+        if kind == BYTES:
+            return self._bytes(value)
+        if kind != STRING and kind.element not in _SCALARS:
+            return self._references([self.add(kind.element, item) for item in value])
+        # Floats are not shared, since 0.0 equals -0.0.
+        if len(value) > _LONGEST_SHARED or (kind != STRING and kind.element in (F32, F64)):
+            return self._sequence(kind, value)
+        key = value if kind == STRING else (kind.element, *value)
+        if key not in self._shared:
+            self._shared[key] = self._sequence(kind, value)
+        return self._shared[key]
+
+    def reserve(self, size: int) -> memoryview:
+        """Prepend `size` zero bytes that start on an 8-byte boundary, and return a view of them."""
+        builder = self.builder
+        builder.Prep(_ALIGNMENT, size)
+        builder.head -= size
+        return memoryview(builder.Bytes)[builder.head :][:size]
+
+    def _table(self, table: Table, value: Mapping[str, Any]) -> int:
+        builder, fields, slots = self.builder, table.fields, table._slots
+        offsets = {
+            name: self.add(fields[name], item)
+            for name, item in value.items()
+            if fields[name] not in _SCALARS
+        }
+        builder.StartObject(table._slot_count)
+        # Zeros are written too, since a schema's default need not be zero.
+        for name, item in value.items():
+            kind = fields[name]
+            if isinstance(kind, Union):
+                builder.Prepend(U8, kind._tags[item[0]])
+                builder.Slot(slots[name] - 1)
+            if name in offsets:
+                builder.PrependUOffsetTRelative(offsets[name])
+            else:
+                builder.Prepend(kind, item)
+            builder.Slot(slots[name])
+        return int(builder.EndObject())
+
+    def _bytes(self, data: bytes | memoryview) -> int:
+        # `CreateByteVector` takes no memoryview, and would make temporary copies of the data.
+        self.builder.StartVector(1, len(data), _ALIGNMENT)
+        self.reserve(len(data))[:] = data
+        return int(self.builder.EndVector())
+
+    def _references(self, offsets: list[int]) -> int:
+        self.builder.StartVector(_OFFSET_BYTES, len(offsets), _OFFSET_BYTES)
+        for offset in reversed(offsets):
+            self.builder.PrependUOffsetTRelative(offset)
+        return int(self.builder.EndVector())
+
+    def _sequence(self, kind: Any, items: Any) -> int:
+        if kind == STRING:
+            # Given a `str`, the builder reserves one byte for each character, even outside ASCII.
+            return int(self.builder.CreateString(items.encode()))
+        return int(self.builder.CreateNumpyVector(np.array(items, _SCALARS[kind.element])))
+
+
+def read(root: Table, data: bytes | bytearray | memoryview) -> dict[str, Any]:
+    """Parse a whole buffer, and raise a `FormatError` if it is damaged.
+
+    An absent field reads as 0, an empty list, an empty string or None, according to its kind.
+    """
+    try:
+        return _Reader(data).follow(root, 0)  # type: ignore[no-any-return]
+    except (struct.error, LookupError, TypeError, ValueError) as error:
+        raise FormatError("its tables are truncated or corrupt") from error
+
+
+class _Reader:
+    def __init__(self, data: bytes | bytearray | memoryview) -> None:
+        # A table at position 0 gives the package's accessors for absolute positions.
+        self._buffer = flatbuffers.table.Table(data, 0)
+        # Corrupt offsets can make objects overlap, so that a small file would expand without end.
+        self._budget = _LONGEST_SHARED * len(data) // 2
+
+    def follow(self, kind: Any, position: int) -> Any:
+        """Read the table, vector or string that the offset at `position` refers to."""
+        buffer = self._buffer
+        if isinstance(kind, Table):
+            return self._table(
+                kind, flatbuffers.table.Table(buffer.Bytes, buffer.Indirect(position))
+            )
+        if kind == BYTES:
+            return buffer.GetVectorAsNumpy(U8, position).data
+        count = buffer.VectorLen(position)
+        self._spend(count)
+        start = buffer.Vector(position)
+        if kind == STRING:
+            return np.frombuffer(buffer.Bytes, np.uint8, count, start).tobytes().decode()
+        if kind.element in _SCALARS:
+            return np.frombuffer(buffer.Bytes, _SCALARS[kind.element], count, start).tolist()
+        return [self.follow(kind.element, start + _OFFSET_BYTES * index) for index in range(count)]
+
+    def _table(self, table: Table, stored: flatbuffers.table.Table) -> dict[str, Any]:
+        self._spend(table._slot_count)
+        value: dict[str, Any] = {}
+        for name, kind in table.fields.items():
+            if kind is None:
+                continue
+            # A vtable has two sizes, and then a 2-byte entry for each slot.
+            entry = 2 * (2 + table._slots[name])
+            if not (offset := stored.Offset(entry)):
+                value[name] = _default(kind)
+            elif kind in _SCALARS:
+                value[name] = stored.Get(kind, stored.Pos + offset)
+            elif isinstance(kind, Union):
+                member = kind._names[stored.GetSlot(entry - 2, 0, U8)]
+                fields = kind.members[member]
+                value[name] = member, fields and self.follow(fields, stored.Pos + offset)
+            else:
+                value[name] = self.follow(kind, stored.Pos + offset)
+        return value
+
+    def _spend(self, items: int) -> None:
+        self._budget -= items
+        if self._budget < 0:
+            raise ValueError("The buffer holds more items than its size allows.")
 
 
 def _default(kind: Kind) -> Any:
@@ -57,167 +250,4 @@ def _default(kind: Kind) -> Any:
         return []
     if kind == STRING:
         return ""
-    return 0 if _is_scalar(kind) else None
-
-
-def write(
-    root: Table, value: Mapping[str, Any], identifier: bytes, header_size: int = 0
-) -> bytearray:
-    """Serialize a table. `header_size` bytes are left free after the identifier."""
-    writer = _Writer()
-    writer.out += bytes(4) + identifier + bytes(header_size)
-    writer.link(0, root, value)
-    _refuse_past_limit(len(writer.out))
-    return writer.out
-
-
-def _refuse_past_limit(size: int) -> None:
-    if size > limits.FLATBUFFER_BYTES:
-        raise UnsupportedError(
-            "The model does not fit this target's file, a FlatBuffer, which holds at most 2 GiB. "
-            "Quantize the model, or compile it in parts."
-        )
-
-
-@dataclass(frozen=True)
-class _Layout:
-    """Where a table keeps one particular set of fields."""
-
-    vtable_position: int
-    packing: struct.Struct
-    names: Sequence[str]
-    """The fields in packing order; a union appears twice, and its tag comes last."""
-    links: Sequence[tuple[str, int]]
-
-
-class _Writer:
-    """Writes front to back: each object first, then whatever it points to."""
-
-    def __init__(self) -> None:
-        self.out = bytearray()
-        self._layouts: dict[tuple[Table, tuple[str, ...]], _Layout] = {}
-
-    def link(self, position: int, kind: Any, value: Any) -> None:
-        """Write an object, and store the offset to it at `position`."""
-        if isinstance(kind, Union):
-            kind, value = kind.members[value[0]], value[1]
-        target = (
-            self._table(kind, value) if isinstance(kind, Table) else self._sequence(kind, value)
-        )
-        struct.pack_into("<I", self.out, position, target - position)
-
-    def _start(self, alignment: int, lead: int = 0) -> int:
-        self.out += bytes(-(len(self.out) + lead) % alignment)
-        return len(self.out)
-
-    def _sequence(self, kind: Any, items: Any) -> int:
-        if kind == STRING:
-            text, start = items.encode(), self._start(4)
-            self.out += struct.pack("<I", len(text)) + text + b"\0"
-        elif kind == BYTES:
-            start = self._start(8, lead=4)
-            _refuse_past_limit(start + len(items))
-            self.out += struct.pack("<I", len(items))
-            self.out += items
-        elif _is_scalar(kind.element):
-            start = self._start(max(4, struct.calcsize(kind.element)), lead=4)
-            self.out += struct.pack(f"<I{len(items)}{kind.element}", len(items), *items)
-        else:
-            start = self._start(4)
-            self.out += struct.pack("<I", len(items)) + bytes(4 * len(items))
-            for index, item in enumerate(items, start=1):
-                self.link(start + 4 * index, kind.element, item)
-        return start
-
-    def _table(self, table: Table, value: Mapping[str, Any]) -> int:
-        key = table, tuple(value)
-        layout = self._layouts.get(key) or self._layouts.setdefault(key, self._lay_out(*key))
-        inline = []
-        for name in layout.names:
-            kind = table.fields[name]
-            if isinstance(kind, Union):
-                inline.append(list(kind.members).index(value[name][0]) + 1)
-            else:
-                inline.append(value[name])
-        # The fields follow a 4-byte offset to the vtable, widest first.
-        start = self._start(8, lead=4)
-        self.out += layout.packing.pack(start - layout.vtable_position, *inline)
-        for name, offset in layout.links:
-            self.link(start + offset, table.fields[name], value[name])
-        return start
-
-    def _lay_out(self, table: Table, names: Sequence[str]) -> _Layout:
-        cells: list[tuple[str, int, str]] = []
-        for name in names:
-            kind, slot = table.fields[name], table.slots[name]
-            cells.append((name, slot, str(kind) if _is_scalar(kind) else "4x"))
-            if isinstance(kind, Union):
-                cells.append((name, slot - 1, U8))
-        cells.sort(key=lambda cell: -struct.calcsize(cell[2]))
-        offsets, size, links = [0] * (max((slot for _, slot, _ in cells), default=-1) + 1), 4, []
-        for name, slot, code in cells:
-            offsets[slot] = size
-            if code == "4x":
-                links.append((name, size))
-            size += struct.calcsize(code)
-        position = self._start(2)
-        self.out += struct.pack(f"<{2 + len(offsets)}H", 4 + 2 * len(offsets), size, *offsets)
-        packing = struct.Struct("<i" + "".join(code for _, _, code in cells))
-        return _Layout(position, packing, [name for name, _, code in cells if code != "4x"], links)
-
-
-def read(root: Table, data: bytes | memoryview) -> dict[str, Any]:
-    """Parse a whole buffer. Absent fields read as 0, an empty list or string, or None."""
-    try:
-        return _Reader(data).follow(0, root)  # type: ignore[no-any-return]
-    except (struct.error, IndexError, UnicodeDecodeError) as error:
-        raise FormatError("its tables are truncated or corrupt") from error
-
-
-class _Reader:
-    def __init__(self, data: bytes | memoryview) -> None:
-        self._data = data
-        # Corrupt offsets can make objects overlap, so that a small file unfolds without end.
-        self._budget = 4 * len(data)
-
-    def _scalars(self, code: str, position: int, count: int = 1) -> tuple[Any, ...]:
-        self._budget -= count
-        if position < 0 or self._budget < 0:
-            raise IndexError(position)
-        return struct.unpack_from(f"<{count}{code}", self._data, position)
-
-    def follow(self, position: int, kind: Any) -> Any:
-        start = position + self._scalars(U32, position)[0]
-        if isinstance(kind, Table):
-            return self._table(start, kind)
-        (count,) = self._scalars(U32, start)
-        if kind == STRING:
-            return self._scalars("s", start + 4, count)[0].decode()
-        if kind == BYTES:
-            if start + 4 + count > len(self._data):
-                raise IndexError(count)
-            return memoryview(self._data)[start + 4 : start + 4 + count]
-        if _is_scalar(kind.element):
-            return list(self._scalars(kind.element, start + 4, count))
-        return [self.follow(start + 4 * index, kind.element) for index in range(1, count + 1)]
-
-    def _table(self, start: int, table: Table) -> dict[str, Any]:
-        vtable = start - self._scalars(I32, start)[0]
-        slot_count = min(table.slot_count, max(0, self._scalars(U16, vtable)[0] // 2 - 2))
-        offsets = self._scalars(U16, vtable + 4, slot_count) + (0,) * table.slot_count
-        value: dict[str, Any] = {}
-        for name, kind in table.fields.items():
-            offset = offsets[table.slots[name]]
-            if kind is None:
-                continue
-            if not offset:
-                value[name] = _default(kind)
-            elif isinstance(kind, Union):
-                (tag,) = self._scalars(U8, start + offsets[table.slots[name] - 1])
-                member, member_table = list(kind.members.items())[tag - 1]
-                value[name] = member, member_table and self.follow(start + offset, member_table)
-            elif _is_scalar(kind):
-                (value[name],) = self._scalars(str(kind), start + offset)
-            else:
-                value[name] = self.follow(start + offset, kind)
-        return value
+    return 0 if kind in _SCALARS else None
