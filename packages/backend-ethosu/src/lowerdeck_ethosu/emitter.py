@@ -79,7 +79,7 @@ class NpuEmitter(GraphEmitter):
         if value.made_by(ops.join_words):
             result = self.pairs(value)
         elif value.dtype == torch.int64:
-            # A rescale that two operators read through a reshape would get the wrong shape.
+            # Vela gives a rescale the wrong shape if two operators read it through a reshape.
             if before_views(result).operator == "RESCALE":
                 result = self._separated(before_views(result))
             low = self.reshape(result, (value.type.max_elements, 1))

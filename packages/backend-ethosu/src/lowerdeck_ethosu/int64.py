@@ -27,7 +27,7 @@ def _bound_indices(compilation: Compilation) -> None:
         clamp_indices(graph)
 
 
-def _split_wide_integers(compilation: Compilation) -> None:
+def _emulate_int64(compilation: Compilation) -> None:
     for graph in compilation.module.graphs:
         drop_index_clamps(graph, has_int64=functools.partial(_looks_up_on_cpu, compilation))
         emulate_int64(graph, functools.partial(_splits_for_npu, compilation), has_fallback=True)
@@ -53,5 +53,5 @@ def _splits_for_npu(compilation: Compilation, node: Node) -> bool:
 
 BOUND_INDICES = Pass("bound-indices", _bound_indices)
 """The pass that bounds indices. It precedes `decompose`, so that support rules see their ranges."""
-WIDE_INTEGERS = Pass("wide-integers", _split_wide_integers)
+EMULATE_INT64 = Pass("emulate-int64", _emulate_int64)
 """The pass that splits int64 values into int32 parts. It runs between `quantize` and `integers`."""

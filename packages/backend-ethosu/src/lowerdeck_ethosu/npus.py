@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Npu:
     family: str
-    """One of u55, u65 and u85."""
+    """The family's name: `u55`, `u65` or `u85`."""
     macs: int
     """Multiply-accumulates in one cycle, over all cores."""
 

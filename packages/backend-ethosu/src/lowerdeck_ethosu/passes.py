@@ -19,8 +19,8 @@ def add_passes(pipeline: Pipeline[Compilation]) -> None:
     pipeline.insert_after("split", Pass("check-quantized", _refuse_floats))
     pipeline.insert_after("check-quantized", Pass("save-sram", _save_sram))
     pipeline.insert_before("decompose", int64.BOUND_INDICES)
-    pipeline.insert_after("quantize", int64.WIDE_INTEGERS)
-    pipeline.insert_after("wide-integers", Pass("integers", _lower_to_integers))
+    pipeline.insert_after("quantize", int64.EMULATE_INT64)
+    pipeline.insert_after("emulate-int64", Pass("integers", _lower_to_integers))
     pipeline.insert_after("legalize", Pass("speed-up", _speed_up))
 
 

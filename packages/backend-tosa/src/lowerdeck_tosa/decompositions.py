@@ -50,7 +50,7 @@ def fill_by_mask(b: Builder, node: Node) -> Replacement:
     if not (fill := fill_of(node)):
         return None
     positions = b.iota(size=x.shape[axis])
-    # The lookup fails on an index out of range.
+    # The indices go through a lookup so that one out of range fails the call.
     hits = b.equal(b.unsqueeze(positions, 1), b.take(positions, indices, axis=0))
     is_written = b.reshape(b.amax(hits, axes=[1]), with_size((1,) * x.rank, axis, x.shape[axis]))
     return b.where(is_written, fill, x)

@@ -23,7 +23,7 @@ from lowerdeck_tosa.emitter import GraphEmitter, Tensor
 from lowerdeck_tosa.lowerings.movement import fill_fits
 
 
-def _split_wide_integers(compilation: Compilation) -> None:
+def _emulate_int64(compilation: Compilation) -> None:
     for graph in compilation.module.graphs:
         narrowed = _declare_int32_inputs(graph)
         clamp_indices(graph)
@@ -33,7 +33,7 @@ def _split_wide_integers(compilation: Compilation) -> None:
         emulate_int64(graph, should_emulate, has_fallback=False, int64_state=int64_state)
 
 
-WIDE_INTEGERS = Pass("wide-integers", _split_wide_integers)
+EMULATE_INT64 = Pass("emulate-int64", _emulate_int64)
 """The pass that emulates int64 with int32. It runs between `quantize` and `integers`."""
 
 

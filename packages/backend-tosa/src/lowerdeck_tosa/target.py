@@ -5,7 +5,7 @@ from lowerdeck.passes import ELEMENTARY_DECOMPOSITIONS, Pass, Pipeline, rewrites
 from lowerdeck.passes import integer as integer_rewrites
 from lowerdeck_tosa import build, decompositions, reader, rules
 from lowerdeck_tosa.checks import check
-from lowerdeck_tosa.int64 import WIDE_INTEGERS
+from lowerdeck_tosa.int64 import EMULATE_INT64
 from lowerdeck_tosa.lowerings import elementwise, integer, layers, movement, reductions
 from lowerdeck_tosa.repeated_indices import REPEATED_INDICES
 from lowerdeck_tosa.runner import RUNNER
@@ -37,8 +37,8 @@ INTEGERS = Pass("integers", _lower_to_integers)
 
 
 def _edit_pipeline(pipeline: Pipeline[Compilation]) -> None:
-    pipeline.insert_after("quantize", WIDE_INTEGERS)
-    pipeline.insert_after(WIDE_INTEGERS.name, INTEGERS)
+    pipeline.insert_after("quantize", EMULATE_INT64)
+    pipeline.insert_after(EMULATE_INT64.name, INTEGERS)
     pipeline.insert_after(INTEGERS.name, REPEATED_INDICES)
 
 

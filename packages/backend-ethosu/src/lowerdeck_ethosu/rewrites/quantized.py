@@ -40,7 +40,7 @@ def sum_over_positions(b: Builder, node: Node) -> Replacement:
     x = _in_at_most_16_bits(Fixed.of(b, node.inputs[0]))
     x = x.with_value(b.reshape(x.value, (batch, height, width, channels)))
     has_bricks = channels % BRICK == 0 and channels > BRICK
-    # Vela would copy an image that others read in its own shape, which costs more than the sums.
+    # To reshape an image that has other readers, Vela copies it, which costs more than the sums.
     is_shared = is_image and not node.inputs[0].only_user
     if width > 1 and (is_shared or height * width > (_TALLEST_WINDOW if has_bricks else BRICK)):
         rows = _column_sums(x)

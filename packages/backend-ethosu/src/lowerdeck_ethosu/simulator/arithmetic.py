@@ -16,11 +16,11 @@ _SAFE_PRODUCT = 1 << 62
 
 class Rounding(enum.Enum):
     NATURAL = enum.auto()
-    """To nearest, with halves going up. This is TOSA's single rounding."""
+    """Round to nearest, with halves going up. This is TOSA's single rounding."""
     AWAY_FROM_ZERO = enum.auto()
-    """To nearest, with halves going away from zero."""
+    """Round to nearest, with halves going away from zero."""
     DOUBLE = enum.auto()
-    """First to 31 bits and then to the result, as TensorFlow Lite does."""
+    """Round first to 31 bits and then to the result, as TensorFlow Lite does."""
     DOUBLE_UPWARD = enum.auto()
     TOWARD_ZERO = enum.auto()
     DOWN = enum.auto()

@@ -23,6 +23,8 @@ _CHANNELS_OF_A_CORE = 4
 
 @dataclass(frozen=True)
 class Filters:
+    """The shape of a convolution's filters, and the settings that decide their stored order."""
+
     shape: tuple[int, int, int, int]
     """Output channels, rows, columns and input channels."""
     is_depthwise: bool

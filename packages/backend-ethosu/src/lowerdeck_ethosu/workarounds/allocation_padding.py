@@ -61,7 +61,7 @@ class PaddingEmitter(NpuEmitter):
         lowerings: LoweringTable,
         header: bytes = b"",
     ) -> Encoded:
-        # Vela computes the first output last.
+        # Vela computes the first output last, so the padding goes first.
         added = [(f"{_PREFIX}output_{number}", value) for number, value in enumerate(self._sizes)]
         return super().encode(nodes, inputs, [*added, *outputs], lowerings, header)
 

@@ -90,7 +90,7 @@ def reciprocal_suffices(node: Node) -> str | None:
         total = moved.inputs[0]
     if total.made_by(ops.sum, ops.conv) or Precision.AVERAGE in node.precision:
         return "it is a mean"
-    # The quotient that ends a softmax, say, is inexact in any case.
+    # An intermediate quotient, such as a softmax's, is inexact in any case.
     last_bit_counts = is_rounded if Precision.INTERMEDIATE in node.precision else must_be_exact
     return "it is" if last_bit_counts(node.output) else None
 

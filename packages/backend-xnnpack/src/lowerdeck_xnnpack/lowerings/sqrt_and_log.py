@@ -13,7 +13,7 @@ from lowerdeck_xnnpack.lowerings.subnormals import no_subnormal_constant
 
 _TINY = torch.finfo(torch.float32).tiny
 _LARGEST_RADICAND = 2.0**125
-"""On x86, the roots of numbers from 2^126 up come out too large by half."""
+"""On x86, the node's roots of numbers from 2^126 up are 50% too large."""
 _LARGEST_LOG_INPUT = 2.0**127
 """Not far above this input, the `log` node overflows internally."""
 
@@ -45,8 +45,8 @@ def log(out: GraphEmitter, node: Node) -> None:
     if largest_magnitude(node.inputs[0]) <= _LARGEST_LOG_INPUT:
         x.unary("log").finish("add", x.only_nan(), node.output)
         return
-    # This is 1 for the largest numbers, which are halved, and 0 for other positive ones. It takes
-    # two products, since 2^-127 is subnormal.
+    # `halvings` is 1 for the largest numbers, which are halved, and 0 for other positive ones. It
+    # takes two products, since 2^-127 is subnormal.
     halvings = x.binary("multiply", 2.0**-64).binary("multiply", 2.0**-63).unary("floor")
     reduced = x.binary("divide", halvings.binary("add", 1.0).clamp(1.0, 2.0))
     reduced.unary("log").finish("add", halvings.binary("multiply", math.log(2)), node.output)

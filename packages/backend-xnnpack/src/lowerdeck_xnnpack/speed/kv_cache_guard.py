@@ -40,7 +40,7 @@ class CacheGuard:
         (source, puts), positions = writes_to(cache), float(cache.type.max_shape[-2])
         self._caches.add(b.graph.states[source])
         counts = [b.mul(b.apply(nan_indicator, self._flag_in(b.graph)), positions)]
-        # The flag does not know of this call's writes yet.
+        # The flag does not cover this call's writes yet, so every position written now is read.
         previous = b.constant(torch.arange(positions) - 1)
         for put in puts:
             written = b.cast(put.inputs[1], torch.float32)

@@ -54,7 +54,7 @@ def _four_rows(b: Builder, p: Sequence[Value]) -> Sequence[Value]:
     )
 
 
-# By tile size. They interpolate at 0, 1, -1, then 2 and -2, and infinity.
+# The transforms by tile size. They interpolate at 0, 1, -1, then 2 and -2, and infinity.
 _TRANSFORMS = {
     2: _Transform(
         [(1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1)],
