@@ -15,6 +15,11 @@ def _is_static_2d(node: Node) -> bool:
     return node.output.rank == 4 and node.inputs[0].type.is_static
 
 
+def _fits_kernel(node: Node) -> bool:
+    """Return whether a float `conv` breaks no rule but those on its channels and its alignment."""
+    return not any(rule.check(node) for rule in windows.INTEGER_CONV_RULES)
+
+
 def _padded_to(b: Builder, node: Node, sizes: list[int]) -> Value:
     """Return a convolution's input with its padding, cropped or extended to these spatial sizes."""
     x, padding = node.inputs[0], [(0, 0)] * 4
@@ -81,7 +86,7 @@ def skip_before_convolving(b: Builder, node: Node) -> Replacement:
 @rewrite(ops.conv)
 def add_empty_channel(b: Builder, node: Node) -> Replacement:
     """Give a float `conv` with an odd number of input channels one more channel, of zeros."""
-    if not windows.has_integer_kernel(node) or not windows.even_channels.check(node):
+    if not _fits_kernel(node) or not windows.even_channels.check(node):
         return None
     x, weight, bias = node.inputs
     return b.like(node, b.pad_axis(x, 3, 0, 1), _with_empty_channel(b, weight), bias)
@@ -107,7 +112,7 @@ def image_by_image(b: Builder, node: Node) -> Replacement:
     """Convolve the images of a batch one at a time and join the results, if they would not be
     aligned in memory.
     """
-    is_ready = node.op is operators.scaled_conv or windows.has_integer_kernel(node)
+    is_ready = node.op is operators.scaled_conv or _fits_kernel(node)
     if not is_ready or not windows.images_align.check(node):
         return None
     x, *parameters = node.inputs
