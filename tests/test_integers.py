@@ -195,15 +195,17 @@ def test_a_tosa_file_reports_a_result_that_does_not_fit(cli):
     program = ld.compile(as_module(lambda x: x * 5), (x,), "tosa")
     program.save("model.tosa")
     assert program.report.to_dict()["file_ends"][-1]["name"] == "checks"
-    assert "A result is past int32" in cli("inspect", "model.tosa").output
-    with pytest.raises(ops.CheckFailedError, match="A result is past int32"):
+    assert "A result does not fit in int32" in cli("inspect", "model.tosa").output
+    with pytest.raises(ops.CheckFailedError, match="A result does not fit in int32"):
         program.run(x * 2**29)
     assert torch.equal(program.run(-x), -5 * x)
 
 
 def test_tosa_checks_that_the_dividend_of_a_computed_divisor_fits_int32():
     program = check(lambda x, y: x * x % y, torch.tensor([7]), torch.tensor([5]), target="tosa")
-    with pytest.raises(ops.CheckFailedError, match="An operand of `remainder` is past int32"):
+    with pytest.raises(
+        ops.CheckFailedError, match="An operand of `remainder` does not fit in int32"
+    ):
         program.run(torch.tensor([2**20]), torch.tensor([5]))
 
 

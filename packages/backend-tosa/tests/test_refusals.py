@@ -81,5 +81,5 @@ def test_index_out_of_range_is_an_error_and_the_program_lives_on(index):
 @pytest.mark.parametrize("function", [lambda x: x + x, lambda x: x * 5, lambda x: x * x])
 def test_int64_result_past_int32_is_an_error(function):
     program = compile(function, torch.arange(2))
-    with pytest.raises(ld.LowerdeckError, match="past int32"):
+    with pytest.raises(ld.LowerdeckError, match="does not fit in int32"):
         program.run(torch.tensor([1, 2**30]))

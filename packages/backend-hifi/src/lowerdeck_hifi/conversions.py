@@ -7,7 +7,7 @@ import torch
 
 from lowerdeck.ir import Builder, Node, Quantization, Value, ops
 from lowerdeck.passes import Replacement, rewrite
-from lowerdeck.passes.integer import as_signed, quant_of, stored, typed
+from lowerdeck.passes.integer import as_quantized, as_signed, quant_of, stored_integers
 from lowerdeck_hifi import operators
 from lowerdeck_hifi.fixed_point import split_scale
 
@@ -24,16 +24,16 @@ def _has_kernel(source: torch.dtype, result: torch.dtype) -> bool:
 def stored_as(b: Builder, x: Value, quant: Quantization) -> Value:
     """Return the plain integers that hold a quantized value, or any constant, under `quant`."""
     if x.quant == quant:
-        return stored(b, x)
+        return stored_integers(b, x)
     if x.real_data is not None:
         return b.constant(quant.quantize(x.real_data))
     source = quant_of(x)
     if not _has_kernel(source.dtype, quant.dtype):
         between = as_signed(source if source.dtype == torch.uint8 else quant)
-        return stored_as(b, typed(b, stored_as(b, x, between), between), quant)
+        return stored_as(b, as_quantized(b, stored_as(b, x, between), between), quant)
     return b.apply(
         operators.requantize,
-        stored(b, x),
+        stored_integers(b, x),
         dtype=quant.dtype,
         zero_points=(source.zero_point, quant.zero_point),
         scale=split_scale(source.scale / quant.scale),
@@ -45,9 +45,9 @@ def quantize_by_kernel(b: Builder, node: Node) -> Replacement:
     """Rewrite `quantize` as `quantize_floats`, or as `requantize` if its input is quantized."""
     (x,), quant = node.inputs, quant_of(node.output)
     if x.quant:
-        return typed(b, stored_as(b, x, quant), quant)
+        return as_quantized(b, stored_as(b, x, quant), quant)
     parameters = {"dtype": quant.dtype, "scale": quant.scale, "zero_point": quant.zero_point}
-    return typed(b, b.apply(operators.quantize_floats, x, **parameters), quant)
+    return as_quantized(b, b.apply(operators.quantize_floats, x, **parameters), quant)
 
 
 @rewrite(ops.rescale)
@@ -120,4 +120,4 @@ def transpose_before_dequantizing(b: Builder, node: Node) -> Replacement:
     if not source or not source.output.only_user:
         return None
     (x,) = source.inputs
-    return b.convert(typed(b, b.like(node, stored(b, x)), x.quant), None)
+    return b.convert(as_quantized(b, b.like(node, stored_integers(b, x)), x.quant), None)

@@ -7,7 +7,7 @@ import torch
 
 from lowerdeck.ir import Builder, Node, Quantization, Value, ops
 from lowerdeck.passes import Replacement, rewrite
-from lowerdeck.passes.integer import Fixed, as_signed, quant_of, quantized_rewrite, typed
+from lowerdeck.passes.integer import Fixed, as_quantized, as_signed, quant_of, quantized_rewrite
 from lowerdeck_hifi import fixed_point, operators
 from lowerdeck_hifi.axes import reduction_for_nnlib
 from lowerdeck_hifi.conversions import stored_as
@@ -52,7 +52,7 @@ def _operands(b: Builder, node: Node, quants: Sequence[Quantization]) -> list[Va
 
 def _result(b: Builder, node: Node, integers: Value, quant: Quantization) -> Value:
     """Return a kernel's integers, which are under `quant`, as the node's own quantized type."""
-    return b.convert(typed(b, integers, quant), node.output.quant)
+    return b.convert(as_quantized(b, integers, quant), node.output.quant)
 
 
 def _has_one_scale_each(node: Node) -> bool:
@@ -222,9 +222,9 @@ def select_among_stored(b: Builder, node: Node) -> Replacement:
         limits += [math.inf if attrs["high"] is None else attrs["high"]]
         low, high = quant.quantize(torch.tensor(limits, dtype=torch.float32)).tolist()
         if (low, high) == quant.limits:
-            return typed(b, operands[0], quant)
+            return as_quantized(b, operands[0], quant)
         attrs = {"low": low, "high": high}
-    return typed(b, b.apply(node.op, *operands, **attrs), quant)
+    return as_quantized(b, b.apply(node.op, *operands, **attrs), quant)
 
 
 @rewrite(ops.clamp)

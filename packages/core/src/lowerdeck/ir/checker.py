@@ -9,7 +9,10 @@ from lowerdeck.ir.types import TensorType
 
 
 def types_agree(left: TensorType, right: TensorType) -> bool:
-    """Whether two types can describe one tensor. A dynamic size can be written in several ways."""
+    """Return whether two types can describe the same tensor.
+
+    This is weaker than equality, since one dynamic size can be written in several ways.
+    """
     if left == right:
         return True
     is_alike = (left.dtype, left.rank, left.quant) == (right.dtype, right.rank, right.quant)
@@ -17,7 +20,7 @@ def types_agree(left: TensorType, right: TensorType) -> bool:
 
 
 def check_graph(graph: Graph) -> None:
-    """Raise `InvalidGraphError` at the first broken rule."""
+    """Check a graph's structure and types, and raise `InvalidGraphError` at the first fault."""
     defined = {*graph.inputs, *graph.states}
     for node in (*graph, graph.end):
         try:
@@ -38,12 +41,18 @@ def _check_node(node: Node, defined: set[Value]) -> None:
         if value.data is None:
             require(value in defined, "it reads a value that is not defined before it")
         else:
-            require(value.type.shape == tuple(value.data.shape), "a constant misfits its type")
+            require(
+                value.type.shape == tuple(value.data.shape),
+                "a constant's shape does not match its type",
+            )
     quant = node.output.quant if node.outputs else None
     types = infer_types(node.op, [value.type for value in node.inputs], node.attrs, quant)
     require(len(types) == len(node.outputs), "it has the wrong number of results")
     for value, type in zip(node.outputs, types, strict=True):
         require(types_agree(value.type, type), f"its result is {value.type}, but should be {type}")
-        require(all(value in user.inputs for user in value.users), "a result has a stale user")
+        require(
+            all(value in user.inputs for user in value.users),
+            "a result lists a user that does not read it",
+        )
     if node.body:
         check_graph(node.body)

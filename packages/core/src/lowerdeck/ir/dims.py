@@ -20,7 +20,8 @@ class Symbol:
     low: int
     high: int
     from_data: bool = False
-    """True when a tensor's values decide the size, so that no input's shape gives it."""
+    """True if a tensor's values decide the size, so that it cannot be read from an input's shape.
+    """
 
     def __str__(self) -> str:
         return self.name
@@ -28,7 +29,7 @@ class Symbol:
 
 @dataclass(frozen=True)
 class Call:
-    """An operation on two sizes that no polynomial expresses."""
+    """A floor division, minimum or maximum of two sizes, which a polynomial cannot express."""
 
     function: Literal["floordiv", "min", "max"]
     left: Dim
@@ -95,16 +96,19 @@ class Expr:
 
 
 Dim: TypeAlias = int | Expr
+"""The size of one axis: an `int`, or an `Expr` if it is dynamic."""
 Shape: TypeAlias = tuple[Dim, ...]
+"""The sizes of a tensor's axes."""
 Bindings: TypeAlias = Mapping[Symbol, int]
 
 
 def of(atom: Atom) -> Expr:
-    """The size that one atom stands for."""
+    """Return the size that consists of one symbol or call."""
     return Expr((((atom,), 1),))
 
 
 def product(sizes: Iterable[Dim]) -> Dim:
+    """Return the product of sizes, which is 1 if there are none."""
     result: Dim = 1
     for size in sizes:
         result = result * size
@@ -112,7 +116,7 @@ def product(sizes: Iterable[Dim]) -> Dim:
 
 
 def bounds(size: Dim) -> tuple[int, int]:
-    """Inclusive limits that the size never passes. They may be wider than the true ones."""
+    """Return inclusive lower and upper bounds on a size. They need not be tight."""
     if isinstance(size, int):
         return size, size
     low = high = 0
@@ -126,14 +130,17 @@ def bounds(size: Dim) -> tuple[int, int]:
 
 
 def lower(size: Dim) -> int:
+    """Return a lower bound on a size."""
     return bounds(size)[0]
 
 
 def upper(size: Dim) -> int:
+    """Return an upper bound on a size."""
     return bounds(size)[1]
 
 
 def minimum(left: Dim, right: Dim) -> Dim:
+    """Return the lesser of two sizes, as an expression if their bounds do not decide it."""
     low, high = bounds(left - right)
     if high <= 0 or low >= 0:
         return left if high <= 0 else right
@@ -141,6 +148,7 @@ def minimum(left: Dim, right: Dim) -> Dim:
 
 
 def maximum(left: Dim, right: Dim) -> Dim:
+    """Return the greater of two sizes, as an expression if their bounds do not decide it."""
     low, high = bounds(left - right)
     if high <= 0 or low >= 0:
         return right if high <= 0 else left
@@ -148,7 +156,7 @@ def maximum(left: Dim, right: Dim) -> Dim:
 
 
 def may_equal(left: Dim, right: Dim) -> bool:
-    """False only when the two sizes are sure to differ."""
+    """Return whether two sizes can be equal. False means that they are proved to differ."""
     if left == right:
         return True
     low, high = bounds(left - right)
@@ -156,6 +164,7 @@ def may_equal(left: Dim, right: Dim) -> bool:
 
 
 def evaluate(size: Dim, bindings: Bindings) -> int:
+    """Return the value of a size, given the value of each symbol."""
     if isinstance(size, int):
         return size
     return sum(
@@ -165,6 +174,7 @@ def evaluate(size: Dim, bindings: Bindings) -> int:
 
 
 def symbols(size: Dim) -> Iterator[Symbol]:
+    """Yield each symbol that occurs in a size, once for each occurrence."""
     for monomial, _ in _terms(size):
         for atom in monomial:
             if isinstance(atom, Symbol):
@@ -175,7 +185,7 @@ def symbols(size: Dim) -> Iterator[Symbol]:
 
 
 def as_linear(size: Dim) -> tuple[Symbol, int, int] | None:
-    """The symbol, `scale` and `offset` of a size of the form `scale * symbol + offset`."""
+    """Return (symbol, scale, offset) if a size is `scale * symbol + offset`, and else None."""
     terms = dict(_terms(size))
     offset = terms.pop((), 0)
     match list(terms.items()):
@@ -222,7 +232,7 @@ def _floordiv(numerator: Dim, divisor: Dim) -> Dim:
 
 
 def _exact_quotient(numerator: Dim, divisor: Expr) -> Dim | None:
-    """Long division by the divisor's leading term, where that leaves no remainder."""
+    """Divide polynomials by long division, and return None if that leaves a remainder."""
     lead, lead_coefficient = divisor.terms[0]
     quotient: Dim = 0
     for _ in _terms(numerator):

@@ -1,7 +1,8 @@
-"""The types of an operator's results, quantized ones included.
+"""Infers the types of an operator's results, including their quantization.
 
-Type rules see real types. A result is then quantized as its builder says, or else as its operand
-is if the operator only selects elements, or else it is float32.
+An operator's type rule sees quantized operands as float32. Its result then gets the quantization
+that the builder was given. Without one, an operator that only selects elements keeps its operand's
+quantization, and any other gives float32.
 """
 
 import enum
@@ -25,7 +26,7 @@ _SELECTING = {"max_pool", "amax", "amin", "clamp", "maximum", "minimum", "where"
 
 
 def selects(op: Op) -> bool:
-    """Whether each result element is an operand's or a constant, so that no new scale is needed."""
+    """Return whether an operator only selects elements or constants, and so needs no new scale."""
     return Trait.MOVEMENT in op.traits or op.qualified_name in _SELECTING
 
 
@@ -48,6 +49,7 @@ def infer_types(
 def _kept(
     op: Op, operands: Sequence[TensorType], attrs: Attrs, result: TensorType
 ) -> Quantization | None:
+    """Return the operands' quantization as it applies to the result, or None if it does not."""
     quant, *others = {type.quant for type in operands if type.real.dtype == torch.float32}
     if others or quant is None or quant.is_dynamic:
         return None

@@ -13,7 +13,7 @@ from lowerdeck.ir.types import TensorType
 
 
 def bind_symbols(types: Iterable[TensorType], tensors: Iterable[torch.Tensor]) -> dict[Symbol, int]:
-    """The value of each symbol, read from the first tensor that shows it."""
+    """Return the value of each symbol, read from the first tensor whose shape determines it."""
     bindings: dict[Symbol, int] = {}
     for type, tensor in zip(types, tensors, strict=True):
         for size, actual in zip(type.shape, tensor.shape, strict=False):
@@ -26,7 +26,7 @@ def bind_symbols(types: Iterable[TensorType], tensors: Iterable[torch.Tensor]) -
 def apply(
     op: Op, operands: Sequence[torch.Tensor], attrs: Attrs, bindings: Bindings
 ) -> list[torch.Tensor]:
-    """One operator's results, by its reference semantics."""
+    """Compute an operator's results by its reference semantics."""
 
     def concrete(attribute: Any) -> Any:
         if isinstance(attribute, tuple):
@@ -47,7 +47,7 @@ def apply_typed(
     operand_types: Iterable[TensorType],
     result_types: Iterable[TensorType],
 ) -> list[torch.Tensor]:
-    """As `apply`, but quantized operands are dequantized first, and results quantized after."""
+    """Compute an operator's results, dequantizing its operands first and quantizing after."""
     if Trait.STORED in op.traits:
         return apply(op, operands, attrs, bindings)
     results = apply(op, list(map(to_real, operand_types, operands)), attrs, bindings)
@@ -57,7 +57,7 @@ def apply_typed(
 def run_node(
     node: Node, operands: Sequence[torch.Tensor], bindings: Bindings | None = None
 ) -> list[torch.Tensor]:
-    """A node's results. Quantized tensors are given and returned as they are stored."""
+    """Compute a node's results. Quantized tensors are passed as their stored integers."""
     operand_types, result_types = ([x.type for x in side] for side in (node.inputs, node.outputs))
     return apply_typed(node.op, operands, node.attrs, bindings or {}, operand_types, result_types)
 

@@ -1,4 +1,4 @@
-"""How stored numbers stand for real ones: real = (stored - zero point) * scale."""
+"""How stored numbers represent real ones: real = (stored - zero point) * scale."""
 
 from __future__ import annotations
 
@@ -10,22 +10,26 @@ import torch
 
 @dataclass(frozen=True)
 class Quantization:
-    """One scale for a tensor, one for each channel or block, or scales found at run time.
+    """How a tensor is quantized: per tensor, per channel, per block, or dynamically at run time.
 
-    With a floating-point `dtype` it only says that a float32 tensor is stored narrower.
+    With a floating-point `dtype` there is no scale: a float32 tensor is stored in a narrower type.
     """
 
     dtype: torch.dtype
+    """The type in which the elements are stored."""
     scale: float = 1.0
     """The scale of the whole tensor, where it has only one. It is rounded to float32."""
     zero_point: int = 0
+    """The stored integer that represents 0.0."""
     axis: int | None = None
-    """Each index along this axis has a scale; if dynamic, each along the axes up to this one."""
+    """The axis with a scale for each index. If dynamic, each row after this axis has its own scale.
+    """
     block: int | None = None
-    """Each row of a matrix has a scale for every run of this many columns."""
+    """The number of adjacent columns in each row of a matrix that share a scale."""
     bits: int | None = None
-    """The width of the numbers, where that is less than the width of `dtype`."""
+    """The number of bits that are used, if that is less than `dtype` has."""
     is_dynamic: bool = False
+    """True if the scales are computed at run time, from each tensor's own range."""
     packed_scales: bytes = field(default=b"", repr=False)
     """The scales of the channels or blocks. As bytes they hash once, and compare quickly."""
 
@@ -33,16 +37,17 @@ class Quantization:
         object.__setattr__(self, "scale", float(np.float32(self.scale)))
 
     def with_scales(self, scales: torch.Tensor, axis: int = 0) -> Quantization:
-        """The same storage, with a scale for each channel along `axis`, or for each block."""
+        """Return a copy with a scale for each channel along `axis`, or for each block."""
         return replace(self, scale=1.0, axis=axis, packed_scales=scales.float().numpy().tobytes())
 
     def shifted_to(self, dtype: torch.dtype) -> Quantization:
-        """The same real numbers, stored in a type of the same width and the other signedness."""
+        """Return the equivalent quantization in `dtype`, of the same width but other signedness."""
         shift = Quantization(dtype).limits[0] - self.limits[0]
         return replace(self, dtype=dtype, zero_point=self.zero_point + shift)
 
     @property
     def is_per_tensor(self) -> bool:
+        """True if one fixed scale applies to the whole tensor."""
         return self.axis is None and not self.is_dynamic
 
     @property
@@ -54,6 +59,7 @@ class Quantization:
 
     @property
     def width(self) -> int:
+        """The number of bits in each stored number."""
         return self.bits or 8 * self.dtype.itemsize
 
     @property
@@ -63,7 +69,7 @@ class Quantization:
         return least, least + (1 << self.width) - 1
 
     def quantize(self, real: torch.Tensor) -> torch.Tensor:
-        """The nearest stored numbers. Values past the range saturate, and NaN becomes zero."""
+        """Round to the nearest stored numbers, saturating at the limits. NaN is treated as 0.0."""
         if self.dtype.is_floating_point:
             return real.to(self.dtype)
         if self.is_dynamic:
@@ -74,6 +80,7 @@ class Quantization:
         return steps.add_(self.zero_point).clamp_(*self.limits).to(self.dtype).reshape(real.shape)
 
     def dequantize(self, stored: torch.Tensor) -> torch.Tensor:
+        """Return the float32 numbers that stored numbers represent."""
         if self.dtype.is_floating_point or self.is_dynamic:
             return stored.float()
         steps = self._grouped(stored.float() - self.zero_point)
@@ -88,7 +95,7 @@ class Quantization:
         return self.scales.reshape(-1, *[1] * (1 if self.block else tensor.dim() - 1 - self.axis))
 
     def _round_dynamically(self, real: torch.Tensor) -> torch.Tensor:
-        """Scales that exist only at run time have no place in a type, so this stays float."""
+        """Round as dynamic quantization does, but stay in float, since no type holds the scales."""
         rows = real.flatten(0 if self.axis is None else self.axis + 1)
         low, high = rows.amin(-1, True).clamp(max=0), rows.amax(-1, True).clamp(min=0)
         steps = (1 << self.width) - 1

@@ -1,4 +1,4 @@
-"""The text form of the IR, for dumps and tests."""
+"""Prints the IR as text, for dumps and tests."""
 
 import textwrap
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ def format_module(module: Module) -> str:
 
 
 def format_graph(graph: Graph, name: str = "graph") -> str:
-    """One line for each node: results, operator, operands, attributes and module path."""
+    """Return a graph as text, with each node's results, operands, attributes and module path."""
     numbers: dict[Value, int] = {}
 
     def use(value: Value) -> str:

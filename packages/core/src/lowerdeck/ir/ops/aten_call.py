@@ -1,4 +1,4 @@
-"""A PyTorch operator that the IR has no operator for. Only a runtime's own kernel can run it."""
+"""The `aten` operator, which calls a PyTorch operator that the IR has no counterpart for."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,13 +15,13 @@ Arguments = Sequence[tuple[str, Any]]
 
 @dataclass(frozen=True)
 class Operand:
-    """Stands, among an `aten` node's arguments, for one of the node's inputs."""
+    """A placeholder, among an `aten` node's arguments, for the node's input with this index."""
 
     index: int
 
 
 def fill_operands(arguments: Arguments, operands: Sequence[T]) -> dict[str, Any]:
-    """The arguments by name, with each `Operand` replaced by what it stands for."""
+    """Return an `aten` node's arguments by name, with its operands in place of the placeholders."""
 
     def fill(argument: Any) -> Any:
         if isinstance(argument, tuple):

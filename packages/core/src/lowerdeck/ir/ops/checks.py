@@ -1,4 +1,4 @@
-"""The operator that fails a call: what a model asserts, and what compiling it assumed."""
+"""The `check` operator, which enforces the model's assertions and the compiler's assumptions."""
 
 import torch
 

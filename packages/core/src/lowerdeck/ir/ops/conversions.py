@@ -1,7 +1,7 @@
-"""Conversions between real and quantized tensors.
+"""Conversions between float and quantized tensors.
 
-Every operator dequantizes its operands and quantizes its result, so most of these only have to
-name the type of their result.
+The interpreter dequantizes every operator's operands and quantizes its result, so most of these
+operators only have to state the type of their result.
 """
 
 import torch
@@ -35,11 +35,11 @@ def _reinterpret_type(x: TensorType, *, to: Quantization | None) -> TensorType:
 
 @operator(_reinterpret_type, Trait.STORED)
 def reinterpret(x: torch.Tensor, *, to: Quantization | None) -> torch.Tensor:
-    """The same stored integers under another quantization, or under none."""
+    """Give the stored integers another quantization, or none, without changing them."""
     return x
 
 
 @operator(lambda x, to: x, Trait.ELEMENTWISE)
 def fake_quantize(x: torch.Tensor, *, to: Quantization) -> torch.Tensor:
-    """Round as a quantization would, and stay in float32: how PT2E models mark their scales."""
+    """Quantize and dequantize again: the Q/DQ pair that gives a scale in a pre-quantized model."""
     return to.dequantize(to.quantize(x))

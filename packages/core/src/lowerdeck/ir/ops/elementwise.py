@@ -73,7 +73,7 @@ elu = _op("elu", "Exponential linear unit.", F.elu)
 leaky_relu = _op("leaky_relu", "Leaky ReLU.", lambda x, slope: F.leaky_relu(x, slope))
 clamp = _op(
     "clamp",
-    "Limit to a range whose ends may be None; also ReLU and hardtanh.",
+    "Limit to a range whose limits may be None; also ReLU and hardtanh.",
     lambda x, low, high: torch.clamp(x, low, high),
 )
 cast = _op("cast", "Convert to another element type.", lambda x, dtype: x.to(dtype), _cast_type)

@@ -1,6 +1,6 @@
-"""Exact integer arithmetic, in which quantized operators are written for targets without floats.
+"""Exact integer operators, which implement quantized ones on targets without floats.
 
-Tensors here are plain integers, and zero points are attributes. A sum of products is int32 for
+Their tensors are plain integers, and zero points are attributes. A sum of products is int32 for
 int8 data. For int16 data it is int64, of which a target must keep 48 bits.
 """
 
@@ -14,21 +14,25 @@ from lowerdeck.ir.ops import elementwise, layers, spatial
 from lowerdeck.ir.types import TensorType
 
 SUM_TYPES = {torch.int8: torch.int32, torch.int16: torch.int64}
+"""The type of a sum of products, by the type of the data."""
 TABLE_FRACTION_BITS = 7
-"""An int16 table has an entry every 2^7 inputs, and its results have as many more bits."""
+"""An int16 table has an entry every 2^7 inputs, and its results have 7 fraction bits."""
 
 
 def _rounded_shift(x: torch.Tensor, shift: torch.Tensor | int) -> torch.Tensor:
-    """Division by a power of two, with halves rounded up."""
+    """Divide by a power of two, rounding halves up."""
     return (x + ((torch.ones_like(x) << shift) >> 1)) >> shift
 
 
 def _rescale_type(
     x: TensorType, multipliers: TensorType, shifts: TensorType, *, dtype: torch.dtype, **_: int
 ) -> TensorType:
-    require(multipliers.shape == shifts.shape in ((1,), x.shape[-1:]), "the scales misfit")
-    narrowest = torch.int16 if x.dtype == torch.int64 else torch.int32
-    require(multipliers.dtype == narrowest, "the multipliers have the wrong width")
+    require(
+        multipliers.shape == shifts.shape in ((1,), x.shape[-1:]),
+        "there must be one scale, or one for each channel",
+    )
+    multiplier_type = torch.int16 if x.dtype == torch.int64 else torch.int32
+    require(multipliers.dtype == multiplier_type, "the multipliers have the wrong type")
     return TensorType(dtype, x.shape)
 
 
@@ -52,15 +56,17 @@ def rescale(
 
 
 def _table_type(x: TensorType, entries: TensorType) -> TensorType:
-    is_narrow = x.dtype == torch.int8
+    is_int8 = x.dtype == torch.int8
     require(x.dtype in SUM_TYPES, "the input is neither int8 nor int16")
-    require(entries == x.with_shape([256 if is_narrow else 513]), "the entries misfit")
-    return x if is_narrow else TensorType(torch.int32, x.shape)
+    require(
+        entries == x.with_shape([256 if is_int8 else 513]), "the table has the wrong type or length"
+    )
+    return x if is_int8 else TensorType(torch.int32, x.shape)
 
 
 @operator(_table_type)
 def table(x: torch.Tensor, entries: torch.Tensor) -> torch.Tensor:
-    """Look int8 up in 256 entries, or interpolate int16 between 513, to int32 with 7 more bits."""
+    """Look up int8 in 256 entries, or interpolate int16 in 513 to an int32 with 7 fraction bits."""
     position = x.long() - torch.iinfo(x.dtype).min
     if x.dtype == torch.int8:
         return entries[position]
@@ -96,16 +102,16 @@ mul_shift = _on_int32(
 )
 
 
-def _sum_type(real: Op, x: TensorType, *others: TensorType, **attrs: Any) -> TensorType:
-    """The type that the operator on real numbers has, but for a wider element."""
+def _sum_type(float_op: Op, x: TensorType, *others: TensorType, **attrs: Any) -> TensorType:
+    """Return the result type of a sum of products: the float operator's shape, in `SUM_TYPES`."""
     require(x.dtype in SUM_TYPES, "the data is neither int8 nor int16")
     geometry = {name: value for name, value in attrs.items() if not name.endswith("zero_point")}
-    result = real.infer(*(TensorType(torch.float64, t.shape) for t in (x, *others)), **geometry)
+    result = float_op.infer(*(TensorType(torch.float64, t.shape) for t in (x, *others)), **geometry)
     assert isinstance(result, TensorType)
     return TensorType(SUM_TYPES[x.dtype], result.shape)
 
 
-def _integer_layer(real: Op, summary: str) -> Op:
+def _integer_layer(float_op: Op, summary: str) -> Op:
     def reference(
         x: torch.Tensor,
         weight: torch.Tensor,
@@ -117,21 +123,28 @@ def _integer_layer(real: Op, summary: str) -> Op:
     ) -> Any:
         # Float64 holds every sum of 48 bits exactly.
         operands = x.double() - zero_point, weight.double() - weight_zero_point, bias.double()
-        return real.reference(*operands, **geometry).to(SUM_TYPES[x.dtype])
+        return float_op.reference(*operands, **geometry).to(SUM_TYPES[x.dtype])
 
     def infer(*operands: TensorType, **attrs: Any) -> TensorType:
-        return _sum_type(real, *operands, **attrs)
+        return _sum_type(float_op, *operands, **attrs)
 
     return define(
-        f"integer_{real.name}", summary, infer, reference, Trait.NONE, real.steps_per_element
+        f"integer_{float_op.name}",
+        summary,
+        infer,
+        reference,
+        Trait.NONE,
+        float_op.steps_per_element,
     )
 
 
 integer_conv = _integer_layer(
-    spatial.conv, "`conv` of int8 or int16 data and int8 weights, less their zero points."
+    spatial.conv,
+    "`conv` of int8 or int16 data and int8 weights, after subtracting their zero points.",
 )
 integer_conv_transpose = _integer_layer(
-    spatial.conv_transpose, "`conv_transpose` of integers, as for `integer_conv`."
+    spatial.conv_transpose,
+    "`conv_transpose` of int8 or int16 data and int8 weights, after subtracting their zero points.",
 )
 
 
@@ -142,7 +155,7 @@ integer_conv_transpose = _integer_layer(
 def integer_matmul(
     a: torch.Tensor, b: torch.Tensor, *, left_zero_point: int, right_zero_point: int
 ) -> torch.Tensor:
-    """`matmul` of int8 or int16 operands, less their zero points."""
+    """`matmul` of int8 or int16 operands, after subtracting their zero points."""
     product = (a.double() - left_zero_point) @ (b.double() - right_zero_point)
     return product.to(SUM_TYPES[a.dtype])
 
@@ -158,7 +171,7 @@ def integer_avg_pool(x: torch.Tensor, *, zero_point: int, **geometry: Any) -> to
 
 
 def resize_gain(old: tuple[int, ...], size: tuple[int, ...], align_corners: bool) -> int:
-    """What `integer_resize` multiplies by, so that all of its weights are whole."""
+    """Return the factor that `integer_resize` multiplies by to make all of its weights integers."""
     pairs = zip(old, size, strict=True)
     return math.prod(spatial.sampling(*pair, align_corners)[0] for pair in pairs)
 
@@ -175,7 +188,7 @@ def integer_resize(x: torch.Tensor, *, size: tuple[int, ...], align_corners: boo
 
 @operator(lambda x: TensorType(torch.int32, x.shape))
 def high_word(x: torch.Tensor) -> torch.Tensor:
-    """The upper 32 bits of an int64. A cast to int32 gives the lower ones."""
+    """The upper 32 bits of an int64, whose lower 32 bits a cast to int32 gives."""
     return (x >> 32).int()
 
 

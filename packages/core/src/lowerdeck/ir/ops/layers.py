@@ -18,8 +18,14 @@ def _row_length(node: Node) -> int:
 
 def _linear_type(x: TensorType, weight: TensorType, bias: TensorType) -> TensorType:
     require(x.dtype == weight.dtype == bias.dtype, "the operands differ in type")
-    require(weight.rank == 2 and dims.may_equal(x.shape[-1], weight.shape[1]), "the weight misfits")
-    require(bias.rank == 1 and dims.may_equal(bias.shape[0], weight.shape[0]), "the bias misfits")
+    require(
+        weight.rank == 2 and dims.may_equal(x.shape[-1], weight.shape[1]),
+        "the weight does not match the input",
+    )
+    require(
+        bias.rank == 1 and dims.may_equal(bias.shape[0], weight.shape[0]),
+        "the bias does not match the weight",
+    )
     return x.with_shape((*x.shape[:-1], weight.shape[0]))
 
 
@@ -45,7 +51,7 @@ def matmul(a: torch.Tensor, b: torch.Tensor, *, transpose_b: bool) -> torch.Tens
 def _row_type(x: TensorType, *parameters: TensorType, **attrs: Any) -> TensorType:
     require(x.rank >= 1, "it has no last axis")
     for parameter in parameters:
-        require(parameter == x.with_shape(x.shape[-1:]), "a parameter misfits the last axis")
+        require(parameter == x.with_shape(x.shape[-1:]), "a parameter does not match the last axis")
     return x
 
 
@@ -96,8 +102,8 @@ def attention(
 ) -> torch.Tensor:
     """Scaled dot-product attention: masked, causal or grouped-query.
 
-    Operands are [*batch, heads, positions, depth], and consecutive query heads may share a key
-    and value head. A mask is boolean or additive. A query that sees no key gives zeros.
+    Operands are [*batch, heads, positions, depth], and consecutive query heads may share a key and
+    value head. A mask is boolean or additive. A query whose keys are all masked gives zeros.
     """
     return F.scaled_dot_product_attention(
         query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=True

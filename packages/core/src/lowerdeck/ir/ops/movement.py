@@ -15,7 +15,7 @@ Padding = Sequence[tuple[int, int]]
 
 
 def with_size(shape: Shape, axis: int, *sizes: Dim) -> Shape:
-    """`shape` with one axis replaced by any number of others."""
+    """Return `shape` with one axis replaced by any number of sizes. With none, it is removed."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
@@ -27,12 +27,12 @@ def _reshape_type(x: TensorType, *, shape: Shape) -> TensorType:
 
 @operator(_reshape_type, Trait.MOVEMENT)
 def reshape(x: torch.Tensor, *, shape: Sequence[int]) -> torch.Tensor:
-    """The same elements in another shape."""
+    """Give the elements another shape, keeping their order."""
     return x.reshape(shape)
 
 
 def _transpose_type(x: TensorType, *, order: Sequence[int]) -> TensorType:
-    require(sorted(order) == list(range(x.rank)), f"{order} is no order of the axes")
+    require(sorted(order) == list(range(x.rank)), f"{order} is not a permutation of the axes")
     return x.with_shape(x.shape[axis] for axis in order)
 
 
@@ -43,7 +43,7 @@ def transpose(x: torch.Tensor, *, order: Sequence[int]) -> torch.Tensor:
 
 
 def _broadcast_type(x: TensorType, *, shape: Shape) -> TensorType:
-    require(len(shape) == x.rank, "a broadcast keeps the rank")
+    require(len(shape) == x.rank, "a broadcast must keep the rank")
     fits = all(
         old == 1 or dims.may_equal(old, new) for old, new in zip(x.shape, shape, strict=True)
     )
@@ -58,10 +58,10 @@ def broadcast(x: torch.Tensor, *, shape: Sequence[int]) -> torch.Tensor:
 
 
 def _slice_type(x: TensorType, *, starts: Shape, sizes: Shape, steps: Sequence[int]) -> TensorType:
-    require(len(starts) == len(sizes) == len(steps) == x.rank, "a slice covers every axis")
+    require(len(starts) == len(sizes) == len(steps) == x.rank, "a slice must list every axis")
     for whole, start, size, step in zip(x.shape, starts, sizes, steps, strict=True):
         fits = size == 0 or dims.lower(start + (size - 1) * step - whole) < 0
-        require(fits and step > 0, "the slice leaves the tensor")
+        require(fits and step > 0, "the slice is out of bounds")
     return x.with_shape(sizes)
 
 
@@ -69,7 +69,7 @@ def _slice_type(x: TensorType, *, starts: Shape, sizes: Shape, steps: Sequence[i
 def slice(
     x: torch.Tensor, *, starts: Sequence[int], sizes: Sequence[int], steps: Sequence[int]
 ) -> torch.Tensor:
-    """Evenly spaced elements along each axis."""
+    """Select evenly spaced elements along each axis."""
     ranges = zip(starts, sizes, steps, strict=True)
     return x[
         tuple(builtins.slice(start, start + size * step, step) for start, size, step in ranges)
@@ -98,7 +98,7 @@ def _pad_type(x: TensorType, *, padding: Padding, value: float) -> TensorType:
 
 @operator(_pad_type, Trait.MOVEMENT)
 def pad(x: torch.Tensor, *, padding: Padding, value: float) -> torch.Tensor:
-    """Surround with a constant, by a (before, after) pair for each axis."""
+    """Pad with a constant, by a (before, after) pair for each axis."""
     return F.pad(x, [side for pair in reversed(padding) for side in pair], value=value)
 
 
@@ -118,7 +118,10 @@ def _put_type(x: TensorType, indices: TensorType, values: TensorType, *, axis: i
     require(indices.rank == 1, "the indices are not a vector")
     expected = _take_type(x, indices, axis=axis)
     is_alike = (values.dtype, values.rank) == (expected.dtype, expected.rank)
-    require(is_alike and all(map(dims.may_equal, values.shape, expected.shape)), "values misfit")
+    require(
+        is_alike and all(map(dims.may_equal, values.shape, expected.shape)),
+        "the values do not match the indexed slices",
+    )
     return x
 
 
@@ -130,7 +133,7 @@ def put(x: torch.Tensor, indices: torch.Tensor, values: torch.Tensor, *, axis: i
 
 @operator(lambda size: TensorType(torch.int64, (size,)), Trait.MOVEMENT)
 def iota(*, size: int) -> torch.Tensor:
-    """The integers from 0 up to a size."""
+    """The integers from 0 up to, but without, a size."""
     return torch.arange(size)
 
 

@@ -1,7 +1,7 @@
-"""Recurrent layers, one layer and one direction each, over [steps, batch, features].
+"""Recurrent layers over [steps, batch, features], each with one layer and one direction.
 
-Gates are stacked in PyTorch's order. Each gives the hidden state of every step; the last of them
-(the first, in reverse) is the final one.
+Gates are stacked in PyTorch's order. Each operator gives the hidden state of every step. The last
+of those is the final hidden state, or the first if the layer runs in reverse.
 """
 
 from collections.abc import Callable, Sequence
@@ -83,7 +83,7 @@ def rnn(
 ) -> Tensors:
     """A plain recurrent layer with tanh or ReLU.
 
-    The parameters are those of `gru`.
+    The parameters are the input weight, the hidden weight, and their two biases.
     """
     cell = torch.rnn_relu_cell if relu else torch.rnn_tanh_cell
     return _iterate(lambda x, h: [cell(x, h, *parameters)], xs, (hidden,), reverse)
@@ -93,8 +93,14 @@ def _scan_types(
     xs: TensorType, *carried: TensorType, body: Graph, reverse: bool
 ) -> Sequence[TensorType]:
     step_types = [xs.with_shape(xs.shape[1:]), *carried]
-    require([value.type for value in body.inputs] == step_types, "the body's inputs misfit")
-    require([value.type for value in body.outputs] == list(carried), "the body's outputs misfit")
+    require(
+        [value.type for value in body.inputs] == step_types,
+        "the body's inputs have the wrong types",
+    )
+    require(
+        [value.type for value in body.outputs] == list(carried),
+        "the body's outputs have the wrong types",
+    )
     return _history_type(xs, carried[0]), *carried[1:]
 
 

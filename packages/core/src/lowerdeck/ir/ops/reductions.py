@@ -17,7 +17,7 @@ def _reduced_type(x: TensorType, *, axes: Sequence[int]) -> TensorType:
 
 
 def _index_type(x: TensorType, *, axes: Sequence[int]) -> TensorType:
-    require(len(axes) == 1, "an index is taken along one axis")
+    require(len(axes) == 1, "an index must be taken along exactly one axis")
     return TensorType(torch.int64, _reduced_type(x, axes=axes).shape)
 
 

@@ -1,4 +1,4 @@
-"""Resampling along one axis, which resizes and adaptive pools are made of."""
+"""Resampling along one axis, into which import decomposes resizes and adaptive pools."""
 
 import torch
 
@@ -8,14 +8,16 @@ from lowerdeck.ir.ops.movement import with_size
 from lowerdeck.ir.types import TensorType
 
 Taps = tuple[torch.Tensor, torch.Tensor]
-"""The places that each result reads, and their weights. Both are [results, taps]."""
+"""The input indices that each result reads, and their weights. Both are [results, taps]."""
 
 
 def _resample_type(
-    x: TensorType, places: TensorType, weights: TensorType, *, axis: int, averages: bool
+    x: TensorType, indices: TensorType, weights: TensorType, *, axis: int, averages: bool
 ) -> TensorType:
-    require(places.rank == 2 and places.shape == weights.shape, "the weights misfit the places")
-    return x.with_shape(with_size(x.shape, axis, places.shape[0]))
+    require(
+        indices.rank == 2 and indices.shape == weights.shape, "the weights do not match the indices"
+    )
+    return x.with_shape(with_size(x.shape, axis, indices.shape[0]))
 
 
 def _tap_count(node: Node) -> int:
@@ -24,21 +26,21 @@ def _tap_count(node: Node) -> int:
 
 @operator(_resample_type, steps_per_element=_tap_count)
 def resample(
-    x: torch.Tensor, places: torch.Tensor, weights: torch.Tensor, *, axis: int, averages: bool
+    x: torch.Tensor, indices: torch.Tensor, weights: torch.Tensor, *, axis: int, averages: bool
 ) -> torch.Tensor:
-    """Along one axis, each result is a weighted sum of the elements at a few constant places.
+    """Compute each result along one axis as a weighted sum of the elements at constant indices.
 
-    With `averages`, it is divided by the sum of its weights. An infinity or NaN reaches exactly
-    the results that list its place, even with a weight of zero.
+    With `averages`, each sum is divided by the sum of its weights. An infinity or NaN reaches
+    exactly the results that list its index, even with a weight of zero.
     """
-    sums = (x.movedim(axis, -1)[..., places] * weights).sum(-1)
+    sums = (x.movedim(axis, -1)[..., indices] * weights).sum(-1)
     return (sums / weights.sum(-1) if averages else sums).movedim(-1, axis).to(x.dtype)
 
 
 def sample_positions(
     old: int, new: int, align_corners: bool, factor: float | None, dtype: torch.dtype
 ) -> torch.Tensor:
-    """Where each sample of a resized axis lies, rounded to `dtype` as PyTorch rounds it."""
+    """Return the input coordinate of each sample of a resized axis, rounded as in PyTorch."""
     samples = torch.arange(new, dtype=torch.float64)
     if align_corners:
         step = torch.tensor(old - 1, dtype=dtype) / max(new - 1, 1)
@@ -50,12 +52,14 @@ def sample_positions(
 def linear_taps(
     old: int, new: int, align_corners: bool, factor: float | None, dtype: torch.dtype
 ) -> Taps:
-    """The two neighbours of each sample of a linear resize."""
+    """Return the indices and weights of the two neighbours of each sample of a linear resize."""
     if old == new:
         # PyTorch then ignores the factor, and reads each element twice.
-        places = torch.arange(old)[:, None].repeat(1, 2)
-        return places, torch.tensor([1.0, 0.0], dtype=dtype).repeat(old, 1)
+        indices = torch.arange(old)[:, None].repeat(1, 2)
+        return indices, torch.tensor([1.0, 0.0], dtype=dtype).repeat(old, 1)
     positions = sample_positions(old, new, align_corners, factor, dtype).clamp(min=0)[:, None]
     near = positions.floor().clamp(max=old - 1)
-    share = (positions - near).clamp(max=1)
-    return (near.long() + torch.arange(2)).clamp(max=old - 1), torch.cat([1 - share, share], 1)
+    fraction = (positions - near).clamp(max=1)
+    return (near.long() + torch.arange(2)).clamp(max=old - 1), torch.cat(
+        [1 - fraction, fraction], 1
+    )

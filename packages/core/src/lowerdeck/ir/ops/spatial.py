@@ -21,17 +21,19 @@ Sizes = tuple[int, ...]
 
 
 def channels_last_order(rank: int) -> tuple[int, ...]:
+    """Return the transpose order from [batch, channels, *space] to [batch, *space, channels]."""
     return (0, *range(2, rank), 1)
 
 
 def channels_first_order(rank: int) -> tuple[int, ...]:
+    """Return the transpose order from [batch, *space, channels] to [batch, channels, *space]."""
     return (0, rank - 1, *range(1, rank - 1))
 
 
 def window_counts(
     space: Shape, window: Shape, stride: Sequence[int], padding: Padding, dilation: Sequence[int]
 ) -> Shape:
-    """How many places a sliding window takes along each spatial axis."""
+    """Return the number of positions of a sliding window along each spatial axis."""
     axes = zip(space, window, stride, padding, dilation, strict=True)
     return tuple((n + sum(pad) - (k - 1) * d - 1) // s + 1 for n, k, s, pad, d in axes)
 
@@ -43,8 +45,10 @@ def _channels_first(x: torch.Tensor, padding: Padding = (), value: float = 0) ->
 
 def _check_filter(x: TensorType, weight: TensorType, bias: TensorType, groups: int) -> None:
     require(x.dtype == weight.dtype == bias.dtype, "the operands differ in type")
-    require(x.shape[-1] == weight.shape[-1] * groups, "the filter misfits the input's channels")
-    require(bias.shape == weight.shape[:1], "the bias misfits the filter")
+    require(
+        x.shape[-1] == weight.shape[-1] * groups, "the filter does not match the input's channels"
+    )
+    require(bias.shape == weight.shape[:1], "the bias does not match the filter")
 
 
 def _conv_type(
@@ -117,8 +121,8 @@ def conv_transpose(
 ) -> torch.Tensor:
     """Transposed convolution.
 
-    The filter is laid out as that of `conv`. Padding crops the result; a negative amount at the
-    far end extends it.
+    The filter is [outputs, *window, inputs per group]. Padding crops the result, and a negative
+    amount after an axis extends it.
     """
     none = [0] * len(stride)
     weight = _channels_first(weight).unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
@@ -131,7 +135,7 @@ def conv_transpose(
 def _pool_type(
     x: TensorType, *, window: Sizes, stride: Sizes, padding: Padding, dilation: Sizes = (1, 1)
 ) -> TensorType:
-    require(x.rank == 4, "pools are two-dimensional")
+    require(x.rank == 4, "a pool must be two-dimensional")
     space = window_counts(x.shape[1:-1], tuple(window), stride, padding, dilation)
     return x.with_shape((x.shape[0], *space, x.shape[-1]))
 
@@ -147,8 +151,8 @@ def max_pool(
     """Maximum of each 2-D window."""
     least = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
     # On a channels-last image of narrow integers, torch counts positions in their own type.
-    wide = x if x.is_floating_point() else x.long()
-    peaks = torch.max_pool2d(_channels_first(wide, padding, least), window, stride, 0, dilation)
+    widened = x if x.is_floating_point() else x.long()
+    peaks = torch.max_pool2d(_channels_first(widened, padding, least), window, stride, 0, dilation)
     return peaks.movedim(1, -1).to(x.dtype)
 
 
@@ -163,7 +167,10 @@ def avg_pool(x: torch.Tensor, *, window: Sizes, stride: Sizes, padding: Padding)
 
 
 def sampling(old: int, new: int, align_corners: bool) -> tuple[int, int, int]:
-    """Sample `i` of a resized axis lies at (i * step + offset) / phases: those three, reduced."""
+    """Return the sampling grid of a resized axis as (phases, step, offset), in lowest terms.
+
+    Sample `i` lies at the input coordinate (i * step + offset) / phases.
+    """
     if not align_corners:
         phases, step, offset = 2 * new, 2 * old, old - new
     else:
@@ -173,7 +180,7 @@ def sampling(old: int, new: int, align_corners: bool) -> tuple[int, int, int]:
 
 
 def _resize_type(x: TensorType, *, size: Shape, align_corners: bool) -> TensorType:
-    require(x.rank == 4, "a resize is two-dimensional")
+    require(x.rank == 4, "a resize must be two-dimensional")
     return x.with_shape((x.shape[0], *size, x.shape[-1]))
 
 

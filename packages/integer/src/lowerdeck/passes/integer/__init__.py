@@ -1,4 +1,4 @@
-"""Writes quantized operators as plain integer ones, around rescales and tables."""
+"""Rewrites quantized operators as plain integer arithmetic, rescales and lookup tables."""
 
 from collections.abc import Sequence
 
@@ -8,13 +8,13 @@ from lowerdeck.passes.integer import arithmetic, chains, layers, norms, selectio
 from lowerdeck.passes.integer.dynamic_range import needs_16_bits
 from lowerdeck.passes.integer.fixed import (
     Fixed,
+    as_quantized,
     as_signed,
     cancel_reinterprets,
     quant_of,
     quantized_rewrite,
     rescale,
-    stored,
-    typed,
+    stored_integers,
 )
 from lowerdeck.passes.integer.indices import clamp_indices, drop_index_clamps
 from lowerdeck.passes.integer.int64 import emulate_int64, is_quantized_sum
@@ -30,6 +30,7 @@ __all__ = [
     "INTEGER_REWRITES",
     "POLICY",
     "Fixed",
+    "as_quantized",
     "as_signed",
     "clamp_indices",
     "convolve",
@@ -43,19 +44,21 @@ __all__ = [
     "quantized_rewrite",
     "rescale",
     "reverse_order",
-    "stored",
-    "typed",
+    "stored_integers",
 ]
 
 INTEGER_REWRITES = rewrites_in(selection, arithmetic, layers, norms)
+"""The default rewrites of `lower_to_integers`, one for each kind of quantized operator."""
 
 
 def lower_to_integers(graph: Graph, rewrites: Sequence[Rewrite] = INTEGER_REWRITES) -> None:
-    """Fold chains into tables, and then apply `rewrites`, which a target may thin out.
+    """Rewrite a quantized graph in plain integer operators.
 
-    Quantized types remain only on the graph's ends and beside float layers, behind `reinterpret`.
+    Elementwise chains are folded into tables first, and then `rewrites` are applied, which a target
+    may extend or reduce. Quantized types remain only on the graph's inputs and outputs and next to
+    float layers, where a `reinterpret` converts them.
     """
-    # Chains go first, since their inner nodes have no range to be rewritten with.
+    # Chains go first, since their inner nodes have no quantization to be rewritten with.
     apply_rewrites(graph, rewrites_in(chains))
     apply_rewrites(graph, [*rewrites, cancel_reinterprets])
     merge_duplicates(graph)

@@ -17,10 +17,10 @@ _INDEX_FRACTION_BITS = 12
 
 @quantized_rewrite(*_OPERATORS)
 def arithmetic_in_int32(b: Builder, node: Node) -> Replacement:
-    """The operands are rescaled to int32, and the result back."""
+    """Add, subtract or multiply by rescaling the operands to int32, and the result back."""
     operands = list(node.inputs)
     if node.op is not ops.mul:
-        # Past this a constant saturates the result, whatever it is added to.
+        # Beyond this magnitude a constant saturates the result, whatever it is added to.
         reach = sum(x.quant.scale * 2**x.quant.width for x in (*operands, node.output) if x.quant)
         operands = [x if x.quant else b.clamp(x, -reach, reach) for x in operands]
     result: Fixed = _OPERATORS[node.op](*(Fixed.of(b, x) for x in operands))
@@ -29,7 +29,7 @@ def arithmetic_in_int32(b: Builder, node: Node) -> Replacement:
 
 @quantized_rewrite(ops.maximum, ops.minimum)
 def extreme_in_int32(b: Builder, node: Node) -> Replacement:
-    """The operands are brought to one scale."""
+    """Compute a minimum or maximum in int32, after rescaling both operands to one scale."""
     left, right = Fixed.of(b, node.inputs[0]).aligned(Fixed.of(b, node.inputs[1]))
     chosen = b.apply(node.op, left.value, right.value)
     return Fixed(b, chosen, left.scale, max(left.bound, right.bound)).to(quant_of(node.output))
@@ -37,7 +37,7 @@ def extreme_in_int32(b: Builder, node: Node) -> Replacement:
 
 @quantized_rewrite(ops.equal, ops.not_equal, ops.less, ops.less_equal)
 def compare_in_int32(b: Builder, node: Node) -> Replacement:
-    """The operands are brought to one scale. A constant is rounded to the other's steps."""
+    """Compare in int32 on one scale. A constant is rounded to the scale of the other operand."""
     left, right = node.inputs
     if not left.is_constant and not right.is_constant:
         return b.apply(node.op, *(x.value for x in Fixed.of(b, left).aligned(Fixed.of(b, right))))
@@ -47,7 +47,7 @@ def compare_in_int32(b: Builder, node: Node) -> Replacement:
         if x.real_data is None:
             return variable.value
         exact = (x.real_data.double() / variable.scale).clamp(-ROOM, ROOM)
-        # Between two steps, a threshold must stay on its own side of both.
+        # A threshold between two steps is rounded so that both compare as they did before.
         if node.op in (ops.less, ops.less_equal):
             rounds_up = (node.op is ops.less) == (x is right)
             exact = (exact - 1e-3).ceil() if rounds_up else (exact + 1e-3).floor()
@@ -60,7 +60,7 @@ def compare_in_int32(b: Builder, node: Node) -> Replacement:
 
 @quantized_rewrite(ops.div)
 def divide_by_reciprocal(b: Builder, node: Node) -> Replacement:
-    """A product with the divisor's reciprocal. A divisor that rounds to zero counts as one step."""
+    """Divide by multiplying with the reciprocal. A divisor that rounds to 0 counts as one step."""
     x, divisor = (Fixed.of(b, each).in_int32() for each in node.inputs)
     sign = b.add(b.mul(b.clamp(divisor.value, -1, 0), 2), 1)
     size = divisor.with_value(b.clamp(b.abs(divisor.value), low=1))
@@ -69,7 +69,7 @@ def divide_by_reciprocal(b: Builder, node: Node) -> Replacement:
 
 @quantized_rewrite(ops.prelu)
 def prelu_by_halves(b: Builder, node: Node) -> Replacement:
-    """The positive part plus the scaled negative part, rounded once."""
+    """Compute `prelu` as max(x, 0) + slopes * min(x, 0) in int32, and round once."""
     x, slopes = (Fixed.of(b, each).in_int32() for each in node.inputs)
     above, below = x.with_value(b.clamp(x.value, low=0)), x.with_value(b.clamp(x.value, high=0))
     return (above + below * slopes).to(quant_of(node.output))
@@ -77,26 +77,26 @@ def prelu_by_halves(b: Builder, node: Node) -> Replacement:
 
 @quantized_rewrite(ops.cast)
 def cast_by_rescale(b: Builder, node: Node) -> Replacement:
-    """The model's own integers and booleans are numbers on a scale of 1."""
+    """Cast to or from a quantized tensor, treating integers and booleans as having a scale of 1."""
     (x,), result = node.inputs, node.output
     if result.quant:
         if x.dtype == torch.int32 or x.dtype == torch.int64:
             return Fixed(b, b.cast(x, torch.int32), 1.0, 2**31).to(result.quant)
         return Fixed(b, b.cast(x, torch.int16), 1.0, 2**15).to(result.quant)
-    real = Fixed.of(b, x)
+    fixed = Fixed.of(b, x)
     if result.dtype == torch.bool:
-        return b.not_equal(real.in_int32().value, 0)
+        return b.not_equal(fixed.in_int32().value, 0)
     bits = min(
-        max(math.floor(math.log2(ROOM / (real.bound * real.scale))), 0), _INDEX_FRACTION_BITS
+        max(math.floor(math.log2(ROOM / (fixed.bound * fixed.scale))), 0), _INDEX_FRACTION_BITS
     )
-    fine = real.at(2.0**-bits).value
+    fine = fixed.at(2.0**-bits).value
     above, below = (b.floor_div(b.clamp(side, low=0), 1 << bits) for side in (fine, b.neg(fine)))
     return b.cast(b.sub(above, below), result.dtype)
 
 
 @quantized_rewrite(ops.sum, ops.mean)
 def sum_in_int32(b: Builder, node: Node) -> Replacement:
-    """An exact sum, rounded once. Over an image it is a depthwise convolution with ones."""
+    """Compute a sum or mean exactly, and round once. An image is convolved with ones."""
     x, axes = Fixed.of(b, node.inputs[0]), node.attrs.axes
     sizes = tuple(node.inputs[0].type.max_shape[axis] for axis in axes)
     is_image = (node.output.rank, axes) == (4, (1, 2))
@@ -106,7 +106,7 @@ def sum_in_int32(b: Builder, node: Node) -> Replacement:
 
 @quantized_rewrite(ops.cumsum)
 def cumsum_in_int32(b: Builder, node: Node) -> Replacement:
-    """Exact running sums, rounded once."""
+    """Compute running sums exactly in int32, and round once."""
     count = node.output.type.max_shape[node.attrs.axis]
     x = Fixed.of(b, node.inputs[0]).with_room_for(count)
     sums = b.cumsum(x.value, axis=node.attrs.axis)

@@ -6,19 +6,21 @@ import torch
 
 from lowerdeck.ir import Builder, Node, Quantization, Trait, Value, ops
 from lowerdeck.passes.constants import uniform
-from lowerdeck.passes.integer.fixed import Fixed, as_signed, quant_of, typed
+from lowerdeck.passes.integer.fixed import Fixed, as_quantized, as_signed, quant_of
 from lowerdeck.passes.integer.functions import KNOTS, ONE, SPACING, interpolate
 from lowerdeck.passes.rewriting import Replacement, rewrite
 
 
 @dataclass
 class _Chain:
+    """Elementwise nodes that together compute a function of one quantized value."""
+
     sources: set[Value] = field(default_factory=set)
     nodes: dict[Node, None] = field(default_factory=dict)
-    """In running order."""
+    """The nodes of the chain, in running order."""
 
     def trace(self, node: Node) -> bool:
-        """Add a node and the unquantized ones before it. False if they are no chain."""
+        """Add a node and the float nodes that feed it, and return whether they form a chain."""
         if Trait.ELEMENTWISE not in node.op.traits:
             return False
         for x in node.inputs:
@@ -38,13 +40,13 @@ class _Chain:
         results = dict.fromkeys(self.sources, inputs.float())
         for node in self.nodes:
             operands = [
-                _real(x).flatten()[:1] if x.is_constant else results[x] for x in node.inputs
+                _dequantized(x).flatten()[:1] if x.is_constant else results[x] for x in node.inputs
             ]
             results[node.output] = node.op.reference(*operands, **vars(node.attrs))
         return results[node.output].double()
 
 
-def _real(constant: Value) -> torch.Tensor:
+def _dequantized(constant: Value) -> torch.Tensor:
     data = constant.real_data
     assert data is not None
     return data
@@ -52,15 +54,17 @@ def _real(constant: Value) -> torch.Tensor:
 
 @rewrite(Trait.ELEMENTWISE)
 def chain_by_table(b: Builder, node: Node) -> Replacement:
-    """A chain is one table, or only a change of scale if it multiplies by a positive number."""
+    """Replace a chain by one table, or by a change of scale if it only multiplies by a positive
+    number.
+    """
     result, chain = node.output.quant, _Chain()
     if not result or not node.output.type.is_static or not chain.trace(node) or not chain.sources:
         return None
     (source,) = chain.sources
     if source.shape != node.output.shape or (node.op is ops.clamp and len(chain.nodes) == 1):
         return None
-    x, form = Fixed.of(b, source), as_signed(result)
-    if x.value.dtype == form.dtype == torch.int8:
+    x, signed = Fixed.of(b, source), as_signed(result)
+    if x.value.dtype == signed.dtype == torch.int8:
         inputs = (torch.arange(-128.0, 128.0) - x.zero_point) * x.scale
     else:
         # Each of 256 inputs falls on a knot, so only 16-bit inputs are interpolated.
@@ -70,13 +74,13 @@ def chain_by_table(b: Builder, node: Node) -> Replacement:
         return x.times(gain).to(result)
     outputs = chain.evaluate(_snapped(inputs, source))
     if len(inputs) == len(KNOTS):
-        return _interpolated(x.at(step, torch.int16), outputs, form).to(result)
-    looked_up = typed(b, b.table(x.value, b.constant(form.quantize(outputs))), form)
+        return _interpolated(x.at(step, torch.int16), outputs, signed).to(result)
+    looked_up = as_quantized(b, b.table(x.value, b.constant(signed.quantize(outputs))), signed)
     return Fixed.of(b, looked_up).to(quant_of(node.output))
 
 
 def _snapped(inputs: torch.Tensor, source: Value) -> torch.Tensor:
-    """Whole numbers made exact again, since `(1 - mask) * -1e30` forgives no rounding."""
+    """Round a table's inputs that should be integers, as `(1 - mask) * -1e30` needs them exact."""
     while moved := source.made_by(ops.reshape, ops.transpose, ops.slice, ops.broadcast):
         source = moved.inputs[0]
     whole = inputs.round()
@@ -86,6 +90,7 @@ def _snapped(inputs: torch.Tensor, source: Value) -> torch.Tensor:
 
 
 def _gain(inputs: torch.Tensor, outputs: torch.Tensor) -> float | None:
+    """Return the positive factor by which the outputs are a multiple of the inputs, if they are."""
     far = inputs.abs().argmax()
     gain = float(outputs[far] / inputs[far])
     is_linear = 0 < gain < torch.inf and torch.allclose(outputs, inputs * gain, rtol=1e-6, atol=0)
@@ -93,6 +98,7 @@ def _gain(inputs: torch.Tensor, outputs: torch.Tensor) -> float | None:
 
 
 def _interpolated(x: Fixed, outputs: torch.Tensor, result: Quantization) -> Fixed:
+    """Look up int16 values in an interpolated table that has these outputs at `KNOTS`."""
     low, high = ((limit - result.zero_point) * result.scale for limit in result.limits)
     outputs = outputs.nan_to_num(0.0).clamp(low, high)
     # The difference between two neighbouring entries must fit in 16 bits too.

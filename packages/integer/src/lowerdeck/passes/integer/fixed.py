@@ -14,7 +14,7 @@ from lowerdeck.ir import Builder, Node, Op, Quantization, Trait, Value, ops
 from lowerdeck.passes.rewriting import Replacement, Rewrite, RewriteFunction, rewrite
 
 ROOM = 2.0**29
-"""A rescale's result must stay below this before it saturates."""
+"""The largest magnitude that a rescale's result may have before it is saturated to its type."""
 
 # Some NPUs fuse an addition with its rescales only if the larger factor is exactly this.
 _ADDITION_GAINS = {torch.int8: 2.0**19, torch.int16: 2.0**14}
@@ -22,7 +22,10 @@ _CONSTANT_STEPS = 32767
 
 
 def quantized_rewrite(*roots: Op | Trait) -> Callable[[RewriteFunction], Rewrite]:
-    """Declare a rewrite for nodes on static shapes whose real tensors are all quantized."""
+    """Declare a rewrite that applies only to quantized nodes with static shapes.
+
+    It is skipped for a node that has a float input or output, other than a constant.
+    """
 
     def declare(function: RewriteFunction) -> Rewrite:
         @functools.wraps(function)
@@ -39,30 +42,33 @@ def quantized_rewrite(*roots: Op | Trait) -> Callable[[RewriteFunction], Rewrite
 
 
 def quant_of(x: Value) -> Quantization:
+    """Return the quantization of a value that is known to be quantized."""
     assert x.quant
     return x.quant
 
 
-def stored(b: Builder, x: Value) -> Value:
-    """A value's plain integers."""
+def stored_integers(b: Builder, x: Value) -> Value:
+    """Return the stored integers of a quantized value, and any other value unchanged."""
     if not x.quant:
         return x
     source = x.made_by(ops.reinterpret)
-    return stored(b, source.inputs[0]) if source else b.reinterpret(x, to=None)
+    return stored_integers(b, source.inputs[0]) if source else b.reinterpret(x, to=None)
 
 
-def typed(b: Builder, integers: Value, quant: Quantization | None) -> Value:
+def as_quantized(b: Builder, integers: Value, quant: Quantization | None) -> Value:
+    """Give plain integers a quantization, without changing them. With None, return them as is."""
     return b.reinterpret(integers, to=quant) if quant else integers
 
 
 @rewrite(ops.reinterpret)
 def cancel_reinterprets(b: Builder, node: Node) -> Replacement:
+    """Remove two `reinterpret` nodes in a row that undo each other."""
     inner = node.inputs[0].made_by(ops.reinterpret)
     return inner.inputs[0] if inner and inner.inputs[0].quant == node.attrs.to else None
 
 
 def as_signed(quant: Quantization) -> Quantization:
-    """The same real numbers in int8, if they are in uint8."""
+    """Return the equivalent int8 quantization of a uint8 one, and any other unchanged."""
     return quant.shifted_to(torch.int8) if quant.dtype == torch.uint8 else quant
 
 
@@ -74,7 +80,7 @@ def rescale(
     input_zero_point: int = 0,
     output_zero_point: int = 0,
 ) -> Value:
-    """A `rescale` by one real factor, or by one for each channel."""
+    """Multiply integers by a real factor, or by one for each channel, with a `rescale` node."""
     bits, width = (15, torch.int16) if x.dtype == torch.int64 else (31, torch.int32)
     exact = np.atleast_1d(np.asarray(factors, dtype=np.float64))
     shifts = (bits - np.frexp(exact)[1]).clip(2, 62)
@@ -90,30 +96,34 @@ def rescale(
 
 
 def _flip_sign_bit(b: Builder, x: Value, dtype: torch.dtype) -> Value:
-    """From uint8 to int8 or back, keeping the order."""
+    """Convert uint8 to int8 or back by an offset of 128, which keeps the order."""
     return rescale(b, x, 1.0, dtype, *((128, 0) if dtype == torch.int8 else (0, 128)))
 
 
 @dataclass(frozen=True)
 class Fixed:
-    """Signed integers that stand for (value - zero_point) * scale. Only int8 has a zero point."""
+    """A fixed-point tensor: signed integers that represent (value - zero_point) * scale.
+
+    Its operators add integer nodes to the graph, and choose scales on which no result can overflow.
+    Only int8 values have a zero point.
+    """
 
     b: Builder
     value: Value
     scale: float
     bound: float
-    """No element is further than this from the zero point."""
+    """The largest distance of any element from the zero point."""
     zero_point: int = 0
 
     @staticmethod
     def of(b: Builder, x: Value) -> Fixed:
-        """A quantized value, or a real constant in 16 bits."""
+        """Convert a quantized value to fixed point, or round a float constant to 16 bits."""
         if x.quant is None or not x.quant.is_per_tensor:
             assert x.real_data is not None
             data = x.real_data.nan_to_num(0.0).double()
             scale = float(data.abs().max()) / _CONSTANT_STEPS or 1.0
             return Fixed(b, b.constant((data / scale).round(), torch.int32), scale, _CONSTANT_STEPS)
-        quant, value = as_signed(x.quant), stored(b, x)
+        quant, value = as_signed(x.quant), stored_integers(b, x)
         if value.dtype != quant.dtype:
             value = _flip_sign_bit(b, value, torch.int8)
         bound = max(abs(limit - quant.zero_point) for limit in quant.limits)
@@ -122,15 +132,15 @@ class Fixed:
         return Fixed(b, value, quant.scale, bound, quant.zero_point)
 
     def with_value(self, value: Value) -> Fixed:
-        """Other integers of the same meaning and bound, such as a selection of these."""
+        """Return other integers with the same scale and bound, such as a selection of these."""
         return replace(self, value=value)
 
     def times(self, factor: float) -> Fixed:
-        """The product with a positive number, which costs nothing."""
+        """Multiply by a positive number. This changes only the scale, and adds no node."""
         return replace(self, scale=self.scale * factor)
 
     def at(self, scale: float, dtype: torch.dtype = torch.int32, zero_point: int = 0) -> Fixed:
-        """The nearest integers on another scale. They saturate."""
+        """Rescale to the nearest integers on another scale, saturating to `dtype`."""
         b, value, factor = self.b, self.value, self.scale / scale
         if value.dtype == dtype and zero_point == self.zero_point and abs(factor - 1) < 1e-6:
             return replace(self, scale=scale)
@@ -145,23 +155,23 @@ class Fixed:
         return Fixed(b, result, scale, min(math.ceil(self.bound * factor), most), zero_point)
 
     def in_int32(self) -> Fixed:
-        """The same steps in int32, with no zero point."""
+        """Convert to int32 on the same scale, with the zero point subtracted."""
         return self.at(self.scale)
 
     def to(self, quant: Quantization) -> Value:
-        """A quantized value."""
-        form = as_signed(quant)
-        if form.zero_point and form.dtype != torch.int8:
-            value = self.b.add(self.at(form.scale).value, form.zero_point)
-            value = rescale(self.b, value, 1.0, form.dtype)
+        """Requantize to a value that has the quantization `quant`."""
+        signed = as_signed(quant)
+        if signed.zero_point and signed.dtype != torch.int8:
+            value = self.b.add(self.at(signed.scale).value, signed.zero_point)
+            value = rescale(self.b, value, 1.0, signed.dtype)
         else:
-            value = self.at(form.scale, form.dtype, form.zero_point).value
-        if form.dtype != quant.dtype:
+            value = self.at(signed.scale, signed.dtype, signed.zero_point).value
+        if signed.dtype != quant.dtype:
             value = _flip_sign_bit(self.b, value, quant.dtype)
-        return typed(self.b, value, quant)
+        return as_quantized(self.b, value, quant)
 
     def aligned(self, other: Fixed) -> tuple[Fixed, Fixed]:
-        """Both in int32 on one scale, with room to add them."""
+        """Convert both tensors to int32 on one scale, with enough headroom to add them."""
         if self.scale == other.scale and self.bound + other.bound < 2 * ROOM:
             return self.in_int32(), other.in_int32()
         scale = max(x.scale / x._most_gain() for x in (self, other))
@@ -187,7 +197,7 @@ class Fixed:
         return self.product(other, 2.0**31 - 1)
 
     def product(self, other: Fixed, bound: float) -> Fixed:
-        """The product, less as many low bits as bring it within `bound`."""
+        """Multiply, and drop as many low bits as it takes to stay within `bound`."""
         b, full = self.b, self.bound * other.bound
         shift = max(math.ceil(math.log2(full / bound)), 0)
         operands = self.in_int32().value, other.in_int32().value
@@ -195,10 +205,11 @@ class Fixed:
         return Fixed(b, value, self.scale * other.scale * 2**shift, math.ceil(full / 2**shift))
 
     def with_room_for(self, count: int) -> Fixed:
-        """In int32, and coarse enough that `count` elements can be added up."""
+        """Convert to int32, on a scale coarse enough to add up `count` elements."""
         return self.at(self.scale * max(self.bound * count / (2**31 - 1 - count), 1.0))
 
     def sum(self, axes: tuple[int, ...]) -> Fixed:
+        """Sum over axes in int32. The axes stay, with size 1."""
         count = math.prod(self.value.type.max_shape[axis] for axis in axes)
         terms = self.with_room_for(count)
         return Fixed(self.b, self.b.sum(terms.value, axes=axes), terms.scale, terms.bound * count)

@@ -13,8 +13,9 @@ from lowerdeck.ir import Builder, Value, ops
 from lowerdeck.passes.integer.fixed import Fixed, rescale
 
 ONE = 32767
-"""What stands for 1 in a table's results."""
+"""The integer that represents 1.0 in a table's results."""
 SPACING = 1 << ops.TABLE_FRACTION_BITS
+"""The distance between the inputs of two adjacent entries of an int16 table."""
 KNOTS = torch.arange(-256, 257, dtype=torch.float64) * SPACING
 """The inputs at which an int16 table has its entries."""
 
@@ -22,7 +23,7 @@ _VANISHING_EXPONENT = math.log(2 * ONE) + 0.1
 
 
 def interpolate(b: Builder, x: Value, entries: torch.Tensor) -> Value:
-    """From int16 to int16, by the results at `KNOTS`."""
+    """Map int16 to int16 with an interpolated table, whose `entries` are the results at `KNOTS`."""
     table = b.constant(entries.round().clamp(-ONE - 1, ONE), torch.int16)
     return rescale(b, b.table(x, table), 1 / SPACING, torch.int16)
 
@@ -30,20 +31,20 @@ def interpolate(b: Builder, x: Value, entries: torch.Tensor) -> Value:
 def _of_leading_bits(
     b: Builder, x: Value, first: int, function: Callable[[torch.Tensor], torch.Tensor]
 ) -> Fixed:
-    """A function of x / 2^first, which is at least 1. The results lie between 0 and 1."""
+    """Look up `function` of x / 2^first, which must be at least 1. The results lie in [0, 1]."""
     entries = function((KNOTS * 2.0 ** (16 - first)).clamp(min=1)) * ONE
     return Fixed(b, interpolate(b, rescale(b, x, 2.0**-16, torch.int16), entries), 1 / ONE, ONE)
 
 
 def _split(x: Fixed) -> tuple[Value, Value]:
-    """Positive integers as a mantissa that starts at bit 30, and the place of their highest bit."""
+    """Split positive integers into a mantissa that starts at bit 30, and an exponent."""
     b, value = x.b, x.in_int32().value
     zeros = b.leading_zeros(value)
     return b.shift_left(value, b.sub(zeros, 1)), b.sub(31, zeros)
 
 
 def exponential(x: Fixed) -> Fixed:
-    """Of numbers that are at most zero. Up to 256 different ones each get an entry of their own."""
+    """Compute exp(x) for x <= 0. If x has at most 256 steps, each gets a table entry of its own."""
     step = (
         x.scale / SPACING if x.bound <= 256 else min(x.scale * x.bound, _VANISHING_EXPONENT) / ONE
     )
@@ -52,7 +53,10 @@ def exponential(x: Fixed) -> Fixed:
 
 
 def quotient(x: Fixed, divisor: Fixed, least: int = 1) -> Fixed:
-    """The divisor's integers are at least `least`; knowing more than 1 keeps more bits."""
+    """Compute x / divisor, for a divisor whose integers are at least `least`.
+
+    A larger `least` keeps more bits of the result.
+    """
     b, known = x.b, least.bit_length() - 1
     mantissa, exponent = _split(divisor)
     product = x * _of_leading_bits(b, mantissa, 30, torch.reciprocal)
@@ -61,9 +65,9 @@ def quotient(x: Fixed, divisor: Fixed, least: int = 1) -> Fixed:
 
 
 def over_root(x: Fixed, radicand: Fixed) -> Fixed:
-    """x over the square root of positive numbers."""
+    """Compute x / sqrt(radicand), for a positive radicand."""
     b, value = x.b, radicand.in_int32().value
-    # An even shift, so that its root is a shift too.
+    # The shift is even, so that its square root is a shift too.
     half = b.shift_right(b.sub(b.leading_zeros(value), 2), 1)
     product = x * _of_leading_bits(b, b.shift_left(value, b.add(half, half)), 29, torch.rsqrt)
     result = b.shift_right(product.value, b.sub(15, half))
@@ -71,7 +75,7 @@ def over_root(x: Fixed, radicand: Fixed) -> Fixed:
 
 
 def logarithm(x: Fixed) -> Fixed:
-    """Of positive numbers."""
+    """Compute the natural logarithm of positive numbers."""
     b = x.b
     mantissa, exponent = _split(x)
     fraction = _of_leading_bits(b, mantissa, 30, torch.log2).in_int32().value

@@ -1,8 +1,8 @@
-"""Bounds that follow from a value's use as an index.
+"""Derives bounds on integers from their use as indices.
 
-A call succeeds only if every index is in range, so whatever an index is computed from by a shift or
-a stride is bounded too. A clamp to just outside those bounds changes no call that succeeds, lets no
-other succeed, and gives the range analysis what it needs to prove that positions fit in int32.
+A call succeeds only if every index is in range, so the values that an index is computed from by an
+offset or a stride are bounded too. A clamp to just outside those bounds does not change which calls
+succeed, or their results. It lets the range analysis prove that the indices fit in int32.
 """
 
 import math
@@ -16,7 +16,7 @@ from lowerdeck.passes.constants import uniform
 from lowerdeck.passes.ranges import Range, fits, forget_ranges, value_range
 
 SMALL = 1 << 28
-"""Integers below this size have room for the arithmetic of positions in int32."""
+"""Integers below this magnitude are "small": index arithmetic on them cannot overflow int32."""
 
 _Requirements = Iterator[tuple[Value, Range]]
 
@@ -29,7 +29,7 @@ def is_small(bounds: Range) -> bool:
 
 
 def clamp_indices(graph: Graph) -> None:
-    """Clamp each integer that is not known to be small, but has to be for a call to succeed."""
+    """Clamp each integer that must be small to give a valid index, but is not proved to be."""
     required: dict[Value, Range] = {}
     for node in reversed(list(graph)):
         if not all(x.type.is_static and x.type.max_elements for x in node.outputs):
@@ -52,7 +52,11 @@ def clamp_indices(graph: Graph) -> None:
 
 
 def drop_index_clamps(graph: Graph, has_int64: Callable[[Node], bool]) -> None:
-    """Let a lookup read its indices unclamped where it can, since it refuses the same ones."""
+    """Remove the clamps from the indices of lookups that can read the unclamped ones.
+
+    A lookup fails on the same indices either way. `has_int64` says whether it runs on a processor
+    that can read int64 inputs.
+    """
     for node in graph:
         for indices, (low, high) in _indices(node):
             clamp = _unshaped(indices).made_by(ops.clamp)
@@ -68,7 +72,7 @@ def drop_index_clamps(graph: Graph, has_int64: Callable[[Node], bool]) -> None:
 
 
 def is_graph_input(x: Value) -> bool:
-    """Whether a value is an input or a state of the graph, in any shape."""
+    """Return whether a value is an input or a state of the graph, or a reshape of one."""
     return not _unshaped(x).producer and not x.is_constant
 
 
@@ -79,7 +83,7 @@ def _unshaped(x: Value) -> Value:
 
 
 def _indices(node: Node) -> _Requirements:
-    """The operands that a node indexes with, and the range in which it takes them."""
+    """Yield each operand that a node uses as indices, with the range of valid indices."""
     if node.op in (ops.take, ops.put):
         yield node.inputs[1], (0, node.inputs[0].type.max_shape[node.attrs.axis] - 1)
     if node.op is not ops.aten:
@@ -97,7 +101,7 @@ def _indices(node: Node) -> _Requirements:
 
 
 def _implied(node: Node, required: Range | None) -> _Requirements:
-    """The ranges that a node's operands must be in, for its result to be in the required one."""
+    """Yield the range that each operand must be in, for a node's result to be in `required`."""
     if not required or not is_small(required):
         return
     low, high = required

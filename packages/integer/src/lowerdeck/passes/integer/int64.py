@@ -1,8 +1,8 @@
-"""Keeps a model's own integers exact on a target that computes them in int32.
+"""Keeps a model's integer arithmetic exact on a target that has only int32.
 
 Such a target holds an int64 in 32 bits, and its int32 sums saturate or are undefined where
-PyTorch's wrap around. So whatever is not proved to fit is written in several int32s, or else is
-left to a processor that has int64, or else is checked at run time.
+PyTorch's wrap around. So each value that is not proved to fit is split into several int32s, or left
+to a processor that has int64, or checked at run time.
 """
 
 import math
@@ -38,13 +38,13 @@ def emulate_int64(
 
     Args:
         graph: A graph whose int64 inputs can be read through `high_word`.
-        splits: Whether the target wants a node in int32s, given that it has such a form.
+        splits: Returns whether the target wants a node emulated in int32, where that is possible.
         has_fallback: Whether a processor with int64 runs the other nodes and takes the results.
             Without one, a check fails the call if their operands or a result do not fit.
         int64_state: The state that is stored in 64 bits even without a fallback.
     """
     forget_ranges(graph)
-    # A power is still whole if the target refused its constants, which are about to be split.
+    # A `pow` is still there if the target refused the int64 constants of its decomposition.
     apply_rewrites(graph, [integer_pow_by_squaring, quantized_cast_of_int64])
     forget_ranges(graph)
     unproved = [node for node in graph if _is_unproved(node)]
@@ -69,7 +69,10 @@ def emulate_int64(
 
 @rewrite(ops.cast)
 def quantized_cast_of_int64(b: Builder, node: Node) -> Replacement:
-    """Only an int32 converts to or from a quantized tensor, so the rest is done on integers."""
+    """Rewrite a cast between large integers and a quantized tensor to go through a scaled int32.
+
+    Only int32 converts to or from a quantized tensor, so the scaling is done on integers.
+    """
     (x,), result = node.inputs, node.output
     if x.quant and result.dtype in (torch.int32, torch.int64) and value_range(result)[1] > ROOM:
         if not x.quant.is_per_tensor or x.dtype.is_floating_point:
@@ -87,7 +90,8 @@ def quantized_cast_of_int64(b: Builder, node: Node) -> Replacement:
 
 
 def _is_unproved(node: Node) -> bool:
-    # A list, so that every range is worked out before any operand is replaced by its pieces.
+    """Return whether a node has integers that are not proved to fit in int32."""
+    # A list, so that every range is worked out before any operand is replaced by its words.
     if [x for x in (*node.inputs, *node.outputs) if may_exceed_int32(x)]:
         # The sums of quantized layers have 48 bits, which the target keeps.
         return not is_quantized_sum(node)
@@ -97,7 +101,7 @@ def _is_unproved(node: Node) -> bool:
 
 
 def is_quantized_sum(node: Node) -> bool:
-    """Whether a node makes, moves or rescales the sums of a quantized layer."""
+    """Return whether a node computes, moves or rescales the accumulator of a quantized layer."""
     while node.op in (ops.rescale, ops.reshape, ops.transpose, ops.slice, ops.concat, ops.pad):
         if not node.inputs[0].producer:
             return False
@@ -106,9 +110,9 @@ def is_quantized_sum(node: Node) -> bool:
 
 
 def _connected_by_large_values(nodes: list[Node]) -> set[Node]:
-    """These nodes, and all that are linked to them by passing on wide values.
+    """Return these nodes, and all that are linked to them by values that may exceed int32.
 
-    Where the fallback runs one of them it runs all, which saves calls and conversions.
+    If the fallback runs one of them it runs them all, which saves calls and conversions.
     """
     found, pending = set(nodes), list(nodes)
     while pending:
@@ -122,6 +126,8 @@ def _connected_by_large_values(nodes: list[Node]) -> set[Node]:
 
 
 class _Splitter:
+    """Replaces nodes by their emulation in int32, and joins the words again for other users."""
+
     def __init__(self, graph: Graph, has_fallback: bool) -> None:
         self._graph, self._has_fallback = graph, has_fallback
         self._split: dict[Value, SplitInteger] = {}
@@ -148,6 +154,7 @@ class _Splitter:
                 self._graph.replace_uses(x, whole, [node])
 
     def restore_results(self, int64_state: Collection[Value]) -> None:
+        """Give the graph its outputs and updates as single tensors."""
         graph = self._graph
 
         def restored(x: Value, keeps_64_bits: bool) -> Value:
@@ -162,6 +169,11 @@ class _Splitter:
         )
 
     def _restored(self, b: Builder, x: Value, keeps_64_bits: bool, role: str) -> Value:
+        """Join a value's words into one int64 tensor.
+
+        Without `keeps_64_bits` only the lower word is kept, and a check fails the call if that
+        loses anything. `role` names the value in the check's message.
+        """
         # A dynamic shape is refused later, and a check would only add to that message.
         if x not in self._split and (keeps_64_bits or not x.type.is_static):
             return x
@@ -170,7 +182,7 @@ class _Splitter:
             return b.join_words(lower, upper)
         b.check(
             b.equal(upper, sign_word(b, lower)),
-            message=f"{role} is past int32, in which this file holds it, at {b.origin}. "
+            message=f"{role} does not fit in int32, in which this file holds it, at {b.origin}. "
             "Bring it into range in the model, as `%` or `clamp` does.",
         )
         return b.cast(lower, torch.int64)

@@ -1,4 +1,4 @@
-"""Operators on integers that may not fit in int32, each written exactly in int32 ones."""
+"""Exact int32 implementations of operators on integers that may not fit in int32."""
 
 from __future__ import annotations
 
@@ -18,13 +18,17 @@ _LOOKUPS = (ops.take, ops.put)
 
 @dataclass(frozen=True)
 class SplitInteger:
-    """An integer tensor in int32s, in the form that it was made in. The others are derived."""
+    """An integer tensor between `low` and `high`, split into int32 tensors.
+
+    It has three representations: `words`, `digits` and `saturated`. Those that it was not made with
+    are computed on demand.
+    """
 
     b: Builder
     low: int
     high: int
     given_words: tuple[Value, ...] = ()
-    """The lower word, and unless the numbers fit in that, the upper one."""
+    """The lower 32 bits, followed by the upper 32 unless the lower ones hold every element."""
     given_digits: Digits | None = None
     given_saturated: Value | None = None
 
@@ -37,7 +41,7 @@ class SplitInteger:
         return SplitInteger.of(Digits.constant(b, [number], ()))
 
     def within(self, low: int, high: int) -> SplitInteger:
-        """With the bounds that are proved for it, or wrapped around to those of its type."""
+        """Apply new bounds: proved ones, or those of a type, to which the tensor wraps around."""
         digits = self.given_digits and self.given_digits.within(low, high)
         return replace(self, low=low, high=high, given_digits=digits)
 
@@ -57,7 +61,7 @@ class SplitInteger:
 
     @property
     def saturated(self) -> Value:
-        """An int32 that is the number if that is small, and else is not small and has its sign."""
+        """The tensor as int32: exact for small elements, and else large with the same sign."""
         if self.given_saturated:
             return self.given_saturated
         if len(self.given_words) < 2:
@@ -72,17 +76,17 @@ class SplitInteger:
 
 
 def sign_word(b: Builder, lower: Value) -> Value:
-    """The upper word of a number that fits in its lower one."""
+    """Return the upper word of a number that fits in its lower word: 0, or -1 if it is negative."""
     return b.clamp(lower, -1, 0)
 
 
 def may_exceed_int32(x: Value) -> bool:
-    """Whether a value is an int64 that is not proved to fit in int32."""
+    """Return whether a value is an int64 that is not proved to fit in int32."""
     return x.dtype == torch.int64 and not fits(x, torch.int32)
 
 
 def can_emulate(node: Node) -> bool:
-    """Whether `emulate` takes a node."""
+    """Return whether `emulate` can compute a node in int32."""
     values = *node.inputs, *node.outputs
     if not all(x.type.is_static and x.type.max_elements for x in values):
         return False
@@ -104,20 +108,20 @@ Read = Callable[[Value], SplitInteger]
 
 
 def emulate(b: Builder, node: Node, read: Read) -> SplitInteger | Value:
-    """A node's exact result, which as a plain value may still have to be broadcast.
+    """Compute a node's exact result in int32. A plain `Value` may still have to be broadcast.
 
-    `read` gives an integer operand in int32s.
+    `read` splits an integer operand into int32 tensors.
     """
     return _EMULATIONS[node.op](b, node, read)
 
 
 def _move(b: Builder, node: Node, read: Read) -> SplitInteger:
-    """The lower words are moved, and likewise the upper ones."""
+    """Apply a movement operator to the lower and to the upper words separately."""
 
     def moved(word: int) -> Value:
         operands = [
-            x if node.op in _LOOKUPS and place == 1 else b.broadcast(read(x).words[word], x.shape)
-            for place, x in enumerate(node.inputs)
+            x if node.op in _LOOKUPS and index == 1 else b.broadcast(read(x).words[word], x.shape)
+            for index, x in enumerate(node.inputs)
         ]
         if node.op is not ops.pad:
             return b.like(node, *operands)
@@ -171,10 +175,10 @@ def _abs(x: SplitInteger) -> SplitInteger:
 def _cast(b: Builder, node: Node, read: Read) -> SplitInteger | Value:
     (source,), dtype = node.inputs, node.output.dtype
     if source.dtype.is_floating_point:
-        real = b.cast(source, torch.float32)
+        floats = b.cast(source, torch.float32)
         low, high = map(int, value_range(node.output))
-        saturated = b.cast(b.clamp(real, -float(SMALL), float(SMALL)), torch.int32)
-        return SplitInteger(b, low, high, (), Digits.from_float(b, real, low, high), saturated)
+        saturated = b.cast(b.clamp(floats, -float(SMALL), float(SMALL)), torch.int32)
+        return SplitInteger(b, low, high, (), Digits.from_float(b, floats, low, high), saturated)
     x = read(source)
     if dtype == torch.bool:
         return b.not_equal(x.saturated, 0)
@@ -213,7 +217,7 @@ def _cumsum(b: Builder, node: Node, read: Read) -> SplitInteger:
 
 
 def _extreme(b: Builder, node: Node, read: Read) -> SplitInteger | Value:
-    """A minimum is found as the maximum of -1 - x, which needs no more digits than x."""
+    """Compute a maximum, a minimum or its index. A minimum is found as the maximum of -1 - x."""
     (x,), is_least = node.inputs, node.op in (ops.amin, ops.argmin)
 
     def ordered(digits: Digits) -> Digits:

@@ -12,12 +12,12 @@ from lowerdeck.ir import Builder, Node, Quantization, Value, ops
 from lowerdeck.passes.integer.fixed import (
     ROOM,
     Fixed,
+    as_quantized,
     as_signed,
     quant_of,
     quantized_rewrite,
     rescale,
-    stored,
-    typed,
+    stored_integers,
 )
 from lowerdeck.passes.rewriting import Replacement
 
@@ -28,7 +28,7 @@ _POINTWISE = {"stride": (1, 1), "padding": ((0, 0), (0, 0)), "dilation": (1, 1),
 
 
 def _narrow(b: Builder, x: Value, dtype: torch.dtype | None = None) -> Fixed:
-    """In int8 or symmetric int16, which is what sums of products take."""
+    """Convert a value to int8 or symmetric int16, the types that sums of products take."""
     fixed, dtype = Fixed.of(b, x), dtype or as_signed(quant_of(x)).dtype
     if fixed.value.dtype == dtype:
         return fixed
@@ -36,19 +36,19 @@ def _narrow(b: Builder, x: Value, dtype: torch.dtype | None = None) -> Fixed:
 
 
 def _weights(b: Builder, weight: Value) -> tuple[Value, torch.Tensor, int]:
-    """Their int8 values, scales and zero point."""
+    """Return a layer's weights as int8 values, their scales and their zero point."""
     quant = quant_of(weight)
     if quant.is_per_tensor:
         narrow = _narrow(b, weight, torch.int8)
         return narrow.value, torch.tensor([narrow.scale], dtype=torch.float64), narrow.zero_point
-    values = stored(b, weight)
+    values = stored_integers(b, weight)
     if quant.dtype == torch.uint8:
         values = rescale(b, values, 1.0, torch.int8, input_zero_point=128)
     return values, quant.scales.double(), as_signed(quant).zero_point
 
 
 def _bias(bias: Value, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """In steps of the sum."""
+    """Return a bias as integers on the accumulator's scales."""
     assert bias.data is not None
     exact = bias.data.double()
     if bias.quant:
@@ -62,7 +62,7 @@ def _bias(bias: Value, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor
 def _may_overflow(
     x: Fixed, weights: Value, zero_point: int, bias: Value, scales: torch.Tensor
 ) -> bool:
-    """Whether some int8 input takes a layer's sums past int32."""
+    """Return whether some int8 input can overflow a layer's int32 accumulator."""
     room = _ACCUMULATOR_LIMITS[torch.int8] - float(_bias(bias, scales, torch.int32).abs().max())
     if math.prod(weights.type.max_shape[1:]) * x.bound * (128 + abs(zero_point)) <= room:
         return False
@@ -75,30 +75,30 @@ def _may_overflow(
 def _requantized(
     b: Builder, sums: Value, scales: torch.Tensor, bound: float, result: Quantization
 ) -> Value:
-    """Sums that have a scale for each channel, as a quantized value."""
-    form = as_signed(result)
-    if form.zero_point and form.dtype != torch.int8:
-        steps = rescale(b, sums, scales / form.scale, torch.int32)
-        return Fixed(b, steps, form.scale, ROOM).to(result)
+    """Requantize accumulators that have a scale for each channel."""
+    signed = as_signed(result)
+    if signed.zero_point and signed.dtype != torch.int8:
+        steps = rescale(b, sums, scales / signed.scale, torch.int32)
+        return Fixed(b, steps, signed.scale, ROOM).to(result)
     # At this factor one step saturates already.
-    factors = (scales / form.scale).clamp(max=2.0**form.width)
+    factors = (scales / signed.scale).clamp(max=2.0**signed.width)
     if sums.dtype == torch.int32 and bound * factors.max() > ROOM:
         limits = (ROOM / factors - 1).clamp(max=2**31 - 1).int()
         sums = b.minimum(b.maximum(sums, b.constant(-limits)), b.constant(limits))
-    narrow = rescale(b, sums, factors, form.dtype, output_zero_point=form.zero_point)
-    return Fixed.of(b, typed(b, narrow, form)).to(result)
+    narrow = rescale(b, sums, factors, signed.dtype, output_zero_point=signed.zero_point)
+    return Fixed.of(b, as_quantized(b, narrow, signed)).to(result)
 
 
 @quantized_rewrite(ops.conv, ops.conv_transpose, ops.linear)
 def layer_on_integers(b: Builder, node: Node) -> Replacement:
-    """Exact sums, and a `rescale` for each channel."""
+    """Compute a convolution or `linear` as exact integer sums, and a per-channel `rescale`."""
     source, weight, bias = node.inputs
     if not bias.is_constant or not weight.quant or weight.quant.axis or weight.quant.block:
         return None
     x, (values, weight_scales, weight_zero_point) = _narrow(b, source), _weights(b, weight)
     geometry, scales = vars(node.attrs), weight_scales * x.scale
     if x.value.dtype == torch.int8 and _may_overflow(x, values, weight_zero_point, bias, scales):
-        # The same steps as int16 are summed in 48 bits.
+        # As int16 on the same scale, the data is summed in 48 bits.
         x = x.at(x.scale, torch.int16)
     data = x.value
     if node.op is ops.linear:
@@ -122,7 +122,7 @@ def layer_on_integers(b: Builder, node: Node) -> Replacement:
 
 @quantized_rewrite(ops.matmul)
 def matmul_on_integers(b: Builder, node: Node) -> Replacement:
-    """Exact sums, in parts if they could overflow the accumulator, and a `rescale`."""
+    """Compute a matrix product as exact integer sums, split where they could overflow."""
     if not all(x.quant for x in node.inputs):
         return None
     dtype = torch.int16 if any(x.dtype == torch.int16 for x in node.inputs) else torch.int8
@@ -179,11 +179,14 @@ def window_sums(x: Fixed, window: tuple[int, ...], stride: tuple[int, ...]) -> F
 
 @quantized_rewrite(ops.avg_pool)
 def avg_pool_on_integers(b: Builder, node: Node) -> Replacement:
-    """Exact sums. Where padding varies the count, the mean is rounded to the input's steps."""
+    """Compute an average pool from exact integer sums.
+
+    Where padding varies the count, the mean is first rounded to the input's scale.
+    """
     x, attrs = _narrow(b, node.inputs[0]), node.attrs
     if not any(map(any, attrs.padding)) and (sums := window_sums(x, attrs.window, attrs.stride)):
         return sums.times(1 / math.prod(attrs.window)).to(quant_of(node.output))
-    # The pool adds up in int32, so a very large window gets coarser steps.
+    # The pool adds up in int32, so a very large window needs a coarser scale.
     excess = x.bound * math.prod(attrs.window) / 2**30
     x = x.at(x.scale * excess, x.value.dtype) if excess > 2 else x
     means = b.integer_avg_pool(x.value, zero_point=x.zero_point, **vars(node.attrs))
@@ -192,7 +195,7 @@ def avg_pool_on_integers(b: Builder, node: Node) -> Replacement:
 
 @quantized_rewrite(ops.resize_bilinear)
 def resize_on_integers(b: Builder, node: Node) -> Replacement:
-    """Exact weighted sums. The zero point is taken off afterwards."""
+    """Compute a resize as exact weighted sums, and subtract the zero point afterwards."""
     x = _narrow(b, node.inputs[0])
     gain = ops.resize_gain(x.value.type.max_shape[1:3], node.attrs.size, node.attrs.align_corners)
     sums = b.integer_resize(x.value, **vars(node.attrs))

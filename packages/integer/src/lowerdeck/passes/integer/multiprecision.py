@@ -1,7 +1,8 @@
-"""Exact arithmetic on integers of any width, in int32 operators that never overflow.
+"""Multiple-precision integer arithmetic, in int32 operators that never overflow.
 
-A number is a list of limbs: int32 tensors that each count for 2^16 times the one before. Only
-sums, products, extremes and rounding shifts are used, which every integer target has.
+A number is a list of limbs: int32 tensors that are its digits in base 2^16, the least significant
+first. Only sums, products, minima, maxima and rounding shifts are used, which every integer target
+has.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ class Limb:
 
     @staticmethod
     def of(b: Builder, value: Value, low: int = _LEAST_INT32, high: int = ~_LEAST_INT32) -> Limb:
-        """A constant gets its own exact bounds, so that work on zeros is left out."""
+        """Wrap an int32 value. A constant gets exact bounds, so that work on zeros is skipped."""
         if value.is_constant:
             low, high = map(int, value_range(value))
         return Limb(b, value, low, high)
@@ -74,7 +75,7 @@ class Limb:
         return self * Limb.number(self.b, BASE)
 
     def split(self, least: int = 0) -> tuple[Limb, Limb]:
-        """A digit from `least` up, which is 0 or -2^15, and the carry to the next limb."""
+        """Split the limb into a 16-bit digit from `least` up (0 or -2^15), and a carry."""
         b, x = self.b, self.value
         if least <= self.low and self.high < least + BASE:
             return self, Limb.number(b, 0)
@@ -90,9 +91,9 @@ class Limb:
 
 @dataclass(frozen=True)
 class Digits:
-    """An integer whose limbs are from 0 to 2^16 - 1, but for the last, which is a signed int16.
+    """An integer tensor whose limbs lie in [0, 2^16), except that the last is a signed int16.
 
-    The limbs broadcast against each other. Arithmetic gives as many as its result needs.
+    The limbs broadcast against each other. Arithmetic gives as many limbs as its result needs.
     """
 
     b: Builder
@@ -102,27 +103,27 @@ class Digits:
 
     @staticmethod
     def of(b: Builder, limbs: Sequence[Limb], low: int, high: int) -> Digits:
-        """Carry between any limbs. A sum past the digits that the bounds need wraps around."""
+        """Propagate carries between limbs, and drop the digits that the bounds do not need."""
         count = max(low, ~low, high, ~high).bit_length() // BITS + 1
         zero, digits = Limb.number(b, 0), []
         carry = zero
-        for place in range(count):
-            total = (limbs[place] if place < len(limbs) else zero) + carry
-            digit, carry = total.split(-_HALF if place == count - 1 else 0)
+        for index in range(count):
+            total = (limbs[index] if index < len(limbs) else zero) + carry
+            digit, carry = total.split(-_HALF if index == count - 1 else 0)
             digits.append(digit)
         return Digits(b, digits, low, high)
 
     @staticmethod
     def constant(b: Builder, numbers: Sequence[int], shape: Sequence[int]) -> Digits:
-        """From Python's integers, which may have more than 64 bits."""
+        """Build a constant from Python integers, which may have more than 64 bits."""
         count = max(map(abs, numbers)).bit_length() // BITS + 1
-        columns = ([x >> BITS * place & BASE - 1 for x in numbers] for place in range(count))
+        columns = ([x >> BITS * index & BASE - 1 for x in numbers] for index in range(count))
         limbs = [Limb.of(b, b.reshape(b.constant(each, torch.int32), shape)) for each in columns]
         return Digits.of(b, limbs, min(numbers), max(numbers))
 
     @staticmethod
     def from_words(b: Builder, words: Sequence[Value], low: int, high: int) -> Digits:
-        """From an int32, or from the lower and the upper word of an int64."""
+        """Build a number from an int32, or from the lower and the upper word of an int64."""
         limbs = [half for word in words for half in Limb.of(b, word).split()]
         if len(words) > 1:
             limbs[1] = limbs[1].split()[0]
@@ -130,7 +131,7 @@ class Digits:
 
     @staticmethod
     def from_float(b: Builder, x: Value, low: int, high: int) -> Digits:
-        """A float32, rounded towards zero. Every step is exact."""
+        """Convert a float32 exactly, rounding towards zero."""
         x = b.clamp(x, float(low), float(high))
         rest, limbs = b.where(b.less(x, 0.0), b.ceil(x), b.floor(x)), list[Limb]()
         for _ in range(64 // BITS):
@@ -140,17 +141,17 @@ class Digits:
         return Digits.of(b, limbs, low, high)
 
     def within(self, low: int, high: int) -> Digits:
-        """With bounds that are known otherwise, or wrapped around to those of a type."""
+        """Return the number with new bounds: proved ones, or a type's, to which it wraps around."""
         return Digits.of(self.b, self.limbs, low, high)
 
     def words(self) -> tuple[Value, Value]:
-        """The lower and the upper int32 of the number's last 64 bits."""
+        """Return the lower and the upper int32 of the number's least significant 64 bits."""
         limbs = self.within(-(1 << 63), (1 << 63) - 1).limbs
         lower = limbs[1].split(-_HALF)[0].shifted_up() + limbs[0]
         return lower.value, (limbs[3].shifted_up() + limbs[2]).value
 
     def saturated(self) -> Value:
-        """An int32 that is the number, or else at least 2^30 in size and of the same sign."""
+        """Return the number as an int32, or where it is too large, at least 2^30 with its sign."""
         b, total = self.b, self.limbs[-1].value
         for count, limb in enumerate(reversed(self.limbs[:-1])):
             total = b.clamp(total, -_HALF, _HALF - 1) if count else total
@@ -197,7 +198,7 @@ class Digits:
         return Digits.of(self.b, columns, min(corners), max(corners))
 
     def floor_divided(self, divisors: torch.Tensor) -> Digits:
-        """By constants other than zero, as a product with their reciprocals.
+        """Divide by non-zero constants and round down, by multiplying with their reciprocals.
 
         A reciprocal that is rounded up, and has as many fraction bits as dividend and divisor have
         together, gives the exact quotient of any dividend that is not negative.
@@ -211,14 +212,14 @@ class Digits:
         deficit = max(-x.low, 0)
         x += constant(lambda d: -(-deficit // abs(d)) * abs(d))
         bits = x.high.bit_length() + constant(abs).high.bit_length()
-        places = -(-bits // BITS)
-        scaled = x * constant(lambda d: -(-(BASE**places) // abs(d)))
-        bounds = (bound >> BITS * places for bound in (scaled.low, scaled.high))
-        quotient = Digits.of(self.b, scaled.limbs[places:], *bounds)
+        fraction_digits = -(-bits // BITS)
+        scaled = x * constant(lambda d: -(-(BASE**fraction_digits) // abs(d)))
+        bounds = (bound >> BITS * fraction_digits for bound in (scaled.low, scaled.high))
+        quotient = Digits.of(self.b, scaled.limbs[fraction_digits:], *bounds)
         return quotient - constant(lambda d: -(-deficit // abs(d)))
 
     def summed(self, count: int, add_up: Callable[[Value], Value]) -> Digits:
-        """Sums of at most `count` elements each, which `add_up` takes of one limb."""
+        """Apply `add_up`, which sums at most `count` elements, to each limb, and carry."""
         assert count <= MOST_TERMS
 
         def bounds(x: Limb | Digits) -> tuple[int, int]:
@@ -228,7 +229,7 @@ class Digits:
         return Digits.of(self.b, limbs, *bounds(self))
 
     def total(self, shape: tuple[int, ...], axis: int) -> Digits:
-        """The sum along one axis of a tensor of this shape, `MOST_TERMS` elements at a time."""
+        """Sum along one axis of a tensor of this shape, `MOST_TERMS` elements at a time."""
         b, length = self.b, shape[axis]
         count = min(length, MOST_TERMS)
         blocks = -(-length // count)
@@ -246,7 +247,7 @@ class Digits:
         )
 
     def peak(self, shape: tuple[int, ...], axes: Sequence[int]) -> tuple[Digits, Value]:
-        """The maximum over axes of a tensor of this shape, and a mask of where it is reached."""
+        """Return the maximum over axes of a tensor of this shape, and a mask of its positions."""
         b, is_peak, limbs = self.b, None, list[Limb]()
         for limb in reversed(self.limbs):
             x = b.broadcast(limb.value, shape)

@@ -1,4 +1,4 @@
-"""Quantized softmax and norms. Inside they keep about 15 bits, and round to the result once."""
+"""Quantized softmax and norms, which keep about 15 bits inside and round their result once."""
 
 import math
 from dataclasses import replace
@@ -21,7 +21,7 @@ from lowerdeck.passes.rewriting import Replacement
 
 @quantized_rewrite(ops.softmax, ops.log_softmax)
 def softmax_in_fixed_point(b: Builder, node: Node) -> Replacement:
-    """A table of exponentials of the input less its maximum, and their sum."""
+    """Compute `softmax` or `log_softmax` from a table of exp(x - max(x)), and its sum."""
     x, last = Fixed.of(b, node.inputs[0]), (node.output.rank - 1,)
     shifted = x - x.with_value(b.amax(x.value, axes=last))
     shifted = replace(shifted, bound=2 ** quant_of(node.inputs[0]).width - 1)
@@ -30,7 +30,7 @@ def softmax_in_fixed_point(b: Builder, node: Node) -> Replacement:
     if node.op is ops.log_softmax:
         offset = logarithm(total)
         if x.value.dtype == torch.int8:
-            # In 16 bits, as the table reads them anyway, an NPU keeps no tensor of int32.
+            # The table reads 16 bits anyway, and this spares an NPU a tensor of int32.
             largest = math.log(node.output.type.max_shape[-1] + 1)
             shifted = shifted.at(shifted.scale / SPACING, torch.int16)
             offset = offset.at(largest / ONE, torch.int16)
@@ -41,10 +41,10 @@ def softmax_in_fixed_point(b: Builder, node: Node) -> Replacement:
 
 @quantized_rewrite(ops.layer_norm, ops.rms_norm)
 def norm_in_fixed_point(b: Builder, node: Node) -> Replacement:
-    """A sum of squares in int32, and a table for its root."""
+    """Compute a layer norm or RMS norm from a sum of squares in int32, and a table for its root."""
     source, weight, *bias = node.inputs
     x, last, count = Fixed.of(b, source), (source.rank - 1,), source.type.max_shape[-1]
-    # Eight bits get seven more, which the mean can fill.
+    # 8-bit data gets 7 fraction bits, so that subtracting the mean rounds less.
     fine = x.at(x.scale / 2 ** max(math.floor(math.log2(ONE / x.bound)), 0))
     if node.op is ops.layer_norm:
         fine = fine - x.sum(last).times(1 / count).at(fine.scale)
@@ -58,7 +58,7 @@ def norm_in_fixed_point(b: Builder, node: Node) -> Replacement:
 
 def _over_root_mean_square(x: Fixed, count: int, eps: float) -> Fixed:
     b, largest = x.b, (x.bound * x.scale) ** 2
-    # The squares share the room in the sum with the epsilon.
+    # The squares and the epsilon together must fit in int32.
     squares = x.product(x, (2**31 / count - 2) * largest / (largest + eps))
     total = squares.sum((x.value.rank - 1,))
     total = total.with_value(b.add(total.value, max(round(eps * count / total.scale), 1)))

@@ -5,22 +5,22 @@ import torch
 from lowerdeck.ir import Builder, Node, Quantization, Trait, Value, ops
 from lowerdeck.passes.integer.fixed import (
     Fixed,
+    as_quantized,
     as_signed,
     quant_of,
     quantized_rewrite,
-    stored,
-    typed,
+    stored_integers,
 )
 from lowerdeck.passes.rewriting import Replacement, rewrite
 
 
 def _stored_as(b: Builder, x: Value, quant: Quantization) -> Value:
-    """A real operand's integers under a quantization, and any other operand as it is."""
+    """Return a float or quantized operand's integers under `quant`, and any other unchanged."""
     if x.quant == quant or x.type.real.dtype != torch.float32:
-        return stored(b, x)
+        return stored_integers(b, x)
     if x.real_data is not None:
         return b.constant(quant.quantize(x.real_data))
-    return stored(b, Fixed.of(b, x).to(quant))
+    return stored_integers(b, Fixed.of(b, x).to(quant))
 
 
 def _step_of(number: float, quant: Quantization) -> int:
@@ -29,16 +29,16 @@ def _step_of(number: float, quant: Quantization) -> int:
 
 @quantized_rewrite(Trait.MOVEMENT, ops.where)
 def move_integers(b: Builder, node: Node) -> Replacement:
-    """Moving and choosing work on the stored integers."""
+    """Apply a movement operator or `where` directly to the stored integers."""
     quant = quant_of(node.output)
     changes = {"value": _step_of(node.attrs.value, quant)} if node.op is ops.pad else {}
     operands = (_stored_as(b, x, quant) for x in node.inputs)
-    return typed(b, b.apply(node.op, *operands, **vars(node.attrs) | changes), quant)
+    return as_quantized(b, b.apply(node.op, *operands, **vars(node.attrs) | changes), quant)
 
 
 @quantized_rewrite(ops.amax, ops.amin, ops.max_pool)
 def extreme_of_integers(b: Builder, node: Node) -> Replacement:
-    """The stored integers are in the order of the real numbers."""
+    """Take a maximum or minimum of the stored integers, since quantization keeps the order."""
     x = Fixed.of(b, node.inputs[0])
     return x.with_value(b.apply(node.op, x.value, **vars(node.attrs))).to(quant_of(node.output))
 
@@ -53,33 +53,33 @@ def reverse_order(b: Builder, x: Value) -> Value:
 
 @quantized_rewrite(ops.argmax, ops.argmin)
 def index_among_integers(b: Builder, node: Node) -> Replacement:
-    """For `argmin`, -1 - x reverses the order exactly, so ties still go to the first index."""
+    """Take `argmax` of the stored integers, reversed for `argmin`. Ties go to the first index."""
     x = Fixed.of(b, node.inputs[0]).value
     return b.argmax(reverse_order(b, x) if node.op is ops.argmin else x, axes=node.attrs.axes)
 
 
 @quantized_rewrite(ops.clamp)
 def clamp_integers(b: Builder, node: Node) -> Replacement:
-    """The limits are rounded to steps. Where saturation already keeps to them, nothing is left."""
+    """Clamp the stored integers to the quantized limits, unless saturation already does that."""
     quant = as_signed(quant_of(node.output))
     low, high = (
-        end if limit is None else _step_of(limit, quant)
-        for limit, end in zip((node.attrs.low, node.attrs.high), quant.limits, strict=True)
+        extreme if limit is None else _step_of(limit, quant)
+        for limit, extreme in zip((node.attrs.low, node.attrs.high), quant.limits, strict=True)
     )
     x = _stored_as(b, node.inputs[0], quant)
     x = x if (low, high) == quant.limits else b.clamp(x, low, high)
-    return Fixed.of(b, typed(b, x, quant)).to(quant_of(node.output))
+    return Fixed.of(b, as_quantized(b, x, quant)).to(quant_of(node.output))
 
 
 @quantized_rewrite(ops.quantize)
 def requantize(b: Builder, node: Node) -> Replacement:
-    """A change of scale is a `rescale`."""
+    """Convert between two quantizations with a `rescale`."""
     return Fixed.of(b, node.inputs[0]).to(quant_of(node.output))
 
 
 @rewrite(ops.quantize, ops.dequantize)
 def convert_through_int8(b: Builder, node: Node) -> Replacement:
-    """Between float and uint8 lies int8."""
+    """Convert between float and uint8 in two steps, through int8."""
     (x,), result = node.inputs, node.output
     if x.quant and x.dtype == torch.uint8 and not result.quant:
         return b.convert(b.convert(x, as_signed(x.quant)), None)
