@@ -12,14 +12,17 @@ from lowerdeck.passes.convolutions import (
     pad_before_conv,
 )
 from lowerdeck.passes.decompositions import DECOMPOSITIONS
+from lowerdeck.passes.decompositions.arithmetic import integer_pow_by_squaring
 from lowerdeck.passes.decompositions.aten_calls import rewrite_call
-from lowerdeck.passes.decompositions.attention import mask_as_bias
+from lowerdeck.passes.decompositions.attention import attend, mask_as_bias
+from lowerdeck.passes.decompositions.convolution import conv_by_matmul
 from lowerdeck.passes.decompositions.elementary import ELEMENTARY_DECOMPOSITIONS
 from lowerdeck.passes.decompositions.recurrent import recurrence_by_unrolling
 from lowerdeck.passes.decompositions.resampling import sum_weighted_taps
+from lowerdeck.passes.duplicates import merge_duplicates
 from lowerdeck.passes.exactness import is_rounded, must_be_exact
 from lowerdeck.passes.manager import Pass, Pipeline
-from lowerdeck.passes.ranges import fits, forget_ranges, value_range
+from lowerdeck.passes.ranges import fits, forget_ranges, may_overflow, value_range
 from lowerdeck.passes.rewriting import Replacement, Rewrite, apply_rewrites, rewrite, rewrites_in
 from lowerdeck.passes.simplify import simplify
 from lowerdeck.passes.slicing import slice_early
@@ -52,12 +55,15 @@ __all__ = [
     "Rewrite",
     "align_to_blocks",
     "apply_rewrites",
+    "attend",
     "avg_pool_by_sums",
+    "conv_by_matmul",
     "conv_transpose_by_phases",
     "crop_or_pad",
     "fits",
     "fold_columns_into_channels",
     "forget_ranges",
+    "integer_pow_by_squaring",
     "is_long_sum",
     "is_plain_float32",
     "is_rounded",
@@ -65,8 +71,10 @@ __all__ = [
     "long_pool_by_sums",
     "mask_as_bias",
     "may_hold_nan",
+    "may_overflow",
     "may_receive_infinity",
     "mean_by_tree",
+    "merge_duplicates",
     "must_be_exact",
     "needs_division",
     "pad_before_conv",

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lowerdeck.ir import Graph
-from lowerdeck.passes.duplicates import merge_duplicates
+from lowerdeck.passes import Rewrite, apply_rewrites, merge_duplicates, rewrites_in
 from lowerdeck.passes.integer import arithmetic, chains, layers, norms, selection
 from lowerdeck.passes.integer.dynamic_range import needs_16_bits
 from lowerdeck.passes.integer.fixed import (
@@ -24,7 +24,6 @@ from lowerdeck.passes.integer.policy import (
     POLICY,
 )
 from lowerdeck.passes.integer.selection import reverse_order
-from lowerdeck.passes.rewriting import Rewrite, apply_rewrites, rewrites_in
 
 __all__ = [
     "INTEGER_REWRITES",

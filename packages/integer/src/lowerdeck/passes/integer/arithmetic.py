@@ -6,10 +6,10 @@ import operator
 import torch
 
 from lowerdeck.ir import Builder, Node, Value, ops
+from lowerdeck.passes import Replacement
 from lowerdeck.passes.integer import layers
 from lowerdeck.passes.integer.fixed import ROOM, Fixed, quant_of, quantized_rewrite
 from lowerdeck.passes.integer.functions import quotient
-from lowerdeck.passes.rewriting import Replacement
 
 _OPERATORS = {ops.add: operator.add, ops.sub: operator.sub, ops.mul: operator.mul}
 _INDEX_FRACTION_BITS = 12

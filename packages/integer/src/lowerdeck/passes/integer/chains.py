@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 import torch
 
 from lowerdeck.ir import Builder, Node, Quantization, Trait, Value, ops
-from lowerdeck.passes.constants import uniform
+from lowerdeck.passes import Replacement, rewrite, uniform
 from lowerdeck.passes.integer.fixed import Fixed, as_quantized, as_signed, quant_of
 from lowerdeck.passes.integer.functions import KNOTS, ONE, SPACING, interpolate
-from lowerdeck.passes.rewriting import Replacement, rewrite
 
 
 @dataclass

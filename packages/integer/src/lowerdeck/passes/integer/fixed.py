@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from lowerdeck.ir import Builder, Node, Op, Quantization, Trait, Value, ops
-from lowerdeck.passes.rewriting import Replacement, Rewrite, RewriteFunction, rewrite
+from lowerdeck.passes import Replacement, Rewrite, rewrite
 
 ROOM = 2.0**29
 """The largest magnitude that a rescale's result may have before it is saturated to its type."""
@@ -20,14 +20,16 @@ ROOM = 2.0**29
 _ADDITION_GAINS = {torch.int8: 2.0**19, torch.int16: 2.0**14}
 _CONSTANT_STEPS = 32767
 
+_Function = Callable[[Builder, Node], Replacement]
 
-def quantized_rewrite(*roots: Op | Trait) -> Callable[[RewriteFunction], Rewrite]:
+
+def quantized_rewrite(*roots: Op | Trait) -> Callable[[_Function], Rewrite]:
     """Declare a rewrite that applies only to quantized nodes with static shapes.
 
     It is skipped for a node that has a float input or output, other than a constant.
     """
 
-    def declare(function: RewriteFunction) -> Rewrite:
+    def declare(function: _Function) -> Rewrite:
         @functools.wraps(function)
         def guarded(b: Builder, node: Node) -> Replacement:
             values = [*(x for x in node.inputs if x.quant or not x.is_constant), *node.outputs]

@@ -11,13 +11,12 @@ from collections.abc import Callable, Iterator
 import torch
 
 from lowerdeck.ir import Builder, Graph, Node, Value, ops
-from lowerdeck.ir.ops.aten_call import fill_operands
-from lowerdeck.passes.constants import uniform
-from lowerdeck.passes.ranges import Range, fits, forget_ranges, value_range
+from lowerdeck.passes import fits, forget_ranges, uniform, value_range
 
 SMALL = 1 << 28
 """Integers below this magnitude are "small": index arithmetic on them cannot overflow int32."""
 
+Range = tuple[float, float]
 _Requirements = Iterator[tuple[Value, Range]]
 
 _ALONG_AN_AXIS = ("gather", "scatter", "scatter_add", "scatter_reduce")
@@ -89,7 +88,7 @@ def _indices(node: Node) -> _Requirements:
     if node.op is not ops.aten:
         return
     name = node.attrs.overload.name().removeprefix("aten::").partition(".")[0]
-    arguments = fill_operands(node.attrs.arguments, node.inputs)
+    arguments = ops.fill_operands(node.attrs.arguments, node.inputs)
     if name in _ALONG_AN_AXIS and isinstance(arguments["dim"], int):
         sizes = arguments["self"].type.max_shape or (1,)
         yield arguments["index"], (0, sizes[arguments["dim"]] - 1)

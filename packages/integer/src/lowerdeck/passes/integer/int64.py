@@ -12,8 +12,17 @@ from dataclasses import replace
 import torch
 
 from lowerdeck.ir import Builder, Graph, Node, Value, ops
-from lowerdeck.passes.decompositions.arithmetic import integer_pow_by_squaring
-from lowerdeck.passes.duplicates import merge_duplicates
+from lowerdeck.passes import (
+    Replacement,
+    apply_rewrites,
+    fits,
+    forget_ranges,
+    integer_pow_by_squaring,
+    may_overflow,
+    merge_duplicates,
+    rewrite,
+    value_range,
+)
 from lowerdeck.passes.integer.fixed import ROOM, Fixed
 from lowerdeck.passes.integer.indices import SMALL, is_graph_input
 from lowerdeck.passes.integer.int64_operators import (
@@ -23,8 +32,6 @@ from lowerdeck.passes.integer.int64_operators import (
     may_exceed_int32,
     sign_word,
 )
-from lowerdeck.passes.ranges import fits, forget_ranges, may_overflow, value_range
-from lowerdeck.passes.rewriting import Replacement, apply_rewrites, rewrite
 
 
 def emulate_int64(

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from lowerdeck.ir import Builder, Node, Op, Value, ops
+from lowerdeck.passes import fits, value_range
 from lowerdeck.passes.integer.indices import SMALL, is_small
 from lowerdeck.passes.integer.multiprecision import MOST_TERMS, Digits
-from lowerdeck.passes.ranges import fits, value_range
 
 _MOVEMENTS = (ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.concat, ops.pad)
 _LOOKUPS = (ops.take, ops.put)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from lowerdeck.ir import Builder, Node, Quantization, Value, ops
+from lowerdeck.passes import Replacement
 from lowerdeck.passes.integer.fixed import (
     ROOM,
     Fixed,
@@ -19,7 +20,6 @@ from lowerdeck.passes.integer.fixed import (
     rescale,
     stored_integers,
 )
-from lowerdeck.passes.rewriting import Replacement
 
 _LARGEST_SUMMED_SIDE = 64
 _ACCUMULATOR_LIMITS = {torch.int8: 2**31 - 1, torch.int16: 2**47 - 1}

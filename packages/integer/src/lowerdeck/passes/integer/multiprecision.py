@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import torch
 
 from lowerdeck.ir import Builder, Value, with_size
-from lowerdeck.passes.ranges import value_range
+from lowerdeck.passes import value_range
 
 BITS = 16
 BASE = 1 << BITS

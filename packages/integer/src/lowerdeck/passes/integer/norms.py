@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from lowerdeck.ir import Builder, Node, ops
-from lowerdeck.passes.constants import uniform
+from lowerdeck.passes import Replacement, uniform
 from lowerdeck.passes.integer.fixed import ROOM, Fixed, quant_of, quantized_rewrite
 from lowerdeck.passes.integer.functions import (
     ONE,
@@ -16,7 +16,6 @@ from lowerdeck.passes.integer.functions import (
     over_root,
     quotient,
 )
-from lowerdeck.passes.rewriting import Replacement
 
 
 @quantized_rewrite(ops.softmax, ops.log_softmax)

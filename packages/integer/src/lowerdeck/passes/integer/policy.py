@@ -4,8 +4,7 @@ import torch
 
 from lowerdeck.backend import Floats, Policy, Quantizable, Route, data_is, support_rule
 from lowerdeck.ir import Node, Trait, dtype_name, ops
-from lowerdeck.passes import recurrence_by_unrolling, rewrites_in, uniform
-from lowerdeck.passes.decompositions.convolution import conv_by_matmul
+from lowerdeck.passes import conv_by_matmul, recurrence_by_unrolling, rewrites_in, uniform
 from lowerdeck.passes.integer import preparations
 from lowerdeck.passes.integer.dynamic_range import needs_16_bits
 

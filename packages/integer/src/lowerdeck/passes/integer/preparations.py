@@ -3,8 +3,7 @@
 import torch
 
 from lowerdeck.ir import Builder, Node, Value, ops
-from lowerdeck.passes import Replacement, rewrite, uniform
-from lowerdeck.passes.decompositions.attention import attend
+from lowerdeck.passes import Replacement, attend, rewrite, uniform
 
 _MASKED_SCORE = -1e30
 

@@ -3,6 +3,7 @@
 import torch
 
 from lowerdeck.ir import Builder, Node, Quantization, Trait, Value, ops
+from lowerdeck.passes import Replacement, rewrite
 from lowerdeck.passes.integer.fixed import (
     Fixed,
     as_quantized,
@@ -11,7 +12,6 @@ from lowerdeck.passes.integer.fixed import (
     quantized_rewrite,
     stored_integers,
 )
-from lowerdeck.passes.rewriting import Replacement, rewrite
 
 
 def _stored_as(b: Builder, x: Value, quant: Quantization) -> Value:
