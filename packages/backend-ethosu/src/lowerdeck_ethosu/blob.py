@@ -21,8 +21,8 @@ _CONTENTS = ("cmd_data", "weight_data", "scratch_size", "inputs", "outputs")
 _BLOCK_HEADER = struct.Struct("<16sI?11x")
 """A block's name, its length, and whether its data is only a key into the `.pte`'s named data."""
 _COUNT = struct.Struct("<I")
-_AXES = 6
-_IO_TENSOR = struct.Struct(f"<{_AXES}iiii")
+MOST_AXES = 6
+_IO_TENSOR = struct.Struct(f"<{MOST_AXES}iiii")
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def _damaged(reason: str) -> FormatError:
 def _write_io(tensors: Sequence[IoTensor]) -> bytes:
     return _COUNT.pack(len(tensors)) + b"".join(
         _IO_TENSOR.pack(
-            *(1,) * (_AXES - len(each.shape)),
+            *(1,) * (MOST_AXES - len(each.shape)),
             *each.shape,
             each.element_bytes,
             each.offset,
@@ -132,7 +132,7 @@ def _read_io(name: str, data: bytes, scratch_bytes: int) -> list[IoTensor]:
     if len(data) != _COUNT.size + count * _IO_TENSOR.size:
         raise _damaged(f"its block `{name}` has {len(data)} bytes for {count} tensors")
     tensors = [
-        IoTensor(row[:_AXES], *row[_AXES:]) for row in _IO_TENSOR.iter_unpack(data[_COUNT.size :])
+        IoTensor(row[:MOST_AXES], *row[MOST_AXES:]) for row in _IO_TENSOR.iter_unpack(data[_COUNT.size :])
     ]
     for index, each in enumerate(tensors):
         is_valid = min(*each.shape, each.element_bytes) > 0 and each.offset >= 0

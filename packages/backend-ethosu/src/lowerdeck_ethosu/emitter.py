@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from lowerdeck.backend import Region
 from lowerdeck.ir import Node, TensorType, Value, ops
+from lowerdeck_ethosu.blob import MOST_AXES
 from lowerdeck_ethosu.npus import Npu
 from lowerdeck_ethosu.workarounds.known_faults import (
     before_views,
@@ -36,9 +38,12 @@ _NEW_AXIS_ENTRIES: dict[str, list[tuple[int, ...]]] = {
 def delegate_io_type(type: TensorType) -> TensorType:
     """Return the type in which a tensor enters or leaves the delegate.
 
-    The NPU has no int64, so each int64 becomes a pair of int32s, low half first.
+    The NPU has no int64, so each int64 becomes a pair of int32s, low half first. A tensor with
+    more axes than the delegate can describe is flattened.
     """
-    return TensorType(torch.int32, (type.max_elements, 2)) if type.dtype == torch.int64 else type
+    if type.dtype == torch.int64:
+        return TensorType(torch.int32, (type.max_elements, 2))
+    return replace(type, shape=(type.max_elements,)) if len(type.shape) > MOST_AXES else type
 
 
 class NpuEmitter(GraphEmitter):
@@ -68,10 +73,10 @@ class NpuEmitter(GraphEmitter):
         seen = delegate_io_type(value.type)
         shape = _with_leading_ones(seen.max_shape)
         entry = Tensor(shape, self.stored(TYPES[seen.dtype]), name=name)
-        if seen is value.type:
-            self.bind(value, entry)
-        else:
+        if value.dtype == torch.int64:
             self.bind_pairs(value, entry)
+        else:
+            self.bind(value, entry)
         return entry
 
     def output(self, value: Value) -> Tensor:
