@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn, randn
 
@@ -244,7 +244,6 @@ def test_any_convolution(
     kind = nn.ConvTranspose2d if transposed else nn.Conv2d
     layer = kind(*channels, window, stride, padding, dilation=dilation)
     x = randn(2, channels[0], 9, 8) * magnitude
-    assume(layer(x).numel())
     testing.check(layer, x, target="xnnpack", quantize=scheme)
 
 

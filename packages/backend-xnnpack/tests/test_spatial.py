@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn, randn
 
@@ -16,12 +16,9 @@ def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
-def check_if_torch_accepts(layer, x):
-    try:
-        layer(x)
-    except RuntimeError:
-        assume(False)
-    testing.check(layer, x, target="xnnpack")
+def at_most_half(padding, window):
+    """Limit a pool's padding to half of its window, as PyTorch requires."""
+    return tuple(min(size, side // 2) for size, side in zip(padding, window, strict=True))
 
 
 CONVOLUTIONS = {
@@ -56,21 +53,24 @@ def test_convolution_with_activation(check, name):
 def test_convolution_geometry(window, stride, padding, dilation, groups, widths):
     inputs, outputs = (groups * width for width in widths)
     layer = nn.Conv2d(inputs, outputs, window, stride, padding, dilation, groups)
-    check_if_torch_accepts(layer, randn(2, inputs, 8, 7))
+    testing.check(layer, randn(2, inputs, 8, 7), target="xnnpack")
 
 
 @QUICK
 @given(pairs(1, 4), pairs(1, 3), pairs(0, 3), pairs(0, 1), pairs(1, 2), st.integers(1, 2))
 def test_transposed_convolution_geometry(window, stride, padding, extra, dilation, groups):
+    # PyTorch requires the output padding to be less than the stride or the dilation.
+    extra = tuple(min(e, max(s, d) - 1) for e, s, d in zip(extra, stride, dilation, strict=True))
     layer = nn.ConvTranspose2d(2, 4, window, stride, padding, extra, groups, dilation=dilation)
-    check_if_torch_accepts(layer, randn(2, 2, 5, 4))
+    testing.check(layer, randn(2, 2, 8, 7), target="xnnpack")
 
 
 @QUICK
 @given(pairs(1, 4), pairs(1, 4), pairs(0, 2), pairs(1, 2), st.booleans())
 def test_max_pool_geometry(window, stride, padding, dilation, ceil_mode):
+    padding = at_most_half(padding, window)
     layer = nn.MaxPool2d(window, stride, padding, dilation, ceil_mode=ceil_mode)
-    check_if_torch_accepts(layer, randn(2, 3, 8, 7) - 2)
+    testing.check(layer, randn(2, 3, 8, 7) - 2, target="xnnpack")
 
 
 @QUICK
@@ -78,8 +78,9 @@ def test_max_pool_geometry(window, stride, padding, dilation, ceil_mode):
     pairs(1, 4), pairs(1, 4), pairs(0, 2), st.booleans(), st.booleans(), st.sampled_from([None, 3])
 )
 def test_average_pool_geometry(window, stride, padding, ceil_mode, count_padding, divisor):
+    padding = at_most_half(padding, window)
     layer = nn.AvgPool2d(window, stride, padding, ceil_mode, count_padding, divisor)
-    check_if_torch_accepts(layer, randn(2, 3, 8, 7))
+    testing.check(layer, randn(2, 3, 8, 7), target="xnnpack")
 
 
 @pytest.mark.parametrize(
