@@ -1,4 +1,4 @@
-"""A check that runs the command streams beside Arm's reference model, and then PyTorch."""
+"""Fixtures that check a program against Arm's TOSA reference model and against PyTorch."""
 
 import pytest
 import torch

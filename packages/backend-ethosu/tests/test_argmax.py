@@ -35,7 +35,7 @@ def test_any_depth_and_axis_needs_no_kernel(check, target, dtype, shape, axis):
 
 
 @pytest.mark.parametrize("place", [0, 32_767, 32_768, 49_999])
-def test_past_what_an_int16_counts(check, target, place):
+def test_indices_beyond_int16(check, target, place):
     x = torch.full((1, 50_000), -5, dtype=torch.int8)
     x[0, place] = x[0, -1] = -4
     check(lambda x: x.argmax(1), x, target=target)

@@ -1,3 +1,5 @@
+"""Writing and reading the payload of the Ethos-U delegate, whole and damaged."""
+
 import random
 from dataclasses import replace
 
@@ -61,13 +63,15 @@ def test_every_truncation_is_refused():
 
 
 def test_random_damage_is_refused_or_stays_inside_the_scratch():
-    generator = random.Random(0)
+    generator, refused = random.Random(0), 0
     for _ in range(2000):
         data = bytearray(blob.write(BLOB))
         data[generator.randrange(len(data))] = generator.randrange(256)
         try:
             read = blob.read(data)
         except FormatError:
-            continue
-        for end in (*read.inputs, *read.outputs):
-            assert 0 <= end.offset < end.offset + end.size <= read.scratch_bytes
+            refused += 1
+        else:
+            for end in (*read.inputs, *read.outputs):
+                assert 0 <= end.offset < end.offset + end.size <= read.scratch_bytes
+    assert 500 < refused < 1500

@@ -1,4 +1,4 @@
-"""Every NPU, integer ends, state, fallbacks, the search for a schedule, and the report."""
+"""Every NPU, integer I/O, state, fallbacks, the search for a schedule, and the report."""
 
 import re
 
@@ -49,7 +49,7 @@ def test_every_npu(cnn, npu, scheme):
 @pytest.mark.parametrize(
     ("scheme", "io"), [("int8", "int8"), ("int8", "uint8"), ("int16x8", "int16")]
 )
-def test_integer_ends_need_no_kernel(cnn, target, scheme, io):
+def test_integer_io_needs_no_kernel(cnn, target, scheme, io):
     program = cnn(target, scheme, io)
     assert (program.report.delegate_calls, dict(program.report.kernel_calls)) == (1, {})
     assert program.report.inputs[0].type.dtype == getattr(torch, io)
@@ -63,7 +63,7 @@ def test_default_is_the_least_sram_near_the_fewest_cycles(cnn):
     assert figures(cnn(optimize="size"))[1] <= sram < its_sram
 
 
-def test_a_budget_is_kept_or_the_least_is_named(cnn):
+def test_an_sram_budget_is_kept_or_the_error_gives_the_minimum(cnn):
     with pytest.raises(ld.UnsupportedError, match="`sram_budget` allows 100 bytes") as refusal:
         cnn(options={"sram_budget": 100})
     least = int(re.search(r"runs in is (\d+)", str(refusal.value))[1])
@@ -149,7 +149,7 @@ def test_a_float_layer_runs_on_the_cpu_between_two_delegates(check, target):
     assert report.delegate_calls == 2
 
 
-def test_a_float_model_is_told_to_quantize(target):
+def test_the_error_for_a_float_model_says_how_to_quantize(target):
     with pytest.raises(ld.UnsupportedError, match=r"only with integers(?s:.*)ld.Quantize"):
         ld.compile(nn.Linear(4, 4).eval(), (randn(1, 4),), target)
 

@@ -1,4 +1,4 @@
-"""Neighbours that Vela may merge into one operation. It must not change their result."""
+"""Adjacent operators, which Vela may fuse into one operation, keep their results."""
 
 import pytest
 import torch
@@ -39,7 +39,7 @@ OPERATORS = {
 
 
 @pytest.mark.parametrize("move", MOVES)
-def test_a_move_beside_each_operator(move):
+def test_data_movement_before_and_after_each_operator(move):
     def model(*images):
         pairs = zip(OPERATORS.values(), images, strict=True)
         return [MOVES[move](operator(MOVES[move](x))) for operator, x in pairs]
@@ -67,7 +67,7 @@ def padded_gains(x):
     return MOVES["pad"](x) * GAINS
 
 
-def test_an_unknown_fault_is_found_while_compiling_and_mended(check, monkeypatch):
+def test_an_unknown_fault_is_found_while_compiling_and_worked_around(check, monkeypatch):
     monkeypatch.setattr(emitter, "rescale_at_risk", lambda *_: None)
     x = torch.randn(1, 8, 6, 7).to(memory_format=torch.channels_last)
     check(padded_gains, x, target="ethos-u55-128", quantize="int8")
@@ -77,14 +77,14 @@ def test_an_unknown_fault_is_found_while_compiling_and_mended(check, monkeypatch
         check(padded_gains, x, target="ethos-u55-128", quantize="int8")
 
 
-def test_a_sum_of_a_slice_needs_no_mending(check, target, monkeypatch):
+def test_a_sum_of_a_slice_is_right_without_the_check(check, target, monkeypatch):
     monkeypatch.setattr(stream_check.StreamCheck, "accepts", lambda *_: True)
     x = torch.randn(9, 16) + torch.linspace(0, 1, 16)
     check(lambda x: x.tanh()[2:, 4:].mean(1), x, target=target, quantize="int8")
 
 
 @pytest.mark.parametrize("move", [lambda x: F.pad(x, (1, 2)), MOVES["repeat"]], ids=["pad", "tile"])
-def test_a_rescale_between_two_moves_needs_no_mending(check, target, monkeypatch, move):
+def test_a_rescale_between_two_moves_is_right_without_the_check(check, target, monkeypatch, move):
     monkeypatch.setattr(stream_check.StreamCheck, "accepts", lambda *_: True)
 
     def model(x):

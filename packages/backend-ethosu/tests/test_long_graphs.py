@@ -1,4 +1,4 @@
-"""Long graphs, which Vela gets with ballast, so that it places their tensors only once."""
+"""Long graphs are padded for Vela, so that it keeps its first memory allocation."""
 
 import pytest
 import torch
@@ -27,7 +27,7 @@ def _no_graph_has_few_operations(monkeypatch):
 
 @pytest.fixture
 def results(monkeypatch):
-    """All that Vela gives, as it gives it."""
+    """Return a list that collects each result of Vela's, before the padding is removed."""
     found, compile_tosa = [], driver.compile_tosa
 
     def keep(*arguments, **options):
@@ -39,7 +39,7 @@ def results(monkeypatch):
 
 
 @pytest.mark.parametrize("npu", NPUS)
-def test_ballast_leaves_nothing_in_the_file(check, monkeypatch, npu):
+def test_allocation_padding_leaves_nothing_in_the_file(check, monkeypatch, npu):
     model, x = History(nn.LSTM(8, 16)), torch.randn(3, 1, 8)
 
     def estimate():
@@ -48,16 +48,16 @@ def test_ballast_leaves_nothing_in_the_file(check, monkeypatch, npu):
     plain = estimate()
     monkeypatch.setattr(region_graph, "_MANY_NODES", 0)
     monkeypatch.setattr(region_graph, "packs_at_once", lambda *_: False)
-    ballasted = estimate()
-    assert ballasted["cycles"] <= plain["cycles"]
-    assert ballasted["flash_bytes"] == pytest.approx(plain["flash_bytes"], rel=0.02)
-    assert ballasted["sram_bytes"] <= plain["sram_bytes"] + 256
-    assert {each["op"] for each in ballasted["layers"]} == {each["op"] for each in plain["layers"]}
+    padded = estimate()
+    assert padded["cycles"] <= plain["cycles"]
+    assert padded["flash_bytes"] == pytest.approx(plain["flash_bytes"], rel=0.02)
+    assert padded["sram_bytes"] <= plain["sram_bytes"] + 256
+    assert {each["op"] for each in padded["layers"]} == {each["op"] for each in plain["layers"]}
 
 
 @pytest.mark.parametrize("npu", NPUS)
-def test_vela_has_no_cause_to_search_for_places(check, results, npu):
-    """It searches only while the memory that it has taken exceeds the peak."""
+def test_velas_first_allocation_needs_no_search(check, results, npu):
+    """Vela searches for a better allocation only while its first one exceeds the peak."""
     check(History(nn.GRU(8, 16)), torch.randn(14, 1, 8), target=npu, quantize="int8")
     placed = [each for each in results if each.schedule.reuses_memory]
     assert placed

@@ -22,7 +22,7 @@ INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
 
 
 def shape_of(pick, rank=None, most=20_000):
-    """Now and then one axis is very long."""
+    """Draw a shape, which sometimes has one very long axis."""
     shape = [pick.choice(SIZES) for _ in range(rank or pick.randint(1, 6))]
     if pick.random() < 0.15:
         shape = [min(size, 2) for size in shape]
@@ -135,18 +135,18 @@ def arithmetic(pick):
 def logic(pick):
     x, y = operands(pick, pick.choice(INTEGERS))
     compare = pick.choice([torch.lt, torch.le, torch.eq, torch.ne, torch.gt])
-    axis, real = pick.randrange(x.dim()), torch.randn(x.shape)
+    axis, floats = pick.randrange(x.dim()), torch.randn(x.shape)
     function = pick.choice(
         [
-            lambda x, y, real: compare(x, y),
-            lambda x, y, real: torch.where(compare(x, y), x, y),
-            lambda x, y, real: torch.where(compare(x, y), real, real + 1),
-            lambda x, y, real: (compare(x, y) & (x > 5)) | ~(y < 9),
-            lambda x, y, real: (compare(x, y).any(axis), compare(x, y).all(axis)),
-            lambda x, y, real: compare(x, y) * real,
+            lambda x, y, floats: compare(x, y),
+            lambda x, y, floats: torch.where(compare(x, y), x, y),
+            lambda x, y, floats: torch.where(compare(x, y), floats, floats + 1),
+            lambda x, y, floats: (compare(x, y) & (x > 5)) | ~(y < 9),
+            lambda x, y, floats: (compare(x, y).any(axis), compare(x, y).all(axis)),
+            lambda x, y, floats: compare(x, y) * floats,
         ]
     )
-    return function, [x, y, real]
+    return function, [x, y, floats]
 
 
 def cast(pick):

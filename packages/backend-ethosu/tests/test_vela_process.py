@@ -25,7 +25,7 @@ def assert_compiles(**options):
 
 @pytest.fixture
 def vela_that(monkeypatch):
-    """Puts an expression in the place of Vela's compiler, in each process that starts."""
+    """Return a function that replaces Vela's compiler by a Python expression in new processes."""
 
     def replace(expression):
         start = f"from ethosu import regor; real = regor.compile; regor.compile = {expression}; "
@@ -46,7 +46,7 @@ def vela_that(monkeypatch):
     ],
     ids=["dies", "wants_too_much_memory"],
 )
-def test_a_graph_that_vela_fails_on_is_refused_by_its_layer(vela_that, monkeypatch, fault):
+def test_a_graph_that_vela_fails_on_is_refused_with_its_layers_name(vela_that, monkeypatch, fault):
     vela_that(f"lambda *arguments: {fault}")
     with pytest.raises(ld.UnsupportedError, match=r"`tanh` cannot be compiled(?s:.*)precision="):
         assert_compiles()
@@ -90,7 +90,7 @@ def test_a_vela_that_hangs_idle_is_stopped(vela_that):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no timer for processor time.")
-def test_waiting_for_the_processor_does_not_count(vela_that):
+def test_the_time_limit_counts_only_processor_time(vela_that):
     vela_that(
         "lambda *arguments, naps=[0.6]: time.sleep(sum(naps)) or naps.clear() or real(*arguments)"
     )

@@ -132,7 +132,8 @@ def _read_io(name: str, data: bytes, scratch_bytes: int) -> list[IoTensor]:
     if len(data) != _COUNT.size + count * _IO_TENSOR.size:
         raise _damaged(f"its block `{name}` has {len(data)} bytes for {count} tensors")
     tensors = [
-        IoTensor(row[:MOST_AXES], *row[MOST_AXES:]) for row in _IO_TENSOR.iter_unpack(data[_COUNT.size :])
+        IoTensor(row[:MOST_AXES], *row[MOST_AXES:])
+        for row in _IO_TENSOR.iter_unpack(data[_COUNT.size :])
     ]
     for index, each in enumerate(tensors):
         is_valid = min(*each.shape, each.element_bytes) > 0 and each.offset >= 0

@@ -1,4 +1,4 @@
-"""Random TOSA graphs, written by Arm's serializer, and their results on both sides."""
+"""Builds random TOSA graphs with Arm's serializer, and runs them on the simulator and reference."""
 
 import math
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ def tosa_type(name):
 
 
 class Graph:
-    """A graph in the making, with the values of its inputs and a seeded source of choices."""
+    """A TOSA graph under construction, with its input values and a seeded random generator."""
 
     def __init__(self, seed, system):
         self.random, self.system = np.random.default_rng(seed), system
@@ -47,7 +47,7 @@ class Graph:
         return self.pick(True, False)
 
     def size(self, most, least=1):
-        """Small sizes are likelier, as they have the most special cases."""
+        """Draw a size. Small sizes are likelier, because they have the most special cases."""
         return int(math.exp(self.random.uniform(math.log(least), math.log(most + 1))))
 
     def sizes(self, *most):
@@ -56,7 +56,7 @@ class Graph:
     def numbers(self, shape, bits):
         return self.random.integers(-(1 << bits - 1), 1 << bits - 1, shape)
 
-    def narrow_type(self):
+    def int8_or_int16(self):
         return self.pick("int8", "int16")
 
     def parameter(self, shape, type):
@@ -76,7 +76,7 @@ class Graph:
         )
 
     def ops(self, name, operands, results, attributes):
-        """A list among the operands is a shape. Each result is given as its shape and type."""
+        """Add an operator. A list operand is a shape, and each result is a (shape, type) pair."""
         operands = [x if isinstance(x, Tensor) else self.constant(x, "shape") for x in operands]
         made = [
             Tensor(self._file.addIntermediate(shape, tosa_type(type)).name, tuple(shape), type)
@@ -88,22 +88,22 @@ class Graph:
         return made
 
     def op(self, name, operands, shape=None, type=None, attributes=()):
-        """The result is like the first operand by default."""
+        """Add an operator with one result, by default of the first operand's shape and type."""
         result = operands[0].shape if shape is None else shape, type or operands[0].type
         return self.ops(name, operands, [result], attributes)[0]
 
-    def give(self, outputs):
+    def set_outputs(self, outputs):
         for output in outputs if isinstance(outputs, list) else [outputs]:
             self._file.currRegion.currBasicBlock.addOutput(output.name)
 
     def subgraph(self, name, like, build):
-        """Ends the graph before it. `build` takes tensors like the given ones."""
+        """Start a subgraph, ending the current graph. `build` gets tensors typed like `like`."""
         self._file.startRegion(name)
         self._file.addBasicBlock(name)
-        self.give(build(*(self.parameter(x.shape, x.type) for x in like)))
+        self.set_outputs(build(*(self.parameter(x.shape, x.type) for x in like)))
 
     def results(self, schedule):
-        """Pairs of the simulator's result on Vela's stream, and the reference model's."""
+        """Compile with Vela, and pair each simulated output with the reference model's."""
         data = self._file.serialize()
         compiled = driver.compile_tosa(data, self.system, schedule)
         inputs, outputs = (
@@ -122,14 +122,14 @@ class Graph:
 
 
 class Layers(Graph):
-    """Adds operators with random operands and attributes."""
+    """A graph builder that adds operators with random operands and attributes."""
 
     def any_input(self, type, bits=None):
         shape = self.sizes(2, 9, 20, 40)[-self.size(4) :]
         return self.input(shape, type, self.numbers(shape, bits) if bits else None)
 
-    def partner(self, x, values=None):
-        """A second operand: an input or a constant, which may broadcast."""
+    def second_operand(self, x, values=None):
+        """Draw a second operand for `x`: an input or a constant, which may be broadcast."""
         shape = self.pick(x.shape, [1] * len(x.shape), [self.pick(1, size) for size in x.shape])
         numbers = (
             self.numbers(shape, x.bits) if values is None else self.random.choice(values, shape)
@@ -140,7 +140,7 @@ class Layers(Graph):
         return self.constant(self.numbers(1, 7) if type == "int8" else [0], type)
 
     def rescale(self, x, type, factor, per_channel=False, spread=0.5, rounds_twice=None):
-        """By about `factor`, with any zero points that the types allow."""
+        """Add a RESCALE by about `factor`, with any zero points that the types allow."""
         bits = 15 if x.type == "int48" else 31
         factors = self.random.uniform(1 - spread, 1 + spread, x.shape[-1] if per_channel else 1)
         fractions, exponents = np.frexp(factor * factors)
@@ -158,14 +158,14 @@ class Layers(Graph):
         return self.op("RESCALE", operands, None, type, attributes)
 
     def weights(self, shape):
-        """Few distinct values bring out the U85's palettes, and zeros its 2:4 sparsity."""
+        """Draw weights. Few distinct values trigger the U85's palettes, and zeros its sparsity."""
         values = self.random.choice(self.numbers(self.pick(3, 15, 1000, 1000), 8), shape).clip(-127)
         if self.pick(True, False, False):
             values[..., self.random.permutation(4)[np.arange(shape[-1]) % 4] < 2] = 0
         return self.constant(values, "int8")
 
     def window(self, x, most, most_stride, most_dilation=1, pads=True):
-        """A kernel size, padding, stride and dilation that fit exactly, and the result's area."""
+        """Draw a kernel, padding, stride and dilation that fit `x` exactly, and the output size."""
 
         def along(size):
             while True:
@@ -179,11 +179,13 @@ class Layers(Graph):
         return kernel, np.concatenate(padding), stride, dilation, area
 
     def layer(self, name, x, filters, shape, geometry, per_channel):
-        """A convolution of any kind, with its bias and the rescale back to the input's type."""
-        wide = "int32" if x.type == "int8" else "int48"
-        bias = self.constant(self.numbers(shape[-1], x.bits + 6), wide)
+        """Add a convolution of any kind, with its bias and a rescale back to the input's type."""
+        accumulator = "int32" if x.type == "int8" else "int48"
+        bias = self.constant(self.numbers(shape[-1], x.bits + 6), accumulator)
         operands = x, filters, bias, self.zero_point(x.type), self.constant([0], "int8")
-        sums = self.op(name, operands, shape, wide, (*geometry, False, tosa_type(wide)))
+        sums = self.op(
+            name, operands, shape, accumulator, (*geometry, False, tosa_type(accumulator))
+        )
         terms = math.prod(filters.shape) / shape[-1]
         return self.rescale(sums, x.type, 0.01 / math.sqrt(terms), per_channel)
 
@@ -221,7 +223,7 @@ class Layers(Graph):
         return self.op("CLAMP", [x], attributes=(*limits, NAN))
 
     def add(self, x, y):
-        """In the form that every family fuses: one addend's scale is a fixed power of two."""
+        """Add a sum in the pattern that every NPU fuses: one addend's scale is a power of two."""
         unit = 2 ** (19 if x.type == "int8" else 14)
         addends = [
             self.rescale(x, "int32", unit, spread=0, rounds_twice=False),
@@ -247,7 +249,7 @@ class Layers(Graph):
         return self.op("ARGMAX", [x], x.shape[:axis] + x.shape[axis + 1 :], "int32", (axis, NAN))
 
     def move(self, x):
-        """Any operator that only moves elements. The rank stays."""
+        """Add a random operator that only moves elements, and keeps the rank."""
         rank, shape = len(x.shape), np.array(x.shape)
         order, axis = self.random.permutation(rank), int(self.random.integers(rank))
         sides, starts = self.random.integers(2, size=(rank, 2)), self.random.integers(shape) // 2
@@ -271,7 +273,7 @@ class Layers(Graph):
         return self.op("RESHAPE", [x, shape[order]], shape[order])
 
     def resize(self, x, axes, is_bilinear, rounds_twice=False):
-        """For each axis: the parts of a pixel, the step and start in parts, and the new size."""
+        """Add a RESIZE. `axes` has each axis's scale numerator and denominator, offset and size."""
         (parts_y, parts_x), (step_y, step_x), starts, area = zip(*axes, strict=True)
         borders = [
             (count - 1) * step + start - (size - 1) * parts
@@ -281,8 +283,8 @@ class Layers(Graph):
         shape = x.shape[0], *area, x.shape[3]
         if not is_bilinear:
             return self.op("RESIZE", operands, shape, None, [tosa.ResizeMode.NEAREST])
-        wide = "int32" if x.type == "int8" else "int48"
-        y = self.op("RESIZE", operands, shape, wide, [tosa.ResizeMode.BILINEAR])
+        accumulator = "int32" if x.type == "int8" else "int48"
+        y = self.op("RESIZE", operands, shape, accumulator, [tosa.ResizeMode.BILINEAR])
         return self.rescale(y, x.type, 1 / parts_y / parts_x, spread=0, rounds_twice=rounds_twice)
 
 

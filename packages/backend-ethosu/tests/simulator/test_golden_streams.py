@@ -1,4 +1,4 @@
-"""Streams and results that Arm published with a board's SDK: a check that owes nothing to TOSA."""
+"""Streams and results that Arm published with a board's SDK: a check independent of TOSA."""
 
 import numpy as np
 import pytest

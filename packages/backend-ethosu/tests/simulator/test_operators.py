@@ -22,20 +22,20 @@ MOST_DRAWS = 20
 
 
 def convolution(g):
-    return g.convolve(g.input(g.sizes(2, 14, 14, 70), g.narrow_type()), g.size(90), 10, 4, 3)
+    return g.convolve(g.input(g.sizes(2, 14, 14, 70), g.int8_or_int16()), g.size(90), 10, 4, 3)
 
 
 def pointwise_convolution(g):
-    x = g.input((1, *g.sizes(6, 12), g.size(400, least=16)), g.narrow_type())
+    x = g.input((1, *g.sizes(6, 12), g.size(400, least=16)), g.int8_or_int16())
     return g.convolve(x, g.size(400, least=16), 1, 1)
 
 
 def depthwise_convolution(g):
-    return g.convolve_depthwise(g.input(g.sizes(2, 20, 20, 150), g.narrow_type()), 10, 4, 3)
+    return g.convolve_depthwise(g.input(g.sizes(2, 20, 20, 150), g.int8_or_int16()), 10, 4, 3)
 
 
 def transposed_convolution(g):
-    x = g.input((1, *g.sizes(6, 6, 20)), g.narrow_type())
+    x = g.input((1, *g.sizes(6, 6, 20)), g.int8_or_int16())
     kernel, stride, depth = g.sizes(5, 5), g.pick((2, 2), (2, 2), (1, 1), (3, 2)), g.size(20)
     area = [(n - 1) * s + k for n, s, k in zip(x.shape[1:3], stride, kernel, strict=True)]
     filters = g.weights((depth, *kernel, x.shape[3]))
@@ -43,12 +43,12 @@ def transposed_convolution(g):
 
 
 def pool(g):
-    return g.pool(g.input(g.sizes(2, 20, 20, 40), g.narrow_type()), g.pick(3, 8, 20))
+    return g.pool(g.input(g.sizes(2, 20, 20, 40), g.int8_or_int16()), g.pick(3, 8, 20))
 
 
 def network(g):
-    """Large enough for cascades, rolling buffers, and weights that come by DMA in slices."""
-    x = g.input((1, g.size(40, least=24), g.size(24, least=12), g.size(8)), g.narrow_type())
+    """Build a network large enough for cascades, rolling buffers and weights fetched by DMA."""
+    x = g.input((1, g.size(40, least=24), g.size(24, least=12), g.size(8)), g.int8_or_int16())
     for _ in range(2):
         x = g.clamp(g.convolve(x, g.size(48, least=12), 3, 1))
         x = g.look_up(g.convolve_depthwise(x, 3, 2))
@@ -56,11 +56,11 @@ def network(g):
 
 
 def mixture(g):
-    """Operators in any order, for Vela to fuse and chain. Clamps keep it from its faults."""
-    made = [g.input((1, *g.sizes(12, 12, 40)), g.narrow_type())]
+    """Build operators in any order for Vela to fuse, with clamps where it would miscompile."""
+    made = [g.input((1, *g.sizes(12, 12, 40)), g.int8_or_int16())]
 
     def other(x):
-        return g.pick(*(y for y in made if y.shape == x.shape)) if g.flip() else g.partner(x)
+        return g.pick(*(y for y in made if y.shape == x.shape)) if g.flip() else g.second_operand(x)
 
     steps = (
         lambda x: g.add(x, other(x)),
@@ -88,7 +88,7 @@ def rescale(g):
     return g.rescale(x, f"int{target}", 2.0 ** (min(target, 20) - min(source, 24)), g.flip())
 
 
-def unsigned_ends(g):
+def unsigned_io(g):
     def convert(x, zero_points, is_unsigned):
         scale = g.constant([3 << 29], "int32"), g.constant([31], "int8")
         operands = x, *scale, *(g.constant([zero], "int8") for zero in zero_points)
@@ -105,13 +105,13 @@ def integer_arithmetic(g):
     rounds = g.flip() or not g.is_u85
     return [
         *(g.op(name, [x]) for name in ("ABS", "CLZ")),
-        *(g.op(name, [g.partner(x, others), x], x.shape) for name in ("ADD", "SUB")),
+        *(g.op(name, [g.second_operand(x, others), x], x.shape) for name in ("ADD", "SUB")),
         g.op("NEGATE", [x, g.zero_point("int32"), g.zero_point("int32")]),
-        g.extreme(x, g.partner(x, others)),
-        g.multiply(x, g.partner(x, others), shift=g.pick(28, 31)),
-        g.op("LOGICAL_LEFT_SHIFT", [x, g.partner(x, range(32))]),
-        g.op("ARITHMETIC_RIGHT_SHIFT", [x, g.partner(x, range(32))], attributes=[rounds]),
-        g.op("CAST", [g.any_input(g.narrow_type())], None, "int32"),
+        g.extreme(x, g.second_operand(x, others)),
+        g.multiply(x, g.second_operand(x, others), shift=g.pick(28, 31)),
+        g.op("LOGICAL_LEFT_SHIFT", [x, g.second_operand(x, range(32))]),
+        g.op("ARITHMETIC_RIGHT_SHIFT", [x, g.second_operand(x, range(32))], attributes=[rounds]),
+        g.op("CAST", [g.any_input(g.int8_or_int16())], None, "int32"),
         g.op(
             "TABLE", [g.any_input("int16"), g.constant(g.numbers(513, 15), "int16")], None, "int32"
         ),
@@ -120,7 +120,7 @@ def integer_arithmetic(g):
 
 def matrix_product(g):
     batch, rows, depth, columns = g.sizes(3, 20, 100, 20)
-    type = g.narrow_type() if g.is_u85 else "int8"
+    type = g.int8_or_int16() if g.is_u85 else "int8"
     factors = g.input((batch, rows, depth), type), g.input((batch, depth, columns), type)
     operands = *factors, g.zero_point(type), g.zero_point(type)
     sums = g.op("MATMUL", operands, (batch, rows, columns), "int32" if type == "int8" else "int48")
@@ -128,13 +128,13 @@ def matrix_product(g):
 
 
 def reductions(g):
-    x = g.any_input("int32" if g.is_u85 and g.flip() else g.narrow_type())
+    x = g.any_input("int32" if g.is_u85 and g.flip() else g.int8_or_int16())
     shape, axis = list(g.sizes(5, 5, 5)), g.pick(0, 1, 2) if g.is_u85 else 2
     shape[axis] = g.size(3000 if g.is_u85 else 127, least=2)
     return [
         *(g.reduce(name, x) for name in ("REDUCE_MAX", "REDUCE_MIN")),
         g.reduce("REDUCE_SUM", g.any_input("int32", bits=24)),
-        g.argmax(g.input(shape, g.narrow_type() if g.is_u85 else "int8"), axis),
+        g.argmax(g.input(shape, g.int8_or_int16() if g.is_u85 else "int8"), axis),
     ]
 
 
@@ -144,15 +144,15 @@ def movement(g):
 
 
 def long_axis(g):
-    """Longer than a register can hold, so that Vela splits it."""
+    """Build operators on an axis too long for the NPU's registers, so that Vela splits it."""
     shape = np.roll([1, g.size(2), g.size(70000, least=65537)], g.pick(0, 1, 2))
-    x = g.input(shape, g.narrow_type())
-    results = [g.add(x, g.partner(x)), g.reduce("REDUCE_MAX", x)]
+    x = g.input(shape, g.int8_or_int16())
+    results = [g.add(x, g.second_operand(x)), g.reduce("REDUCE_MAX", x)]
     return [*results, g.argmax(x, int(shape.argmax()))] if g.is_u85 else results
 
 
 def resize(g):
-    x = g.input((1, g.size(9, least=2), g.size(40, least=2), g.size(40)), g.narrow_type())
+    x = g.input((1, g.size(9, least=2), g.size(40, least=2), g.size(40)), g.int8_or_int16())
     factor, axes = g.pick(2, 2, 4, 8), []
     form = g.pick("corners", "centres", *["any"] * 3 * g.is_u85)
     for size in x.shape[1:3]:
@@ -170,7 +170,7 @@ def resize(g):
 def logic(g):
     x = g.any_input("int32", bits=3)
     first, second, third = (
-        g.op(name, [x, g.partner(x, range(-4, 4))], None, "bool")
+        g.op(name, [x, g.second_operand(x, range(-4, 4))], None, "bool")
         for name in ("EQUAL", "GREATER", "GREATER_EQUAL")
     )
     return [
@@ -179,22 +179,22 @@ def logic(g):
         g.op("LOGICAL_NOT", [first]),
         g.op("CAST", [second], None, "int8"),
         g.op("CAST", [x], None, "bool"),
-        g.op("SELECT", [third, x, g.partner(x)], None, "int32"),
+        g.op("SELECT", [third, x, g.second_operand(x)], None, "int32"),
     ]
 
 
 def bits_and_division(g):
-    x, wide = g.any_input(g.pick("int8", "int16", "int32")), g.any_input("int32")
+    x, int32s = g.any_input(g.pick("int8", "int16", "int32")), g.any_input("int32")
     return [
-        *(g.op(f"BITWISE_{name}", [x, g.partner(x)]) for name in ("AND", "OR", "XOR")),
+        *(g.op(f"BITWISE_{name}", [x, g.second_operand(x)]) for name in ("AND", "OR", "XOR")),
         *(
-            g.op(f"LOGICAL_{side}_SHIFT", [x, g.partner(x, range(x.bits))])
+            g.op(f"LOGICAL_{side}_SHIFT", [x, g.second_operand(x, range(x.bits))])
             for side in ("LEFT", "RIGHT")
         ),
         g.op("BITWISE_NOT", [x]),
-        g.op("CAST", [wide], None, g.narrow_type()),
-        g.op("INTDIV", [wide, g.partner(wide, [-70000, -3, 1, 2, 7, 1000])]),
-        g.multiply(wide, g.partner(wide)),
+        g.op("CAST", [int32s], None, g.int8_or_int16()),
+        g.op("INTDIV", [int32s, g.second_operand(int32s, [-70000, -3, 1, 2, 7, 1000])]),
+        g.multiply(int32s, g.second_operand(int32s)),
     ]
 
 
@@ -217,13 +217,13 @@ def convolution_by_an_input(g, per_channel=False):
 
 
 def convolution_in_three_dimensions(g):
-    return g.convolve(g.input((1, *g.sizes(5, 6, 6, 20)), g.narrow_type()), g.size(20), 3, 2)
+    return g.convolve(g.input((1, *g.sizes(5, 6, 6, 20)), g.int8_or_int16()), g.size(20), 3, 2)
 
 
 def condition(g):
     x, level = g.input(g.sizes(9, 9), "int8"), g.input([1], "int32")
     is_positive = g.op("GREATER", [level, g.constant([0], "int32")], None, "bool")
-    g.give(g.op("COND_IF", [is_positive, x], x.shape, "int8", ("then", "else")))
+    g.set_outputs(g.op("COND_IF", [is_positive, x], x.shape, "int8", ("then", "else")))
     g.subgraph("then", [x], g.look_up)
     g.subgraph("else", [x], g.clamp)
 
@@ -236,14 +236,16 @@ def loop(g):
         return [g.op("ADD", [count, g.constant([1], "int32")]), g.look_up(x)]
 
     carried = [g.input([1], "int32", [g.size(6)]), g.input(g.sizes(9, 9), "int8")]
-    g.give(g.ops("WHILE_LOOP", carried, [(x.shape, x.type) for x in carried], ("test", "body")))
+    g.set_outputs(
+        g.ops("WHILE_LOOP", carried, [(x.shape, x.type) for x in carried], ("test", "body"))
+    )
     g.subgraph("test", carried, goes_on)
     g.subgraph("body", carried, step)
 
 
 FOR_ALL = [
     convolution, pointwise_convolution, depthwise_convolution, transposed_convolution, pool,
-    network, mixture, rescale, unsigned_ends, integer_arithmetic, matrix_product, reductions,
+    network, mixture, rescale, unsigned_io, integer_arithmetic, matrix_product, reductions,
     movement, long_axis, resize,
 ]  # fmt: skip
 FOR_U85 = [
@@ -263,7 +265,7 @@ def draw(new_graph, build, npu, seed):
         number = zlib.crc32(f"{build.__name__} {npu.name} {seed} {attempt}".encode())
         modes = MEMORY_MODES[:2] if npu.family == "u55" else MEMORY_MODES
         graph = new_graph(number, System.of(npu, memory_mode=modes[number % len(modes)]))
-        graph.give(build(graph) or [])
+        graph.set_outputs(build(graph) or [])
         try:
             return graph.results(Schedule(graph.pick("Size", "Performance")))
         except VelaError as error:

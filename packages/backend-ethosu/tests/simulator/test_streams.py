@@ -1,4 +1,4 @@
-"""Streams written by hand: forms that Vela does not emit from TOSA, and every refusal."""
+"""Command streams assembled here: features that Vela never emits from TOSA, and every refusal."""
 
 import numpy as np
 import pytest
@@ -33,13 +33,13 @@ def address(value):
 
 
 def tensor(zero_point, tiles, region, base, offset):
-    """Two rows of two pixels of four channels, in one tile of the scratch, given the codes."""
+    """Return the registers of a 2x2x4 tensor in one tile of the scratch, given their codes."""
     place = {region: 1, base: address(offset), base + 4: address(4), base + 5: address(8)}
     return place | {zero_point: 0, tiles: 1, tiles + 1: 1}
 
 
 def settings(npu):
-    """Registers for an operation with a 1x1 window on uint8s, or for a copy of 16 bytes."""
+    """Return the registers for an operation with a 1x1 window on uint8, or a copy of 16 bytes."""
     return {
         **tensor(0x109, 0x10A, IFM_REGION, IFM_BASE, 0),
         **tensor(0x189, 0x18A, 0x18F, IFM2_BASE, 16),
@@ -67,7 +67,7 @@ def load(stream, constants=b""):
 
 
 def run(npu, changes, *operations, data=DATA, constants=b""):
-    """The upper half of the scratch afterwards. A change to None leaves a register unset."""
+    """Run a stream, and return the scratch's upper half. A change to None unsets a register."""
     commands = [each for each in (settings(npu) | changes).items() if each[1] is not None]
     stream = assemble(npu, [*commands, *operations, (STOP, 0xFFFF)])
     return load(stream, constants).run([data])[0][128:]
@@ -99,9 +99,17 @@ def test_rounding_of_halves(mode, expected):
 
 def test_a_product_past_64_bits():
     data = np.resize(np.array([(1 << 46) + 5, -(1 << 46)]).view(np.uint8), SCRATCH_BYTES)
-    wide = {IFM2_PRECISION: 3 << 2 | 1, IFM2_BASE: 0, 0x4084: 0, 0x4085: 0, ACCUMULATOR: 2 << 4 | 1}
+    accumulators = {
+        IFM2_PRECISION: 3 << 2 | 1,
+        IFM2_BASE: 0,
+        0x4084: 0,
+        0x4085: 0,
+        ACCUMULATOR: 2 << 4 | 1,
+    }
     scale = {OFM_SCALE: payload(100 << 24, 1 << 13 | 63), ACTIVATION: 1 << 12}
-    result = run(U85, wide | scale | {OFM_PRECISION: GLOBAL_SCALE | 3}, (POOL, 4), data=data)
+    result = run(
+        U85, accumulators | scale | {OFM_PRECISION: GLOBAL_SCALE | 3}, (POOL, 4), data=data
+    )
     assert result[:4].view(np.int16).tolist() == [12800, -12800]
 
 
@@ -133,7 +141,7 @@ def test_scratch_holds_nothing_from_the_call_before():
 
 TABLE = {SOURCE_REGION: 1, DESTINATION_REGION: INTERNAL, LENGTH: address(256)}
 LAST_TWO_OF_16_KB = {DESTINATION: address(14 * 1024)}
-WIDE = {IFM_PRECISION: 2 << 2 | 1, IFM2_PRECISION: 2 << 2 | 1}
+INT32 = {IFM_PRECISION: 2 << 2 | 1, IFM2_PRECISION: 2 << 2 | 1}
 REFUSALS = {
     "a command": (U55, {0x1F0: 0}, [], "has the command 0x01f0"),
     "another family's command": (U55, {0x12E: 0}, [], "has the command 0x012e"),
@@ -180,10 +188,10 @@ REFUSALS = {
     "an empty range": (U55, {ACTIVATION_MIN: 256}, [(POOL, 0)], "empty range from 256 to 255"),
     "a division by zero": (U85, {IFM2_BASE: 0}, [(ELEMENTWISE, 11)], "divides by zero"),
     "a long shift": (U55, {IFM2_BASE: address(30)}, [(ELEMENTWISE, 9)], "shifts by 45 bits"),
-    "an overflow": (U55, WIDE | {IFM_BASE: address(96), 0x113: 0}, [(POOL, 2)], "overflows its 32"),
-    "a wide convolution": (U55, WIDE, [(CONV, 0)], "its input has 32 bits"),
-    "a wide operand": (U85, {IFM_PRECISION: 3 << 2}, [(ELEMENTWISE, 1)], "has 64 bits"),
-    "a wide addend": (U55, {IFM_PRECISION: 1 << 8 | 2 << 2}, [(ELEMENTWISE, 1)], "32-bit addend"),
+    "overflow": (U55, INT32 | {IFM_BASE: address(96), 0x113: 0}, [(POOL, 2)], "overflows its 32"),
+    "an int32 convolution": (U55, INT32, [(CONV, 0)], "its input has 32 bits"),
+    "an int64 operand": (U85, {IFM_PRECISION: 3 << 2}, [(ELEMENTWISE, 1)], "has 64 bits"),
+    "an int32 addend": (U55, {IFM_PRECISION: 1 << 8 | 2 << 2}, [(ELEMENTWISE, 1)], "32-bit addend"),
     "weights from a tensor": (U55, {}, [(CONV, 1)], "takes the weights of a window from a tensor"),
     "few scales": (
         U55, {OFM_PRECISION: 0, SCALE_LENGTH: payload(32)}, [(POOL, 1)], "32 bytes of scales for 4",

@@ -1,4 +1,4 @@
-"""The check of Vela's output, and the search that mends what it finds."""
+"""The compile-time check of Vela's command stream, and the workarounds for what it finds."""
 
 from dataclasses import replace
 
@@ -22,7 +22,7 @@ def image():
 
 
 class Faulty(nn.Conv2d):
-    """With the fixture `mended`, this is compiled wrongly unless the slice is kept apart."""
+    """A layer that the fixture `isolated` miscompiles, unless it is isolated from its slice."""
 
     def __init__(self):
         super().__init__(8, 8, 3, padding=1)
@@ -39,8 +39,8 @@ def convolutions(count):
 
 
 @pytest.fixture
-def mended(monkeypatch):
-    """Plants a fault between a slice and a convolution. The list gets the nodes kept apart."""
+def isolated(monkeypatch):
+    """Plant a fault between a slice and a convolution, and return a list of the isolated nodes."""
     found, search, safe = (
         [],
         fault_isolation.FaultIsolator.find_correct_graph,
@@ -64,8 +64,8 @@ def mended(monkeypatch):
 
 
 @pytest.fixture
-def spoil(monkeypatch):
-    """Applies a function to each result of Vela's."""
+def change_vela_results(monkeypatch):
+    """Return a function that makes every result of Vela's pass through a given change."""
 
     def apply(change):
         real = driver.compile_tosa
@@ -74,23 +74,23 @@ def spoil(monkeypatch):
     return apply
 
 
-def test_faults_far_apart_are_each_mended_alone(check, mended):
+def test_faults_far_apart_are_each_isolated(check, isolated):
     model = nn.Sequential(Faulty(), *convolutions(30), Faulty())
     check(model, image(), target=U55, quantize="int8", tolerance=0.1)
-    assert sorted(node.origin.module for node in mended) == ["0", "61"]
+    assert sorted(node.origin.module for node in isolated) == ["0", "61"]
 
 
-def test_a_fault_that_does_not_reach_the_output_is_found(check, mended):
-    """The bias of the first channel outweighs all else."""
+def test_a_fault_that_does_not_reach_the_output_is_found(check, isolated):
+    """The first channel's bias is the maximum, whatever the other channels hold."""
     layer = Faulty()
     layer.bias.detach()[0] = 4
     layer.weight.detach()[0] = 0
     model = nn.Sequential(layer, as_module(lambda x: x.amax()))
     check(model, image(), target=U55, quantize="int8")
-    assert mended
+    assert isolated
 
 
-def test_a_fault_that_cannot_be_mended_is_named_in_a_large_model(mended, monkeypatch):
+def test_a_fault_without_a_workaround_is_named_in_a_large_model(isolated, monkeypatch):
     monkeypatch.setattr(emitter, "can_be_separated", lambda *_: False)
     model, x = nn.Sequential(*convolutions(15), Faulty(), *convolutions(15)).eval(), (image(),)
     with pytest.raises(
@@ -99,23 +99,23 @@ def test_a_fault_that_cannot_be_mended_is_named_in_a_large_model(mended, monkeyp
         ld.compile(model, x, U55, quantize=ld.Quantize("int8", [x]))
 
 
-def test_a_tensor_under_another_name_is_no_cause_to_refuse(check, spoil):
+def test_a_tensor_that_vela_renames_is_not_taken_for_a_fault(check, change_vela_results):
     def rename(compiled):
         first, *others = compiled.operations
         renamed = [replace(each, result=first.result) for each in others[:1]]
         return replace(compiled, operations=[replace(first, result=""), *renamed, *others[1:]])
 
-    spoil(rename)
+    change_vela_results(rename)
     check(nn.Sequential(*convolutions(3)), image(), target=U55, quantize="int8")
 
 
-def test_a_wrong_schedule_gives_way_to_a_right_one(check, spoil):
+def test_a_miscompiled_schedule_is_replaced_by_a_correct_one(check, change_vela_results):
     def blank(compiled):
         is_spared = compiled.schedule.optimize == "Size"
         nothing = bytes(len(compiled.commands))
         return compiled if is_spared else replace(compiled, commands=nothing, cycles=1)
 
-    spoil(blank)
+    change_vela_results(blank)
     check(nn.Sequential(*convolutions(2)), image(), target=U55, quantize="int8")
 
 
@@ -124,15 +124,17 @@ def test_a_wrong_schedule_gives_way_to_a_right_one(check, spoil):
     [lambda i: torch.arange(200, dtype=torch.int32)[i - 1000], lambda i: i[:, None].expand(-1, 2)],
     ids=["only_the_example_is_in_range", "any_number"],
 )
-def test_integer_inputs_are_tried(spoil, model):
-    spoil(lambda compiled: replace(compiled, outputs=[replace(compiled.outputs[0], offset=4)]))
+def test_models_with_integer_inputs_are_checked_too(change_vela_results, model):
+    change_vela_results(
+        lambda compiled: replace(compiled, outputs=[replace(compiled.outputs[0], offset=4)])
+    )
     indices = torch.tensor([1001, 1100, 1050, 1199], dtype=torch.int32)
     with pytest.raises(ld.UnsupportedError, match="fails on or miscompiles"):
         ld.compile(as_module(model), (indices,), "ethos-u85-256")
 
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear"])
-def test_a_reflecting_pad_needs_no_mending(check, monkeypatch, mode):
+def test_a_reflecting_pad_is_right_without_the_check(check, monkeypatch, mode):
     monkeypatch.setattr(stream_check.StreamCheck, "accepts", lambda *_: True)
     model = nn.Sequential(
         *(nn.Conv2d(8, 16, 1), nn.ReLU(), nn.Upsample(scale_factor=2, mode=mode)),
@@ -142,11 +144,11 @@ def test_a_reflecting_pad_needs_no_mending(check, monkeypatch, mode):
 
 
 @pytest.mark.long
-def test_a_fault_in_a_long_stream_is_mended(mended):
+def test_a_fault_in_a_long_stream_is_isolated(isolated):
     model = nn.Sequential(*convolutions(28), nn.AvgPool2d((8, 4)), nn.AvgPool2d((8, 4)), Faulty())
     x = (F.interpolate(torch.randn(1, 8, 8, 8) * 4, (512, 128)),)
     with beside_reference_model() as compared:
         program = ld.compile(model.eval(), x, U55, quantize=ld.Quantize("int8", [x]))
         assert_close(program.run(*x), model(*x), 0.1)
     assert compared
-    assert mended
+    assert isolated
