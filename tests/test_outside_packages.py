@@ -1,6 +1,5 @@
-"""What outsiders start from: `new-backend`, the guide and the examples, installed with pip."""
+"""Tests of what plugin authors start from: `new-backend`, the guide and the examples."""
 
-import os
 import re
 import subprocess
 import sys
@@ -9,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from lowerdeck.cli import main
+from tests.outside_packages import install_and_test
 
 
 def new_backend(name, folder, status=0):
@@ -18,6 +18,7 @@ def new_backend(name, folder, status=0):
 
 
 def follow_guide(guide, folder):
+    """Append each of the guide's code blocks to the file that its first line names."""
     blocks = re.findall(r"```python\n# (\S+)\n(.*?)```", guide, re.DOTALL)
     assert len(blocks) == guide.count("```python")
     for name, code in blocks:
@@ -26,27 +27,14 @@ def follow_guide(guide, folder):
 
 
 def test_each_installs_and_passes_its_own_tests(tmp_path, pytestconfig):
-    root, site = pytestconfig.rootpath, tmp_path / "site"
+    root = pytestconfig.rootpath
     fresh, guided = tmp_path / "fresh", tmp_path / "guided"
     new_backend("my-npu2", fresh)
     new_backend("acme", guided)
     follow_guide((root / "docs/writing-a-backend.md").read_text(), guided)
-    packages = [fresh, guided, *(path.parent for path in root.glob("examples/*/pyproject.toml"))]
-    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation"]
-    subprocess.run([*pip, "--target", site, *packages], check=True)
-
-    options = ["--import-mode=importlib", "-c", os.devnull, "--tb=short"]
-    options += ["-p", "no:cacheprovider", "-p", "no:logging"]
-    result = subprocess.run(
-        [sys.executable, "-m", "pytest", *options, *(each / "tests" for each in packages)],
-        env=os.environ | {"PYTHONPATH": str(site)},
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout
-    assert "PluginWarning" not in result.stdout
-    covered = dict(re.findall(r"Coverage of (\S+) in float32: (\d+) of", result.stdout))
+    examples = [path.parent for path in root.glob("examples/*/pyproject.toml")]
+    output = install_and_test([fresh, guided, *examples], tmp_path)
+    covered = dict(re.findall(r"Coverage of (\S+) in float32: (\d+) of", output))
     assert int(covered["acme"]) > int(covered["my-npu2"]) >= 35
     assert int(covered["onnx"]) >= 30
 

@@ -1,4 +1,4 @@
-"""What was written against a release, or stored with it, keeps working."""
+"""Programs written against a release, and files stored with it, keep working."""
 
 import json
 import shutil
@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from lowerdeck.testing import assert_close
+from tests.outside_packages import install_and_test
 from tests.record_release import RELEASES, interface
 
 each_release = pytest.mark.parametrize(
@@ -35,3 +36,11 @@ def test_stored_files_open_and_run(cli, release, suffix):
         cli("run", path, "inputs.npy", "-o", f"{path}.npz")
         (actual,) = np.load(f"{path}.npz").values()
         assert_close(torch.from_numpy(actual), torch.from_numpy(np.load(f"{path}.npy")))
+
+
+@each_release
+def test_the_example_plugins_of_the_release_pass_their_tests_unedited(tmp_path, release):
+    shutil.unpack_archive(RELEASES / f"{release}-plugins.zip", tmp_path / "plugins")
+    packages = sorted((tmp_path / "plugins").iterdir())
+    assert {"blur-plugin", "onnx-backend"} <= {package.name for package in packages}
+    install_and_test(packages, tmp_path)

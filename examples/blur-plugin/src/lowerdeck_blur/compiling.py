@@ -25,14 +25,14 @@ def blur(x: torch.Tensor, *, stride: int) -> torch.Tensor:
 
 
 def convert(b: CallBuilder, images: Value) -> Value:
-    """Next to a convolution's own transposes, these two cancel."""
+    """Import a call of the PyTorch operator. The transposes cancel with those of a convolution."""
     blurred = b.apply(blur, b.transpose(images, _CHANNELS_LAST), stride=1)
     return b.transpose(blurred, _CHANNELS_FIRST)
 
 
 @rewrite(ops.slice)
 def blur_only_what_is_kept(b: Builder, node: Node) -> Replacement:
-    """Taking every nth pixel of a blur is a blur with that stride."""
+    """Rewrite a slice that takes every nth pixel of a blur as a blur with stride n."""
     source, stride = node.inputs[0].made_by(blur), node.attrs.steps[-2:][0]
     if not source or not source.output.only_user or source.attrs.stride != 1:
         return None
@@ -43,12 +43,14 @@ def blur_only_what_is_kept(b: Builder, node: Node) -> Replacement:
 
 
 def fuse_subsampling(compilation: Compilation) -> None:
+    """Fuse each blur with the subsampling that follows it."""
     for graph in compilation.module.graphs:
         apply_rewrites(graph, [blur_only_what_is_kept])
 
 
 @lowering(blur, rules=[shapes_are_static])
 def blur_as_depthwise_conv(out: GraphEmitter, node: Node) -> None:
+    """Emit a blur as XNNPACK's depthwise convolution, with the same filter for every channel."""
     channels, stride = node.output.type.max_shape[-1], node.attrs.stride
     filters = torch_operator.KERNEL[None, :, :, None].expand(1, 3, 3, channels)
     out.node_with_clamp(

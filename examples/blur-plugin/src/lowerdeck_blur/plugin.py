@@ -1,4 +1,4 @@
-"""The hooks. Each imports what it needs, so that loading the plugin costs nothing."""
+"""The plugin's hooks. Each imports what it needs when called, so that Lowerdeck starts quickly."""
 
 from __future__ import annotations
 

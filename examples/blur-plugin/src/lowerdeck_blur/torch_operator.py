@@ -1,4 +1,4 @@
-"""The operator as a model uses it: the blur that goes before anti-aliased downsampling."""
+"""The PyTorch operator that a model calls: the blur that precedes anti-aliased downsampling."""
 
 import torch
 import torch.nn.functional as F

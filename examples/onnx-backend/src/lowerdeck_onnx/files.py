@@ -15,11 +15,14 @@ from lowerdeck.passes import Pass
 
 
 class Writer:
+    """Builds the ONNX graph. Each lowering is given one to write to."""
+
     def __init__(self) -> None:
         self.graph = onnx.GraphProto(name="main")
         self.names: dict[Value, str] = {}
 
     def name(self, x: Value | str | Sequence[int]) -> str:
+        """Return an operand's name in the graph. A constant is stored when it is first named."""
         if isinstance(x, str):
             return x
         value = x if isinstance(x, Value) else Value.constant(torch.tensor(x, dtype=torch.int64))
@@ -30,13 +33,14 @@ class Writer:
         return self.names[value]
 
     def node(self, kind: str, *operands: Any, into: Value | None = None, **attributes: Any) -> str:
+        """Add a node that computes `into`, or else a temporary, and return its result's name."""
         result = self.name(into) if into else f"step_{len(self.graph.node)}"
         inputs = list(map(self.name, operands))
         self.graph.node.append(helper.make_node(kind, inputs, [result], **attributes))
         return result
 
 
-def _end(name: str, value: Value) -> onnx.ValueInfoProto:
+def _value_info(name: str, value: Value) -> onnx.ValueInfoProto:
     dtype = helper.np_dtype_to_tensor_dtype(torch.empty(0, dtype=value.dtype).numpy().dtype)
     return helper.make_tensor_value_info(name, dtype, value.type.max_shape)
 
@@ -46,8 +50,8 @@ def _serialize(compilation: backend.Compilation) -> None:
     graph = method.graph
     for node in graph:
         compilation.lowerings.emit(out, node)
-    out.graph.input.extend(_end(out.name(x), x) for x in (*graph.inputs, *graph.states))
-    out.graph.output.extend(_end(out.node("Identity", y), y) for y in graph.end.inputs)
+    out.graph.input.extend(_value_info(out.name(x), x) for x in (*graph.inputs, *graph.states))
+    out.graph.output.extend(_value_info(out.node("Identity", y), y) for y in graph.end.inputs)
     model = helper.make_model(out.graph, ir_version=8, opset_imports=[helper.make_opsetid("", 18)])
     helper.set_model_props(model, {"signature": backend.Signature.of(method).to_bytes().hex()})
     # ONNX Runtime plans its own arena.
@@ -76,7 +80,7 @@ def _open(path: Path) -> backend.Session:
     assert signature
 
     def run(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        feed = {end.name: x.numpy() for end, x in zip(runtime.get_inputs(), inputs, strict=True)}
+        feed = {arg.name: x.numpy() for arg, x in zip(runtime.get_inputs(), inputs, strict=True)}
         return list(map(torch.from_numpy, runtime.run(None, feed)))
 
     return backend.FunctionSession(signature, run)

@@ -2,12 +2,12 @@
 
 import torch
 
-from lowerdeck.backend import Target, data_is, lowering, shapes_are_static
+from lowerdeck.backend import Backend, Target, data_is, lowering, shapes_are_static
 from lowerdeck.ir import Node, ops
 from lowerdeck.passes import ELEMENTARY_DECOMPOSITIONS
-from lowerdeck_onnx.files import Writer
+from lowerdeck_onnx.files import RUNNER, SERIALIZER, Writer
 
-# These have the same name in ONNX, but for the capital.
+# ONNX has these operators under the same names, capitalized.
 ALIKE = (ops.add, ops.sub, ops.mul, ops.div, ops.exp, ops.sqrt, ops.tanh, ops.sigmoid, ops.erf)
 RENAMED = {ops.maximum: "Max", ops.minimum: "Min", ops.sum: "ReduceSum", ops.amax: "ReduceMax"}
 RENAMED |= {ops.reshape: "Reshape", ops.broadcast: "Expand"}
@@ -15,7 +15,7 @@ RENAMED |= {ops.reshape: "Reshape", ops.broadcast: "Expand"}
 
 @lowering(*ALIKE, *RENAMED)
 def one_node(out: Writer, node: Node) -> None:
-    """ONNX takes axes and shapes as further operands."""
+    """Write one ONNX node. It takes the attributes, such as axes, as further operands."""
     kind = RENAMED.get(node.op) or node.op.name.capitalize()
     out.node(kind, *node.inputs, *vars(node.attrs).values(), into=node.output)
 
@@ -54,8 +54,9 @@ LOWERINGS = [one_node, rsqrt, transpose, concat, slice_, matmul]
 TARGET = Target(
     name="onnx",
     summary="An ONNX graph, for ONNX Runtime.",
-    serializer="onnx",
-    runner="onnxruntime",
+    serializer=SERIALIZER.name,
+    runner=RUNNER.name,
     rules=[data_is(torch.float32), shapes_are_static],
     decompositions=ELEMENTARY_DECOMPOSITIONS,
 )
+BACKEND = Backend([TARGET], [SERIALIZER], [RUNNER], LOWERINGS)
