@@ -86,7 +86,6 @@ REGISTRY: dict[str, Op] = {}
 """Every operator defined so far, by its qualified name."""
 
 
-@functools.cache
 def _qualified(name: str, module: str) -> str:
     """Prefix a name with the package that contains `module`, unless that is core's IR."""
     if f"{module}.".startswith(f"{_CORE_MODULE}."):
