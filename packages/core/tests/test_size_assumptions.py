@@ -164,3 +164,19 @@ def test_a_saved_programs_branch_is_found_in_its_source(form, model, tmp_path):
     program = compile_from(form, model, (randn(2, 5, 3),), shapes, tmp_path)
     assert program.report.assumptions == ["x.shape[1] >= 2"]
     assert program.verify(randn(1, 2, 3)).ok
+
+
+def test_a_guard_of_a_later_phase_applies_only_from_that_phase_on():
+    class EvenAfterTheFirstCall(nn.Module):
+        has_started = False
+
+        def forward(self, x):
+            is_doubled, self.has_started = self.has_started and x.shape[0] % 2 == 0, True
+            return x * 2 if is_doubled else x + 1
+
+    program = ld.compile(EvenAfterTheFirstCall(), (randn(4),), "toy", dynamic_shapes=({0: AUTO},))
+    odd, even = randn(3), randn(6)
+    assert_close(program.run(odd), odd + 1)
+    assert_close(program.run(even), even * 2)
+    with pytest.raises(ld.LowerdeckError, match="% 2"):
+        program.run(odd)

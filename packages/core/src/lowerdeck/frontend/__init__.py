@@ -10,6 +10,7 @@ imports the traced programs as one IR module. They use these parts:
 - `aliasing` and `stored_tensors` turn views, in-place writes and buffers into pure values.
 - `small_sizes` tests whether the imported graph is also right for dynamic sizes of 0 and 1.
 - `reference` runs the model in PyTorch, for that test and for `verify`.
+- `inputs` checks a call's arguments against the inputs that the method was compiled for.
 - `pt2e` reads the scales of a model that PT2E has already quantized.
 """
 

@@ -1,7 +1,6 @@
 """Traces or loads each method of what the user gave to `compile`: one model, or a dict of them."""
 
 import copy
-import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,8 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.dynamic_shapes import _tree_map_with_path
 from torch.utils import _pytree as pytree
 
-from lowerdeck.errors import LowerdeckError, UnsupportedError
-from lowerdeck.frontend.aten.importer import import_program
+from lowerdeck.errors import LowerdeckError
 from lowerdeck.frontend.aten.registry import Converter
 from lowerdeck.frontend.capture.export import Examples, Model, module_examples, to_exported
 from lowerdeck.frontend.python_state.find_phases import PhaseFinder, TracedModel, Transition
@@ -39,12 +37,10 @@ def to_sources(
     arguments = {"inputs": inputs, "kwargs": kwargs, "dynamic_shapes": dynamic_shapes}
     if not isinstance(model, Mapping):
         models: Methods = {"forward": model}
-        per_method = [{"forward": given} for given in arguments.values()]
+        per_method: list[Mapping[str, Any]] = [{"forward": given} for given in arguments.values()]
     elif model and all(isinstance(name, str) and name for name in model):
         models = model
-        per_method = [
-            dict(by_method(label, given, list(model))) for label, given in arguments.items()
-        ]
+        per_method = [by_method(label, given, list(model)) for label, given in arguments.items()]
     else:
         raise LowerdeckError(
             'Give several methods as a dict by name: `{"encode": model.encode, ...}`.'
@@ -69,22 +65,19 @@ def to_sources(
     model_copy, traced, sources = None, TracedModel({}), {}
     if modules:
         model_copy = ModelCopy(modules)
-        check = functools.partial(_require_static_sizes, converters)
-        traced = PhaseFinder(model_copy, to_trace, check, in_method).find()
+        traced = PhaseFinder(model_copy, to_trace, converters, in_method).find()
     for name, (examples, shapes) in to_trace.items():
-        transitions = traced.transitions[name]
-        lower_bounds = declared_lower_bounds(
-            transitions[0].program, _minimums(modules[name], examples, shapes)
-        )
-        sources[name] = Source(transitions, examples, SmallSizes(lower_bounds), is_module=True)
+        transitions, minimums = traced.transitions[name], _minimums(modules[name], examples, shapes)
+        small_sizes = SmallSizes(declared_lower_bounds(transitions[0].program, minimums))
+        sources[name] = Source(transitions, examples, small_sizes, is_module=True)
     phases = max(map(len, traced.transitions.values()), default=1)
     by_name: dict[str, torch.Tensor] = {}
     for name, (program, stored_examples) in saved.items():
         shared = _with_shared_tensors(program, by_name) if len(saved) > 1 else program
+        # A saved program has no Python state, so it leaves the modules in whatever phase they are.
         transitions = [Transition(shared, next_phase=phase) for phase in range(phases)]
-        sources[name] = Source(
-            transitions, stored_examples, SmallSizes(declared_lower_bounds(program))
-        )
+        small_sizes = SmallSizes(declared_lower_bounds(program))
+        sources[name] = Source(transitions, stored_examples, small_sizes)
     return Sources({name: sources[name] for name in models}, traced, model_copy)
 
 
@@ -101,13 +94,6 @@ def by_method(label: str, given: Any, names: list[str]) -> Mapping[str, Any]:
 
 def _is_module_or_method(model: Any) -> bool:
     return isinstance(model.__self__ if inspect.ismethod(model) else model, torch.nn.Module)
-
-
-def _require_static_sizes(converters: Mapping[str, Converter], program: ExportedProgram) -> None:
-    """Raise if a program cannot be imported, or if a run-time number decides one of its shapes."""
-    (graph,) = import_program(program, converters).graphs
-    if any(value.type.depends_on_data for node in graph for value in node.outputs):
-        raise UnsupportedError("A shape depends on the model's state.")
 
 
 def _minimums(method: Any, examples: Examples, dynamic_shapes: Any) -> list[dict[int, int]]:

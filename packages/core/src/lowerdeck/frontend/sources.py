@@ -1,6 +1,7 @@
 """Imports the traced programs of all methods as one IR module, with their state shared."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch.export import ExportedProgram
 
 from lowerdeck.errors import UnsupportedError
-from lowerdeck.frontend.aten.importer import ProgramImporter, shared_states
+from lowerdeck.frontend.aten.importer import ProgramImporter
 from lowerdeck.frontend.aten.registry import Converter
 from lowerdeck.frontend.capture.export import Examples
 from lowerdeck.frontend.inputs import flatten_inputs
@@ -19,6 +20,7 @@ from lowerdeck.frontend.python_state.model_copy import ModelCopy
 from lowerdeck.frontend.reference import GraphReference, ModuleReference, Reference
 from lowerdeck.frontend.small_sizes.comparison import SmallSizes, TorchComparison
 from lowerdeck.frontend.small_sizes.source_scan import lower_bounds_from_source
+from lowerdeck.frontend.stored_tensors import MemoryKey
 from lowerdeck.ir import Method, Module, State
 
 
@@ -37,6 +39,14 @@ class Source:
     def exported(self) -> ExportedProgram:
         """The exported program of the method's first call."""
         return self.transitions[0].program
+
+    def importers(self, converters: Mapping[str, Converter]) -> list[ProgramImporter]:
+        """Return an importer for the method's program in each phase."""
+        lower_bounds = self.small_sizes.lower_bounds
+        return [
+            ProgramImporter(each.program, converters, len(each.assigned), lower_bounds)
+            for each in self.transitions
+        ]
 
 
 class Sources:
@@ -85,19 +95,11 @@ class Sources:
 
     def _import(self, converters: Mapping[str, Converter]) -> Module:
         traced = self._traced
-        importers = {
-            name: [
-                ProgramImporter(
-                    transition.program,
-                    converters,
-                    len(transition.assigned),
-                    source.small_sizes.lower_bounds,
-                )
-                for transition in source.transitions
-            ]
-            for name, source in self.methods.items()
-        }
-        written = shared_states(each for row in importers.values() for each in row)
+        importers = {name: source.importers(converters) for name, source in self.methods.items()}
+        written: dict[MemoryKey, State] = {}
+        for importer in itertools.chain.from_iterable(importers.values()):
+            # A tensor that any program writes is state in every program that holds it.
+            written = importer.import_calls() | written
         carried = {
             key: State(name, tensor.detach().clone(memory_format=torch.contiguous_format))
             for key, (name, tensor) in traced.carried.items()
@@ -107,36 +109,29 @@ class Sources:
         _refuse_any(traced.error_if_state, states)
         if self._model_copy:
             self._model_copy.states = states
-        transitions = {
-            name: [
-                ImportedTransition(
-                    importer.finish(states, source.small_sizes.guards),
-                    [states[key] for key in transition.assigned],
-                    transition.next_phase,
-                )
-                for importer, transition in zip(importers[name], source.transitions, strict=True)
-            ]
-            for name, source in self.methods.items()
-        }
-        if carried or traced.error_if_signatures_differ:
-            self._refuse_differences(transitions)
+        imported = {name: self._finish(name, importers[name], states) for name in self.methods}
+        if carried or any(len(phases) > 1 for phases in imported.values()):
             absent_at_start = [carried[key] for key in traced.absent_at_start if key in carried]
-            methods = merge_phases(transitions, list(carried.values()), absent_at_start)
+            methods = merge_phases(imported, list(carried.values()), absent_at_start)
         else:
-            methods = {name: row[0].method for name, row in transitions.items()}
+            methods = {name: phases[0].method for name, phases in imported.items()}
         for name, method in methods.items():
             method.assumptions = [*method.assumptions, *self.methods[name].small_sizes.notes]
         return Module(methods)
 
-    def _refuse_differences(self, transitions: Mapping[str, Sequence[ImportedTransition]]) -> None:
-        """Raise unless each method has the same inputs and results in all phases."""
-        for name, row in transitions.items():
-            signatures = [
-                (imported.method.inputs, imported.method.outputs, transition.result_structure)
-                for imported, transition in zip(row, self.methods[name].transitions, strict=True)
-            ]
-            if any(signature != signatures[0] for signature in signatures):
-                raise UnsupportedError(self._traced.error_if_signatures_differ)
+    def _finish(
+        self, name: str, importers: Sequence[ProgramImporter], states: Mapping[MemoryKey, State]
+    ) -> list[ImportedTransition]:
+        """Return a method's IR in each phase. Its inputs and results must be the same in all."""
+        source, imported, signatures = self.methods[name], [], []
+        for importer, transition in zip(importers, source.transitions, strict=True):
+            method = importer.finish(states, source.small_sizes.guards)
+            assigned = [states[key] for key in transition.assigned]
+            imported.append(ImportedTransition(method, assigned, transition.next_phase))
+            signatures.append((method.inputs, method.outputs, transition.result_structure))
+        if any(signature != signatures[0] for signature in signatures[1:]):
+            raise UnsupportedError(self._traced.error_if_signatures_differ)
+        return imported
 
     def _test_small_sizes(self, name: str, module: Module, examples: Sequence[Any] | None) -> bool:
         """Find the small sizes that a method can take, and return whether to import it again."""
@@ -151,23 +146,18 @@ class Sources:
                 yield references[name]
 
         comparison = TorchComparison(method, examples, start)
-        if (
-            refusal
-            and self._model_copy
-            and source.is_module
-            and not comparison.is_a_cache(self._model_copy)
-        ):
+        model_copy = self._model_copy if source.is_module else None
+        if refusal and model_copy and not comparison.is_a_cache(model_copy):
             raise UnsupportedError(refusal)
-        found = comparison.small_sizes(
-            {} if source.is_module else lower_bounds_from_source(source.exported)
-        )
+        known = {} if source.is_module else lower_bounds_from_source(source.exported)
+        found = comparison.small_sizes(known)
         source.small_sizes = SmallSizes(
             source.small_sizes.lower_bounds | found.lower_bounds, found.guards, found.notes
         )
         return bool(found.lower_bounds or found.guards)
 
 
-def _refuse_any(refusals: Mapping[Any, str], states: Mapping[Any, State]) -> None:
+def _refuse_any(refusals: Mapping[MemoryKey, str], states: Mapping[MemoryKey, State]) -> None:
     """Raise the message of the first tensor in `refusals` that is among the `states`."""
     for key, refusal in refusals.items():
         if key in states:

@@ -1,6 +1,6 @@
 """Turns an exported program into an IR method, with its inputs, weights, state and outputs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -50,14 +50,6 @@ def import_program(
     """Return the program as a module with one method. `converters` add to the built-in ones."""
     importer = ProgramImporter(program, converters or {})
     return Module({"forward": importer.finish(importer.import_calls())})
-
-
-def shared_states(importers: Iterable["ProgramImporter"]) -> dict[MemoryKey, State]:
-    """Import the calls of every program, and return a state for each tensor that any one writes."""
-    states: dict[MemoryKey, State] = {}
-    for importer in importers:
-        states = importer.import_calls() | states
-    return states
 
 
 def _is_channels_last(fake: Any) -> bool:

@@ -20,6 +20,8 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from lowerdeck.errors import LowerdeckError, UnsupportedError
+from lowerdeck.frontend.aten.importer import import_program
+from lowerdeck.frontend.aten.registry import Converter
 from lowerdeck.frontend.capture.export import Examples
 from lowerdeck.frontend.python_state import objects
 from lowerdeck.frontend.python_state.model_copy import ModelCopy
@@ -109,16 +111,15 @@ class PhaseFinder:
         self,
         model_copy: ModelCopy,
         arguments: Mapping[str, tuple[Examples, Any]],
-        check_import: Callable[[ExportedProgram], None],
+        converters: Mapping[str, Converter],
         in_method: Callable[[str, LowerdeckError], LowerdeckError],
     ) -> None:
-        """`arguments` has each method's examples and dynamic shapes.
+        """Prepare to trace each method on its `arguments`: its examples and dynamic shapes.
 
-        `check_import` raises for a program that cannot be compiled, and `in_method` adds a method's
-        name to an error.
+        `in_method` adds a method's name to an error.
         """
         self._model_copy, self._arguments = model_copy, arguments
-        self._check_import, self._in_method = check_import, in_method
+        self._converters, self._in_method = converters, in_method
         self._generalized: set[str] = set()
         self._kept_exact: set[str] = set()
         self._given_own_memory: set[str] = set()
@@ -155,7 +156,7 @@ class PhaseFinder:
         for method, arguments in self._arguments.items():
             self._model_copy.initial.restore(copy=True)
             transitions[method] = [
-                Transition(trace_call(self._model_copy, method, *arguments, _carry_nothing).program)
+                Transition(trace_call(self._model_copy, method, *arguments, lambda _: []).program)
             ]
         return TracedModel(transitions, error_unless_cache=refusal)
 
@@ -214,7 +215,7 @@ class PhaseFinder:
         try:
             call = trace_call(self._model_copy, method, *self._arguments[method], self._carriable)
             if numbers:
-                self._check_import(call.program)
+                _require_static_sizes(call.program, self._converters)
         except LowerdeckError as error:
             read = [name for name, placeholder in hidden.items() if placeholder.was_read]
             named = [name for name, number in numbers.items() if f"{number.symbol} " in str(error)]
@@ -342,8 +343,11 @@ class PhaseFinder:
         )
 
 
-def _carry_nothing(snapshot: Snapshot) -> list[str]:
-    return []
+def _require_static_sizes(program: ExportedProgram, converters: Mapping[str, Converter]) -> None:
+    """Raise if a program cannot be imported, or if a carried number decides one of its shapes."""
+    (graph,) = import_program(program, converters).graphs
+    if any(value.type.depends_on_data for node in graph for value in node.outputs):
+        raise UnsupportedError("A shape depends on the model's state.")
 
 
 def _is_structure(item: Any) -> bool:
