@@ -1,6 +1,11 @@
-"""Quantization: what to quantize, with which ranges, and the pass that does it."""
+"""The quantizer, which turns a float graph into a quantized one under a target's policy.
 
-from lowerdeck.quantize.ends import ConvertingSession
+`quantizer` drives the steps: `layer_schemes` gives each node a scheme, `selection` decides which
+nodes are quantized, `calibration` and `ranges` find the scales of activations, `weights` those of
+constants, and `rebuilding` writes the quantized graph.
+"""
+
+from lowerdeck.quantize.boundary import ConvertingSession
 from lowerdeck.quantize.layer_noise import LayerNoise, Simulation, decibels
 from lowerdeck.quantize.options import Quantize
 from lowerdeck.quantize.quantizer import Quantizer

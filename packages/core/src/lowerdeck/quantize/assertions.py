@@ -1,7 +1,7 @@
 """Keeps a model's assertions in a quantized graph, without letting rounding break them.
 
-Each comparison of floats that decides a check becomes one of a variable with a constant limit. The
-limit then gives way by as much as quantization is seen to move that variable.
+Each comparison of floats that decides a check is rewritten to compare a variable with a constant
+limit. The limit is then loosened by as much as quantization is seen to move that variable.
 """
 
 import contextlib
@@ -17,18 +17,19 @@ from lowerdeck.ir.interpreter import to_real, to_stored
 from lowerdeck.ir.op import Op
 from lowerdeck.passes import uniform
 from lowerdeck.passes.checks import nodes_for_checks
-from lowerdeck.quantize.assignment import Assignment
 from lowerdeck.quantize.ranges import Ranges
-from lowerdeck.quantize.selection import Selection, is_real
+from lowerdeck.quantize.rebuilding import Rebuilder
+from lowerdeck.quantize.selection import Selection, is_float32
 
 _ORDERS = (ops.less, ops.less_equal)
 _EQUALITIES = (ops.equal, ops.not_equal)
 _INCREASING = (ops.check, ops.logical_and, ops.logical_or, ops.cast, ops.add, ops.sum)
 _KEEP_EXTREMES = (ops.amax, ops.amin, ops.max_pool, ops.abs, ops.neg)
 
-_SHARED_REACH, _OWN_REACH = 0.5, 16.0
-"""By how many times its span a range may grow to hold a limit: one that the model's results depend
-on, and one that only checks read."""
+_GROWTH_OF_SHARED_RANGE = 0.5
+"""By how many times its span a range may grow to hold a limit, if the model's results read it."""
+_GROWTH_OF_CHECK_RANGE = 16.0
+"""By how many times its span a range may grow to hold a limit, if only checks read it."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class _Comparison:
 
 
 class Assertions:
+    """The comparisons of floats that decide a graph's checks."""
+
     def __init__(self, graph: Graph) -> None:
         """Give the graph's checks comparisons of their own, which mean the same as before."""
         self._graph = graph
@@ -56,51 +59,59 @@ class Assertions:
         self._copy_conditions()
         if self._comparisons:
             graph.erase_unused()
-        self.own_nodes = nodes_for_checks(graph)
+        self.check_only_nodes = nodes_for_checks(graph)
         """The checks, and the nodes whose results lead nowhere else."""
 
     @property
     def compares_floats(self) -> bool:
         return bool(self._comparisons)
 
-    def widen(self, ranges: Ranges, selection: Selection) -> None:
-        """Let ranges reach past each limit, or a number beyond it would saturate and pass."""
+    def widen_ranges(self, ranges: Ranges, selection: Selection) -> None:
+        """Extend ranges past each limit, since a number beyond it would else saturate and pass."""
         for comparison in self._comparisons:
             reader, value = comparison.node, comparison.variable
             limits = {uniform(comparison.limit) or 0.0}
             while True:
-                is_quantized = value in selection.ends or value.producer in selection.static
+                is_quantized = value in selection.boundary or value.producer in selection.static
                 if is_quantized or reader in selection.static:
-                    is_own = self.own_nodes.issuperset(value.users)
-                    ranges.reach_past(value, limits, _OWN_REACH if is_own else _SHARED_REACH)
+                    is_for_checks = self.check_only_nodes.issuperset(value.users)
+                    growth = _GROWTH_OF_CHECK_RANGE if is_for_checks else _GROWTH_OF_SHARED_RANGE
+                    ranges.extend_past(value, limits, growth)
                 if not value.producer or not _keeps_extremes(value.producer):
                     break
                 reader, value = value.producer, value.producer.inputs[0]
                 if reader.op in (ops.abs, ops.neg):
                     limits = limits | {-limit for limit in limits}
 
-    def loosen(
-        self, exact: Assignment, quantized: Assignment, calls: Sequence[Sequence[torch.Tensor]]
+    def loosen_limits(
+        self, exact: Rebuilder, quantized: Rebuilder, calls: Sequence[Sequence[torch.Tensor]]
     ) -> None:
-        """Move each limit, by the noise between a float and a quantized twin of the graph."""
-        (_, expected), (twins, actual) = (self._measure(twin, calls) for twin in (exact, quantized))
-        for index, (comparison, twin) in enumerate(zip(self._comparisons, twins, strict=True)):
+        """Loosen each limit by the noise between a float and a quantized copy of the graph."""
+        _, expected = self._measure(exact, calls)
+        variables, actual = self._measure(quantized, calls)
+        for index, (comparison, variable) in enumerate(
+            zip(self._comparisons, variables, strict=True)
+        ):
             pairs = zip(expected, actual, strict=False)
-            errors = [_errors(twin, wanted[index], found[index]) for wanted, found in pairs]
+            errors = [_errors(variable, wanted[index], found[index]) for wanted, found in pairs]
             slack = _largest_likely(torch.cat([torch.empty(0), *errors]))
-            slack += max(self._steps(comparison.variable, quantized), default=0.0)
-            slack += float(twin.quant.scale) if twin.quant and twin.quant.is_per_tensor else 0.0
+            slack += max(self._scales(comparison.variable, quantized), default=0.0)
+            slack += (
+                float(variable.quant.scale)
+                if variable.quant and variable.quant.is_per_tensor
+                else 0.0
+            )
             is_upper_limit = (comparison.variable_side == 0) == comparison.should_hold
             limit = comparison.limit
             assert limit.data is not None
             limit.data = limit.data + (slack if is_upper_limit else -slack)
 
     def _measure(
-        self, assignment: Assignment, calls: Sequence[Sequence[torch.Tensor]]
+        self, rebuilder: Rebuilder, calls: Sequence[Sequence[torch.Tensor]]
     ) -> tuple[list[Value], list[list[torch.Tensor]]]:
-        """Each comparison's variable in a twin of the graph, and its real numbers in each call."""
-        graph = assignment.run()
-        variables = [assignment.operand(c.node, c.variable_side) for c in self._comparisons]
+        """Rebuild the graph. Return each comparison's variable, and its floats in each call."""
+        graph = rebuilder.run()
+        variables = [rebuilder.operand(c.node, c.variable_side) for c in self._comparisons]
         graph.set_results(variables, graph.updates)
         for node in graph:
             if node.op is ops.check:
@@ -116,29 +127,31 @@ class Assertions:
                 seen.append([to_real(x.type, t) for x, t in zip(variables, results, strict=True)])
         return variables, seen
 
-    def _steps(self, variable: Value, quantized: Assignment) -> Iterator[float]:
-        """The steps of the quantized values that a check computes a variable from."""
+    def _scales(self, variable: Value, quantized: Rebuilder) -> Iterator[float]:
+        """Yield the scales of the quantized values from which a check computes a variable."""
         pending, seen = [variable], set()
         while pending:
             value = pending.pop()
-            if value in seen or not is_real(value) or value.is_constant:
+            if value in seen or not is_float32(value) or value.is_constant:
                 continue
             seen.add(value)
             if (quant := quantized.quantization(value)) and quant.is_per_tensor:
                 yield float(quant.scale)
-            if value.producer and value.producer in self.own_nodes:
+            if value.producer and value.producer in self.check_only_nodes:
                 pending += value.producer.inputs
 
     def _copy_conditions(self) -> None:
         """Compute each check's condition again from new comparisons, if floats decide it."""
         nodes = list(self._graph)
         # For each boolean or count, True if a check wants it high, and False if one wants it low.
-        wishes: dict[Value, set[bool]] = defaultdict(set)
+        wanted_outcomes: dict[Value, set[bool]] = defaultdict(set)
         for node in reversed(nodes):
-            for should_hold in {True} if node.op is ops.check else wishes.get(node.output, ()):
+            for should_hold in (
+                {True} if node.op is ops.check else wanted_outcomes.get(node.output, ())
+            ):
                 for x, rises in zip(node.inputs, _directions(node), strict=True):
                     if rises is not None:
-                        wishes[x].add(should_hold == rises)
+                        wanted_outcomes[x].add(should_hold == rises)
         copies: dict[tuple[Value, bool], Value] = {}
         for node in nodes:
             if node.op is ops.check:
@@ -146,7 +159,7 @@ class Assertions:
                 self._graph.replace_uses(
                     condition, copies.get((condition, True), condition), [node]
                 )
-            for should_hold in sorted(wishes.get(node.output, ())):
+            for should_hold in sorted(wanted_outcomes.get(node.output, ())):
                 b = Builder.at(self._graph, node)
                 operands = tuple(
                     x if rises is None else copies.get((x, should_hold == rises), x)
@@ -154,7 +167,7 @@ class Assertions:
                 )
                 if operands != node.inputs:
                     copies[node.output, should_hold] = b.like(node, *operands)
-                elif any(map(is_real, operands)):
+                elif any(map(is_float32, operands)):
                     copy = self._copy_comparison(b, node, should_hold)
                     copies[node.output, should_hold] = copy or node.output
 
@@ -198,8 +211,8 @@ class Assertions:
 
 
 def _directions(node: Node) -> list[bool | None]:
-    """For each operand, whether the result rises or falls with it. None if it may do either."""
-    if any(map(is_real, node.inputs)):
+    """Return for each operand whether the result rises with it, or None if it may also fall."""
+    if any(map(is_float32, node.inputs)):
         return [None] * len(node.inputs)
     if node.op is ops.logical_not:
         return [False]
@@ -220,15 +233,15 @@ def _keeps_extremes(node: Node) -> bool:
     return is_movement or node.op in _KEEP_EXTREMES
 
 
-def _errors(twin: Value, expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
-    """How far each element is off, apart from saturation, which crosses no limit in range."""
-    if twin.quant and twin.quant.is_per_tensor:
-        low, high = twin.quant.dequantize(torch.tensor(twin.quant.limits))
+def _errors(variable: Value, expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
+    """Return each element's error, apart from saturation, which crosses no limit in range."""
+    if variable.quant and variable.quant.is_per_tensor:
+        low, high = variable.quant.dequantize(torch.tensor(variable.quant.limits))
         expected = expected.clamp(low, high)
     errors = (actual - expected).abs().flatten()
     return errors[errors.isfinite()]
 
 
 def _largest_likely(errors: torch.Tensor) -> float:
-    """The fewer errors were seen, the more the next one may exceed them."""
+    """Estimate the largest error to come. The fewer were seen, the more it may exceed them."""
     return float(errors.max()) * (2 + 16 / math.sqrt(len(errors))) if len(errors) else 0.0

@@ -1,4 +1,4 @@
-"""Runs the float graph over the user's batches, on torch's kernels, and watches its values."""
+"""Runs the float graph over the user's batches, on torch's kernels, and records its values."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from tqdm import tqdm
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.frontend.inputs import check_inputs
 from lowerdeck.ir import Graph, Method, Port, State, Value, run_graph
-from lowerdeck.quantize.choices import Choices
+from lowerdeck.quantize.branches import Branches
 from lowerdeck.quantize.histogram import Histogram
 
 
@@ -31,7 +31,7 @@ class ChannelMeans:
         self._squares += float(rows.norm()) ** 2
 
     def estimate(self) -> torch.Tensor | None:
-        """The means, shrunk towards zero as far as they could be the noise of few samples."""
+        """Return the means, shrunk towards zero by the share that may be sampling noise."""
         if self._rows < 2:
             return None
         means = self._sums / self._rows
@@ -40,29 +40,32 @@ class ChannelMeans:
         return means * (1 - noise / signal) if signal > max(noise, 0) else None
 
 
-Watcher = Histogram | ChannelMeans
+Observer = Histogram | ChannelMeans
 
 
 @dataclass
 class Observations:
-    """What to watch, and once calibrated, what was seen."""
+    """The statistics that calibration collects, for each value that needs them."""
 
     histograms: dict[Value, Histogram] = field(default_factory=dict)
     means: dict[Value, ChannelMeans] = field(default_factory=dict)
-    _saw_needed: set[Watcher] = field(default_factory=set)
+    _saw_needed: set[Observer] = field(default_factory=set)
 
     def record(
         self, values: Iterable[Value], tensors: Iterable[torch.Tensor], is_needed: bool = True
     ) -> None:
-        """What a call discards counts only for a value that no call needs."""
+        """Add one call's tensors to the statistics of their values.
+
+        A tensor that the call discards (not `is_needed`) counts only until a call needs the value.
+        """
         for value, tensor in zip(values, tensors, strict=True):
-            watchers: list[Watcher | None] = [self.histograms.get(value), self.means.get(value)]
-            for watcher in filter(None, watchers):
-                if is_needed and watcher not in self._saw_needed:
-                    self._saw_needed.add(watcher)
-                    watcher.clear()
-                if is_needed or watcher not in self._saw_needed:
-                    watcher.add(tensor)
+            observers: list[Observer | None] = [self.histograms.get(value), self.means.get(value)]
+            for observer in filter(None, observers):
+                if is_needed and observer not in self._saw_needed:
+                    self._saw_needed.add(observer)
+                    observer.clear()
+                if is_needed or observer not in self._saw_needed:
+                    observer.add(tensor)
 
 
 def calibrate(
@@ -72,11 +75,12 @@ def calibrate(
     state: dict[State, torch.Tensor],
     calls_to_keep: int = 0,
 ) -> list[list[torch.Tensor]]:
-    """Return the inputs of the first calls, as `batches` may be read only once.
+    """Run a method on each batch, and fill in `observations`.
 
-    `state` carries over from batch to batch, and on to the next method.
+    `state` carries over from batch to batch, and on to the next method. The inputs of the first
+    `calls_to_keep` calls are returned, since `batches` may be a generator.
     """
-    graph, choices, number = method.graph, Choices(method.graph), 0
+    graph, branches, number = method.graph, Branches(method.graph), 0
     kept: list[list[torch.Tensor]] = []
     if isinstance(batches, torch.Tensor | Mapping | str) or not isinstance(batches, Iterable):
         raise LowerdeckError(
@@ -92,7 +96,7 @@ def calibrate(
             inputs = graph_inputs(method.inputs, checked_batch(method.inputs, batch))
             if number <= calls_to_keep:
                 kept.append([x.clone() for x in inputs])
-            _observe_call(graph, inputs, state, choices, observations)
+            _observe_call(graph, inputs, state, branches, observations)
         except (LowerdeckError, IndexError, RuntimeError) as error:
             raise LowerdeckError(f"Calibration batch {number} cannot be used. {error}") from error
     if not number:
@@ -107,22 +111,22 @@ def _observe_call(
     graph: Graph,
     inputs: Sequence[torch.Tensor],
     state: dict[State, torch.Tensor],
-    choices: Choices,
+    branches: Branches,
     observations: Observations,
 ) -> None:
     """Run one call. A branch that it does not take may see any numbers, and must set no range."""
     outcomes = {
         value: bool(state.get(held, held.initial))
         for value, held in graph.states.items()
-        if value in choices.predicates
+        if value in branches.predicates
     }
     undecided: dict[Value, torch.Tensor] = {}
 
     def see(values: Iterable[Value], tensors: Iterable[torch.Tensor]) -> None:
         for value, tensor in zip(values, tensors, strict=True):
-            if value in choices.predicates:
+            if value in branches.predicates:
                 outcomes[value] = bool(tensor)
-            if value not in choices.conditional:
+            if value not in branches.conditional:
                 observations.record([value], [tensor])
             elif value in observations.histograms or value in observations.means:
                 # It may be a view of an input that the call goes on to write.
@@ -130,13 +134,13 @@ def _observe_call(
 
     see(graph.inputs, inputs)
     run_graph(graph, inputs, state, lambda node, results: see(node.outputs, results))
-    needed = choices.needed(outcomes) if undecided else set()
+    needed = branches.needed(outcomes) if undecided else set()
     for value, tensor in undecided.items():
         observations.record([value], [tensor], value in needed)
 
 
 def graph_inputs(ports: Sequence[Port], inputs: Sequence[Any]) -> list[torch.Tensor]:
-    """Copies of a call's tensors, in the graph's own layout."""
+    """Return copies of a call's tensors, in the graph's own layout."""
     return [
         (x.movedim(1, -1) if port.channels_last else x).detach().clone()
         for port, x in zip(ports, inputs, strict=True)
@@ -145,7 +149,7 @@ def graph_inputs(ports: Sequence[Port], inputs: Sequence[Any]) -> list[torch.Ten
 
 
 def checked_batch(ports: Sequence[Port], batch: Any) -> list[Any]:
-    """A batch's flat inputs. Those that were fixed at export may be left out."""
+    """Check a batch, and return its flat inputs. It may leave out those fixed at export."""
     names = [port.name for port in ports if port.type]
     is_by_name = isinstance(batch, Mapping) and set(names) <= set(batch)
     inputs = [batch[name] for name in names] if is_by_name else pytree.tree_leaves(batch)
@@ -154,7 +158,7 @@ def checked_batch(ports: Sequence[Port], batch: Any) -> list[Any]:
         inputs = [next(tensors) if port.type else port.literal for port in ports]
     check_inputs(ports, inputs)
     for port, x in zip(ports, inputs, strict=True):
-        # Minus infinity is how masks hide things.
+        # Minus infinity is allowed, since attention masks hold it.
         if port.type and x.is_floating_point() and not (x < torch.inf).all():
             found = "NaN" if x.isnan().any() else "infinity"
             raise LowerdeckError(f"The input `{port.name}` has {found}. Drop or repair the sample.")

@@ -9,7 +9,7 @@ from lowerdeck.passes import uniform
 
 
 def inside_chains(graph: Graph, quantized: Collection[Node]) -> set[Value]:
-    """The values that only their own chain reads, and that so need no range."""
+    """Return the values that only their own chain reads, and that therefore need no range."""
     links = {node for node in graph if node in quantized and _is_link(node)}
     inside = {node.output for node in links}
     while True:
@@ -17,8 +17,8 @@ def inside_chains(graph: Graph, quantized: Collection[Node]) -> set[Value]:
         chained: set[Node] = set()
         for node in filter(links.__contains__, graph):
             start, *others = {source.get(x, x) for x in node.inputs if not x.is_constant}
-            ends_in_float = node.output in inside or node.output.dtype == torch.float32
-            if not others and start.dtype == torch.float32 and ends_in_float:
+            gives_float = node.output in inside or node.output.dtype == torch.float32
+            if not others and start.dtype == torch.float32 and gives_float:
                 chained.add(node)
                 if node.output in inside:
                     source[node.output] = start
@@ -29,6 +29,7 @@ def inside_chains(graph: Graph, quantized: Collection[Node]) -> set[Value]:
 
 
 def _is_link(node: Node) -> bool:
+    """Return whether a node can be part of a chain: elementwise, with only scalar constants."""
     if Trait.ELEMENTWISE not in node.op.traits or node.op is ops.fake_quantize:
         return False
     # A clamp right after a layer costs nothing, and narrows the range that the table must cover.

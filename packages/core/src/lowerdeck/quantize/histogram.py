@@ -1,4 +1,4 @@
-"""What calibration remembers of one value, and the ranges that follow from it."""
+"""The histogram that calibration keeps of one value, and the ranges that follow from it."""
 
 import math
 
@@ -18,29 +18,31 @@ _HUGE = 1e30
 
 
 class Histogram:
-    """Counts on both sides of zero. Its reach is a power of two, so that bins merge exactly."""
+    """Counts of numbers around zero. Its width is a power of two, so that bins merge exactly."""
 
     def __init__(self, floor: float = -_HUGE) -> None:
         self._floor = floor
         self.clear()
 
     def clear(self) -> None:
+        """Forget all that was added."""
         self.low = self.high = 0.0
-        """The extremes, with zero included."""
-        self.hides = False
-        """Whether a number at or below `floor` was seen. Those count for no range."""
+        """The least and the greatest number seen, with zero included."""
+        self.has_masked = False
+        """Whether a number at or below `floor` was seen. Such a number counts for no range."""
         self.has_minus_infinity = False
-        self._reach = 0.0
+        self._half_width = 0.0
         self._counts = np.zeros(2 * _BINS_PER_SIDE)
 
     def add(self, tensor: torch.Tensor) -> None:
+        """Count a tensor's elements, and widen the histogram if they lie outside it."""
         if not tensor.numel():
             return
         # In the order of memory, a transposed tensor needs no copy.
         tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
         low, high = map(float, torch.aminmax(tensor))
         if not (low > self._floor and high < _HUGE):
-            self.hides |= bool((tensor <= self._floor).any())
+            self.has_masked |= bool((tensor <= self._floor).any())
             self.has_minus_infinity |= low == -math.inf
             self.add(tensor[(tensor > self._floor) & (tensor < _HUGE)])
             return
@@ -48,10 +50,11 @@ class Histogram:
         if (peak := max(-low, high)) > 1 / _HUGE:
             self._grow(2.0 ** math.ceil(math.log2(peak)))
             self._counts += torch.histc(
-                tensor, len(self._counts), -self._reach, self._reach
+                tensor, len(self._counts), -self._half_width, self._half_width
             ).numpy()
 
     def percentile(self, percent: float) -> tuple[float, float]:
+        """Return the range that leaves out the rarest `100 - percent` percent on each side."""
         ignored = self._counts.sum() * (1 - percent / 100)
         low, high = (
             np.count_nonzero(np.cumsum(side[::-1]) > ignored) * self._bin for side in self._sides
@@ -59,9 +62,9 @@ class Histogram:
         return max(-float(low), self.low), min(float(high), self.high)
 
     def least_error(self, steps: int, is_symmetric: bool, may_clip: bool) -> tuple[float, float]:
-        """The range with the least expected squared error, from rounding and clipping together.
+        """Return the range with the least expected squared error, from rounding and clipping.
 
-        It may reach past the extremes: after few samples, the next input is likely to.
+        After few samples it reaches past the extremes, as the next input is likely to.
         """
         (below, below_cost), (above, above_cost) = (
             _clipping_costs(side, self._bin, extreme, may_clip)
@@ -76,25 +79,25 @@ class Histogram:
 
     @property
     def _bin(self) -> float:
-        return self._reach / _BINS_PER_SIDE
+        return self._half_width / _BINS_PER_SIDE
 
     @property
     def _sides(self) -> tuple[Floats, Floats]:
         """The counts of negative and of positive numbers, each from zero outwards."""
         return self._counts[_BINS_PER_SIDE - 1 :: -1], self._counts[_BINS_PER_SIDE:]
 
-    def _grow(self, reach: float) -> None:
-        if reach > self._reach > 0:
-            merged = min(round(reach / self._reach), _BINS_PER_SIDE)
+    def _grow(self, half_width: float) -> None:
+        if half_width > self._half_width > 0:
+            merged = min(round(half_width / self._half_width), _BINS_PER_SIDE)
             counts = self._counts.reshape(-1, merged).sum(1)
             self._counts = np.pad(counts, _BINS_PER_SIDE - len(counts) // 2)
-        self._reach = max(reach, self._reach)
+        self._half_width = max(half_width, self._half_width)
 
 
 def _clipping_costs(
     counts: Floats, bin: float, extreme: float, may_clip: bool
 ) -> tuple[Floats, Floats]:
-    """Places where one side of a range could end, and the squared error of clipping at each."""
+    """Return places where one side of a range could end, and the squared error of each."""
     filled = np.flatnonzero(counts)
     if not len(filled) or extreme == 0:
         return np.array([extreme]), np.zeros(1)

@@ -1,4 +1,4 @@
-"""Where quantization noise comes from, found by running the float graph beside its simulation."""
+"""Finds the layers that add quantization noise, by running a float graph beside its simulation."""
 
 import functools
 import math
@@ -14,11 +14,13 @@ from lowerdeck.ir.interpreter import apply, bind_symbols
 from lowerdeck.ir.op import Attrs
 from lowerdeck.quantize.calibration import graph_inputs
 from lowerdeck.quantize.ranges import MASK_FLOOR
-from lowerdeck.quantize.selection import is_real
+from lowerdeck.quantize.selection import is_float32
 
 
 @dataclass(frozen=True)
 class LayerNoise:
+    """The quantization noise of one layer, and where the layer is in the model."""
+
     op: str
     module: str
     source: str
@@ -36,23 +38,26 @@ class Recipe:
     operands: Sequence[Value]
     result: Quantization | None
     attrs: Attrs
-    is_measured_later: bool
-    """Its range leaves out what its only user discards, so only that user's result is telling."""
+    is_measured_at_user: bool
+    """Whether its range leaves out what its only user discards, so its noise shows only there."""
 
 
 def decibels(relative_error: float) -> float:
+    """Return the signal-to-noise ratio that a relative error amounts to."""
     return -20 * math.log10(relative_error) if relative_error else math.inf
 
 
 @dataclass(frozen=True)
 class Simulation:
+    """A float graph, with the recipes by which any of its nodes can be rounded as if quantized."""
+
     graph: Graph
     ports: Sequence[Port]
     recipes: Mapping[Node, Recipe]
 
     @torch.no_grad()
     def layer_noise(self, inputs: Sequence[Any]) -> list[LayerNoise]:
-        """Each layer that adds noise in one call from the initial state, worst first."""
+        """Return each layer that adds noise in one call from the initial state, worst first."""
         graph, (exact, bindings) = self.graph, self._start(inputs)
         noisy = dict(exact)
         unmeasured: dict[Value, tuple[Node, torch.Tensor]] = {}
@@ -71,7 +76,7 @@ class Simulation:
             alone = simulate(
                 node, [unmeasured[x][1] if x in unmeasured else exact[x] for x in node.inputs]
             )[0]
-            if recipe.is_measured_later:
+            if recipe.is_measured_at_user:
                 unmeasured[node.output] = cause, alone
             elif (own := signal_to_noise(alone, results[0])) < math.inf:
                 origin, total = cause.origin, signal_to_noise(noisy[node.output], results[0])
@@ -84,7 +89,7 @@ class Simulation:
     def output_noise(
         self, inputs: Sequence[Any], groups: Sequence[Collection[Node]]
     ) -> list[float]:
-        """For each group of nodes, the outputs' squared relative error if only it is quantized."""
+        """Return the outputs' squared relative error with each group of nodes alone quantized."""
         exact, bindings = self._start(inputs)
         for node in self.graph:
             results = apply(node.op, [exact[x] for x in node.inputs], node.attrs, bindings)
@@ -101,7 +106,7 @@ class Simulation:
                 else:
                     continue
                 changed.update(zip(node.outputs, results, strict=True))
-            outputs = (y for y in self.graph.outputs if y in changed and is_real(y))
+            outputs = (y for y in self.graph.outputs if y in changed and is_float32(y))
             noises.append(sum(10 ** (-signal_to_noise(changed[y], exact[y]) / 10) for y in outputs))
         return noises
 
@@ -121,8 +126,8 @@ class Simulation:
         if not (recipe := self.recipes.get(node)):
             return apply(node.op, given, node.attrs, bindings)
         operands = [
-            _rounded(x, twin.quant) if twin.real_data is None else twin.real_data
-            for x, twin in zip(given, recipe.operands, strict=True)
+            _rounded(x, operand.quant) if operand.real_data is None else operand.real_data
+            for x, operand in zip(given, recipe.operands, strict=True)
         ]
         results = apply(node.op, operands, recipe.attrs, bindings)
         return [_rounded(y, recipe.result) for y in results]
@@ -134,6 +139,7 @@ def _rounded(tensor: torch.Tensor, quant: Quantization | None) -> torch.Tensor:
 
 
 def signal_to_noise(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """Return the signal-to-noise ratio in decibels, over the finite and unmasked elements."""
     counts = expected.double().isfinite() & (expected.double() > MASK_FLOOR)
     actual, expected = actual[counts].double(), expected[counts].double()
     return decibels(float((actual - expected).norm() / (expected.norm() or 1.0)))

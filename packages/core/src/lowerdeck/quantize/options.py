@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from lowerdeck.errors import LowerdeckError
 
 RangeMethod = Literal["mse", "minmax", "percentile"]
-EndType = Literal["float", "int8", "uint8", "int16"]
+IoType = Literal["float", "int8", "uint8", "int16"]
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Quantize:
     """How to quantize a model: `ld.Quantize("int8", calibration=batches)`."""
 
     scheme: str
-    """`int8`, `uint8`, `int16x8`, `dynamic-int8`, `dynamic-int4` or `fp16`, as the target has."""
+    """One of the target's schemes, such as `int8`, `int16x8`, `dynamic-int4` or `fp16`."""
     calibration: Iterable[Any] | None = field(default=None, repr=False)
     """Batches of typical inputs for a static scheme, each a tuple shaped as the examples are.
 
@@ -30,20 +30,23 @@ class Quantize:
     precision: Mapping[str, str] = field(default_factory=dict)
     """Exceptions: from a module path, a pattern of paths or an operator, to `float` or a scheme.
 
-    Where several match, the last one counts.
+    Where several keys match a layer, the last one counts.
     """
-    io: EndType | None = None
+    io: IoType | None = None
     """The type of the file's inputs and outputs that are float in the model.
 
     By default they stay float wherever the target can convert.
     """
     snr_goal: float | None = None
-    """In decibels. The fewest layers are raised in precision that give every output this much."""
+    """The signal-to-noise ratio, in decibels, that every output is to reach.
+
+    As few layers as that takes get more precision.
+    """
 
     def __post_init__(self) -> None:
         for name, allowed in (
             ("ranges", get_args(RangeMethod)),
-            ("io", (None, *get_args(EndType))),
+            ("io", (None, *get_args(IoType))),
         ):
             if getattr(self, name) not in allowed:
                 raise LowerdeckError(

@@ -1,4 +1,4 @@
-"""What the report says of quantization."""
+"""The part of the report that says what was quantized."""
 
 import shlex
 from collections import Counter
@@ -6,23 +6,26 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lowerdeck.ir import Graph, Node, dtype_name, ops
-from lowerdeck.quantize.precision import all_nodes
+from lowerdeck.quantize.layer_schemes import all_nodes
 
 _CONVERSIONS = (ops.quantize, ops.dequantize)
 
 
 @dataclass(frozen=True)
 class Summary:
+    """How a compiled model is quantized."""
+
     scheme: str
     operators: Mapping[str, Mapping[str, int]]
     """For each precision, such as `int8` or `float`, how many of each IR operator have it."""
     arithmetic_share: float
     """The part of the floating-point arithmetic that is now quantized."""
     conversions: int
+    """The number of `quantize` and `dequantize` nodes."""
     precision: Mapping[str, str] = field(default_factory=dict)
     """The exceptions that were in force: the user's, and those that `snr_goal` found."""
     snr_db: float | None = None
-    """With `snr_goal`, what the worst output has, in a simulation."""
+    """With `snr_goal`, the signal-to-noise ratio of the worst output, in a simulation."""
 
     def __str__(self) -> str:
         def listed(counts: Mapping[str, int]) -> str:
@@ -33,9 +36,9 @@ class Summary:
             f"conversions: {self.conversions}"
         )
         rows = (f"  {precision}: {listed(counts)}" for precision, counts in self.operators.items())
-        return "\n".join([heading, *rows, *self._choice()])
+        return "\n".join([heading, *rows, *self._tuning_result()])
 
-    def _choice(self) -> list[str]:
+    def _tuning_result(self) -> list[str]:
         if self.snr_db is None:
             return []
         reached = f"Signal to noise is {self.snr_db:.1f} dB"
@@ -52,6 +55,7 @@ class Summary:
 
 
 def summarize(scheme: str, graphs: Sequence[Graph]) -> Summary:
+    """Count the operators of quantized graphs by their precision."""
     nodes = [node for graph in graphs for node in all_nodes(graph) if not node.body]
     operators: dict[str, Counter[str]] = {}
     arithmetic: Counter[bool] = Counter()
@@ -68,7 +72,7 @@ def summarize(scheme: str, graphs: Sequence[Graph]) -> Summary:
 
 
 def _precision(node: Node) -> str | None:
-    """None for a node of integers and booleans."""
+    """Return the name of a node's precision, or None if it has only integers and booleans."""
     values = (*node.inputs, *node.outputs)
     quants = [value.quant for value in values if value.quant]
     if not quants:

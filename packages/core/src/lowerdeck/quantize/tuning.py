@@ -1,7 +1,8 @@
-"""Finds the fewest layers to raise in precision, for a goal of signal to noise.
+"""Finds the fewest layers that need more precision, for the outputs to reach `snr_goal`.
 
-Noises add, so layers are ranked by what each alone does to the outputs. How many of the worst it
-takes is then found by bisection, each step really quantizing the model and interpreting it.
+The layers' noises add up, so layers are ranked by the noise that each alone adds to the outputs.
+Bisection then finds how many of the worst must be raised. Each of its steps quantizes the model
+and interprets the result.
 """
 
 import bisect
@@ -20,11 +21,11 @@ from lowerdeck.ir import Graph, Method, Node, State, run_graph
 from lowerdeck.ir.interpreter import to_real, to_stored
 from lowerdeck.quantize.calibration import checked_batch, graph_inputs
 from lowerdeck.quantize.layer_noise import Simulation, signal_to_noise
+from lowerdeck.quantize.layer_schemes import call_key
 from lowerdeck.quantize.options import Quantize
-from lowerdeck.quantize.precision import own_name
 
 Attempt = Callable[[Quantize], tuple[Method, Simulation]]
-"""Compiles as far as the quantized graph."""
+"""Compiles with these options, as far as the quantized graph."""
 
 _WIDER = {"int8": "int16x8", "uint8": "int16x8", "dynamic-int4": "dynamic-int8"}
 _MOST_BATCHES = 8
@@ -33,10 +34,10 @@ _MOST_BATCHES = 8
 def reach_goal(
     options: Quantize, target: Target, examples: Any, attempt: Attempt
 ) -> tuple[Quantize, float]:
-    """Options with no goal but the exceptions that reach it, and the decibels that they give."""
+    """Return options whose `precision` reaches the goal with no search, and their decibels."""
     goal, calibration = options.snr_goal, options.calibration
     assert goal is not None
-    # Each attempt reads the batches again. What is no list of them fails in the first.
+    # Each attempt reads the batches again. If they are no list, the first attempt says so.
     if isinstance(calibration, Iterable) and not isinstance(calibration, torch.Tensor | dict | str):
         calibration = list(calibration)
     plain = replace(options, snr_goal=None, calibration=calibration)
@@ -77,7 +78,7 @@ def reach_goal(
 
 
 def _outputs(graph: Graph, calls: Sequence[Sequence[torch.Tensor]]) -> list[torch.Tensor]:
-    """Each float output, over all the calls."""
+    """Run a graph on each call, and return each float output, joined over all the calls."""
     state: dict[State, torch.Tensor] = {}
     columns: list[list[torch.Tensor]] = [[] for _ in graph.outputs]
     for call in calls:
@@ -92,12 +93,15 @@ def _outputs(graph: Graph, calls: Sequence[Sequence[torch.Tensor]]) -> list[torc
 
 
 def _worst_first(simulation: Simulation, inputs: Sequence[Any]) -> list[str]:
-    """Keys for `precision`. A module's path stands for it where it has nothing else inside."""
+    """Return a key of `precision` for each layer, the noisiest first.
+
+    The key is the module's path if the module holds nothing else, or else `module:operator`.
+    """
     layers: dict[str, set[Node]] = {}
     for node in simulation.recipes:
-        layers.setdefault(own_name(node), set()).add(node)
+        layers.setdefault(call_key(node), set()).add(node)
     noises = dict(zip(layers, simulation.output_noise(inputs, list(layers.values())), strict=True))
-    names = {own_name(node) for node in simulation.graph}
+    names = {call_key(node) for node in simulation.graph}
 
     def key(name: str) -> str:
         path = name.rpartition(":")[0]

@@ -7,50 +7,56 @@ import torch
 from lowerdeck.ir import Node, Quantization, Value, ops
 from lowerdeck.passes import uniform
 from lowerdeck.quantize.ranges import from_range
-from lowerdeck.quantize.selection import bias_form
+from lowerdeck.quantize.selection import bias_format
 
-# A row's largest weight is put at each of these steps in turn, and the best is kept.
+# By the number of bits: the integers to which a row's largest weight is mapped in turn.
 _PEAK_STEPS = {8: (127.0, 127.25, 127.5, 129.0), 4: (7.0, 7.5, 8.0, 8.5)}
 _ELEMENTS_IN_CACHE = 1 << 16
 _SMALLEST_SCALE = 1e-30
 _SMALLEST_GAIN = 2.0**-14
-"""What one step of a weight must do to the result, in steps, at the largest input."""
+"""At the largest input, one step of a weight must move the result by this many of its steps."""
 
 
-def weight_scales(weight: torch.Tensor, form: Quantization, search: bool) -> torch.Tensor:
-    """One scale for each block, each output channel, or the whole tensor."""
+def weight_scales(weight: torch.Tensor, format: Quantization, search: bool) -> torch.Tensor:
+    """Return a scale for each block, for each output channel, or for the whole tensor.
+
+    With `search`, several scales are tried for each, and the one with the least error is kept.
+    """
     rows = weight.reshape(
-        -1, form.block or weight.numel() // (1 if form.axis is None else len(weight))
+        -1, format.block or weight.numel() // (1 if format.axis is None else len(weight))
     )
     chunks = rows.split(max(1, _ELEMENTS_IN_CACHE // rows.shape[1]))
-    return torch.cat([_best_scales(chunk, form, search) for chunk in chunks])
+    return torch.cat([_best_scales(chunk, format, search) for chunk in chunks])
 
 
-def _step_limits(form: Quantization) -> tuple[int, int]:
+def _step_limits(format: Quantization) -> tuple[int, int]:
     # Kernels add two 8-bit products in 16 bits, which -128 would overflow.
-    most = (1 << form.width - 1) - 1
-    return -most - (form.width < 8), most
+    most = (1 << format.width - 1) - 1
+    return -most - (format.width < 8), most
 
 
-def _best_scales(rows: torch.Tensor, form: Quantization, search: bool) -> torch.Tensor:
-    steps = torch.tensor(_PEAK_STEPS[form.width][: None if search else 1])
+def _best_scales(rows: torch.Tensor, format: Quantization, search: bool) -> torch.Tensor:
+    steps = torch.tensor(_PEAK_STEPS[format.width][: None if search else 1])
     scales = (rows.abs().amax(1) / steps[:, None]).clamp_(min=_SMALLEST_SCALE)
-    if form.block:
+    if format.block:
         # Block scales are kept in bfloat16, or they would outweigh a sixth of the weights.
         scales = scales.bfloat16().float()
     exact = rows / scales[..., None]
-    errors = exact.round().clamp_(*_step_limits(form)).sub_(exact).norm(dim=2) * scales
+    errors = exact.round().clamp_(*_step_limits(format)).sub_(exact).norm(dim=2) * scales
     return scales.gather(0, errors.min(0, keepdim=True).indices)[0]
 
 
-def with_scales(form: Quantization, scales: torch.Tensor) -> Quantization:
+def with_scales(format: Quantization, scales: torch.Tensor) -> Quantization:
+    """Complete a format with its scales. A per-tensor format takes the largest."""
     return (
-        replace(form, scale=float(scales.max())) if form.axis is None else form.with_scales(scales)
+        replace(format, scale=float(scales.max()))
+        if format.axis is None
+        else format.with_scales(scales)
     )
 
 
 def quantized_weight(weight: Value, quant: Quantization, is_given: bool) -> Value:
-    """A weight that PT2E has quantized keeps its integers, -128 included."""
+    """Quantize a weight. If PT2E gave its scales, it keeps its integers, -128 included."""
     assert weight.data is not None
     stored = quant.quantize(weight.data)
     if not quant.dtype.is_floating_point and not is_given:
@@ -59,7 +65,7 @@ def quantized_weight(weight: Value, quant: Quantization, is_given: bool) -> Valu
 
 
 def effective_bias(layer: Node, x: Quantization, y: Quantization) -> torch.Tensor:
-    """The bias, cut down to what saturates the result whatever the input is."""
+    """Return a layer's bias, clamped to a magnitude that saturates the result for any input."""
     weight, bias = (value.data for value in layer.inputs[1:])
     assert weight is not None
     assert bias is not None
@@ -70,13 +76,13 @@ def effective_bias(layer: Node, x: Quantization, y: Quantization) -> torch.Tenso
 
 
 def least_scales(bias: torch.Tensor, x: Quantization, y: Quantization) -> torch.Tensor:
-    """The finest weight scales at which the bias fits, and a kernel can still rescale the sum."""
-    room = bias_form(x.dtype).limits[1] / 2
+    """Return the finest weight scales at which the bias fits and a kernel can rescale the sum."""
+    room = bias_format(x.dtype).limits[1] / 2
     return (bias.abs() / room).clamp(min=y.scale * _SMALLEST_GAIN / 2**x.width) / x.scale
 
 
 def mean_rounding_error(layer: Node, weight: Value, means: torch.Tensor) -> torch.Tensor:
-    """How far rounding the weights moves each output on average, which the bias can undo."""
+    """Return how far rounding the weights moves each output on average, for the bias to undo."""
     exact, rounded = layer.inputs[1].data, weight.real_data
     assert exact is not None
     assert rounded is not None
@@ -86,13 +92,14 @@ def mean_rounding_error(layer: Node, weight: Value, means: torch.Tensor) -> torc
 
 
 def quantized_bias(bias: torch.Tensor, name: str, x: Quantization, weight: Quantization) -> Value:
-    quant = replace(bias_form(x.dtype), axis=weight.axis)
+    """Quantize a bias on the scale of the layer's sums: the input's times the weights'."""
+    quant = replace(bias_format(x.dtype), axis=weight.axis)
     quant = with_scales(quant, weight.scales * x.scale)
     return Value.constant(quant.quantize(bias), name, quant)
 
 
 def quantized_operand(constant: Value, dtype: torch.dtype) -> Value:
-    """A constant on a scale of its own, which is exact for one number. Infinities saturate."""
+    """Quantize a constant on its own scale. A single number is exact, and infinities saturate."""
     assert constant.data is not None
     finite = constant.data[constant.data.isfinite()]
     limit = float(finite.abs().max()) if finite.numel() else 1.0

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from lowerdeck.ir import Graph, Node, Trait, Value, ops
 
 
-class Choices:
-    """The `where` nodes of a graph that choose a whole operand by one boolean."""
+class Branches:
+    """The `where` nodes of a graph that choose a whole operand by a single boolean predicate."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -19,7 +19,10 @@ class Choices:
         """The values that some outcomes of the predicates discard."""
 
     def needed(self, outcomes: Mapping[Value, bool]) -> set[Value]:
-        """The values that reach a result or a check. An unknown outcome passes neither operand."""
+        """Return the values that reach a result or a check, given the predicates' outcomes.
+
+        Where an outcome is not given, neither operand of the `where` counts as needed.
+        """
         needed = set(self._graph.end.inputs)
         for node in reversed(list(self._graph)):
             if Trait.EFFECT in node.op.traits or not needed.isdisjoint(node.outputs):
@@ -37,6 +40,7 @@ class Choices:
 
 
 def _single_predicate(node: Node) -> Value | None:
+    """Return the one computed boolean by which a `where` chooses, if it has only one."""
     if node.op is not ops.where:
         return None
     condition = node.inputs[0]
