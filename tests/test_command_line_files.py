@@ -241,3 +241,7 @@ def test_save_explains_a_name_that_it_cannot_write(built, name, cause):
     with pytest.raises(ld.LowerdeckError, match=f"Cannot write.*{cause}"):
         built[1].save(name)
     assert folder_contents() == before
+
+
+def test_a_weights_file_is_told_from_its_program(cli):
+    assert "Name the .pte beside it" in cli("inspect", "built.ptd", status=1).stderr

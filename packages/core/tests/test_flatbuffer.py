@@ -1,10 +1,23 @@
 import contextlib
+import math
+import tracemalloc
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lowerdeck.backend import flatbuffer
-from lowerdeck.backend.flatbuffer import BOOL, F64, I8, I32, STRING, U64, Table, Union, Vector
+from lowerdeck.backend.flatbuffer import (
+    BOOL,
+    BYTES,
+    F64,
+    I8,
+    I32,
+    STRING,
+    U64,
+    Table,
+    Union,
+    Vector,
+)
 from lowerdeck.errors import FormatError
 
 SEEDED = settings(max_examples=150, deadline=None, derandomize=True, database=None)
@@ -54,3 +67,32 @@ def test_corrupt_bytes_give_a_table_or_a_format_error(value, rng):
             flatbuffer.read(ROOT, data[: rng.choice([len(data), len(data) // 2])]).keys()
             == value.keys()
         )
+
+
+def test_bytes_are_aligned_and_the_header_is_left_free():
+    table = Table(blobs=Vector(Table(data=BYTES)))
+    contents = [b"", b"odd", b"a longer one"]
+    data = flatbuffer.write(table, {"blobs": [{"data": x} for x in contents]}, b"TEST", 21)
+    assert data[4:29] == b"TEST" + bytes(21)
+    data[8:29] = b"\xff" * 21
+    assert [bytes(blob["data"]) for blob in flatbuffer.read(table, data)["blobs"]] == contents
+    assert data.index(b"odd") % 8 == data.index(b"a longer one") % 8 == 0
+
+
+def test_large_buffers_are_copied_once():
+    weights = memoryview(bytes(1 << 20))
+    tracemalloc.start()
+    data = flatbuffer.write(Table(blobs=Vector(BYTES)), {"blobs": [weights] * 9}, b"TEST")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert 9 << 20 < len(data) <= peak < 1.05 * len(data)
+
+
+def test_equal_shapes_are_stored_once_and_the_sign_of_zero_is_kept():
+    table = Table(shapes=Vector(Vector(I32)), left=Vector(F64), right=Vector(F64))
+    value = {"shapes": [list(range(32))] * 100, "left": [0.0], "right": [-0.0]}
+    data = flatbuffer.write(table, value, b"TEST")
+    read = flatbuffer.read(table, data)
+    assert read == value
+    assert math.copysign(1, read["right"][0]) == -1
+    assert len(data) < 700

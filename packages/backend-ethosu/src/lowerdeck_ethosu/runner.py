@@ -1,6 +1,6 @@
-"""Runs a `.pte`: its instructions on core's stepper, and its command streams on the simulator.
+"""Runs a `.pte`: its instructions on the `Stepper`, and its command streams on the simulator.
 
-Both live in Lowerdeck's worker process, since Vela's weight decoder can end the process.
+Both run in Lowerdeck's worker process, since Vela's weight decoder can crash.
 """
 
 from collections.abc import Sequence
@@ -15,16 +15,18 @@ from lowerdeck_ethosu.simulator import Simulator
 
 _INPUT_TYPES = (torch.bool, torch.int8, torch.uint8, torch.int16, torch.int32)
 _UNRECORDED_FAST_SCRATCH = b"4194304"
-"""ExecuTorch's own files leave this size to the firmware. No memory mode of Arm's needs more."""
+"""The size of the fast scratch memory for ExecuTorch's own files, which leave it to the firmware.
+None of Arm's memory modes needs more.
+"""
 
 
 def _as_stored(x: torch.Tensor) -> torch.Tensor:
-    """The delegate copies a tensor's elements as they lie, whatever its layout."""
+    """Return a tensor's elements in memory order, which is how the delegate copies them."""
     return x.as_strided((x.numel(),), (1,))
 
 
 class _Delegate:
-    """Checks and copies what ExecuTorch's Ethos-U delegate does."""
+    """Makes the same checks and copies as ExecuTorch's Ethos-U delegate, around the simulator."""
 
     def __init__(self, data: DelegateData) -> None:
         self._blob = blob.read(data.payload, data.named_data)
@@ -34,10 +36,11 @@ class _Delegate:
         self._simulator = Simulator(self._blob, int(size))
 
     def __call__(self, arguments: Sequence[torch.Tensor]) -> None:
-        count, ends = len(self._blob.inputs), self._blob.outputs
-        if len(arguments) != count + len(ends):
+        count, planned = len(self._blob.inputs), self._blob.outputs
+        if len(arguments) != count + len(planned):
             raise LowerdeckError(
-                f"It has {count} inputs and {len(ends)} outputs, and got {len(arguments)} tensors."
+                f"The delegate has {count} inputs and {len(planned)} outputs, and got "
+                f"{len(arguments)} tensors."
             )
         inputs, outputs = arguments[:count], arguments[count:]
         for index, x in enumerate(inputs):
@@ -45,9 +48,9 @@ class _Delegate:
                 raise LowerdeckError(
                     f"Its input {index} is {dtype_name(x.dtype)}, which it refuses."
                 )
-        for index, (end, y) in enumerate(zip(ends, outputs, strict=True)):
-            if y.nbytes != end.size:
-                raise LowerdeckError(f"Its output {index} has {end.size} bytes, not {y.nbytes}.")
+        for index, (output, y) in enumerate(zip(planned, outputs, strict=True)):
+            if y.nbytes != output.size:
+                raise LowerdeckError(f"Its output {index} has {output.size} bytes, not {y.nbytes}.")
         results = self._simulator.run([_as_stored(x).numpy() for x in inputs])
         for y, result in zip(outputs, results, strict=True):
             _as_stored(y).view(torch.uint8).copy_(torch.from_numpy(result))

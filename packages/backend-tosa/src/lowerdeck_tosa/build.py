@@ -7,7 +7,7 @@ import torch
 
 from lowerdeck import UnsupportedError
 from lowerdeck.backend import (
-    SEAL_BYTES,
+    CHECKSUM_BYTES,
     Artifact,
     Compilation,
     FileTensor,
@@ -35,7 +35,7 @@ def _serialize(compilation: Compilation) -> None:
     graph = method.graph
     check_results, messages = checks.gather_results(graph)
     inputs, outputs = _file_inputs_and_outputs(method, check_results)
-    header = bytes(SEAL_BYTES) + checks.to_header(messages) + Signature.of(method).to_bytes()
+    header = bytes(CHECKSUM_BYTES) + checks.to_header(messages) + Signature.of(method).to_bytes()
     pairs = [each.name for each, value in (*inputs, *outputs) if each.type.shape != value.shape]
     encoded = PairEmitter(pairs).encode(
         graph,

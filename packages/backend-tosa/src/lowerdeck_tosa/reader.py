@@ -1,4 +1,4 @@
-"""Reads a `.tosa` file, ours or another program's."""
+"""Reads a `.tosa` file that Lowerdeck or another program wrote."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lowerdeck.backend import SEAL_BYTES, Description, Signature, check_seal, flatbuffer
+from lowerdeck.backend import CHECKSUM_BYTES, Description, Signature, flatbuffer, verify_checksum
 from lowerdeck.errors import FormatError
 from lowerdeck.ir import Port, TensorType
 from lowerdeck_tosa import checks, schema
@@ -17,30 +17,36 @@ _OPERATORS = {code: name for name, code in schema.CODES.items()}
 
 @dataclass(frozen=True)
 class Contents:
+    """A summary of a TOSA file."""
+
     version: str
     signature: Signature
+    """The model's inputs, outputs and state. In another program's file they are the graph's."""
     inputs: list[Port]
-    """As the TOSA graph itself has them."""
+    """The inputs of the TOSA graph itself, in its own types."""
     outputs: list[Port]
     operators: Counter[str]
-    """How often each operator occurs, less the constants."""
+    """How often each operator occurs, not counting constants."""
     types: set[str]
     checks: Sequence[str] = ()
     """The message for each element of the last output, if the file has run-time checks."""
 
 
 def read(data: bytes) -> Contents:
+    """Summarize the bytes of a TOSA file, or raise a `FormatError`."""
     try:
         graph = flatbuffer.read(schema.GRAPH, data)
         version = "{major}.{minor}.{patch}".format(**graph["version"])
         if graph["version"]["major"] != 1:
             raise FormatError(f"it is TOSA {version}, not 1.0")
-        messages, header = checks.from_header(memoryview(data)[schema.HEADER_OFFSET + SEAL_BYTES :])
+        messages, header = checks.from_header(
+            memoryview(data)[schema.HEADER_OFFSET + CHECKSUM_BYTES :]
+        )
         block = graph["regions"][0]["blocks"][0]
         return _contents(version, block, Signature.from_bytes(header), messages)
     except (LookupError, TypeError, ValueError) as error:
         raise FormatError(
-            "it is corrupt, or uses types or operators that we do not read"
+            "it is corrupt, or uses types or operators that Lowerdeck does not read"
         ) from error
 
 
@@ -71,8 +77,9 @@ def _contents(
 
 
 def load(path: Path) -> tuple[bytes, Contents]:
+    """Verify a file's checksum, and return its bytes and their summary."""
     try:
-        check_seal(path, schema.HEADER_OFFSET)
+        verify_checksum(path, schema.HEADER_OFFSET)
         data = path.read_bytes()
         return data, read(data)
     except FormatError as error:
@@ -82,6 +89,7 @@ def load(path: Path) -> tuple[bytes, Contents]:
 
 
 def describe(path: Path) -> Description | None:
+    """Return the description of a `.tosa` file, or None if the file has another format."""
     with path.open("rb") as file:
         if file.read(8)[4:] != schema.IDENTIFIER:
             return None

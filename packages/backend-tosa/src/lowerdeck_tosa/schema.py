@@ -1,4 +1,4 @@
-"""The TOSA 1.0 file format, as far as we use it, and the limits of its 8K level."""
+"""The parts of the TOSA 1.0 file format that Lowerdeck uses, and the limits of its 8K level."""
 
 import enum
 
@@ -8,12 +8,12 @@ from lowerdeck.backend.flatbuffer import BOOL, BYTES, I32, STRING, U32, Table, U
 
 IDENTIFIER = b"TOSA"
 HEADER_OFFSET = 8
-"""Where we keep a seal and a `Signature`. Other readers skip to the root table."""
+"""The position of the checksum and the `Signature`, which other readers skip."""
 VERSION = {"major": 1, "minor": 0, "patch": 0, "is_draft": False}
 
 MAX_RANK = 6
 MAX_WINDOW = 8192
-"""Bounds strides and padding too."""
+"""The largest window size, stride and padding."""
 MAX_CONCAT_PARTS = 64
 MAX_FILE_BYTES = 2**31 - 1
 
@@ -41,7 +41,7 @@ DTYPES = {
     Type.FP32: torch.float32,
     Type.FP16: torch.float16,
 }
-# TOSA has no int64, and its integers have no sign of their own: uint8 keeps its bits.
+# TOSA has no int64, and no unsigned types: a uint8 is stored as an int8 with the same bits.
 TYPES = {dtype: type for type, dtype in DTYPES.items()} | {
     torch.int64: Type.INT32,
     torch.uint8: Type.INT8,

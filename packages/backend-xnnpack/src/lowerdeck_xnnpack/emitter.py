@@ -1,4 +1,4 @@
-"""Encodes one region as the payload of an XNNPACK delegate."""
+"""Builds the XNNPACK graph of one region: its values, nodes and constants."""
 
 import math
 from dataclasses import dataclass
@@ -14,10 +14,11 @@ from lowerdeck_xnnpack import schema, values
 
 _OVERREAD_BYTES = 16
 _NAMED = 2**64 - 1
-"""The offset of a constant that is found by its key."""
+"""The offset that marks a constant as named data, which the runtime finds by its key."""
 
 
 def emit(region: Region, lowerings: LoweringTable, data: DataSegments) -> "GraphEmitter":
+    """Lower each node of a region, and return the emitter that holds the graph."""
     out = GraphEmitter(region, data)
     for node in region.nodes:
         if node not in out.fused:
@@ -27,16 +28,19 @@ def emit(region: Region, lowerings: LoweringTable, data: DataSegments) -> "Graph
 
 
 def _largest(size: Dim) -> int:
-    """With every symbol at its bound. Unlike each size's own bound, these agree with each other."""
+    """Evaluate a size with every symbol at its upper bound.
+
+    Unlike the separate bounds of each size, these results are consistent with each other.
+    """
     return dims.evaluate(size, {symbol: symbol.high for symbol in dims.symbols(size)})
 
 
 def _must_avoid_weight_cache(region: Region) -> bool:
-    """Whether the region has fp16 weights, which the runtime's weight cache can crash on.
+    """Return whether the region has fp16 weights, which can crash the runtime's weight cache.
 
-    On a processor without fp16 arithmetic, such as a Cortex-A53, XNNPACK widens them and tells the
-    cache, through a pointer that ExecuTorch leaves uninitialized. A delegate that has no named
-    constant does not use the cache.
+    On a processor without fp16 arithmetic, such as a Cortex-A53, XNNPACK converts them to fp32 and
+    notifies the cache, through a pointer that ExecuTorch leaves uninitialized. A delegate that has
+    no named constant does not use the cache.
     """
     operands = (value for node in region.nodes for value in node.inputs)
     return any(value.is_constant and value.dtype == torch.float16 for value in operands)
@@ -49,24 +53,25 @@ class _Constant:
 
 
 class GraphEmitter:
-    """What a lowering is given: it defines values and appends nodes.
+    """The emitter that an XNNPACK lowering receives, to define values and append nodes.
 
     The runtime frees the constants of a delegate once it is loaded. That is safe only for those
-    that XNNPACK packs, such as filters. Any other constant is an extra input of the delegate. The
-    node that reads a constant decides which it is, so until then the constant's id is provisional.
+    that XNNPACK packs, such as filters, so any other constant becomes an extra input of the
+    delegate. The node that reads a constant decides between the two, and until then the constant's
+    id is provisional.
     """
 
     def __init__(self, region: Region, data: DataSegments) -> None:
         self.fused: set[Node] = set()
         self.origin = Origin()
         self.kinds: list[tuple[str, Origin]] = []
-        """Of each node so far, with the place in the model that it is for."""
+        """The kind of each node so far, and the operator of the model that it implements."""
         self.constant_inputs: list[Value] = []
         """The constants that each call must pass, after the region's inputs and outputs."""
         self.inline_weights = bytearray() if _must_avoid_weight_cache(region) else None
         """The packed constants, if they lie in the payload and not in the file's named data."""
         self.inline_weight_bytes = 0
-        """Their size without padding."""
+        """The size of `inline_weights` without padding."""
         self._inline_offsets: dict[str, int] = {}
         self._data = data
         self._provisional: dict[int, _Constant] = {}
@@ -75,7 +80,7 @@ class GraphEmitter:
         self._members = set(region.nodes)
         self._nodes: list[dict[str, Any]] = []
         self._values: list[dict[str, Any]] = []
-        # Entry 0 stands for "no constant".
+        # Entry 0 means "no constant".
         self._constants: list[dict[str, Any]] = [{"offset": 0, "size": 0}]
         self._ids: dict[Value, int] = {}
         self._dynamic_ids: dict[object, int] = {}
@@ -83,6 +88,7 @@ class GraphEmitter:
         self._outputs = [self._external(value, schema.IS_OUTPUT) for value in region.outputs]
 
     def id(self, value: Value) -> int:
+        """Return the id of an IR value, and define the value on its first use."""
         if value not in self._ids:
             self._ids[value] = (
                 self.temporary(value.type)
@@ -92,6 +98,7 @@ class GraphEmitter:
         return self._ids[value]
 
     def temporary(self, type: TensorType, **fields: int) -> int:
+        """Define a new value of a type, and return its id."""
         shape = type.shape if type.is_static else [_largest(size) for size in type.shape]
         tensor = {"rank": type.rank, "shape": shape, "external_id": schema.INTERNAL}
         tensor |= fields | {"id": len(self._values)}
@@ -101,18 +108,19 @@ class GraphEmitter:
     def constant(
         self, data: torch.Tensor, packed_for: object = None, quant: Quantization | None = None
     ) -> int:
-        """An id for a constant. `packed_for` is whatever decides how a layer packs it."""
+        """Return an id for a constant. `packed_for` covers whatever decides how it is packed."""
         id = -1 - len(self._provisional)
         self._provisional[id] = _Constant(Value.constant(data, quant=quant), packed_for)
         return id
 
     def parameters(self, layer: Node, filters: Value, packed_for: object) -> dict[str, int]:
-        """A layer's input, filter and bias. Scales and zero points are packed along with them."""
+        """Return the ids of a layer's input, filter and bias, by the names of their fields."""
         x, _, bias = layer.inputs
         assert filters.data is not None
         assert bias.data is not None
         source = self._layer_input(x, filters, packed_for)
         if filters.quant:
+            # Scales and zero points are packed along with the weights.
             packed_for = packed_for, x.quant, filters.quant.packed_scales.hex(), layer.output.quant
         bias_data, bias_quant = bias.data, bias.quant
         if filters.dtype == torch.float16 and layer.op is not ops.linear:
@@ -137,7 +145,7 @@ class GraphEmitter:
         )
 
     def node_with_clamp(self, kind: str, result: Value, **fields: Any) -> None:
-        """A node that computes `result`, and takes over a clamp that is the only use of it."""
+        """Append a node that computes `result`, fused with a clamp if that is its only use."""
         clamp = result.only_user
         if (
             clamp in self._members
@@ -151,6 +159,7 @@ class GraphEmitter:
             self.node(kind, **fields, output=self.id(result))
 
     def as_table(self) -> dict[str, Any]:
+        """Return the graph as a value of `schema.GRAPH`."""
         return {
             "version": "0",
             "nodes": self._nodes,
@@ -162,26 +171,31 @@ class GraphEmitter:
         }
 
     def _layer_input(self, x: Value, filters: Value, packed_for: object) -> int:
-        """Only layers of one form share a dynamically quantized input.
+        """Return the id of a layer's input, and quantize it here if it is dynamically quantized.
 
-        The runtime refits such a value to a reader. A 1x1 convolution gives it a scale for each
-        pixel, say, of which any other convolution would take the first for the whole image.
+        Only layers of the same kind and filter shape share such an input, since the runtime adapts
+        the value to its reader. A 1x1 convolution gives it a scale for each pixel, for example, and
+        any other convolution would apply the first of those to the whole image.
         """
         if not (x.quant and x.quant.is_dynamic):
             return self.id(x)
         assert x.producer
         assert filters.quant
-        form = x, packed_for, filters.shape[1:], filters.quant.width, filters.quant.block
-        if form not in self._dynamic_ids:
-            real, self._dynamic_ids[form] = self.id(x.producer.inputs[0]), self.temporary(x.type)
-            self.node("convert", input=real, output=self._dynamic_ids[form])
-        return self._dynamic_ids[form]
+        reader = x, packed_for, filters.shape[1:], filters.quant.width, filters.quant.block
+        if reader not in self._dynamic_ids:
+            floats, self._dynamic_ids[reader] = (
+                self.id(x.producer.inputs[0]),
+                self.temporary(x.type),
+            )
+            self.node("convert", input=floats, output=self._dynamic_ids[reader])
+        return self._dynamic_ids[reader]
 
     def _pack_constants(self, kind: str, fields: dict[str, Any]) -> dict[str, int]:
-        """New values for the constants that a node packs, by the names of their fields.
+        """Define the constants that a node packs, and return their ids by field name.
 
         The weight cache finds a layer's packed weights by the keys of its filter and bias. So the
-        keys cover all that decides the packing, and the last and smallest has its own address.
+        keys cover all that decides the packing, and the last and smallest constant has its own
+        address.
         """
         operands = {name: fields[name] for name in schema.PACKED_FIELDS.get(kind, ())}
         constants = {name: self._provisional[id] for name, id in operands.items() if id < 0}
@@ -199,6 +213,7 @@ class GraphEmitter:
         return ids
 
     def _constant_input(self, value: Value) -> int:
+        """Return the id of the extra input through which each call passes a constant."""
         assert value.data is not None
         key = value.type, self._data.digest(value.data)
         if key not in self._constant_input_ids:
@@ -234,11 +249,12 @@ class GraphEmitter:
 
 
 def as_float32(number: float) -> float:
-    """Rounded as PyTorch rounds it, which takes a number beyond the range to infinity."""
+    """Round a number to float32 as PyTorch does, which gives infinity beyond the range."""
     return torch.tensor(number, dtype=torch.float64).float().item()
 
 
 def clamp_limits(node: Node) -> tuple[float, float]:
+    """Return a clamp's limits in float32, with infinity for a limit that it lacks."""
     low, high = node.attrs.low, node.attrs.high
     return (
         -math.inf if low is None else as_float32(low),

@@ -7,6 +7,7 @@ from lowerdeck_xnnpack.emitter import emit
 
 
 def encode(region: Region, lowerings: LoweringTable, data: DataSegments) -> Payload:
+    """Return the delegate payload of a region."""
     out = emit(region, lowerings, data)
     graph = flatbuffer.write(schema.GRAPH, out.as_table(), schema.IDENTIFIER)
     start = align(schema.HEADER.size, schema.ALIGNMENT)

@@ -21,7 +21,7 @@ _SIZE_PREFIX_BYTES = 4
 _CALLS = ("DELEGATE_CALL", "OPERATOR_CALL")
 _JUMP = "JF_CALL"
 
-_ENDS, _OVERHEAD = Origin("inputs, outputs and state"), Origin("the runtime itself")
+_BOUNDARY, _OVERHEAD = Origin("inputs, outputs and state"), Origin("the runtime itself")
 
 _EVENT = Table(
     name=STRING,
@@ -36,7 +36,8 @@ _EVENT = Table(
 _RUN = Table(name=STRING, input=None, allocators=None, events=Vector(Table(profile=_EVENT)))
 _DUMP = Table(version=None, runs=Vector(_RUN))
 
-# Where XNNPACK's name for an operator is not that of the node. A 1x1 convolution is a linear one.
+# Maps XNNPACK's operator names and the schema's node names to common ones. All convolutions map
+# to the fully connected operator, since XNNPACK runs a 1x1 convolution as one.
 _KINDS = {
     "conv": "fullyconnected",
     "convolution": "fullyconnected",
@@ -55,16 +56,17 @@ _KINDS = {
 }
 
 Event = tuple[str, float]
-"""A name, and seconds."""
+"""The name of an event, and its duration in seconds."""
 
 
 class _Recorder:
-    """Lives in the worker."""
+    """A program that is loaded with event tracing, in the worker process."""
 
     def __init__(self, file: PteFile) -> None:
         self._program, self._methods = runtime.load(file, enable_etdump=True)
 
     def record(self, name: str, inputs: list[Any]) -> bytes:
+        """Run a method repeatedly, and return the runtime's event dump."""
         deadline = time.perf_counter() + _SECONDS
         for run in range(1, _MOST_RUNS + 1):
             self._methods[name](inputs)
@@ -78,6 +80,7 @@ class _Recorder:
 def profile(
     path: Path, compilation: Compilation, method: str, inputs: Sequence[Any]
 ) -> list[LayerTime]:
+    """Run a method of a saved compilation, and return the time of each operator."""
     assert compilation.artifact
     runtime.require_installed()
     file = PteFile.open(path)
@@ -92,7 +95,10 @@ def profile(
 
 
 def _typical_run(dump: bytes) -> list[Event]:
-    """Each event's mean over the faster half of the runs. A node's clock counts microseconds."""
+    """Return each event with its mean time over the faster half of the runs.
+
+    One run would not do, since XNNPACK times its operators only in whole microseconds.
+    """
     runs = [
         [
             (event["name"] or event["delegate_name"], (event["end"] - event["start"]) / 1e9)
@@ -111,7 +117,7 @@ def _typical_run(dump: bytes) -> list[Event]:
 
 
 def _calls(events: Sequence[Event]) -> Iterator[tuple[list[Event], float]]:
-    """For each instruction, the events inside it, and its own time."""
+    """Yield, for each instruction, the events inside it and its total time."""
     inner: list[Event] = []
     for name, seconds in events:
         if name in _CALLS:
@@ -122,8 +128,9 @@ def _calls(events: Sequence[Event]) -> Iterator[tuple[list[Event], float]]:
 
 
 def _kinds_of(step: Step | None, compilation: Compilation) -> list[tuple[str, Origin]]:
+    """Return the kind and origin of each XNNPACK node of a step, or the origin of a kernel call."""
     if step is None:
-        return [("", _ENDS)]
+        return [("", _BOUNDARY)]
     if region := region_of(step):
         return emitter.emit(region, compilation.lowerings, DataSegments()).kinds
     assert isinstance(step, Node)
@@ -133,8 +140,10 @@ def _kinds_of(step: Step | None, compilation: Compilation) -> list[tuple[str, Or
 def _attribute(
     nodes: Sequence[tuple[str, Origin]], events: Sequence[Event], seconds: float
 ) -> Iterator[LayerTime]:
-    """The dump names only each operator's kind, and XNNPACK drops and adds a few. So the two
-    sequences are aligned, and an operator with no match goes to the node that comes next.
+    """Attribute the time of an instruction's events to its nodes.
+
+    The dump names only the kind of each operator, and XNNPACK drops and adds a few. So the two
+    sequences are aligned, and an operator with no match is attributed to the next node.
     """
     ours, theirs = [_kind(kind) for kind, _ in nodes], [_kind(name) for name, _ in events]
     matcher = difflib.SequenceMatcher(a=ours, b=theirs, autojunk=False)

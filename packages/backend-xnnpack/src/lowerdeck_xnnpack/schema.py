@@ -10,7 +10,7 @@ DELEGATE_ID = "XnnpackBackend"
 IDENTIFIER = b"XN01"
 
 HEADER = struct.Struct("<4x4sHIIIQ")
-"""Magic, own size, offset and size of the graph, offset and size of inline constants."""
+"""The magic, the header's size, and the offset and size of the graph and of inline constants."""
 HEADER_MAGIC = b"XH00"
 ALIGNMENT = 16
 """The alignment of the graph, and of each inline constant, within a payload."""
@@ -38,36 +38,37 @@ ALIGN_CORNERS = 8
 KEEP_AXES = 0x40
 
 
-def _words(names: str) -> Table:
+def _uint_table(names: str) -> Table:
+    """Return a table whose fields, named in one string, are all unsigned 32-bit integers."""
     return Table(**dict.fromkeys(names.split(), U32))
 
 
-_UNARY = _words("input output flags")
-_BINARY = _words("left right output flags")
-_CONCAT = _words("axis input1 input2 input3 input4 output flags input5")
+_UNARY = _uint_table("input output flags")
+_BINARY = _uint_table("left right output flags")
+_CONCAT = _uint_table("axis input1 input2 input3 input4 output flags input5")
 _PADDING = "pad_top pad_right pad_bottom pad_left"
 _WINDOW = (
     f"{_PADDING} window_height window_width stride_height stride_width dilation_height "
     "dilation_width"
 )
-_POOL = _words(f"{_WINDOW} input output flags")
-_CONV = _words(
+_POOL = _uint_table(f"{_WINDOW} input output flags")
+_CONV = _uint_table(
     f"{_WINDOW} group_inputs group_outputs groups extra_height extra_width input filter bias "
     "output flags"
 )
 _WITH_PARAMETER = Table(parameter=F32, input=U32, output=U32, flags=U32)
 
-# In the order of their tags.
+# The kinds of nodes, in the order of their union tags.
 NODES = {
     "add": _BINARY,
-    "fully_connected": _words("input filter bias output flags"),
+    "fully_connected": _uint_table("input filter bias output flags"),
     "softmax": _UNARY,
     "sigmoid": _UNARY,
     "transpose": Table(rank=U32, order=Vector(U32), input=U32, output=U32),
     "clamp": _UNARY,
     "conv": _CONV,
     "divide": _BINARY,
-    "resize_bilinear": _words("height width input output flags"),
+    "resize_bilinear": _uint_table("height width input output flags"),
     "pad": Table(before=Vector(U32), after=Vector(U32), value=F32, input=U32, output=U32),
     "average_pool": _POOL,
     "minimum": _BINARY,
@@ -79,7 +80,7 @@ NODES = {
     "convert": _UNARY,
     "global_average_pool": _UNARY,
     "reshape": Table(rank=U32, shape=Vector(U32), input=U32, output=U32),
-    "argmax_pool": _words(f"{_PADDING} window_height window_width input output indices flags"),
+    "argmax_pool": _uint_table(f"{_PADDING} window_height window_width input output indices flags"),
     "square_root": _UNARY,
     "ceiling": _UNARY,
     "hardswish": _UNARY,
@@ -116,7 +117,8 @@ PACKED_FIELDS = {
     ),
     "batch_matmul": ("right",),
 }
-"""By kind of node, the operands that XNNPACK copies into its own layout if they are constants."""
+"""For each kind of node, the operands that XNNPACK copies to its own layout if they are constant.
+"""
 
 _TENSOR = Table(
     datatype=I16, rank=U32, shape=Vector(U32), constant=U32, external_id=U32, flags=U32, id=U32

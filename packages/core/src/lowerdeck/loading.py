@@ -14,6 +14,8 @@ from lowerdeck.report import Profile
 
 
 class Loader:
+    """Saves an artifact to a temporary folder when it is first needed, and opens sessions on it."""
+
     def __init__(self, compilation: Compilation) -> None:
         assert compilation.artifact
         self.compilation = compilation
@@ -24,14 +26,17 @@ class Loader:
 
     @functools.cached_property
     def path(self) -> Path:
-        """Of a copy that lasts as long as this object."""
+        """The path of a temporary copy of the artifact, which is deleted with this object."""
         self._folder = tempfile.TemporaryDirectory(prefix="lowerdeck-")
         path = Path(self._folder.name, "model" + plugins.find_serializer(self._target).suffix)
         self._artifact.save(path)
         return path
 
     def open(self) -> dict[str, Session]:
-        """New sessions, one for each method, from the initial state. They take real numbers."""
+        """Open a new session for each method, from the initial state.
+
+        The sessions take and return floats, even where the file's inputs and outputs are quantized.
+        """
         sessions = plugins.find_runner(self._target).sessions(self.path)
         return {
             name: ConvertingSession(sessions[name], method.inputs, method.outputs)
@@ -39,7 +44,7 @@ class Loader:
         }
 
     def session(self, method: str) -> Session:
-        """The one that carries the program's own state."""
+        """Return the method's session that keeps the program's state between calls."""
         if self._sessions and not self._sessions[method].is_alive:
             if self._has_state:
                 raise LowerdeckError(
@@ -51,11 +56,12 @@ class Loader:
         return self._sessions[method]
 
     def reset(self) -> None:
+        """Make the next call start from the initial state."""
         if self._has_state:
             self._sessions = {}
 
     def profile(self, name: str, inputs: Sequence[Any]) -> Profile:
-        """Measured where the target's runner is the real runtime, and else estimated."""
+        """Return a method's profile: the backend's estimate, or without one, a measurement."""
         if self._artifact.estimate:
             return Profile.estimated(self._artifact.estimate)
         if not (measure := plugins.find_runner(self._target).profile):

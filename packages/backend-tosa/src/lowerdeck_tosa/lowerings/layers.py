@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lowerdeck.backend import lowering, shielded_input, support_rule, two_dimensional
+from lowerdeck.backend import finite_input, lowering, support_rule, two_dimensional
 from lowerdeck.ir import Node, Value, ops
 from lowerdeck_tosa import rules, schema
 from lowerdeck_tosa.emitter import GraphEmitter, Operand, Tensor
@@ -218,7 +218,7 @@ def _borders(node: Node) -> list[int]:
     ]
 
 
-@lowering(ops.resize_bilinear, rules=[rules.floats, resize_fits, shielded_input])
+@lowering(ops.resize_bilinear, rules=[rules.floats, resize_fits, finite_input])
 def resize_bilinear(out: GraphEmitter, node: Node) -> None:
     (x,), samplings = node.inputs, _samplings(node)
     operands: list[Operand] = [

@@ -8,8 +8,8 @@ import torch
 from lowerdeck.backend import (
     constant_bias,
     constant_weights,
+    finite_input,
     lowering,
-    shielded_input,
     support_rule,
     two_dimensional,
 )
@@ -179,7 +179,7 @@ def static_size(node: Node) -> str | None:
     return None if all(isinstance(size, int) for size in node.attrs.size) else "they are dynamic"
 
 
-@lowering(ops.resize_bilinear, rules=[static_size, shielded_input])
+@lowering(ops.resize_bilinear, rules=[static_size, finite_input])
 def resize_bilinear(out: GraphEmitter, node: Node) -> None:
     (height, width), flags = (
         node.attrs.size,

@@ -68,7 +68,7 @@ def call_on_short_views(emitter: BodyEmitter, node: Node) -> None:
     assert node.body
     heads = [(whole, head) for whole in wholes for head in range(whole.type.max_shape[0])]
     views = [
-        out.cut_short(whole, part.type, head * part.type.max_bytes, count)
+        out.prefix_view(whole, part.type, head * part.type.max_bytes, count)
         for (whole, head), part in zip(heads, node.body.inputs[1:], strict=True)
     ]
     emitter.call_body([out.slot(query), *views, *map(out.result, node.outputs)])

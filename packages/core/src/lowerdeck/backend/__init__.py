@@ -2,7 +2,7 @@
 
 from lowerdeck.backend import flatbuffer
 from lowerdeck.backend.artifact import Artifact, Description, Memory, Session
-from lowerdeck.backend.checksum import SEAL_BYTES, check_seal, seal
+from lowerdeck.backend.checksum import CHECKSUM_BYTES, seal, verify_checksum
 from lowerdeck.backend.definition import Backend
 from lowerdeck.backend.estimate import Estimate, LayerEstimate, LayerTime
 from lowerdeck.backend.file_io import FileTensor
@@ -16,9 +16,9 @@ from lowerdeck.backend.rules import (
     constant_bias,
     constant_weights,
     data_is,
+    finite_input,
     rank_at_most,
     shapes_are_static,
-    shielded_input,
     sizes_fit_int32,
     two_dimensional,
     unit_steps,
@@ -37,7 +37,7 @@ from lowerdeck.backend.target import Compilation, Fallback, Runner, Serializer, 
 from lowerdeck.worker import Worker, WorkerCrashError
 
 __all__ = [
-    "SEAL_BYTES",
+    "CHECKSUM_BYTES",
     "Artifact",
     "Backend",
     "Buffer",
@@ -71,10 +71,10 @@ __all__ = [
     "Worker",
     "WorkerCrashError",
     "align",
-    "check_seal",
     "constant_bias",
     "constant_weights",
     "data_is",
+    "finite_input",
     "flatbuffer",
     "lowering",
     "lowerings_in",
@@ -85,9 +85,9 @@ __all__ = [
     "rank_at_most",
     "seal",
     "shapes_are_static",
-    "shielded_input",
     "sizes_fit_int32",
     "support_rule",
     "two_dimensional",
     "unit_steps",
+    "verify_checksum",
 ]

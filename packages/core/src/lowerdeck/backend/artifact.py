@@ -1,4 +1,4 @@
-"""The compiled file: in memory, on disk, and loaded."""
+"""A compiled model in its three states: in memory, saved to disk, and loaded for running."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -19,53 +19,66 @@ from lowerdeck.ir import Port
 
 @dataclass(frozen=True)
 class Memory:
+    """The memory that a compiled model needs, in bytes."""
+
     arena_bytes: int
-    """Planned memory for activations and state."""
+    """The planned memory for activations and state."""
     scratch_bytes: int
-    """Working memory of the target itself, beside the arena."""
+    """The target's own working memory, in addition to the arena."""
     constant_bytes: int
+    """The size of the weights and other constants."""
 
 
 @dataclass(frozen=True)
 class Artifact:
+    """What a serializer produces: the bytes to save, and the facts that the report shows."""
+
     chunks: Sequence[bytes | memoryview]
-    """The file's bytes in pieces, so that weights are not copied once more."""
+    """The file's contents as consecutive buffers, so that weights need no further copy."""
     memory: Memory
     delegate_calls: int = 0
+    """How many calls the file makes to the target."""
     kernel_calls: Mapping[str, int] = field(default_factory=dict)
-    """How often each of the runtime's own kernels is called."""
+    """How often the file calls each of the runtime's own kernels."""
     file_io: Sequence[FileTensor] = ()
-    """What the file itself takes and gives, for a format that is no drop-in for the model."""
+    """The file's own inputs and outputs, for a format in which they can differ from the model's."""
     estimate: Estimate | None = None
+    """The estimated cost of one call, if the backend has a cost model."""
     settings: Mapping[str, str | int | None] = field(default_factory=dict)
-    """What the file was built for or with, where a user needs that to deploy or reproduce it."""
+    """The build settings that a user needs in order to deploy or reproduce the file."""
     files: Mapping[str, bytes] = field(default_factory=dict)
-    """In place of `chunks`, for an artifact that is a folder: the contents by relative path."""
+    """For an artifact that is a folder, each file's contents by relative path, in place of
+    `chunks`.
+    """
     companions: Mapping[str, Sequence[bytes | memoryview]] = field(default_factory=dict)
-    """Files that are saved beside this one, under its name: their chunks by their suffix."""
+    """The chunks of further files, by suffix. Each is saved beside the main file, with its stem."""
     buffers: Sequence[Buffer] = ()
-    """The main method's memory plan, if the backend has all of it, for the report's chart."""
+    """The main method's complete memory plan, if the backend has one, for the report's chart."""
     calls: Mapping[str, Sequence[Step | None]] = field(default_factory=dict)
-    """For a profiler: the step that each of a method's instructions is part of, if any."""
+    """For each method, the step that each instruction belongs to, if any. Profilers use this."""
     minimum_runtime: str | None = None
-    """The name and oldest release of the runtime that runs the file, if it needs one."""
+    """The name and oldest release of the runtime that runs the file, if it needs a runtime."""
 
     @property
     def size(self) -> int:
+        """The total size of all files, in bytes."""
         return sum(map(len, chain(self.chunks, self.files.values(), *self.companions.values())))
 
     def paths(self, path: Path) -> list[Path]:
-        """What saving to `path` writes: that, and then each companion."""
+        """Return the paths that saving to `path` writes: `path`, and then each companion file."""
         if path.suffix in self.companions:
-            raise LowerdeckError(f"Cannot write {path}: a file that goes with it has that name.")
+            raise LowerdeckError(
+                f"Cannot write {path}: one of its companion files needs that name."
+            )
         return [path, *(path.parent / (path.stem + suffix) for suffix in self.companions)]
 
     def save(self, path: Path) -> None:
+        """Write the artifact to `path`. If writing fails, existing files are kept."""
         if self.files:
             save_folder(path, self.files)
             return
         contents = zip(self.paths(path), (self.chunks, *self.companions.values()), strict=True)
-        # No file takes its place until all are written.
+        # No existing file is replaced until all the new ones are written.
         with ExitStack() as stack:
             for destination, chunks in contents:
                 file = stack.enter_context(replacing(destination))
@@ -75,25 +88,27 @@ class Artifact:
 
 @dataclass(frozen=True)
 class Description:
-    """What a saved file says of itself."""
+    """What a serializer reads from a saved file: its format, inputs, outputs and other facts."""
 
     format: str
     inputs: Sequence[Port]
     outputs: Sequence[Port]
     details: Mapping[str, Any]
-    """Further facts for `lowerdeck inspect`, ready for JSON."""
+    """Further facts for `lowerdeck inspect`, as values that JSON can hold."""
     methods: Mapping[str, tuple[Sequence[Port], Sequence[Port]]] = field(default_factory=dict)
-    """In a format with several, the inputs and outputs of each. Those above are the main one's."""
+    """The inputs and outputs of each method, in a format that holds several. The fields `inputs`
+    and `outputs` are those of the main method.
+    """
     companions: Sequence[str] = ()
     """The suffixes of the files that the file needs beside it, such as its weights."""
 
 
 class Session(Protocol):
-    """A loaded file. State starts from its initial value, and carries over between runs."""
+    """A loaded file. Its state starts from the initial value, and carries over between runs."""
 
     @property
     def is_alive(self) -> bool:
-        """False once the process that held it has crashed."""
+        """Whether the session can still run. It cannot after its process has crashed."""
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
-        """Flat inputs to flat outputs. Inputs that the model writes are updated in place."""
+        """Run on flat inputs and return flat outputs. Inputs that the model writes are updated."""

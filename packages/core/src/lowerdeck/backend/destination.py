@@ -1,4 +1,4 @@
-"""Turns what the system says against writing somewhere into an error that gives the way out."""
+"""Writes a file atomically, and turns a failure to write into an error that says what to do."""
 
 import errno
 import os
@@ -11,16 +11,16 @@ from typing import BinaryIO
 
 from lowerdeck.errors import LowerdeckError
 
-_WAYS_OUT = {
+_ADVICE = {
     errno.ENAMETOOLONG: "Choose a shorter name.",
     errno.ELOOP: "Remove the link that leads back to itself, or choose another name.",
 }
-_USUAL_WAY_OUT = "Choose a folder that exists, is writable and has room."
+_DEFAULT_ADVICE = "Choose a folder that exists, is writable and has room."
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[Path]:
-    """Give the place that `path` leads to, and explain any `OSError` of the block."""
+    """Yield `path` with its links resolved, and turn an `OSError` into a `LowerdeckError`."""
     try:
         destination = Path(os.path.realpath(path))
     except ValueError as error:
@@ -33,13 +33,13 @@ def writing(path: Path) -> Iterator[Path]:
             destination.stat()
         yield destination
     except OSError as error:
-        way_out = _WAYS_OUT.get(error.errno or 0, _USUAL_WAY_OUT)
-        raise LowerdeckError(f"Cannot write {path}: {error.strerror}. {way_out}") from error
+        advice = _ADVICE.get(error.errno or 0, _DEFAULT_ADVICE)
+        raise LowerdeckError(f"Cannot write {path}: {error.strerror}. {advice}") from error
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole, or else leaves no trace."""
+    """Yield a temporary file that replaces `path` if the block succeeds, and else is deleted."""
     with writing(path) as destination:
         if destination.exists() and not destination.is_file():
             raise LowerdeckError(f"Cannot write {path}: it is a folder or a device. Name a file.")

@@ -1,4 +1,4 @@
-"""What a backend can tell of a file's cost: estimated, or measured by its runner."""
+"""The cost of running a compiled file, as its backend estimates it or its runner measures it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,29 +8,31 @@ from lowerdeck.ir import Origin
 
 @dataclass(frozen=True)
 class LayerEstimate:
-    """The cost of some of the work of one operator of the model."""
+    """The estimated cost of an operator of the model, or of a part of one."""
 
     origin: Origin
     kernels: Sequence[str]
-    """The target's operations or library functions that do it."""
+    """The names of the target's operations or library functions that do this work."""
     cycles: int
     macs: int = 0
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A backend's estimate of the cost of one call."""
+
     basis: str
-    """One sentence on where the cycles come from, and how far to trust them."""
+    """One sentence that says how the cycles were estimated, and how far to trust them."""
     cycles: int
     figures: Mapping[str, int] = field(default_factory=dict)
-    """Further totals. A name that ends in `_bytes` is printed as a size."""
+    """Further totals, by name. A name that ends in `_bytes` is printed as a size."""
     layers: Sequence[LayerEstimate] = ()
-    """In the order of execution. The report adds up the entries of one operator."""
+    """The costs in order of execution. The report adds up the entries of each operator."""
 
 
 @dataclass(frozen=True)
 class LayerTime:
-    """The measured time of some of the work of one operator of the model."""
+    """The measured time of an operator of the model, or of a part of one."""
 
     origin: Origin
     kernels: Sequence[str]

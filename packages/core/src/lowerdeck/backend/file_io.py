@@ -1,4 +1,4 @@
-"""The inputs and outputs of a file whose types or state differ from the model's."""
+"""The inputs and outputs of a file, where their types or number differ from the model's."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -8,15 +8,17 @@ from lowerdeck.ir import TensorType, dtype_name
 
 @dataclass(frozen=True)
 class FileTensor:
-    """One tensor that the file takes or gives."""
+    """One input or output of a compiled file, as the file itself stores it."""
 
     side: Literal["input", "output"]
     name: str
     type: TensorType
     conversion: str = ""
-    """What the caller does about it, where it is not the model's tensor as it is."""
+    """How the tensor differs from the model's, which the caller must convert. Empty if it does not.
+    """
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the tensor's entry in the report's JSON."""
         quant = self.type.quant
         return {
             "side": self.side,

@@ -1,4 +1,4 @@
-"""Saves an artifact that is a folder: whole or not at all, and only over an earlier one."""
+"""Saves an artifact that is a folder, atomically, and never over files of the user's."""
 
 import hashlib
 import secrets
@@ -10,16 +10,16 @@ from lowerdeck.backend.destination import writing
 from lowerdeck.errors import LowerdeckError
 
 LISTING = "lowerdeck.sha256"
-"""Names each file that we wrote, in the format of `sha256sum`."""
+"""The file that lists each saved file with its hash, in the format of `sha256sum`."""
 
 _NAMES_TO_SHOW = 5
 
 
 def save_folder(path: Path, files: Mapping[str, bytes]) -> None:
-    """`files` has the contents by relative path. On failure an existing folder is kept."""
+    """Write `files`, the contents by relative path. On failure an existing folder is kept."""
     token = secrets.token_hex(8)
     with writing(path) as destination:
-        _refuse_to_destroy(path, destination)
+        _check_replaceable(path, destination)
         partial, earlier = (destination.with_name(f".{token}.{n}") for n in ("partial", "earlier"))
         partial.mkdir()
         try:
@@ -33,7 +33,10 @@ def save_folder(path: Path, files: Mapping[str, bytes]) -> None:
 
 
 def _swap(partial: Path, destination: Path, earlier: Path) -> None:
-    """No portable call replaces a full folder, so the earlier one steps aside first."""
+    """Move `partial` to `destination`, after moving an existing folder aside to `earlier`.
+
+    No portable system call replaces a folder that is not empty.
+    """
     if not destination.exists():
         partial.rename(destination)
         return
@@ -47,7 +50,8 @@ def _swap(partial: Path, destination: Path, earlier: Path) -> None:
     shutil.rmtree(earlier, ignore_errors=True)
 
 
-def _refuse_to_destroy(path: Path, destination: Path) -> None:
+def _check_replaceable(path: Path, destination: Path) -> None:
+    """Raise unless `destination` is absent, or is a folder that holds only what Lowerdeck wrote."""
     if not destination.exists():
         return
     if not destination.is_dir():
@@ -57,9 +61,9 @@ def _refuse_to_destroy(path: Path, destination: Path) -> None:
             f"Cannot write {path}: saving replaces that folder, and the working directory is in "
             "it. Name a folder of its own."
         )
-    if others := _files_of_others(destination):
-        more = len(others) - _NAMES_TO_SHOW
-        names = ", ".join(others[:_NAMES_TO_SHOW]) + (f" and {more} more" if more > 0 else "")
+    if foreign := _foreign_files(destination):
+        more = len(foreign) - _NAMES_TO_SHOW
+        names = ", ".join(foreign[:_NAMES_TO_SHOW]) + (f" and {more} more" if more > 0 else "")
         raise LowerdeckError(
             f"Cannot write {path}: saving replaces that folder, and it has files that Lowerdeck "
             f"did not write, or that were edited since: {names}. Move them out, or name another "
@@ -67,7 +71,8 @@ def _refuse_to_destroy(path: Path, destination: Path) -> None:
         )
 
 
-def _files_of_others(folder: Path) -> list[str]:
+def _foreign_files(folder: Path) -> list[str]:
+    """Return the files in `folder` that its listing lacks, or that were edited since."""
     listing = folder / LISTING
     text = listing.read_text("utf-8-sig", errors="replace") if listing.is_file() else ""
     digests = {name: digest for digest, _, name in (n.partition("  ") for n in text.splitlines())}
@@ -80,7 +85,7 @@ def _files_of_others(folder: Path) -> list[str]:
         if name not in digests:
             return False
         content = entry.read_bytes()
-        # Version control may have changed the line ends, which is no edit.
+        # Version control may have changed the line endings, which is no edit.
         return digests[name] in (_digest(content), _digest(content.replace(b"\r\n", b"\n")))
 
     entries = {entry.relative_to(folder).as_posix(): entry for entry in folder.rglob("*")}

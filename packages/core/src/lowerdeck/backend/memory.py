@@ -1,4 +1,4 @@
-"""The memory planner: places buffers in one arena, so that those alive together never overlap."""
+"""The memory planner: places buffers in one arena, so that live buffers never overlap."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,26 +8,29 @@ from lowerdeck.ir import Value
 
 @dataclass(eq=False)
 class Buffer:
-    """Bytes that are needed from step `first` to step `last`, both included."""
+    """A block of memory that is live from step `first` to step `last`, both included."""
 
     size: int
     first: int
     last: int
     is_persistent: bool = False
-    """It lives from one call to the next, so nothing ever shares it."""
+    """Whether the buffer keeps its contents between calls, so that no other shares its memory."""
     offset: int = 0
+    """The buffer's position in the arena, which `plan_arena` sets."""
     value: Value | None = None
-    """The first that it holds, by which a report names it."""
+    """The first value that the buffer holds. The report names the buffer after it."""
 
 
 def align(size: int, alignment: int) -> int:
+    """Round `size` up to a multiple of `alignment`."""
     return -(-size // alignment) * alignment
 
 
 def plan_arena(buffers: Iterable[Buffer], alignment: int) -> int:
-    """Give each buffer an offset, and return the size of the arena.
+    """Set the offset of each buffer, and return the size of the arena.
 
-    The largest go first, each into the lowest gap among the buffers that it lives beside.
+    Persistent buffers come first. The others are placed largest first, each in the lowest gap
+    between the buffers that are live at the same time.
     """
     base = 0
     transient = []
@@ -51,6 +54,7 @@ def plan_arena(buffers: Iterable[Buffer], alignment: int) -> int:
 
 
 def _alive_together(buffers: Sequence[Buffer]) -> dict[Buffer, list[Buffer]]:
+    """Return, for each buffer, the buffers whose lifetimes overlap its own."""
     neighbours: dict[Buffer, list[Buffer]] = {}
     alive: list[Buffer] = []
     for buffer in sorted(buffers, key=lambda buffer: buffer.first):

@@ -1,4 +1,4 @@
-"""Settings that belong to one target."""
+"""The options of a target, and the checking of the values that a user gives."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,11 +11,11 @@ from lowerdeck.errors import LowerdeckError
 
 @dataclass(frozen=True)
 class Option:
-    """A key of `compile(options=...)`, and of `--option` on the command line."""
+    """An option of a target: a key of `compile(options=...)`, and of `--option` in the command."""
 
     name: str
     type: click.ParamType[Any]
-    """Checks a Python value, and converts the command line's text."""
+    """The click type that checks a Python value, and converts the command line's text."""
     help: str
     default: Any = None
 
@@ -23,7 +23,7 @@ class Option:
 def resolve_options(
     target: str, declared: Sequence[Option], given: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Every declared option, checked, with defaults for those that are not given."""
+    """Return a checked value for each declared option, or its default if none is given."""
     names = [option.name for option in declared]
     for name in given:
         if name not in names:

@@ -1,4 +1,4 @@
-"""Splits a graph into the regions that a target runs and the nodes between them."""
+"""Splits a graph into regions that a target runs, and the nodes that run between them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,15 +8,19 @@ from lowerdeck.ir import Graph, Node, Value, ops
 
 @dataclass(frozen=True)
 class Region:
-    """Nodes that run as one unit. Its inputs hold no constant; unread results are outputs."""
+    """Nodes that a target runs as one unit."""
 
     nodes: Sequence[Node]
     inputs: Sequence[Value]
+    """The values that the nodes read from outside the region, except constants."""
     outputs: list[Value]
-    """In the order of a call's arguments, which a backend may change before it encodes them."""
+    """The results that are read outside the region, or are not read at all. They are in the order
+    of a call's arguments, which a backend may change before it encodes the region.
+    """
 
     @staticmethod
     def around(nodes: Sequence[Node]) -> "Region":
+        """Return the region of `nodes`, with the inputs and outputs that follow from them."""
         members = set(nodes)
         read = dict.fromkeys(value for node in nodes for value in node.inputs)
         inputs = [
@@ -30,14 +34,14 @@ class Region:
 _ALIASES = (ops.reshape, ops.reinterpret)
 
 Step = Region | Node
-"""A region for the target, a loop whose body it runs, or a node that is left off it."""
+"""One step of a method: a region, a loop whose body the target runs, or a node off the target."""
 
 
 def partition(graph: Graph, is_accepted: Callable[[Node], object], max_ports: int) -> list[Step]:
-    """The graph as steps in running order, with as few regions as its dependencies allow.
+    """Return the graph's steps in running order, with as few regions as its dependencies allow.
 
-    Nodes are sorted into stages as early as they can run. Odd stages are regions, and even ones
-    hold the nodes that run alone. No region has more than `max_ports` inputs and outputs.
+    Each node goes to the earliest stage in which it can run. Odd stages become regions, and even
+    stages hold the nodes that run alone. No region has more than `max_ports` inputs and outputs.
     """
     joinable = {node for node in graph if is_accepted(node) and not node.body}
     feeds_region = _aliases_read_by(joinable, graph)
@@ -46,7 +50,7 @@ def partition(graph: Graph, is_accepted: Callable[[Node], object], max_ports: in
     for node in graph:
         before = [value.producer for value in node.inputs if value.producer]
         if node.op is ops.put:
-            # After the other readers of the old value, it can write in place.
+            # A put that runs after the other readers of the old value can write in place.
             before += [user for user in node.inputs[0].users if user in stage_of]
         earliest = max((stage_of[other] for other in before), default=0)
         in_region = node in joinable
@@ -64,7 +68,10 @@ def partition(graph: Graph, is_accepted: Callable[[Node], object], max_ports: in
 
 
 def _aliases_read_by(joinable: set[Node], graph: Graph) -> set[Node]:
-    """The aliases that lead to some real work of the target, and the reshapes of results."""
+    """Return the reshapes and reinterpretations that are worth including in a region.
+
+    These feed a computation of the target, or are reshapes of the graph's outputs.
+    """
     found: set[Node] = set()
     for node in reversed([node for node in graph if node.op in _ALIASES]):
         if any(
@@ -78,6 +85,7 @@ def _aliases_read_by(joinable: set[Node], graph: Graph) -> set[Node]:
 
 
 def _bounded_regions(nodes: Sequence[Node], max_ports: int) -> Iterator[Region]:
+    """Halve `nodes` until each region has at most `max_ports` inputs and outputs."""
     region = Region.around(nodes)
     if len(region.inputs) + len(region.outputs) <= max_ports or len(nodes) == 1:
         yield region

@@ -1,4 +1,4 @@
-"""Support rules that many targets have."""
+"""Support rules that many targets share."""
 
 import torch
 
@@ -8,11 +8,11 @@ from lowerdeck.passes import may_receive_infinity
 
 
 class DataRule(SupportRule):
-    """A rule on types, which a backend that reuses another's lowering may replace by its own."""
+    """A rule on element types. A backend that reuses another's lowering may substitute its own."""
 
 
 def data_is(*allowed: torch.dtype) -> SupportRule:
-    """The rule on the type of the first operand."""
+    """Return a rule that the first operand has one of the `allowed` element types."""
     *others, last = map(dtype_name, allowed)
 
     def check(node: Node) -> str | None:
@@ -33,7 +33,7 @@ def shapes_are_static(node: Node) -> str | None:
 
 
 def rank_at_most(most: int) -> SupportRule:
-    """The rule on the number of axes."""
+    """Return a rule that no operand or result has more than `most` axes."""
 
     def check(node: Node) -> str | None:
         rank = max(value.rank for value in (*node.inputs, *node.outputs))
@@ -53,7 +53,7 @@ def sizes_fit_int32(node: Node) -> str | None:
 
 @support_rule
 def two_dimensional(node: Node) -> str | None:
-    """It has two spatial axes."""
+    """The operator has two spatial axes."""
     return None if node.output.rank == 4 else f"it has {node.output.rank - 2}"
 
 
@@ -71,11 +71,14 @@ def constant_bias(node: Node) -> str | None:
 
 @support_rule
 def unit_steps(node: Node) -> str | None:
-    """Every step is 1."""
+    """Every step of the slice is 1."""
     return None if set(node.attrs.steps) <= {1} else f"they are {list(node.attrs.steps)}"
 
 
 @support_rule
-def shielded_input(node: Node) -> str | None:
-    """The input is provably finite, or comes from layers, which turn infinity into NaN."""
+def finite_input(node: Node) -> str | None:
+    """The input is provably finite, or comes from layers, which turn infinity into NaN.
+
+    This rule is for kernels that treat infinity or NaN differently from PyTorch.
+    """
     return "it may hold infinity or NaN" if may_receive_infinity(node.inputs[0]) else None

@@ -1,4 +1,4 @@
-"""How a file that is a pure function relates to the inputs, outputs and state of the model."""
+"""Maps a model's inputs, outputs and state to those of a file that is a pure function."""
 
 from __future__ import annotations
 
@@ -15,27 +15,30 @@ from lowerdeck.ir import Method, Port, Quantization, TensorType, dtype_name, raw
 
 Function = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
 
-_MARK = b"LWD1"
+_MAGIC = b"LWD1"
 _PREFIX = struct.Struct("<4sI")
 _DTYPES = {dtype_name(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 
 
 @dataclass(frozen=True)
 class Signature:
-    """The function takes the tensor `inputs`, then the `state`. It gives the tensor `outputs`,
-    then the new value of each of its own operands that `updates` lists. Shapes are static.
+    """The operands and results of a model that is stored as a pure function with static shapes.
 
-    For a graph, those are `[*graph.inputs, *graph.states]` and `graph.end.inputs`.
+    The function takes the `inputs` that are tensors, and then the `state`. It returns the `outputs`
+    that are tensors, and then the new value of each operand that `updates` lists. In terms of the
+    graph, the operands are `[*graph.inputs, *graph.states]` and the results `graph.end.inputs`.
     """
 
     inputs: Sequence[Port]
     outputs: Sequence[Port]
     state: Sequence[tuple[str, torch.Tensor]] = ()
-    """Names and initial values, as the file stores them."""
+    """The name and initial value of each state tensor, in the type that the file stores."""
     updates: Sequence[int] = ()
+    """The positions of the operands that the model writes."""
 
     @staticmethod
     def of(method: Method) -> Signature:
+        """Return the signature of a method."""
         graph = method.graph
         operands = [*graph.inputs, *graph.states]
         state = [
@@ -47,7 +50,7 @@ class Signature:
         )
 
     def to_bytes(self) -> bytes:
-        """A mark, the length of a JSON text, the text, and any state that does not start at 0."""
+        """Encode a magic string, a JSON text with its length, and any state that is not zero."""
         contents = [bytes(raw_bytes(initial)) for _, initial in self.state]
         contents = [content if content.strip(b"\0") else b"" for content in contents]
         document = {
@@ -60,12 +63,12 @@ class Signature:
             "updates": list(self.updates),
         }
         text = json.dumps(document, separators=(",", ":")).encode()
-        return b"".join([_PREFIX.pack(_MARK, len(text)), text, *contents])
+        return b"".join([_PREFIX.pack(_MAGIC, len(text)), text, *contents])
 
     @staticmethod
     def from_bytes(data: bytes | memoryview) -> Signature | None:
-        """The signature that `data` begins with, or None if it begins with none."""
-        if data[: len(_MARK)] != _MARK:
+        """Decode the signature at the start of `data`, or return None if there is none."""
+        if data[: len(_MAGIC)] != _MAGIC:
             return None
         try:
             return _parse(data)
@@ -74,7 +77,10 @@ class Signature:
 
 
 class FunctionSession:
-    """A `Session` around such a function. It keeps the state, and converts layouts and types."""
+    """A `Session` for a file that is a pure function, as its `Signature` describes it.
+
+    The session keeps the state between calls, and converts layouts and types.
+    """
 
     def __init__(
         self, signature: Signature, function: Function, is_alive: Callable[[], bool] = lambda: True
@@ -107,6 +113,7 @@ class FunctionSession:
 
 
 def _as_port(port: Port, stored: torch.Tensor) -> torch.Tensor:
+    """Convert a result of the function to the type, shape and layout that the model returns."""
     assert port.type
     x = stored.to(port.type.dtype)
     return x.permute(0, 3, 1, 2) if port.channels_last else x.reshape(port.type.max_shape)
@@ -130,6 +137,7 @@ def _parse(data: bytes | memoryview) -> Signature:
 
 
 def port_to_json(port: Port) -> dict[str, Any]:
+    """Return a port with a static shape as a dict that JSON can hold."""
     if port.type is None:
         return {"name": port.name, "literal": port.literal}
     quant = port.type.quant
@@ -142,6 +150,7 @@ def port_to_json(port: Port) -> dict[str, Any]:
 
 
 def port_from_json(entry: dict[str, Any]) -> Port:
+    """Return the port that `port_to_json` encoded."""
     if "literal" in entry:
         return Port(entry["name"], literal=entry["literal"])
     type = TensorType(_DTYPES[entry["dtype"]], tuple(entry["shape"]))

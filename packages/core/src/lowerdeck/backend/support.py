@@ -1,4 +1,4 @@
-"""Support rules and lowerings. One rule is the check, the diagnostic and the manual's line."""
+"""Support rules and lowerings. One rule gives a check, a diagnostic and a line of the manual."""
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
@@ -12,13 +12,15 @@ Emit = Callable[[Any, Node], None]
 
 @dataclass(frozen=True)
 class SupportRule:
+    """A condition that a node must meet for a target to run it."""
+
     requirement: str
     """One sentence that is true of every node that passes."""
     check: Callable[[Node], str | None]
-    """Says what is amiss, with the offending value, or returns None."""
+    """Returns None if a node passes, and else a clause that says what is wrong, with the value."""
 
     def refusal(self, node: Node) -> str | None:
-        """Completes "The target requires that", or is None if the node passes."""
+        """Return the text that follows "The target requires that", or None if the node passes."""
         problem = self.check(node)
         clause = self.requirement[0].lower() + self.requirement[1:].removesuffix(".")
         return problem and f"{clause}, but {problem}."
@@ -31,16 +33,16 @@ def support_rule(check: Callable[[Node], str | None]) -> SupportRule:
 
 @dataclass(frozen=True)
 class Lowering:
-    """How to emit some operators, and when that is allowed."""
+    """A function that emits some operators, with the rules that a node must meet to use it."""
 
     ops: tuple[Op, ...]
     emit: Emit
-    """Takes the serializer's emitter and the node."""
+    """Emits one node. Its arguments are the serializer's emitter and the node."""
     rules: Sequence[SupportRule] = ()
     exempt_from: Sequence[SupportRule] = ()
-    """General rules that do not bind these operators."""
+    """The target's general rules that do not apply to these operators."""
     note: str = ""
-    """For the operator page."""
+    """Further text for these operators' rows on the operator page."""
 
 
 def lowering(
@@ -49,18 +51,19 @@ def lowering(
     exempt_from: Sequence[SupportRule] = (),
     note: str = "",
 ) -> Callable[[Emit], Lowering]:
+    """Return a decorator that makes a function `emit(emitter, node)` a `Lowering` of `ops`."""
     return lambda emit: Lowering(ops, emit, rules, exempt_from, note)
 
 
 def lowerings_in(*modules: object) -> list[Lowering]:
-    """The lowerings of Python modules, in the order of their definitions."""
+    """Return the lowerings that Python modules hold, in the order of their definitions."""
     return [
         item for module in modules for item in vars(module).values() if isinstance(item, Lowering)
     ]
 
 
 class LoweringTable:
-    """What one executor, a target or a runtime's kernels, can run."""
+    """The lowerings and general rules of a target, or of a runtime's own kernels."""
 
     def __init__(
         self, general_rules: Sequence[SupportRule] = (), lowerings: Iterable[Lowering] = ()
@@ -72,14 +75,17 @@ class LoweringTable:
                 self.by_op.setdefault(op, []).append(entry)
 
     def find(self, node: Node) -> Lowering | None:
-        """The first lowering whose rules the node keeps. A loop's body must be accepted whole."""
+        """Return the first lowering whose rules the node meets, or None.
+
+        A loop has a lowering only if every node of its body has one.
+        """
         for entry in self.by_op.get(node.op, ()):
             if not any(rule.check(node) for rule in self._rules(entry)):
                 return entry if all(map(self.find, node.body or ())) else None
         return None
 
     def refusals(self, node: Node) -> list[str]:
-        """Every rule that the node breaks, with how, for the lowering that it comes nearest."""
+        """Describe each rule that the node breaks, for the lowering where it breaks the fewest."""
         choices = [self._rules(entry) for entry in self.by_op.get(node.op, ())]
         broken = (
             [text for rule in rules if (text := rule.refusal(node))]
@@ -88,12 +94,11 @@ class LoweringTable:
         return min(broken, key=len)
 
     def emit(self, emitter: Any, node: Node) -> None:
+        """Emit a node with the first lowering whose rules it meets."""
         entry = self.find(node)
         assert entry, f"{node} was not legalized"
         entry.emit(emitter, node)
 
     def _rules(self, entry: Lowering) -> list[SupportRule]:
-        return [
-            *(rule for rule in self.general_rules if rule not in entry.exempt_from),
-            *entry.rules,
-        ]
+        general = (rule for rule in self.general_rules if rule not in entry.exempt_from)
+        return [*general, *entry.rules]

@@ -1,4 +1,4 @@
-"""A target, and the state of one compilation for it."""
+"""Targets, serializers and runners, and the state of one compilation."""
 
 from __future__ import annotations
 
@@ -18,38 +18,44 @@ from lowerdeck.passes import Pass, Rewrite
 
 @dataclass(frozen=True)
 class Fallback:
-    """Where operators run that a target refuses."""
+    """The kernels that run the operators that a target refuses."""
 
     kernels: LoweringTable
     cost: Callable[[Node], float]
-    """The time that a kernel takes, in any one unit; 0 for a node that needs none."""
+    """Estimates a node's time on these kernels, in any fixed unit. It is 0 if no kernel is called.
+    """
 
 
 @dataclass(frozen=True)
 class Target:
-    """Something to compile for. Its lowerings are registered apart, so others can add to them."""
+    """Hardware or a runtime to compile for.
+
+    Lowerings are registered separately from the target, so that other plugins can add to them.
+    """
 
     name: str
     summary: str
     serializer: str
+    """The name of the `Serializer` that writes the target's files."""
     runner: str
+    """The name of the `Runner` that executes the target's files."""
     rules: Sequence[SupportRule] = ()
-    """General rules, which bind every operator whose lowering is not exempt."""
+    """The general rules, which apply to every operator whose lowering is not exempt."""
     decompositions: Sequence[Rewrite] = ()
-    """The target's own, which are tried before the shared ones."""
+    """The target's own decompositions, which are tried before the shared ones."""
     fallback: Fallback | None = None
     advice: Mapping[Op, str] = field(default_factory=dict)
-    """What a user can do about an operator that is left off the target."""
+    """For an operator, what a user can do when it is left off the target."""
     schemes: Sequence[Scheme] = ()
-    """The ways in which it takes quantized models."""
+    """The quantization schemes that the target supports."""
     options: Sequence[Option] = ()
     family: str = ""
-    """Targets that differ in no rule, option or summary name one family, and share its page."""
+    """A name for targets with the same rules, options and summary, which share an operator page."""
 
 
 @dataclass
 class Compilation:
-    """What the passes of one compile work on."""
+    """The state of one call of `compile`, which each pass reads and changes."""
 
     target: Target
     lowerings: LoweringTable
@@ -58,44 +64,48 @@ class Compilation:
     options: Mapping[str, Any] = field(default_factory=dict)
     """A checked value for each of the target's options."""
     examples: Sequence[Any] | None = None
-    """The model's own example inputs, one for each input port of its main method, if any."""
+    """The model's example inputs, one for each input port of its main method, if it has any."""
     module: Module = field(default_factory=Module)
     kernels_of: dict[Node, list[str]] = field(default_factory=dict)
-    """The runtime's kernels that each node left off the target calls; the serializer fills it."""
+    """The runtime's kernels that each node off the target calls. The serializer fills this in."""
     artifact: Artifact | None = None
     scheme: Scheme | None = None
-    """How the model is quantized, but for the layers that the user set apart."""
+    """The model's quantization scheme. The user may have chosen others for single layers."""
 
 
 @dataclass(frozen=True)
 class Serializer:
-    """A file format."""
+    """A file format: the passes that write it, and the function that reads its description."""
 
     name: str
     suffix: str
     passes: Callable[[], Sequence[Pass[Compilation]]]
-    """Fresh passes that take a legal module to `Compilation.artifact`."""
+    """Returns new passes that turn a legal module into `Compilation.artifact`."""
     describe: Callable[[Path], Description | None]
-    """What a saved file holds, or None if it is of another format."""
+    """Returns what a saved file holds, or None if the file has another format."""
     writes_folders: bool = False
-    """Its artifacts are folders. `describe` is given only folders if so, and else only files."""
+    """Whether artifacts are folders. If so, `describe` is given only folders, and else only files.
+    """
     takes_methods: bool = False
-    """It writes any number of methods, by any names. Otherwise it is given only `forward`."""
+    """Whether the format holds any number of methods, of any names. If not, it holds `forward`."""
 
 
 @dataclass(frozen=True)
 class Runner:
-    """A way to execute saved files."""
+    """Something that executes saved files: a runtime, a reference model or a simulator."""
 
     name: str
     open: Callable[[Path], Session]
+    """Loads a file, and returns a session of its main method."""
     accepts: Callable[[Description], bool]
+    """Returns whether this runner can execute a file with that description."""
     is_stand_in: bool = False
-    """It imitates a runtime, so a file that a real one accepts too goes to that one."""
+    """Whether this runner imitates a runtime. `lowerdeck run` prefers a runner that does not."""
     open_methods: Callable[[Path], Mapping[str, Session]] | None = None
-    """For a format with several methods: a session for each, over one state."""
+    """Loads a file with several methods, and returns a session for each. They share their state."""
     profile: Callable[[Path, Compilation, str, Sequence[Any]], Sequence[LayerTime]] | None = None
-    """Times a method of the saved compilation on flat inputs, which are as the file takes them."""
+    """Times one method of a saved compilation, on flat inputs of the types that the file takes."""
 
     def sessions(self, path: Path) -> Mapping[str, Session]:
+        """Load a file, and return a session for each of its methods."""
         return self.open_methods(path) if self.open_methods else {"forward": self.open(path)}

@@ -1,4 +1,4 @@
-"""Finds out what a compiled file is, and who can run it."""
+"""Identifies a compiled file, finds a runner for it, and formats its description."""
 
 import os
 from collections.abc import Sequence
@@ -15,6 +15,7 @@ from lowerdeck.report.ports import format_port, methods_to_dict, port_to_dict
 
 
 def describe(path: Path) -> Description:
+    """Return the description from the first installed serializer that recognizes the file."""
     serializers = plugins.serializers().values()
     for serializer in serializers:
         if serializer.writes_folders == path.is_dir() and (
@@ -38,6 +39,7 @@ def parts_of(path: Path, description: Description) -> list[Path]:
 
 
 def find_runner(path: Path, description: Description) -> Runner:
+    """Return a runner that accepts the file, and prefer a real runtime to a stand-in."""
     for runner in sorted(plugins.runners(), key=lambda each: each.is_stand_in):
         if runner.accepts(description):
             return runner
@@ -47,6 +49,7 @@ def find_runner(path: Path, description: Description) -> Runner:
 
 
 def ports_of(description: Description, method: str | None) -> tuple[Sequence[Port], Sequence[Port]]:
+    """Return the inputs and outputs of a method, or of the main method if none is named."""
     main = description.inputs, description.outputs
     methods = description.methods or {"forward": main}
     if method and method not in methods:
@@ -55,6 +58,7 @@ def ports_of(description: Description, method: str | None) -> tuple[Sequence[Por
 
 
 def to_dict(description: Description) -> dict[str, Any]:
+    """Return the description as `lowerdeck inspect --json` prints it."""
     return {
         "format": description.format,
         "inputs": list(map(port_to_dict, description.inputs)),
@@ -65,6 +69,8 @@ def to_dict(description: Description) -> dict[str, Any]:
 
 
 def to_rows(description: Description) -> list[tuple[str, str]]:
+    """Return the description as the rows of the table that `lowerdeck inspect` prints."""
+
     def text(detail: Any) -> str:
         if isinstance(detail, dict):
             return "\n".join(f"{key}: {value}" for key, value in detail.items()) or "none"
@@ -74,12 +80,14 @@ def to_rows(description: Description) -> list[tuple[str, str]]:
         return ("\n" if are_sentences else ", ").join(map(str, detail))
 
     several = description.methods if len(description.methods) > 1 else {}
-    ends = {f"{name}.": each for name, each in several.items()} or {"": ports_of(description, None)}
+    ports = {f"{name}.": each for name, each in several.items()} or {
+        "": ports_of(description, None)
+    }
     return [
         ("format", description.format),
         *(
             (prefix + port.name, format_port(port))
-            for prefix, (inputs, outputs) in ends.items()
+            for prefix, (inputs, outputs) in ports.items()
             for port in (*inputs, *outputs)
         ),
         *((name.replace("_", " "), text(detail)) for name, detail in description.details.items()),

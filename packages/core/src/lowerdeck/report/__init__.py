@@ -1,4 +1,4 @@
-"""What the compiler tells its users."""
+"""Reports for users: the summary of a compile, diagnostics, profiles and operator pages."""
 
 from lowerdeck.report.fallbacks import Fallback, refuse_unsupported
 from lowerdeck.report.operator_page import operator_page

@@ -1,4 +1,4 @@
-"""The cost of each operator of the model, and of the whole, as a backend estimates it."""
+"""Adds up a backend's cost estimate for each operator of the model, and formats it."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -16,6 +16,8 @@ _LAYERS_TO_PRINT = 10
 
 @dataclass(frozen=True)
 class LayerCost:
+    """The estimated cost of one whole operator of the model."""
+
     op: str
     module: str
     source: str
@@ -25,7 +27,7 @@ class LayerCost:
 
 
 def by_operator(steps: Iterable[Cost]) -> Iterator[tuple[dict[str, Any], list[Cost]]]:
-    """For each operator of the model, its place and kernels, and the steps that it became."""
+    """Group costs by the model's operator. Yield its location and kernels, and its costs."""
     groups: dict[object, list[Cost]] = {}
     for step in steps:
         groups.setdefault(step.origin.identity, []).append(step)
@@ -52,6 +54,7 @@ def estimate_to_dict(estimate: Estimate) -> dict[str, Any]:
 
 
 def format_estimate(estimate: Estimate) -> list[str]:
+    """Return the report's lines on an estimate: its totals, and the costliest operators."""
     figures = [_format_figure(name, value) for name, value in estimate.figures.items()]
     lines = [", ".join([f"Estimate: {estimate.cycles:,} cycles", *figures]), f"  {estimate.basis}"]
     layers = sorted(layer_costs(estimate), key=lambda layer: -layer.cycles)

@@ -1,4 +1,4 @@
-"""The operators that are left off a target: where they are, why, and what to do."""
+"""Describes the operators that a target does not run: where they are, why, and what to do."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from lowerdeck.ir import Node, ops
 from lowerdeck.passes import DECOMPOSITIONS
 from lowerdeck.passes.checks import nodes_for_checks
 
-# These are seldom what the user wrote; mostly import adds them around another operator.
+# Users seldom write these operators. Mostly, import adds them around another operator.
 _HELPERS = (ops.cast, ops.transpose, ops.broadcast, ops.iota, ops.size_value)
 
 
@@ -19,22 +19,23 @@ class Fallback:
 
     op: str
     source: str
-    """`file:line`, or the module path where the model has no code of the user's."""
+    """The `file:line` of the user's code, or the module path if the user wrote no such line."""
     reasons: Sequence[str]
     module: str
     code: str
     part_of: str
-    """The model's operator that this one was made for, if that is another."""
+    """The model's operator that was decomposed into this one, or empty if there is none."""
     kernels: Sequence[str]
-    """The runtime's kernels that run it."""
+    """The runtime's kernels that run the operator."""
     advice: str
 
 
-def left_off(compilation: Compilation) -> list[Node]:
-    """The nodes that the target refuses.
+def nodes_off_target(compilation: Compilation) -> list[Node]:
+    """Return the nodes that the target refuses.
 
-    Two kinds that the runtime's kernels can run are not counted: those that cost nothing, such as
-    reshapes, and those that only serve checks, which compute no part of the model's results.
+    Of those that the runtime's kernels can run, two kinds are omitted: nodes that cost nothing,
+    such as reshapes, and nodes that only feed checks, and so compute no part of the model's
+    results.
     """
     fallback = compilation.target.fallback
     refused = []
@@ -50,6 +51,7 @@ def left_off(compilation: Compilation) -> list[Node]:
 
 
 def _label(node: Node) -> str:
+    """Return the name under which the report lists a node: the model's operator, or the IR's."""
     return (
         node.op.name
         if node.origin.is_part or node.op in _HELPERS or not node.origin.op
@@ -58,7 +60,7 @@ def _label(node: Node) -> str:
 
 
 def describe_fallbacks(compilation: Compilation, nodes: Sequence[Node]) -> list[Fallback]:
-    """One entry for each operator of the model, however many nodes it became."""
+    """Return one entry for each operator of the model, however many nodes it became."""
     groups: dict[object, list[Node]] = {}
     for node in nodes:
         groups.setdefault((node.origin.identity, _label(node)), []).append(node)
@@ -90,8 +92,9 @@ def describe_fallbacks(compilation: Compilation, nodes: Sequence[Node]) -> list[
 
 
 def _reasons(compilation: Compilation, node: Node) -> list[str]:
+    """Return sentences that say why the target, and any fallback, refuses a node."""
     target, lowerings = compilation.target, compilation.lowerings
-    # Without a lowering, a general rule is the cause only if it stopped a rewrite's pieces.
+    # Without a lowering, a general rule is the cause only if it stopped a decomposition's parts.
     rewrites = (*target.decompositions, *DECOMPOSITIONS)
     has_rewrite = any(node.op in each.roots and each.is_for(node) for each in rewrites)
     is_of_one_type = all(value.dtype == node.output.dtype for value in node.inputs)
@@ -122,7 +125,10 @@ def _why_not_quantized(compilation: Compilation, node: Node) -> list[str]:
 
 
 def format_fallbacks(entries: Sequence[Fallback]) -> list[str]:
-    """Entries from one line of code, as in every layer of a model, are printed once."""
+    """Return the lines that describe `entries`.
+
+    Entries from the same line of code, as in repeated layers, are printed once.
+    """
     alike: dict[object, list[Fallback]] = {}
     for entry in entries:
         alike.setdefault((entry.op, entry.source, tuple(entry.reasons)), []).append(entry)
@@ -146,25 +152,28 @@ def format_fallbacks(entries: Sequence[Fallback]) -> list[str]:
 
 
 def refuse_unsupported(compilation: Compilation) -> None:
-    """Raise for all operators that nothing can run, or under `strict`, that the target cannot."""
-    target, nodes = compilation.target, left_off(compilation)
-    stranded = [
+    """Raise an `UnsupportedError` that lists every operator that cannot be compiled.
+
+    Under `strict`, that includes the operators that only the runtime's own kernels can run.
+    """
+    target, nodes = compilation.target, nodes_off_target(compilation)
+    uncompilable = [
         node for node in nodes if not (target.fallback and target.fallback.kernels.find(node))
     ]
-    offenders = describe_fallbacks(compilation, nodes if compilation.strict else stranded)
+    offenders = describe_fallbacks(compilation, nodes if compilation.strict else uncompilable)
     if not offenders:
         return
     count = f"{len(offenders)} operator{'s' if len(offenders) > 1 else ''}"
-    if stranded:
+    if uncompilable:
         heading = f"{count} cannot be compiled for {target.name}:"
-        way_out = (
+        advice = (
             f"Write them with operators that `lowerdeck ops --target {target.name}` lists, or "
             "move them out of the model."
         )
     else:
         heading = f"{count} would be left off {target.name}, and `strict` is set:"
-        way_out = (
+        advice = (
             "Change them in the model, or turn `strict` off to run them on the runtime's own "
             "kernels."
         )
-    raise UnsupportedError("\n".join([heading, *format_fallbacks(offenders), way_out]))
+    raise UnsupportedError("\n".join([heading, *format_fallbacks(offenders), advice]))

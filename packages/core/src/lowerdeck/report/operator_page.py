@@ -22,7 +22,7 @@ _ROUTES = {
 
 
 def operator_page(target: Target, lowerings: LoweringTable) -> str:
-    """Markdown."""
+    """Return a target's operator page, as Markdown."""
     operators = [REGISTRY[name] for name in sorted(REGISTRY)]
     sections = [
         f"# Operators on `{target.family or target.name}`",
@@ -35,8 +35,8 @@ def operator_page(target: Target, lowerings: LoweringTable) -> str:
         *_rules_and_table(lowerings, operators),
         *_quantization(target),
         "## Rewritten",
-        "Where the target refuses an operator, the first of these rewrites is used whose pieces "
-        "leave less work off the target.",
+        "An operator that the target refuses is replaced by the first of these rewrites that "
+        "leaves less work off the target.",
         _table(["Operators", "Rewrite"], _rewrite_rows(target)),
     ]
     if target.fallback:
@@ -124,6 +124,6 @@ def _operator_names(operators: Sequence[Op | Trait]) -> str:
 
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    # Unpadded, so that one changed rule changes one line.
+    # Cells are not padded, so that a change to one rule changes only one line.
     lines = [headers, ["---"] * len(headers), *rows]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

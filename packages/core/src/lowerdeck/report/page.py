@@ -9,7 +9,7 @@ import jinja2
 from lowerdeck.backend import Buffer, Compilation
 from lowerdeck.ir import Graph
 from lowerdeck.quantize import LayerNoise
-from lowerdeck.report.fallbacks import left_off
+from lowerdeck.report.fallbacks import nodes_off_target
 from lowerdeck.report.ports import format_bytes, format_port
 from lowerdeck.report.profile import Profile
 from lowerdeck.report.summary import Report
@@ -20,13 +20,16 @@ _CHART_WIDTH, _CHART_HEIGHT = 1000, 160
 
 @dataclass(frozen=True)
 class MethodPage:
+    """The measurements of one method that the HTML report shows."""
+
     name: str
     profile: Profile | str
-    """Or why there is none."""
+    """The method's profile, or a message that says why it has none."""
     noise: Sequence[LayerNoise]
 
 
 def html_report(compilation: Compilation, report: Report, pages: Sequence[MethodPage]) -> str:
+    """Return the report as the text of an HTML page."""
     assert compilation.artifact
     module, planned = compilation.module, compilation.artifact.buffers
     environment = jinja2.Environment(
@@ -40,7 +43,7 @@ def html_report(compilation: Compilation, report: Report, pages: Sequence[Method
         "bytes": format_bytes,
         "port": format_port,
         "outline": _outline,
-        "described": _described,
+        "buffer_row": _buffer_row,
         "short": lambda source: source.rpartition("-packages/")[2],
     }
     methods = [
@@ -60,26 +63,29 @@ def html_report(compilation: Compilation, report: Report, pages: Sequence[Method
 
 
 def _placement(compilation: Compilation, graph: Graph) -> list[dict[str, object]]:
-    """Each operator of the model in running order, and whether all of it is on the target."""
-    refused = {node.origin.identity for node in left_off(compilation)}
+    """List the model's operators in running order, and whether each is wholly on the target."""
+    refused = {node.origin.identity for node in nodes_off_target(compilation)}
     origins = {node.origin.identity: node.origin for node in graph}
     return [{"origin": each, "is_on_target": key not in refused} for key, each in origins.items()]
 
 
 def _outline(memory: Timeline) -> str:
-    """An SVG polygon's points. Where steps outnumber the pixels, each pixel shows its highest."""
+    """Return the points of the memory chart's SVG polygon.
+
+    Where several steps share a pixel, the pixel shows the highest.
+    """
     totals = memory.bytes_by_step
     stride, peak = math.ceil(len(totals) / _CHART_WIDTH), max(*totals, 1)
     points = [(0.0, float(_CHART_HEIGHT))]
     for start in range(0, len(totals), stride):
         y = _CHART_HEIGHT * (1 - max(totals[start : start + stride]) / peak)
-        ends = start, min(start + stride, len(totals))
-        points += [(_CHART_WIDTH * step / len(totals), y) for step in ends]
+        edges = start, min(start + stride, len(totals))
+        points += [(_CHART_WIDTH * step / len(totals), y) for step in edges]
     return " ".join(f"{x:.1f},{y:.1f}" for x, y in (*points, (_CHART_WIDTH, _CHART_HEIGHT)))
 
 
-def _described(buffer: Buffer) -> list[str]:
-    """Its type, what made it, and where."""
+def _buffer_row(buffer: Buffer) -> list[str]:
+    """Return a buffer's type, and the operator, module and source line that produce its value."""
     value = buffer.value
     if value is None:
         return ["", "working memory", "", ""]

@@ -1,4 +1,4 @@
-"""How inputs, outputs and sizes are shown."""
+"""Formats inputs, outputs and byte sizes for reports, as text and as JSON."""
 
 import functools
 from collections.abc import Mapping, Sequence

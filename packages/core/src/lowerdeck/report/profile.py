@@ -1,4 +1,4 @@
-"""Where one call's time goes, for each operator of the model."""
+"""The time of one call, divided among the operators of the model."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
@@ -14,6 +14,8 @@ _LAYERS_TO_PRINT = 25
 
 @dataclass(frozen=True)
 class ProfiledLayer:
+    """The cost of one operator of the model, in the unit of its profile."""
+
     op: str
     module: str
     source: str
@@ -23,17 +25,19 @@ class ProfiledLayer:
 
 @dataclass(frozen=True)
 class Profile:
-    """The result of `Program.profile`."""
+    """The cost of one call, in total and for each operator. `Program.profile` returns it."""
 
     unit: Literal["seconds", "cycles"]
-    """Seconds are measured, and cycles estimated."""
+    """The unit of all costs. Seconds are measured, and cycles are estimated."""
     basis: str
+    """A statement of how the costs were obtained."""
     total: float
     layers: Sequence[ProfiledLayer]
-    """The costliest first."""
+    """The operators, the costliest first."""
 
     @staticmethod
     def measured(steps: Sequence[LayerTime]) -> "Profile":
+        """Return the profile of a runner's measurements."""
         layers = (
             ProfiledLayer(**place, cost=sum(step.seconds for step in group))
             for place, group in by_operator(steps)
@@ -43,6 +47,7 @@ class Profile:
 
     @staticmethod
     def estimated(estimate: Estimate) -> "Profile":
+        """Return the profile of a backend's estimate."""
         layers = (
             ProfiledLayer(each.op, each.module, each.source, each.kernels, each.cycles)
             for each in layer_costs(estimate)
@@ -51,12 +56,15 @@ class Profile:
         return Profile("cycles", basis, estimate.cycles, _costliest_first(layers))
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the profile as a dict that JSON can hold."""
         return asdict(self)
 
     def format_cost(self, cost: float) -> str:
+        """Return a cost as text, with its unit."""
         return f"{cost * 1000:.3f} ms" if self.unit == "seconds" else f"{cost:,.0f} cycles"
 
     def share(self, cost: float) -> float:
+        """Return a cost as a fraction of the total."""
         return cost / self.total if self.total else 0.0
 
     def __str__(self) -> str:

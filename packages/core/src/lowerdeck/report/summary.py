@@ -1,4 +1,4 @@
-"""The report of one compile."""
+"""The report of one compile, as text and as JSON."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -9,9 +9,13 @@ from tabulate import tabulate
 from lowerdeck.backend import Compilation, Estimate, FileTensor, Memory
 from lowerdeck.ir import Port, TensorType
 from lowerdeck.quantize import Summary
-from lowerdeck.report.conversions import format_conversions
 from lowerdeck.report.costs import estimate_to_dict, format_estimate
-from lowerdeck.report.fallbacks import Fallback, describe_fallbacks, format_fallbacks, left_off
+from lowerdeck.report.fallbacks import (
+    Fallback,
+    describe_fallbacks,
+    format_fallbacks,
+    nodes_off_target,
+)
 from lowerdeck.report.ports import format_bytes, format_port, methods_to_dict, port_to_dict
 
 _VERSION = 1
@@ -19,36 +23,41 @@ _VERSION = 1
 
 @dataclass(frozen=True)
 class Report:
-    """What runs where and why, memory, inputs and outputs."""
+    """The facts of one compile: where operators run and why, memory, inputs and outputs."""
 
     target: str
     fallbacks: Sequence[Fallback]
+    """The model's operators that the target does not run."""
     operators: int
-    """The model's operators that are left after simplification."""
+    """The number of the model's operators that remain after simplification."""
     arithmetic: int
-    """Multiply-accumulates and elementwise steps of one call, at the largest shapes."""
+    """The multiply-accumulates and elementwise steps of one call, at the largest shapes."""
     fallback_arithmetic: int
+    """The part of `arithmetic` that runs off the target."""
     delegate_calls: int
     kernel_calls: Mapping[str, int]
     inputs: Sequence[Port]
     outputs: Sequence[Port]
     methods: Mapping[str, tuple[Sequence[Port], Sequence[Port]]]
-    """The inputs and outputs of each. Those above are of `forward`, or else of the first."""
+    """The inputs and outputs of each method. The fields `inputs` and `outputs` are those of
+    `forward`, or of the first method if none has that name.
+    """
     state: Sequence[Port]
     assumptions: Sequence[str]
-    """Conditions on the inputs, beyond their types, without which a call fails."""
+    """The conditions that the inputs must meet, beyond their types, or else a call fails."""
     memory: Memory
     file_bytes: int
     file_io: Sequence[FileTensor]
+    """The file's own inputs and outputs, for a format in which they can differ from the model's."""
     pass_seconds: Mapping[str, float]
     quantization: Summary | None
     estimate: Estimate | None
     settings: Mapping[str, str | int | None]
     minimum_runtime: str | None
-    """The name and oldest release of the runtime that runs the file, if it needs one."""
+    """The name and oldest release of the runtime that runs the file, if it needs a runtime."""
 
     def to_dict(self) -> dict[str, Any]:
-        """The same report, ready for JSON."""
+        """Return the report as a dict that JSON can hold."""
         return {
             "version": _VERSION,
             "target": self.target,
@@ -66,7 +75,7 @@ class Report:
             "memory": asdict(self.memory),
             "file_bytes": self.file_bytes,
             "quantization": self.quantization and asdict(self.quantization),
-            "file_ends": [end.to_dict() for end in self.file_io],
+            "file_ends": [tensor.to_dict() for tensor in self.file_io],
             "estimate": self.estimate and estimate_to_dict(self.estimate),
             "settings": dict(self.settings),
             "minimum_runtime": self.minimum_runtime,
@@ -75,8 +84,8 @@ class Report:
     def __str__(self) -> str:
         rows = [
             (side, f"{name}.{port.name}" if len(self.methods) > 1 else port.name, format_port(port))
-            for name, ends in self.methods.items()
-            for side, ports in zip(("input", "output"), ends, strict=True)
+            for name, sides in self.methods.items()
+            for side, ports in zip(("input", "output"), sides, strict=True)
             for port in ports
         ]
         if self.state:
@@ -91,7 +100,7 @@ class Report:
                 f"  {line}"
                 for line in tabulate(rows, tablefmt="plain", disable_numparse=True).splitlines()
             ),
-            *format_conversions(self.file_io),
+            *_format_conversions(self.file_io),
             f"Memory: arena {format_bytes(memory.arena_bytes)}, scratch about "
             f"{format_bytes(memory.scratch_bytes)}, constants "
             f"{format_bytes(memory.constant_bytes)}",
@@ -118,13 +127,26 @@ class Report:
         return "\n".join([*lines, heading, *format_fallbacks(self.fallbacks)])
 
 
+def _format_conversions(file_io: Sequence[FileTensor]) -> list[str]:
+    """Return a table of the file's inputs and outputs, or nothing if they are the model's."""
+    if not any(tensor.conversion for tensor in file_io):
+        return []
+    rows = [(each.side, each.name, each.type.with_ranges(), each.conversion) for each in file_io]
+    table = tabulate(rows, tablefmt="plain", disable_numparse=True)
+    return [
+        "The file's own inputs and outputs differ, and `run` converts:",
+        *(f"  {line}" for line in table.splitlines()),
+    ]
+
+
 def build_report(
     compilation: Compilation, pass_seconds: Mapping[str, float], quantization: Summary | None = None
 ) -> Report:
+    """Return the report of a finished compilation."""
     artifact, methods = compilation.artifact, compilation.module.methods
     assert artifact
     nodes = [node for graph in compilation.module.graphs for node in graph]
-    main, refused = methods[compilation.module.main_name], left_off(compilation)
+    main, refused = methods[compilation.module.main_name], nodes_off_target(compilation)
     fallbacks = describe_fallbacks(compilation, refused)
     on_target = {node.origin.identity for node in nodes} - {
         node.origin.identity for node in refused

@@ -1,4 +1,4 @@
-"""How much memory a method's tensors hold at each of its steps."""
+"""Computes how much memory a method's tensors hold at each step, for the report's chart."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,13 +10,16 @@ from lowerdeck.ir import Graph, Node, Value, ops
 
 @dataclass(frozen=True)
 class Timeline:
+    """The memory in use at each step of a method."""
+
     bytes_by_step: Sequence[int]
     peak_step: int
     at_peak: Sequence[Buffer]
-    """The largest first."""
+    """The buffers that are live at the peak step, the largest first."""
 
 
 def timeline(buffers: Sequence[Buffer]) -> Timeline:
+    """Add up the sizes of the live buffers at each step."""
     steps = max((buffer.last for buffer in buffers), default=0) + 1
     spans = {b: (0, steps - 1) if b.is_persistent else (b.first, b.last) for b in buffers}
     changes = [0] * (steps + 1)
@@ -30,7 +33,10 @@ def timeline(buffers: Sequence[Buffer]) -> Timeline:
 
 
 def buffers_in_order(graph: Graph) -> list[Buffer]:
-    """For a target that plans its own memory: what its tensors need if the nodes run in turn."""
+    """Return the buffers that a graph needs if its nodes run one by one.
+
+    This approximates the memory plan of a target that does not reveal its own.
+    """
     owners = {
         x: Buffer(x.type.max_bytes, 0, 0, x in graph.states, value=x)
         for x in (*graph.inputs, *graph.states)
@@ -43,6 +49,7 @@ def buffers_in_order(graph: Graph) -> list[Buffer]:
 
 
 def _results(node: Node, step: int, owners: dict[Value, Buffer]) -> Iterator[tuple[Value, Buffer]]:
+    """Yield each result of a node with its buffer: the operand's, if the node works in place."""
     for y in node.outputs:
         source = node.inputs[0] if node.inputs else y
         is_in_place = node.op in (ops.reshape, ops.reinterpret, ops.put) or (

@@ -96,8 +96,8 @@ def check(
     if summary := program.report.quantization:
         assert set(summary.operators) - {"float"}, f"nothing is quantized:\n{program.report}"
     if fallbacks is not None:
-        left_off = {entry.op for entry in program.report.fallbacks}
-        assert left_off == set(fallbacks), (
+        nodes_off_target = {entry.op for entry in program.report.fallbacks}
+        assert nodes_off_target == set(fallbacks), (
             f"expected {sorted(fallbacks)} off the target:\n{program.report}"
         )
     reference = copy.deepcopy(module)

@@ -8,7 +8,6 @@ from torch._ops import OpOverload
 
 from lowerdeck.backend import lowering, support_rule
 from lowerdeck.ir import Node, Value, dtype_name, ops
-from lowerdeck.ir.ops.aten_call import fill_operands
 from lowerdeck.pte.emitter import KernelEmitter, TypedList
 
 # Out variants that the stock runtime registers, for operators that import leaves as they are.
@@ -46,6 +45,7 @@ def _inputs(overload: OpOverload) -> list[tuple[str, str]]:
 
 @functools.cache
 def _kernel_for(overload: OpOverload) -> str | None:
+    """Return the registered out variant that takes the same inputs as `overload`, if any."""
     for kernel in ATEN_KERNELS:
         name, _, variant = kernel.partition(".")
         is_named = overload._schema.name == f"aten::{name}"
@@ -56,8 +56,8 @@ def _kernel_for(overload: OpOverload) -> str | None:
 
 @support_rule
 def has_kernel(node: Node) -> str | None:
-    """The PyTorch operator is among them."""
-    return None if _kernel_for(node.attrs.overload) else f"`{node.attrs.overload}` is not"
+    """The PyTorch operator has a kernel of the same name."""
+    return None if _kernel_for(node.attrs.overload) else f"it is `{node.attrs.overload}`"
 
 
 @support_rule
@@ -69,11 +69,11 @@ def kernel_takes_operands(node: Node) -> str | None:
         kernel in _FOR_NUMBERS.split() and dtype == torch.bool
     ):
         return f"the data is {dtype_name(dtype)}"
-    arguments = fill_operands(node.attrs.arguments, node.inputs)
+    arguments = ops.fill_operands(node.attrs.arguments, node.inputs)
     for name, kind in _inputs(overload):
         items = arguments[name] if isinstance(arguments[name], list) else [arguments[name]]
         if "Tensor" not in kind and any(isinstance(item, Value) for item in items):
-            return f"`{name}` does"
+            return f"`{name}` comes from `.item()`"
     return None
 
 
@@ -84,7 +84,7 @@ _OPERATORS = dict.fromkeys(f"`{kernel.partition('.')[0]}`" for kernel in ATEN_KE
     ops.aten, rules=[has_kernel, kernel_takes_operands], note=f"Kernels: {', '.join(_OPERATORS)}."
 )
 def aten(out: KernelEmitter, node: Node) -> None:
-    arguments = fill_operands(node.attrs.arguments, node.inputs)
+    arguments = ops.fill_operands(node.attrs.arguments, node.inputs)
 
     def typed(argument: Any, kind: str) -> Any:
         if kind == "Tensor" and not isinstance(argument, Value):

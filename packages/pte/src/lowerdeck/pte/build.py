@@ -1,10 +1,10 @@
-"""The passes that take a legal module to a `.pte`."""
+"""The passes that turn a legal module into a `.pte`."""
 
 from collections import Counter
 from collections.abc import Sequence
 
 from lowerdeck.backend import (
-    SEAL_BYTES,
+    CHECKSUM_BYTES,
     Artifact,
     Compilation,
     Memory,
@@ -31,14 +31,14 @@ from lowerdeck.pte.weights_file import SEPARATE_WEIGHTS, write_weights
 
 
 def pte_serializer(name: str, delegate: Delegate) -> Serializer:
-    """A serializer whose regions become calls of one delegate."""
+    """Return a serializer that writes a `.pte`, in which each region is a call of `delegate`."""
     return Serializer(
         name, ".pte", lambda: PteBuild(delegate).passes(), describe, takes_methods=True
     )
 
 
 class PteBuild:
-    """The passes of one compile, for a serializer that puts passes of its own between them."""
+    """The state of writing one `.pte`, for a serializer that adds passes of its own."""
 
     def __init__(self, delegate: Delegate) -> None:
         self._delegate = delegate
@@ -49,12 +49,13 @@ class PteBuild:
 
     @property
     def regions(self) -> list[Region]:
-        """What the delegate is to run, once the pass `partition` is done."""
+        """The regions that the delegate will run, available after the pass `partition`."""
         return [
             step for steps in self._steps.values() for step in steps if isinstance(step, Region)
         ]
 
     def passes(self) -> Sequence[Pass[Compilation]]:
+        """Return the passes `partition`, `emit`, `plan-memory` and `serialize`."""
         return [
             Pass("partition", self._partition, self._format_steps),
             Pass("emit", self._emit, lambda _: "\n\n".join(map(Plan.format_calls, self._plans))),
@@ -76,7 +77,7 @@ class PteBuild:
                 if port.type and port.type.dtype not in schema.SCALAR_TYPES:
                     raise UnsupportedError(
                         f"`{port.name}` is {dtype_name(port.type.dtype)}, which a .pte cannot "
-                        "hold. Convert it to a real or integer type inside the model."
+                        "hold. Convert it to a floating-point or integer type inside the model."
                     )
             self._steps[name] = partition(
                 method.graph, compilation.lowerings.find, self._delegate.max_ports
@@ -93,7 +94,7 @@ class PteBuild:
 
     def _emit(self, compilation: Compilation) -> None:
         module = compilation.module
-        self._data.keeps_weights_apart = bool(compilation.options.get(SEPARATE_WEIGHTS.name))
+        self._data.has_separate_weights = bool(compilation.options.get(SEPARATE_WEIGHTS.name))
         if len(module.methods) > 1 and module.states:
             self._state_arena = StateArena(module)
         for name, steps in self._steps.items():
@@ -122,16 +123,16 @@ class PteBuild:
             **fields,
         }
         head = flatbuffer.write(
-            schema.PROGRAM, program, schema.IDENTIFIER, schema.HEADER.size + SEAL_BYTES
+            schema.PROGRAM, program, schema.IDENTIFIER, schema.HEADER.size + CHECKSUM_BYTES
         )
         start = align(len(head), schema.SEGMENT_ALIGNMENT)
         sizes = schema.HEADER.size, len(head), start, sum(map(len, chunks))
         schema.HEADER.pack_into(head, schema.HEADER_OFFSET, schema.HEADER_MAGIC, *sizes)
         head += bytes(start - len(head))
-        seal(head, schema.SEAL_OFFSET, chunks)
+        seal(head, schema.CHECKSUM_OFFSET, chunks)
 
         arenas = [plan.arena_bytes for plan in self._plans]
-        state, is_apart = self._state_arena, self._data.keeps_weights_apart
+        state, is_separate = self._state_arena, self._data.has_separate_weights
         compilation.artifact = Artifact(
             [memoryview(head), *chunks],
             Memory(
@@ -144,5 +145,5 @@ class PteBuild:
             minimum_runtime=runtime,
             settings={"share_memory_arenas": "required"} if state and state.shared else {},
             calls={plan.name: plan.steps_of_calls for plan in self._plans},
-            companions={schema.WEIGHTS_SUFFIX: write_weights(self._data)} if is_apart else {},
+            companions={schema.WEIGHTS_SUFFIX: write_weights(self._data)} if is_separate else {},
         )

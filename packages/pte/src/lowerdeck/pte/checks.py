@@ -1,4 +1,4 @@
-"""Makes a `.pte` fail a call whose result would be wrong."""
+"""Emits run-time checks, which make a call of a `.pte` fail where its result would be wrong."""
 
 from lowerdeck.backend import lowering
 from lowerdeck.ir import Node, Port, dims, ops
@@ -15,7 +15,7 @@ def check(out: KernelEmitter, node: Node) -> None:
 def require_input_shapes(plan: Plan, ports: list[Port]) -> None:
     """Check every axis of each input that has a dynamic shape.
 
-    The runtime holds a static input to its shape, but a dynamic one only to its rank and to its
+    The runtime checks the whole shape of a static input, but of a dynamic one only the rank and the
     largest number of elements.
     """
     bounded: set[dims.Symbol] = set()
@@ -41,7 +41,7 @@ def require_shared_state(plan: Plan, arena: StateArena) -> None:
     found = plan.integer("aten::_local_scalar_dense", sentinel)
     plan.require(
         plan.compare("eq", found, plan.literal(SENTINEL.initial.item())),
-        # The way out comes first, as the runtime's log keeps only about 130 characters.
+        # The remedy comes first, as the runtime's log keeps only about 130 characters.
         f"Set the Module's share_memory_arenas=true, and load `{arena.first_method}` first: "
         f"`{plan.name}` shares state with other methods.",
     )

@@ -13,7 +13,7 @@ from lowerdeck.pte import schema
 
 ALIGNMENT = 64
 OVERREAD_BYTES = 16
-"""Vectorised kernels may read this far past the end of a tensor."""
+"""Vectorized kernels may read this far past the end of a tensor."""
 
 
 @dataclass(eq=False)
@@ -28,7 +28,7 @@ class _Blob:
 
 
 class DataSegments:
-    """Stores each distinct run of bytes once, however many tensors and delegates use it."""
+    """The data of a `.pte`. Equal bytes are stored once, however many tensors use them."""
 
     def __init__(self) -> None:
         self._blobs: dict[str, _Blob] = {}
@@ -40,37 +40,39 @@ class DataSegments:
         self._weight_bytes_in: dict[_Blob, int] = {}
         self._named: dict[str, _Blob] = {}
         self._layouts: dict[str, Mapping[str, Any]] = {}
-        self.keeps_weights_apart = False
-        """Constants go to a file of their own, in place of the segments."""
+        self.has_separate_weights = False
+        """Whether constants go to a `.ptd` file, and not to the segments."""
 
     def constant(self, tensor: torch.Tensor) -> int:
-        """The index of a constant that kernels read. Index 0 is reserved."""
+        """Store a constant that kernels read, and return its index. Index 0 is reserved."""
         blob = self._of_tensor(tensor)
         index = self._constants.setdefault(blob, len(self._constants) + 1)
         self._constants_by_index[index] = blob
         return index
 
     def initial_state(self, tensor: torch.Tensor) -> int:
+        """Store the initial value of a state, and return its index. Index 0 is reserved."""
         return self._states.setdefault(self._of_tensor(tensor), len(self._states) + 1)
 
     def payload(self, data: bytes | bytearray, weight_bytes: int = 0) -> int:
-        """The segment that holds a delegate's payload, of which `weight_bytes` are weights."""
+        """Store a delegate's payload, of which `weight_bytes` are weights. Return its segment."""
         blob = self._of_bytes(memoryview(data))
         self._weight_bytes_in[blob] = weight_bytes
         return self._payloads.setdefault(blob, len(self._payloads))
 
     def digest(self, tensor: torch.Tensor) -> str:
-        """A hash of a tensor's bytes."""
+        """Return a hash of a tensor's bytes."""
         return self._of_tensor(tensor).digest
 
     def named(self, tensor: torch.Tensor, use: str, own_address: bool = False) -> str:
-        """The key under which a delegate finds a constant.
+        """Store a constant for a delegate, and return the key under which the delegate finds it.
 
-        Runtimes cache packed weights by key, across all loaded models. So a key stands for the
-        bytes, and for `use`, which must cover whatever else decides how they are packed.
+        Runtimes cache packed weights by key, across all loaded models. The key is therefore a hash
+        of the bytes and of `use`, which must cover everything else that decides how they are
+        packed.
 
-        A runtime that loads from a buffer finds the key again by the bytes' address. With
-        `own_address` no other key has these bytes' address, at the cost of a copy for each use.
+        A runtime that loads from a buffer recovers the key from the address of the bytes. With
+        `own_address`, no other key shares that address, at the cost of one copy for each use.
         """
         blob = self._of_tensor(tensor)
         key = xxhash.xxh3_128_hexdigest(f"{blob.digest} {use} {own_address}".encode())
@@ -78,33 +80,34 @@ class DataSegments:
         return key
 
     def external(self, index: int, layout: Mapping[str, Any]) -> str:
-        """The key of a kernel's constant in that file, which repeats the tensor's layout."""
+        """Store a kernel's constant with its layout in the `.ptd` file, and return its key."""
         blob = self._constants_by_index[index]
         key = xxhash.xxh3_128_hexdigest(f"{blob.digest} {layout}".encode())
         self._named[key], self._layouts[key] = blob, layout
         return key
 
     def weights(self) -> Iterator[tuple[str, memoryview, Mapping[str, Any] | None]]:
-        """For that file: each key, its bytes, and a kernel's constant's layout."""
+        """Yield each entry of the `.ptd` file: its key, its bytes, and its layout if it has one."""
         return ((key, blob.data, self._layouts.get(key)) for key, blob in self._named.items())
 
     @property
     def constant_bytes(self) -> int:
+        """The total size of the constants and weights, without padding."""
         stored = sum(len(blob.data) for blob in {*self._constants, *self._named.values()})
         return stored + sum(self._weight_bytes_in.values())
 
     def lay_out(
         self, notes: Mapping[str, bytes]
     ) -> tuple[dict[str, Any], list[bytes | memoryview]]:
-        """The program's fields that describe the segments, and their bytes.
+        """Return the program's fields that describe the segments, and the segments' bytes.
 
-        `notes` become named data that stays in the program, even if the weights do not.
+        `notes` become named data that stays in the `.pte`, even if the weights go to a `.ptd`.
         """
         chunks: list[bytes | memoryview] = []
         end = 0
         constants, named = self._constants, self._named
-        if self.keeps_weights_apart:
-            constants, named, notes = {}, {}, {**notes, schema.WEIGHTS_MARK: b""}
+        if self.has_separate_weights:
+            constants, named, notes = {}, {}, {**notes, schema.SEPARATE_WEIGHTS_KEY: b""}
         named = named | {key: self._of_bytes(memoryview(note)) for key, note in notes.items()}
         # Constants lie together in one segment. One that a delegate uses too, such as a tied
         # embedding, gets a second segment inside that one.

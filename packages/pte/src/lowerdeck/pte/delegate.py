@@ -1,4 +1,4 @@
-"""What a backend tells the `.pte` writer about its delegate, and the encoding of its regions."""
+"""A backend's description of its delegate, and the encoding of regions as its payloads."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,37 +16,40 @@ class Payload:
     data: bytes | bytearray
     constants: Sequence[Value] = ()
     weight_bytes: int = 0
-    """How much of `data` is weights, for the report."""
+    """How many bytes of `data` are weights, for the report."""
 
 
 @dataclass(frozen=True)
 class Delegate:
-    """A backend of the ExecuTorch runtime."""
+    """A backend of the ExecuTorch runtime, as the `.pte` writer needs to know it."""
 
     id: str
+    """The name under which the backend is registered in the runtime."""
     encode: Callable[[Region, LoweringTable, DataSegments], bytes | bytearray | Payload]
-    """A region's payload. A call's arguments are the region's inputs, then its outputs."""
+    """Returns a region's payload. A call's arguments are the region's inputs, then its outputs."""
     max_ports: int
-    """The most arguments that one call may have."""
+    """The largest number of arguments that one call may have."""
     compile_specs: Callable[[Region], Mapping[str, bytes]] = lambda region: {}
+    """Returns the compile specs that the file stores with a region's payload."""
     input_type: Callable[[TensorType], TensorType] = lambda type: type
-    """The type under which the delegate is to see an input's bytes."""
+    """Returns the type as which the delegate is given the bytes of an input of some type."""
     copies_inputs: bool = False
-    """It copies all inputs before it writes an output, so state can be updated in place."""
+    """Whether the delegate copies all inputs before it writes, so that state can update in place.
+    """
     oldest_release: str = "1.5.1"
-    """The oldest release of ExecuTorch that runs its payloads right."""
+    """The oldest release of ExecuTorch that runs the delegate's payloads correctly."""
 
 
 @dataclass(frozen=True)
 class EncodedStep:
-    """A step, and unless a kernel runs it, the delegate's payload for its region or loop body."""
+    """A step with the payload of its region or loop body. A step that a kernel runs has none."""
 
     step: Step
     payload: Payload | None = None
 
 
 def region_of(step: Step) -> Region | None:
-    """What the delegate runs for a step: the region itself, or a loop's body."""
+    """Return what the delegate runs for a step: a region, a loop's body, or None for a kernel."""
     if isinstance(step, Region):
         return step
     body = step.body
@@ -79,7 +82,7 @@ def encode_steps(
 
 
 def peak_internal_bytes(region: Region) -> int:
-    """The most that a region's own values hold at once: an estimate of a target's workspace."""
+    """Estimate a delegate's workspace as the peak size of a region's live internal values."""
     external = set(region.outputs)
     unread = {
         value: len(value.users)

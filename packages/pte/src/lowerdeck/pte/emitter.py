@@ -1,4 +1,4 @@
-"""Gives each value of a graph its tensor in a plan, and writes kernel calls on them."""
+"""Assigns each value of a graph a tensor in a plan, and emits kernel calls on those tensors."""
 
 import math
 from collections.abc import Sequence
@@ -17,17 +17,17 @@ Tensor = Value | TensorSlot
 
 
 class TypedList:
-    """A list argument whose kind its items do not show."""
+    """A list argument with its kind in the schema, for lists whose items do not reveal the kind."""
 
     def __init__(self, kind: str, items: Sequence[Any]) -> None:
         self.kind, self.items = kind, items
 
 
 class KernelEmitter:
-    """What a fallback kernel's lowering is given.
+    """The emitter that the lowerings of the runtime's own kernels receive.
 
     It tracks the last step that needs each buffer, so that updates happen in place where that is
-    safe, and so that the new value of a state is computed straight into that state's memory.
+    safe, and so that the new value of a state is computed directly into that state's memory.
     """
 
     def __init__(self, plan: Plan, data: DataSegments, graph: Graph, steps: Sequence[Step]) -> None:
@@ -45,6 +45,7 @@ class KernelEmitter:
         }
 
     def slot(self, tensor: Tensor) -> TensorSlot:
+        """Return the slot that holds a value. A constant is stored on its first use."""
         if isinstance(tensor, TensorSlot):
             return tensor
         if tensor not in self._slots:
@@ -55,7 +56,7 @@ class KernelEmitter:
         return self._slots[tensor]
 
     def bind(self, value: Value, slot: TensorSlot) -> TensorSlot:
-        """Make a slot hold a value from now on."""
+        """Record that `slot` holds `value` from now on, and return the slot."""
         self._slots[value] = slot
         if slot.buffer:
             known = self._needed_until.get(slot.buffer, -1)
@@ -63,9 +64,9 @@ class KernelEmitter:
         return slot
 
     def result(self, result: Value | TensorType, reads_first: bool = False) -> TensorSlot:
-        """Memory for a value that the current step computes, or for a temporary of some type.
+        """Return a slot for a value that the current step computes, or for a temporary of a type.
 
-        `reads_first` says that the step is done with its operands before it writes.
+        `reads_first` says that the step finishes reading its operands before it writes.
         """
         if isinstance(result, TensorType):
             return self.plan.new_tensor(result)
@@ -79,9 +80,9 @@ class KernelEmitter:
     def call(
         self, kernel: str, *arguments: Any, into: Value | TensorType | Sequence[Value | TensorType]
     ) -> TensorSlot:
-        """Call an out variant with its schema's arguments, and return its first result.
+        """Call a kernel's out variant with the arguments of its schema. Return its first result.
 
-        A name without a namespace is ATen's.
+        `into` lists the results. A kernel name without a namespace is in `aten`.
         """
         slots = [self._argument(argument) for argument in arguments]
         results = [self.result(each) for each in (into if isinstance(into, Sequence) else [into])]
@@ -91,13 +92,15 @@ class KernelEmitter:
         return results[0]
 
     def call_in_place(self, kernel: str, target: TensorSlot, *arguments: Any) -> None:
+        """Call an `aten` kernel that writes to its first argument, `target`."""
         self.plan.call_kernel(f"aten::{kernel}", [target, *map(self._argument, arguments), target])
 
     def copy(self, source: Tensor, into: Value | TensorType) -> TensorSlot:
+        """Copy a tensor to the slot of a value, or to a temporary of a type."""
         return self.call("alias_copy.out", source, into=into)
 
     def overwritable(self, x: Value, result: Value, also_read: Sequence[Value]) -> TensorSlot:
-        """A slot for `result` that holds `x`: the memory of `x` if no later step needs it."""
+        """Return a slot for `result` that holds `x`: a copy, or `x` itself if nothing needs it."""
         slot = self.slot(x)
         is_shared = any(self.slot(other).buffer is slot.buffer for other in also_read)
         if slot.buffer and not is_shared and self._needed_until[slot.buffer] <= self.step:
@@ -107,7 +110,7 @@ class KernelEmitter:
     def view(
         self, source: Tensor, type: TensorType, channels_last: bool = False, offset: int = 0
     ) -> TensorSlot:
-        """The same memory under another shape. Only a dynamic shape takes a call, to resize it."""
+        """Return a view of a tensor's memory. Only a dynamic shape needs a call, to resize it."""
         base = self.slot(source)
         data_index = 0 if base.buffer else base.data_index
         view = self.plan.tensor(
@@ -121,8 +124,10 @@ class KernelEmitter:
             self.point_at(base, view)
         return view
 
-    def cut_short(self, source: Value, type: TensorType, offset: int, length: Value) -> TensorSlot:
-        """A view whose second axis is as long as the one number in `length` says at run time.
+    def prefix_view(
+        self, source: Value, type: TensorType, offset: int, length: Value
+    ) -> TensorSlot:
+        """Return a view whose second axis has the size that the scalar `length` holds at run time.
 
         No kernel makes a view of fewer elements, but `empty` resizes its result and writes nothing.
         """
@@ -145,7 +150,7 @@ class KernelEmitter:
         return self._sizes[number]
 
     def point_at(self, base: TensorSlot, view: TensorSlot) -> None:
-        """Give `view` its size, and the address of `base`, at run time."""
+        """Emit a call that gives `view` its size, and the address of `base`, at run time."""
         self.plan.call_kernel(
             "executorch_prim::et_view.default", [base, self._argument(view.type.shape), view]
         )
@@ -171,14 +176,15 @@ class KernelEmitter:
 
 @dataclass(frozen=True)
 class BodyEmitter:
-    """What the lowering of a node with a body is given. The body is a delegate of its own."""
+    """The emitter that the lowering of a loop receives. The loop's body is a delegate payload."""
 
     tensors: KernelEmitter
+    """The emitter for the tensors and kernel calls around the body."""
     _delegate_id: str
     _payload: int
     _constants: Sequence[Value]
 
     def call_body(self, arguments: Sequence[TensorSlot]) -> None:
-        """The body's inputs, then its outputs."""
+        """Emit a call of the body. `arguments` are its inputs, followed by its outputs."""
         constants = map(self.tensors.slot, self._constants)
         self.tensors.plan.call_delegate(self._delegate_id, self._payload, [*arguments, *constants])

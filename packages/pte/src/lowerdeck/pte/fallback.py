@@ -1,4 +1,4 @@
-"""The runtime's own kernels, as the place for whatever a delegate refuses."""
+"""The ExecuTorch runtime's own kernels, which run whatever a delegate refuses."""
 
 from lowerdeck.backend import Fallback, LoweringTable, lowerings_in
 from lowerdeck.ir import Node, ops
@@ -8,7 +8,7 @@ _CALL_OVERHEAD_STEPS = 20
 
 
 def _cost(node: Node) -> float:
-    """Most kernels are scalar loops, so their time follows the elements that they handle."""
+    """Estimate a kernel's time by the elements that it handles, since most are scalar loops."""
     if node.op is ops.reshape:
         return 0
     written = node.inputs[2] if node.op is ops.put else node.output
@@ -21,3 +21,4 @@ RUNTIME_KERNELS = Fallback(
     ),
     _cost,
 )
+"""The `Fallback` that runs operators on the stock ExecuTorch runtime's own kernels."""

@@ -1,4 +1,4 @@
-"""What the runtime's own kernels take. Whatever passes these rules loads and runs."""
+"""Support rules of the runtime's own kernels. A node that passes them loads and runs."""
 
 import torch
 
@@ -46,7 +46,7 @@ def floating_point(node: Node) -> str | None:
 @support_rule
 def not_boolean(node: Node) -> str | None:
     """The data is not boolean."""
-    return "it is" if node.inputs[0].dtype == torch.bool else None
+    return "it is boolean" if node.inputs[0].dtype == torch.bool else None
 
 
 @support_rule

@@ -5,8 +5,7 @@ import math
 import torch
 
 from lowerdeck.backend import data_is, lowering
-from lowerdeck.ir import Node, TensorType, Value, dims, ops
-from lowerdeck.ir.ops.movement import with_size
+from lowerdeck.ir import Node, TensorType, Value, dims, ops, with_size
 from lowerdeck.pte.emitter import KernelEmitter, TypedList
 from lowerdeck.pte.kernel_rules import (
     floating_point,
@@ -62,13 +61,13 @@ def add_or_sub(out: KernelEmitter, node: Node) -> None:
 
 @lowering(ops.pow, rules=[floating_point])
 def pow_(out: KernelEmitter, node: Node) -> None:
-    """On integers the kernel rounds as a float does."""
+    """Call the power kernel, for floats only, since it computes integers with float rounding."""
     out.call("pow.Tensor_Tensor_out", *node.inputs, into=node.output)
 
 
 @lowering(ops.remainder, rules=[data_is(torch.float32, torch.float64)])
 def remainder(out: KernelEmitter, node: Node) -> None:
-    """On integers the kernel gives the sign of the dividend, unlike PyTorch."""
+    """Call the remainder kernel, for floats only: for integers it keeps the dividend's sign."""
     out.call("remainder.Tensor_out", *node.inputs, into=node.output)
 
 
@@ -116,7 +115,7 @@ def sum_or_mean(out: KernelEmitter, node: Node) -> None:
     if x.dtype.is_floating_point or len(axes) > 1:
         out.call(kernel, x, axes, True, x.dtype, into=node.output)
         return
-    # Over a single axis the optimized kernel adds integers as float32, so it gets a second one.
+    # Over a single axis the optimized kernel adds integers as float32, so add an axis of size 1.
     operand, result = (each.type.with_shape((*each.shape, 1)) for each in (x, node.output))
     sums = out.call(kernel, out.view(x, operand), (*axes, x.rank), True, x.dtype, into=result)
     out.bind(node.output, out.view(sums, node.output.type))
@@ -134,11 +133,14 @@ def index_of_extreme(out: KernelEmitter, node: Node) -> None:
 
 @lowering(ops.cumsum)
 def cumsum(out: KernelEmitter, node: Node) -> None:
-    """PyTorch keeps the running sum in float64, and the kernel in the type of its result."""
+    """Call the cumsum kernel, in float64 if the sum is long.
+
+    PyTorch keeps the running sum in float64, while the kernel keeps it in the type of its result.
+    """
     (x,), axis = node.inputs, node.attrs.axis
     if x.dtype == torch.float32 and x.type.max_shape[axis] > _LONGEST_FLOAT32_CUMSUM:
-        wide = TensorType(torch.float64, x.shape)
-        totals = out.call("cumsum.out", x, axis, wide.dtype, into=wide)
+        float64 = TensorType(torch.float64, x.shape)
+        totals = out.call("cumsum.out", x, axis, float64.dtype, into=float64)
         out.call("_to_copy.out", totals, False, None, into=node.output)
     else:
         out.call("cumsum.out", x, axis, x.dtype, into=node.output)

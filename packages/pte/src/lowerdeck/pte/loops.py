@@ -14,7 +14,10 @@ def static_shapes(node: Node) -> str | None:
 
 @lowering(ops.scan, rules=[static_shapes])
 def scan_by_repeated_calls(loop: BodyEmitter, node: Node) -> None:
-    """Each call reads a slice of the input and writes a slice of the history, in the arena."""
+    """Lower a `scan` to one call of its body's delegate for each step.
+
+    Each call reads a slice of the input and writes a slice of the history, both in the arena.
+    """
     out, body = loop.tensors, node.body
     assert body
     xs, *carried = map(out.slot, node.inputs)
@@ -29,7 +32,7 @@ def scan_by_repeated_calls(loop: BodyEmitter, node: Node) -> None:
             out.view(whole, part.type, offset=index * part.type.max_bytes)
             for whole, part in ((xs, body.inputs[0]), (history, body.outputs[0]))
         )
-        # The other carried values alternate between two places, and end in the right one.
+        # The other carried values alternate between two buffers, and end in the final one.
         results = [hidden, *(finals if (steps - done) % 2 else spares)]
         loop.call_body([x, *carried, *results])
         carried = results

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 
 KEY = "lowerdeck.metadata"
-"""Of the entry in the file's named data."""
+"""The key of the metadata among the file's named data."""
 
 
 @dataclass(frozen=True)
 class Metadata:
-    """The defaults describe a file that has none: ExecuTorch's own, or one from Lowerdeck 0.1.0."""
+    """The recorded facts. The defaults describe a file without them, such as ExecuTorch's own."""
 
     input_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """For each method, the model's names for its flat inputs."""

@@ -13,6 +13,8 @@ from lowerdeck.pte.state import used_states
 
 
 class MethodEmitter:
+    """Fills in the plan of one method, from its encoded steps."""
+
     def __init__(
         self,
         compilation: Compilation,
@@ -97,7 +99,7 @@ class MethodEmitter:
         caller.call_body([*inputs, *outputs])
 
     def _caller(self, encoded: EncodedStep) -> BodyEmitter:
-        """Store a step's payload, and give what emits calls of it."""
+        """Store a step's payload, and return an emitter for calls of that payload."""
         region, payload = region_of(encoded.step), encoded.payload
         assert region
         assert payload
@@ -115,8 +117,8 @@ class MethodEmitter:
             name for name in called if name.startswith("aten::") and name != "aten::sym_size.int"
         ]
 
-    def _detached(self, value: Value) -> TensorSlot:
-        """The value in memory that is neither a constant nor state."""
+    def _transient(self, value: Value) -> TensorSlot:
+        """Return a slot that holds the value, after copying it if it is a constant or state."""
         slot = self._out.slot(value)
         is_transient = slot.buffer and not slot.buffer.is_persistent
         return slot if is_transient else self._out.copy(slot, into=value.type)
@@ -130,7 +132,7 @@ class MethodEmitter:
             elif port.type is None:
                 slot = self._plan.literal(port.literal)
             else:
-                slot = self._detached(next(values))
+                slot = self._transient(next(values))
                 slot = (
                     self._out.view(slot, port.type, channels_last=True)
                     if port.channels_last
@@ -139,9 +141,12 @@ class MethodEmitter:
             self._plan.outputs.append(slot)
 
     def _write_back(self) -> None:
-        """Store each update that is not in place yet. All are read first, as states may swap."""
+        """Store each update that did not happen in place.
+
+        All new values are read before any is stored, since two states may swap.
+        """
         pending = [
-            (target, self._detached(value))
+            (target, self._transient(value))
             for written, value in self._graph.updates.items()
             if value is not written
             if (target := self._written_in_place[written]).buffer is None

@@ -1,4 +1,4 @@
-"""One method of a `.pte` in the making: its table of values, and the calls that it makes."""
+"""The execution plan of one method of a `.pte`: its table of values, and its instructions."""
 
 from __future__ import annotations
 
@@ -31,22 +31,29 @@ class Slot:
 
 @dataclass(eq=False)
 class ListSlot(Slot):
+    """A list in the table of values, with the slots or numbers that it holds."""
+
     items: Sequence[object]
 
 
 @dataclass(eq=False)
 class TensorSlot(Slot):
-    """A tensor: in a buffer of the arena, a constant, or with neither, in the caller's memory."""
+    """A tensor in the table of values.
+
+    It lies in a buffer of the arena, or is a constant, or else lies in the caller's memory.
+    """
 
     type: TensorType
     buffer: Buffer | None = None
     offset: int = 0
     data_index: int = 0
-    """Of the constant, or with a buffer, of the state's initial value."""
+    """The index of the constant, or for a tensor with a buffer, of the state's initial value."""
     channels_last: bool = False
 
 
 class Plan:
+    """Collects a method's values, instructions and buffers, and encodes them for the file."""
+
     def __init__(
         self, name: str, data: DataSegments, state_arena: StateArena | None = None
     ) -> None:
@@ -57,11 +64,11 @@ class Plan:
         self.delegate_calls = 0
         self.arena_bytes = 0
         self.step: Step | None = None
-        """What the next calls are made for."""
+        """The step that the next calls belong to."""
         self.steps_of_calls: list[Step | None] = []
-        """For each kernel or delegate call of a run that passes its checks."""
+        """The step of each kernel or delegate call, in a run that passes its checks."""
         self.compile_specs: dict[int, Mapping[str, bytes]] = {}
-        """For each payload."""
+        """The compile specs of each payload, by its segment."""
         self._values: list[TensorSlot | tuple[str, dict[str, Any]]] = []
         self._instructions: list[tuple[str, str | int, list[Slot]]] = []
         self._buffers: list[Buffer] = []
@@ -72,7 +79,7 @@ class Plan:
         self._failure_messages: dict[str, int] = {}
 
     def buffer(self, size: int, is_persistent: bool = False) -> Buffer:
-        """Arena memory that the next call is the first to use."""
+        """Allocate arena memory whose lifetime starts at the next instruction."""
         self._buffers.append(
             Buffer(size, len(self._instructions), len(self._instructions), is_persistent)
         )
@@ -100,7 +107,7 @@ class Plan:
         return self._literals[kind, repr(value)]
 
     def sequence(self, kind: str, items: Sequence[Any]) -> Slot:
-        """A list of one of the schema's kinds. Slots and None among the items become references."""
+        """Add a list of one of the schema's kinds. Slots and None are stored as references."""
         listed = [
             item.index if isinstance(item, Slot) else -1 if item is None else item for item in items
         ]
@@ -111,7 +118,7 @@ class Plan:
         self._call("kernel", name, arguments)
 
     def call_delegate(self, backend: str, payload: int, arguments: Sequence[Slot]) -> None:
-        """Calls with one payload share one delegate, and so one copy of its packed weights."""
+        """Emit a delegate call. Calls of one payload share one copy of its packed weights."""
         self.delegate_calls += 1
         self._call(
             "delegate",
@@ -120,7 +127,7 @@ class Plan:
         )
 
     def size(self, size: Dim) -> Slot:
-        """An integer that holds a size, with the calls that compute it if it is dynamic."""
+        """Return an integer slot that holds a size. A dynamic size is computed by kernel calls."""
         if isinstance(size, int):
             return self.literal(size)
         if size not in self._sizes:
@@ -128,26 +135,26 @@ class Plan:
         return self._sizes[size]
 
     def integer(self, kernel: str, *operands: Slot) -> Slot:
-        """Call a kernel that gives an integer."""
+        """Call a kernel that returns an integer, and return the slot of that integer."""
         result = self._add("int", {"value": 0})
         self.call_kernel(kernel, [*operands, result])
         return result
 
     def size_of_input(self, tensor: TensorSlot, axis: int) -> Slot:
-        """An integer that holds the size that the caller's tensor really has along an axis."""
+        """Return an integer slot that holds the run-time size of one axis of an input."""
         if (tensor, axis) not in self._input_sizes:
             size = self.integer("aten::sym_size.int", tensor, self.literal(axis))
             self._input_sizes[tensor, axis] = size
         return self._input_sizes[tensor, axis]
 
     def compare(self, relation: str, left: Slot, right: Slot) -> Slot:
-        """A boolean that holds "eq", "le" or "ge" of two integers."""
+        """Return a boolean slot that compares two integers. `relation` is "eq", "le" or "ge"."""
         result = self._add("bool", {"value": False})
         self.call_kernel(f"executorch_prim::{relation}.Scalar", [left, right, result])
         return result
 
     def require(self, condition: Slot, message: str) -> None:
-        """Fail the call unless a boolean, or all of a boolean tensor, is true."""
+        """Fail the call with `message` unless a boolean, or all of a boolean tensor, is true."""
         self._touch([condition])
         failure = self._failure_messages.setdefault(message, len(self._failure_messages))
         self._instructions.append(("jump", failure, [condition]))
@@ -158,6 +165,7 @@ class Plan:
         self.arena_bytes = used + OVERREAD_BYTES
 
     def as_table(self) -> dict[str, Any]:
+        """Return the method as a value of the schema's table for methods."""
         kernels = [*self.kernel_calls, *[schema.FAILING_KERNEL] * bool(self._failure_messages)]
         kernels = list(dict.fromkeys(kernels))
         inputs, outputs = ([slot.index for slot in slots] for slots in (self.inputs, self.outputs))
@@ -212,7 +220,7 @@ class Plan:
         return "\n".join([f"arena of {self.arena_bytes} bytes", *rows])
 
     def _encode_instructions(self, kernels: list[str]) -> list[tuple[str, dict[str, Any]]]:
-        """The calls, and after them one failing call for each message, to which checks jump."""
+        """Encode the instructions, then one failing call for each message, to which checks jump."""
         first_failure = len(self._instructions) + 1
 
         def encode(kind: str, callee: str | int, slots: list[Slot]) -> tuple[str, dict[str, Any]]:
@@ -240,6 +248,7 @@ class Plan:
         self._instructions.append((kind, callee, list(arguments)))
 
     def _touch(self, slots: Sequence[object]) -> None:
+        """Extend the lifetime of the slots' buffers to the next instruction."""
         for slot in slots:
             if isinstance(slot, ListSlot):
                 self._touch(slot.items)
@@ -267,6 +276,7 @@ class Plan:
         return self._arithmetic("add", *terms)
 
     def _read_symbol(self, symbol: Symbol) -> Slot:
+        """Compute a symbol from the first input axis whose size is linear in it."""
         for slot in self.inputs:
             for axis, size in enumerate(slot.type.shape if isinstance(slot, TensorSlot) else ()):
                 match dims.as_linear(size):
@@ -297,7 +307,7 @@ class Plan:
             high, low = divmod(slot.buffer.offset + slot.offset, 1 << 32)
             arena = _SHARED_ARENA if self.state_arena and slot.buffer.is_persistent else _ARENA
             fields["allocation"] = {"arena": arena, "offset_low": low, "offset_high": high}
-        elif slot.data_index and self.data.keeps_weights_apart:
+        elif slot.data_index and self.data.has_separate_weights:
             layout = {name: fields[name] for name in ("scalar_type", "sizes", "dim_order")}
             key = self.data.external(slot.data_index, layout)
             fields |= {"data_index": 0, "extra": {"name": key, "is_external": True}}

@@ -1,4 +1,4 @@
-"""Reads a `.pte`, ours or ExecuTorch's."""
+"""Reads a `.pte` that Lowerdeck or ExecuTorch wrote."""
 
 import math
 from collections import Counter
@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lowerdeck.backend import Description, check_seal, flatbuffer
+from lowerdeck.backend import Description, flatbuffer, verify_checksum
 from lowerdeck.errors import FormatError
 from lowerdeck.ir import Port, Symbol, TensorType, dims
 from lowerdeck.pte import metadata, schema
@@ -16,22 +16,22 @@ from lowerdeck.pte import metadata, schema
 FORMAT = "pte"
 _WIDEST_ELEMENT_BYTES = 16
 _SPARE_ARENA_BYTES = 1 << 26
-"""Room for alignment, and for the tensors of other methods in an arena that they share."""
+"""An arena's allowance for alignment, and for the tensors of other methods that share it."""
 
 
 def read_program(path: Path) -> dict[str, Any]:
-    """The file's flatbuffer, in the terms of `schema.PROGRAM`. The segments are not loaded."""
+    """Return a `.pte` file's flatbuffer as nested dicts and lists, without its segments."""
     return _read_head(path)[0]
 
 
 def _read_head(path: Path) -> tuple[dict[str, Any], int]:
-    """The flatbuffer, and where the segments start."""
-    check_seal(path, schema.SEAL_OFFSET)
+    """Return the checked flatbuffer, and the position where the segments start."""
+    verify_checksum(path, schema.CHECKSUM_OFFSET)
     size = path.stat().st_size
     with path.open("rb") as file:
         start = file.read(schema.HEADER_OFFSET + schema.HEADER.size)
         if start[4:8] != schema.IDENTIFIER:
-            raise FormatError("it does not begin as one")
+            raise FormatError("it lacks that format's identifier")
         padded = start.ljust(schema.HEADER_OFFSET + schema.HEADER.size, b"\0")
         magic, _, head_size, segments_start, _ = schema.HEADER.unpack_from(
             padded, schema.HEADER_OFFSET
@@ -52,7 +52,7 @@ def _read_head(path: Path) -> tuple[dict[str, Any], int]:
 
 
 def _check_arenas(method: dict[str, Any]) -> None:
-    """Loading allocates what the file asks for, so a damaged size must not get that far."""
+    """Refuse an arena far larger than its tensors, since loading would allocate all of it."""
     tensors = [each["value"][1] for each in method["values"] if each["value"][0] == "tensor"]
     if any(size < 0 for tensor in tensors for size in tensor["sizes"]):
         raise FormatError("a tensor has a negative size")
@@ -63,7 +63,10 @@ def _check_arenas(method: dict[str, Any]) -> None:
 
 
 class LoadedFile:
-    """A whole file in memory. Constants and initial values reach to the end of their segment."""
+    """A whole `.pte` in memory.
+
+    A view of a constant or an initial value extends to the end of its segment.
+    """
 
     def __init__(self, path: Path) -> None:
         self.program, start = _read_head(path)
@@ -93,7 +96,7 @@ class LoadedFile:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Turns whatever a damaged file causes into one error that names it."""
+    """Turn any exception that a damaged file causes into a `FormatError` that names the file."""
     try:
         try:
             yield
@@ -105,7 +108,7 @@ def reading(path: Path) -> Iterator[None]:
             AttributeError,
             StopIteration,
         ) as error:
-            raise FormatError("its tables refer to entries that it lacks") from error
+            raise FormatError("its tables refer to entries that do not exist") from error
     except FormatError as error:
         raise FormatError(
             f"{path} is not a readable .pte file: {error}. Compile or copy it again."
@@ -113,6 +116,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def main_method(program: dict[str, Any]) -> dict[str, Any]:
+    """Return the method `forward`, or the first method if none has that name."""
     methods: dict[str, dict[str, Any]] = {each["name"]: each for each in program["methods"]}
     return methods.get("forward") or next(iter(methods.values()))
 
@@ -122,6 +126,7 @@ def kernel_names(method: dict[str, Any]) -> list[str]:
 
 
 def describe(path: Path) -> Description | None:
+    """Return the description of a `.pte`, or None if the file has another format."""
     with path.open("rb") as file:
         identifier = file.read(8)[4:]
     if identifier == schema.WEIGHTS_IDENTIFIER:
@@ -148,7 +153,7 @@ def _read_metadata(path: Path, program: dict[str, Any], segments_start: int) -> 
 
 
 def _describe(program: dict[str, Any], recorded: metadata.Metadata, size: int) -> Description:
-    delegate_calls, kernel_calls, ends = Counter[str](), Counter[str](), {}
+    delegate_calls, kernel_calls, ports = Counter[str](), Counter[str](), {}
     checks: list[str] = []
     for method in program["methods"]:
         kernels, chains = kernel_names(method), method["chains"]
@@ -162,14 +167,14 @@ def _describe(program: dict[str, Any], recorded: metadata.Metadata, size: int) -
         inputs = _ports(method, "input")
         if names := recorded.input_names.get(method["name"]):
             inputs = [replace(port, name=name) for port, name in zip(inputs, names, strict=True)]
-        ends[method["name"]] = inputs, _ports(method, "output")
+        ports[method["name"]] = inputs, _ports(method, "output")
     values = (each["value"][1] for method in program["methods"] for each in method["values"])
     details = {
         "file_bytes": size,
         "minimum_runtime": recorded.minimum_runtime or "not recorded",
-        "methods": list(ends),
+        "methods": list(ports),
         "separate_weights": any(
-            each["key"] == schema.WEIGHTS_MARK for each in program["named_data"]
+            each["key"] == schema.SEPARATE_WEIGHTS_KEY for each in program["named_data"]
         )
         or any((fields.get("extra") or {}).get("is_external") for fields in values),
         "arena_bytes": max(sum(method["arena_sizes"]) for method in program["methods"]),
@@ -179,11 +184,11 @@ def _describe(program: dict[str, Any], recorded: metadata.Metadata, size: int) -
     if checks:
         details |= {"checks": checks, "kernel_for_checks": schema.FAILING_KERNEL}
     companions = [schema.WEIGHTS_SUFFIX] if details["separate_weights"] else []
-    return Description(FORMAT, *ends[main_method(program)["name"]], details, ends, companions)
+    return Description(FORMAT, *ports[main_method(program)["name"]], details, ports, companions)
 
 
 def _failure_message(method: dict[str, Any], call: dict[str, Any]) -> str | None:
-    """The message of a kernel call that only a failed check reaches."""
+    """Return the check's message if a kernel call reports a failed check, and else None."""
     for index in call["args"]:
         kind, fields = method["values"][index]["value"]
         if kind == "str" and (text := fields["value"] or "").startswith(schema.FAILURE_PREFIX):

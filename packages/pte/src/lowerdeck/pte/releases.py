@@ -1,4 +1,4 @@
-"""Which release of the ExecuTorch runtime a file needs."""
+"""Finds the oldest release of the ExecuTorch runtime that runs a file."""
 
 from collections.abc import Iterable
 
@@ -9,6 +9,6 @@ _FIRST_RELEASE_WITH_KERNEL = {"aten::_adaptive_avg_pool2d.out": "1.3.1"}
 
 
 def minimum_runtime(delegate_release: str, kernels: Iterable[str]) -> str:
-    """The oldest release that runs a delegate's payloads and has all of these kernels."""
+    """Return the oldest release, from `delegate_release` on, that has all of the `kernels`."""
     releases = [_FIRST_RELEASE_WITH_KERNEL.get(kernel, delegate_release) for kernel in kernels]
     return f"ExecuTorch {max([delegate_release, *releases], key=Version)}"

@@ -23,21 +23,22 @@ from lowerdeck.backend.flatbuffer import (
 IDENTIFIER = b"ET12"
 
 HEADER = struct.Struct("<4sIQQQ")
-"""Magic, own size, size of the flatbuffer, and start and size of the segments."""
+"""The magic, the header's size, the flatbuffer's size, and the segments' start and size."""
 HEADER_MAGIC = b"eh00"
 HEADER_OFFSET = 8
-SEAL_OFFSET = HEADER_OFFSET + HEADER.size
-"""The runtime skips from the header to the root table, so our checksum lies between them."""
+CHECKSUM_OFFSET = HEADER_OFFSET + HEADER.size
+"""The position of the checksum: between the header and the root table, which runtimes skip."""
 SEGMENT_ALIGNMENT = 128
 
 WEIGHTS_SUFFIX = ".ptd"
 WEIGHTS_IDENTIFIER = b"FT01"
-WEIGHTS_MARK = "lowerdeck.separate_weights"
-"""An empty named entry, by which we know that a program needs its `.ptd`."""
+SEPARATE_WEIGHTS_KEY = "lowerdeck.separate_weights"
+"""The key of an empty named entry, which records that a program needs its `.ptd`."""
 
 FAILING_KERNEL = "aten::gelu.out"
-"""The runtime has no kernel that asserts. This one refuses an unknown `approximate` argument and
-logs it, so a check that fails calls it with its message there."""
+"""The kernel that a failed check calls, since the runtime has no kernel that asserts. It refuses
+and logs an unknown `approximate` argument, so the check passes its message as that argument.
+"""
 FAILURE_PREFIX = "Lowerdeck check: "
 
 SCALAR_TYPES = {

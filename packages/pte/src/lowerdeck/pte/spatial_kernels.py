@@ -6,31 +6,33 @@ import torch
 
 from lowerdeck.backend import lowering, support_rule, two_dimensional
 from lowerdeck.ir import Node, TensorType, Value, ops
-from lowerdeck.ir.ops.spatial import channels_first_order, channels_last_order
 from lowerdeck.pte.emitter import KernelEmitter
 from lowerdeck.pte.kernel_rules import floating_point, not_half
 from lowerdeck.pte.plan import TensorSlot
 
 
 def _channels_first_type(type: TensorType) -> TensorType:
-    return type.with_shape(type.shape[axis] for axis in channels_first_order(type.rank))
+    return type.with_shape(type.shape[axis] for axis in ops.channels_first_order(type.rank))
 
 
 def _channels_first(out: KernelEmitter, x: Value) -> TensorSlot:
     return out.call(
-        "permute_copy.out", x, channels_first_order(x.rank), into=_channels_first_type(x.type)
+        "permute_copy.out", x, ops.channels_first_order(x.rank), into=_channels_first_type(x.type)
     )
 
 
-def _around(
+def _in_channels_first(
     out: KernelEmitter, node: Node, kernel: Callable[[TensorSlot, TensorType], TensorSlot]
 ) -> None:
+    """Call `kernel` between transposes to and from channels-first order."""
     result = kernel(_channels_first(out, node.inputs[0]), _channels_first_type(node.output.type))
-    out.call("permute_copy.out", result, channels_last_order(node.output.rank), into=node.output)
+    out.call(
+        "permute_copy.out", result, ops.channels_last_order(node.output.rank), into=node.output
+    )
 
 
 def _padded(out: KernelEmitter, x: TensorSlot, node: Node, value: float) -> TensorSlot:
-    """The kernels pad both sides alike, so padding is done apart."""
+    """Pad `x` in a call of its own, since the kernels can only pad both sides equally."""
     padding = node.attrs.padding
     sides = [side for pair in reversed(padding) for side in pair]
     space = (size + sum(pair) for size, pair in zip(x.type.shape[2:], padding, strict=True))
@@ -39,8 +41,8 @@ def _padded(out: KernelEmitter, x: TensorSlot, node: Node, value: float) -> Tens
 
 
 @support_rule
-def crops_near_side_most(node: Node) -> str | None:
-    """Its output padding is below its stride."""
+def small_output_padding(node: Node) -> str | None:
+    """The output padding is less than the stride."""
     pairs = zip(node.attrs.padding, node.attrs.stride, strict=True)
     return (
         None
@@ -75,11 +77,11 @@ def conv(out: KernelEmitter, node: Node) -> None:
             into=result,
         )
 
-    _around(out, node, kernel)
+    _in_channels_first(out, node, kernel)
 
 
 @lowering(
-    ops.conv_transpose, rules=[floating_point, not_half, two_dimensional, crops_near_side_most]
+    ops.conv_transpose, rules=[floating_point, not_half, two_dimensional, small_output_padding]
 )
 def conv_transpose(out: KernelEmitter, node: Node) -> None:
     (_, weight, bias), attrs = node.inputs, node.attrs
@@ -112,7 +114,7 @@ def conv_transpose(out: KernelEmitter, node: Node) -> None:
             into=result,
         )
 
-    _around(out, node, kernel)
+    _in_channels_first(out, node, kernel)
 
 
 @lowering(ops.max_pool)
@@ -127,13 +129,13 @@ def max_pool(out: KernelEmitter, node: Node) -> None:
             "max_pool2d_with_indices.out", _padded(out, x, node, least), *geometry, into=results
         )
 
-    _around(out, node, kernel)
+    _in_channels_first(out, node, kernel)
 
 
 @lowering(ops.avg_pool, rules=[floating_point, not_half, evenly_padded])
 def avg_pool(out: KernelEmitter, node: Node) -> None:
     geometry = node.attrs.window, node.attrs.stride, [before for before, _ in node.attrs.padding]
-    _around(
+    _in_channels_first(
         out,
         node,
         lambda x, result: out.call("avg_pool2d.out", x, *geometry, False, False, None, into=result),
@@ -143,7 +145,7 @@ def avg_pool(out: KernelEmitter, node: Node) -> None:
 @lowering(ops.resize_bilinear, rules=[floating_point])
 def resize_bilinear(out: KernelEmitter, node: Node) -> None:
     sampling = node.attrs.size, node.attrs.align_corners, None
-    _around(
+    _in_channels_first(
         out,
         node,
         lambda x, result: out.call("upsample_bilinear2d.vec_out", x, *sampling, into=result),

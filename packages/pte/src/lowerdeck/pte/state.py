@@ -1,4 +1,4 @@
-"""Where the state of a `.pte` lies, and which method's loading gives it its initial value."""
+"""Places the state of a `.pte` with several methods, and decides which method initializes it."""
 
 from collections import Counter
 
@@ -9,11 +9,11 @@ from lowerdeck.ir import Graph, Module, State, TensorType, Value
 from lowerdeck.pte.data import ALIGNMENT, OVERREAD_BYTES
 
 SENTINEL = State("sentinel", torch.tensor([0x4C6F7765]))
-"""Lies beside the shared state. A method that does not find its value there has other memory."""
+"""A known value beside the shared state. A method that lacks it does not share that memory."""
 
 
 def used_states(graph: Graph) -> dict[State, Value]:
-    """The states that a graph reads or writes, each with the value that holds it on entry."""
+    """Return the states that a graph reads or writes, each with its value on entry."""
     changes = {x: new for x, new in graph.updates.items() if new is not x}
     in_results = {*graph.outputs, *changes, *changes.values()}
     return {
@@ -26,9 +26,9 @@ def used_states(graph: Graph) -> dict[State, Value]:
 class StateArena:
     """The state of a file with several methods, at the same offsets for all of them.
 
-    The runtime writes initial values when it loads a method. So that loading one late resets
-    nothing, a state that several methods hold is initialized by the file's first method alone. The
-    others fail a call unless they find the sentinel, which that method writes too.
+    The runtime writes initial values when it loads a method. Loading one late must reset nothing,
+    so only the file's first method initializes a state that several methods hold. That method also
+    writes the sentinel, and the others fail a call unless they find it.
     """
 
     def __init__(self, module: Module) -> None:
@@ -47,11 +47,11 @@ class StateArena:
         self.size = plan_arena(self.buffers.values(), ALIGNMENT) + OVERREAD_BYTES
 
     def initialized_by(self, method: str) -> list[State]:
-        """The states that get their initial values when the runtime loads this method."""
+        """Return the states that get their initial values when the runtime loads `method`."""
         private = [state for state in self._held[method] if state not in self.shared]
         return private + self.shared if method == self.first_method else private
 
     def needs_sentinel(self, method: str) -> bool:
-        """Whether this method holds a state that another method's loading initializes."""
+        """Return whether `method` holds a state that another method initializes."""
         holds_shared = any(state in self.shared for state in self._held[method])
         return holds_shared and method != self.first_method

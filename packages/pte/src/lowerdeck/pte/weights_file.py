@@ -1,4 +1,4 @@
-"""The `.ptd` file, `FT01`, which holds a program's weights apart from it."""
+"""The `.ptd` format, `FT01`, which holds a program's weights in a separate file."""
 
 import struct
 from pathlib import Path
@@ -6,7 +6,15 @@ from typing import Any
 
 import click
 
-from lowerdeck.backend import SEAL_BYTES, Description, Option, align, check_seal, flatbuffer, seal
+from lowerdeck.backend import (
+    CHECKSUM_BYTES,
+    Description,
+    Option,
+    align,
+    flatbuffer,
+    seal,
+    verify_checksum,
+)
 from lowerdeck.backend.flatbuffer import I8, I32, STRING, U8, U32, U64, Table, Vector
 from lowerdeck.errors import FormatError
 from lowerdeck.pte import schema
@@ -18,11 +26,12 @@ SEPARATE_WEIGHTS = Option(
     "Save the weights as a `.ptd` file beside the `.pte`, under the same name.",
     default=False,
 )
+"""The option `separate_weights`, for a target to list if its delegate can read a `.ptd` file."""
 
 _HEADER_MAGIC = b"FH01"
 _HEADER = struct.Struct("<4sIQQQQ")
-"""Magic, own size, and the start and size of the flatbuffer's body and of the segments."""
-_SEAL_OFFSET = schema.HEADER_OFFSET + _HEADER.size
+"""The magic, the header's size, and the start and size of the flatbuffer and of the segments."""
+_CHECKSUM_OFFSET = schema.HEADER_OFFSET + _HEADER.size
 _LAYOUT = Table(scalar_type=I8, sizes=Vector(I32), dim_order=Vector(U8))
 _ROOT = Table(
     version=U32,
@@ -32,6 +41,7 @@ _ROOT = Table(
 
 
 def write_weights(data: DataSegments) -> list[bytes | memoryview]:
+    """Return the chunks of the `.ptd` file that holds the named constants of `data`."""
     chunks: list[bytes | memoryview] = []
     segments: list[dict[str, int]] = []
     entries: list[dict[str, Any]] = []
@@ -47,26 +57,26 @@ def write_weights(data: DataSegments) -> list[bytes | memoryview]:
         entry = {"key": key, "segment": segment_of[id(content)]}
         entries.append({**entry, "layout": layout} if layout else entry)
     tables = {"segments": segments, "named_data": entries}
-    head = flatbuffer.write(_ROOT, tables, schema.WEIGHTS_IDENTIFIER, _HEADER.size + SEAL_BYTES)
+    head = flatbuffer.write(_ROOT, tables, schema.WEIGHTS_IDENTIFIER, _HEADER.size + CHECKSUM_BYTES)
     start = align(len(head), schema.SEGMENT_ALIGNMENT)
-    sizes = _HEADER.size, _SEAL_OFFSET, len(head) - _SEAL_OFFSET, start, end
+    sizes = _HEADER.size, _CHECKSUM_OFFSET, len(head) - _CHECKSUM_OFFSET, start, end
     _HEADER.pack_into(head, schema.HEADER_OFFSET, _HEADER_MAGIC, *sizes)
     head += bytes(start - len(head))
-    seal(head, _SEAL_OFFSET, chunks)
+    seal(head, _CHECKSUM_OFFSET, chunks)
     return [memoryview(head), *chunks]
 
 
 def find_weights(program: Path, description: Description) -> Path | None:
-    """The checked `.ptd` beside a program, if the program needs one."""
+    """Return the `.ptd` beside a program after verifying it, or None if the program needs none."""
     if not description.companions:
         return None
     path = program.with_suffix(schema.WEIGHTS_SUFFIX)
     try:
-        check_seal(path, _SEAL_OFFSET)
+        verify_checksum(path, _CHECKSUM_OFFSET)
     except (OSError, FormatError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise FormatError(
             f"{program} keeps its weights in {path}, which cannot be read: {cause}. Copy both "
-            "files, under one name."
+            "files, and keep their names equal but for the suffix."
         ) from error
     return path

@@ -87,6 +87,8 @@ from lowerdeck.ir.ops.reductions import amax, amin, argmax, argmin, cumsum, mean
 from lowerdeck.ir.ops.resampling import linear_taps, resample
 from lowerdeck.ir.ops.spatial import (
     avg_pool,
+    channels_first_order,
+    channels_last_order,
     conv,
     conv_transpose,
     max_pool,

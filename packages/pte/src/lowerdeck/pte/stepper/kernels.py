@@ -1,7 +1,7 @@
-"""The runtime's kernels, on PyTorch's operators of the same names.
+"""The runtime's kernels, implemented by PyTorch's operators of the same names.
 
-A kernel takes a call's arguments, the last of which is the place of what it returns. It gives the
-new value for that place, or None if its results are tensors, which it has stored.
+A kernel takes a call's arguments, the last of which is the slot for its return value. It returns
+the new value of that slot, or None if its results are tensors, which it has stored itself.
 """
 
 import math
@@ -33,7 +33,7 @@ def _tensors(argument: Any) -> Iterator[StoredTensor]:
 
 
 def _store(outputs: Sequence[StoredTensor], results: Sequence[torch.Tensor], read: Any) -> None:
-    """A real kernel writes while it reads, so an overlap would spoil its result."""
+    """Store the results, and refuse an overlap, since a real kernel writes while it reads."""
     others = list(_tensors(read))
     for output, result in zip(outputs, results, strict=True):
         output.resize(result.shape)
@@ -44,7 +44,7 @@ def _store(outputs: Sequence[StoredTensor], results: Sequence[torch.Tensor], rea
 
 
 def _fresh(output: Any) -> Any:
-    """Somewhere for PyTorch to put a result, which it sizes itself."""
+    """Return an empty tensor, or a list of tensors, for PyTorch to write a result into."""
     if isinstance(output, list):
         return [torch.empty_like(each.view()) for each in output]
     return torch.empty(0, dtype=output.dtype)
@@ -96,7 +96,7 @@ def _with_one_output(function: Callable[..., torch.Tensor]) -> Kernel:
 
 
 def _quantize(x: torch.Tensor, scale: Any, zero: Any, low: int, high: int, *_: Any) -> torch.Tensor:
-    """As the runtime does it: times the reciprocal in float32, and halves to even."""
+    """Quantize as the runtime does: multiply by the float32 reciprocal, and round half to even."""
     steps = torch.round(x.float() * torch.as_tensor(scale).float().reciprocal())
     return torch.clamp(steps.double().nan_to_num(0) + zero, low, high)
 
@@ -120,7 +120,7 @@ def _of_numbers(function: Callable[..., Any]) -> Kernel:
 
 
 def _view(arguments: Sequence[Any]) -> None:
-    """The last tensor takes a shape, and the address of the first."""
+    """Give the last argument a shape, and the memory of the first argument."""
     base, shape, view = arguments
     view.memory, view.is_constant = base.memory, base.is_constant
     view.resize(torch.empty(base.shape, device="meta").view(shape).shape)
@@ -162,5 +162,6 @@ _OWN: dict[str, Kernel] = {
 
 
 def find_kernel(name: str) -> Kernel | None:
+    """Return the implementation of a kernel, or None if there is none."""
     namespace, _, rest = name.partition("::")
     return _OWN.get(name) or (_aten(rest) if namespace == "aten" else None)

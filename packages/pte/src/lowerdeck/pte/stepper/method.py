@@ -1,4 +1,4 @@
-"""One loaded method: its values, its planned memory, and the loop over its instructions."""
+"""Loads one method of a `.pte`, and interprets its instructions."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,30 +16,31 @@ from lowerdeck.pte.stepper.tensors import StoredTensor, place
 
 @dataclass(frozen=True)
 class DelegateData:
-    """What the file holds for one delegate."""
+    """The data that a `.pte` holds for one delegate."""
 
     payload: memoryview
     compile_specs: Mapping[str, bytes]
     named_data: Mapping[str, memoryview]
-    """All of the file's."""
+    """All named data of the file, which the payload may refer to by key."""
 
 
 DelegateCall = Callable[[Sequence[torch.Tensor]], None]
-"""Takes a call's inputs and then its outputs, as views of the planned memory, and fills those."""
+"""Runs a delegate. It takes the inputs, then the outputs to fill, as views of planned memory."""
 
 
 @dataclass(frozen=True)
 class _References:
-    """A list of other values, by their places. None has the place -1."""
+    """A list of other values, by their indices. The index -1 means None."""
 
-    places: Sequence[int]
+    indices: Sequence[int]
 
 
 class Stepper:
-    """Tensors lie in real arenas at the file's own offsets, so a fault in the planning shows.
+    """Runs the main method of a `.pte` in Python, one instruction at a time.
 
-    `delegates` has, by id, a function that loads one. State starts from its initial value and
-    carries over between runs.
+    Tensors lie in arenas at the file's own offsets, so a fault in the memory plan shows.
+    `delegates` maps each delegate's id to a function that loads it. State starts from its initial
+    value, and carries over between runs.
     """
 
     def __init__(
@@ -77,7 +78,7 @@ class Stepper:
         ]
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
-        """Flat inputs to flat outputs. Inputs that the method writes are updated in place."""
+        """Run on flat inputs and return flat outputs. Inputs that the method writes are updated."""
         if len(inputs) != len(self._inputs):
             raise LowerdeckError(f"The file takes {len(self._inputs)} inputs, not {len(inputs)}.")
         for position, x in enumerate(inputs):
@@ -91,11 +92,11 @@ class Stepper:
 
     @property
     def borrowed_inputs(self) -> list[int]:
-        """The positions of the inputs that stay in the caller's memory, where it can write them."""
+        """The positions of the inputs that stay in the caller's memory, and so can be written."""
         return [position for position, borrows in enumerate(self._borrows) if borrows]
 
     def _set_input(self, position: int, x: Any) -> None:
-        """Other inputs than tensors were fixed when the model was exported."""
+        """Copy a tensor input. Any other input was fixed at export, and is ignored."""
         tensor = self._values[self._inputs[position]]
         if not isinstance(tensor, StoredTensor):
             return
@@ -110,7 +111,7 @@ class Stepper:
 
     def _value(self, index: int) -> Any:
         value = None if index == -1 else self._values[index]
-        return list(map(self._value, value.places)) if isinstance(value, _References) else value
+        return list(map(self._value, value.indices)) if isinstance(value, _References) else value
 
     def _run_chain(self, instructions: Sequence[tuple[str, dict[str, Any]]]) -> None:
         position = 0
@@ -131,7 +132,7 @@ class Stepper:
             position = position + 1 if destination is None else destination
 
     def _step(self, kind: str, fields: dict[str, Any]) -> int | None:
-        """Returns where to go on, after a jump."""
+        """Execute one instruction, and return the destination if it jumps."""
         match kind:
             case "kernel":
                 name = self._kernel_names[fields["index"]]
@@ -164,7 +165,7 @@ def _load(
             return _References(fields["items"])
         case "float_list" | "bool_list":
             return fields["items"]
-        # A field that holds its default is not stored, and reads as 0.
+        # A writer may omit a field that holds its default, which then reads as the integer 0.
         case "bool":
             return bool(fields["value"])
         case "float":

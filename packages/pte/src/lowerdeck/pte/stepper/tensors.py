@@ -14,13 +14,15 @@ from lowerdeck.pte.reader import LoadedFile
 
 @dataclass(eq=False)
 class StoredTensor:
+    """A tensor of a loaded method, which can be resized within its memory."""
+
     dtype: torch.dtype
     shape: Sequence[int]
     order: Sequence[int]
-    """The axes as they lie in memory, outermost first."""
+    """The axes in memory order, outermost first."""
     is_static: bool
     memory: torch.Tensor
-    """Its bytes, at the bound of its shape."""
+    """The tensor's bytes, as many as its largest shape needs."""
     is_constant: bool = False
 
     @property
@@ -65,7 +67,7 @@ def as_bytes(data: memoryview) -> torch.Tensor:
 
 
 def place(fields: dict[str, Any], file: LoadedFile, arenas: Sequence[torch.Tensor]) -> StoredTensor:
-    """A tensor of the table of values, with its initial value if it is state."""
+    """Return the tensor that an entry of the table of values describes, initialized if state."""
     dtype, shape, order = schema.DTYPES[fields["scalar_type"]], fields["sizes"], fields["dim_order"]
     if min(shape, default=0) < 0 or sorted(order) != list(range(len(shape))):
         raise FormatError(f"a tensor has the shape {shape} and the order {order}")
@@ -91,6 +93,7 @@ def place(fields: dict[str, Any], file: LoadedFile, arenas: Sequence[torch.Tenso
 
 
 def _first(size: int, data: torch.Tensor, what: str) -> torch.Tensor:
+    """Return the first `size` bytes of `data`, or raise if it has fewer."""
     if size > len(data):
         raise FormatError(f"a tensor of {size} bytes reaches past the end of {what}")
     return data[:size]
