@@ -26,12 +26,13 @@ from lowerdeck.program import Program
 from lowerdeck.quantize import Quantize, Quantizer, Simulation, reach_goal
 from lowerdeck.report import build_report, refuse_unsupported
 
-# Folding computes an operator ahead even if its result outgrows its operands, up to this size.
+# By `optimize`: the size up to which constant folding may give a result larger than its operands.
 _FOLD_LIMIT_BYTES = {"speed": 4 << 20, "size": 0}
 
 
 @contextlib.contextmanager
 def _one_at_a_time() -> Iterator[None]:
+    """Run one compile at a time, since export changes torch's global state."""
     with TORCH_LOCK:
         yield
 
@@ -85,10 +86,10 @@ def compile(
 
     def start(quantize: Quantize | None) -> tuple[Compilation, Pipeline[Compilation], Any]:
         quantizer = _quantizer(chosen, quantize, programs.values())
-        begun = prepare(
+        compilation, pipeline = prepare(
             chosen, import_, quantizer, optimize=optimize, strict=strict, options=settings
         )
-        return *begun, quantizer
+        return compilation, pipeline, quantizer
 
     def attempt(trial: Quantize) -> tuple[Method, Simulation]:
         compilation, pipeline, quantizer = start(trial)
@@ -131,11 +132,9 @@ def _quantizer(
             "A model from PT2E compiles as one method. For several, give the float model and "
             "`quantize=`."
         )
-    return (
-        None
-        if options is None and prequantized is None
-        else Quantizer(target, options, prequantized)
-    )
+    if options is None and prequantized is None:
+        return None
+    return Quantizer(target, options, prequantized)
 
 
 def prepare(
@@ -144,12 +143,12 @@ def prepare(
     quantizer: Quantizer | None,
     **settings: Any,
 ) -> tuple[Compilation, Pipeline[Compilation]]:
-    """A compilation that has not begun, and its passes as the plugins have edited them."""
+    """Return a new compilation, and its passes as the plugins have edited them."""
     serializer = plugins.find_serializer(target)
     compilation = Compilation(target, plugins.lowerings(target), **settings)
     pipeline = Pipeline([*_shared_passes(import_, quantizer), *serializer.passes()])
     pipeline = plugins.edit_pipeline(target, pipeline)
-    # This raises if one of those hooks cost the target its own plugin.
+    # This raises if the target's own plugin failed in one of those hooks, and is now disabled.
     plugins.find_target(target.name)
     return compilation, pipeline
 
@@ -180,4 +179,4 @@ def _shared_passes(
 
 
 def _skip(compilation: Compilation) -> None:
-    """Every pipeline has the same passes, so that a plugin can place its own by name."""
+    """Do nothing. Every pipeline has the same passes, so that plugins can place theirs by name."""

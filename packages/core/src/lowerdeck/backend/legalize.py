@@ -1,4 +1,4 @@
-"""Rewrites what a target refuses into what it takes."""
+"""The legalizer, which decomposes the nodes that a target refuses into nodes that it accepts."""
 
 import math
 from collections.abc import Sequence
@@ -18,13 +18,16 @@ def decompose(compilation: Compilation) -> None:
 
 
 def legalize(compilation: Compilation, policy: Policy | None = None) -> None:
-    """Decompose each refused node, if its pieces leave less work off the target than it does."""
+    """Decompose each refused node, if its parts leave less work off the target than it does.
+
+    `policy` is given if quantization is still to come.
+    """
     for graph in compilation.module.graphs:
         legalizer = _Legalizer(compilation, graph, policy)
         original = set(graph)
         for node in graph:
             legalizer.visit(node, ())
-        # A rule may ask how a result is used, which a piece shows only once it is in place.
+        # A rule may ask how a result is used, which a part shows only once it is in place.
         for node in graph:
             if node not in original and not legalizer.can_run(node):
                 legalizer.visit(node, ())
@@ -35,7 +38,6 @@ class _Legalizer:
     def __init__(self, compilation: Compilation, graph: Graph, policy: Policy | None) -> None:
         self._graph, self._policy = graph, policy
         self._lowerings, self._fallback = compilation.lowerings, compilation.target.fallback
-        # Only a pass that quantization follows has anything to keep.
         self._decompositions = index_by_root(
             [
                 each
@@ -45,46 +47,46 @@ class _Legalizer:
         )
 
     def can_run(self, node: Node) -> bool:
-        """Whether the target or its fallback takes the node as it is."""
+        """Return whether the target or its fallback accepts the node as it is."""
         fallback = self._fallback
         return bool(self._lowerings.find(node) or (fallback and fallback.kernels.find(node)))
 
     def visit(self, node: Node, enclosing: Sequence[Rewrite]) -> float:
         """Legalize a node, and return the cost of what stays off the target.
 
-        That is infinite if nothing can run it.
+        The cost is infinite if neither the target nor its fallback can run some part.
         """
-        if self._lowerings.find(node) or (
-            self._policy and self._policy.route(node) is Route.REWRITE
-        ):
+        stays_whole = self._policy and self._policy.route(node) is Route.REWRITE
+        if stays_whole or self._lowerings.find(node):
             return 0.0
         fallback = self._fallback
         cost = fallback.cost(node) if fallback and fallback.kernels.find(node) else math.inf
         for decomposition in self._decompositions[node.op] if cost else ():
-            # No decomposition applies to its own pieces, which bounds the recursion.
+            # No decomposition applies to its own parts, which bounds the recursion.
             if decomposition not in enclosing:
-                pieces_cost = self._try(decomposition, node, cost, (*enclosing, decomposition))
-                if pieces_cost < cost:
-                    return pieces_cost
+                parts_cost = self._try(decomposition, node, cost, (*enclosing, decomposition))
+                if parts_cost < cost:
+                    return parts_cost
         return cost
 
     def _try(
         self, decomposition: Rewrite, node: Node, to_beat: float, enclosing: Sequence[Rewrite]
     ) -> float:
+        """Decompose a node and legalize its parts. Keep them if they cost less than `to_beat`."""
         b = Builder(self._graph, node)
         b.inherit(node, as_part=True)
         values: Sequence[Value] = as_values(decomposition.function(b, node))
         if any(old.quant != new.quant for old, new in zip(node.outputs, values, strict=False)):
-            # A decomposition that was written for real numbers has no scales for its pieces.
+            # A decomposition that was written for floats has no scales for its parts.
             values = ()
-        # Pieces get rewritten in turn; this node follows what becomes of the results.
+        # The parts are rewritten in turn, and this node tracks what becomes of their results.
         results = Node(HOLD, values, Attrs({}), ())
         self._graph.insert(results, node)
         discard_unused(self._graph, b.created)
         cost = 0.0 if values else math.inf
-        for piece in b.created:
-            if cost < to_beat and not piece.is_erased:
-                cost += self.visit(piece, enclosing)
+        for part in b.created:
+            if cost < to_beat and not part.is_erased:
+                cost += self.visit(part, enclosing)
         if cost < to_beat:
             replace_node(self._graph, node, results.inputs, decomposition.name)
         self._graph.erase_if_unused(results)

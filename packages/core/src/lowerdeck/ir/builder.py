@@ -32,7 +32,7 @@ SMALL_CONSTANT_BYTES = 1 << 16
 def fold(
     op: Op, inputs: Sequence[Value], attrs: Attrs, types: Sequence[TensorType], limit: int
 ) -> list[Value] | None:
-    """An operator's results as constants, unless they outgrow both its operands and `limit`."""
+    """Return an operator's results as constants, unless they outgrow its operands and `limit`."""
     if all(0 in type.shape and type.is_static for type in types):
         return [Value(type, data=torch.empty(type.max_shape, dtype=type.dtype)) for type in types]
     operands = [data for data in map(_known_data, inputs) if data is not None]
@@ -53,7 +53,7 @@ def fold(
 
 
 def _known_data(value: Value) -> torch.Tensor | None:
-    """A tensor without elements is as good as a constant."""
+    """Return a value's data if it is known: that of a constant, or of an empty tensor."""
     if value.data is None and 0 in value.shape and value.type.is_static:
         return torch.empty(value.type.max_shape, dtype=value.dtype)
     return value.data
@@ -68,9 +68,9 @@ def _is_dynamic(attribute: Any) -> bool:
 
 
 class Builder:
-    """Inserts nodes at one place in a graph, all with one origin.
+    """Inserts nodes at one place in a graph, all with one origin and precision.
 
-    Every operator is a method. Elementwise ones take numbers as operands, and align ranks as
+    Every operator is a method. Elementwise operators take numbers as operands, and align ranks as
     NumPy does. Operators on constants are folded, and the helpers here emit no node for a no-op.
     `quant=` gives the quantization of a result; see `inference` for the default.
     """
@@ -147,10 +147,11 @@ class Builder:
         return self.emit(ops.aten, operands, overload=overload, arguments=named, types=types)
 
     def constant(self, data: Any, dtype: torch.dtype | None = None) -> Value:
+        """Return a constant with this data: a tensor, a number or a list."""
         return Value.constant(torch.as_tensor(data, dtype=dtype))
 
     def tensor(self, operand: Operand, dtype: torch.dtype) -> Value:
-        """A value as it is, or a number or size as a tensor of rank 0."""
+        """Return a value as it is, and a number or a size as a tensor of rank 0."""
         if isinstance(operand, Value):
             return operand
         if isinstance(operand, Expr):
@@ -159,24 +160,27 @@ class Builder:
         return Value.constant(torch.tensor(operand, dtype=widest).to(dtype))
 
     def full(self, shape: Sequence[Dim], fill: Operand, dtype: torch.dtype) -> Value:
+        """Return a tensor whose elements all equal `fill`."""
         return self.broadcast(self.cast(self.tensor(fill, dtype), dtype), shape)
 
     def zero_bias(self, weight: Value) -> Value:
-        """A bias of zeros for a layer's weight."""
+        """Return a bias of zeros for a layer's weight."""
         if isinstance(weight.shape[0], int):
             return self.constant(torch.zeros(weight.shape[0], dtype=weight.type.real.dtype))
         return self.full(weight.shape[:1], 0, weight.type.real.dtype)
 
     def cast(self, x: Value, dtype: torch.dtype) -> Value:
+        """Convert a value to another element type."""
         return x if x.dtype == dtype else self.apply(ops.cast, x, dtype=dtype)
 
     def convert(self, x: Value, quant: Quantization | None) -> Value:
-        """The same real numbers, quantized in another way or not at all."""
+        """Quantize or requantize a value, or with None for `quant`, dequantize it."""
         if x.quant == quant:
             return x
         return self.apply(ops.quantize, x, to=quant) if quant else self.apply(ops.dequantize, x)
 
     def reshape(self, x: Value, shape: Iterable[Dim]) -> Value:
+        """Give a value's elements another shape."""
         shape = tuple(shape)
         return x if x.shape == shape else self.apply(ops.reshape, x, shape=shape)
 
@@ -185,9 +189,11 @@ class Builder:
         return self.reshape(x, (1,) * (rank - x.rank) + x.shape)
 
     def unsqueeze(self, x: Value, axis: int) -> Value:
+        """Insert an axis of size 1."""
         return self.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
     def squeeze(self, x: Value, *axes: int) -> Value:
+        """Drop some axes of size 1."""
         return self.reshape(x, (size for axis, size in enumerate(x.shape) if axis not in axes))
 
     def flatten(self, x: Value, start: int = 0, stop: int | None = None) -> Value:
@@ -198,21 +204,24 @@ class Builder:
         )
 
     def transpose(self, x: Value, order: Iterable[int]) -> Value:
+        """Permute the axes: axis `i` of the result is axis `order[i]` of `x`."""
         order = tuple(order)
         return x if order == tuple(range(x.rank)) else self.apply(ops.transpose, x, order=order)
 
     def swap_axes(self, x: Value, first: int, second: int) -> Value:
+        """Exchange two axes."""
         order = list(range(x.rank))
         order[first], order[second] = order[second], order[first]
         return self.transpose(x, order)
 
     def broadcast(self, x: Value, shape: Iterable[Dim]) -> Value:
+        """Repeat a value along its axes of size 1, and along new leading axes."""
         shape = tuple(shape)
         x = self.with_rank(x, len(shape))
         return x if x.shape == shape else self.apply(ops.broadcast, x, shape=shape)
 
     def narrow(self, x: Value, axis: int, start: Dim, size: Dim, step: int = 1) -> Value:
-        """A slice along one axis."""
+        """Take `size` elements along one axis, `step` apart, from `start` on."""
         if start == 0 and size == x.shape[axis]:
             return x
         starts, steps = with_size((0,) * x.rank, axis, start), with_size((1,) * x.rank, axis, step)
@@ -221,32 +230,39 @@ class Builder:
         )
 
     def select(self, x: Value, axis: int, index: Dim) -> Value:
-        """One slice along an axis, without that axis."""
+        """Take the slice at one index of an axis, and drop that axis."""
         return self.squeeze(self.narrow(x, axis, index, 1), axis)
 
     def concat(self, *parts: Value, axis: int) -> Value:
+        """Join values along an existing axis."""
         filled = [part for part in parts if part.shape[axis] != 0] or parts[:1]
         return filled[0] if len(filled) == 1 else self.apply(ops.concat, *filled, axis=axis)
 
     def stack(self, parts: Iterable[Value], axis: int = 0) -> Value:
+        """Join values along a new axis."""
         return self.concat(*(self.unsqueeze(part, axis) for part in parts), axis=axis)
 
     def pad(self, x: Value, padding: Padding, value: float = 0) -> Value:
+        """Pad each axis with a constant, by its pair `(before, after)` in `padding`."""
         if all(side == 0 for pair in padding for side in pair):
             return x
         return self.apply(ops.pad, x, padding=padding, value=value)
 
     def pad_axis(self, x: Value, axis: int, before: int, after: int, value: float = 0) -> Value:
+        """Pad one axis with a constant."""
         return self.pad(x, [(before, after) if a == axis else (0, 0) for a in range(x.rank)], value)
 
     def clamp(self, x: Value, low: float | None = None, high: float | None = None) -> Value:
+        """Limit a value from below, from above, or both."""
         return x if low is None and high is None else self.apply(ops.clamp, x, low=low, high=high)
 
     def matmul(self, a: Value, b: Value, transpose_b: bool = False) -> Value:
+        """Multiply matrices, or batches of them, with `b` transposed if `transpose_b` is set."""
         rank = max(a.rank, b.rank)
         return self.apply(
             ops.matmul, self.with_rank(a, rank), self.with_rank(b, rank), transpose_b=transpose_b
         )
 
     def linear(self, x: Value, weight: Value, bias: Value | None = None) -> Value:
+        """Apply a linear layer, whose bias is zero if none is given."""
         return self.apply(ops.linear, x, weight, bias or self.zero_bias(weight))

@@ -36,46 +36,52 @@ class Value:
 
     @staticmethod
     def constant(data: torch.Tensor, name: str = "", quant: Quantization | None = None) -> Value:
-        """A constant that shares memory with `data`, which may have any strides."""
+        """Return a constant that shares memory with `data`, which may have any strides."""
         return Value(TensorType.of(data).quantized(quant), data=data, name=name)
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis: an integer, or an expression of dynamic sizes."""
         return self.type.shape
 
     @property
     def dtype(self) -> torch.dtype:
+        """The type in which the elements are stored, which is an integer type if quantized."""
         return self.type.dtype
 
     @property
     def quant(self) -> Quantization | None:
+        """How the elements are quantized, or None if they are not."""
         return self.type.quant
 
     @property
     def real_data(self) -> torch.Tensor | None:
-        """The numbers that a constant stands for."""
+        """A constant's data, dequantized if it is quantized. None for any other value."""
         return (
             self.quant.dequantize(self.data) if self.quant and self.data is not None else self.data
         )
 
     @property
     def rank(self) -> int:
+        """The number of axes."""
         return len(self.type.shape)
 
     @property
     def is_constant(self) -> bool:
+        """Whether the value's data is known at compile time."""
         return self.data is not None
 
     @property
     def only_user(self) -> Node | None:
+        """The one node that reads this value, or None if there are several or none."""
         return next(iter(self.users)) if len(self.users) == 1 else None
 
     def made_by(self, *ops: Op) -> Node | None:
-        """The producer, if its operator is one of `ops`."""
+        """Return the node that produces this value, if its operator is one of `ops`."""
         return self.producer if self.producer and self.producer.op in ops else None
 
     def before_reshapes(self) -> Value:
-        """The same elements as they were before any reshapes whose results have no other use."""
+        """Return the value that this one was reshaped from, skipping reshapes with a single use."""
         value = self
         while value.only_user and value.producer and value.producer.op.qualified_name == "reshape":
             value = value.producer.inputs[0]
@@ -86,7 +92,11 @@ class Value:
 
 
 class Node:
-    """One application of an operator."""
+    """One application of an operator to `inputs`, with `attrs`, that gives `outputs`.
+
+    `origin` says where in the model it came from, for diagnostics. `precision` says how precisely
+    it must be computed.
+    """
 
     __slots__ = (
         "attrs",
@@ -133,7 +143,7 @@ class Node:
 
     @property
     def arithmetic(self) -> int:
-        """Multiply-accumulates, or elementwise steps, at the largest shapes."""
+        """The number of multiply-accumulates or elementwise steps, at the largest shapes."""
         if Trait.MOVEMENT in self.op.traits or not self.outputs:
             return 0
         steps = self.op.steps_per_element(self) if self.op.steps_per_element else 1
@@ -152,7 +162,7 @@ class State:
 
     name: str
     initial: torch.Tensor
-    """In the model's own type, even where a graph stores the state quantized."""
+    """The first call's value, in the model's own type, even if it is stored quantized."""
 
 
 class Graph:
@@ -173,20 +183,23 @@ class Graph:
 
     @property
     def outputs(self) -> tuple[Value, ...]:
+        """The values that the graph returns."""
         return self.end.inputs[: len(self.end.inputs) - len(self._updated)]
 
     @property
     def updates(self) -> dict[Value, Value]:
+        """The value that each written input or state holds after a call."""
         return dict(zip(self._updated, self.end.inputs[len(self.outputs) :], strict=True))
 
     def set_results(
         self, outputs: Iterable[Value], updates: dict[Value, Value] | None = None
     ) -> None:
+        """Set what the graph returns, and what it leaves in written inputs and state."""
         self._updated = tuple(updates or ())
         self._set_inputs(self.end, (*outputs, *(updates or {}).values()))
 
     def __iter__(self) -> Iterator[Node]:
-        """The nodes in running order. Nodes may be added and erased during the walk."""
+        """Yield the nodes in running order. Nodes may be added and erased during the walk."""
         nodes = []
         node = self.end.next
         while node is not self.end:
@@ -195,10 +208,12 @@ class Graph:
         return (node for node in nodes if not node.is_erased)
 
     def constants(self) -> list[Value]:
+        """Return each constant that the graph reads, once."""
         operands = (value for node in (*self, self.end) for value in node.inputs)
         return list(dict.fromkeys(value for value in operands if value.is_constant))
 
     def insert(self, node: Node, before: Node) -> None:
+        """Insert a new node ahead of another. `Builder` is the usual way to do this."""
         node.previous, node.next = before.previous, before
         before.previous.next = node
         before.previous = node
@@ -231,6 +246,7 @@ class Graph:
             pending.extend(filter(_is_unused, producers))
 
     def erase_unused(self) -> None:
+        """Erase every node that leads to no result and has no effect."""
         for node in self:
             self.erase_if_unused(node)
 
@@ -251,31 +267,33 @@ def _is_unused(node: Node) -> bool:
 class Port:
     """One of a method's flat inputs or outputs, as the caller sees it.
 
-    A tensor port stands for the graph's next input or output. Any other port is a `literal`: a
+    A tensor port corresponds to the graph's next input or output. Any other port is a `literal`: a
     number, string or None that was fixed at export, or for an output, a dynamic size.
     """
 
     name: str
     type: TensorType | None = None
     channels_last: bool = False
-    """The caller's NCHW tensor is stored as NHWC, which is the shape of the graph's value."""
+    """Whether the caller's NCHW tensor is stored as NHWC, which is the graph value's shape."""
     literal: object = None
 
     @property
     def real(self) -> Port:
-        """The port as the model has it, where the file's is quantized."""
+        """This port with the model's own float type, in place of the file's quantized one."""
         return replace(self, type=self.type.real) if self.type else self
 
 
 @dataclass
 class Method:
+    """One entry point of a model: its graph, and its inputs and outputs as callers see them."""
+
     graph: Graph
     inputs: list[Port]
     outputs: list[Port]
     assumptions: Sequence[str] = ()
     """Conditions on the inputs' sizes, beyond their ranges, without which the graph is wrong."""
     state_names: Mapping[str, State] = field(default_factory=dict)
-    """What this method's own model calls each state. Methods may know one by different names."""
+    """Each state by the name that this method's model gives it, which may differ by method."""
 
 
 @dataclass
@@ -286,15 +304,17 @@ class Module:
 
     @property
     def main_name(self) -> str:
-        """`forward`, or else the first method."""
+        """The name of the main method: `forward`, or else the first."""
         return "forward" if "forward" in self.methods else next(iter(self.methods))
 
     @property
     def graphs(self) -> list[Graph]:
+        """The graph of each method."""
         return [method.graph for method in self.methods.values()]
 
     @property
     def states(self) -> list[State]:
+        """Each state of the model once, however many methods use it."""
         return list(
             dict.fromkeys(state for graph in self.graphs for state in graph.states.values())
         )

@@ -1,4 +1,4 @@
-"""Where in the user's model a node came from."""
+"""Where in the user's model a node came from, for diagnostics and the user's `precision` keys."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ _FRAME = re.compile(
 
 @dataclass(frozen=True)
 class Frame:
+    """One line of the user's source code."""
+
     file: str
     line: int
     code: str
@@ -22,7 +24,7 @@ class Frame:
 
 
 def user_frame(stack_trace: str) -> Frame | None:
-    """The innermost frame of a formatted traceback that does not belong to torch."""
+    """Return the innermost frame of a formatted traceback that does not belong to torch."""
     for found in reversed(list(_FRAME.finditer(stack_trace))):
         if not _is_framework(found["file"]):
             return Frame(found["file"], int(found["line"]), (found["code"] or "").strip())
@@ -43,20 +45,22 @@ class Origin:
     module: str = ""
     stack_trace: str = ""
     is_part: bool = False
-    """True when a decomposition made the node, as one part of that operator."""
+    """Whether a decomposition made the node, as one part of that PyTorch operator."""
     identity: object = field(default_factory=object)
-    """Shared by all the nodes that one call in the model became."""
+    """An object that is shared by all the nodes that one call in the model became."""
 
     def as_part(self) -> Origin:
+        """Return this origin for a node that is only one part of the PyTorch operator."""
         return self if self.is_part else replace(self, is_part=True)
 
     @property
     def frame(self) -> Frame | None:
+        """The line of the user's code that made the call, if there is one."""
         return user_frame(self.stack_trace)
 
     @property
     def source(self) -> str:
-        """`file:line`, or the module path for a model made only of `torch.nn` layers."""
+        """The call's `file:line`, or its module path if the model has no code of the user's."""
         return str(self.frame or (f"module {self.module}" if self.module else "the model"))
 
     def __str__(self) -> str:

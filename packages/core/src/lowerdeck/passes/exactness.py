@@ -1,4 +1,4 @@
-"""Where the last bit of a float matters: ahead of a rounding, or in a result as it is returned."""
+"""Finds the floats whose last bit matters: those that are rounded later, or returned."""
 
 from collections import deque
 
@@ -6,16 +6,16 @@ from lowerdeck.ir import Node, Trait, Value, ops
 
 _MOST_NODES = 128
 """How many of the nodes that follow a value are searched, the nearest first."""
-_STEPS = (
+_DISCONTINUOUS = (
     ops.floor, ops.ceil, ops.round, ops.floor_div, ops.remainder,
     ops.equal, ops.not_equal, ops.less, ops.less_equal,
 )  # fmt: skip
-_STEP_CALLS = ("aten::fmod", "aten::sign")
-_CARRIERS = Trait.ELEMENTWISE | Trait.MOVEMENT | Trait.REDUCTION
+_DISCONTINUOUS_CALLS = ("aten::fmod", "aten::sign")
+_PASS_ERROR_ON = Trait.ELEMENTWISE | Trait.MOVEMENT | Trait.REDUCTION
 
 
 def is_rounded(value: Value) -> bool:
-    """Whether the value, or arithmetic on it, is rounded, compared or cast to an integer.
+    """Return whether a value, or arithmetic on it, is rounded, compared or cast to an integer.
 
     An error in its last bit can then change a result by a whole step. The search ends at layers,
     whose own rounding errors are larger.
@@ -25,9 +25,9 @@ def is_rounded(value: Value) -> bool:
         if not pending:
             break
         node = pending.popleft()
-        if _is_step(node):
+        if _is_discontinuous(node):
             return True
-        if node.op.traits & _CARRIERS or node.op in (ops.cumsum, ops.max_pool, ops.aten):
+        if node.op.traits & _PASS_ERROR_ON or node.op in (ops.cumsum, ops.max_pool, ops.aten):
             fresh = [user for user in node.output.users if user not in seen]
             seen.update(fresh)
             pending += fresh if node.output.dtype.is_floating_point else ()
@@ -35,7 +35,7 @@ def is_rounded(value: Value) -> bool:
 
 
 def is_returned(value: Value) -> bool:
-    """Whether the graph returns the value's elements unchanged, for the caller to round.
+    """Return whether the graph returns a value's elements unchanged, for the caller to round.
 
     While the legalizer tries a decomposition, its results count as returned.
     """
@@ -44,20 +44,21 @@ def is_returned(value: Value) -> bool:
         for user in pending.pop().users:
             if not user.outputs:
                 return True
-            if (
-                Trait.MOVEMENT in user.op.traits or user.op is ops.cast
-            ) and user.output not in seen:
+            keeps_elements = Trait.MOVEMENT in user.op.traits or user.op is ops.cast
+            if keeps_elements and user.output not in seen:
                 seen.add(user.output)
                 pending.append(user.output)
     return False
 
 
 def must_be_exact(value: Value) -> bool:
-    """Whether a root, power or logarithm has to be exact wherever its true value is a float."""
+    """Return whether a value, such as a root, must be exact wherever a float can hold it."""
     return is_returned(value) or is_rounded(value)
 
 
-def _is_step(node: Node) -> bool:
+def _is_discontinuous(node: Node) -> bool:
     if node.op is ops.aten:
-        return node.attrs.overload.name().partition(".")[0] in _STEP_CALLS
-    return node.op in _STEPS or (node.op is ops.cast and not node.output.dtype.is_floating_point)
+        return node.attrs.overload.name().partition(".")[0] in _DISCONTINUOUS_CALLS
+    return node.op in _DISCONTINUOUS or (
+        node.op is ops.cast and not node.output.dtype.is_floating_point
+    )

@@ -12,6 +12,7 @@ from lowerdeck.ir.checker import types_agree
 from lowerdeck.ir.op import REGISTRY
 
 Replacement = Value | Sequence[Value] | None
+"""What a rewrite returns: a value for each result of the node, or None to leave the node alone."""
 RewriteFunction = Callable[[Builder, Node], Replacement]
 
 _MOST_REWRITES_PER_NODE = 1000
@@ -19,25 +20,28 @@ _MOST_REWRITES_PER_NODE = 1000
 
 @dataclass(frozen=True)
 class Rewrite:
-    """A function that builds what should replace a node's results, or returns None to pass."""
+    """A function that builds what should replace a node's results, or returns None to decline."""
 
     roots: tuple[Op | Trait, ...]
+    """The operators whose nodes it is tried on, or traits of such operators."""
     function: RewriteFunction
     needs_floats: bool = False
-    """Its pieces mean nothing once rounded, so it is only for what quantization leaves alone."""
+    """Whether its nodes would be meaningless if quantized, so that it waits until after that."""
     is_for: Callable[[Node], bool] = lambda node: True
-    """Tells apart the nodes of a root that stands for many operators, as `aten` does."""
+    """Says which nodes it is meant for, where a root such as `aten` covers many operators."""
 
     @property
     def name(self) -> str:
+        """The name of the function."""
         return self.function.__name__
 
     @property
     def summary(self) -> str:
-        """The first paragraph of the docstring."""
+        """The first paragraph of the function's docstring, which operator pages show."""
         return " ".join((inspect.getdoc(self.function) or "").split("\n\n")[0].split())
 
     def applies_to(self, op: Op) -> bool:
+        """Return whether the rewrite is tried on nodes of this operator."""
         return any(
             root is op or (isinstance(root, Trait) and root in op.traits) for root in self.roots
         )
@@ -49,17 +53,19 @@ def rewrite(*roots: Op | Trait) -> Callable[[RewriteFunction], Rewrite]:
 
 
 def only_in_float(each: Rewrite) -> Rewrite:
+    """Restrict a decomposition to nodes that quantization has left in float."""
     return replace(each, needs_floats=True)
 
 
 def rewrites_in(*modules: ModuleType) -> list[Rewrite]:
-    """The rewrites of Python modules, in the order of their definitions."""
+    """Return the rewrites that Python modules define, in the order of their definitions."""
     return [
         item for module in modules for item in vars(module).values() if isinstance(item, Rewrite)
     ]
 
 
 def index_by_root(rewrites: Sequence[Rewrite]) -> dict[Op, list[Rewrite]]:
+    """Return for each operator the rewrites that are tried on it, in order."""
     return defaultdict(
         list, {op: [each for each in rewrites if each.applies_to(op)] for op in REGISTRY.values()}
     )
