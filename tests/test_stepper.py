@@ -235,7 +235,7 @@ def test_a_buffer_that_is_reused_too_early_changes_the_result(saved):
         (
             lambda method, tensors: tensors[1].update(allocation=None, data_index=5),
             FormatError,
-            "refer to entries that it lacks",
+            "refer to entries that do not exist",
         ),
         (
             lambda method, tensors: method["operators"][0].update(name="mine::sin"),
