@@ -217,6 +217,13 @@ def test_names_that_the_backend_or_the_c_library_uses_are_refused(name):
         compiled(name)
 
 
+def test_a_source_that_does_not_build_shows_the_compilers_message(tmp_path):
+    compiled().save(tmp_path / "model")
+    (tmp_path / "model/smoother.c").write_bytes(b"#error damaged \xff\n")
+    with pytest.raises(ld.LowerdeckError, match=r"does not build(.|\n)*#error damaged"):
+        FORMAT.open(tmp_path / "model")
+
+
 def test_only_running_needs_a_compiler(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     program = compiled()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,6 +14,9 @@ from lowerdeck.c_folder.syntax import Identifiers, comment, number
 from lowerdeck.c_folder.types import C_TYPES
 from lowerdeck.ir import Method, Port, TensorType, Value
 
+_Side = Literal["input", "output"]
+
+# Firmware gets the fixed-width names, whichever types the kernels are given.
 _HEADER_TYPES = C_TYPES | {torch.bool: "uint8_t", torch.int32: "int32_t", torch.int64: "int64_t"}
 
 
@@ -20,7 +24,7 @@ _HEADER_TYPES = C_TYPES | {torch.bool: "uint8_t", torch.int32: "int32_t", torch.
 class Accessor:
     """One input or output tensor, and the C function that returns its address."""
 
-    side: Literal["input", "output"]
+    side: _Side
     port: Port
     type: TensorType
     """The type as stored in the arena, which may be quantized or channels-last."""
@@ -28,9 +32,10 @@ class Accessor:
     function: str
     """The name of the C function. In upper case, it is the prefix of the tensor's macros."""
     is_updated: bool = False
-    """Whether the tensor is an input that the model updates in address."""
+    """Whether the tensor is an input that the model updates in place."""
 
     def for_report(self) -> FileTensor:
+        """Return the tensor as the report lists it among the file's inputs and outputs."""
         notes = [
             *["channels-last"] * self.port.channels_last,
             *[f"quantized with {self.type.quant}"] * bool(self.type.quant),
@@ -66,14 +71,13 @@ class Accessor:
 def accessors_of(name: str, method: Method, plan: Plan) -> list[Accessor]:
     """Return an accessor for each tensor input, and then for each tensor output."""
     graph, identifiers, accessors = method.graph, Identifiers(), []
-    sides: dict[Literal["input", "output"], zip[tuple[Port, Value, Pointer]]] = {
-        "input": zip((p for p in method.inputs if p.type), graph.inputs, plan.inputs, strict=True),
-        "output": zip(
-            (p for p in method.outputs if p.type), graph.outputs, plan.outputs, strict=True
-        ),
-    }
-    for side, tensors in sides.items():
-        for port, value, address in tensors:
+    sides: list[tuple[_Side, Sequence[Port], Sequence[Value], Sequence[Pointer]]] = [
+        ("input", method.inputs, graph.inputs, plan.inputs),
+        ("output", method.outputs, graph.outputs, plan.outputs),
+    ]
+    for side, ports, values, addresses in sides:
+        tensor_ports = (port for port in ports if port.type)
+        for port, value, address in zip(tensor_ports, values, addresses, strict=True):
             assert isinstance(address.storage, Buffer)
             function = identifiers.new(f"{name}_{side}", port.name.removeprefix(side))
             is_updated = side == "input" and value in graph.updates

@@ -13,7 +13,7 @@ from lowerdeck.c_folder.constants import ConstantTable
 from lowerdeck.c_folder.library import Library
 from lowerdeck.c_folder.plan import FIRST_CHECK_STATUS, Plan
 from lowerdeck.c_folder.runner import open_session
-from lowerdeck.c_folder.self_test import Tolerance, write_self_test
+from lowerdeck.c_folder.selftest import Tolerance, write_self_test
 from lowerdeck.c_folder.source import write_source
 from lowerdeck.c_folder.syntax import fill, layer_label
 from lowerdeck.errors import FormatError

@@ -53,7 +53,7 @@ def _build(source: Path, compiler: list[str]) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory(prefix="lowerdeck-") as scratch:
         library = Path(scratch, "model.so")
         command = [*compiler, *_FLAGS, "-shared", "-fPIC", "-o", str(library), str(source), "-lm"]
-        done = subprocess.run(command, capture_output=True, text=True, errors="review")
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode:
             lines = "\n  ".join(done.stderr.splitlines()[:_MESSAGE_LINES])
             raise ValueError(f"its C does not build. Compile or copy it again.\n  {lines}")

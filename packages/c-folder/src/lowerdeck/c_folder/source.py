@@ -47,6 +47,7 @@ class _SourceWriter:
         return "".join(f"{check}\n" for check in checks.values())
 
     def resets(self) -> str:
+        """Return the statements that give each state tensor its initial value."""
         lines = []
         for address, initial in self._plan.state:
             size, start = initial.data.nbytes, self._argument(address)
@@ -58,12 +59,14 @@ class _SourceWriter:
         return "".join(lines)
 
     def check_messages(self) -> str:
+        """Return a `case` that gives the message for each check's status."""
         return "".join(
             f"    case {FIRST_CHECK_STATUS - index}: return {string(message)};\n"
             for index, message in enumerate(self._plan.check_messages)
         )
 
     def calls(self) -> str:
+        """Return the calls of `NAME_run`, in their loops and under their layers' comments."""
         lines = self._block(self._plan.statements, itertools.count(1), _INDENT)
         return "".join(f"{line}\n" for line in lines)
 
@@ -100,6 +103,7 @@ class _SourceWriter:
         loops: Sequence[int] = (),
     ) -> str:
         texts = [self._argument(each, loops) for each in arguments]
+        # By convention a function's first argument is its result.
         if texts and texts[0].startswith("AT(") and texts[0] in texts[1:]:
             texts[0] = texts[0].replace("AT(", "IN_PLACE(", 1)
         return wrapped(f"{macro}({status}, {function}(", texts, "));", indent)
@@ -119,6 +123,7 @@ class _SourceWriter:
         return number(argument)
 
     def _pointer(self, pointer: Pointer, loops: Sequence[int]) -> str:
+        """Return the expression for a pointer, in terms of the loop counters that advance it."""
         storage, type = pointer.storage, C_TYPES[pointer.dtype]
         strides = enumerate(zip(pointer.strides, loops, strict=False))
         moves = [(f"i{level}", stride) for level, (stride, count) in strides if count > 1]
