@@ -12,7 +12,6 @@ import torch
 
 from lowerdeck.backend import lowering
 from lowerdeck.ir import Builder, Graph, Node, Value, ops
-from lowerdeck.ir.ops.checks import CheckFailedError
 from lowerdeck_tosa import rules
 from lowerdeck_tosa.emitter import GraphEmitter
 
@@ -60,4 +59,4 @@ def raise_if_failed(messages: Sequence[str], results: torch.Tensor) -> None:
     """Raise for the first check that failed, since it may have caused the others to."""
     for message, passed in zip(messages, results.tolist(), strict=True):
         if not passed:
-            raise CheckFailedError(message)
+            raise ops.CheckFailedError(message)
