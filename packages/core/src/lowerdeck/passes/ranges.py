@@ -30,7 +30,7 @@ def value_range(value: Value, depth: float = math.inf) -> Range:
     """
     if value.quant:
         return ANY
-    # An explicit stack, since a graph can be deeper than Python's recursion limit.
+    # The stack is explicit, since a graph can be deeper than Python's recursion limit.
     pending = [(value, 1)]
     while value not in _cache:
         top, distance = pending[-1]

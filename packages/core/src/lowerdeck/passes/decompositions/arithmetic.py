@@ -148,7 +148,7 @@ def integer_pow_by_squaring(b: Builder, node: Node) -> Replacement:
     base, power = uniform(x), uniform(exponent)
     least, most = map(int, value_range(exponent))
     if base is not None and base % 2 == 0 and power is None:
-        # Such a power is zero for a negative exponent, and from the type's width on.
+        # An even base gives zero if the exponent is negative, or at least the type's bit width.
         width = 8 * result.dtype.itemsize
         powers = torch.tensor(base, dtype=result.dtype) ** torch.arange(width + 1)
         table = b.constant(torch.cat([powers[-1:], powers]).to(result.dtype))

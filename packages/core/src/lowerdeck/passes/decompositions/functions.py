@@ -98,9 +98,7 @@ def _is_odd(b: Builder, x: Value) -> Value:
 
 @rewrite(ops.round)
 def round_by_floor(b: Builder, node: Node) -> Replacement:
-    """Compute `round` as the floor, plus 1 if the fraction exceeds 0.5, or is 0.5 above an odd
-    number.
-    """
+    """Compute `round` as the floor, plus 1 for a fraction above 0.5 or a tie at an odd floor."""
     (x,) = node.inputs
     floor = b.floor(x)
     rest = b.sub(x, floor)

@@ -83,7 +83,7 @@ def _in_blocks(b: Builder, x: Value, axis: int, block: int) -> Value:
     count = (x.shape[axis] + block - 1) // block
     filling = count * block - x.shape[axis]
     if x.data is not None and isinstance(filling, int):
-        # The builder would not fold padding, which makes a large constant larger.
+        # The constant is padded here, since the builder folds nothing that enlarges a large one.
         x = Value.constant(F.pad(x.data, (0, 0) * (x.rank - 1 - axis) + (0, filling)), x.name)
     else:
         padding = [(0, filling if each == axis else 0) for each in range(x.rank)]

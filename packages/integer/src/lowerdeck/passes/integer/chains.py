@@ -53,9 +53,7 @@ def _dequantized(constant: Value) -> torch.Tensor:
 
 @rewrite(Trait.ELEMENTWISE)
 def chain_by_table(b: Builder, node: Node) -> Replacement:
-    """Replace a chain by one table, or by a change of scale if it only multiplies by a positive
-    number.
-    """
+    """Replace a chain by one table, or by a change of scale if it is a positive multiple."""
     result, chain = node.output.quant, _Chain()
     if not result or not node.output.type.is_static or not chain.trace(node) or not chain.sources:
         return None

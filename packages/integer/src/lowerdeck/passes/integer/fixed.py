@@ -147,7 +147,7 @@ class Fixed:
         if value.dtype == dtype and zero_point == self.zero_point and abs(factor - 1) < 1e-6:
             return replace(self, scale=scale)
         most = torch.iinfo(dtype).max + 1 + abs(zero_point)
-        # At this factor one step saturates already.
+        # A larger factor would change nothing, since at this one every non-zero input saturates.
         factor = min(factor, most)
         if self.bound * factor > ROOM and value.dtype != torch.int64:
             limit = math.floor(ROOM / factor) - 1

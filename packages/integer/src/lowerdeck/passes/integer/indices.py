@@ -39,7 +39,7 @@ def clamp_indices(graph: Graph) -> None:
     if not required:
         return
     forget_ranges(graph)
-    # In running order, so that what is computed from a clamped value needs no clamp of its own.
+    # The walk is in running order, so what is computed from a clamped value needs no second clamp.
     for node in graph:
         for x in node.inputs:
             low, high = required.pop(x, (-math.inf, math.inf))

@@ -80,7 +80,7 @@ def _requantized(
     if signed.zero_point and signed.dtype != torch.int8:
         steps = rescale(b, sums, scales / signed.scale, torch.int32)
         return Fixed(b, steps, signed.scale, ROOM).to(result)
-    # At this factor one step saturates already.
+    # A larger factor would change nothing, since at this one every non-zero input saturates.
     factors = (scales / signed.scale).clamp(max=2.0**signed.width)
     if sums.dtype == torch.int32 and bound * factors.max() > ROOM:
         limits = (ROOM / factors - 1).clamp(max=2**31 - 1).int()
