@@ -19,7 +19,7 @@ class Matcher:
     """Matches arrays to inputs: by name, else by position, else by shape and type."""
 
     def __init__(self, ports: Sequence[Port], fits: Fits) -> None:
-        """`fits` says whether an array could hold samples of an input."""
+        """Prepare to match arrays to `ports`. `fits` says whether an array could be an input's."""
         self._fits = fits
         self._types = {port.name: port.type for port in ports if port.type}
         self._fixed = {port.name: port.literal for port in ports if not port.type}

@@ -45,7 +45,7 @@ def run_on_fakes(
     function: Callable[[], Any], fake_mode: FakeTensorMode, observe: Observer | None = None
 ) -> Any:
     """Call a function of fake tensors. `observe` sees each operator call and its result."""
-    # Below autograd, composite operators such as `linear` arrive whole.
+    # With autograd's dispatch skipped, composite operators such as `linear` are seen undecomposed.
     with fake_mode, enable_python_dispatcher(), torch._C._AutoDispatchBelowAutograd():
         if observe is None:
             return function()

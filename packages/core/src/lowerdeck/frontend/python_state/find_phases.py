@@ -61,7 +61,7 @@ class Transition:
 
     @property
     def result_structure(self) -> pytree.TreeSpec:
-        """How the model's own results are nested."""
+        """The pytree structure of the model's own results, without the assigned state."""
         structure: pytree.TreeSpec = self.program.call_spec.out_spec
         return structure.children()[0] if self.assigned else structure
 

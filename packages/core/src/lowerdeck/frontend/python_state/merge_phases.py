@@ -206,7 +206,7 @@ class _MergedMethod:
     def __init__(
         self, pool: _Pool, copies: Sequence[_Copy], phase: State, unwritten: Collection[State]
     ) -> None:
-        """The `unwritten` states hold their initial values whenever the phase is 0."""
+        """Merge a method's `copies`. In phase 0, `unwritten` states have their initial values."""
         self._pool, self._phase, self._unwritten = pool, phase, unwritten
         self._inputs, self._all_phases = copies[0].inputs, frozenset(range(len(copies)))
         self._b = Builder(pool.graph, origin=Origin("state"))

@@ -13,7 +13,7 @@ from lowerdeck.ir.ops.movement import with_size
 
 _WEIGHT_LIMIT = 1 << 15
 _MOST_FRACTION_BITS = 22
-"""Weights get as many fraction bits as keep the largest below `_WEIGHT_LIMIT`, up to this many."""
+"""The most fraction bits of a weight. There are fewer if one would reach `_WEIGHT_LIMIT`."""
 
 
 @dataclass(frozen=True)
