@@ -25,6 +25,7 @@ REQUIREMENTS = Path("requirements-dev.txt")
 ENVIRONMENT = Path(".nox/shared")
 NEWEST_TORCH = "2.16.0"
 EXAMPLES = Path("examples")
+API_REFERENCE = Path("docs/api.md")
 OPERATOR_PAGES = Path("docs/operators")
 IN_PARALLEL = ("--numprocesses=logical", "--maxprocesses=4", "--dist=loadfile")
 TEST_FOLDERS = [*sorted(Path("packages").glob("*/tests")), Path("tests")]
@@ -56,7 +57,7 @@ def lint(session: nox.Session) -> None:
     _run(session, "python", "-m", "tools.lint_imports", silent=True)
     stale = [
         str(page)
-        for page, text in _operator_pages(session)
+        for page, text in _generated_pages(session)
         if not page.exists() or page.read_text(encoding="utf-8") != text
     ]
     if stale:
@@ -121,9 +122,9 @@ def fuzz(session: nox.Session) -> None:
 
 @nox.session
 def docs(session: nox.Session) -> None:
-    """Regenerate each target's operator page from its support rules."""
+    """Regenerate the API reference from the docstrings, and the operator pages from the rules."""
     OPERATOR_PAGES.mkdir(parents=True, exist_ok=True)
-    for page, text in _operator_pages(session):
+    for page, text in _generated_pages(session):
         page.write_text(text, encoding="utf-8")
 
 
@@ -181,8 +182,10 @@ def _pytest(session: nox.Session, *arguments: str | Path, torch: str | None = No
         logging.getLogger("nox").setLevel(logging.ERROR)
 
 
-def _operator_pages(session: nox.Session) -> Iterator[tuple[Path, str]]:
-    """Yield the operator page of each family of targets, with the text that it should have."""
+def _generated_pages(session: nox.Session) -> Iterator[tuple[Path, str]]:
+    """Yield the API reference and each operator page, with the text that it should have."""
+    reference = _run(session, "python", "-m", "tools.api_reference", silent=True, stderr=None)
+    yield API_REFERENCE, str(reference)
 
     def lowerdeck(*arguments: str) -> str:
         return str(_run(session, "lowerdeck", *arguments, silent=True, stderr=None))

@@ -1,7 +1,9 @@
-"""Records what a release promises, for test_releases.py. Run it once for each release."""
+"""Records what a release promises: its documented names, its example plugins and its files.
 
-import importlib
-import inspect
+Run `python -m tests.record_release` once for each release. test_releases.py then holds every later
+commit to the record.
+"""
+
 import json
 import shutil
 import tempfile
@@ -15,29 +17,25 @@ from torch import nn
 
 import lowerdeck as ld
 from lowerdeck import cli
+from tools.public_names import PUBLIC_MODULES, definitions
 
 RELEASES = Path(__file__).with_name("releases")
-PUBLIC_MODULES = [
-    "lowerdeck",
-    "lowerdeck.backend",
-    "lowerdeck.frontend",
-    "lowerdeck.hookspecs",
-    "lowerdeck.ir",
-    "lowerdeck.passes",
-    "lowerdeck.passes.integer",
-    "lowerdeck.pte",
-    "lowerdeck.testing",
-    "lowerdeck_tosa.api",
-    "lowerdeck_xnnpack.api",
-]
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def interface():
-    """Each public name and command, with its parameters, members or flags."""
+    """Return each name of the API reference and each command, with its parts.
+
+    The parts of a function are its parameters, those of a class its members, and
+    those of a command its flags.
+    """
     found = {}
-    for module in map(importlib.import_module, PUBLIC_MODULES):
-        for name in module.__all__:
-            found[f"{module.__name__}.{name}"] = _parts(getattr(module, name))
+    for module in PUBLIC_MODULES:
+        exported = definitions(module)
+        found[module] = [each.name for each in exported]
+        for each in exported:
+            members = [member.name for member in each.members if member.name != "__init__"]
+            found[f"{module}.{each.name}"] = [*each.parameters, *members]
     context = click.Context(cli.main)
     for name in cli.main.list_commands(context):
         parameters = cli.main.get_command(context, name).params
@@ -45,21 +43,11 @@ def interface():
     return found
 
 
-def _parts(thing):
-    if inspect.isfunction(thing):
-        return list(inspect.signature(thing).parameters)
-    if inspect.ismodule(thing):
-        names = [name for name, each in vars(thing).items() if _is_ours(each)]
-    elif inspect.isclass(thing):
-        names = [*inspect.get_annotations(thing), *vars(thing)]
-    else:
-        return []
-    return [name for name in dict.fromkeys(names) if not name.startswith("_")]
-
-
-def _is_ours(member):
-    """Leaves out what a module merely imports from other packages."""
-    return getattr(member, "__module__", "").startswith("lowerdeck")
+def store_plugins(folder):
+    """Copy the example plugins, with their tests."""
+    for manifest in EXAMPLES.glob("*/pyproject.toml"):
+        caches = shutil.ignore_patterns("__pycache__", ".*")
+        shutil.copytree(manifest.parent, folder / manifest.parent.name, ignore=caches)
 
 
 class Accumulator(nn.Module):
@@ -74,7 +62,7 @@ class Accumulator(nn.Module):
 
 
 def store_files(folder):
-    """A file of each format, three calls' inputs, and what each file answers."""
+    """Save a file of each format, the inputs of three calls, and each file's outputs for them."""
     torch.manual_seed(0)
     model, images = Accumulator().eval().requires_grad_(False), torch.randn(3, 1, 2, 4, 4)
     int8 = ld.Quantize("int8", [(image,) for image in images])
@@ -99,8 +87,9 @@ if __name__ == "__main__":
     stem = RELEASES / version("lowerdeck")
     if Path(f"{stem}.json").exists():
         raise SystemExit(f"{stem.name} is recorded already. Raise the version first.")
-    with tempfile.TemporaryDirectory() as scratch:
-        store_files(Path(scratch))
-        shutil.make_archive(stem, "zip", scratch)
+    for archive, store in ((f"{stem}", store_files), (f"{stem}-plugins", store_plugins)):
+        with tempfile.TemporaryDirectory() as scratch:
+            store(Path(scratch))
+            shutil.make_archive(archive, "zip", scratch)
     lines = (f"{json.dumps(name)}: {json.dumps(parts)}" for name, parts in interface().items())
     Path(f"{stem}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -20,9 +20,10 @@ each_release = pytest.mark.parametrize(
 @each_release
 def test_no_public_name_parameter_or_flag_is_gone(release):
     today = interface()
-    for name, parts in json.loads((RELEASES / f"{release}.json").read_text()).items():
-        assert name in today
-        assert set(parts) <= set(today[name]), name
+    promised = json.loads((RELEASES / f"{release}.json").read_text())
+    assert promised.keys() - today.keys() == set()
+    missing = {name: set(parts) - set(today[name]) for name, parts in promised.items()}
+    assert {name: parts for name, parts in missing.items() if parts} == {}
 
 
 @each_release

@@ -14,7 +14,9 @@ from lowerdeck_tosa.schemes import SCHEMES
 from lowerdeck_tosa.target import INTEGERS, LOWERINGS, TARGET
 
 RULES = TARGET.rules
+"""The general support rules of the `tosa` target."""
 DECOMPOSITIONS = TARGET.decompositions
+"""The `tosa` target's own decompositions, in the order in which they are tried."""
 
 __all__ = [
     "DECOMPOSITIONS",

@@ -1,5 +1,13 @@
 """The exceptions and warnings that Lowerdeck raises."""
 
+__all__ = [
+    "FormatError",
+    "InvalidGraphError",
+    "LowerdeckError",
+    "PluginWarning",
+    "UnsupportedError",
+]
+
 
 class LowerdeckError(Exception):
     """The base class of every error that Lowerdeck raises on purpose."""

@@ -1,4 +1,4 @@
-"""What backends build on: targets, support rules, lowerings, partitions, memory and runners."""
+"""The parts of a backend: targets, support rules, lowerings, partitions, memory and runners."""
 
 from lowerdeck.backend import flatbuffer
 from lowerdeck.backend.artifact import Artifact, Description, Memory, Session

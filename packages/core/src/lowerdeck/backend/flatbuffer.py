@@ -19,12 +19,39 @@ from flatbuffers import number_types
 from lowerdeck import limits
 from lowerdeck.errors import FormatError, UnsupportedError
 
+__all__ = [
+    "BOOL",
+    "BYTES",
+    "F32",
+    "F64",
+    "I8",
+    "I16",
+    "I32",
+    "I64",
+    "STRING",
+    "U8",
+    "U16",
+    "U32",
+    "U64",
+    "Table",
+    "Union",
+    "Vector",
+    "read",
+    "write",
+]
+
 BOOL = number_types.BoolFlags
+"""The kind of a boolean field."""
 I8, U8 = number_types.Int8Flags, number_types.Uint8Flags
+"""The kind of an 8-bit integer field: I8 is signed, and U8 unsigned."""
 I16, U16 = number_types.Int16Flags, number_types.Uint16Flags
+"""The kind of a 16-bit integer field: I16 is signed, and U16 unsigned."""
 I32, U32 = number_types.Int32Flags, number_types.Uint32Flags
+"""The kind of a 32-bit integer field: I32 is signed, and U32 unsigned."""
 I64, U64 = number_types.Int64Flags, number_types.Uint64Flags
+"""The kind of a 64-bit integer field: I64 is signed, and U64 unsigned."""
 F32, F64 = number_types.Float32Flags, number_types.Float64Flags
+"""The kind of a float field: F32 has 32 bits, and F64 has 64."""
 STRING = "string"
 """The kind of a field that holds UTF-8 text."""
 BYTES = "bytes"

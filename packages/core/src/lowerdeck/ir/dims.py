@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+__all__ = ["Call", "Symbol", "as_linear", "evaluate", "lower", "of", "product", "symbols", "upper"]
+
 
 @dataclass(frozen=True)
 class Symbol:

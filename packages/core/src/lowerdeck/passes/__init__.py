@@ -1,4 +1,4 @@
-"""Passes and rewrites: the manager, the driver, and what all targets share."""
+"""The pass manager, the rewrite driver, and the rewrites and analyses that targets share."""
 
 import pkgutil
 
