@@ -41,6 +41,7 @@ class Tensor:
 
 
 Operand = Value | Tensor
+"""An operand of a TOSA operator: a value of the IR, or a tensor that a lowering has made."""
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ BILINEAR = 2
 
 
 class Type(enum.IntEnum):
+    """The element type of a tensor in a TOSA file."""
+
     BOOL = 1
     INT8 = 3
     INT16 = 4
@@ -46,6 +48,7 @@ TYPES = {dtype: type for type, dtype in DTYPES.items()} | {
     torch.int64: Type.INT32,
     torch.uint8: Type.INT8,
 }
+"""The TOSA type in which each of torch's element types is stored."""
 
 _IN_ORDER_OF_CODES = """
     ARGMAX AVG_POOL2D CONV2D CONV3D DEPTHWISE_CONV2D FFT2D MATMUL MAX_POOL2D RFFT2D

@@ -17,3 +17,4 @@ SCHEMES = [
     Scheme("int8", torch.int8, policy=_POLICY),
     Scheme("int16x8", torch.int16, policy=_POLICY),
 ]
+"""The quantization schemes of the `tosa` target."""

@@ -14,6 +14,7 @@ from lowerdeck_tosa.schemes import SCHEMES
 SERIALIZER = Serializer("tosa", ".tosa", build.passes, reader.describe)
 
 LOWERINGS = [*lowerings_in(elementwise, integer, layers, movement, reductions), *integer.LAYERS]
+"""The lowerings to TOSA operators, which a backend that consumes TOSA can register as well."""
 
 
 TARGET = Target(
