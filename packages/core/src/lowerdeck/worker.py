@@ -16,7 +16,6 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from lowerdeck.errors import LowerdeckError
@@ -154,9 +153,10 @@ class Worker:
 
     def _disown(self) -> None:
         """Let go of the pipes in a fork, without flushing half a request into them."""
-        with Path(os.devnull).open("r+b") as nowhere:
-            for pipe in (self._requests, self._replies, self._lifeline):
-                os.dup2(nowhere.fileno(), pipe.fileno(), inheritable=False)
+        nowhere = os.open(os.devnull, os.O_RDWR)
+        for pipe in (self._requests, self._replies, self._lifeline):
+            os.dup2(nowhere, pipe.fileno(), inheritable=False)
+        os.close(nowhere)
 
 
 def _serve() -> None:
