@@ -60,17 +60,23 @@ def _exported_names(module: Any) -> list[str]:
 def _describe_export(module: str, name: str, value: object) -> Definition:
     module, statement, docstring = _locate(module, name)
     if isinstance(value, Op):
-        # A function of torch has no signature to read, but the type rule takes the same arguments.
-        function = value.reference if inspect.isfunction(value.reference) else value.infer
-        parameters = inspect.signature(function).parameters.values()
-        bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
-        return Definition(name, module, statement.lineno, f"{name}{bare}", value.summary)
+        return Definition(name, module, statement.lineno, _call_of(value), value.summary)
     is_decorated = isinstance(statement, ast.FunctionDef) and not inspect.isroutine(value)
     if is_decorated and not hasattr(value, "__wrapped__"):
         # A decorator has turned the function into an object, such as a support rule.
         declaration = f"{name}: {type(value).__name__}"
         return Definition(name, module, statement.lineno, declaration, docstring)
     return _describe(module, name, statement, docstring)
+
+
+def _call_of(op: Op) -> str:
+    """Return an operator's name with its operands and attributes, as in `softmax(x)`."""
+    if not inspect.isfunction(op.reference):
+        # The reference is a function of torch, which has no signature to read.
+        return op.name
+    parameters = inspect.signature(op.reference).parameters.values()
+    bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+    return f"{op.name}{bare}"
 
 
 def _locate(module: str, name: str) -> tuple[str, ast.stmt, str]:
@@ -104,12 +110,8 @@ def _statements(body: Sequence[ast.stmt]) -> Iterator[tuple[str, ast.stmt, str]]
             ):
                 yield name, statement, _string_in(following)
             case ast.Assign(targets=[ast.Tuple(elts=targets)]):
-                for target in targets:
-                    yield (
-                        ast.unparse(target).removeprefix("self."),
-                        statement,
-                        _string_in(following),
-                    )
+                for name in map(ast.unparse, targets):
+                    yield name.removeprefix("self."), statement, _string_in(following)
 
 
 def _string_in(statement: ast.stmt | None) -> str:
@@ -134,14 +136,14 @@ def _describe(module: str, name: str, statement: ast.stmt, docstring: str) -> De
 
 
 def _members(module: str, cls: ast.ClassDef) -> list[Definition]:
-    """Return a class's constructor, and its public fields, methods and attributes."""
+    """Return a class's constructor, and its public fields, methods and documented attributes."""
     members: dict[str, Definition] = {}
     for name, statement, docstring in _statements(cls.body):
         if name == "__init__" or not name.startswith("_"):
             members.setdefault(name, _describe(module, name, statement, docstring))
         if name == "__init__" and isinstance(statement, ast.FunctionDef):
             for attribute, assignment, text in _statements(statement.body):
-                if ast.unparse(assignment).startswith("self.") and attribute[0] != "_":
+                if text and not attribute.startswith("_"):
                     members[attribute] = _describe(module, attribute, assignment, text)
     return list(members.values())
 

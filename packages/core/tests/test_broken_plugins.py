@@ -9,8 +9,8 @@ from torch import nn, randn
 
 import lowerdeck as ld
 from lowerdeck import plugins
-from lowerdeck.backend import Runner, Target
-from lowerdeck.cli import main
+from lowerdeck.backend import Runner, Serializer, Target
+from lowerdeck.cli import files, main
 from lowerdeck.errors import PluginWarning
 from lowerdeck.hookspecs import hookimpl
 from lowerdeck.ir import ops
@@ -172,6 +172,27 @@ def test_two_plugins_may_give_their_runners_one_name(distribute, toy):
     check(nn.Tanh(), randn(3), target="toy")
     assert plugins.find_runner(plugins.find_target("rival")) is runner
     assert not plugins.manager().problems
+
+
+def test_a_reader_that_crashes_on_foreign_files_does_not_block_them(distribute, toy, tmp_path):
+    def crash(_):
+        raise KeyError("header")
+
+    class Careless:
+        @hookimpl
+        def register_serializers(self):
+            return [Serializer("0-careless", ".careless", list, describe=crash)]
+
+        @hookimpl
+        def register_runners(self):
+            return [Runner("careless", open=print, accepts=crash)]
+
+    plugins.manager().register(Careless(), "0-first-in-order")
+    path = tmp_path / "model.ticket"
+    ld.compile(nn.Tanh(), (randn(3),), "toy").save(path)
+    assert files.find_runner(path, files.describe(path)).name == "interpreter"
+    with pytest.raises(KeyError, match="header"):
+        files.describe(path.rename(tmp_path / "model.careless"))
 
 
 ACME_BACKEND = """

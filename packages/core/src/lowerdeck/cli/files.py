@@ -1,9 +1,9 @@
 """Identifies a compiled file, finds a runner for it, and formats its description."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from lowerdeck import plugins
 from lowerdeck.backend import Description, Runner
@@ -13,15 +13,16 @@ from lowerdeck.frontend.capture.file_kinds import EXPORTED_PROGRAM, identify
 from lowerdeck.ir import Port
 from lowerdeck.report.ports import format_port, methods_to_dict, port_to_dict
 
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
+
 
 def describe(path: Path) -> Description:
     """Return the description from the first installed serializer that recognizes the file."""
     serializers = plugins.serializers().values()
-    for serializer in serializers:
-        if serializer.writes_folders == path.is_dir() and (
-            description := serializer.describe(path)
-        ):
-            return description
+    candidates = (each for each in serializers if each.writes_folders == path.is_dir())
+    if description := _first_answer(candidates, lambda each: each.describe(path)):
+        return description
     if (kind := identify(path)) == EXPORTED_PROGRAM:
         raise FormatError(f"{path} is {kind}: compile it first, with `lowerdeck compile`.")
     known = ", ".join(sorted({serializer.suffix for serializer in serializers})) or "none"
@@ -40,12 +41,32 @@ def parts_of(path: Path, description: Description) -> list[Path]:
 
 def find_runner(path: Path, description: Description) -> Runner:
     """Return a runner that accepts the file, and prefer a real runtime to a stand-in."""
-    for runner in sorted(plugins.runners(), key=lambda each: each.is_stand_in):
-        if runner.accepts(description):
-            return runner
+    runners = sorted(plugins.runners(), key=lambda each: each.is_stand_in)
+    if runner := _first_answer(runners, lambda each: each if each.accepts(description) else None):
+        return runner
     raise LowerdeckError(
         f"No installed backend can run {path}. Install the one that it was compiled for."
     )
+
+
+def _first_answer(
+    candidates: Iterable[Item], ask: Callable[[Item], Answer | None]
+) -> Answer | None:
+    """Ask each plugin's serializer or runner about a file, and return the first answer.
+
+    An exception is raised only if none answers, so that a faulty plugin cannot block the files of
+    another. A `LowerdeckError`, such as the report of a damaged file, goes before a crash.
+    """
+    errors: list[Exception] = []
+    for candidate in candidates:
+        try:
+            if answer := ask(candidate):
+                return answer
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        raise next((each for each in errors if isinstance(each, LowerdeckError)), errors[0])
+    return None
 
 
 def ports_of(description: Description, method: str | None) -> tuple[Sequence[Port], Sequence[Port]]:

@@ -28,11 +28,15 @@ class Value:
         name: str = "",
     ) -> None:
         self.type = type
+        """The element type, shape and quantization."""
         self.producer = producer
+        """The node that computes the value, or None for a constant or an input."""
         self.data = data
+        """A constant's stored elements, or None for any other value."""
         self.name = name
-        # A dict, not a set, so that every walk over users is repeatable.
+        """The name of the input or parameter in the model, if the value is one."""
         self.users: dict[Node, None] = {}
+        """The nodes that read the value. A dict keeps them in a repeatable order."""
 
     @staticmethod
     def constant(data: torch.Tensor, name: str = "", quant: Quantization | None = None) -> Value:
@@ -92,11 +96,7 @@ class Value:
 
 
 class Node:
-    """One application of an operator to `inputs`, with `attrs`, that gives `outputs`.
-
-    `origin` says where in the model it came from, for diagnostics. `precision` says how precisely
-    it must be computed.
-    """
+    """One application of an operator to `inputs`, with `attrs`, that gives `outputs`."""
 
     __slots__ = (
         "attrs",
@@ -120,11 +120,17 @@ class Node:
         precision: Precision = Precision.DEFAULT,
     ) -> None:
         self.op = op
+        """The operator that the node applies."""
         self.inputs = tuple(inputs)
+        """The operands, in the order of the operator's parameters."""
         self.attrs = attrs
+        """The compile-time arguments, which are read by name: `node.attrs.stride`."""
         self.outputs = tuple(Value(type, self) for type in types)
+        """The results."""
         self.origin = origin
+        """Where in the model the node came from, for diagnostics."""
         self.precision = precision
+        """How precisely the node must be computed."""
         self.is_erased = False
         self.previous = self.next = self
         for value in self.inputs:
@@ -175,11 +181,14 @@ class Graph:
 
     def __init__(self, inputs: Iterable[Value] = ()) -> None:
         self.inputs = list(inputs)
+        """The values of the caller's tensors."""
         self.states: dict[Value, State] = {}
+        """The state that each of these values holds on entry."""
         self._updated: tuple[Value, ...] = ()
         # Results are operands of this node, which closes the ring of nodes, so that a rewrite
         # treats them as it does any other use.
         self.end = Node(HOLD, (), Attrs({}), ())
+        """A last node, whose `inputs` are the outputs and then the updated values."""
 
     @property
     def outputs(self) -> tuple[Value, ...]:

@@ -68,8 +68,12 @@ floor = _op("floor", "Round down.", torch.floor)
 ceil = _op("ceil", "Round up.", torch.ceil)
 round = _op("round", "Round to the nearest integer, ties to even.", torch.round)
 hardswish = _op("hardswish", "x * clamp(x + 3, 0, 6) / 6.", lambda x: F.hardswish(x))
-gelu = _op("gelu", "GELU, exact or approximated by tanh.", F.gelu)
-elu = _op("elu", "Exponential linear unit.", F.elu)
+gelu = _op(
+    "gelu",
+    "GELU, exact or approximated by tanh.",
+    lambda x, approximate="none": F.gelu(x, approximate=approximate),
+)
+elu = _op("elu", "Exponential linear unit.", lambda x, alpha=1.0: F.elu(x, alpha))
 leaky_relu = _op("leaky_relu", "Leaky ReLU.", lambda x, slope: F.leaky_relu(x, slope))
 clamp = _op(
     "clamp",

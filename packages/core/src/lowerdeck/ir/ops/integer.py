@@ -4,6 +4,7 @@ Their tensors are plain integers, and zero points are attributes. A sum of produ
 int8 data. For int16 data it is int64, of which a target must keep 48 bits.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -80,6 +81,7 @@ def _on_int32(name: str, summary: str, reference: Any) -> Op:
         require(all(x.dtype == torch.int32 for x in operands), "an operand is not int32")
         return operands[0].with_shape(elementwise.broadcast_shapes(*(x.shape for x in operands)))
 
+    @functools.wraps(reference)
     def narrowed(*operands: torch.Tensor, **attrs: int) -> Any:
         return reference(*torch.broadcast_tensors(*(x.long() for x in operands)), **attrs).int()
 
