@@ -44,9 +44,9 @@ SUITES = {
     "digits": Suite(trained.digits),
     "language-model": Suite(trained.language_model),
     "memory": Suite(memory.run, memory.MODELS),
-    "coverage": Suite(coverage.run),
     "scaling": Suite(scaling.run),
     "long-graphs": Suite(
         long_graphs.run, measure_for_page=functools.partial(long_graphs.run, lengths=(50, 150))
     ),
+    "coverage": Suite(coverage.run),
 }

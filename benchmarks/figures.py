@@ -15,7 +15,7 @@ from benchmarks.saved_run import SavedRun
 from benchmarks.suite import Settings
 
 _RUN_FOLDER = Path("build/figures")
-_SECONDS = 2.0
+_SECONDS = 1.5
 
 
 @click.command(epilog=f"The suites are: {', '.join(SUITES)}.")
