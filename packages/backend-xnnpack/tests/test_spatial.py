@@ -132,3 +132,9 @@ def test_channels_last_io_needs_no_transpose(check):
     program = check(nn.Conv2d(3, 4, 3), x, then=[(randn(2, 3, 6, 5),)])
     assert program.run(x).is_contiguous(memory_format=torch.channels_last)
     assert program.report.memory.scratch_bytes == 0
+
+
+@pytest.mark.parametrize("ceil_mode", [False, True])
+def test_a_padded_average_pool_between_layers_stays_in_the_delegate(check, ceil_mode):
+    pool = nn.AvgPool2d(3, 2, 1, ceil_mode, count_include_pad=False)
+    check(nn.Sequential(nn.Conv2d(4, 4, 1), pool, nn.Conv2d(4, 4, 1)), randn(1, 4, 9, 10))

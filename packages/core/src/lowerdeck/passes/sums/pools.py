@@ -19,8 +19,11 @@ _TAPS_OF_A_STEP = 16
 
 @rewrite(ops.avg_pool)
 def avg_pool_by_sums(b: Builder, node: Node) -> Replacement:
-    """Compute a float32 average pool as window sums and a division, where its last bit matters."""
-    return _divided_sums(b, node) if _stands_alone(node) and needs_division(node) else None
+    """Compute a float32 average pool as window sums and a division, if it is padded or its last
+    bit matters.
+    """
+    is_needed = any(map(any, node.attrs.padding)) or needs_division(node)
+    return _divided_sums(b, node) if _stands_alone(node) and is_needed else None
 
 
 @rewrite(ops.avg_pool)
