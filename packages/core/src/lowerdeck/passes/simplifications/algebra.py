@@ -61,7 +61,7 @@ def square_of_root(b: Builder, node: Node) -> Replacement:
 def limit_as_clamp(b: Builder, node: Node) -> Replacement:
     """Rewrite a minimum or maximum with a number as a clamp, which fuses into the layer before."""
     x, limit = node.inputs[0], uniform(node.inputs[1])
-    if limit is None or x.shape != node.output.shape:
+    if limit is None or x.shape != node.output.shape or x.dtype == torch.bool:
         return None
     return b.clamp(x, high=limit) if node.op is ops.minimum else b.clamp(x, low=limit)
 
