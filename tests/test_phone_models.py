@@ -39,7 +39,7 @@ def model_name(request):
 
 @pytest.fixture(scope="module", params=[None, "int8", long("dynamic-int8"), long("fp16")])
 def compiled(request, model_name):
-    """A zoo model's program, its calls, and their results, with the error that these may have."""
+    """Return a zoo model's program, its calls, PyTorch's results, and the tolerance."""
     model, make_inputs = zoo.load(model_name)
     calls = [make_inputs()]
     if isinstance(model, Llama):
@@ -84,7 +84,7 @@ def test_known_hard_case(name, phone):
 
 
 class _OnPhone(Conformance):
-    """The kit keeps each operator's outcomes by class, so each of these has one processor."""
+    """The conformance kit on one phone. It caches outcomes by class, so each phone has a class."""
 
     target = "xnnpack"
     settings: Settings
@@ -101,14 +101,15 @@ class _Sample(_OnPhone):
     seed = 1
 
     @classmethod
-    def _operators(cls):
-        return sorted(random.Random(cls.__name__).sample(super()._operators(), SAMPLED_OPERATORS))
+    def _operators(cls, scheme):
+        names = super()._operators(scheme)
+        return sorted(random.Random(cls.__name__).sample(names, SAMPLED_OPERATORS))
 
 
-for _scheme in (None, "int8"):
+for _scheme in ("float32", "int8"):
     for _settings in (*QUICK_SETTINGS, *LONG_SETTINGS):
         _members = {"settings": _settings, "quantize": _scheme}
-        _suffix = f"[{_settings}-{_scheme or 'float'}]"
+        _suffix = f"[{_settings}-{_scheme}]"
         _whole = type(f"TestConformance{_suffix}", (_OnPhone,), {**_members, "random_graphs": 25})
         globals()[_whole.__name__] = pytest.mark.long(_whole)
         if _settings in QUICK_SETTINGS:

@@ -1,11 +1,34 @@
+"""The conformance kit on both families of NPU, in every scheme."""
+
+import pytest
+
 from lowerdeck.testing import Conformance
+
+ON_EVERY_NPU = """
+    abs add amax amin argmax argmin attention avg_pool broadcast cast ceil clamp concat conv
+    conv_transpose cos cumsum div elu equal erf exp floor floor_div gelu gru hardswish
+    layer_norm leaky_relu less less_equal linear log log_softmax logical_and logical_not
+    logical_or lstm matmul max_pool maximum mean minimum mul neg not_equal pad pow prelu
+    remainder reshape resize_bilinear rms_norm rnn round rsqrt sigmoid sin slice softmax sqrt
+    sub sum take tanh transpose where
+"""
 
 
 class TestU55(Conformance):
     target = "ethos-u55-128"
-    quantize = "int8"
+    runs_floats = False
+    operators = dict.fromkeys(["int8", "int16x8"], ON_EVERY_NPU)
+    refusals = ()
 
 
 class TestU85(Conformance):
     target = "ethos-u85-256"
     quantize = "int8"
+    operators = dict.fromkeys(["int8", "int16x8"], f"{ON_EVERY_NPU} put")
+    refusals = ()
+
+
+@pytest.mark.long
+class TestU85InEveryScheme(TestU85):
+    quantize = None
+    runs_floats = False

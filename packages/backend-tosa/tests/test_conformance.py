@@ -1,10 +1,33 @@
-from lowerdeck.testing import Conformance
+"""The conformance kit on TOSA, in float32 and in every scheme."""
+
+from lowerdeck.testing import Conformance, Refusal
+
+COVERED = """
+    abs add amax amin argmax argmin attention avg_pool broadcast cast ceil clamp concat conv
+    conv_transpose cos cumsum div elu equal erf exp floor floor_div gelu gru hardswish
+    layer_norm leaky_relu less less_equal linear log log_softmax logical_and logical_not
+    logical_or lstm matmul max_pool maximum mean minimum mul neg not_equal pad pow prelu put
+    remainder reshape resize_bilinear rms_norm rnn round rsqrt sigmoid sin slice softmax sqrt
+    sub sum take tanh transpose where
+"""
+WITH_A_CASE_OF_SEVEN_AXES = """
+    abs add amax amin broadcast cast ceil clamp concat cos cumsum elu equal erf exp floor
+    floor_div gelu hardswish layer_norm less_equal linear log_softmax logical_and logical_not
+    logical_or maximum mean minimum mul neg pad prelu put remainder reshape rms_norm round
+    sigmoid sin slice softmax sqrt sub sum take transpose where
+"""
 
 
-class TestFloat(Conformance):
+class TestTosa(Conformance):
     target = "tosa"
-
-
-class TestInt8(Conformance):
-    target = "tosa"
-    quantize = "int8"
+    operators = dict.fromkeys(["float32", "int8", "int16x8"], COVERED)
+    refusals = (
+        Refusal("tensors have at most 6 axes", WITH_A_CASE_OF_SEVEN_AXES),
+        Refusal("tensors have at most 6 axes", "argmin", schemes="int8 int16x8"),
+        Refusal("tosa has no `argmin`", "argmin", schemes="float32"),
+        # These cases round integers.
+        Refusal("the data is float32 or float16", "ceil floor"),
+        Refusal("tosa has no `round`", "round"),
+        # These cases divide by a tensor, which no lookup table can do.
+        Refusal("rewritten to integer", "floor_div remainder", schemes="int8 int16x8"),
+    )

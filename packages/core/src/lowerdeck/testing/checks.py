@@ -1,4 +1,4 @@
-"""One line of intent for an operator test, which asserts both the numbers and the delegation."""
+"""`check`, which tests a model on a target in one call: both the numbers and the delegation."""
 
 import copy
 from collections.abc import Callable, Collection, Sequence
@@ -13,7 +13,8 @@ from lowerdeck.program import Program
 from lowerdeck.quantize import Quantize
 from lowerdeck.verification import TOLERANCE, relative_error
 
-# What a few operators in a row may lose. Rounding once to 8 bits costs about 1%, and to 4, 10%.
+# The relative error allowed for a few operators in a row. Rounding once costs about 1% at 8 bits,
+# and about 10% at 4 bits.
 SCHEME_TOLERANCES = {
     "int8": 0.04,
     "uint8": 0.04,
@@ -35,12 +36,15 @@ class _Function(torch.nn.Module):
 
 
 def as_module(model: Callable[..., Any]) -> torch.nn.Module:
-    """A module in eval mode, from a module or a plain function."""
+    """Return a module in eval mode, given a module or a plain function."""
     return (model if isinstance(model, torch.nn.Module) else _Function(model)).eval()
 
 
 def assert_close(actual: Any, expected: Any, tolerance: float = TOLERANCE) -> None:
-    """Assert equal structure, shapes and types; floats within a relative L2 error, others exact."""
+    """Assert that two results have the same structure, shapes and types, and the same values.
+
+    Floats may differ by the relative L2 error `tolerance`. Other values must be equal.
+    """
     actual_leaves, expected_leaves = pytree.tree_leaves(actual), pytree.tree_leaves(expected)
     assert len(actual_leaves) == len(expected_leaves), "the results differ in number"
     for position, (ours, theirs) in enumerate(zip(actual_leaves, expected_leaves, strict=True)):
@@ -82,8 +86,8 @@ def check(
     allows any. `then` holds the inputs of further calls, for other shapes or for state. Inputs
     that the model writes are compared too. `options` go to `compile`.
 
-    `quantize` may be just a scheme, which is then calibrated on these very calls. Something must
-    really be quantized, and the default tolerance is that of the scheme.
+    `quantize` may be the name of a scheme, which is then calibrated on the same calls. At least one
+    operator must be quantized, and the default tolerance is that of the scheme.
     """
     module = as_module(model)
     if isinstance(module, _Function) and options.get("dynamic_shapes"):

@@ -1,4 +1,4 @@
-"""Seeded shapes and tensors, mostly everyday ones and now and then an extreme."""
+"""Seeded random shapes and tensors: mostly ordinary ones, and sometimes an extreme one."""
 
 import math
 import random
@@ -21,6 +21,8 @@ Operand = torch.Tensor | Constant
 
 
 class Draw(random.Random):
+    """A random number generator that also draws shapes, types and operands."""
+
     def __init__(self, seed: str) -> None:
         super().__init__(seed)
         self._generator = torch.Generator().manual_seed(self.getrandbits(32))
@@ -46,7 +48,7 @@ class Draw(random.Random):
         return [self.choice([1, size]) for size in shape] if self.random() < 0.5 else list(shape)
 
     def tensor(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        """No number is near a multiple of a half, where quotients and rounding jump."""
+        """Draw a tensor with no element near a multiple of 0.5, where rounding jumps."""
         halves = torch.randint(-5, 5, tuple(shape), generator=self._generator)
         if dtype == torch.bool:
             return halves >= 0
@@ -59,11 +61,11 @@ class Draw(random.Random):
         return Constant(data) if self.random() < 0.4 else data
 
     def weights(self, *shape: int) -> Operand:
-        """Scaled so that a layer's results are of the size of its inputs."""
+        """Draw a layer's weights, scaled so that its results are as large as its inputs."""
         data = self.tensor(shape) / math.sqrt(2 * math.prod(shape[1:]))
         return data if self.random() < 0.08 else Constant(data)
 
     def indices(self, count: int, size: int) -> Operand:
-        """Distinct ones, below `size`."""
+        """Draw distinct indices below `size`."""
         data = torch.tensor(self.sample(range(size), min(count, size)))
         return Constant(data) if self.random() < 0.3 else data

@@ -1,4 +1,4 @@
-"""Steps for random networks: the layers of real models, in the many forms that targets fuse."""
+"""Steps for random networks: the layers of real models, in the variants that targets fuse."""
 
 import math
 import random
@@ -12,18 +12,19 @@ from lowerdeck.testing.random_views import Step
 
 MOST_ELEMENTS = 20_000
 RETURNS_EVERY_BRANCH = True
+WRITES_IN_PLACE = False
 _WIDTHS = (1, 3, 4, 8, 16, 32, 33)
 
 
 def draw_shape(rng: random.Random) -> list[int]:
-    """Images, and sometimes sequences."""
+    """Draw the shape of a batch of images, or sometimes of sequences."""
     batch, channels = rng.choice([1, 1, 2]), rng.choice(_WIDTHS)
     extents = [rng.choice([1, 4, 7, 8, 13, 16]) for _ in range(rng.choice([1, 2, 2]))]
     return [batch, channels, *extents]
 
 
 def _weights(*shape: int) -> Tensor:
-    """Scaled so that results stay as large as inputs."""
+    """Draw a layer's weights, scaled so that its results are as large as its inputs."""
     return torch.randn(shape) / math.sqrt(math.prod(shape[1:]))
 
 
@@ -85,7 +86,8 @@ def _norm(rng: random.Random, x: Tensor, _: Tensor) -> Step:
     scale, shift, mean = (torch.randn(channels) for _ in range(3))
     variance, gain = torch.rand(channels) + 0.5, torch.randn(last)
     by_channel = (channels, *[1] * (x.dim() - 2))
-    # So large, since a row may be flat, and its rounding errors would then be all that is left.
+    # A row may be constant. With a smaller epsilon, its norm would be only amplified rounding
+    # error.
     epsilon = 0.1
     return rng.choice(
         [

@@ -1,4 +1,4 @@
-"""Steps for small random models, thick with views, in-place writes and broadcasts."""
+"""Steps for small random models with many views, in-place writes and broadcasts."""
 
 import random
 from collections.abc import Callable
@@ -11,6 +11,7 @@ Step = Callable[[Tensor, Tensor], Tensor]
 
 MOST_ELEMENTS = 2000
 RETURNS_EVERY_BRANCH = False
+WRITES_IN_PLACE = True
 
 
 def draw_shape(rng: random.Random) -> list[int]:

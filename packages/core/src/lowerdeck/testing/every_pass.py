@@ -25,25 +25,32 @@ from lowerdeck.verification import relative_error
 Calls = Sequence[Sequence[torch.Tensor]]
 
 _CALLS_FOR_STATE = 2
-_RESIDUE = 1e-6
+_CANCELLATION_ERROR = 1e-6
 _GRAPH_STEPS = range(20, 3, -1)
 _GRAPHS_TO_KEEP = 16
 
 
-class Trial:
-    """`expected` holds, for each call in turn, its outputs and then its inputs as it leaves them.
+class PassByPassCheck:
+    """A compilation whose graph is interpreted after each pass, and whose file is run at the end.
 
-    From quantization on, the measure is the interpreter's simulation of the quantized graph. A
-    float result may be as far from that as that is from PyTorch, plus the scheme's own tolerance.
-    Any other must agree with one of the two.
+    `expected` holds PyTorch's results: for each call in turn, its outputs and then its inputs as
+    the call leaves them. `io` is as `Quantize` takes it.
+
+    From quantization on, results are compared with the interpreter's simulation of the quantized
+    graph. A float result may differ from the simulation by as much as the simulation differs from
+    PyTorch, plus the scheme's tolerance. Any other result must equal one of the two.
     """
 
-    def __init__(self, calls: Calls, expected: Sequence[torch.Tensor], scheme: str | None) -> None:
+    def __init__(
+        self, calls: Calls, expected: Sequence[torch.Tensor], scheme: str | None, io: Any = None
+    ) -> None:
         self._calls, self._expected, self._scheme = calls, expected, scheme
+        self._quantize = Quantize(scheme, calls, io=io) if scheme else None
         self._simulated: Sequence[torch.Tensor] | None = None
 
     def run(self, load: Callable[[], Module], target: Target, options: Mapping[str, Any]) -> Report:
-        quantizer = Quantizer(target, Quantize(self._scheme, self._calls)) if self._scheme else None
+        """Compile the module that `load` builds, assert its results, and return the report."""
+        quantizer = Quantizer(target, self._quantize) if self._quantize else None
         settings = resolve_options(target.name, target.options, options)
 
         def import_(compilation: Compilation) -> None:
@@ -54,7 +61,8 @@ class Trial:
         # A serializer's own passes may leave the graph in any state.
         for name in {each.name for each in pipeline} - {each.name for each in serializer.passes()}:
             pipeline.insert_after(name, Pass("interpret", functools.partial(self._interpret, name)))
-        report = build_report(compilation, pipeline.run(compilation, check=True))
+        seconds = pipeline.run(compilation, check=True)
+        report = build_report(compilation, seconds, quantizer.summary if quantizer else None)
         loader = Loader(compilation)
         self._compare(self._results(loader.session("forward")), "the file")
         return report
@@ -84,7 +92,7 @@ class Trial:
                     _assert_as_simulated(*each, SCHEME_TOLERANCES[self._scheme])
             else:
                 for actual, expected in zip(results, self._expected, strict=True):
-                    assert_close(_without_residue(actual, expected), expected)
+                    assert_close(_ignoring_cancellation(actual, expected), expected)
         except AssertionError as error:
             raise AssertionError(f"In {source}, {error}") from None
 
@@ -97,16 +105,16 @@ def check_random_graph(
     *,
     family: str = "views",
 ) -> None:
-    """Check a `random_model` after each pass and as a file, or raise `UnsupportedError`."""
+    """Check a `random_model` after each pass and as a file. A refusal raises `UnsupportedError`."""
     exported, calls, expected = _random_case(seed, family)
-    Trial(calls, expected, scheme).run(
+    PassByPassCheck(calls, expected, scheme).run(
         lambda: import_program(exported), plugins.find_target(target), options or {}
     )
 
 
 @functools.lru_cache(maxsize=_GRAPHS_TO_KEEP)
 def _random_case(seed: int, family: str) -> tuple[ExportedProgram, Calls, list[torch.Tensor]]:
-    """Export takes most of the time, so targets share it."""
+    """Export a random model and run it in PyTorch. Exporting is slow, so targets share this."""
     model, inputs = random_model(seed, _GRAPH_STEPS[seed % len(_GRAPH_STEPS)], family=family)
     calls, reference, expected = [inputs] * _CALLS_FOR_STATE, copy.deepcopy(model), []
     for call in calls:
@@ -115,11 +123,14 @@ def _random_case(seed: int, family: str) -> tuple[ExportedProgram, Calls, list[t
     return torch.export.export(model, inputs), calls, expected
 
 
-def _without_residue(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """Where numbers near 1 cancel, only their rounding is left, which has no relative error."""
+def _ignoring_cancellation(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Replace elements within a tiny absolute error by the expected ones.
+
+    Where numbers near 1 cancel, only rounding error is left, and a relative error is meaningless.
+    """
     if actual.shape != expected.shape or not actual.dtype == expected.dtype == torch.float32:
         return actual
-    return torch.where((actual - expected).abs() < _RESIDUE, expected, actual)
+    return torch.where((actual - expected).abs() < _CANCELLATION_ERROR, expected, actual)
 
 
 def _assert_as_simulated(
@@ -127,13 +138,13 @@ def _assert_as_simulated(
 ) -> None:
     if actual.is_floating_point():
         noise = relative_error(simulated, exact)
-        assert_close(_without_residue(actual, simulated), simulated, tolerance + noise)
+        assert_close(_ignoring_cancellation(actual, simulated), simulated, tolerance + noise)
     else:
         assert_close(actual, torch.where(actual == exact, exact, simulated))
 
 
 def _call(graph: Graph, operands: list[torch.Tensor]) -> list[torch.Tensor]:
-    """The graph as a pure function."""
+    """Interpret a graph on its inputs and state, and return its outputs and updated values."""
     count = len(graph.inputs)
     inputs = [x.clone() for x in operands[:count]]
     state = dict(zip(graph.states.values(), operands[count:], strict=True))

@@ -1,6 +1,6 @@
-"""How to draw operands and attributes for each operator of the IR.
+"""The samplers, which draw operands and attributes for each operator of the IR.
 
-A draw need not be valid: the operator's own type rule and reference decide that.
+A draw need not be valid: the operator's type rule and reference semantics filter the draws.
 """
 
 import math
@@ -12,8 +12,8 @@ import torch
 from lowerdeck.ir import Op, Trait, ops
 from lowerdeck.testing.drawing import Constant, Draw, Operand
 
-Form = tuple[Sequence[Operand], dict[str, Any]]
-Sampler = Callable[[Draw, Op], Form]
+Arguments = tuple[Sequence[Operand], dict[str, Any]]
+Sampler = Callable[[Draw, Op], Arguments]
 
 _SAMPLERS: dict[Op, Sampler] = {}
 _ELEMENTWISE_ATTRIBUTES: dict[Op, Sequence[dict[str, Any]]] = {
@@ -23,12 +23,12 @@ _ELEMENTWISE_ATTRIBUTES: dict[Op, Sequence[dict[str, Any]]] = {
     ops.clamp: [{"low": 0, "high": None}, {"low": -1, "high": 2}, {"low": None, "high": 1}],
     ops.cast: [{"dtype": each} for each in (torch.float32, torch.int32, torch.int64, torch.bool)],
 }
-# Only the integer rewrites make these, from operands in ranges that they know.
+# Only the integer rewrites and the quantizer make these operators, for operands in known ranges.
 _INTERNAL = (ops.leading_zeros, ops.shift_left, ops.shift_right, ops.mul_shift, ops.fake_quantize)
 
 
 def sampler_of(op: Op) -> Sampler | None:
-    """A plugin's elementwise operators and reductions have one too, by their traits."""
+    """Return an operator's sampler. Any elementwise operator or reduction has one by its trait."""
     if op in _INTERNAL or Trait.STORED in op.traits:
         return None
     by_trait = {Trait.ELEMENTWISE: _elementwise, Trait.REDUCTION: _reduction}
@@ -43,33 +43,42 @@ def _samples(*operators: Op) -> Callable[[Sampler], Sampler]:
     return register
 
 
-def _elementwise(draw: Draw, op: Op) -> Form:
+def _elementwise(draw: Draw, op: Op) -> Arguments:
     shape = draw.shape()
     dtype = torch.bool if op.name.startswith("logical") else draw.dtype()
     dtype = torch.float32 if op is ops.prelu else dtype
     first = draw.tensor(shape, dtype)
-    # Roots, logarithms and powers need these.
+    # Roots, logarithms and powers need positive operands.
     first = first.abs() if dtype != torch.bool and draw.random() < 0.4 else first
     others = [draw.operand(draw.broadcastable(shape), dtype) for _ in range(draw.randint(0, 1))]
     return [first, *others], draw.choice(_ELEMENTWISE_ATTRIBUTES.get(op, [{}]))
 
 
-def _reduction(draw: Draw, op: Op) -> Form:
+def _reduction(draw: Draw, op: Op) -> Arguments:
     x = draw.tensor(draw.shape(1), draw.dtype())
     count = draw.choice([1, draw.randint(1, x.dim())])
     return [x], {"axes": sorted(draw.sample(range(x.dim()), count))}
 
 
 @_samples(ops.equal, ops.not_equal)
-def _equality(draw: Draw, op: Op) -> Form:
-    """Whole numbers, so that some are equal and none nearly so."""
+def _equality(draw: Draw, op: Op) -> Arguments:
+    """Draw whole numbers, so that some are equal and none is nearly equal."""
     shape, dtype = draw.shape(), draw.dtype()
     x, y = (draw.tensor(each, torch.int32).to(dtype) for each in (shape, draw.broadcastable(shape)))
     return [x, Constant(y) if draw.random() < 0.5 else y], {}
 
 
+@_samples(ops.floor_div, ops.remainder)
+def _division(draw: Draw, op: Op) -> Arguments:
+    """Draw a dividend and a divisor whose float quotient is never near a whole number."""
+    shape, dtype = draw.shape(), draw.dtype()
+    x, y = draw.tensor(shape, dtype), draw.tensor(draw.broadcastable(shape), dtype)
+    x = 2 * x * y if dtype.is_floating_point else x
+    return [x, Constant(y) if draw.random() < 0.4 else y], {}
+
+
 @_samples(ops.where)
-def _where(draw: Draw, op: Op) -> Form:
+def _where(draw: Draw, op: Op) -> Arguments:
     shape, dtype = draw.shape(), draw.dtype()
     condition = draw.operand(draw.broadcastable(shape), torch.bool)
     return [
@@ -80,13 +89,13 @@ def _where(draw: Draw, op: Op) -> Form:
 
 
 @_samples(ops.cumsum)
-def _along_an_axis(draw: Draw, op: Op) -> Form:
+def _along_an_axis(draw: Draw, op: Op) -> Arguments:
     x = draw.tensor(draw.shape(1), draw.dtype())
     return [x], {"axis": draw.randrange(x.dim())}
 
 
 @_samples(ops.reshape, ops.transpose, ops.broadcast)
-def _rearrangement(draw: Draw, op: Op) -> Form:
+def _rearrangement(draw: Draw, op: Op) -> Arguments:
     shape = draw.shape(2)
     order = draw.sample(range(len(shape)), len(shape))
     if op is ops.broadcast:
@@ -97,7 +106,7 @@ def _rearrangement(draw: Draw, op: Op) -> Form:
 
 
 @_samples(ops.slice)
-def _slice(draw: Draw, op: Op) -> Form:
+def _slice(draw: Draw, op: Op) -> Arguments:
     shape = draw.shape(1)
     starts, steps = (
         [draw.randrange(n) // 2 for n in shape],
@@ -109,7 +118,7 @@ def _slice(draw: Draw, op: Op) -> Form:
 
 
 @_samples(ops.concat)
-def _concat(draw: Draw, op: Op) -> Form:
+def _concat(draw: Draw, op: Op) -> Arguments:
     shape, dtype = draw.shape(1), draw.dtype()
     axis = draw.randrange(len(shape))
     others = [
@@ -120,14 +129,14 @@ def _concat(draw: Draw, op: Op) -> Form:
 
 
 @_samples(ops.pad)
-def _pad(draw: Draw, op: Op) -> Form:
+def _pad(draw: Draw, op: Op) -> Arguments:
     x = draw.tensor(draw.shape(1), draw.dtype())
     padding = [(draw.choice([0, 0, 1]), draw.choice([0, 0, 2])) for _ in x.shape]
     return [x], {"padding": padding, "value": draw.choice([0, 1])}
 
 
 @_samples(ops.take, ops.put)
-def _indexing(draw: Draw, op: Op) -> Form:
+def _indexing(draw: Draw, op: Op) -> Arguments:
     shape, dtype = draw.shape(1), draw.dtype()
     axis, count = draw.randrange(len(shape)), draw.randint(1, 3)
     indices = draw.indices(count, shape[axis])
@@ -138,13 +147,15 @@ def _indexing(draw: Draw, op: Op) -> Form:
 
 
 @_samples(ops.linear)
-def _linear(draw: Draw, op: Op) -> Form:
+def _linear(draw: Draw, op: Op) -> Arguments:
     shape, outputs = draw.shape(1), draw.mostly([3, 8], [1, 70])
+    # Weights that are quantized in blocks need a multiple of the block size.
+    shape[-1] = 32 if draw.random() < 0.6 and math.prod(shape[:-1]) <= 100 else shape[-1]
     return [draw.tensor(shape), draw.weights(outputs, shape[-1]), draw.weights(outputs)], {}
 
 
 @_samples(ops.matmul)
-def _matmul(draw: Draw, op: Op) -> Form:
+def _matmul(draw: Draw, op: Op) -> Arguments:
     shape, columns, is_transposed = draw.shape(2), draw.randint(1, 6), draw.random() < 0.5
     matrix = [columns, shape[-1]] if is_transposed else [shape[-1], columns]
     right = draw.operand([*draw.broadcastable(shape[:-2]), *matrix])
@@ -152,7 +163,7 @@ def _matmul(draw: Draw, op: Op) -> Form:
 
 
 @_samples(ops.softmax, ops.log_softmax, ops.layer_norm, ops.rms_norm)
-def _rows(draw: Draw, op: Op) -> Form:
+def _rows(draw: Draw, op: Op) -> Arguments:
     shape = draw.shape(1)
     parameters = [
         draw.weights(shape[-1]) for _ in range({ops.layer_norm: 2, ops.rms_norm: 1}.get(op, 0))
@@ -161,7 +172,7 @@ def _rows(draw: Draw, op: Op) -> Form:
 
 
 @_samples(ops.attention)
-def _attention(draw: Draw, op: Op) -> Form:
+def _attention(draw: Draw, op: Op) -> Arguments:
     batch, groups, rows, columns = (draw.randint(1, most) for most in (2, 2, 5, 6))
     query = draw.tensor([batch, groups * draw.choice([1, 2]), rows, 4])
     key, value = (draw.tensor([batch, groups, columns, 4]) for _ in range(2))
@@ -171,7 +182,7 @@ def _attention(draw: Draw, op: Op) -> Form:
 
 
 def _geometry(draw: Draw, axes: int) -> tuple[list[int], list[int], dict[str, Any]]:
-    """The sizes of an image and of a window, and how the window moves."""
+    """Draw an image's size, a window's size, and the window's stride, padding and dilation."""
     window = [draw.mostly([1, 2, 3], [5, 9]) for _ in range(axes)]
     stride = [draw.mostly([1, 1, 2], [3, 4]) for _ in range(axes)]
     dilation = [draw.mostly([1], [2, 3]) for _ in range(axes)]
@@ -181,7 +192,7 @@ def _geometry(draw: Draw, axes: int) -> tuple[list[int], list[int], dict[str, An
 
 
 @_samples(ops.conv, ops.conv_transpose)
-def _convolution(draw: Draw, op: Op) -> Form:
+def _convolution(draw: Draw, op: Op) -> Arguments:
     space, window, attrs = _geometry(draw, draw.mostly([2, 2, 1], [3]))
     groups = draw.choice([1, 1, 2, 4])
     depth, outputs = draw.choice([1, 1, 3]), groups * draw.choice([1, 2, 3])
@@ -191,7 +202,7 @@ def _convolution(draw: Draw, op: Op) -> Form:
 
 
 @_samples(ops.max_pool, ops.avg_pool)
-def _pool(draw: Draw, op: Op) -> Form:
+def _pool(draw: Draw, op: Op) -> Arguments:
     space, window, attrs = _geometry(draw, 2)
     if op is ops.avg_pool:
         del attrs["dilation"]
@@ -200,7 +211,7 @@ def _pool(draw: Draw, op: Op) -> Form:
 
 
 @_samples(ops.resize_bilinear)
-def _resize(draw: Draw, op: Op) -> Form:
+def _resize(draw: Draw, op: Op) -> Arguments:
     space = [draw.randint(1, 6) for _ in range(2)]
     size = [draw.choice([2 * each, draw.randint(1, 11)]) for each in space]
     x = draw.tensor([draw.mostly([1], [2]), *space, 3])
@@ -208,7 +219,7 @@ def _resize(draw: Draw, op: Op) -> Form:
 
 
 @_samples(ops.lstm, ops.gru, ops.rnn)
-def _recurrent(draw: Draw, op: Op) -> Form:
+def _recurrent(draw: Draw, op: Op) -> Arguments:
     steps, batch, inputs, width = (draw.randint(1, most) for most in (3, 2, 5, 6))
     gates = width * {ops.lstm: 4, ops.gru: 3, ops.rnn: 1}[op]
     carried = [draw.tensor([batch, width]) / 3 for _ in range(2 if op is ops.lstm else 1)]
