@@ -19,8 +19,6 @@ from lowerdeck_ethosu.workarounds.known_faults import (
 )
 from lowerdeck_tosa.api import TYPES, GraphEmitter, Operand, Tensor, Type
 
-PROPAGATE_NAN = 1
-
 _RANK = 4
 _LEAST_LOOP_STEPS = 16
 _COMMUTATIVE = ("ADD", "MUL", "MAXIMUM", "MINIMUM")
@@ -147,8 +145,7 @@ class NpuEmitter(GraphEmitter):
             for x in operands
         ]
         tensors += [self.scalar(0, Type.INT8)] if name == "MUL" else []
-        extras = {"nan_mode": PROPAGATE_NAN} if name in ("MAXIMUM", "MINIMUM") else {}
-        return self.operator(name, tensors, torch.broadcast_shapes(*shapes), Type.INT32, **extras)
+        return self.operator(name, tensors, torch.broadcast_shapes(*shapes), Type.INT32)
 
     def arithmetic_select(self, condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
         """Select between two int32 tensors by multiplying them by a condition that is 0 or 1."""
@@ -227,13 +224,13 @@ class NpuEmitter(GraphEmitter):
             return super().operator("LOGICAL_OR", [x, x], x.shape)
         if x.type is Type.INT32:
             least = self.scalar(-(1 << 31), x.type, len(x.shape))
-            return super().operator("MAXIMUM", [x, least], x.shape, nan_mode=PROPAGATE_NAN)
+            return super().operator("MAXIMUM", [x, least], x.shape)
         width = x.size // math.prod(x.shape)
         low, high = (
             limit.to_bytes(width, "little", signed=True)
             for limit in (-(1 << 8 * width - 1), (1 << 8 * width - 1) - 1)
         )
-        return super().operator("CLAMP", [x], x.shape, low=low, high=high, nan_mode=PROPAGATE_NAN)
+        return super().operator("CLAMP", [x], x.shape, low=low, high=high)
 
     def _depth(self, tensor: Tensor) -> int:
         """Return the length of the longest chain of operators that leads to a tensor."""

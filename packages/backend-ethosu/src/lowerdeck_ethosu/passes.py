@@ -4,13 +4,19 @@ import torch
 
 from lowerdeck import UnsupportedError
 from lowerdeck.backend import Compilation
-from lowerdeck.passes import Pass, Pipeline, apply_rewrites, rewrites_in
-from lowerdeck.passes.integer import INTEGER_REWRITES, lower_to_integers
+from lowerdeck.ir import Trait, ops
+from lowerdeck.passes import Pass, Pipeline, Rewrite, apply_rewrites, rewrites_in
+from lowerdeck.passes.integer import INTEGER_REWRITES, lower_to_integers, through_floats
 from lowerdeck_ethosu import int64
 from lowerdeck_ethosu.families import family_of
 from lowerdeck_ethosu.npus import NPUS
 from lowerdeck_ethosu.options import system_of
-from lowerdeck_ethosu.rewrites import batches, quantized, speed, sram
+from lowerdeck_ethosu.rewrites import batches, speed, sram
+
+_LEFT_TO_THE_CPU = Rewrite(
+    (Trait.ELEMENTWISE, Trait.REDUCTION, ops.conv, ops.conv_transpose, ops.linear, ops.matmul),
+    through_floats,
+)
 
 
 def add_passes(pipeline: Pipeline[Compilation]) -> None:
@@ -44,7 +50,7 @@ def _save_sram(compilation: Compilation) -> None:
 def _lower_to_integers(compilation: Compilation) -> None:
     own = family_of(NPUS[compilation.target.name]).integer_rewrites
     for graph in compilation.module.graphs if compilation.scheme else ():
-        lower_to_integers(graph, [*own, *INTEGER_REWRITES, quantized.back_to_float])
+        lower_to_integers(graph, [*own, *INTEGER_REWRITES, _LEFT_TO_THE_CPU])
         apply_rewrites(graph, rewrites_in(batches))
 
 

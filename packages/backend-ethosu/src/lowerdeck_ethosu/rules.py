@@ -7,7 +7,7 @@ import torch
 
 from lowerdeck.backend import support_rule
 from lowerdeck.ir import Node, Value, dtype_name, ops
-from lowerdeck.passes import uniform, value_range
+from lowerdeck.passes import value_range
 from lowerdeck.passes.integer import is_quantized_sum, may_exceed_int32
 from lowerdeck_tosa import api as tosa
 
@@ -70,15 +70,6 @@ def _keeps_low_bits(node: Node) -> bool:
 
 
 GENERAL = [no_floats, *tosa.RULES, few_axes, int64_fits]
-
-
-@support_rule
-def one_variable(node: Node) -> str | None:
-    """The operator is a function of one tensor, and any other operands are single numbers."""
-    variables = {x for x in node.inputs if uniform(x) is None}
-    if len(variables) != 1:
-        return f"it has {len(variables)} tensors"
-    return None if variables.pop().shape == node.output.shape else "that tensor is broadcast"
 
 
 @support_rule

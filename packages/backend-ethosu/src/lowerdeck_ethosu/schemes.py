@@ -77,7 +77,7 @@ _TABLE = [
     Quantizable(Route.REWRITE, [Trait.MOVEMENT], [floats_are_float32, shapes_are_static]),
     _row((*_ARITHMETIC, *_COMPARISONS, *_REDUCTIONS, *_NORMS)),
     _row((ops.cast, ops.clamp, ops.fake_quantize, ops.resize_bilinear)),
-    _row(_FUNCTIONS, rules.one_variable),
+    _row(_FUNCTIONS, integer.fits_a_table),
     _row([ops.linear], *_CONSTANT_PARAMETERS),
     _row(
         [ops.conv],

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from lowerdeck.backend import Backend, Lowering, Serializer, Target
 from lowerdeck.ir import ops
-from lowerdeck.passes import conv_transpose_by_phases, rewrites_in
-from lowerdeck.pte import describe
+from lowerdeck.passes import conv_transpose_by_phases, reduce_single_elements, rewrites_in
+from lowerdeck.pte import KERNEL_ADVICE, describe
 from lowerdeck_ethosu import rules
 from lowerdeck_ethosu.build import Build
 from lowerdeck_ethosu.cpu_kernels import CPU
@@ -21,14 +21,14 @@ SERIALIZER = Serializer("ethos-u-pte", ".pte", lambda: Build().passes(), describ
 
 _DECOMPOSITIONS = [
     conv_transpose_by_phases,
+    reduce_single_elements,
     *rewrites_in(layers, windows, shapes, extremes, indexing),
     # `pow_by_magnitude` tests for whole and odd exponents, which fails on quantized numbers.
     *(each for each in tosa.DECOMPOSITIONS if each.name != "pow_by_magnitude"),
 ]
 
 _ADVICE = {
-    ops.take: "A lookup only copies the rows that it finds, so this is cheap.",
-    ops.put: "State is written in place, so a cache write is cheap.",
+    **KERNEL_ADVICE,
     **dict.fromkeys(
         (ops.mul, ops.sum, ops.floor_div),
         "If these integers are small, say so with `.clamp(low, high)` where they enter the model.",

@@ -1,25 +1,14 @@
 """The pass that rewrites quantized operators as nnlib's integer kernels, or shared integer ops."""
 
 from lowerdeck.backend import Compilation
-from lowerdeck.ir import Builder, Node, Trait, ops
+from lowerdeck.ir import Builder, Node, ops
 from lowerdeck.passes import Replacement, Rewrite, apply_rewrites, rewrite, rewrites_in
-from lowerdeck.passes.integer import INTEGER_REWRITES, lower_to_integers
+from lowerdeck.passes.integer import INTEGER_REWRITES, lower_to_integers, through_floats
 from lowerdeck_hifi import conversions, operators, quantized
 
 # The shared rewrites of these operators keep sums in int32, which nnlib's kernels cannot return.
 _REWRITTEN_HERE = (ops.conv, ops.matmul, ops.sum, ops.avg_pool, ops.resize_bilinear, ops.quantize)
 _SHARED = [each for each in INTEGER_REWRITES if not any(map(each.applies_to, _REWRITTEN_HERE))]
-
-
-def _through_floats(b: Builder, node: Node) -> Replacement:
-    """Dequantize, compute in float and quantize again. This is the last resort, for an operator
-    such as `remainder` that has no integer implementation.
-    """
-    is_conversion = node.op in (ops.quantize, ops.dequantize) or Trait.STORED in node.op.traits
-    if is_conversion or not any(x.quant for x in (*node.inputs, *node.outputs)):
-        return None
-    results = b.emit(node.op, [b.convert(x, None) for x in node.inputs], **vars(node.attrs))
-    return [b.convert(new, old.quant) for new, old in zip(results, node.outputs, strict=True)]
 
 
 @rewrite(*operators.ROUNDING)
@@ -32,7 +21,7 @@ def _round_once(b: Builder, node: Node) -> Replacement:
 def lower_quantized(compilation: Compilation) -> None:
     for graph in compilation.module.graphs if compilation.scheme else ():
         lower_to_integers(graph, [*rewrites_in(quantized, conversions), *_SHARED])
-        leftovers = Rewrite(tuple({node.op for node in graph}), _through_floats)
+        leftovers = Rewrite(tuple({node.op for node in graph}), through_floats)
         apply_rewrites(graph, [*rewrites_in(conversions), leftovers])
         if compilation.options["rounding"] == "single":
             apply_rewrites(graph, [_round_once])

@@ -8,15 +8,17 @@ from lowerdeck.passes import (
     ELEMENTARY_DECOMPOSITIONS,
     Pass,
     Pipeline,
+    apply_rewrites,
     conv_transpose_by_phases,
+    long_pool_by_sums,
     rewrites_in,
+    staged_pool_by_sums,
 )
 from lowerdeck_hifi import folder, rules
 from lowerdeck_hifi.decompositions import aten_calls, convolution, plain
 from lowerdeck_hifi.estimate import PEAK_RATES
 from lowerdeck_hifi.integers import lower_quantized
 from lowerdeck_hifi.lowerings import elementwise, layers, movement, reductions, scaled, windows
-from lowerdeck_hifi.pools import split_pools
 from lowerdeck_hifi.schemes import SCHEMES
 
 OPTIONS = [
@@ -36,8 +38,6 @@ RUNNER = Runner("hifi-host", folder.FORMAT.open, folder.FORMAT.accepts)
 
 LOWERINGS = lowerings_in(layers, windows, elementwise, scaled, reductions, movement)
 
-INTEGERS = Pass("integers", lower_quantized)
-POOLS = Pass("split-pools", split_pools)
 
 TARGETS = [
     Target(
@@ -59,12 +59,18 @@ TARGETS = [
 ]
 
 
+def _split_pools(compilation: Compilation) -> None:
+    """Rewrite large float average pools as sums, which our own C adds pairwise, and a division."""
+    for graph in compilation.module.graphs:
+        apply_rewrites(graph, [staged_pool_by_sums, long_pool_by_sums])
+
+
 def _edit_pipeline(pipeline: Pipeline[Compilation]) -> None:
-    pipeline.insert_after("quantize", INTEGERS)
+    pipeline.insert_after("quantize", Pass("integers", lower_quantized))
     # The lowerings split long sums themselves, without the copies that the shared pass makes.
     # Only pools still need a pass.
     pipeline.remove("split-sums")
-    pipeline.insert_before("legalize", POOLS)
+    pipeline.insert_before("legalize", Pass("split-pools", _split_pools))
 
 
 BACKEND = Backend(TARGETS, [SERIALIZER], [RUNNER], LOWERINGS, _edit_pipeline)

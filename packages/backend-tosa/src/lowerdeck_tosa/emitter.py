@@ -96,7 +96,7 @@ class GraphEmitter:
         sign = self.tensor(value)
         for name, limit in (("MINIMUM", 0), ("MAXIMUM", -1)):
             operands = sign, self.scalar(limit, Type.INT32, len(sign.shape))
-            sign = self.operator(name, operands, sign.shape, nan_mode=schema.PROPAGATE_NAN)
+            sign = self.operator(name, operands, sign.shape)
         return sign
 
     def bind_words(self, value: Value, low: Operand, high: Operand) -> None:
@@ -286,6 +286,12 @@ def _arena_bytes(
     return plan_arena(dict.fromkeys(buffers.values()), _ARENA_ALIGNMENT)
 
 
+def _attributes(tensor: Tensor) -> Mapping[str, Any]:
+    if tensor.operator in schema.WITH_NAN_MODE:
+        return {**tensor.attributes, "nan_mode": schema.PROPAGATE_NAN}
+    return tensor.attributes
+
+
 def _write(
     inputs: Sequence[Tensor], made: Sequence[Tensor], outputs: Sequence[Tensor], header: bytes
 ) -> bytearray:
@@ -294,7 +300,7 @@ def _write(
         "operators": [
             {
                 "code": schema.CODES[tensor.operator],
-                "attributes": (tensor.operator, tensor.attributes),
+                "attributes": (tensor.operator, _attributes(tensor)),
                 "inputs": [operand.name for operand in tensor.operands],
                 "outputs": [tensor.name],
             }

@@ -17,6 +17,8 @@ MAX_WINDOW = 8192
 MAX_CONCAT_PARTS = 64
 MAX_FILE_BYTES = 2**31 - 1
 
+WITH_NAN_MODE = {"ARGMAX", "CLAMP", "MAX_POOL2D", "MAXIMUM", "MINIMUM", "REDUCE_MAX", "REDUCE_MIN"}
+"""The operators with the attribute `nan_mode`. Each is written to propagate NaN, as in PyTorch."""
 PROPAGATE_NAN = 1
 SINGLE_ROUND = 1
 BILINEAR = 2

@@ -4,6 +4,7 @@ from lowerdeck.backend import Backend, Compilation, Target, lowerings_in
 from lowerdeck.ir import ops
 from lowerdeck.passes import Pipeline
 from lowerdeck.pte import (
+    KERNEL_ADVICE,
     RUNTIME_KERNELS,
     SEPARATE_WEIGHTS,
     Delegate,
@@ -48,8 +49,7 @@ TARGET = Target(
     schemes=SCHEMES,
     options=[SEPARATE_WEIGHTS, *options.OPTIONS],
     advice={
-        ops.take: "A lookup only copies the rows that it finds, so this is cheap.",
-        ops.put: "State is written in place, so a cache write is cheap.",
+        **KERNEL_ADVICE,
         ops.where: "If both sides are finite, multiply by a float mask instead.",
     },
 )

@@ -7,7 +7,7 @@ import math
 
 from lowerdeck.backend import Lowering, SupportRule, lowering, support_rule
 from lowerdeck.ir import Node, ops
-from lowerdeck_ethosu.emitter import PROPAGATE_NAN, NpuEmitter
+from lowerdeck_ethosu.emitter import NpuEmitter
 from lowerdeck_ethosu.rules import few_axes
 from lowerdeck_tosa.api import Tensor, Type
 
@@ -41,13 +41,8 @@ def extremes(data_rule: SupportRule) -> Lowering:
     @lowering(*_NUMERIC_OPERATORS, rules=[data_rule, one_long_axis], exempt_from=[few_axes])
     def extreme(out: NpuEmitter, node: Node) -> None:
         x, before, after = _along_width(out, node)
-        shape = (1, before, 1, after)
-        if x.type is Type.BOOL:
-            result = out.operator(_BOOLEAN_OPERATORS[node.op], [x], shape, axis=_WIDTH)
-        else:
-            name = _NUMERIC_OPERATORS[node.op]
-            result = out.operator(name, [x], shape, axis=_WIDTH, nan_mode=PROPAGATE_NAN)
-        out.bind(node.output, result)
+        names = _BOOLEAN_OPERATORS if x.type is Type.BOOL else _NUMERIC_OPERATORS
+        out.bind(node.output, out.operator(names[node.op], [x], (1, before, 1, after), axis=_WIDTH))
 
     return extreme
 
@@ -56,8 +51,7 @@ def argmax_along_width(*rules: SupportRule) -> Lowering:
     @lowering(ops.argmax, rules=[*rules, one_long_axis], exempt_from=[few_axes])
     def argmax(out: NpuEmitter, node: Node) -> None:
         x, before, after = _along_width(out, node)
-        attributes = {"axis": _WIDTH, "nan_mode": PROPAGATE_NAN}
-        indices = out.operator("ARGMAX", [x], (1, before, after), Type.INT32, **attributes)
+        indices = out.operator("ARGMAX", [x], (1, before, after), Type.INT32, axis=_WIDTH)
         out.bind(node.output, indices)
 
     return argmax

@@ -7,8 +7,8 @@ import math
 
 import torch
 
-from lowerdeck.ir import Builder, Node, Trait, Value, ops
-from lowerdeck.passes import Replacement, rewrite
+from lowerdeck.ir import Builder, Node, ops
+from lowerdeck.passes import Replacement
 from lowerdeck.passes.integer import Fixed, convolve, quant_of, quantized_rewrite
 from lowerdeck_ethosu.rewrites.layers import unpadded_fractions
 from lowerdeck_ethosu.rewrites.products import along_axis
@@ -139,12 +139,3 @@ def _in_at_most_16_bits(x: Fixed) -> Fixed:
 def _in_16_bits(x: Fixed, within: Fixed) -> Fixed:
     """Rescale `x` to int16, at the scale that fits `within`, whose range must cover its own."""
     return x.at(within.scale * within.bound / torch.iinfo(torch.int16).max, torch.int16)
-
-
-@rewrite(Trait.ELEMENTWISE, Trait.REDUCTION, ops.conv, ops.conv_transpose, ops.linear, ops.matmul)
-def back_to_float(b: Builder, node: Node) -> Replacement:
-    """Compute a quantized operator in float. This is the last resort if no integer rewrite fits."""
-    if not any(value.quant for value in (*node.inputs, node.output)):
-        return None
-    operands: list[Value] = [b.convert(x, None) for x in node.inputs]
-    return b.convert(b.apply(node.op, *operands, **vars(node.attrs)), node.output.quant)

@@ -5,7 +5,7 @@ import math
 import torch
 
 from lowerdeck.ir import Builder, Node, Trait, Value, ops, with_size
-from lowerdeck.passes import Replacement, rewrite
+from lowerdeck.passes import Replacement, is_static, rewrite
 from lowerdeck_ethosu.rules import MOST_REPEATS, axes_allowed, can_transpose
 
 
@@ -13,10 +13,6 @@ def as_three_axes(b: Builder, x: Value, axis: int) -> Value:
     """Reshape a value to [all axes before `axis`, `axis`, all axes after it]."""
     shape = x.type.max_shape
     return b.reshape(x, (math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])))
-
-
-def _is_static(node: Node) -> bool:
-    return all(value.type.is_static for value in (*node.inputs, *node.outputs))
 
 
 @rewrite(ops.rescale, ops.table)
@@ -34,7 +30,7 @@ def elementwise_on_few_axes(b: Builder, node: Node) -> Replacement:
     operands along them.
     """
     shape, merged = node.output.shape, node.output.rank - axes_allowed(node) + 1
-    if merged <= 1 or node.inputs[0].dtype.is_floating_point or not _is_static(node):
+    if merged <= 1 or node.inputs[0].dtype.is_floating_point or not is_static(node):
         return None
 
     def flattened(x: Value) -> Value:
@@ -51,7 +47,7 @@ def move_axis_by_axis(b: Builder, node: Node) -> Replacement:
     and after it merged.
     """
     x, attrs, shape = node.inputs[0], node.attrs, node.output.shape
-    if x.rank <= axes_allowed(node) or not _is_static(node):
+    if x.rank <= axes_allowed(node) or not is_static(node):
         return None
     if node.op is ops.concat:
         parts = (as_three_axes(b, part, attrs.axis) for part in node.inputs)
@@ -71,7 +67,7 @@ def move_axis_by_axis(b: Builder, node: Node) -> Replacement:
 def broadcast_in_steps(b: Builder, node: Node) -> Replacement:
     """Broadcast along one axis at a time, repeating the result where 16 copies are too few."""
     (x,) = node.inputs
-    if not _is_static(node):
+    if not is_static(node):
         return None
     for axis, size in enumerate(node.output.type.max_shape):
         rows = as_three_axes(b, x, axis)
@@ -90,7 +86,7 @@ def broadcast_in_steps(b: Builder, node: Node) -> Replacement:
 def transpose_in_steps(b: Builder, node: Node) -> Replacement:
     """Transpose by moving one axis at a time to the front, in halves where that is too large."""
     (x,), order = node.inputs, list(node.attrs.order)
-    if not _is_static(node):
+    if not is_static(node):
         return None
     # The longest rising run at the end of the order does not need to move.
     moved = max((end for end in range(1, x.rank) if order[end - 1] > order[end]), default=0)
@@ -114,20 +110,11 @@ def _swap_first_axes(b: Builder, x: Value) -> Value:
     return b.concat(*(_swap_first_axes(b, each) for each in halves), axis=(1, 0, 2)[axis])
 
 
-@rewrite(ops.sum, ops.amax, ops.amin, ops.argmax, ops.argmin)
-def reduce_single_elements(b: Builder, node: Node) -> Replacement:
-    """Replace a reduction over axes of size 1 by its input, or an index by zero."""
-    (x,), result = node.inputs, node.output
-    if x.shape != result.shape:
-        return None
-    return b.full(x.shape, 0, torch.int64) if node.op in (ops.argmax, ops.argmin) else x
-
-
 @rewrite(ops.sum)
 def sum_along_last_axis(b: Builder, node: Node) -> Replacement:
     """Sum integers along the last axis, after a transpose that moves the reduced axis there."""
     (x,), (axis, *others) = node.inputs, node.attrs.axes
-    if others or x.dtype not in (torch.int32, torch.int64) or not _is_static(node):
+    if others or x.dtype not in (torch.int32, torch.int64) or not is_static(node):
         return None
     return b.reshape(
         b.sum(b.swap_axes(as_three_axes(b, x, axis), 1, 2), axes=[2]), node.output.shape

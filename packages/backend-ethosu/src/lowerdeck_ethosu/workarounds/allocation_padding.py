@@ -18,8 +18,9 @@ import torch
 
 from lowerdeck.backend import LoweringTable, align
 from lowerdeck.ir import Node, TensorType, Value
-from lowerdeck_ethosu.emitter import PROPAGATE_NAN, NpuEmitter
+from lowerdeck_ethosu.emitter import NpuEmitter
 from lowerdeck_ethosu.npus import Npu
+from lowerdeck_ethosu.rules import BRICK
 from lowerdeck_ethosu.simulator import stream
 from lowerdeck_ethosu.simulator.memory import CONSTANTS, FAST_SCRATCH, SCRATCH
 from lowerdeck_ethosu.vela import driver
@@ -30,7 +31,7 @@ from lowerdeck_tosa.api import Encoded, Tensor, Type
 _PREFIX = "<padding>"
 _FILL_BYTES = b"\x5a\xc3\x69\x17"
 """The number in the padding's constants: an unusual one, since Vela merges equal constants."""
-_ELEMENT_BYTES, _BRICK, _TALLEST = 4, 16, 1 << 15
+_ELEMENT_BYTES, _TALLEST = 4, 1 << 15
 
 
 class PaddingEmitter(NpuEmitter):
@@ -88,8 +89,7 @@ class PaddingEmitter(NpuEmitter):
             self._unshared_constant(shape, Type.INT32, _FILL_BYTES * math.prod(shape))
             for shape in ((1, height, 1, 1), (1, 1, 1, depth))
         ]
-        attributes = {"nan_mode": PROPAGATE_NAN}
-        return self.add(Tensor((1, height, 1, depth), Type.INT32, "MAXIMUM", operands, attributes))
+        return self.add(Tensor((1, height, 1, depth), Type.INT32, "MAXIMUM", operands))
 
     def _unshared_constant(self, shape: tuple[int, ...], type: Type | None, data: bytes) -> Tensor:
         """Add a constant that is not merged with any of the model's."""
@@ -104,7 +104,7 @@ def round_down(size: int) -> int:
 
 
 def _row_bytes(size: int) -> int:
-    return align(max(size // _TALLEST, 1), _BRICK * _ELEMENT_BYTES)
+    return align(max(size // _TALLEST, 1), BRICK * _ELEMENT_BYTES)
 
 
 def strip(

@@ -1,11 +1,12 @@
 """Rewrites of PyTorch operators that the IR lacks into operators that our own C kernels run."""
 
+import functools
 import math
 
 import torch
 
 from lowerdeck.ir import Builder, Node, Value
-from lowerdeck.passes import Replacement, must_be_exact, rewrite_call
+from lowerdeck.passes import Replacement, must_be_exact, rewrite_call, scatter_into_vector
 from lowerdeck_hifi import operators
 
 _LOGARITHMS = ("log2", "log10")
@@ -97,20 +98,9 @@ def scatter_by_positions(
     (source,) = _in_result_type(b, node, written)
     for each in range(source.rank):
         source = b.narrow(source, each, 0, indices.shape[each])
-    # With the indexed axis first, an index that is out of range stays so in the flat input.
-    axis %= x.rank
-    source = b.broadcast(source, indices.shape)
-    x, indices, source = (b.swap_axes(each, 0, axis) for each in (x, indices, source))
-    others = torch.arange(math.prod(x.type.max_shape[1:])).reshape(x.type.max_shape[1:])
-    offsets = b.constant(others[tuple(map(slice, indices.shape[1:]))])
-    indices = b.cast(indices, torch.int64)
-    if others.numel() > 1:
-        # Otherwise a huge index could wrap around into the range when it is multiplied.
-        indices = b.minimum(b.maximum(indices, -1), x.type.max_shape[0])
-    positions = b.add(b.mul(indices, others.numel()), offsets)
-    operands = [b.flatten(each) for each in (x, positions, source)]
     if _operator_name(node) == "scatter_add":
-        flat = b.apply(operators.accumulate, *operands)
+        write = functools.partial(b.apply, operators.accumulate)
     else:
-        flat = b.put(*operands, axis=0)
-    return b.swap_axes(b.reshape(flat, x.shape), 0, axis)
+        write = functools.partial(b.put, axis=0)
+    values = b.broadcast(source, indices.shape)
+    return scatter_into_vector(b, x, axis % x.rank, indices, values, write)

@@ -46,7 +46,7 @@ def arithmetic(out: GraphEmitter, node: Node) -> None:
 
 @lowering(*EXTREMES, rules=[rules.floats_or_int32])
 def extreme(out: GraphEmitter, node: Node) -> None:
-    out.result(node, EXTREMES[node.op], *node.inputs, nan_mode=schema.PROPAGATE_NAN)
+    out.result(node, EXTREMES[node.op], *node.inputs)
 
 
 @lowering(*SWAPPED_COMPARISONS, rules=[rules.floats_or_int32])
@@ -157,7 +157,7 @@ def clamp(out: GraphEmitter, node: Node) -> None:
         element_bytes(torch.tensor(limit, dtype=torch.float64), schema.TYPES[dtype])
         for limit in limits
     )
-    out.result(node, "CLAMP", *node.inputs, low=low, high=high, nan_mode=schema.PROPAGATE_NAN)
+    out.result(node, "CLAMP", *node.inputs, low=low, high=high)
 
 
 @support_rule

@@ -153,7 +153,7 @@ POOL_RULES = [dense_window, window_fits]
 def max_pool(out: GraphEmitter, node: Node) -> None:
     x, pad = _fit_windows(out, node)
     geometry = {"window": node.attrs.window, "stride": node.attrs.stride, "pad": pad}
-    out.result(node, "MAX_POOL2D", x, **geometry, nan_mode=schema.PROPAGATE_NAN)
+    out.result(node, "MAX_POOL2D", x, **geometry)
 
 
 @lowering(ops.avg_pool, rules=[rules.floats, *POOL_RULES])

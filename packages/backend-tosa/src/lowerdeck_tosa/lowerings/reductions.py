@@ -4,7 +4,7 @@ import torch
 
 from lowerdeck.backend import lowering, support_rule
 from lowerdeck.ir import Node, ops
-from lowerdeck_tosa import rules, schema
+from lowerdeck_tosa import rules
 from lowerdeck_tosa.emitter import GraphEmitter
 from lowerdeck_tosa.schema import Type
 
@@ -30,17 +30,12 @@ def sum_(out: GraphEmitter, node: Node) -> None:
 @lowering(*EXTREMES, rules=[one_axis, _signed_or_boolean])
 def extreme(out: GraphEmitter, node: Node) -> None:
     (x,), (axis,) = node.inputs, node.attrs.axes
-    if x.dtype == torch.bool:
-        out.result(node, LOGIC[node.op], x, axis=axis)
-    else:
-        out.result(node, EXTREMES[node.op], x, axis=axis, nan_mode=schema.PROPAGATE_NAN)
+    names = LOGIC if x.dtype == torch.bool else EXTREMES
+    out.result(node, names[node.op], x, axis=axis)
 
 
 @lowering(ops.argmax, rules=[rules.floats_or_int8_int16])
 def argmax(out: GraphEmitter, node: Node) -> None:
     (x,), (axis,) = node.inputs, node.attrs.axes
     shape = x.type.max_shape[:axis] + x.type.max_shape[axis + 1 :]
-    indices = out.operator(
-        "ARGMAX", [x], shape, Type.INT32, axis=axis, nan_mode=schema.PROPAGATE_NAN
-    )
-    out.bind(node.output, indices)
+    out.bind(node.output, out.operator("ARGMAX", [x], shape, Type.INT32, axis=axis))

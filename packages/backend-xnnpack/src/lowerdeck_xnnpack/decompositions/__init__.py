@@ -1,6 +1,6 @@
 """Rewrites of the operators that XNNPACK lacks in terms of the nodes that it has."""
 
-from lowerdeck.passes import rewrites_in
-from lowerdeck_xnnpack.decompositions import extremes, functions, movement, reductions, sums
+from lowerdeck.passes import reduce_single_elements, rewrites_in
+from lowerdeck_xnnpack.decompositions import extremes, functions, movement, sums
 
-DECOMPOSITIONS = rewrites_in(reductions, sums, extremes, movement, functions)
+DECOMPOSITIONS = [reduce_single_elements, *rewrites_in(sums, extremes, movement, functions)]

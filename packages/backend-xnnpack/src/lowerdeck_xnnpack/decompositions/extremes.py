@@ -29,10 +29,7 @@ def amax_by_pool(b: Builder, node: Node) -> Replacement:
 @rewrite(ops.argmax)
 def argmax_by_pool(b: Builder, node: Node) -> Replacement:
     """Compute `argmax` as an `argmax_pool`, with the reduced axis as an image's width."""
-    result = node.output
-    if node.inputs[0].shape == result.shape:
-        return b.full(result.shape, 0, result.dtype)
-    return b.reshape(b.emit(argmax_pool, [as_image(b, node)])[1], result.shape)
+    return b.reshape(b.emit(argmax_pool, [as_image(b, node)])[1], node.output.shape)
 
 
 def _selector(b: Builder, condition: Value, size: float, is_chosen: bool) -> Value:

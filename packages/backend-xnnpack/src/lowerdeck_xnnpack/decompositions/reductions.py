@@ -1,7 +1,6 @@
-"""Code that the rewrites of all reductions share."""
+"""Reshapes the input of a reduction to an image, which XNNPACK's pools can reduce."""
 
-from lowerdeck.ir import Builder, Node, Value, dims, ops
-from lowerdeck.passes import Replacement, rewrite
+from lowerdeck.ir import Builder, Node, Value, dims
 
 
 def as_image(b: Builder, node: Node) -> Value:
@@ -18,9 +17,3 @@ def as_image(b: Builder, node: Node) -> Value:
         dims.product, (x.shape[:start], x.shape[start : last + 1], x.shape[last + 1 :])
     )
     return b.reshape(x, (before, 1, reduced, after))
-
-
-@rewrite(ops.sum, ops.mean, ops.amax, ops.amin)
-def reduce_nothing(b: Builder, node: Node) -> Replacement:
-    """Replace a reduction over axes of size 1 by its input."""
-    return node.inputs[0] if node.inputs[0].shape == node.output.shape else None

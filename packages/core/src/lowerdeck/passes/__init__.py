@@ -13,16 +13,18 @@ from lowerdeck.passes.convolutions import (
 )
 from lowerdeck.passes.decompositions import DECOMPOSITIONS
 from lowerdeck.passes.decompositions.arithmetic import integer_pow_by_squaring
-from lowerdeck.passes.decompositions.aten_calls import rewrite_call
+from lowerdeck.passes.decompositions.aten_calls import is_static, rewrite_call
 from lowerdeck.passes.decompositions.attention import attend, mask_as_bias
 from lowerdeck.passes.decompositions.convolution import conv_by_matmul
 from lowerdeck.passes.decompositions.elementary import ELEMENTARY_DECOMPOSITIONS
+from lowerdeck.passes.decompositions.lookups import scatter_into_vector
 from lowerdeck.passes.decompositions.recurrent import recurrence_by_unrolling
 from lowerdeck.passes.decompositions.resampling import sum_weighted_taps
 from lowerdeck.passes.duplicates import merge_duplicates
 from lowerdeck.passes.exactness import is_rounded, must_be_exact
 from lowerdeck.passes.manager import Pass, Pipeline
 from lowerdeck.passes.ranges import fits, forget_ranges, may_overflow, value_range
+from lowerdeck.passes.reductions import reduce_single_elements
 from lowerdeck.passes.rewriting import Replacement, Rewrite, apply_rewrites, rewrite, rewrites_in
 from lowerdeck.passes.simplify import simplify
 from lowerdeck.passes.slicing import slice_early
@@ -67,6 +69,7 @@ __all__ = [
     "is_long_sum",
     "is_plain_float32",
     "is_rounded",
+    "is_static",
     "largest_magnitude",
     "long_pool_by_sums",
     "mask_as_bias",
@@ -79,9 +82,11 @@ __all__ = [
     "needs_division",
     "pad_before_conv",
     "recurrence_by_unrolling",
+    "reduce_single_elements",
     "rewrite",
     "rewrite_call",
     "rewrites_in",
+    "scatter_into_vector",
     "simplify",
     "slice_early",
     "split_attention_heads",

@@ -4,7 +4,7 @@ from lowerdeck.pte.build import PteBuild, pte_serializer
 from lowerdeck.pte.data import DataSegments
 from lowerdeck.pte.delegate import Delegate, Payload, region_of
 from lowerdeck.pte.emitter import BodyEmitter, KernelEmitter
-from lowerdeck.pte.fallback import RUNTIME_KERNELS
+from lowerdeck.pte.fallback import KERNEL_ADVICE, RUNTIME_KERNELS
 from lowerdeck.pte.loops import scan_by_repeated_calls
 from lowerdeck.pte.reader import describe, read_program
 from lowerdeck.pte.session import PteFile, PteSession, pte_runner, stepping_runner
@@ -12,6 +12,7 @@ from lowerdeck.pte.stepper import DelegateCall, DelegateData, Stepper
 from lowerdeck.pte.weights_file import SEPARATE_WEIGHTS
 
 __all__ = [
+    "KERNEL_ADVICE",
     "RUNTIME_KERNELS",
     "SEPARATE_WEIGHTS",
     "BodyEmitter",

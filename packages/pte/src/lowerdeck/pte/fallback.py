@@ -22,3 +22,9 @@ RUNTIME_KERNELS = Fallback(
     _cost,
 )
 """The `Fallback` that runs operators on the stock ExecuTorch runtime's own kernels."""
+
+KERNEL_ADVICE = {
+    ops.take: "A lookup only copies the rows that it finds, so this is cheap.",
+    ops.put: "State is written in place, so a cache write is cheap.",
+}
+"""The entries of `Target.advice` that hold for any target that falls back on `RUNTIME_KERNELS`."""

@@ -1,6 +1,8 @@
 """Decompositions of gathers and scatters into `take`, comparisons and reductions."""
 
+import functools
 import math
+from collections.abc import Callable
 
 import torch
 
@@ -44,6 +46,19 @@ def _flat_indices(b: Builder, x: Value, axis: int, indices: Value) -> tuple[Valu
 def gather(b: Builder, x: Value, axis: int, indices: Value) -> Value:
     """Compute `torch.gather` as a `take` from the flattened input."""
     return b.take(*_flat_indices(b, x, axis, indices), axis=0)
+
+
+def scatter_into_vector(
+    b: Builder, x: Value, axis: int, indices: Value, values: Value, write: Callable[..., Value]
+) -> Value:
+    """Scatter `values`, which have the shape of `indices`, along one axis of a static tensor.
+
+    `write(vector, positions, values)` does the writing, on flattened operands.
+    """
+    vector, flat_indices = _flat_indices(b, x, axis, indices)
+    written = write(vector, b.flatten(flat_indices), b.flatten(values))
+    moved = b.reshape(written, (x.shape[axis], *with_size(x.shape, axis)))
+    return b.transpose(moved, (*range(1, axis + 1), 0, *range(axis + 1, x.rank)))
 
 
 def _as_vector(b: Builder, x: Value) -> Value:
@@ -152,10 +167,7 @@ def scatter_by_comparisons(
         b, x, axis, *padded, reduction and _REDUCTIONS.get(reduction, reduction), include_self
     )
     if result is None and reduction is None:
-        vector, flat_indices = _flat_indices(b, x, axis, indices)
-        written = b.put(vector, b.flatten(flat_indices), b.flatten(values), axis=0)
-        moved = b.reshape(written, (x.shape[axis], *with_size(x.shape, axis)))
-        result = b.transpose(moved, (*range(1, axis + 1), 0, *range(axis + 1, x.rank)))
+        result = scatter_into_vector(b, x, axis, indices, values, functools.partial(b.put, axis=0))
     return result and b.reshape(result, node.output.shape)
 
 

@@ -22,8 +22,9 @@ from lowerdeck.passes.integer.int64_operators import may_exceed_int32
 from lowerdeck.passes.integer.layers import convolve
 from lowerdeck.passes.integer.policy import (
     POLICY,
+    fits_a_table,
 )
-from lowerdeck.passes.integer.selection import reverse_order
+from lowerdeck.passes.integer.selection import reverse_order, through_floats
 
 __all__ = [
     "INTEGER_REWRITES",
@@ -35,6 +36,7 @@ __all__ = [
     "convolve",
     "drop_index_clamps",
     "emulate_int64",
+    "fits_a_table",
     "is_quantized_sum",
     "lower_to_integers",
     "may_exceed_int32",
@@ -44,6 +46,7 @@ __all__ = [
     "rescale",
     "reverse_order",
     "stored_integers",
+    "through_floats",
 ]
 
 INTEGER_REWRITES = rewrites_in(selection, arithmetic, layers, norms)

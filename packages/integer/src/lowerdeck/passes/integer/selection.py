@@ -86,3 +86,15 @@ def convert_through_int8(b: Builder, node: Node) -> Replacement:
     if result.quant and result.dtype == torch.uint8 and not x.quant:
         return b.convert(b.convert(x, as_signed(result.quant)), result.quant)
     return None
+
+
+def through_floats(b: Builder, node: Node) -> Replacement:
+    """Dequantize a node's operands, compute it in float, and quantize its results again.
+
+    A target makes this its last `Rewrite`, for the operators that no integer rewrite accepts.
+    """
+    is_conversion = node.op in (ops.quantize, ops.dequantize) or Trait.STORED in node.op.traits
+    if is_conversion or not any(x.quant for x in (*node.inputs, *node.outputs)):
+        return None
+    results = b.emit(node.op, [b.convert(x, None) for x in node.inputs], **vars(node.attrs))
+    return [b.convert(new, old.quant) for new, old in zip(results, node.outputs, strict=True)]
