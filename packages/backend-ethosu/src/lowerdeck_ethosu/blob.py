@@ -70,7 +70,7 @@ def write(blob: Blob) -> bytes:
 
 
 def read(data: bytes | memoryview, named_data: Mapping[str, memoryview] | None = None) -> Blob:
-    """Parse a blob. `named_data` is that of its `.pte`, where some blocks may be stored."""
+    """Parse a blob. Some blocks may be keys into `named_data`, the named data of its `.pte`."""
     blocks = dict(_read_blocks(memoryview(data), named_data or {}))
     if missing := [name for name in _CONTENTS if name not in blocks]:
         raise _damaged(f"it lacks the block `{missing[0]}`")

@@ -115,14 +115,13 @@ class Build:
 
 
 def _origin(graph: Encoded, operation: driver.Operation) -> Origin:
-    """Return the part of the model that an NPU operation comes from."""
     if operation.source is None:
         return _IO_ORIGIN
     return graph.origins.get(graph.operator_names[operation.source], _IO_ORIGIN)
 
 
 def _separate_state_from_outputs(compilation: Compilation) -> None:
-    """Give each new state that is also a model output a value of its own.
+    """Copy each state update that is also an output of the model, so that the two are separate.
 
     The NPU writes the second copy at no cost.
     """

@@ -59,8 +59,8 @@ class NpuEmitter(GraphEmitter):
     def __init__(self, npu: Npu, separated_rescales: set[int], isolated: set[Node]) -> None:
         super().__init__()
         self.risky_rescales: list[Tensor] = []
-        """The rescales that are wrong unless Vela fuses them, once for each neighbour that moves
-        data.
+        """The rescales that Vela miscompiles unless it fuses them. Each is listed once for every
+        slice, concatenation, pad or tile next to it.
         """
         self._npu, self._separated_rescales, self._isolated = npu, separated_rescales, isolated
         self._tables: set[bytes] = set()
@@ -68,9 +68,9 @@ class NpuEmitter(GraphEmitter):
         self._depths: dict[Tensor, int] = {}
 
     def input(self, name: str, value: Value) -> Tensor:
-        seen = delegate_io_type(value.type)
-        shape = _with_leading_ones(seen.max_shape)
-        entry = Tensor(shape, self.stored(TYPES[seen.dtype]), name=name)
+        io_type = delegate_io_type(value.type)
+        shape = _with_leading_ones(io_type.max_shape)
+        entry = Tensor(shape, self.stored(TYPES[io_type.dtype]), name=name)
         if value.dtype == torch.int64:
             self.bind_pairs(value, entry)
         else:
@@ -171,8 +171,8 @@ class NpuEmitter(GraphEmitter):
         return Type.INT8 if type is Type.BOOL and not self._npu.has_booleans else type
 
     def _loop_concat_operands(self, shape: tuple[int, ...]) -> list[Tensor]:
-        """Return the operands for a `concat` that joins an unrolled loop's steps, or none for any
-        other operator.
+        """Return operands for a `concat` of an unrolled loop's steps that make Vela run them in
+        order. Return an empty list if the current node is not such a `concat`.
 
         By default Vela begins with the last step and holds all others in memory meanwhile, and its
         compile time grows with the fourth power of their number. It begins with the first step if

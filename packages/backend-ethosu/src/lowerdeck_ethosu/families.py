@@ -23,12 +23,13 @@ class Family:
 
     name: str
     members: str
+    """The NPUs' product names, for the target's summary."""
     lowerings: Sequence[Lowering]
     schemes: Sequence[Scheme]
     integer_rewrites: Sequence[Rewrite]
     """The family's own rewrites of quantized operators to integer ones, tried before TOSA's."""
     skipped_speedups: Sequence[Rewrite] = ()
-    """The rewrites for speed that help only the other family."""
+    """The rewrites in `rewrites/speed.py` that this family does not gain from."""
 
 
 _U55 = Family(

@@ -1,4 +1,4 @@
-"""The passes that decide where integers run that are not proved to fit in the NPU's int32."""
+"""The passes that emulate integers which may exceed int32 on the NPU, or leave them to the CPU."""
 
 import functools
 

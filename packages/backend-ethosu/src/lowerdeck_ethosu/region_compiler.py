@@ -13,6 +13,8 @@ from lowerdeck_tosa.api import Encoded
 
 
 class RegionCompiler:
+    """Compiles all regions of a model together, since they share the SRAM."""
+
     def __init__(self, compilation: Compilation, system: System) -> None:
         self._compilation, self._system = compilation, system
 

@@ -1,4 +1,4 @@
-"""Support rules that hold operators to what Vela compiles, with the result that TOSA defines."""
+"""Support rules that admit only the operators which Vela compiles correctly."""
 
 import itertools
 import math
@@ -23,7 +23,7 @@ DEEPEST_U85_ARGMAX = 1 << 15
 
 _ON_IMAGES = (ops.integer_conv, ops.integer_conv_transpose, ops.max_pool)
 _LARGEST_TRANSPOSED_BATCH = 16
-_WIDEST_PADDING = 127
+_MOST_PADDING = 127
 _NARROWER_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32)
 
 
@@ -47,7 +47,9 @@ def axes_allowed(node: Node) -> int:
 
 @support_rule
 def few_axes(node: Node) -> str | None:
-    """Tensors have at most 4 axes. Outside convolutions and pools, the first of 4 has size 1."""
+    """Tensors have at most 4 axes. Except in convolutions and pools, a tensor with 4 has a first
+    axis of size 1.
+    """
     longest = max((*node.inputs, *node.outputs), key=lambda x: (x.rank, x.type.max_shape[:1]))
     return None if longest.rank <= axes_allowed(node) else f"one is {longest.type}"
 
@@ -56,7 +58,8 @@ def few_axes(node: Node) -> str | None:
 def int64_fits(node: Node) -> str | None:
     """Each int64 is proved to fit in int32, or is only moved, added, compared or converted.
 
-    Those operators are emulated exactly with several int32s, before this rule is last checked.
+    The pass `emulate-int64` rewrites those operators in int32, so none is left when `legalize`
+    checks this rule.
     """
     large = [x for x in (*node.inputs, *node.outputs) if may_exceed_int32(x)]
     if not large or is_quantized_sum(node) or _keeps_low_bits(node):
@@ -104,7 +107,7 @@ def padding_fits(node: Node) -> str | None:
     """Padding is at most 127, and less than the dilated window's size."""
     attrs, window = node.attrs, node.inputs[1].type.max_shape[1:-1]
     axes = zip(attrs.padding, window, attrs.dilation, strict=True)
-    fits = all(max(sides) <= min((taps - 1) * step, _WIDEST_PADDING) for sides, taps, step in axes)
+    fits = all(max(sides) <= min((taps - 1) * step, _MOST_PADDING) for sides, taps, step in axes)
     return None if fits else f"it is {attrs.padding}"
 
 
@@ -125,7 +128,7 @@ def few_repeats(node: Node) -> str | None:
 
 @support_rule
 def shift_fits(node: Node) -> str | None:
-    """The shift is at most 31, past which Vela rounds twice."""
+    """The shift is at most 31 bits, since Vela rounds a longer one twice."""
     return None if node.attrs.shift <= LONGEST_SHIFT else f"it is {node.attrs.shift}"
 
 

@@ -20,8 +20,8 @@ None of Arm's memory modes needs more.
 """
 
 
-def _as_stored(x: torch.Tensor) -> torch.Tensor:
-    """Return a tensor's elements in memory order, which is how the delegate copies them."""
+def _in_memory_order(x: torch.Tensor) -> torch.Tensor:
+    """Flatten a tensor in memory order, since the delegate copies bytes and ignores strides."""
     return x.as_strided((x.numel(),), (1,))
 
 
@@ -46,14 +46,16 @@ class _Delegate:
         for index, x in enumerate(inputs):
             if x.dtype not in _INPUT_TYPES:
                 raise LowerdeckError(
-                    f"Its input {index} is {dtype_name(x.dtype)}, which it refuses."
+                    f"The delegate's input {index} cannot be {dtype_name(x.dtype)}."
                 )
         for index, (output, y) in enumerate(zip(planned, outputs, strict=True)):
             if y.nbytes != output.size:
-                raise LowerdeckError(f"Its output {index} has {output.size} bytes, not {y.nbytes}.")
-        results = self._simulator.run([_as_stored(x).numpy() for x in inputs])
+                raise LowerdeckError(
+                    f"The delegate's output {index} has {output.size} bytes, not {y.nbytes}."
+                )
+        results = self._simulator.run([_in_memory_order(x).numpy() for x in inputs])
         for y, result in zip(outputs, results, strict=True):
-            _as_stored(y).view(torch.uint8).copy_(torch.from_numpy(result))
+            _in_memory_order(y).view(torch.uint8).copy_(torch.from_numpy(result))
 
 
 RUNNER = stepping_runner("ethos-u-simulator", blob.DELEGATE_ID, _Delegate)

@@ -40,16 +40,16 @@ _FUNCTIONS = (
 
 @support_rule
 def floats_are_float32(node: Node) -> str | None:
-    """Its floats are float32."""
+    """Floating-point tensors are float32."""
     floats = {x.dtype for x in (*node.inputs, *node.outputs) if x.dtype.is_floating_point}
     if others := floats - {torch.float32}:
         return f"one is {min(map(dtype_name, others))}"
-    return None if floats else "it has none"
+    return None if floats else "no tensor is floating-point"
 
 
 @support_rule
 def plain_or_depthwise_2d(node: Node) -> str | None:
-    """It is two-dimensional, and has one group or one for each input channel."""
+    """The convolution is two-dimensional, and has one group or one for each input channel."""
     x, groups = node.inputs[0], node.attrs.groups
     if x.rank != 4:
         return f"it is {x.rank - 2}-dimensional"
@@ -73,7 +73,7 @@ def _row(operators: Sequence[Op], *limits: SupportRule) -> Quantizable:
 
 _CONSTANT_PARAMETERS = (constant_weights, constant_bias)
 _TABLE = [
-    # Quantized data that the NPU cannot move, the CPU can, so none of TOSA's limits applies.
+    # TOSA's rules do not apply here, since the CPU moves any quantized data that the NPU cannot.
     Quantizable(Route.REWRITE, [Trait.MOVEMENT], [floats_are_float32, shapes_are_static]),
     _row((*_ARITHMETIC, *_COMPARISONS, *_REDUCTIONS, *_NORMS)),
     _row((ops.cast, ops.clamp, ops.fake_quantize, ops.resize_bilinear)),

@@ -76,7 +76,7 @@ def _flips_sign_bit(node: Node) -> bool:
 
 
 @rewrite(operators.requantize)
-def cancel_flips(b: Builder, node: Node) -> Replacement:
+def cancel_sign_flips(b: Builder, node: Node) -> Replacement:
     """Remove a conversion between int8 and uint8 that undoes the one before it.
 
     Most kernels are signed, so a run of uint8 operators then converts only at its boundary.

@@ -1,4 +1,4 @@
-"""The pass that rewrites quantized operators as nnlib's integer kernels, or shared integer ops."""
+"""The pass that rewrites quantized operators as nnlib's kernels, or as plain integer operators."""
 
 from lowerdeck.backend import Compilation
 from lowerdeck.ir import Builder, Node, ops

@@ -203,7 +203,7 @@ def reduce_product(x: Tensor, *, axes: Sequence[int]) -> Tensor:
 
 @operator(lambda x, count, descending: TensorType(torch.int64, (*x.shape[:-1], count)))
 def sorted_positions(x: Tensor, *, count: int, descending: bool) -> Tensor:
-    """The first positions of each row in sorted order, for `topk` and `sort`."""
+    """The indices of each row's `count` least or greatest elements, for `topk` and `sort`."""
     return x.argsort(dim=-1, descending=descending, stable=True)[..., :count]
 
 

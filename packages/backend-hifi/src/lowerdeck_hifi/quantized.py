@@ -51,7 +51,7 @@ def _operands(b: Builder, node: Node, quants: Sequence[Quantization]) -> list[Va
 
 
 def _result(b: Builder, node: Node, integers: Value, quant: Quantization) -> Value:
-    """Return a kernel's integers, which are under `quant`, as the node's own quantized type."""
+    """Convert a kernel's result, integers quantized by `quant`, to the node's output type."""
     return b.convert(as_quantized(b, integers, quant), node.output.quant)
 
 
@@ -67,7 +67,6 @@ def _with_int16_alternative(quants: Sequence[Quantization]) -> list[Sequence[Qua
 
 
 def _largest_magnitude(quant: Quantization) -> int:
-    """Return the farthest that a stored integer can lie from the zero point."""
     return max(abs(limit - quant.zero_point) for limit in quant.limits)
 
 

@@ -1,7 +1,7 @@
 """Upper bounds on the scratch memory of nnlib's kernels, which depends on shapes alone.
 
 They cover both cores, in the releases that docs/hifi.md names. The generated `NAME_init` checks
-them against the library's own `getsize` functions, and the stand-ins claim exactly this much.
+them against the library's own `getsize` functions, and the stand-ins ask for exactly this much.
 """
 
 import math

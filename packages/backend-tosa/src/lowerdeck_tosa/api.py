@@ -2,7 +2,7 @@
 
 Such a backend gives its `Target` these `RULES`, `DECOMPOSITIONS` and `SCHEMES`, registers those of
 the `LOWERINGS` that its hardware has with any further rules, and puts the pass `INTEGERS` after
-`quantize`. It can then `encode` any legal run of nodes, and check it on the `ReferenceModel`.
+`quantize`. It can then `encode` legal nodes as a file, and run that on the `ReferenceModel`.
 """
 
 from lowerdeck_tosa.emitter import Encoded, GraphEmitter, Operand, Tensor, encode

@@ -30,7 +30,7 @@ def linear_by_conv(b: Builder, node: Node) -> Replacement:
 @rewrite(ops.matmul)
 def matmul_on_three_axes(b: Builder, node: Node) -> Replacement:
     """Give a matrix product one batch axis, by broadcasting and merging its batch axes. If the
-    whole batch shares the right matrix, they become rows instead.
+    whole batch shares the second matrix, those axes merge into the first one's rows instead.
     """
     (left, right), shape = node.inputs, node.output.shape
     if node.attrs.transpose_b:
@@ -70,8 +70,10 @@ def cast_in_steps(b: Builder, node: Node) -> Replacement:
 
 
 @rewrite(ops.argmax, ops.max_pool, ops.amax, ops.amin, ops.take, ops.put)
-def compare_as_int16(b: Builder, node: Node) -> Replacement:
-    """Convert uint8 or boolean data to int16, and the result back."""
+def select_as_int16(b: Builder, node: Node) -> Replacement:
+    """Run an operator that only compares or moves uint8 or boolean data in int16, between two
+    casts.
+    """
     source = node.inputs[0].dtype
     if source not in (torch.uint8, torch.bool):
         return None

@@ -90,7 +90,7 @@ class GraphEmitter:
         return self.output(value)
 
     def high_word(self, value: Value) -> Tensor:
-        """Return the upper 32 bits of an int64: those that were bound, or else its sign."""
+        """Return the upper 32 bits of an int64, by sign extension unless `bind_words` gave them."""
         if value in self._high_words:
             return self._high_words[value]
         sign = self.tensor(value)
@@ -240,7 +240,7 @@ class GraphEmitter:
         )
 
     def _as_output(self, name: str, tensor: Tensor) -> Tensor:
-        """Name an output tensor, after copying it if it is an input, a constant or an output."""
+        """Name an output tensor. An input, a constant or an earlier output is copied first."""
         if tensor.name or tensor.data is not None:
             tensor = self.operator("IDENTITY", [tensor], tensor.shape)
         tensor.name = name

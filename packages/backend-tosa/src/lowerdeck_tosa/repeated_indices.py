@@ -9,7 +9,7 @@ from lowerdeck.passes import Pass
 from lowerdeck_tosa.rules import fill_of
 
 _MOST_COMPARED = 4096
-"""Indices are compared with each other in runs of this length, and written run by run."""
+"""The most indices that are compared with each other. A longer `put` is split into several."""
 
 
 def _are_distinct(indices: Value) -> bool:

@@ -34,7 +34,7 @@ def types_exist(node: Node) -> str | None:
 
 @support_rule
 def constants_fit_int32(node: Node) -> str | None:
-    """Constants of int64 fit in int32."""
+    """Every int64 constant fits in int32."""
     for value in node.inputs:
         if value.data is not None and value.dtype == torch.int64:
             misfits = value.data[value.data != value.data.int()]

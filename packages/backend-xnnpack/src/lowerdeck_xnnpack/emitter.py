@@ -14,7 +14,7 @@ from lowerdeck_xnnpack import schema, values
 
 _OVERREAD_BYTES = 16
 _NAMED = 2**64 - 1
-"""The offset that marks a constant as named data, which the runtime finds by its key."""
+"""The offset that tells the runtime to find a constant by its key, among the named data."""
 
 
 def emit(region: Region, lowerings: LoweringTable, data: DataSegments) -> "GraphEmitter":
@@ -30,7 +30,7 @@ def emit(region: Region, lowerings: LoweringTable, data: DataSegments) -> "Graph
 def _largest(size: Dim) -> int:
     """Evaluate a size with every symbol at its upper bound.
 
-    Unlike the separate bounds of each size, these results are consistent with each other.
+    The sizes of all tensors then agree with each other, which their own upper bounds may not.
     """
     return dims.evaluate(size, {symbol: symbol.high for symbol in dims.symbols(size)})
 
@@ -108,7 +108,7 @@ class GraphEmitter:
     def constant(
         self, data: torch.Tensor, packed_for: object = None, quant: Quantization | None = None
     ) -> int:
-        """Return an id for a constant. `packed_for` covers whatever decides how it is packed."""
+        """Return a constant's id. `packed_for` holds the layer's settings that affect packing."""
         id = -1 - len(self._provisional)
         self._provisional[id] = _Constant(Value.constant(data, quant=quant), packed_for)
         return id
@@ -193,9 +193,10 @@ class GraphEmitter:
     def _pack_constants(self, kind: str, fields: dict[str, Any]) -> dict[str, int]:
         """Define the constants that a node packs, and return their ids by field name.
 
-        The weight cache finds a layer's packed weights by the keys of its filter and bias. So the
-        keys cover all that decides the packing, and the last and smallest constant has its own
-        address.
+        The weight cache finds a layer's packed weights by the keys of its filter and bias, so the
+        keys must depend on everything that affects the packing. Some runtimes recover a key from
+        its constant's address, so the last constant, which is the smallest, is stored at an address
+        of its own.
         """
         operands = {name: fields[name] for name in schema.PACKED_FIELDS.get(kind, ())}
         constants = {name: self._provisional[id] for name, id in operands.items() if id < 0}
@@ -207,7 +208,7 @@ class GraphEmitter:
         for name, constant in constants.items():
             value = constant.value
             assert value.data is not None
-            stored = values.stored_form(value.data, value.quant)
+            stored = values.as_stored(value.data, value.quant)
             index = self._store(stored, use, own_address=name == list(constants)[-1])
             ids[name] = self.temporary(value.type, constant=index)
         return ids

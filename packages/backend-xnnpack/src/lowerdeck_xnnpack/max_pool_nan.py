@@ -10,7 +10,6 @@ _WITH_INDICES = torch.ops.aten.max_pool2d_with_indices.default
 
 
 def _peaks_with_nan(b: Builder, node: Node) -> Value:
-    """Return the pool's result, with NaN for each window that holds a NaN."""
     (x,) = node.inputs
     has_nan = b.like(node, b.cast(b.not_equal(x, x), torch.uint8))
     return b.where(b.cast(has_nan, torch.bool), torch.nan, node.output)

@@ -145,8 +145,8 @@ def _attribute(
     The dump names only the kind of each operator, and XNNPACK drops and adds a few. So the two
     sequences are aligned, and an operator with no match is attributed to the next node.
     """
-    ours, theirs = [_kind(kind) for kind, _ in nodes], [_kind(name) for name, _ in events]
-    matcher = difflib.SequenceMatcher(a=ours, b=theirs, autojunk=False)
+    emitted, traced = [_kind(kind) for kind, _ in nodes], [_kind(name) for name, _ in events]
+    matcher = difflib.SequenceMatcher(a=emitted, b=traced, autojunk=False)
     for _, first, last, start, stop in matcher.get_opcodes():
         for offset, (name, spent) in enumerate(events[start:stop]):
             index = min(first + offset, max(last - 1, first), len(nodes) - 1)

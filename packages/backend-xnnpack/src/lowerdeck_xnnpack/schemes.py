@@ -1,4 +1,4 @@
-"""XNNPACK's quantization schemes. `lowerings/quantized.py` has what it runs in them."""
+"""XNNPACK's quantization schemes. The rules in `lowerings/quantized.py` say what is quantized."""
 
 import torch
 

@@ -28,7 +28,7 @@ def describe(
     return "quantized", {"tensor": tensor, "parameters": (kind, parameters)}
 
 
-def stored_form(data: torch.Tensor, quant: Quantization | None) -> torch.Tensor:
+def as_stored(data: torch.Tensor, quant: Quantization | None) -> torch.Tensor:
     """Return a constant as it is stored. 4-bit weights are packed two to a byte, low first."""
     if quant is None or quant.width != 4:
         return data

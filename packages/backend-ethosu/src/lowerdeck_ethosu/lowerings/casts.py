@@ -33,7 +33,7 @@ def _is_not_zero(out: NpuEmitter, x: Tensor) -> Tensor:
 
 
 def _wrapped(out: NpuEmitter, x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Keep the low bits of an int32. The NPU's own CAST would saturate."""
+    """Narrow an int32 to `dtype` by keeping its low bits. The NPU's own CAST would saturate."""
     bits = 8 * dtype.itemsize
     shift = out.scalar(bits, Type.INT32, len(x.shape))
     periods = out.operator("ARITHMETIC_RIGHT_SHIFT", [x, shift], x.shape, rounds=True)

@@ -20,7 +20,7 @@ def _bind_result(out: NpuEmitter, node: Node, result: Tensor) -> None:
 def _exceeds(out: NpuEmitter, high: Tensor, low: Tensor) -> Tensor:
     """Return 1 where `high` is above `low`, and 0 where they are equal.
 
-    `high` is never below `low`. Their plain difference could overflow.
+    `high` must not be below `low`. The two are not simply subtracted, since that could overflow.
     """
     below_most = out.elementwise("MINIMUM", low, 2**31 - 2)
     next_up = out.elementwise("ADD", below_most, 1)

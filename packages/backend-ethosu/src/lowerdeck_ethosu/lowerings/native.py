@@ -43,7 +43,7 @@ def _as_tosa(op: Op, *extra_rules: SupportRule) -> Lowering:
 
 
 def _operands(out: NpuEmitter, node: Node) -> list[Operand]:
-    """Return a binary operator's operands, with a constant stored as narrow as the other operand.
+    """Return a binary operator's operands, storing a constant in the other's 8 or 16 bits.
 
     Vela fuses the widening of one operand only if the other is widened from the same type.
     """
@@ -65,19 +65,19 @@ def add(out: NpuEmitter, node: Node) -> None:
     out.bind(node.output, out.elementwise("ADD", *_operands(out, node)))
 
 
-def _of_any_rank(op: Op, *extra_rules: SupportRule) -> Lowering:
+def _for_any_rank(op: Op, *extra_rules: SupportRule) -> Lowering:
     entry = _as_tosa(op, *extra_rules)
     return replace(entry, exempt_from=[*entry.exempt_from, rules.few_axes])
 
 
-def _of_any_range(op: Op) -> Lowering:
-    entry = _of_any_rank(op)
+def _for_any_int64(op: Op) -> Lowering:
+    entry = _for_any_rank(op)
     return replace(entry, exempt_from=[*entry.exempt_from, rules.int64_fits])
 
 
 _SHARED = [
-    *map(_of_any_range, (ops.high_word, ops.join_words)),
-    *map(_of_any_rank, (ops.reshape, ops.reinterpret)),
+    *map(_for_any_int64, (ops.high_word, ops.join_words)),
+    *map(_for_any_rank, (ops.reshape, ops.reinterpret)),
     *map(_as_tosa, (ops.slice, ops.concat, ops.pad, ops.iota, ops.rescale, ops.table)),
     *map(_as_tosa, (ops.leading_zeros, ops.shift_left, ops.shift_right)),
     *(_as_tosa(op, int32_or_int64) for op in (ops.abs, ops.neg, ops.sub, ops.maximum, ops.minimum)),
@@ -100,7 +100,7 @@ _SHARED = [
 
 U55 = [
     *_SHARED,
-    _of_any_rank(ops.transpose, rules.axes_fit),
+    _for_any_rank(ops.transpose, rules.axes_fit),
     # No `amin`: Vela builds it from a maximum, and wrongly fuses the next operator into it.
     replace(reductions.extremes(int8_or_int16), ops=(ops.amax,)),
     _as_tosa(ops.argmax, data_is(torch.int8), rules.shallow_last_axis, reductions.one_long_axis),
@@ -109,7 +109,7 @@ U55 = [
 
 U85 = [
     *_SHARED,
-    *map(_of_any_rank, (ops.transpose, ops.take, ops.put)),
+    *map(_for_any_rank, (ops.transpose, ops.take, ops.put)),
     *map(_as_tosa, (ops.where, ops.floor_div, ops.remainder, ops.integer_matmul)),
     *map(_as_tosa, (ops.logical_and, ops.logical_or, ops.logical_not, ops.not_equal)),
     *(_as_tosa(op, int32_or_int64) for op in (ops.equal, ops.less, ops.less_equal)),

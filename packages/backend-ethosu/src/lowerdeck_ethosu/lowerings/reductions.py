@@ -1,6 +1,6 @@
 """Lowerings of reductions, each reshaped to the one shape in which the NPU computes it.
 
-If Vela does that reshaping itself, it loses a preceding slice.
+Left to do that reshaping itself, Vela wrongly drops a slice that precedes the reduction.
 """
 
 import math

@@ -9,7 +9,7 @@ from lowerdeck.passes import Replacement, rewrite
 from lowerdeck.passes.integer import Fixed, rescale, reverse_order
 
 _KEYS = 1 << 15
-"""The number of positions that the non-negative int16 values can number."""
+"""The number of non-negative int16 values, and so of the positions that one maximum can rank."""
 
 
 def _as_fixed(b: Builder, x: Value) -> Fixed:
@@ -28,7 +28,7 @@ def unsigned_as_signed(b: Builder, node: Node) -> Replacement:
 
 
 @rewrite(ops.amin, ops.argmin)
-def narrow_minimum_by_maximum(b: Builder, node: Node) -> Replacement:
+def minimum_by_maximum(b: Builder, node: Node) -> Replacement:
     """Find the minimum of int8 or int16 data through the maximum of -1 - x."""
     (x,), axes = node.inputs, node.attrs.axes
     if x.dtype not in ops.SUM_TYPES:
@@ -40,10 +40,11 @@ def narrow_minimum_by_maximum(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.argmax)
 def argmax_by_keys(b: Builder, node: Node) -> Replacement:
-    """Compute `argmax` of int8 or int16 data as a maximum of keys.
+    """Compute `argmax` of int8 or int16 data with two `amax`: one finds the maximum, and one the
+    first position that holds it.
 
-    An element that equals the maximum gets its distance from the end as its key, and every other
-    element a negative key. This takes two maxima and three passes over the data.
+    For the second, an element that equals the maximum gets its distance from the end as its key,
+    and every other element a negative key.
     """
     (x,), (axis,) = node.inputs, node.attrs.axes
     if x.dtype not in ops.SUM_TYPES:
@@ -69,7 +70,9 @@ def argmax_by_keys(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.amax, ops.amin)
 def int32_extreme_by_halves(b: Builder, node: Node) -> Replacement:
-    """Reduce int32 or int64 data by comparing its two halves, until one element is left."""
+    """Find the maximum or minimum of int32 or int64 data by comparing the two halves of the axis
+    elementwise, until one element is left.
+    """
     (x,), (axis, *others) = node.inputs, node.attrs.axes
     if others or x.dtype not in (torch.int32, torch.int64):
         return None

@@ -14,8 +14,8 @@ _LARGEST_MATRIX = 1 << 20
 
 @rewrite(ops.take)
 def take_by_matrix(b: Builder, node: Node) -> Replacement:
-    """Rewrite a lookup by constant indices as a product with a one-hot matrix, if the indices form
-    more than 16 consecutive runs.
+    """Rewrite a lookup by constant indices as a product with a one-hot matrix, if it would take
+    more than 16 slices.
     """
     (x, indices), axis = node.inputs, node.attrs.axis
     if indices.data is None or x.dtype not in ops.SUM_TYPES:

@@ -17,8 +17,8 @@ def _is_float_image(x: Value) -> bool:
 
 @rewrite(ops.conv, ops.avg_pool)
 def depthwise_on_gathered_windows(b: Builder, node: Node) -> Replacement:
-    """Run an average pool or a depthwise convolution with a stride above 3 at stride 1, after
-    gathering each window into a row.
+    """Remove a stride above 3 from an average pool or a depthwise convolution, by copying each
+    window into a row of its own.
     """
     (x, *parameters), attrs = node.inputs, vars(node.attrs)
     if not _is_float_image(x) or max(attrs["stride"]) <= LARGEST_STRIDE:

@@ -137,5 +137,5 @@ def _in_at_most_16_bits(x: Fixed) -> Fixed:
 
 
 def _in_16_bits(x: Fixed, within: Fixed) -> Fixed:
-    """Rescale `x` to int16, at the scale that fits `within`, whose range must cover its own."""
+    """Rescale `x` to int16, on a scale that spans the range of `within`, which must cover `x`."""
     return x.at(within.scale * within.bound / torch.iinfo(torch.int16).max, torch.int16)

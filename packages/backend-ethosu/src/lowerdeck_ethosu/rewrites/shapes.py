@@ -17,7 +17,7 @@ def as_three_axes(b: Builder, x: Value, axis: int) -> Value:
 
 @rewrite(ops.rescale, ops.table)
 def leading_axes_as_one(b: Builder, node: Node) -> Replacement:
-    """Merge the leading axes of a tensor that has too many."""
+    """Merge the leading axes of a `rescale` or `table` that has more axes than the NPU takes."""
     x, *parameters = node.inputs
     if x.rank <= axes_allowed(node):
         return None
@@ -65,7 +65,7 @@ def move_axis_by_axis(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.broadcast)
 def broadcast_in_steps(b: Builder, node: Node) -> Replacement:
-    """Broadcast along one axis at a time, repeating the result where 16 copies are too few."""
+    """Broadcast along one axis at a time, in steps of at most 16 copies."""
     (x,) = node.inputs
     if not is_static(node):
         return None
@@ -84,7 +84,9 @@ def broadcast_in_steps(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.transpose)
 def transpose_in_steps(b: Builder, node: Node) -> Replacement:
-    """Transpose by moving one axis at a time to the front, in halves where that is too large."""
+    """Transpose by moving one axis at a time to the front. A tensor that is too large for that is
+    split in halves.
+    """
     (x,), order = node.inputs, list(node.attrs.order)
     if not is_static(node):
         return None

@@ -32,15 +32,17 @@ def fold_stem(b: Builder, node: Node) -> Replacement:
 def fold_untransposed_stem(b: Builder, node: Node) -> Replacement:
     """Apply `fold_stem` unless the input comes from a transpose.
 
-    After a transpose the fold costs a U85 cycles, though it saves the memory of padding each pixel
-    to 16 channels.
+    After a transpose, the fold takes more cycles on U85. It still saves SRAM, since pixels are
+    padded to 16 channels, so `fold_stem` itself applies if the user asks for little SRAM.
     """
     return None if node.inputs[0].made_by(ops.transpose) else fold_stem.function(b, node)
 
 
 @rewrite(ops.transpose)
 def planes_as_one_matrix(b: Builder, node: Node) -> Replacement:
-    """Make an image channels-last by transposing a matrix: one pass on U55 and U65, not two."""
+    """Make an image channels-last by transposing it as a matrix of [channels, pixels], which takes
+    U55 and U65 one pass instead of two.
+    """
     (x,), shape = node.inputs, node.inputs[0].type.max_shape
     if node.attrs.order != (0, 2, 3, 1) or shape[0] != 1 or x.dtype.itemsize > 2:
         return None
@@ -76,7 +78,9 @@ def extreme_over_many_channels(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.rescale)
 def rescale_by_product(b: Builder, node: Node) -> Replacement:
-    """Compute a rescale of few positions as a product. Alone it would run as a slow pool."""
+    """Rewrite a `rescale` of a few long rows as a multiplication, since Vela runs an unfused
+    `rescale` as a slow pool.
+    """
     (x, multipliers, shifts), attrs = node.inputs, node.attrs
     if not _has_few_positions(x) or multipliers.shape != (1,):
         return None
@@ -98,7 +102,9 @@ def rescale_by_product(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.table)
 def table_after_product(b: Builder, node: Node) -> Replacement:
-    """Give an unfused table of few positions a product to fuse into, or it runs as a slow pool."""
+    """Multiply by 1 ahead of a `table` on a few long rows. Vela fuses the table into that product,
+    and would otherwise run it as a slow pool.
+    """
     x, entries = node.inputs
     is_fused = x.only_user and x.made_by(ops.rescale, ops.clamp)
     if is_fused or not _has_few_positions(x):

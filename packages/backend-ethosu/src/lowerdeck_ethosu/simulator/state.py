@@ -60,7 +60,7 @@ class State:
         return f"chaining buffer {self.registers[f'{name}_region']}"
 
     def kept(self, what: str, shape: Shape) -> Reader:
-        """Return a reader of a value in `held`, which must have this shape."""
+        """Return a function that reads a value from `held`, and checks that it has this shape."""
 
         def read() -> Array:
             values = self.held.get(what, np.empty(0))

@@ -29,7 +29,7 @@ class TableMemory:
         """Which bytes hold a table, at the command that is being decoded."""
 
     def leave_unused(self) -> None:
-        """Record an operation without a table. On the two smallest NPUs it overwrites tables."""
+        """Record that an operation uses no table. The two smallest NPUs then overwrite theirs."""
         if self._is_shared:
             self._is_loaded[:] = False
 

@@ -82,7 +82,6 @@ def _buffers(placements: Iterable[Placement], region: int) -> list[Buffer]:
 
 
 def _live_bytes(buffers: Sequence[Buffer]) -> list[int]:
-    """Return the number of live bytes in each step."""
     changes = [0] * (max((each.last for each in buffers), default=0) + 2)
     for each in buffers:
         changes[each.first] += each.size

@@ -132,7 +132,7 @@ def _run_in_worker(request: native.Request) -> native.Reply:
                 ) from None
             if crash.was_first_call:
                 raise VelaError(f"Vela crashed (exit status {crash.status}).") from None
-            # An earlier graph may have corrupted the worker's memory, so a new worker decides.
+            # An earlier graph may have corrupted the worker's memory, so try again in a new one.
             continue
         if isinstance(reply, VelaError):
             raise reply

@@ -8,4 +8,4 @@ class VelaError(Exception):
 
 
 class TimeLimitError(LowerdeckError):
-    """Vela ran out of time. It is no `VelaError`, since searching for its cause takes as long."""
+    """Vela ran out of time. This is not a `VelaError`, which would start more runs as slow."""

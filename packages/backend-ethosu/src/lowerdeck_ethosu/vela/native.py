@@ -1,7 +1,7 @@
 """Calls Vela's native library. This module runs in a worker process.
 
-The worker imports nothing else of this backend, and this module nothing slow, so that the worker
-starts in milliseconds.
+It imports nothing slow, and of this backend only `errors`, so that the worker starts in
+milliseconds.
 """
 
 import contextlib
@@ -53,7 +53,7 @@ class Reply(NamedTuple):
 
 
 def compile_graph(request: Request) -> Reply | VelaError:
-    """Run Vela. Its refusal is returned, and any other exception, as of a bad install, raised."""
+    """Run Vela. Return an error if it refuses the graph; raise others, such as a failed import."""
     try:
         return _compile(request)
     except (RuntimeError, ValueError, MemoryError) as error:
@@ -118,7 +118,6 @@ def _flush_native_output() -> None:
 
 
 def _limit_memory(size: int) -> None:
-    """Limit the worker's address space to `size` bytes. Only Linux enforces such a limit."""
     if sys.platform == "linux":
         import resource
 

@@ -30,7 +30,7 @@ _FEW_OPERATIONS = 500
 _PADDING_PER_PEAK_BYTE, _LEAST_PADDING, _MOST_PADDING = 4, 1 << 20, 1 << 28
 _TOLERATED_WASTE, _NEGLIGIBLE_BYTES = 1.02, 256
 _MOST_OPERATIONS_TO_SEARCH, _MOST_OPERATIONS_TO_SEARCH_ON_REQUEST = 1000, 2500
-"""An allocation search takes about 5 s at the first size, and 40 s at the second."""
+"""An allocation search takes about 5 s for 1,000 NPU operations, and 40 s for 2,500."""
 
 
 class RegionGraph:

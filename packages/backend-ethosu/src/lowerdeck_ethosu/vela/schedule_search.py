@@ -17,13 +17,14 @@ _MOST_ATTEMPTS = 8
 _SEARCH_BUDGET_BYTES = 8 << 20
 """Vela's run time grows with the size of its result, so larger models get fewer attempts."""
 _COMMAND_WEIGHT = 16
+"""Against the search budget, one byte of commands counts as this many bytes of constants."""
 _LIMIT_FRACTIONS = (1, 0.9, 0.7)
 """The fractions of the SRAM limit to ask for in turn, until Vela succeeds with one."""
 
 
 @dataclass(frozen=True)
 class Goal:
-    """What the user wants a schedule for, and how much SRAM it may use."""
+    """Whether a schedule should be fast or small, and how much SRAM it may use."""
 
     optimize: Literal["speed", "size"]
     sram_budget: int | None

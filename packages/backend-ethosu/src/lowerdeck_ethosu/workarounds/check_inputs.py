@@ -62,7 +62,7 @@ def _patchy_noise(shape: Sequence[int], generator: torch.Generator) -> torch.Ten
 
 
 def from_examples(region: Region, compilation: Compilation) -> Iterator[Tensors]:
-    """Yield the inputs that the model's example inputs give the region, if they reach it."""
+    """Run the model on its example inputs, and yield the region's inputs if that succeeds."""
     if compilation.examples is None:
         return
     method = compilation.module.methods[compilation.module.main_name]

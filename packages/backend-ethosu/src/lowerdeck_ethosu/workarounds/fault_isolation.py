@@ -31,6 +31,8 @@ suspected is isolated.
 
 
 class FaultIsolator:
+    """Searches for the nodes of a region to isolate, by compiling and checking it repeatedly."""
+
     def __init__(self, compilation: Compilation, system: System) -> None:
         self._compilation, self._system = compilation, system
 
@@ -53,7 +55,7 @@ class FaultIsolator:
         for suspect in unfixable or [check]:
             node, up_to_node = self._first_failing(suspect, is_strict=True)
             if not self._attempt(
-                up_to_node, set(up_to_node.region.nodes), SMALLEST_UNPACKED, False
+                up_to_node, set(up_to_node.region.nodes), SMALLEST_UNPACKED, is_strict=False
             ):
                 raise self._refusal(node)
         if graph := self._isolate_fewest(check, isolated, SMALLEST, is_strict=False):
@@ -105,8 +107,8 @@ class FaultIsolator:
             return next(check.for_parts([_region_of(nodes[: index + 1], _positions(nodes))]))
 
         def fails(index: int) -> bool:
-            run = up_to(index)
-            return not self._attempt(run, set(run.region.nodes), SMALLEST_UNPACKED, is_strict)
+            prefix = up_to(index)
+            return not self._attempt(prefix, set(prefix.region.nodes), SMALLEST_UNPACKED, is_strict)
 
         index = bisect.bisect_left(range(len(nodes) - 1), True, key=fails)
         return nodes[index], up_to(index)

@@ -8,7 +8,7 @@ from lowerdeck_ethosu.npus import Npu
 from lowerdeck_tosa.api import Tensor, Type
 
 _WRITE_IN_PLACE = ("CONCAT", "PAD", "TILE")
-"""Operators whose producer Vela makes write directly into their result."""
+"""Operators that Vela fuses away, by having their producer write straight into their result."""
 _REDUCTIONS = ("ARGMAX", "REDUCE_ALL", "REDUCE_ANY", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_SUM")
 _CONVOLUTIONS = ("CONV2D", "DEPTHWISE_CONV2D", "TRANSPOSE_CONV2D")
 _WINDOWS = (*_CONVOLUTIONS, "MAX_POOL2D")

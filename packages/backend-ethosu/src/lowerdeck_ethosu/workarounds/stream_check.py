@@ -24,7 +24,7 @@ from lowerdeck_ethosu.workarounds.check_inputs import Tensors
 
 _SAMPLES_OF_EACH_TENSOR = 16
 _NODE_BUDGET, _ARITHMETIC_BUDGET = 500, 1 << 20
-"""The limits on the work of all of a region's calls together. One call is always made."""
+"""The most nodes and arithmetic steps that a check runs in all, unless one call alone has more."""
 _CHECKSUM_TYPES = torch.int8, torch.int16
 
 
@@ -104,12 +104,12 @@ class StreamCheck:
                 written[name] = written[name].plus(result)
 
         outputs = simulator.run([_as_delegate_input(x).numpy() for x in call.inputs], observe)
-        pairs = ((ours, call.checksums[values[name]]) for name, ours in written.items())
+        pairs = ((got, call.checksums[values[name]]) for name, got in written.items())
         # A tensor with another number of elements was copied in part, or is not this value.
-        if any(ours != theirs for ours, theirs in pairs if ours.elements == theirs.elements):
+        if any(got != wanted for got, wanted in pairs if got.elements == wanted.elements):
             return False
-        expected = (_bytes_of(call.tensors[y]) for y in self.region.outputs)
-        return all(ours.tobytes() == y for ours, y in zip(outputs, expected, strict=True))
+        expected = (call.tensors[y].numpy().tobytes() for y in self.region.outputs)
+        return all(got.tobytes() == y for got, y in zip(outputs, expected, strict=True))
 
     @functools.cached_property
     def _calls(self) -> list[_Call]:
@@ -162,7 +162,3 @@ def _call_count(region: Region) -> int:
 
 def _as_delegate_input(x: torch.Tensor) -> torch.Tensor:
     return x.flatten().contiguous().view(torch.int32) if x.dtype == torch.int64 else x
-
-
-def _bytes_of(x: torch.Tensor) -> bytes:
-    return x.numpy().tobytes()

@@ -76,7 +76,7 @@ def product_by_reduction(b: Builder, node: Node, x: Value, axis: object, *_: obj
 def top_by_positions(
     b: Builder, node: Node, x: Value, count: int, axis: int, largest: bool, is_sorted: bool
 ) -> Replacement:
-    """Rewrite `topk` or `sort` as `sorted_positions`, and a lookup of the values at those."""
+    """Rewrite `topk` or `sort` as `sorted_positions`, and a lookup of the values there."""
     if not x.rank:
         return None
     axis, last = axis % x.rank, x.rank - 1

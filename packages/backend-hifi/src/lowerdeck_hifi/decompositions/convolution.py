@@ -101,7 +101,7 @@ def _with_empty_channel(b: Builder, weight: Value) -> Value:
 
 @rewrite(operators.scaled_conv)
 def pad_with_zero_point(b: Builder, node: Node) -> Replacement:
-    """Pad the input of a quantized `conv` explicitly, if it is smaller than the window."""
+    """Pad a quantized `conv`'s input in a separate step, if it is smaller than the window."""
     if not _is_static_2d(node) or not windows.window_fits.check(node):
         return None
     return pad_before_conv(b, node, node.attrs.zero_points[0])
@@ -109,8 +109,8 @@ def pad_with_zero_point(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.conv, operators.scaled_conv)
 def image_by_image(b: Builder, node: Node) -> Replacement:
-    """Convolve the images of a batch one at a time and join the results, if they would not be
-    aligned in memory.
+    """Convolve the images of a batch one at a time and join the results, if the images would not
+    otherwise be aligned in memory.
     """
     is_ready = node.op is operators.scaled_conv or _fits_kernel(node)
     if not is_ready or not windows.images_align.check(node):

@@ -27,8 +27,8 @@ def transpose_second_operand(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.where)
 def broadcast_condition(b: Builder, node: Node) -> Replacement:
-    """Broadcast the condition of a `where` to the result's shape, and one choice too if neither
-    spans some axis.
+    """Broadcast the condition of a `where` to the result's shape. If the other two operands are
+    both smaller along some axis, broadcast one of them too.
     """
     (condition, chosen, other), shape = node.inputs, node.output.shape
     if tuple(map(max, chosen.type.max_shape, other.type.max_shape)) != shape:
@@ -92,8 +92,8 @@ def pad_by_joining(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.transpose)
 def transpose_in_steps(b: Builder, node: Node) -> Replacement:
-    """Rewrite a `transpose` of many axes as several of four axes, each of which brings one run of
-    axes that stay together to its place.
+    """Rewrite a `transpose` of many axes as several of four axes. Each moves one group of adjacent
+    axes to its final place.
     """
     (x,) = node.inputs
     if not x.type.is_static:

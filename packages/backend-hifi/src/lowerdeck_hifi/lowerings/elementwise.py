@@ -125,7 +125,7 @@ def _follows_layer(x: Value, steps: int = 3) -> bool:
 
 @support_rule
 def is_activation(node: Node) -> str | None:
-    """A float clamp is a layer's activation, since the kernel may lose a NaN."""
+    """In float, the clamp is a layer's activation, where nnlib is allowed to lose a NaN."""
     (x,) = node.inputs
     fits = x.dtype != torch.float32 or (x.only_user and _follows_layer(x))
     return None if fits else "its operand is not a layer's result, or is read elsewhere too"
@@ -199,19 +199,19 @@ def logic(out: Emitter, node: Node) -> None:
 
 @support_rule
 def choices_are_32_bits(node: Node) -> str | None:
-    """The choices are float32 or int32."""
+    """The two tensors to choose from are float32 or int32."""
     return None if node.output.dtype.itemsize == 4 else f"they are {node.output.type}"
 
 
 @support_rule
 def choices_are_not_32_bits(node: Node) -> str | None:
-    """The choices are neither float32 nor int32."""
+    """The two tensors to choose from are neither float32 nor int32."""
     return None if choices_are_32_bits.check(node) else f"they are {node.output.type}"
 
 
 @support_rule
 def only_choices_broadcast(node: Node) -> str | None:
-    """The condition has the result's shape, and the choices broadcast to it by themselves."""
+    """The condition has the result's shape, as do the other two operands broadcast together."""
     condition, *choices = (x.type.max_shape for x in node.inputs)
     fits = condition == tuple(map(max, *choices)) == node.output.type.max_shape
     return None if fits else f"they are {condition}, {choices[0]} and {choices[1]}"
@@ -227,8 +227,8 @@ def select(out: Emitter, node: Node) -> None:
 
 @support_rule
 def no_simpler_power(node: Node) -> str | None:
-    """The exponent is not a constant 0.5, -0.5 or a whole number from -4 to 4, which nnlib's
-    simpler kernels compute.
+    """The exponent is not a constant ±0.5 or whole number from -4 to 4, for which roots and
+    products are faster.
     """
     exponent = uniform(node.inputs[1])
     simple = (0.5, *range(_LARGEST_UNROLLED_EXPONENT + 1))

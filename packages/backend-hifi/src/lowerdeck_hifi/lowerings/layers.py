@@ -33,8 +33,8 @@ _SOFTMAX_ROW_ALIGNMENT = 8
 
 @support_rule
 def depth_is_last(node: Node) -> str | None:
-    """The second operand has the summed axis last, or is a batch of computed matrices with the
-    batch shape of the first.
+    """The second operand has the summed axis last, or is a batch of matrices that is computed at
+    run time and has the first operand's batch shape.
     """
     left, right = (x.type.max_shape for x in node.inputs)
     is_like = left[:-2] == right[:-2] and math.prod(right[:-2]) > 1 and 1 not in right[-2:]
@@ -53,7 +53,6 @@ def _dense_layout(channels: int, depth: int, rows: int) -> tuple[int, ...]:
 
 
 def _rows(node: Node) -> tuple[int, int]:
-    """Return the number and the length of the rows along the first operand's last axis."""
     *outer, length = node.inputs[0].type.max_shape
     return math.prod(outer), length
 

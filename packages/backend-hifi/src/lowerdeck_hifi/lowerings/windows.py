@@ -107,8 +107,9 @@ def averaged_images_align(node: Node) -> str | None:
 
 @support_rule
 def reciprocal_is_exact(node: Node) -> str | None:
-    """The kernel's reciprocal is as good as a division: the window's size is at most 1024 in 8 bits
-    and 198 in 16, and in float it is a power of two, or only layers read the result.
+    """Multiplying by the reciprocal of the window's size is as exact as dividing. That size is at
+    most 1024 for 8-bit data and 198 for 16-bit data. For floats it is a power of two, unless only
+    layers read the result.
     """
     window, dtype = node.attrs.window, node.output.dtype
     if dtype.is_floating_point:
@@ -136,7 +137,7 @@ _GEOMETRY = [
 
 
 INTEGER_CONV_RULES = (*rules.GENERAL, rules.floats, *_GEOMETRY)
-"""What a float convolution must keep, for an integer kernel to run it once it is quantized."""
+"""The rules that a float convolution must meet for an integer kernel to run it once quantized."""
 
 
 def _window(node: Node) -> Window:

@@ -92,7 +92,7 @@ def reciprocal_suffices(node: Node) -> str | None:
         return "it is a mean"
     # An intermediate quotient, such as a softmax's, is inexact in any case.
     last_bit_counts = is_rounded if Precision.INTERMEDIATE in node.precision else must_be_exact
-    return "it is" if last_bit_counts(node.output) else None
+    return "it is rounded or returned" if last_bit_counts(node.output) else None
 
 
 @lowering(ops.div, rules=[rules.floats, reciprocal_suffices])

@@ -11,7 +11,7 @@ from lowerdeck_tosa.schema import Type
 
 PLAIN = {ops.leading_zeros: "CLZ", ops.shift_left: "LOGICAL_LEFT_SHIFT", ops.table: "TABLE"}
 
-_SUM_RULES = {
+_FLOAT_LOWERINGS_AND_RULES = {
     ops.integer_conv: (layers.conv, layers.CONV_RULES),
     ops.integer_conv_transpose: (layers.conv_transpose, layers.TRANSPOSED_RULES),
     ops.integer_avg_pool: (layers.avg_pool, layers.POOL_RULES),
@@ -20,7 +20,7 @@ _SUM_RULES = {
 }
 LAYERS = [
     lowering(op, rules=limits, exempt_from=[rules.constants_fit_int32])(on_floats.emit)
-    for op, (on_floats, limits) in _SUM_RULES.items()
+    for op, (on_floats, limits) in _FLOAT_LOWERINGS_AND_RULES.items()
 ]
 """The integer layers, which are the same TOSA operators as on floats. With int16 data, the bias has
 48 bits.

@@ -15,7 +15,6 @@ _MOST_RESIZE_SHRINKING = 16
 
 
 def _sum_type(x: Value) -> Type:
-    """Return the type in which products of this value are summed."""
     type = schema.TYPES[x.dtype]
     return _SUMS.get(type, type)
 
@@ -56,7 +55,7 @@ def window_fits(node: Node) -> str | None:
 
 @support_rule
 def windows_meet_input(node: Node) -> str | None:
-    """Some window reaches past the padding into the input."""
+    """At least one window covers some of the input, and not only padding."""
     counts = node.output.type.max_shape[1:-1]
     axes = zip(counts, _reach(node), node.attrs.stride, node.attrs.padding, strict=True)
     is_met = all((count - 1) * step + reach > before for count, reach, step, (before, _) in axes)

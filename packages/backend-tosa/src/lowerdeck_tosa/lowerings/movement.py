@@ -13,7 +13,9 @@ from lowerdeck_tosa.schema import Type
 
 @lowering(ops.reshape, exempt_from=[rules.rank_fits])
 def reshape(out: GraphEmitter, node: Node) -> None:
-    """Lower a reshape. Only another reshape can read more than 6 axes, and the two are merged."""
+    """Lower a reshape of any rank. Only another reshape can read a result of more than 6 axes, and
+    the emitter merges the two.
+    """
     out.bind(node.output, node.inputs[0])
 
 
@@ -51,7 +53,7 @@ def concat(out: GraphEmitter, node: Node) -> None:
 
 @support_rule
 def fill_fits(node: Node) -> str | None:
-    """An integer fill fits in int32."""
+    """An integer padding value fits in int32."""
     fits = node.output.dtype.is_floating_point or -(2**31) <= node.attrs.value < 2**31
     return None if fits else f"it is {node.attrs.value}"
 
@@ -75,7 +77,7 @@ def not_boolean(node: Node) -> str | None:
 
 
 def _table_and_indices(out: GraphEmitter, node: Node) -> tuple[Tensor, Tensor]:
-    """Return the data as [before, axis, after], and a row of indices for each of `before`."""
+    """Reshape the data to [before, axis, after], and repeat the indices to [before, count]."""
     x, indices, axis = *node.inputs[:2], node.attrs.axis
     shape, count = x.type.max_shape, indices.type.max_elements
     before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
@@ -93,8 +95,8 @@ def take(out: GraphEmitter, node: Node) -> None:
 
 @support_rule
 def no_fill(node: Node) -> str | None:
-    """The write is not a fill with one value at several computed indices, which may repeat."""
-    return "it is such a fill" if rules.fill_of(node) else None
+    """The operator does not write one value at several computed indices, which may repeat."""
+    return "it does" if rules.fill_of(node) else None
 
 
 @lowering(ops.put, rules=[not_boolean, no_fill])

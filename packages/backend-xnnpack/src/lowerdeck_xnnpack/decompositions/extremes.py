@@ -9,7 +9,7 @@ from lowerdeck.passes import Replacement, rewrite, uniform, value_range
 from lowerdeck_xnnpack.decompositions.reductions import as_image
 from lowerdeck_xnnpack.operators import argmax_pool, fill_or_negate
 
-_HIDING_FILL = -1e4
+_MASKING_FILL = -1e4
 """A fill value at or below this is taken to mask attention scores."""
 
 
@@ -46,7 +46,6 @@ def _selector(b: Builder, condition: Value, size: float, is_chosen: bool) -> Val
 
 
 def _is_exact_in_float32(x: Value) -> bool:
-    """Return whether a value holds only integers that float32 represents exactly."""
     return not x.dtype.is_floating_point and max(map(abs, value_range(x))) <= 2**24
 
 
@@ -59,7 +58,7 @@ def fill_by_selector(b: Builder, node: Node) -> Replacement:
     for fill, x, is_chosen in ((uniform(chosen), other, True), (uniform(other), chosen, False)):
         if (
             fill is None
-            or not (fill <= _HIDING_FILL or condition.is_constant)
+            or not (fill <= _MASKING_FILL or condition.is_constant)
             or x.dtype != torch.float32
             or x.shape != node.output.shape
         ):

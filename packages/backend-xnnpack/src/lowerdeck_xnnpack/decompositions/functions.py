@@ -30,9 +30,13 @@ def rsqrt_by_division(b: Builder, node: Node) -> Replacement:
 @rewrite(ops.erf)
 def erf_by_tanh(b: Builder, node: Node) -> Replacement:
     """Approximate `erf` as the tanh of a rational function."""
+    if node.output.dtype != torch.float32:
+        return None
     x = b.clamp(node.inputs[0], -_ERF_IS_ONE, _ERF_IS_ONE)
-    above, below = (_polynomial(b, b.mul(x, x), p) for p in (_ERF_NUMERATOR, _ERF_DENOMINATOR))
-    return b.tanh(b.div(b.mul(x, above), below)) if x.dtype == torch.float32 else None
+    numerator, denominator = (
+        _polynomial(b, b.mul(x, x), p) for p in (_ERF_NUMERATOR, _ERF_DENOMINATOR)
+    )
+    return b.tanh(b.div(b.mul(x, numerator), denominator))
 
 
 @rewrite_call("expm1", any_shapes=True)

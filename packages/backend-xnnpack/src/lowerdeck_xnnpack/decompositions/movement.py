@@ -11,7 +11,7 @@ from lowerdeck_xnnpack.operators import take_rows
 _MOST_RUNS = 4096
 """Each slice is a node of the delegate. Beyond this many, the runtime's lookup is smaller."""
 _LEAST_ROW = 64
-"""Slices of fewer adjacent elements than this are slower than transposing before and after."""
+"""With fewer adjacent elements than this in a slice, it is faster to transpose around slicing."""
 
 
 @rewrite(ops.broadcast)

@@ -15,7 +15,7 @@ def reduce_rows_by_linear(b: Builder, node: Node) -> Replacement:
     """Sum or average several short rows of static length as a `linear` with constant weights.
 
     That is up to three times as fast as a pool of one channel. A single row is excluded: the
-    runtime pads the weights to a whole tile of outputs, and one row does not repay reading them.
+    runtime pads the weights to a whole tile of outputs, and one row is not worth reading those.
     """
     (x,), first, result = node.inputs, node.attrs.axes[0], node.output
     length = dims.product(x.shape[first:])
@@ -27,7 +27,7 @@ def reduce_rows_by_linear(b: Builder, node: Node) -> Replacement:
     is_divided = node.op is ops.mean and needs_division(node)
     weight = 1.0 if node.op is ops.sum or is_divided else 1 / length
     rows = b.flatten(x, first)
-    # Inside a norm, say, rounding this layer's input to 8 bits would ruin the result.
+    # The layer must not be quantized: inside a norm, for example, 8 bits would ruin the result.
     b.precision |= Precision.FLOAT32
     totals = b.linear(rows, b.constant(torch.full((1, length), weight), x.dtype))
     return b.reshape(b.div(totals, float(length)) if is_divided else totals, result.shape)

@@ -59,7 +59,7 @@ class GraphTensor:
         return change.unary("abs").clamp(high=1.0)
 
     def finish(self, kind: str, other: "GraphTensor", result: Value) -> None:
-        """End the chain with an arithmetic node that gives `result`, and fuses a later clamp."""
+        """Append the last node, which computes `result` and fuses any clamp that follows it."""
         self.out.node_with_clamp(kind, result, left=self.id, right=other.id)
 
     def number(self, number: float) -> "GraphTensor":

@@ -1,4 +1,4 @@
-"""Lowerings of operators that move data. XNNPACK works out a size of 0 at run time."""
+"""Lowerings of operators that move data. A size of 0 tells XNNPACK to infer it at run time."""
 
 from lowerdeck.backend import lowering, support_rule, unit_steps
 from lowerdeck.ir import Dim, Node, Value, ops, with_size
@@ -106,7 +106,7 @@ def slice_and_join(out: GraphEmitter, node: Node) -> None:
 
 
 def _join(out: GraphEmitter, parts: list[tuple[int, Dim]], axis: int, result: Value) -> None:
-    """Concatenate tensors, given as ids and sizes along the axis. Over five make a tree."""
+    """Concatenate tensors, given as ids and sizes along the axis, five at a time."""
     most = schema.MAX_CONCAT_INPUTS
 
     def join(ids: list[int], output: int) -> None:

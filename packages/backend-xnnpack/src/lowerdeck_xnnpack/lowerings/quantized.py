@@ -37,17 +37,19 @@ def one_scale(node: Node) -> str | None:
 
 @support_rule
 def comparable_scales(node: Node) -> str | None:
-    """The operands' scales are under 256 times the result's, and not vanishingly smaller."""
+    """Each operand's scale, or for `mul` their product, is under 256 times the result's, and over
+    2^-10 times it (2^-16 for `mul`, 2^-8 for `mean`).
+    """
     scales = list(map(_scale, node.inputs))
     for scale in [scales[0] * scales[1]] if node.op is ops.mul else scales:
         ratio = scale / _scale(node.output)
         if not _LEAST_RATIOS[node.op] * 1.001 < ratio < _LARGEST_RATIO * 0.999:
-            return f"one is {ratio:.3g} times that"
+            return f"the ratio is {ratio:.3g}"
     return None
 
 
 def _layer_kind(node: Node) -> str | None:
-    """Return how a layer is quantized: `static`, `dynamic`, `fp16`, or no way that XNNPACK runs."""
+    """Return how a layer is quantized: `static`, `dynamic` or `fp16`, or None for any other way."""
     x, weight, bias = node.inputs
     quant, y = weight.quant, node.output
     if quant is None:
@@ -89,8 +91,8 @@ def dynamic_only_if_dense(node: Node) -> str | None:
         return None
     weight = node.inputs[1]
     if weight.quant and weight.quant.width != 8:
-        return f"they have {weight.quant.width} bits"
-    return None if node.attrs.groups == 1 else f"it has {node.attrs.groups}"
+        return f"its weights have {weight.quant.width} bits"
+    return None if node.attrs.groups == 1 else f"it has {node.attrs.groups} groups"
 
 
 @support_rule

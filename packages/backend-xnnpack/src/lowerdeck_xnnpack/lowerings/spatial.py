@@ -113,13 +113,13 @@ def _nan_if_negative(x: GraphTensor) -> GraphTensor:
 
 @support_rule
 def unpadded(node: Node) -> str | None:
-    """The pool has no padding, which fails in ExecuTorch 1.4.1 and earlier."""
+    """The pool has no padding, since a padded one fails in ExecuTorch 1.4.1 and earlier."""
     return f"it has {node.attrs.padding}" if _is_padded(node) else None
 
 
 @lowering(ops.avg_pool, rules=[unpadded])
 def avg_pool(out: GraphEmitter, node: Node) -> None:
-    """Lower an average pool. On x86 the node turns NaN into minus infinity, which is undone."""
+    """Lower an average pool, and restore the NaN that the node turns into -infinity on x86."""
     (source,), result, geometry = node.inputs, node.output, _geometry(node, node.attrs.window)
     x = GraphTensor.of(out, source)
     if not may_hold_nan(result):

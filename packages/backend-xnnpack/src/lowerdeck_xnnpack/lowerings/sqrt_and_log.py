@@ -28,7 +28,7 @@ def not_rounded(node: Node) -> str | None:
 
 @lowering(ops.sqrt, rules=[not_rounded, no_subnormal_constant])
 def sqrt(out: GraphEmitter, node: Node) -> None:
-    """Lower `sqrt` with one Newton step, which makes exact roots and that of infinity correct."""
+    """Lower `sqrt` with one Newton step, which corrects the roots of squares and of infinity."""
     x = GraphTensor.of(out, node.inputs[0])
     guess = x.clamp(high=_LARGEST_RADICAND).unary("square_root")
     if largest_magnitude(node.inputs[0]) > _LARGEST_RADICAND:
@@ -58,7 +58,10 @@ def _is_in_norm(node: Node) -> bool:
 
 @support_rule
 def above_zero(node: Node) -> str | None:
-    """The input is provably above zero, as after adding an epsilon (on x86, zero gives NaN)."""
+    """The input is provably above zero, as after adding an epsilon.
+
+    On x86, the node gives NaN for zero.
+    """
     return None if value_range(node.inputs[0])[0] >= 16 * _TINY else "it may be zero"
 
 

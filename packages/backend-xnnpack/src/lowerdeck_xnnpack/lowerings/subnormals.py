@@ -1,4 +1,4 @@
-"""The rule that keeps subnormal constants, which XNNPACK flushes to zero, on kernels."""
+"""The rule that leaves operators with subnormal constants to kernels: XNNPACK reads those as 0."""
 
 import torch
 

@@ -15,7 +15,7 @@ _CACHED_ELEMENTS = 200_000
 WINDOW_COSTS = {"any": 1.0, "avx2": 2.5}
 """For each `tune_for`, the cost of a float product in a convolution that is not pointwise.
 
-The stock runtime's AVX2 kernel for those keeps one of its sums in memory, and waits for it.
+The stock runtime's AVX2 convolution kernel is slow because it spills an accumulator to memory.
 """
 
 

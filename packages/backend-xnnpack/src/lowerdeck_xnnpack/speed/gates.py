@@ -1,4 +1,4 @@
-"""Shares one sigmoid among a recurrent step's gates, whose nodes cost more than their work."""
+"""Shares one sigmoid among a small recurrent step's gates, to save each node's fixed cost."""
 
 from lowerdeck.ir import Builder, Graph, Node, Value, ops
 from lowerdeck.passes import Replacement, apply_rewrites, rewrite

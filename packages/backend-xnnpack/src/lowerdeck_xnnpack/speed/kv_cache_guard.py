@@ -36,7 +36,7 @@ class CacheGuard:
         return source in graph.states and all(put.attrs.axis == cache.rank - 2 for put in puts)
 
     def positions_to_read(self, b: Builder, cache: Value) -> list[Value]:
-        """Return counts of positions. Beyond the largest, the cache is certain to be finite."""
+        """Return lower bounds on the positions to read, so that no infinity or NaN is skipped."""
         (source, puts), positions = writes_to(cache), float(cache.type.max_shape[-2])
         self._caches.add(b.graph.states[source])
         counts = [b.mul(b.apply(nan_indicator, self._flag_in(b.graph)), positions)]

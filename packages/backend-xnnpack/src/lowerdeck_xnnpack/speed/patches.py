@@ -106,7 +106,7 @@ def _pad_to_whole_strides(
 
 
 def _join_columns(b: Builder, x: Value, taps: int, stride: int, count: int) -> Value:
-    """Give each pixel the channels of its window's columns. Those of one stride are adjacent."""
+    """Concatenate the columns of each window along the channels, one stride's worth at a time."""
     _, height, width, channels = x.type.max_shape
     strides = b.reshape(x, (x.shape[0], height, width // stride, stride * channels))
     parts = [

@@ -9,7 +9,7 @@ _CHANNELS_PER_STEP = 8
 
 @rewrite(ops.conv)
 def fold_stride_into_channels(b: Builder, node: Node) -> Replacement:
-    """Fold the columns of one stride into the channels, which gives fewer and fuller taps."""
+    """Fold the columns of one stride into the channels, giving fewer taps of more channels."""
     (x, weight, _), attrs, axis = node.inputs, node.attrs, node.output.rank - 2
     stride, (width, channels) = attrs.stride[-1], x.type.max_shape[axis:]
     is_plain = attrs.groups == 1 and attrs.dilation[-1] == 1 and weight.is_constant

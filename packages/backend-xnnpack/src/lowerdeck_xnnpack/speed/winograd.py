@@ -107,10 +107,10 @@ def by_winograd(
 
 
 def spreads_no_infinity(conv: Node) -> bool:
-    """Return whether Winograd cannot turn an infinite input into a visible tile of NaN.
+    """Return whether an infinite input gives the same model outputs under Winograd's method.
 
-    Either earlier layers have already made it NaN, or this layer does so in PyTorch too and a
-    global pool follows.
+    The method turns an infinity into a whole tile of NaN. That is harmless if earlier layers have
+    already made it NaN, or if this layer does so in PyTorch too and a global pool follows.
     """
     x = conv.inputs[0]
     if not may_receive_infinity(x):

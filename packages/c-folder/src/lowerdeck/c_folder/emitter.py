@@ -185,7 +185,9 @@ class Emitter:
         targets = {self.at(x).storage for x in graph.updates}
         self._origin = Origin("output")
         outputs = [
-            self.copy_of(y) if self.at(y).storage in targets or self._is_fixed(y) else self.at(y)
+            self.copy_of(y)
+            if self.at(y).storage in targets or self._is_read_only(y)
+            else self.at(y)
             for y in graph.outputs
         ]
         self._origin = Origin("update")
@@ -206,15 +208,14 @@ class Emitter:
         reaches = [buffer.offset + buffer.size + margin for buffer, margin in self._margins.items()]
         return align(max([end, 1, *reaches]), self._alignment)
 
-    def _is_fixed(self, value: Value) -> bool:
-        """Return whether a value lies in a constant or in a read-only buffer."""
+    def _is_read_only(self, value: Value) -> bool:
         storage = self.at(value).storage
         return isinstance(storage, Constant) or storage in self._read_only
 
     def _may_overwrite(self, x: Value, node: Node) -> bool:
         """Return whether `x` fills a buffer of the result's shape that no later node reads."""
         size, storage = node.output.type.max_bytes, self.at(x).storage
-        if self._is_fixed(x) or x.shape != node.output.shape:
+        if self._is_read_only(x) or x.shape != node.output.shape:
             return False
         sharers = {other for other in node.inputs if self.at(other).storage is storage}
         return (

@@ -50,11 +50,11 @@ class Pointer:
         return replace(self, dtype=dtype)
 
     def plus(self, elements: int) -> Pointer:
-        """Return the address that lies so many elements further on."""
+        """Return this address advanced by a number of elements."""
         return replace(self, offset=self.offset + elements * self.dtype.itemsize)
 
     def moving(self, *elements: int) -> Pointer:
-        """Return a pointer that advances by so many elements in each of a call's loops."""
+        """Return this pointer with a stride, in elements, for each of a call's loops."""
         return replace(self, strides=tuple(each * self.dtype.itemsize for each in elements))
 
 

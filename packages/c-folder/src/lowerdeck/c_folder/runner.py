@@ -61,7 +61,6 @@ def _build(source: Path, compiler: list[str]) -> ctypes.CDLL:
 
 
 def _load(folder: Path, name: str, compiler: list[str], on_load: _OnLoad) -> ctypes.CDLL:
-    """Return the library for a folder's sources, which is built unless the worker has it."""
     digest = hashlib.sha256(shlex.join([name, *compiler]).encode())
     for path in sorted(folder.rglob("*.[ch]")):
         digest.update(path.read_bytes())

@@ -37,7 +37,7 @@ class _SourceWriter:
         self._plan, self._constants = plan, constants
 
     def scratch_checks(self) -> str:
-        """Return one check for each distinct scratch, which fails with its first call's number."""
+        """Return a size check for each distinct `Scratch`, with its first call's number."""
         checks = {}
         for position, call in enumerate(self._plan.calls, start=1):
             if (scratch := call.scratch) and scratch.size_function and scratch not in checks:

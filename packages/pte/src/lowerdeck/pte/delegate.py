@@ -21,7 +21,7 @@ class Payload:
 
 @dataclass(frozen=True)
 class Delegate:
-    """A backend of the ExecuTorch runtime, as the `.pte` writer needs to know it."""
+    """What the `.pte` writer needs to know about a backend of the ExecuTorch runtime."""
 
     id: str
     """The name under which the backend is registered in the runtime."""
@@ -32,7 +32,7 @@ class Delegate:
     compile_specs: Callable[[Region], Mapping[str, bytes]] = lambda region: {}
     """Returns the compile specs that the file stores with a region's payload."""
     input_type: Callable[[TensorType], TensorType] = lambda type: type
-    """Returns the type as which the delegate is given the bytes of an input of some type."""
+    """Maps an input's type to the type of the view, of the same bytes, that the delegate gets."""
     copies_inputs: bool = False
     """Whether the delegate copies all inputs before it writes, so that state can update in place.
     """

@@ -100,7 +100,7 @@ class KernelEmitter:
         return self.call("alias_copy.out", source, into=into)
 
     def overwritable(self, x: Value, result: Value, also_read: Sequence[Value]) -> TensorSlot:
-        """Return a slot for `result` that holds `x`: a copy, or `x` itself if nothing needs it."""
+        """Return a slot that holds `x`, for `result` to overwrite: a copy if `x` is read later."""
         slot = self.slot(x)
         is_shared = any(self.slot(other).buffer is slot.buffer for other in also_read)
         if slot.buffer and not is_shared and self._needed_until[slot.buffer] <= self.step:

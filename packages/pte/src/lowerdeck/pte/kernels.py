@@ -61,7 +61,7 @@ def add_or_sub(out: KernelEmitter, node: Node) -> None:
 
 @lowering(ops.pow, rules=[floating_point])
 def pow_(out: KernelEmitter, node: Node) -> None:
-    """Call the power kernel, for floats only, since it computes integers with float rounding."""
+    """Call the power kernel, for floats only: it computes integer powers in float, and rounds."""
     out.call("pow.Tensor_Tensor_out", *node.inputs, into=node.output)
 
 

@@ -14,7 +14,7 @@ from lowerdeck.ir import Port, Symbol, TensorType, dims
 from lowerdeck.pte import metadata, schema
 
 FORMAT = "pte"
-_WIDEST_ELEMENT_BYTES = 16
+_LARGEST_ELEMENT_BYTES = 16
 _SPARE_ARENA_BYTES = 1 << 26
 """An arena's allowance for alignment, and for the tensors of other methods that share it."""
 
@@ -57,7 +57,7 @@ def _check_arenas(method: dict[str, Any]) -> None:
     if any(size < 0 for tensor in tensors for size in tensor["sizes"]):
         raise FormatError("a tensor has a negative size")
     planned = (math.prod(tensor["sizes"]) for tensor in tensors if tensor["allocation"])
-    most = sum(planned) * _WIDEST_ELEMENT_BYTES + _SPARE_ARENA_BYTES
+    most = sum(planned) * _LARGEST_ELEMENT_BYTES + _SPARE_ARENA_BYTES
     if not all(0 <= size <= most for size in method["arena_sizes"]):
         raise FormatError("it asks for far more memory than its tensors need")
 

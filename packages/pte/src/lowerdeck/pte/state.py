@@ -9,7 +9,7 @@ from lowerdeck.ir import Graph, Module, State, TensorType, Value
 from lowerdeck.pte.data import ALIGNMENT, OVERREAD_BYTES
 
 SENTINEL = State("sentinel", torch.tensor([0x4C6F7765]))
-"""A known value beside the shared state. A method that lacks it does not share that memory."""
+"""A known value stored with the shared state, by which a method checks that it sees that memory."""
 
 
 def used_states(graph: Graph) -> dict[State, Value]:

@@ -53,7 +53,7 @@ def _dequantized(constant: Value) -> torch.Tensor:
 
 @rewrite(Trait.ELEMENTWISE)
 def chain_by_table(b: Builder, node: Node) -> Replacement:
-    """Replace a chain by one table, or by a change of scale if it is a positive multiple."""
+    """Replace an elementwise chain by one table, or by a rescale if it only scales its input."""
     result, chain = node.output.quant, _Chain()
     if not result or not node.output.type.is_static or not chain.trace(node) or not chain.sources:
         return None
@@ -64,7 +64,7 @@ def chain_by_table(b: Builder, node: Node) -> Replacement:
     if x.value.dtype == signed.dtype == torch.int8:
         inputs = (torch.arange(-128.0, 128.0) - x.zero_point) * x.scale
     else:
-        # Each of 256 inputs falls on a knot, so only 16-bit inputs are interpolated.
+        # Each int8 input gets an entry of its own, so only 16-bit inputs are interpolated.
         step = x.scale / SPACING if x.value.dtype == torch.int8 else x.scale * x.bound / (ONE + 1)
         inputs = KNOTS * step
     if gain := _gain(inputs.double(), chain.evaluate(inputs)):

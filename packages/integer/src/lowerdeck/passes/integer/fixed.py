@@ -134,7 +134,7 @@ class Fixed:
         return Fixed(b, value, quant.scale, bound, quant.zero_point)
 
     def with_value(self, value: Value) -> Fixed:
-        """Return other integers with the same scale and bound, such as a selection of these."""
+        """Return a `Fixed` of other integers, with this one's scale, bound and zero point."""
         return replace(self, value=value)
 
     def times(self, factor: float) -> Fixed:

@@ -58,7 +58,7 @@ def drop_index_clamps(graph: Graph, has_int64: Callable[[Node], bool]) -> None:
     """
     for node in graph:
         for indices, (low, high) in _indices(node):
-            clamp = _unshaped(indices).made_by(ops.clamp)
+            clamp = _before_reshapes(indices).made_by(ops.clamp)
             if not clamp or None in (clamp.attrs.low, clamp.attrs.high):
                 continue
             (x,) = clamp.inputs
@@ -72,10 +72,10 @@ def drop_index_clamps(graph: Graph, has_int64: Callable[[Node], bool]) -> None:
 
 def is_graph_input(x: Value) -> bool:
     """Return whether a value is an input or a state of the graph, or a reshape of one."""
-    return not _unshaped(x).producer and not x.is_constant
+    return not _before_reshapes(x).producer and not x.is_constant
 
 
-def _unshaped(x: Value) -> Value:
+def _before_reshapes(x: Value) -> Value:
     while reshape := x.made_by(ops.reshape):
         x = reshape.inputs[0]
     return x

@@ -98,7 +98,7 @@ def quantized_cast_of_int64(b: Builder, node: Node) -> Replacement:
 
 def _is_unproved(node: Node) -> bool:
     """Return whether a node has integers that are not proved to fit in int32."""
-    # Unlike `any`, the list caches every range before an operand is replaced by its words.
+    # `any` would stop early, and every range must be cached before an operand is split.
     if [x for x in (*node.inputs, *node.outputs) if may_exceed_int32(x)]:
         # The sums of quantized layers have 48 bits, which the target keeps.
         return not is_quantized_sum(node)

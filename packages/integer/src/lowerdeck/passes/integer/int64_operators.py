@@ -20,8 +20,8 @@ _LOOKUPS = (ops.take, ops.put)
 class SplitInteger:
     """An integer tensor between `low` and `high`, split into int32 tensors.
 
-    It has three representations: `words`, `digits` and `saturated`. Those that it was not made with
-    are computed on demand.
+    It has three representations: `words`, `digits` and `saturated`. It is constructed with some of
+    them, and computes the others on demand.
     """
 
     b: Builder
@@ -41,7 +41,7 @@ class SplitInteger:
         return SplitInteger.of(Digits.constant(b, [number], ()))
 
     def within(self, low: int, high: int) -> SplitInteger:
-        """Apply new bounds: proved ones, or those of a type, to which the tensor wraps around."""
+        """Return the tensor with new bounds. Given a type's limits, it wraps around to fit."""
         digits = self.given_digits and self.given_digits.within(low, high)
         return replace(self, low=low, high=high, given_digits=digits)
 
@@ -192,7 +192,7 @@ def _divide(b: Builder, node: Node, read: Read) -> SplitInteger:
         quotient = x.digits.floor_divided(divisors)
         is_quotient = node.op is ops.floor_div
         return SplitInteger.of(quotient if is_quotient else x.digits - quotient * divisor.digits)
-    # Of the quotients of int32s, only the least one over -1 does not fit.
+    # The only quotient of int32s that does not fit in int32 is -2^31 / -1.
     is_negation = b.equal(divisor.words[0], -1)
     plain = b.floor_div(x.words[0], b.where(is_negation, 1, divisor.words[0]))
     return _chosen(

@@ -166,7 +166,7 @@ def convolve(x: Fixed, weights: torch.Tensor, **geometry: Any) -> Fixed:
 
 
 def window_sums(x: Fixed, window: tuple[int, ...], stride: tuple[int, ...]) -> Fixed | None:
-    """Sum each window by a depthwise convolution with ones, which beats a reduction on an NPU.
+    """Sum each window by a depthwise convolution with ones, faster on an NPU than a reduction.
 
     Return None for int32 data, and for a window so large that the ones would bloat the file.
     """

@@ -141,7 +141,7 @@ class Digits:
         return Digits.of(b, limbs, low, high)
 
     def within(self, low: int, high: int) -> Digits:
-        """Return the number with new bounds: proved ones, or a type's, to which it wraps around."""
+        """Return the number with new bounds. Given a type's limits, it wraps around to fit."""
         return Digits.of(self.b, self.limbs, low, high)
 
     def words(self) -> tuple[Value, Value]:

@@ -62,5 +62,5 @@ def _over_root_mean_square(x: Fixed, count: int, eps: float) -> Fixed:
     total = squares.sum((x.value.rank - 1,))
     total = total.with_value(b.add(total.value, max(round(eps * count / total.scale), 1)))
     result = over_root(x, total.times(1 / count))
-    # No element exceeds the root of the sum of squares, but for the rounding of its own square.
+    # No element exceeds the root of the sum of squares. The margin allows for rounded squares.
     return replace(result, bound=min(result.bound, 1.3 * math.sqrt(count) / result.scale + 1))

@@ -17,21 +17,21 @@ _COMPOSITE = (
 
 @support_rule
 def operands_are_float32(node: Node) -> str | None:
-    """Its operands are float32."""
+    """The operands are float32."""
     others = (x.dtype for x in node.inputs if x.dtype != torch.float32)
     return next((f"one is {dtype_name(dtype)}" for dtype in others), None)
 
 
 @support_rule
 def gives_float32(node: Node) -> str | None:
-    """Its result is float32."""
+    """The result is float32."""
     dtype = node.output.dtype
     return None if dtype == torch.float32 else f"it is {dtype_name(dtype)}"
 
 
 @support_rule
 def fits_a_table(node: Node) -> str | None:
-    """It is a function of one tensor, with single numbers for any other operands."""
+    """The operator is a function of one tensor, and any other operands are single numbers."""
     tensors = {x for x in node.inputs if uniform(x) is None}
     if len(tensors) != 1:
         return f"it has {len(tensors)} tensors"
@@ -63,4 +63,4 @@ POLICY = Policy(
     preparations=[conv_by_matmul, *rewrites_in(preparations), recurrence_by_unrolling],
     quantizes_constants=False,
 )
-"""The policy that `lower_to_integers` serves. Adapt it to a target with `dataclasses.replace`."""
+"""The policy for a target that runs `lower_to_integers`. Adapt it with `dataclasses.replace`."""

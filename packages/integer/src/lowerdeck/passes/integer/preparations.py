@@ -35,7 +35,7 @@ def _finite_mask(b: Builder, mask: Value, dtype: torch.dtype) -> tuple[Value, Va
 
 @rewrite(ops.equal, ops.not_equal)
 def minus_infinity_by_order(b: Builder, node: Node) -> Replacement:
-    """Rewrite `x == -inf` as `x <= -inf`, since a quantized minus infinity is no exact number."""
+    """Rewrite `x == -inf` as `x <= -inf`, since minus infinity is quantized only roughly."""
     for x, limit in (node.inputs, node.inputs[::-1]):
         if uniform(limit) == -torch.inf:
             return b.less_equal(x, limit) if node.op is ops.equal else b.less(limit, x)

@@ -67,7 +67,7 @@ def as_bytes(data: memoryview) -> torch.Tensor:
 
 
 def place(fields: dict[str, Any], file: LoadedFile, arenas: Sequence[torch.Tensor]) -> StoredTensor:
-    """Return the tensor that an entry of the table of values describes, initialized if state."""
+    """Return the tensor for an entry in the table of values. A state gets its initial value."""
     dtype, shape, order = schema.DTYPES[fields["scalar_type"]], fields["sizes"], fields["dim_order"]
     if min(shape, default=0) < 0 or sorted(order) != list(range(len(shape))):
         raise FormatError(f"a tensor has the shape {shape} and the order {order}")
@@ -93,7 +93,6 @@ def place(fields: dict[str, Any], file: LoadedFile, arenas: Sequence[torch.Tenso
 
 
 def _first(size: int, data: torch.Tensor, what: str) -> torch.Tensor:
-    """Return the first `size` bytes of `data`, or raise if it has fewer."""
     if size > len(data):
         raise FormatError(f"a tensor of {size} bytes reaches past the end of {what}")
     return data[:size]
