@@ -159,6 +159,18 @@ def test_a_goal_that_is_met_changes_nothing_and_one_out_of_reach_is_an_error(wea
         ld.compile(exported, target="tosa", quantize=ld.Quantize("int8", batches, snr_goal=90))
 
 
+def test_a_goal_takes_calibration_by_method(weak):
+    exported, batches = weak
+    quantize = ld.Quantize("int8", {"forward": iter(batches)}, snr_goal=1)
+    assert ld.compile(exported, target="tosa", quantize=quantize).report.quantization.snr_db > 1
+
+
+def test_a_goal_refuses_one_tensor_as_calibration(weak):
+    quantize = ld.Quantize("dynamic-int8", randn(32, 16), snr_goal=1)
+    with pytest.raises(ld.LowerdeckError, match="is a list of batches"):
+        ld.compile(weak[0], target="xnnpack", quantize=quantize)
+
+
 def test_a_goal_without_calibration_is_measured_on_the_examples(cli, weak):
     torch.export.save(weak[0], "weak.pt2")
     options = ["--quantize", "dynamic-int8", "--snr-goal", 35, "--verify", "--json"]

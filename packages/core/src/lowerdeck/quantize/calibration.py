@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.frontend.inputs import check_inputs
+from lowerdeck.frontend.methods import by_method
 from lowerdeck.ir import Graph, Method, Port, State, Value, run_graph
 from lowerdeck.quantize.branches import Branches
 from lowerdeck.quantize.histogram import Histogram
@@ -49,23 +50,39 @@ class Observations:
 
     histograms: dict[Value, Histogram] = field(default_factory=dict)
     means: dict[Value, ChannelMeans] = field(default_factory=dict)
-    _saw_needed: set[Observer] = field(default_factory=set)
+    _have_seen_used_data: set[Observer] = field(default_factory=set)
 
     def record(
-        self, values: Iterable[Value], tensors: Iterable[torch.Tensor], is_needed: bool = True
+        self, values: Iterable[Value], tensors: Iterable[torch.Tensor], is_used: bool = True
     ) -> None:
         """Add one call's tensors to the statistics of their values.
 
-        A tensor that the call discards (not `is_needed`) counts only until a call needs the value.
+        `is_used` is false for tensors that the call computes in a branch that it does not take.
+        Those are recorded only provisionally, and are forgotten once a call uses the value.
         """
         for value, tensor in zip(values, tensors, strict=True):
             observers: list[Observer | None] = [self.histograms.get(value), self.means.get(value)]
             for observer in filter(None, observers):
-                if is_needed and observer not in self._saw_needed:
-                    self._saw_needed.add(observer)
+                if is_used and observer not in self._have_seen_used_data:
+                    self._have_seen_used_data.add(observer)
                     observer.clear()
-                if is_needed or observer not in self._saw_needed:
+                if is_used or observer not in self._have_seen_used_data:
                     observer.add(tensor)
+
+
+def batches_for(method: str, all_methods: list[str], calibration: Any) -> Iterable[Any]:
+    """Return one method's batches from the user's `calibration`, which may be a dict by method."""
+    batches = calibration
+    if len(all_methods) > 1 or (isinstance(calibration, Mapping) and set(calibration) == {method}):
+        if method not in by_method("calibration", calibration, all_methods):
+            raise LowerdeckError(f"`calibration` has no batches for the method `{method}`.")
+        batches = calibration[method]
+    if isinstance(batches, torch.Tensor | Mapping | str) or not isinstance(batches, Iterable):
+        raise LowerdeckError(
+            f"`calibration` is a list of batches, each a tuple of inputs, not a "
+            f"{type(batches).__name__}. For samples stacked in one tensor, give `samples.split(1)`."
+        )
+    return batches
 
 
 def calibrate(
@@ -82,11 +99,6 @@ def calibrate(
     """
     graph, branches, number = method.graph, Branches(method.graph), 0
     kept: list[list[torch.Tensor]] = []
-    if isinstance(batches, torch.Tensor | Mapping | str) or not isinstance(batches, Iterable):
-        raise LowerdeckError(
-            f"`calibration` is a list of batches, each a tuple of inputs, not a "
-            f"{type(batches).__name__}. For samples stacked in one tensor, give `samples.split(1)`."
-        )
     observations.record(graph.states, (held.initial for held in graph.states.values()))
     for target, value in graph.updates.items():
         if value.data is not None:
@@ -114,7 +126,7 @@ def _observe_call(
     branches: Branches,
     observations: Observations,
 ) -> None:
-    """Run one call. A branch that it does not take may see any numbers, and must set no range."""
+    """Run one call and record its values, noting which come from branches that are not taken."""
     outcomes = {
         value: bool(state.get(held, held.initial))
         for value, held in graph.states.items()

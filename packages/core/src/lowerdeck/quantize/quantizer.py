@@ -2,19 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from lowerdeck.backend import Compilation, Floats, Target
 from lowerdeck.errors import LowerdeckError, UnsupportedError
-from lowerdeck.frontend.methods import by_method
 from lowerdeck.frontend.pt2e import Prequantized
 from lowerdeck.ir import Builder, Graph, Node, Port, State, Value, dtype_name
 from lowerdeck.passes import Replacement, Rewrite, apply_rewrites
 from lowerdeck.quantize.assertions import Assertions
 from lowerdeck.quantize.boundary import io_type, quantized_boundary
-from lowerdeck.quantize.calibration import calibrate, graph_inputs
+from lowerdeck.quantize.calibration import batches_for, calibrate, graph_inputs
 from lowerdeck.quantize.layer_noise import Simulation
 from lowerdeck.quantize.layer_schemes import LayerSchemes, all_nodes
 from lowerdeck.quantize.options import Quantize
@@ -89,7 +87,7 @@ class Quantizer:
         if self._options.calibration is None:
             self._refuse_missing_scales(ranges)
         elif selection.static or self.scheme.activations or calls_to_keep:
-            batches = _batches_for(name, compilation, self._options.calibration)
+            batches = batches_for(name, list(compilation.module.methods), self._options.calibration)
             calls = calibrate(
                 method, batches, ranges.observations, self._calibrated_state, calls_to_keep
             )
@@ -170,17 +168,6 @@ def _example_calls(compilation: Compilation, name: str) -> list[list[torch.Tenso
     if name != module.main_name or compilation.examples is None:
         return []
     return [graph_inputs(module.methods[name].inputs, compilation.examples)]
-
-
-def _batches_for(name: str, compilation: Compilation, calibration: Any) -> Any:
-    """Return one method's batches from the user's calibration data."""
-    names = list(compilation.module.methods)
-    if len(names) == 1 and not (isinstance(calibration, Mapping) and set(calibration) == {name}):
-        return calibration
-    batches = by_method("calibration", calibration, names)
-    if name not in batches:
-        raise LowerdeckError(f"`calibration` has no batches for the method `{name}`.")
-    return batches[name]
 
 
 def _refuse_other_float_types(graph: Graph) -> None:

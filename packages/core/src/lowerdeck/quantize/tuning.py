@@ -9,7 +9,7 @@ import bisect
 import functools
 import glob
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from lowerdeck.backend import Target
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.ir import Graph, Method, Node, State, run_graph
 from lowerdeck.ir.interpreter import to_real, to_stored
-from lowerdeck.quantize.calibration import checked_batch, graph_inputs
+from lowerdeck.quantize.calibration import batches_for, checked_batch, graph_inputs
 from lowerdeck.quantize.layer_noise import Simulation, signal_to_noise
 from lowerdeck.quantize.layer_schemes import call_key
 from lowerdeck.quantize.options import Quantize
@@ -37,14 +37,14 @@ def reach_goal(
     """Return options whose `precision` reaches the goal with no search, and their decibels."""
     goal, calibration = options.snr_goal, options.calibration
     assert goal is not None
-    # Each attempt reads the batches again. If they are no list, the first attempt says so.
-    if isinstance(calibration, Iterable) and not isinstance(calibration, torch.Tensor | dict | str):
-        calibration = list(calibration)
+    if calibration is not None:
+        # Each attempt reads the batches again, which a generator would not allow.
+        calibration = list(batches_for("forward", ["forward"], calibration))
     plain = replace(options, snr_goal=None, calibration=calibration)
     method, simulation = attempt(plain)
-    batches = list(calibration or ())[:_MOST_BATCHES] or [examples] * (examples is not None)
-    if not batches:
+    if not calibration and examples is None:
         raise LowerdeckError("`snr_goal` needs inputs to measure on: give `calibration`.")
+    batches = list(calibration or [examples])[:_MOST_BATCHES]
     calls = [graph_inputs(simulation.ports, checked_batch(simulation.ports, b)) for b in batches]
     exact = _outputs(simulation.graph, calls)
 
