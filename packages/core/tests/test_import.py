@@ -10,7 +10,7 @@ from torch.export import Dim
 
 import lowerdeck as ld
 from lowerdeck.frontend.aten.importer import import_program
-from lowerdeck.frontend.capture.export import to_exported
+from lowerdeck.frontend.capture.export import export_module, module_examples
 from lowerdeck.ir import check_graph, ops, run_graph
 from lowerdeck.passes import simplify
 from lowerdeck.testing import as_module, assert_close, random_model
@@ -204,5 +204,5 @@ def test_a_strided_convolution_has_a_bounded_size(imported):
 
 def test_one_tensor_given_for_two_inputs_stays_two_inputs():
     x = randn(3)
-    program, _ = to_exported(as_module(torch.sub), (x, x), None, None)
+    program = export_module(as_module(torch.sub), module_examples((x, x), None), None)
     assert_close(run_graph(*import_program(program).graphs, [x, -x]), [2 * x])

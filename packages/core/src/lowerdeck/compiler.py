@@ -26,7 +26,7 @@ from lowerdeck.program import Program
 from lowerdeck.quantize import Quantize, Quantizer, Simulation, reach_goal
 from lowerdeck.report import build_report, refuse_unsupported
 
-# By `optimize`: the size up to which constant folding may give a result larger than its operands.
+# For each value of `optimize`, the largest constant that folding may create from smaller ones.
 _FOLD_LIMIT_BYTES = {"speed": 4 << 20, "size": 0}
 
 
@@ -91,8 +91,8 @@ def compile(
         )
         return compilation, pipeline, quantizer
 
-    def attempt(trial: Quantize) -> tuple[Method, Simulation]:
-        compilation, pipeline, quantizer = start(trial)
+    def attempt(candidate: Quantize) -> tuple[Method, Simulation]:
+        compilation, pipeline, quantizer = start(candidate)
         pipeline.up_to("quantize").run(compilation)
         return compilation.module.methods["forward"], quantizer.simulations["forward"]
 

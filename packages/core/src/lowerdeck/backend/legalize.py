@@ -13,7 +13,7 @@ from lowerdeck.passes.rewriting import as_values, discard_unused, index_by_root,
 
 
 def decompose(compilation: Compilation) -> None:
-    """Legalize ahead of quantization. What the policy rewrites once it is quantized stays whole."""
+    """Legalize before quantization, except for the nodes that take `Route.REWRITE` after it."""
     legalize(compilation, compilation.scheme.policy if compilation.scheme else None)
 
 
@@ -27,7 +27,7 @@ def legalize(compilation: Compilation, policy: Policy | None = None) -> None:
         original = set(graph)
         for node in graph:
             legalizer.visit(node, ())
-        # A rule may ask how a result is used, which a part shows only once it is in place.
+        # Some rules look at a node's users, which a new node has only once it is in the graph.
         for node in graph:
             if node not in original and not legalizer.can_run(node):
                 legalizer.visit(node, ())

@@ -17,27 +17,29 @@ class Floats(enum.Enum):
     """Where a target computes in float, which decides how much of a model is quantized."""
 
     NATIVE = enum.auto()
-    """Anywhere. Layers are quantized, and other operators only where that saves a conversion."""
+    """The target computes in float too. Layers are quantized, and other operators only where that
+    saves a conversion.
+    """
     FALLBACK = enum.auto()
-    """Only on its fallback. All that can be is quantized, state too, but inputs and outputs stay
-    float unless the user asks for integers.
+    """Only the target's fallback computes in float. Every operator that can be is quantized, and so
+    is state. Inputs and outputs stay float unless the user asks for integers.
     """
     NONE = enum.auto()
-    """Nowhere. Inputs and outputs are quantized too, unless the user asks for floats."""
+    """The target has no floats. Even inputs and outputs are quantized, unless `io` is "float"."""
 
 
 class Route(enum.Enum):
     """How a quantized node reaches the target."""
 
     LOWERING = enum.auto()
-    """A lowering emits it as it is, so it is quantized only if that lowering's rules accept it."""
+    """A lowering emits the node, which is quantized only if that lowering's rules accept it."""
     REWRITE = enum.auto()
-    """A pass of the target rewrites it with integer operators after `quantize`, and folds each
-    chain of elementwise functions into one table. The node is not decomposed before that.
+    """A pass of the target rewrites the node with integer operators after `quantize`, and folds
+    each chain of elementwise functions into one table. The node is not decomposed before that.
     """
     DECOMPOSE = enum.auto()
-    """As `REWRITE`, but if the target refuses the node in float, it is decomposed first, so that
-    each of its parts is calibrated.
+    """A pass of the target rewrites the node with integer operators. If the target refuses it in
+    float, it is decomposed before calibration, so that each part gets its own range.
     """
 
 
@@ -47,7 +49,7 @@ class Quantizable:
 
     route: Route
     operators: Sequence[Op | Trait] = ()
-    """Operators, or traits that stand for all operators that have them. Empty means any."""
+    """The operators of the row. A trait includes all that have it, and an empty list all."""
     rules: Sequence[SupportRule] = ()
     """Conditions on the node, which is still in float when they are checked."""
 
@@ -58,7 +60,7 @@ class Quantizable:
         )
 
     def accepts(self, node: Node) -> bool:
-        """Return whether the row lists a node's operator, and the node keeps the row's rules."""
+        """Return whether the row lists a node's operator, and the node meets the row's rules."""
         return self.covers(node.op) and not any(rule.check(node) for rule in self.rules)
 
 
@@ -92,7 +94,7 @@ class Policy:
         return next((row.route for row in self.table if row.accepts(node)), None)
 
     def refusals(self, node: Node) -> list[str]:
-        """Return the rules that keep a node in float, from the row that it comes nearest to."""
+        """Return the rules that keep a node in float, from the row where it breaks the fewest."""
         broken = (
             [text for rule in row.rules if (text := rule.refusal(node))]
             for row in self.table

@@ -1,4 +1,4 @@
-"""A quantization scheme: the types that a name such as `int8` stands for on one target."""
+"""A quantization scheme: the types that a name such as `int8` selects on one target."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from lowerdeck.ir import Quantization
 
 @dataclass(frozen=True)
 class Scheme:
-    """A name that `ld.Quantize` takes, the types that it stands for, and the target's policy."""
+    """A name that `ld.Quantize` takes, the types that it selects, and the target's policy."""
 
     name: str
     activations: torch.dtype | None = None

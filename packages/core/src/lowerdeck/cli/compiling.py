@@ -141,7 +141,7 @@ def _compile(
     **quantizing: Any,
 ) -> Program:
     from lowerdeck.compiler import compile
-    from lowerdeck.frontend.capture.export import to_exported
+    from lowerdeck.frontend.capture.pt2_files import load_program
 
     if any("=" not in option for option in options):
         raise click.UsageError("Write each --option as NAME=VALUE.")
@@ -157,7 +157,7 @@ def _compile(
             )
     # A plugin's operators must be known to torch before a model that uses them is loaded.
     plugins.converters()
-    methods = {path.stem: to_exported(path, None, None, None)[0] for path in paths}
+    methods = {path.stem: load_program(path) for path in paths}
     first = methods[paths[0].stem]
     return compile(
         methods if len(paths) > 1 else first,

@@ -100,10 +100,9 @@ def to_rows(description: Description) -> list[tuple[str, str]]:
         are_sentences = any(" " in str(item) for item in detail)
         return ("\n" if are_sentences else ", ").join(map(str, detail))
 
-    several = description.methods if len(description.methods) > 1 else {}
-    ports = {f"{name}.": each for name, each in several.items()} or {
-        "": ports_of(description, None)
-    }
+    ports = {"": (description.inputs, description.outputs)}
+    if len(description.methods) > 1:
+        ports = {f"{name}.": each for name, each in description.methods.items()}
     return [
         ("format", description.format),
         *(

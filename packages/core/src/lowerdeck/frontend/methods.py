@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.frontend.aten.registry import Converter
-from lowerdeck.frontend.capture.export import Examples, Model, module_examples, to_exported
+from lowerdeck.frontend.capture.export import Examples, Model, load_exported, module_examples
 from lowerdeck.frontend.python_state.find_phases import PhaseFinder, TracedModel, Transition
 from lowerdeck.frontend.python_state.model_copy import ModelCopy
 from lowerdeck.frontend.small_sizes.comparison import SmallSizes
@@ -58,7 +58,7 @@ def to_sources(
             if _is_module_or_method(each):
                 modules[name], to_trace[name] = each, (module_examples(args, keywords), shapes)
             else:
-                saved[name] = to_exported(each, args, keywords, shapes)  # type: ignore[arg-type]
+                saved[name] = load_exported(each, args, keywords, shapes)
         except LowerdeckError as error:
             raise in_method(name, error) from error.__cause__
 

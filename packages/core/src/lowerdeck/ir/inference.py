@@ -36,6 +36,7 @@ def infer_types(
     attrs: Attrs,
     quant: Quantization | Default | None = INFERRED,
 ) -> Sequence[TensorType]:
+    """Return the types of an operator's results. Float32 ones get the quantization `quant`."""
     is_plain = Trait.STORED in op.traits or not any(type.quant for type in operands)
     inferred = op.infer(*(operands if is_plain else (t.real for t in operands)), **vars(attrs))
     types = (inferred,) if isinstance(inferred, TensorType) else inferred

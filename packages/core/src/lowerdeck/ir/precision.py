@@ -1,4 +1,4 @@
-"""What a node needs in precision, where its operator and types do not tell."""
+"""Flags that say how precisely a node must be computed, beyond what its types imply."""
 
 import enum
 

@@ -3,7 +3,7 @@
 import math
 
 from lowerdeck.ir import Builder, Node, Value, ops
-from lowerdeck.passes.rewriting import Replacement, Rewrite
+from lowerdeck.passes.rewriting import Replacement, Rewrite, rewrite
 
 
 def split_attention_heads(most_scores: int) -> Rewrite:
@@ -13,24 +13,21 @@ def split_attention_heads(most_scores: int) -> Rewrite:
     are in memory at a time.
     """
 
+    @rewrite(ops.attention)
     def split_heads(b: Builder, node: Node) -> Replacement:
-        return _split(b, node, most_scores)
+        query, key, value, *_ = node.inputs
+        axis, count = query.rank - 3, key.type.max_shape[-3]
+        scores = math.prod(node.output.type.max_shape[:-1]) * key.type.max_shape[-2]
+        if scores <= most_scores or not all(isinstance(x.shape[axis], int) for x in node.inputs):
+            return None
+        if count == 1 or value.shape[axis] != count:
+            return None
 
-    return Rewrite((ops.attention,), split_heads)
+        def share(x: Value, group: int) -> Value:
+            heads = x.type.max_shape[axis] // count
+            return b.narrow(x, axis, group * heads, heads) if heads else x
 
+        parts = (b.like(node, *(share(x, group) for x in node.inputs)) for group in range(count))
+        return b.concat(*parts, axis=axis)
 
-def _split(b: Builder, node: Node, most_scores: int) -> Replacement:
-    query, key, value, *_ = node.inputs
-    axis, count = query.rank - 3, key.type.max_shape[-3]
-    scores = math.prod(node.output.type.max_shape[:-1]) * key.type.max_shape[-2]
-    if scores <= most_scores or not all(isinstance(x.shape[axis], int) for x in node.inputs):
-        return None
-    if count == 1 or value.shape[axis] != count:
-        return None
-
-    def share(x: Value, group: int) -> Value:
-        heads = x.type.max_shape[axis] // count
-        return b.narrow(x, axis, group * heads, heads) if heads else x
-
-    parts = (b.like(node, *(share(x, group) for x in node.inputs)) for group in range(count))
-    return b.concat(*parts, axis=axis)
+    return split_heads

@@ -27,7 +27,7 @@ def split_complex(graph: Graph) -> None:
         for x in complex_inputs:
             if x.data is not None and x not in known:
                 known[x] = Value.constant(x.data.real, x.name), Value.constant(x.data.imag, x.name)
-        rule = _rule_for(node.op)
+        rule = _RULES.get(node.op, _each_part if Trait.MOVEMENT in node.op.traits else None)
         if rule and all(x in known for x in complex_inputs):
             b = Builder.at(graph, node)
             result = rule(b, node, *(known.get(x, x) for x in node.inputs))
@@ -133,7 +133,3 @@ _RULES: dict[Op, _Rule] = {
     ops.cast: _cast,
     ops.aten: _aten,
 }
-
-
-def _rule_for(op: Op) -> _Rule | None:
-    return _RULES.get(op) or (_each_part if Trait.MOVEMENT in op.traits else None)

@@ -3,6 +3,7 @@
 from collections import deque
 
 from lowerdeck.ir import Node, Trait, Value, ops
+from lowerdeck.ir.ops.aten_call import aten_name
 
 _MOST_NODES = 128
 """How many of the nodes that follow a value are searched, the nearest first."""
@@ -10,7 +11,6 @@ _DISCONTINUOUS = (
     ops.floor, ops.ceil, ops.round, ops.floor_div, ops.remainder,
     ops.equal, ops.not_equal, ops.less, ops.less_equal,
 )  # fmt: skip
-_DISCONTINUOUS_CALLS = ("aten::fmod", "aten::sign")
 _PASS_ERROR_ON = Trait.ELEMENTWISE | Trait.MOVEMENT | Trait.REDUCTION
 
 
@@ -58,7 +58,7 @@ def must_be_exact(value: Value) -> bool:
 
 def _is_discontinuous(node: Node) -> bool:
     if node.op is ops.aten:
-        return node.attrs.overload.name().partition(".")[0] in _DISCONTINUOUS_CALLS
+        return aten_name(node.attrs.overload) in ("fmod", "sign")
     return node.op in _DISCONTINUOUS or (
         node.op is ops.cast and not node.output.dtype.is_floating_point
     )

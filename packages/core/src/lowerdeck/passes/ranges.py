@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from lowerdeck.ir import Graph, Node, Op, Value, dims, ops
+from lowerdeck.ir.ops.aten_call import aten_name
 
 Range = tuple[float, float]
 ANY: Range = (-math.inf, math.inf)
@@ -85,7 +86,7 @@ def _computed_range(value: Value) -> Range:
         return whole
     if value is not node.output:
         # The indices that `sort` and `topk` give lie along some axis of their input.
-        is_ranking = node.attrs.overload.name().partition(".")[0] in ("aten::sort", "aten::topk")
+        is_ranking = aten_name(node.attrs.overload) in ("sort", "topk")
         return (0, max(node.inputs[0].type.max_shape, default=1) - 1) if is_ranking else whole
     low, high = _decomposed_remainder(node) or _RULES[node.op](node)
     if not low <= high:
@@ -271,7 +272,7 @@ def _position(node: Node) -> Range:
 
 def _aten(node: Node) -> Range:
     """Return the range of the first result of an `aten` node that selects or masks elements."""
-    name = node.attrs.overload.name().removeprefix("aten::").partition(".")[0]
+    name = aten_name(node.attrs.overload)
     if name in ("gather", "sort", "topk"):
         return _first(node)
     if name != "bitwise_and":

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 
 from lowerdeck.ir import Node, Trait, Value, ops
+from lowerdeck.ir.ops.layers import LAYERS
 
 _SEARCH_DEPTH = 24
 _LARGEST = torch.finfo(torch.float32).max
 _LEAST_MIXED_CHANNELS = 16
-_LAYERS = (ops.conv, ops.conv_transpose, ops.linear)
 _SELECTIONS = (ops.abs, ops.neg, ops.amax, ops.amin, ops.max_pool, ops.maximum, ops.minimum)
 
 
@@ -52,7 +52,7 @@ def may_receive_infinity(value: Value, layers: int = 2) -> bool:
             return True
         # A bounded value, as after a clamp, can hold only NaN, for which one layer is enough.
         needed = 1 if bound.size <= _LARGEST else needed
-        if node.op in _LAYERS:
+        if node.op in LAYERS:
             channels = node.inputs[1].type.max_shape[-1]
             counts = needed == 1 or channels >= _LEAST_MIXED_CHANNELS
             pending.append((node.inputs[0], needed - counts))
@@ -103,7 +103,7 @@ def _derived_bound(node: Node, depth: int, known: dict[Value, _Bound]) -> _Bound
         return _Bound(max(map(abs, limits)), first.has_nan)
     if op in (ops.sigmoid, ops.tanh):
         return _Bound(1, first.has_nan)
-    if op in _LAYERS and first.size > _LARGEST:
+    if op in LAYERS and first.size > _LARGEST:
         # This spares a scan of the weights.
         return _Bound()
     data = [x for x in node.inputs if x is node.inputs[0] or x.dtype.is_floating_point or x.quant]
@@ -111,7 +111,7 @@ def _derived_bound(node: Node, depth: int, known: dict[Value, _Bound]) -> _Bound
     sizes, has_nan = [each.size for each in bounds], any(each.has_nan for each in bounds)
     if op is ops.pad:
         return _Bound(max(*sizes, abs(node.attrs.value)), has_nan or math.isnan(node.attrs.value))
-    if Trait.MOVEMENT in op.traits or op in (*_SELECTIONS, ops.where, ops.put):
+    if Trait.MOVEMENT in op.traits or op in (*_SELECTIONS, ops.where):
         return _Bound(max(sizes), has_nan)
     terms = node.op.steps_per_element(node) if node.op.steps_per_element else 1
     if op in (ops.cast, ops.dequantize, ops.mean, ops.avg_pool, ops.resize_bilinear):

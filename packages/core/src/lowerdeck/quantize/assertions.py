@@ -53,7 +53,7 @@ class Assertions:
     """The comparisons of floats that decide a graph's checks."""
 
     def __init__(self, graph: Graph) -> None:
-        """Give the graph's checks comparisons of their own, which mean the same as before."""
+        """Give each check private copies of its comparisons, so that their limits can change."""
         self._graph = graph
         self._comparisons: list[_Comparison] = []
         self._copy_conditions()
@@ -67,7 +67,7 @@ class Assertions:
         return bool(self._comparisons)
 
     def widen_ranges(self, ranges: Ranges, selection: Selection) -> None:
-        """Extend ranges past each limit, since a number beyond it would else saturate and pass."""
+        """Extend ranges past each limit, so that a violation is not clipped into passing."""
         for comparison in self._comparisons:
             reader, value = comparison.node, comparison.variable
             limits = {uniform(comparison.limit) or 0.0}
@@ -96,11 +96,8 @@ class Assertions:
             errors = [_errors(variable, wanted[index], found[index]) for wanted, found in pairs]
             slack = _largest_likely(torch.cat([torch.empty(0), *errors]))
             slack += max(self._scales(comparison.variable, quantized), default=0.0)
-            slack += (
-                float(variable.quant.scale)
-                if variable.quant and variable.quant.is_per_tensor
-                else 0.0
-            )
+            if variable.quant and variable.quant.is_per_tensor:
+                slack += float(variable.quant.scale)
             is_upper_limit = (comparison.variable_side == 0) == comparison.should_hold
             limit = comparison.limit
             assert limit.data is not None
@@ -119,7 +116,7 @@ class Assertions:
         graph.erase_unused()
         state: dict[State, torch.Tensor] = {}
         seen = []
-        # Examples stand in where there is no calibration, and the model may fail on those.
+        # Without calibration data the calls are the examples, on which the model may fail.
         with contextlib.suppress(IndexError, RuntimeError):
             for call in calls:
                 given = zip(graph.inputs, call, strict=True)
@@ -146,9 +143,8 @@ class Assertions:
         # For each boolean or count, True if a check wants it high, and False if one wants it low.
         wanted_outcomes: dict[Value, set[bool]] = defaultdict(set)
         for node in reversed(nodes):
-            for should_hold in (
-                {True} if node.op is ops.check else wanted_outcomes.get(node.output, ())
-            ):
+            wanted = {True} if node.op is ops.check else wanted_outcomes.get(node.output, set())
+            for should_hold in wanted:
                 for x, rises in zip(node.inputs, _directions(node), strict=True):
                     if rises is not None:
                         wanted_outcomes[x].add(should_hold == rises)
@@ -178,7 +174,7 @@ class Assertions:
             return None
         left, right = node.inputs
         limits = [uniform(x) if x.is_constant else None for x in node.inputs]
-        # Rounding makes no NaN and no infinity.
+        # A test for NaN or infinity needs no slack, since rounding produces neither.
         if left is right or any(limit is not None and math.isinf(limit) for limit in limits):
             return None
         if node.op in _ORDERS and limits[0] is not None and right.shape == node.output.shape:
@@ -222,10 +218,9 @@ def _directions(node: Node) -> list[bool | None]:
         return [node.op is ops.not_equal, None]
     if node.op is ops.where:
         return [None, True, True]
-    is_increasing = node.op in _INCREASING or selects(node.op)
-    return [True if is_increasing and node.op not in (ops.take, ops.put) else None] * len(
-        node.inputs
-    )
+    if node.op in _INCREASING or (selects(node.op) and node.op not in (ops.take, ops.put)):
+        return [True] * len(node.inputs)
+    return [None] * len(node.inputs)
 
 
 def _keeps_extremes(node: Node) -> bool:
@@ -234,7 +229,7 @@ def _keeps_extremes(node: Node) -> bool:
 
 
 def _errors(variable: Value, expected: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
-    """Return each element's error, apart from saturation, which crosses no limit in range."""
+    """Return each element's rounding error. Clipping is ignored, as the range covers the limit."""
     if variable.quant and variable.quant.is_per_tensor:
         low, high = variable.quant.dequantize(torch.tensor(variable.quant.limits))
         expected = expected.clamp(low, high)
@@ -243,5 +238,5 @@ def _errors(variable: Value, expected: torch.Tensor, actual: torch.Tensor) -> to
 
 
 def _largest_likely(errors: torch.Tensor) -> float:
-    """Estimate the largest error to come. The fewer were seen, the more it may exceed them."""
+    """Estimate the largest error at run time, with a margin that is wider for fewer samples."""
     return float(errors.max()) * (2 + 16 / math.sqrt(len(errors))) if len(errors) else 0.0

@@ -1,4 +1,4 @@
-"""Quantized inputs, outputs and state: which they are, and converting them for a caller."""
+"""Decides which inputs, outputs and state are stored quantized, and converts them for callers."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -14,9 +14,10 @@ class Branches:
             node: predicate for node in graph if (predicate := _single_predicate(node))
         }
         self.predicates = set(self._predicate_of.values())
-        computed = {y for node in graph for y in node.outputs} if self.predicates else set()
-        self.conditional = computed - self.needed({}) if computed else computed
+        self.conditional: set[Value] = set()
         """The values that some outcomes of the predicates discard."""
+        if self.predicates:
+            self.conditional = {y for node in graph for y in node.outputs} - self.needed({})
 
     def needed(self, outcomes: Mapping[Value, bool]) -> set[Value]:
         """Return the values that reach a result or a check, given the predicates' outcomes.

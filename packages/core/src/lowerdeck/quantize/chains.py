@@ -5,6 +5,7 @@ from collections.abc import Collection
 import torch
 
 from lowerdeck.ir import Graph, Node, Trait, Value, ops
+from lowerdeck.ir.ops.layers import LAYERS
 from lowerdeck.passes import uniform
 
 
@@ -33,7 +34,7 @@ def _is_link(node: Node) -> bool:
     if Trait.ELEMENTWISE not in node.op.traits or node.op is ops.fake_quantize:
         return False
     # A clamp right after a layer costs nothing, and narrows the range that the table must cover.
-    if node.op is ops.clamp and node.inputs[0].made_by(ops.conv, ops.conv_transpose, ops.linear):
+    if node.op is ops.clamp and node.inputs[0].made_by(*LAYERS):
         return False
     return not all(x.is_constant for x in node.inputs) and all(
         uniform(x) is not None if x.is_constant else x.shape == node.output.shape

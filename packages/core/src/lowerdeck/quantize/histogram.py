@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+_Array = NDArray[np.float64]
 
 _BINS_PER_SIDE = 2048
 _CANDIDATES = 96
 _TAIL_SAMPLES = 16
 _TAIL_STEEPENING = 0.6
-"""A bell-shaped tail falls off faster beyond its last samples than among them."""
+"""A factor on a tail's decay length, as a bell curve falls faster beyond its last samples."""
 _HUGE = 1e30
-"""Numbers beyond this stand for infinity, as `finfo.min` does in a mask."""
+"""Numbers of a greater magnitude, such as `finfo.min` in a mask, are treated as infinite."""
 
 
 class Histogram:
@@ -64,7 +64,7 @@ class Histogram:
     def least_error(self, steps: int, is_symmetric: bool, may_clip: bool) -> tuple[float, float]:
         """Return the range with the least expected squared error, from rounding and clipping.
 
-        After few samples it reaches past the extremes, as the next input is likely to.
+        With few samples, the range extends past the extremes seen, since later inputs may do so.
         """
         (below, below_cost), (above, above_cost) = (
             _clipping_costs(side, self._bin, extreme, may_clip)
@@ -82,7 +82,7 @@ class Histogram:
         return self._half_width / _BINS_PER_SIDE
 
     @property
-    def _sides(self) -> tuple[Floats, Floats]:
+    def _sides(self) -> tuple[_Array, _Array]:
         """The counts of negative and of positive numbers, each from zero outwards."""
         return self._counts[_BINS_PER_SIDE - 1 :: -1], self._counts[_BINS_PER_SIDE:]
 
@@ -95,8 +95,8 @@ class Histogram:
 
 
 def _clipping_costs(
-    counts: Floats, bin: float, extreme: float, may_clip: bool
-) -> tuple[Floats, Floats]:
+    counts: _Array, bin: float, extreme: float, may_clip: bool
+) -> tuple[_Array, _Array]:
     """Return places where one side of a range could end, and the squared error of each."""
     filled = np.flatnonzero(counts)
     if not len(filled) or extreme == 0:
@@ -109,7 +109,7 @@ def _clipping_costs(
     )
 
     # The unseen tail is taken to be exponential, with the mass of one sample, and to fall off as
-    # the outermost samples do. Where those pile up at a limit, there is none.
+    # the outermost samples do. If those pile up at a limit, there is no tail.
     start = max(np.count_nonzero(count > _TAIL_SAMPLES) - 1, 0)
     threshold = centers[start] if count[0] > _TAIL_SAMPLES else 0
     outermost = start + (count[0] > _TAIL_SAMPLES)

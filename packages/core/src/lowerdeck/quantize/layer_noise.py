@@ -26,9 +26,9 @@ class LayerNoise:
     source: str
     code: str
     snr_db: float
-    """Signal to noise from this layer's own rounding, were its inputs exact."""
+    """The signal-to-noise ratio from this layer's own rounding alone, given exact inputs."""
     cumulative_snr_db: float
-    """Signal to noise at its result, with the noise of all earlier layers."""
+    """The signal-to-noise ratio of the layer's result, with the noise of all earlier layers."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,10 @@ class Recipe:
     result: Quantization | None
     attrs: Attrs
     is_measured_at_user: bool
-    """Whether its range leaves out what its only user discards, so its noise shows only there."""
+    """Whether the node's noise is measured at the result of its only user.
+
+    That is needed if the node's range clips values that the user discards, as a ReLU does.
+    """
 
 
 def decibels(relative_error: float) -> float:
@@ -58,15 +61,13 @@ class Simulation:
     @torch.no_grad()
     def layer_noise(self, inputs: Sequence[Any]) -> list[LayerNoise]:
         """Return each layer that adds noise in one call from the initial state, worst first."""
-        graph, (exact, bindings) = self.graph, self._start(inputs)
+        exact, bindings = self._run_exactly(inputs)
         noisy = dict(exact)
         unmeasured: dict[Value, tuple[Node, torch.Tensor]] = {}
         found = []
 
         simulate = functools.partial(self._simulate, bindings=bindings)
-        for node in graph:
-            results = apply(node.op, [exact[x] for x in node.inputs], node.attrs, bindings)
-            exact.update(zip(node.outputs, results, strict=True))
+        for node in self.graph:
             noisy.update(
                 zip(node.outputs, simulate(node, [noisy[x] for x in node.inputs]), strict=True)
             )
@@ -78,8 +79,9 @@ class Simulation:
             )[0]
             if recipe.is_measured_at_user:
                 unmeasured[node.output] = cause, alone
-            elif (own := signal_to_noise(alone, results[0])) < math.inf:
-                origin, total = cause.origin, signal_to_noise(noisy[node.output], results[0])
+            elif (own := signal_to_noise(alone, exact[node.output])) < math.inf:
+                origin = cause.origin
+                total = signal_to_noise(noisy[node.output], exact[node.output])
                 name = cause.op.name if origin.is_part or not origin.op else origin.op
                 code = origin.frame.code if origin.frame else ""
                 found.append(LayerNoise(name, origin.module, origin.source, code, own, total))
@@ -90,10 +92,7 @@ class Simulation:
         self, inputs: Sequence[Any], groups: Sequence[Collection[Node]]
     ) -> list[float]:
         """Return the outputs' squared relative error with each group of nodes alone quantized."""
-        exact, bindings = self._start(inputs)
-        for node in self.graph:
-            results = apply(node.op, [exact[x] for x in node.inputs], node.attrs, bindings)
-            exact.update(zip(node.outputs, results, strict=True))
+        exact, bindings = self._run_exactly(inputs)
         noises = []
         for group in groups:
             changed: dict[Value, torch.Tensor] = {}
@@ -110,18 +109,23 @@ class Simulation:
             noises.append(sum(10 ** (-signal_to_noise(changed[y], exact[y]) / 10) for y in outputs))
         return noises
 
-    def _start(self, inputs: Sequence[Any]) -> tuple[dict[Value, torch.Tensor], Bindings]:
+    def _run_exactly(self, inputs: Sequence[Any]) -> tuple[dict[Value, torch.Tensor], Bindings]:
+        """Run the float graph, and return the tensor of every value, and the dynamic sizes."""
         graph, tensors = self.graph, graph_inputs(self.ports, inputs)
         known = dict(zip(graph.inputs, tensors, strict=True))
         known |= {value: state.initial for value, state in graph.states.items()}
         known |= {value: value.data for value in graph.constants() if value.data is not None}
-        return known, bind_symbols((value.type for value in graph.inputs), tensors)
+        bindings = bind_symbols((value.type for value in graph.inputs), tensors)
+        for node in graph:
+            results = apply(node.op, [known[x] for x in node.inputs], node.attrs, bindings)
+            known.update(zip(node.outputs, results, strict=True))
+        return known, bindings
 
     def _simulate(
         self, node: Node, given: list[torch.Tensor], bindings: Bindings
     ) -> list[torch.Tensor]:
         if node.op is ops.check:
-            # The exact run has passed it, and noise is only being measured.
+            # The check held in the float run, and noise must not make the measurement fail.
             return [torch.tensor(True)]
         if not (recipe := self.recipes.get(node)):
             return apply(node.op, given, node.attrs, bindings)
@@ -134,8 +138,9 @@ class Simulation:
 
 
 def _rounded(tensor: torch.Tensor, quant: Quantization | None) -> torch.Tensor:
-    is_quantized = quant and tensor.is_floating_point()
-    return quant.dequantize(quant.quantize(tensor)) if quant and is_quantized else tensor
+    if quant and tensor.is_floating_point():
+        return quant.dequantize(quant.quantize(tensor))
+    return tensor
 
 
 def signal_to_noise(actual: torch.Tensor, expected: torch.Tensor) -> float:

@@ -78,12 +78,12 @@ def _find_scheme(target: Target, name: str, has_integer_io: bool) -> Scheme:
             policy = scheme.policy.for_integer_io if has_integer_io else None
             return replace(scheme, policy=policy) if policy else scheme
     known = ", ".join(scheme.name for scheme in target.schemes)
-    way_out = f"Its schemes are: {known}." if known else "It has none: leave `quantize` out."
-    raise UnsupportedError(f"The target {target.name} has no scheme `{name}`. {way_out}")
+    advice = f"Its schemes are: {known}." if known else "It has none: leave `quantize` out."
+    raise UnsupportedError(f"The target {target.name} has no scheme `{name}`. {advice}")
 
 
 def _names(node: Node) -> list[str]:
-    """Return all that a user may call a node: its operator's names, and each enclosing module."""
+    """Return the names that match a node in `precision`: its operator's and its modules'."""
     path = node.origin.module.split(".")
     modules = [".".join(path[: depth + 1]) for depth in range(len(path))]
     operator = [node.op.name, node.op.qualified_name, node.origin.op.removesuffix("_")]

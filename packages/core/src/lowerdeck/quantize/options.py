@@ -1,4 +1,4 @@
-"""What the user asks of quantization."""
+"""`Quantize`, the user's options for quantization."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -24,11 +24,11 @@ class Quantize:
     """
     _: KW_ONLY
     ranges: RangeMethod = "mse"
-    """Choose ranges for the least squared error, from the extremes, or from a percentile."""
+    """How activations' ranges are chosen: by least squared error, the extremes, or a percentile."""
     percentile: float = 99.99
     """With `ranges="percentile"`, the share of values below the top, and above the bottom."""
     precision: Mapping[str, str] = field(default_factory=dict)
-    """Exceptions: from a module path, a pattern of paths or an operator, to `float` or a scheme.
+    """Maps a module path, a pattern of paths or an operator to `float` or to another scheme.
 
     Where several keys match a layer, the last one counts.
     """
@@ -40,7 +40,7 @@ class Quantize:
     snr_goal: float | None = None
     """The signal-to-noise ratio, in decibels, that every output is to reach.
 
-    As few layers as that takes get more precision.
+    The fewest layers that achieve it are given a more precise scheme, or left in float.
     """
 
     def __post_init__(self) -> None:

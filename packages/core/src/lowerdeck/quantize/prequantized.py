@@ -60,7 +60,7 @@ def match_signedness(dtype: torch.dtype | None) -> Rewrite:
 
 
 def given_quantization(constant: Value, given: Mapping[str, Quantization]) -> Quantization | None:
-    """Return PT2E's quantization of a constant, unless a rewrite has moved it off that grid."""
+    """Return PT2E's quantization of a constant, unless a rewrite has changed its values."""
     quant, data = given.get(constant.name), constant.data
     if not quant or data is None:
         return None
@@ -97,7 +97,7 @@ def select_prequantized(
             if chosen and chosen.is_dynamic == is_dynamic:
                 chosen = replace(chosen, weights=[INT8_PER_CHANNEL])
                 add_if_supported(node, chosen, lowerings, selection)
-    # Dropping a node takes the scales from its readers' operands, so they may have to follow.
+    # Once a node is dropped, its users have a float operand, and may have to be dropped too.
     while unscaled := [node for node in selection.static if not _has_scales(node, selection)]:
         for node in unscaled:
             del selection.static[node]

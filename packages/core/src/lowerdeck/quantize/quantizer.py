@@ -9,6 +9,7 @@ from lowerdeck.backend import Compilation, Floats, Target
 from lowerdeck.errors import LowerdeckError, UnsupportedError
 from lowerdeck.frontend.pt2e import Prequantized
 from lowerdeck.ir import Builder, Graph, Node, Port, State, Value, dtype_name
+from lowerdeck.ir.ops.layers import LAYERS
 from lowerdeck.passes import Replacement, Rewrite, apply_rewrites
 from lowerdeck.quantize.assertions import Assertions
 from lowerdeck.quantize.boundary import io_type, quantized_boundary
@@ -19,7 +20,7 @@ from lowerdeck.quantize.options import Quantize
 from lowerdeck.quantize.prequantized import implied_scheme, match_signedness, select_prequantized
 from lowerdeck.quantize.ranges import Ranges
 from lowerdeck.quantize.rebuilding import Rebuilder
-from lowerdeck.quantize.selection import LAYERS, Selection, is_float32, select
+from lowerdeck.quantize.selection import Selection, is_float32, select
 from lowerdeck.quantize.summary import Summary, summarize
 
 _CALLS_FOR_ASSERTIONS = 32
@@ -54,9 +55,9 @@ class Quantizer:
         self._io_type = io_type(target, scheme, options)
 
     def split(self, compilation: Compilation) -> None:
-        """Apply the policy's preparations, whether or not the target takes those nodes whole."""
+        """Apply the policy's `preparations` to the nodes that will be quantized."""
         compilation.scheme = self.scheme
-        preparations = list(map(self._unless_float, self.scheme.policy.preparations))
+        preparations = list(map(self._only_if_quantized, self.scheme.policy.preparations))
         for graph in compilation.module.graphs:
             _refuse_other_float_types(graph)
             apply_rewrites(graph, preparations)
@@ -75,9 +76,9 @@ class Quantizer:
     def _quantize_method(self, compilation: Compilation, name: str) -> Graph:
         method = compilation.module.methods[name]
         graph = method.graph
-        # A model from PT2E rounds as its file will, so its assertions need no allowance.
+        # A model from PT2E already rounds as its file will, so its assertions need no slack.
         assertions = None if self._follows_pt2e else Assertions(graph)
-        # If the file has float inputs it has floats, and checks gain nothing from rounding again.
+        # A file with float inputs can compute in float, so its checks are left unquantized.
         kept_float = assertions.check_only_nodes if assertions and not self._io_type else set()
         boundary = quantized_boundary(graph, self.scheme, self._io_type)
         selection = self._select(compilation, graph, boundary, kept_float)
@@ -152,7 +153,7 @@ class Quantizer:
                 "Scales from PT2E are kept."
             )
 
-    def _unless_float(self, preparation: Rewrite) -> Rewrite:
+    def _only_if_quantized(self, preparation: Rewrite) -> Rewrite:
         """Restrict a rewrite to the nodes that are to be quantized."""
 
         def prepare(b: Builder, node: Node) -> Replacement:
@@ -182,7 +183,7 @@ def _refuse_other_float_types(graph: Graph) -> None:
 
 
 def _quantized_ports(ports: list[Port], values: list[Value]) -> list[Port]:
-    """Give each tensor port the quantization of the graph's value that it stands for."""
+    """Give each tensor port the quantization of the graph's corresponding input or output."""
     quants = (value.quant for value in values)
     return [
         replace(port, type=port.type.quantized(next(quants))) if port.type else port

@@ -15,7 +15,7 @@ MASK_FLOOR = -9000.0
 """Ahead of a softmax, a number below this is a mask, not data. The mildest in use is -10000."""
 _MASK_MARGIN = 10.0
 """How far a masked score lies below every other, which leaves it a weight of at most 5e-5."""
-_SMALLEST_SCALE = 1e-30
+SMALLEST_SCALE = 1e-30
 _ROOM_PAST_LIMIT = 0.1
 """The share of a range that lies beyond an asserted limit, so that a violation can be seen."""
 
@@ -23,8 +23,8 @@ _EXPONENTIALS = (ops.softmax, ops.log_softmax, ops.exp)
 _CARRY_MASKS = (ops.add, ops.sub, ops.mul, ops.div)
 # The results of these operators depend on the very values that clipping would lose.
 _NEED_EXTREMES = (ops.argmax, ops.argmin, ops.amax, ops.amin, ops.softmax, ops.log_softmax)
-# Outside these ranges of its input a function is flat, even at 16 bits.
-_FLATTENING = {
+# For each function, the range of inputs outside which it is flat, even at 16 bits.
+_USEFUL_INPUTS = {
     ops.hardswish: (-3.0, math.inf),
     ops.gelu: (-5.0, math.inf),
     ops.tanh: (-6.0, 6.0),
@@ -36,7 +36,7 @@ def from_range(low: float, high: float, dtype: torch.dtype) -> Quantization:
     """Return a quantization that spans a range and holds zero exactly. At 16 bits, symmetric."""
     low, high = min(low, 0.0), max(high, 0.0)
     least, most = Quantization(dtype).limits
-    if high - low < _SMALLEST_SCALE:
+    if high - low < SMALLEST_SCALE:
         high = 1.0
     if dtype.itemsize > 1:
         return Quantization(dtype, max(-low, high) / most)
@@ -63,7 +63,7 @@ class Ranges:
         values = list(filter(is_float32, (*graph.inputs, *graph.states, *produced)))
         for value in reversed(values):
             self._study_users(value)
-        self.observations = self._what_to_watch()
+        self.observations = self._empty_observations()
 
     def quantization(self, value: Value, dtype: torch.dtype) -> Quantization:
         """Return a value's quantization in this type, from PT2E's or else from calibration."""
@@ -87,12 +87,12 @@ class Ranges:
         return torch.int16 if value in self._needs_16_bits else narrowest
 
     def is_narrowed_for_user(self, value: Value) -> bool:
-        """Return whether a value has no range, or one without the part that its user discards."""
+        """Return whether a value's range, if it has one, omits numbers that its user discards."""
         user = value.only_user
         return (
             value in self._selection.inside_chains
             or self._owners.get(value, value) is not value
-            or bool(user and user in self._selection.static and user.op in _FLATTENING)
+            or bool(user and user in self._selection.static and user.op in _USEFUL_INPUTS)
         )
 
     def mask_magnitude(self, value: Value) -> float | None:
@@ -119,7 +119,7 @@ class Ranges:
         return node.attrs.to if node and node in self._selection.static else None
 
     def _study_users(self, value: Value) -> None:
-        """Record what a value's users need of its range. Their own results come first."""
+        """Record what a value's users need of its range. Call this for their results first."""
         static, owner = self._selection.static, value
         for user in filter(lambda user: user.outputs, value.users):
             passes_on = selects(user.op) or user.output in self._selection.inside_chains
@@ -157,7 +157,7 @@ class Ranges:
             and inside.isdisjoint((*node.inputs, node.output))
         )
 
-    def _what_to_watch(self) -> Observations:
+    def _empty_observations(self) -> Observations:
         """Return empty observations for each value whose range or mean will be needed."""
         selection, watched = self._selection, Observations()
         needed = list(selection.boundary)
@@ -261,7 +261,7 @@ class Ranges:
         """Return the range of inputs that a function tells apart. Outside it, it is flat."""
         if user.op is ops.exp and user.output not in self._selection.inside_chains:
             return min(high, 0.0) - 12.0, math.inf
-        return _FLATTENING.get(user.op, (-math.inf, math.inf))
+        return _USEFUL_INPUTS.get(user.op, (-math.inf, math.inf))
 
 
 def _past_limits(

@@ -85,11 +85,9 @@ class Rebuilder:
 
     def _output(self, value: Value) -> Value:
         dtype = self._selection.boundary.get(value)
-        return (
-            self._quantized(value, dtype, exactly=True)
-            if dtype
-            else self._converted_to(value, None)
-        )
+        if dtype:
+            return self._quantized(value, dtype, exactly=True)
+        return self._converted_to(value, None)
 
     def _rebuild(self, node: Node) -> Sequence[Value]:
         """Add a node's counterpart to the quantized graph, and return its results."""
@@ -126,7 +124,7 @@ class Rebuilder:
         )
 
     def _fake_quantize(self, node: Node) -> Value:
-        """Quantize a value as PT2E did. A dynamic quantization is left to the layer behind it."""
+        """Quantize a value as PT2E did. Dynamic quantization is left to the next layer."""
         (x,) = node.inputs
         if node not in self._selection.static:
             return self._counterpart(x)
@@ -147,20 +145,21 @@ class Rebuilder:
         activations, inside = scheme.activations, self._selection.inside_chains
         assert activations
         floats = [x for x in node.inputs if is_float32(x)]
-        is_widened = scheme.policy.result_type(node) == torch.int16
-        dtype = torch.int16 if is_widened else self._ranges.dtype(node.output, activations)
+        has_int16_result = scheme.policy.result_type(node) == torch.int16
+        dtype = torch.int16 if has_int16_result else self._ranges.dtype(node.output, activations)
 
         def own_range() -> Quantization | None:
             has_range = is_float32(node.output) and node.output not in inside
             return self._ranges.quantization(node.output, dtype) if has_range else None
 
         if not inside.isdisjoint((*node.inputs, node.output)):
-            return [
+            operands = [
                 self._counterpart(x)
                 if x in inside or x.is_constant
                 else self._quantized(x, activations)
                 for x in node.inputs
-            ], own_range()
+            ]
+            return operands, own_range()
         if node in self._selection.weights:
             return self._static_layer(node, scheme, own_range())
         if selects(node.op) and floats:
@@ -199,7 +198,7 @@ class Rebuilder:
         return None
 
     def _operand(self, node: Node, x: Value, scheme: Scheme, result: torch.dtype) -> Value:
-        """Return an operand of arithmetic, which if constant is quantized like the result."""
+        """Return an operand of an arithmetic node. A constant gets the type `result`."""
         assert scheme.activations
         if x.data is None or not is_float32(x):
             return self._quantized(x, scheme.activations)
@@ -258,7 +257,7 @@ class Rebuilder:
         return self._scales[weight, format]
 
     def _quantized(self, value: Value, dtype: torch.dtype, exactly: bool = False) -> Value:
-        """Return a value quantized to `dtype`. Without `exactly`, any width that it has will do."""
+        """Quantize a value to `dtype`. Unless `exactly`, one that is quantized keeps its width."""
         counterpart = self._counterpart(value)
         if not is_float32(value):
             return counterpart

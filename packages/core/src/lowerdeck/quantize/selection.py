@@ -7,10 +7,10 @@ import torch
 
 from lowerdeck.backend import Floats, LoweringTable, Route, Scheme
 from lowerdeck.ir import Graph, Node, Precision, Quantization, Value, ops, selects
+from lowerdeck.ir.ops.layers import LAYERS
 from lowerdeck.quantize.chains import inside_chains
 from lowerdeck.quantize.layer_schemes import LayerSchemes
 
-LAYERS = (ops.conv, ops.conv_transpose, ops.linear)
 INT8_PER_CHANNEL = Quantization(torch.int8, axis=0)
 _ROWS_THAT_REPAY_CONVERSION = 8
 
@@ -24,7 +24,7 @@ class Selection:
     dynamic: set[Node] = field(default_factory=set)
     """The layers whose input is quantized at run time."""
     rewritten: set[Node] = field(default_factory=set)
-    """The nodes that the target rewrites once they are quantized, so no lowering is asked."""
+    """The nodes that a pass of the target rewrites once quantized, so they need no lowering."""
     weights: dict[Node, Quantization] = field(default_factory=dict)
     """The format of each layer's weights and each lookup's table, without scales."""
     inside_chains: set[Value] = field(default_factory=set)
@@ -74,7 +74,7 @@ def has_lowering(
     operands: Sequence[Quantization | None],
     result: Quantization | None,
 ) -> bool:
-    """Return whether a lowering would accept a node, were its floats quantized in these ways."""
+    """Return whether a lowering would accept a node with these quantized operands and results."""
     inputs = [
         Value(x.type.quantized(quant) if is_float32(x) else x.type, data=x.data)
         for x, quant in zip(node.inputs, operands, strict=True)
@@ -91,7 +91,7 @@ def select(
     boundary: dict[Value, torch.dtype],
     kept_float: Collection[Node] = (),
 ) -> Selection:
-    """Select the nodes that the target can run quantized and, if it has floats, that gain by it."""
+    """Select the nodes to quantize. A target with floats gets only those that become faster."""
     selection = Selection(boundary=boundary)
     for node in graph:
         if node not in kept_float and (scheme := schemes.scheme_for(node)):
@@ -184,9 +184,10 @@ def _repays_conversions(node: Node) -> bool:
 
 
 def _keep_only_near_anchors(graph: Graph, selection: Selection, anchors: set[Node]) -> None:
-    """Keep the anchors selected, and the nodes between quantized values or lossless on them.
+    """Deselect the nodes whose quantization would add rounding error and save no conversion.
 
-    Quantizing any other node would round once more, and save no conversion.
+    `anchors` are worth quantizing on their own, and always stay. Another node stays if its operands
+    are quantized, and it either is lossless or leads to an anchor or a quantized output.
     """
     nodes = [node for node in graph if node in selection.static]
 

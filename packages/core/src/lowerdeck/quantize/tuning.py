@@ -1,7 +1,7 @@
 """Finds the fewest layers that need more precision, for the outputs to reach `snr_goal`.
 
 The layers' noises add up, so layers are ranked by the noise that each alone adds to the outputs.
-Bisection then finds how many of the worst must be raised. Each of its steps quantizes the model
+Bisection then finds how many of the worst need more precision. Each step quantizes the model
 and interprets the result.
 """
 
@@ -27,14 +27,14 @@ from lowerdeck.quantize.options import Quantize
 Attempt = Callable[[Quantize], tuple[Method, Simulation]]
 """Compiles with these options, as far as the quantized graph."""
 
-_WIDER = {"int8": "int16x8", "uint8": "int16x8", "dynamic-int4": "dynamic-int8"}
+_MORE_PRECISE_SCHEME = {"int8": "int16x8", "uint8": "int16x8", "dynamic-int4": "dynamic-int8"}
 _MOST_BATCHES = 8
 
 
 def reach_goal(
     options: Quantize, target: Target, examples: Any, attempt: Attempt
 ) -> tuple[Quantize, float]:
-    """Return options whose `precision` reaches the goal with no search, and their decibels."""
+    """Return options whose `precision` reaches `snr_goal`, and the decibels that they reach."""
     goal, calibration = options.snr_goal, options.calibration
     assert goal is not None
     if calibration is not None:
@@ -64,8 +64,12 @@ def reach_goal(
     def decibels(scheme: str, count: int) -> float:
         return measure(attempt(raised(scheme, count))[0])
 
-    wider = [each.name for each in target.schemes if each.name == _WIDER.get(options.scheme)]
-    for scheme in (*wider, "float"):
+    finer = [
+        each.name
+        for each in target.schemes
+        if each.name == _MORE_PRECISE_SCHEME.get(options.scheme)
+    ]
+    for scheme in (*finer, "float"):
         if (reached := decibels(scheme, len(keys))) >= goal:
             measure_count = functools.partial(decibels, scheme)
             count = bisect.bisect_left(range(len(keys)), goal, lo=1, key=measure_count)

@@ -6,15 +6,14 @@ import torch
 
 from lowerdeck.ir import Node, Quantization, Value, ops
 from lowerdeck.passes import uniform
-from lowerdeck.quantize.ranges import from_range
+from lowerdeck.quantize.ranges import SMALLEST_SCALE, from_range
 from lowerdeck.quantize.selection import bias_format
 
-# By the number of bits: the integers to which a row's largest weight is mapped in turn.
+# For 8-bit and 4-bit weights, the candidates for a row's largest weight divided by its scale.
 _PEAK_STEPS = {8: (127.0, 127.25, 127.5, 129.0), 4: (7.0, 7.5, 8.0, 8.5)}
 _ELEMENTS_IN_CACHE = 1 << 16
-_SMALLEST_SCALE = 1e-30
 _SMALLEST_GAIN = 2.0**-14
-"""At the largest input, one step of a weight must move the result by this many of its steps."""
+"""The least change of a stored result when a stored weight changes by 1, at the largest input."""
 
 
 def weight_scales(weight: torch.Tensor, format: Quantization, search: bool) -> torch.Tensor:
@@ -37,9 +36,9 @@ def _step_limits(format: Quantization) -> tuple[int, int]:
 
 def _best_scales(rows: torch.Tensor, format: Quantization, search: bool) -> torch.Tensor:
     steps = torch.tensor(_PEAK_STEPS[format.width][: None if search else 1])
-    scales = (rows.abs().amax(1) / steps[:, None]).clamp_(min=_SMALLEST_SCALE)
+    scales = (rows.abs().amax(1) / steps[:, None]).clamp_(min=SMALLEST_SCALE)
     if format.block:
-        # Block scales are kept in bfloat16, or they would outweigh a sixth of the weights.
+        # Block scales are kept in bfloat16, since float32 ones would enlarge the file too much.
         scales = scales.bfloat16().float()
     exact = rows / scales[..., None]
     errors = exact.round().clamp_(*_step_limits(format)).sub_(exact).norm(dim=2) * scales
@@ -48,11 +47,9 @@ def _best_scales(rows: torch.Tensor, format: Quantization, search: bool) -> torc
 
 def with_scales(format: Quantization, scales: torch.Tensor) -> Quantization:
     """Complete a format with its scales. A per-tensor format takes the largest."""
-    return (
-        replace(format, scale=float(scales.max()))
-        if format.axis is None
-        else format.with_scales(scales)
-    )
+    if format.axis is None:
+        return replace(format, scale=float(scales.max()))
+    return format.with_scales(scales)
 
 
 def quantized_weight(weight: Value, quant: Quantization, is_given: bool) -> Value:
@@ -107,7 +104,7 @@ def quantized_operand(constant: Value, dtype: torch.dtype) -> Value:
     if number := uniform(Value.constant(data)):
         middle = 0 if dtype.is_signed else 128
         quant = Quantization(
-            dtype, max(abs(number) / (256**dtype.itemsize / 4), _SMALLEST_SCALE), middle
+            dtype, max(abs(number) / (256**dtype.itemsize / 4), SMALLEST_SCALE), middle
         )
     else:
         low, high = map(float, data.aminmax()) if data.numel() else (0.0, 0.0)

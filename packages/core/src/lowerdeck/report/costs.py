@@ -4,10 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
-from tabulate import tabulate
-
 from lowerdeck.backend import Estimate, LayerEstimate, LayerTime
-from lowerdeck.report.ports import format_bytes
+from lowerdeck.report.ports import format_bytes, indented_table
 
 Cost = TypeVar("Cost", LayerEstimate, LayerTime)
 
@@ -64,8 +62,7 @@ def format_estimate(estimate: Estimate) -> list[str]:
     ]
     if rows:
         headers = ("cycles", "operator", "module", "runs as")
-        table = tabulate(rows, headers, "plain", disable_numparse=True, colalign=("right",))
-        lines += [f"  {line}" for line in table.splitlines()]
+        lines += indented_table(rows, *headers, colalign=("right",))
     if len(layers) > len(rows):
         lines.append(f"  and {len(layers) - len(rows)} cheaper ones, which `to_dict()` lists")
     return lines

@@ -52,11 +52,8 @@ def nodes_off_target(compilation: Compilation) -> list[Node]:
 
 def _label(node: Node) -> str:
     """Return the name under which the report lists a node: the model's operator, or the IR's."""
-    return (
-        node.op.name
-        if node.origin.is_part or node.op in _HELPERS or not node.origin.op
-        else node.origin.op
-    )
+    is_users_operator = node.origin.op and not node.origin.is_part and node.op not in _HELPERS
+    return node.origin.op if is_users_operator else node.op.name
 
 
 def describe_fallbacks(compilation: Compilation, nodes: Sequence[Node]) -> list[Fallback]:
@@ -64,31 +61,24 @@ def describe_fallbacks(compilation: Compilation, nodes: Sequence[Node]) -> list[
     groups: dict[object, list[Node]] = {}
     for node in nodes:
         groups.setdefault((node.origin.identity, _label(node)), []).append(node)
-    entries = []
-    for group in groups.values():
-        origin, label = group[0].origin, _label(group[0])
-        advice = (compilation.target.advice.get(node.op) for node in group)
-        entries.append(
-            Fallback(
-                op=label,
-                source=origin.source,
-                reasons=list(
-                    dict.fromkeys(
-                        reason for node in group for reason in _reasons(compilation, node)
-                    )
-                ),
-                module=origin.module,
-                code=origin.frame.code if origin.frame else "",
-                part_of="" if origin.op == label else origin.op,
-                kernels=list(
-                    dict.fromkeys(
-                        name for node in group for name in compilation.kernels_of.get(node, ())
-                    )
-                ),
-                advice=next(filter(None, advice), ""),
-            )
-        )
-    return entries
+    return [_describe(compilation, group) for group in groups.values()]
+
+
+def _describe(compilation: Compilation, nodes: Sequence[Node]) -> Fallback:
+    origin, label = nodes[0].origin, _label(nodes[0])
+    reasons = (reason for node in nodes for reason in _reasons(compilation, node))
+    kernels = (name for node in nodes for name in compilation.kernels_of.get(node, ()))
+    advice = (compilation.target.advice.get(node.op) for node in nodes)
+    return Fallback(
+        op=label,
+        source=origin.source,
+        reasons=list(dict.fromkeys(reasons)),
+        module=origin.module,
+        code=origin.frame.code if origin.frame else "",
+        part_of="" if origin.op == label else origin.op,
+        kernels=list(dict.fromkeys(kernels)),
+        advice=next(filter(None, advice), ""),
+    )
 
 
 def _reasons(compilation: Compilation, node: Node) -> list[str]:

@@ -1,14 +1,21 @@
-"""Formats inputs, outputs and byte sizes for reports, as text and as JSON."""
+"""Formats inputs, outputs, byte sizes and tables for reports, as text and as JSON."""
 
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import humanize
+from tabulate import tabulate
 
 from lowerdeck.ir import Expr, Port, dtype_name
 
 format_bytes = functools.partial(humanize.naturalsize, format="%.1f")
+
+
+def indented_table(rows: Sequence[Sequence[Any]], *headers: str, **options: Any) -> list[str]:
+    """Return the lines of a table of plain columns. `options` go to `tabulate`."""
+    table = tabulate(rows, headers, "plain", **{"disable_numparse": True} | options)
+    return [f"  {line}" for line in table.splitlines()]
 
 
 def format_port(port: Port) -> str:

@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tabulate import tabulate
-
 from lowerdeck.backend import Compilation, Estimate, FileTensor, Memory
 from lowerdeck.ir import Port, TensorType
 from lowerdeck.quantize import Summary
@@ -16,7 +14,13 @@ from lowerdeck.report.fallbacks import (
     format_fallbacks,
     nodes_off_target,
 )
-from lowerdeck.report.ports import format_bytes, format_port, methods_to_dict, port_to_dict
+from lowerdeck.report.ports import (
+    format_bytes,
+    format_port,
+    indented_table,
+    methods_to_dict,
+    port_to_dict,
+)
 
 _VERSION = 1
 
@@ -96,10 +100,7 @@ class Report:
             f"Compiled for {self.target}: {format_bytes(self.file_bytes)}; "
             f"delegate calls: {self.delegate_calls}, kernel calls: "
             f"{sum(self.kernel_calls.values())}",
-            *(
-                f"  {line}"
-                for line in tabulate(rows, tablefmt="plain", disable_numparse=True).splitlines()
-            ),
+            *indented_table(rows),
             *_format_conversions(self.file_io),
             f"Memory: arena {format_bytes(memory.arena_bytes)}, scratch about "
             f"{format_bytes(memory.scratch_bytes)}, constants "
@@ -132,11 +133,7 @@ def _format_conversions(file_io: Sequence[FileTensor]) -> list[str]:
     if not any(tensor.conversion for tensor in file_io):
         return []
     rows = [(each.side, each.name, each.type.with_ranges(), each.conversion) for each in file_io]
-    table = tabulate(rows, tablefmt="plain", disable_numparse=True)
-    return [
-        "The file's own inputs and outputs differ, and `run` converts:",
-        *(f"  {line}" for line in table.splitlines()),
-    ]
+    return ["The file's own inputs and outputs differ, and `run` converts:", *indented_table(rows)]
 
 
 def build_report(

@@ -17,6 +17,7 @@ from lowerdeck.frontend.aten.cond import CondImporter
 from lowerdeck.frontend.symbolic.scalars import import_scalar
 from lowerdeck.frontend.symbolic.sizes import SizeReader
 from lowerdeck.ir import Builder, Graph, Origin, Value
+from lowerdeck.ir.ops.aten_call import aten_name
 
 _WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 
@@ -31,11 +32,7 @@ def all_calls(module: fx.GraphModule) -> Iterator[fx.Node]:
 def origin_of(node: fx.Node) -> Origin:
     """Return a node's operator name, innermost module path and stack trace."""
     target: Any = node.target
-    name = (
-        target._schema.name.removeprefix("aten::")
-        if isinstance(target, OpOverload)
-        else target.__name__
-    )
+    name = aten_name(target) if isinstance(target, OpOverload) else target.__name__
     path, _ = next(reversed((node.meta.get("nn_module_stack") or {"": ("", "")}).values()))
     return Origin(name, path, node.meta.get("stack_trace") or "")
 

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from lowerdeck.frontend.aten.registry import CallBuilder
 from lowerdeck.ir import Expr, Node, Value, ops, selects
+from lowerdeck.ir.ops.aten_call import aten_name
 
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 
@@ -49,7 +50,7 @@ def build_rounding_once(
     steps = [node for node in b.created[start:] if _rounds(node)]
     # If the results are constants, the intermediate steps were folded and left no nodes to count.
     is_folded = all(result.is_constant for result in results) and any(map(_is_half, arguments))
-    if not is_folded and (not steps or _rounds_once(b, _name(op), steps, arguments)):
+    if not is_folded and (not steps or _rounds_once(b, aten_name(op), steps, arguments)):
         return built
 
     in_float32 = copy.copy(b)
@@ -61,10 +62,6 @@ def build_rounding_once(
     precise: Sequence[Value] = pytree.tree_leaves(build(in_float32, *args, **kwargs))
     rounded = [b.cast(new, old.dtype) for new, old in zip(precise, results, strict=True)]
     return rounded[0] if isinstance(built, Value) else rounded
-
-
-def _name(op: OpOverload) -> str:
-    return op._schema.name.removeprefix("aten::")
 
 
 def _is_half(argument: Any) -> bool:
@@ -79,7 +76,7 @@ def _rounds(node: Node) -> bool:
         kept = node.attrs.overload
         is_pointwise = kept.namespace == "aten" and torch.Tag.pointwise in kept.tags
         accumulates = dict(node.attrs.arguments).get("accumulate", False)
-        return is_pointwise or accumulates or _name(kept) in _ROUNDING_ATEN
+        return is_pointwise or accumulates or aten_name(kept) in _ROUNDING_ATEN
     return node.op is getattr(ops, node.op.name, None)
 
 

@@ -3,6 +3,7 @@
 from torch._ops import OpOverload
 
 from lowerdeck.ir import Precision
+from lowerdeck.ir.ops.aten_call import aten_name
 
 _LAYER_NORMS = ("layer_norm", "native_layer_norm")
 _OPERATORS = {
@@ -25,7 +26,7 @@ _OPERATORS = {
 
 def precision_of(operator: OpOverload) -> Precision:
     """Return the precision flags for the nodes that implement a PyTorch operator."""
-    name, precision = operator._schema.name.removeprefix("aten::"), Precision.DEFAULT
+    name, precision = aten_name(operator), Precision.DEFAULT
     for flag, names in _OPERATORS.items():
         if name in names:
             precision |= flag

@@ -45,13 +45,10 @@ _RECURRENT_ADVICE = (
 )
 
 
-def to_exported(
-    model: Model, inputs: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
+def load_exported(
+    model: object, inputs: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any
 ) -> tuple[ExportedProgram, Examples | None]:
-    """Return the exported program, and the example inputs if there are any."""
-    if isinstance(model, torch.nn.Module):
-        required = module_examples(inputs, kwargs)
-        return export_module(model, required, dynamic_shapes), required
+    """Return an already exported model, given as a program or a path, and any example inputs."""
     examples = None if inputs is None and kwargs is None else _as_examples(inputs, kwargs)
     if not isinstance(model, ExportedProgram | str | os.PathLike):
         raise LowerdeckError(

@@ -25,6 +25,7 @@ _GREATEST_COMPRESSION = 1032
 
 
 def load_program(path: Path) -> ExportedProgram:
+    """Return the program in a `.pt2` file, or raise an error that says what the file is instead."""
     if (kind := identify(path)) not in (None, EXPORTED_PROGRAM):
         raise FormatError(f"{path} is {kind}, and holds no exported program. {HOW_TO_EXPORT}")
     try:

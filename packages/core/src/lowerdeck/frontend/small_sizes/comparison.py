@@ -18,7 +18,6 @@ from lowerdeck.frontend.symbolic.guards import guard_nodes, size_guard
 from lowerdeck.frontend.symbolic.sizes import TRACED_MINIMUM
 from lowerdeck.ir import Method, Port, State, Symbol, dims, ops, run_graph, run_node
 from lowerdeck.ir.interpreter import bind_symbols
-from lowerdeck.ir.ops.spatial import channels_first_order, channels_last_order
 
 Sizes = Mapping[Symbol, int]
 Fill = Callable[[torch.Tensor, torch.Generator], torch.Tensor]
@@ -240,7 +239,7 @@ def _zeros_for(port: Port) -> Any:
 
 
 def _groups(symbols: Sequence[Symbol]) -> Iterator[tuple[Symbol, ...]]:
-    """Yield each combination of two or more symbols, or of many symbols, the pairs and all."""
+    """Yield the groups of symbols to test together. With many, only each pair and the full set."""
     for count in range(2, len(symbols) + 1):
         if len(symbols) <= _SYMBOLS_IN_ALL_COMBINATIONS or count in (2, len(symbols)):
             yield from itertools.combinations(symbols, count)
@@ -251,19 +250,16 @@ def _run_method(
 ) -> list[Any]:
     """Interpret a method on the caller's flat inputs, and return a result for each output port."""
     given = [(port, x) for port, x in zip(method.inputs, inputs, strict=True) if port.type]
-    stored = [x.permute(channels_last_order(4)) if port.channels_last else x for port, x in given]
+    stored = [x.movedim(1, -1) if port.channels_last else x for port, x in given]
     tensors = iter(run_graph(method.graph, stored, state))
     sizes = bind_symbols((value.type for value in method.graph.inputs), stored)
     results: list[Any] = []
     for port in method.outputs:
         if port.type:
             tensor = next(tensors)
-            results.append(
-                tensor.permute(channels_first_order(4)) if port.channels_last else tensor
-            )
+            results.append(tensor.movedim(-1, 1) if port.channels_last else tensor)
+        elif isinstance(port.literal, dims.Expr):
+            results.append(dims.evaluate(port.literal, sizes))
         else:
-            literal = port.literal
-            results.append(
-                dims.evaluate(literal, sizes) if isinstance(literal, dims.Expr) else literal
-            )
+            results.append(port.literal)
     return results

@@ -12,6 +12,7 @@ from lowerdeck.frontend.symbolic.conditions import as_boolean
 from lowerdeck.frontend.symbolic.scalars import Scalar
 from lowerdeck.ir import Builder, Node, TensorType, Value, ops
 from lowerdeck.ir.op import Attrs
+from lowerdeck.ir.ops.aten_call import aten_name
 
 _ASSERTIONS = (
     "assert_async",
@@ -24,7 +25,7 @@ _GENERATED_MESSAGE = "Runtime assertion failed for expression"
 
 
 def _plain_name(op: OpOverload) -> str:
-    return op._schema.name.removeprefix("aten::").removeprefix("_functional").removeprefix("_")
+    return aten_name(op).removeprefix("_functional").removeprefix("_")
 
 
 def is_assertion(op: OpOverload) -> bool:

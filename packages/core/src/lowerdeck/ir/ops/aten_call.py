@@ -20,6 +20,11 @@ class Operand:
     index: int
 
 
+def aten_name(overload: torch._ops.OpOverload) -> str:
+    """Return `sort` for `aten::sort.stable`. An operator outside ATen keeps its namespace."""
+    return overload._schema.name.removeprefix("aten::")
+
+
 def fill_operands(arguments: Arguments, operands: Sequence[T]) -> dict[str, Any]:
     """Return an `aten` node's arguments by name, with its operands in place of the placeholders."""
 

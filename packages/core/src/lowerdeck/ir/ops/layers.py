@@ -9,6 +9,7 @@ from lowerdeck.ir import dims
 from lowerdeck.ir.graph import Node
 from lowerdeck.ir.op import operator, require
 from lowerdeck.ir.ops.elementwise import broadcast_shapes
+from lowerdeck.ir.ops.spatial import conv, conv_transpose
 from lowerdeck.ir.types import TensorType
 
 
@@ -33,6 +34,10 @@ def _linear_type(x: TensorType, weight: TensorType, bias: TensorType) -> TensorT
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
     """A dense layer on the last axis, with weights [outputs, inputs]."""
     return F.linear(x, weight, bias)
+
+
+LAYERS = (conv, conv_transpose, linear)
+"""The operators whose operands are an input, weights and a bias."""
 
 
 def _matmul_type(a: TensorType, b: TensorType, *, transpose_b: bool) -> TensorType:

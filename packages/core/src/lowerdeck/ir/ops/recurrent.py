@@ -58,9 +58,9 @@ def lstm(
 
     def step(x: torch.Tensor, h: torch.Tensor, c: torch.Tensor) -> Tensors:
         gates = F.linear(x, input_weight, bias) + F.linear(h, hidden_weight)
-        admit, forget, candidate, emit = gates.chunk(4, -1)
-        c = forget.sigmoid() * c + admit.sigmoid() * candidate.tanh()
-        h = emit.sigmoid() * c.tanh()
+        input_gate, forget_gate, candidate, output_gate = gates.chunk(4, -1)
+        c = forget_gate.sigmoid() * c + input_gate.sigmoid() * candidate.tanh()
+        h = output_gate.sigmoid() * c.tanh()
         return h if projection is None else F.linear(h, projection), c
 
     return _iterate(step, xs, (hidden, cell), reverse)

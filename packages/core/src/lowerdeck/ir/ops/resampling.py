@@ -60,6 +60,5 @@ def linear_taps(
     positions = sample_positions(old, new, align_corners, factor, dtype).clamp(min=0)[:, None]
     near = positions.floor().clamp(max=old - 1)
     fraction = (positions - near).clamp(max=1)
-    return (near.long() + torch.arange(2)).clamp(max=old - 1), torch.cat(
-        [1 - fraction, fraction], 1
-    )
+    indices = (near.long() + torch.arange(2)).clamp(max=old - 1)
+    return indices, torch.cat([1 - fraction, fraction], 1)

@@ -78,15 +78,14 @@ def conv(
 
     The filter is [outputs, *window, inputs per group].
     """
-    none = [0] * len(stride)
+    zeros = [0] * len(stride)
     *_, columns = window_counts(x.shape[1:-1], weight.shape[1:-1], stride, padding, dilation)
     x, weight = _channels_first(x, padding), _channels_first(weight)
     if columns == 1:
         # For a result one column wide, torch's channels-last kernel can return garbage.
         x, weight = (each.clone(memory_format=torch.contiguous_format) for each in (x, weight))
-    return torch.convolution(x, weight, bias, stride, none, dilation, False, none, groups).movedim(
-        1, -1
-    )
+    result = torch.convolution(x, weight, bias, stride, zeros, dilation, False, zeros, groups)
+    return result.movedim(1, -1)
 
 
 def _conv_transpose_type(
@@ -124,10 +123,10 @@ def conv_transpose(
     The filter is [outputs, *window, inputs per group]. Padding crops the result, and a negative
     amount after an axis extends it.
     """
-    none = [0] * len(stride)
+    zeros = [0] * len(stride)
     weight = _channels_first(weight).unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
     full = torch.convolution(
-        _channels_first(x), weight, None, stride, none, dilation, True, none, groups
+        _channels_first(x), weight, None, stride, zeros, dilation, True, zeros, groups
     )
     return F.pad(full, [-side for pair in reversed(padding) for side in pair]).movedim(1, -1) + bias
 
@@ -150,7 +149,7 @@ def max_pool(
 ) -> torch.Tensor:
     """Maximum of each 2-D window."""
     least = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
-    # On a channels-last image of narrow integers, torch counts positions in their own type.
+    # On channels-last integers, torch keeps positions in the data's type, which may overflow.
     widened = x if x.is_floating_point() else x.long()
     peaks = torch.max_pool2d(_channels_first(widened, padding, least), window, stride, 0, dilation)
     return peaks.movedim(1, -1).to(x.dtype)

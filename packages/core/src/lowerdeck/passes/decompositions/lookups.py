@@ -74,16 +74,16 @@ def gather_by_take(
     return b.reshape(gather(b, x, axis % x.rank, indices), node.output.shape)
 
 
-def _combine(b: Builder, reduction: str, hits: Value, values: Value, axis: int) -> Value:
-    """Reduce along an axis only those values for which `hits` is true."""
+def _combine(b: Builder, reduction: str, hits: Value, values: Value) -> Value:
+    """Reduce along axis 2 only those values for which `hits` is true."""
     if reduction == "prod":
-        return product(b, b.where(hits, values, b.tensor(1, values.dtype)), axis)
+        return product(b, b.where(hits, values, b.tensor(1, values.dtype)), axis=2)
     if reduction in ("sum", "mean"):
-        return b.sum(b.where(hits, values, b.tensor(0, values.dtype)), axes=[axis])
+        return b.sum(b.where(hits, values, b.tensor(0, values.dtype)), axes=[2])
     extreme, opposite, far = (b.amax, b.amin, -1) if reduction == "amax" else (b.amin, b.amax, 1)
     is_float = values.dtype.is_floating_point
-    neutral = b.tensor(far * math.inf, values.dtype) if is_float else opposite(values, axes=[axis])
-    return extreme(b.where(hits, values, neutral), axes=[axis])
+    neutral = b.tensor(far * math.inf, values.dtype) if is_float else opposite(values, axes=[2])
+    return extreme(b.where(hits, values, neutral), axes=[2])
 
 
 def _scatter(
@@ -114,7 +114,7 @@ def _scatter(
     elif x.dtype == torch.bool:
         return None
     else:
-        new = _combine(b, reduction, hits, values, 2)
+        new = _combine(b, reduction, hits, values)
         join = {"prod": b.mul, "amax": b.maximum, "amin": b.minimum}.get(reduction, b.add)
         new = join(new, old) if include_self else new
     if reduction == "mean":

@@ -31,9 +31,11 @@ def _lstm_step(
     b: Builder, x: Value, carried: Sequence[Value], weights: Sequence[Value]
 ) -> Sequence[Value]:
     (hidden, cell), (hidden_weight, *projection) = carried, weights
-    admit, forget, candidate, emit = _gates(b, b.add(x, b.linear(hidden, hidden_weight)), 4)
-    cell = b.add(b.mul(b.sigmoid(forget), cell), b.mul(b.sigmoid(admit), b.tanh(candidate)))
-    hidden = b.mul(b.sigmoid(emit), b.tanh(cell))
+    stacked = b.add(x, b.linear(hidden, hidden_weight))
+    input_gate, forget_gate, candidate, output_gate = _gates(b, stacked, 4)
+    kept = b.mul(b.sigmoid(forget_gate), cell)
+    cell = b.add(kept, b.mul(b.sigmoid(input_gate), b.tanh(candidate)))
+    hidden = b.mul(b.sigmoid(output_gate), b.tanh(cell))
     return b.linear(hidden, *projection) if projection else hidden, cell
 
 
@@ -42,9 +44,9 @@ def _gru_step(
 ) -> Sequence[Value]:
     (hidden,) = carried
     from_input, from_hidden = _gates(b, x, 3), _gates(b, b.linear(hidden, *weights), 3)
-    reset, keep = (b.sigmoid(b.add(from_input[gate], from_hidden[gate])) for gate in (0, 1))
+    reset, update = (b.sigmoid(b.add(from_input[gate], from_hidden[gate])) for gate in (0, 1))
     candidate = b.tanh(b.add(from_input[2], b.mul(reset, from_hidden[2])))
-    return [b.add(candidate, b.mul(keep, b.sub(hidden, candidate)))]
+    return [b.add(candidate, b.mul(update, b.sub(hidden, candidate)))]
 
 
 def _recurrence(b: Builder, node: Node) -> _Recurrence:

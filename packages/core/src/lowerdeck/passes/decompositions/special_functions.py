@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 
 from lowerdeck.ir import Builder, Node, Value
+from lowerdeck.ir.ops.aten_call import aten_name
 from lowerdeck.passes.decompositions.aten_calls import rewrite_call
 from lowerdeck.passes.decompositions.functions import exp_minus_one, has_sign_bit
 from lowerdeck.passes.decompositions.powers import log1p_series
@@ -105,13 +106,13 @@ def special_function_by_series(b: Builder, node: Node, *operands: Value) -> Repl
     if not dtype.is_floating_point:
         return None
     promoted = (b.cast(x, torch.promote_types(dtype, torch.float32)) for x in operands)
-    return b.cast(_FUNCTIONS[node.attrs.overload.overloadpacket.__name__](b, *promoted), dtype)
+    return b.cast(_FUNCTIONS[aten_name(node.attrs.overload)](b, *promoted), dtype)
 
 
 @rewrite_call("sign", "isnan", "isinf")
-def class_by_comparisons(b: Builder, node: Node, x: Value) -> Replacement:
+def sign_or_test_by_comparisons(b: Builder, node: Node, x: Value) -> Replacement:
     """Compute `sign`, `isnan` and `isinf` by comparisons."""
-    name = node.attrs.overload.overloadpacket.__name__
+    name = aten_name(node.attrs.overload)
     if x.dtype.is_complex:
         return None
     if name == "sign":

@@ -3,6 +3,7 @@
 import torch
 
 from lowerdeck.ir import Builder, Node, ops
+from lowerdeck.ir.ops.layers import LAYERS
 from lowerdeck.passes.constants import uniform
 from lowerdeck.passes.ranges import value_range
 from lowerdeck.passes.rewriting import Replacement, rewrite
@@ -86,7 +87,7 @@ def clamp_before_reshape(b: Builder, node: Node) -> Replacement:
     if not reshaped or not reshaped.output.only_user:
         return None
     (source,) = reshaped.inputs
-    if not (source.only_user and source.made_by(ops.conv, ops.conv_transpose, ops.linear)):
+    if not (source.only_user and source.made_by(*LAYERS)):
         return None
     return b.reshape(b.like(node, source), node.output.shape)
 

@@ -5,6 +5,7 @@ import math
 import torch
 
 from lowerdeck.ir import Builder, Node, Value, ops
+from lowerdeck.ir.ops.layers import LAYERS
 from lowerdeck.passes.constants import uniform
 from lowerdeck.passes.exactness import is_rounded
 from lowerdeck.passes.permutations import inverse
@@ -17,7 +18,7 @@ _LARGEST_DUPLICATED_BYTES = 1 << 20
 def _layer_and_channels(node: Node) -> tuple[Node, torch.Tensor] | None:
     """Return the layer whose result only `node` reads, and `node`'s per-channel constant."""
     x, operand = node.inputs
-    layer = x.made_by(ops.conv, ops.conv_transpose, ops.linear, ops.layer_norm)
+    layer = x.made_by(*LAYERS, ops.layer_norm)
     if not layer or not x.only_user or operand.data is None or x.shape != node.output.shape:
         return None
     is_per_channel = all(size == 1 for size in operand.shape[:-1])

@@ -22,12 +22,9 @@ def merge_repeated(b: Builder, node: Node) -> Replacement:
 
 def merged_transpose(b: Builder, x: Value, order: Order) -> Value:
     """Transpose `x`, merging with the transpose that made `x` if there is one."""
-    inner = x.made_by(ops.transpose)
-    return (
-        b.transpose(inner.inputs[0], compose(inner.attrs.order, order))
-        if inner
-        else b.transpose(x, order)
-    )
+    if inner := x.made_by(ops.transpose):
+        return b.transpose(inner.inputs[0], compose(inner.attrs.order, order))
+    return b.transpose(x, order)
 
 
 @rewrite(ops.transpose)

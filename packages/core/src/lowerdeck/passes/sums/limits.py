@@ -5,14 +5,13 @@ import math
 import torch
 
 from lowerdeck.ir import Dim, Node, Precision, Value, dims, ops
+from lowerdeck.ir.ops.layers import LAYERS
 
 _MOST_TERMS = 256
 _MOST_TERMS_ON_HOT_PATH = 1024
 """The limit for operators that a model runs for every token, where more nodes would cost time."""
 MOST_TERMS_IN_LAYER = 4096
 """A layer may add this many products in one accumulator, so its input need be no more accurate."""
-
-_LAYERS = (ops.conv, ops.conv_transpose, ops.linear)
 
 
 def is_plain_float32(node: Node) -> bool:
@@ -21,7 +20,7 @@ def is_plain_float32(node: Node) -> bool:
     return all(
         type.dtype == torch.float32 and type.max_elements and not type.depends_on_data
         for type in types
-    ) and not any(type.quant for type in types)
+    )
 
 
 def is_long_sum(node: Node) -> bool:
@@ -72,6 +71,6 @@ def _hides_last_bits(reader: Node) -> bool:
         return _is_rounded_anyway(reader.output)
     if reader.op is ops.add and reader.inputs[1].is_constant:
         return all(user.op in (ops.sqrt, ops.rsqrt) for user in reader.output.users)
-    if reader.op in _LAYERS:
+    if reader.op in LAYERS:
         return reader.inputs[1].is_constant and not has_whole_weights(reader)
     return reader.op is ops.quantize

@@ -51,18 +51,18 @@ def bilinear(b: CallBuilder, x: Value, y: Value, weight: Value, bias: Value | No
 
 @converts("_grouped_mm", "transformers::grouped_mm_fallback")
 def grouped_matmul(
-    b: CallBuilder, rows: Value, experts: Value, ends: Value | None, *extras: Any
+    b: CallBuilder, rows: Value, experts: Value, stops: Value | None, *extras: Any
 ) -> Value:
-    """Convert a mixture of experts, in which expert i multiplies rows ends[i - 1] to ends[i].
+    """Convert a mixture of experts, in which expert i multiplies rows stops[i - 1] to stops[i].
 
     Sizes cannot depend on data, so every expert multiplies all rows, and masks select the results.
     """
     decline_unless(rows.rank == 2 and experts.rank == 3 and not any(extras))
-    assert ends
+    assert stops
     count = static(experts.shape[0])
-    positions = b.unsqueeze(b.cast(b.iota(size=rows.shape[0]), ends.dtype), 1)
-    starts = b.narrow(b.pad_axis(ends, 0, 1, 0), 0, 0, count)
-    masks = b.promote(b.logical_and(b.less_equal(starts, positions), b.less(positions, ends)))
+    positions = b.unsqueeze(b.cast(b.iota(size=rows.shape[0]), stops.dtype), 1)
+    starts = b.narrow(b.pad_axis(stops, 0, 1, 0), 0, 0, count)
+    masks = b.promote(b.logical_and(b.less_equal(starts, positions), b.less(positions, stops)))
     products = (
         b.mul(matmul(b, rows, b.select(experts, 0, index)), b.narrow(masks, 1, index, 1))
         for index in range(count)
