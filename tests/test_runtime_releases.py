@@ -55,24 +55,24 @@ def saved(request, tmp_path_factory):
     return path, needed, x, model(x), SCHEME_TOLERANCES.get(scheme, 1e-4)
 
 
-def loads(module):
-    try:
-        module.load("forward")
-    except RuntimeError as refusal:
-        if "crashed" in str(refusal):
-            raise
-        return False
-    return True
-
-
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_release_runs_a_file_right_or_is_too_old_to_load_it(saved, release, phone_with):
     path, needed, x, expected, tolerance = saved
     with phone_with(Settings(release=release)).open(path) as module:
-        if loads(module):
-            assert_close(module.run("forward", x), expected, tolerance)
+        # A release that is too old may have all that this file needs. If not, it must say so.
+        if Version(release) < needed and (error := load_error(module)):
+            assert "The runtime gave error" in error
         else:
-            assert Version(release) < needed
+            assert_close(module.run("forward", x), expected, tolerance)
+
+
+def load_error(module):
+    """Load `forward`, and return the runtime's error message if that fails."""
+    try:
+        module.load("forward")
+    except RuntimeError as error:
+        return str(error)
+    return None
 
 
 def test_the_report_and_inspect_name_the_release(cli, scorer_pt2):

@@ -5,6 +5,7 @@ LOWERDECK_SEEDS=100 runs that many graphs of each kind on each NPU.
 
 import math
 import os
+import re
 import zlib
 
 import numpy as np
@@ -259,25 +260,46 @@ CASES = [
 ]
 
 
-def draw(new_graph, build, npu, seed):
-    """The results of the first graph that Vela takes, in any memory mode and schedule."""
+# These builders also draw geometries that only the U85 has, and Vela refuses those for the others.
+ONLY_ON_U85 = {
+    convolution: r"\(Conv2D\) could not run on NPU",
+    transposed_convolution: r"\((Transpose)?Conv2D\) could not run on NPU",
+    resize: r"\(Resize\) could not run on NPU",
+}
+
+
+def run_graph(new_graph, build, npu, seed, attempt=0):
+    """Draw a graph, a memory mode and a schedule, and return the results on both sides."""
+    number = zlib.crc32(f"{build.__name__} {npu.name} {seed} {attempt}".encode())
+    modes = MEMORY_MODES[:2] if npu.family == "u55" else MEMORY_MODES
+    graph = new_graph(number, System.of(npu, memory_mode=modes[number % len(modes)]))
+    graph.set_outputs(build(graph) or [])
+    return graph.results(Schedule(graph.pick("Size", "Performance")))
+
+
+def run_supported_graph(new_graph, build, npu, seed):
+    """Run the first drawn graph that the NPU supports. Any refusal not in `ONLY_ON_U85` fails."""
     for attempt in range(MOST_DRAWS):
-        number = zlib.crc32(f"{build.__name__} {npu.name} {seed} {attempt}".encode())
-        modes = MEMORY_MODES[:2] if npu.family == "u55" else MEMORY_MODES
-        graph = new_graph(number, System.of(npu, memory_mode=modes[number % len(modes)]))
-        graph.set_outputs(build(graph) or [])
         try:
-            return graph.results(Schedule(graph.pick("Size", "Performance")))
+            return run_graph(new_graph, build, npu, seed, attempt)
         except VelaError as error:
-            refusal = error
-    raise refusal
+            reason = None if npu.family == "u85" else ONLY_ON_U85.get(build)
+            if not (reason and re.search(reason, str(error))):
+                raise
+    pytest.fail(f"Vela refused {MOST_DRAWS} graphs in a row.")
 
 
 @pytest.mark.parametrize(("build", "npu"), CASES)
 def test_equals_the_reference_model(new_graph, build, npu):
     for seed in SEEDS:
-        for ours, theirs in draw(new_graph, build, npu, seed):
+        for ours, theirs in run_supported_graph(new_graph, build, npu, seed):
             np.testing.assert_array_equal(ours, theirs, f"seed {seed}")
+
+
+@pytest.mark.parametrize("build", ONLY_ON_U85)
+def test_each_expected_refusal_still_happens(new_graph, build):
+    with pytest.raises(VelaError, match=ONLY_ON_U85[build]):
+        [run_graph(new_graph, build, NPUS["ethos-u65-256"], seed) for seed in range(MOST_DRAWS)]
 
 
 def rescale_of_a_slice(g):
@@ -299,5 +321,5 @@ def product_with_a_long_shift(g):
     ids=["rescale_of_a_slice", "product_with_a_long_shift", "scales_by_channel"],
 )
 def test_a_stream_that_vela_gets_wrong_gives_wrong_results(new_graph, build, npu):
-    [(ours, theirs)] = draw(new_graph, build, NPUS[npu], seed=0)
+    [(ours, theirs)] = run_graph(new_graph, build, NPUS[npu], seed=0)
     assert not np.array_equal(ours, theirs)
