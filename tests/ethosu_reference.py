@@ -11,8 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from lowerdeck.pte import session
-from lowerdeck_ethosu import blob, runner
-from lowerdeck_ethosu.region_compiler import RegionCompiler
+from lowerdeck_ethosu import blob, build, runner
 from lowerdeck_ethosu.simulator import Simulator
 from lowerdeck_ethosu.simulator.machine import Observer
 from lowerdeck_ethosu.vela import driver
@@ -40,10 +39,10 @@ def beside_reference_model() -> Iterator[list[tosa.Contents]]:
     """
     sources: dict[tuple[bytes, bytes], bytes] = {}
     compared: list[tosa.Contents] = []
-    best = RegionCompiler.best
+    compile_regions = build.compile_regions
 
     def compile_and_keep(*arguments: Any) -> list[tuple[tosa.Encoded, driver.Compiled]]:
-        results = best(*arguments)
+        results = compile_regions(*arguments)
         for graph, compiled in results:
             sources[compiled.commands, compiled.constants] = bytes(graph.data)
         return results
@@ -71,7 +70,7 @@ def beside_reference_model() -> Iterator[list[tosa.Contents]]:
             return results
 
     with (
-        mock.patch.object(RegionCompiler, "best", compile_and_keep),
+        mock.patch.object(build, "compile_regions", compile_and_keep),
         mock.patch.object(runner, "Simulator", Checked),
         mock.patch.object(session, "Remote", _InProcess),
     ):

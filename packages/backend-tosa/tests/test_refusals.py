@@ -18,7 +18,11 @@ REFUSED = {
     "float64": (lambda x: x + 1, randn(5).double(), "one is float64"),
     "bfloat16": (lambda x: x.tanh(), randn(5).bfloat16(), "one is bfloat16"),
     "large_constant": (lambda x: x + 2**40, torch.arange(3), "one holds 1099511627776"),
-    "large_fill": (lambda x: F.pad(x, (1, 1), value=2**40), torch.arange(3), "fill fits in int32"),
+    "large_fill": (
+        lambda x: F.pad(x, (1, 1), value=2**40),
+        torch.arange(3),
+        "padding value fits in int32",
+    ),
     "seven_axes": (lambda x: x.exp(), randn([2] * 7), "at most 6 axes, but one has 7"),
     "long_window": (lambda x: F.avg_pool1d(x, 9000, 4500), randn(1, 1, 18000), "one is 9000"),
 }

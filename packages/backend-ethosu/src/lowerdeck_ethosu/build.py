@@ -9,7 +9,7 @@ from lowerdeck.passes import Pass, Pipeline
 from lowerdeck.pte import Delegate, PteBuild
 from lowerdeck_ethosu import blob, emitter
 from lowerdeck_ethosu.options import system_of
-from lowerdeck_ethosu.region_compiler import RegionCompiler
+from lowerdeck_ethosu.region_compiler import compile_regions
 from lowerdeck_ethosu.system import System
 from lowerdeck_ethosu.vela import driver, schedule_search
 from lowerdeck_tosa.api import Encoded
@@ -63,7 +63,7 @@ class Build:
         regions = self._container.regions
         for region in regions:
             emitter.order_loop_outputs(region)
-        chosen = RegionCompiler(compilation, system).best(regions, goal)
+        chosen = compile_regions(regions, compilation, system, goal)
         for region, (tosa, best) in zip(regions, chosen, strict=True):
             assert len(best.inputs) == len(region.inputs), "Vela dropped an input"
             self._delegated[id(region)] = _CompiledRegion(tosa, best)

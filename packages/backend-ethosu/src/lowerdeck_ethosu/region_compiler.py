@@ -12,28 +12,20 @@ from lowerdeck_ethosu.workarounds.stream_check import StreamCheck
 from lowerdeck_tosa.api import Encoded
 
 
-class RegionCompiler:
-    """Compiles all regions of a model together, since they share the SRAM."""
+def compile_regions(
+    regions: Sequence[Region], compilation: Compilation, system: System, goal: schedule_search.Goal
+) -> list[tuple[Encoded, driver.Compiled]]:
+    """Return each region's TOSA graph and the best correct result for it.
 
-    def __init__(self, compilation: Compilation, system: System) -> None:
-        self._compilation, self._system = compilation, system
-
-    def best(
-        self, regions: Sequence[Region], goal: schedule_search.Goal
-    ) -> list[tuple[Encoded, driver.Compiled]]:
-        """Return each region's TOSA graph and the best correct result for it.
-
-        Simulating takes longer than compiling, so only the chosen results are checked.
-        """
-        candidates = [
-            _Candidates(region, self._compilation, self._system, goal) for region in regions
-        ]
-        while True:
-            chosen = schedule_search.choose([each.results for each in candidates], goal)
-            pairs = list(zip(candidates, chosen, strict=True))
-            verdicts = [each.check(result) for each, result in pairs]
-            if all(verdicts):
-                return [(each.graph.tosa, result) for each, result in pairs]
+    Simulating takes longer than compiling, so only the chosen results are checked.
+    """
+    candidates = [_Candidates(region, compilation, system, goal) for region in regions]
+    while True:
+        chosen = schedule_search.choose([each.results for each in candidates], goal)
+        pairs = list(zip(candidates, chosen, strict=True))
+        verdicts = [each.check(result) for each, result in pairs]
+        if all(verdicts):
+            return [(each.graph.tosa, result) for each, result in pairs]
 
 
 class _Candidates:
@@ -42,10 +34,8 @@ class _Candidates:
     def __init__(
         self, region: Region, compilation: Compilation, system: System, goal: schedule_search.Goal
     ) -> None:
-        self._check, self._isolator = (
-            StreamCheck(region, compilation),
-            FaultIsolator(compilation, system),
-        )
+        self._check = StreamCheck(region, compilation)
+        self._isolator = FaultIsolator(compilation, system)
         self._goal, self._is_strict, self._has_workaround = goal, True, False
         self._verified: list[driver.Compiled] = []
         try:
@@ -71,7 +61,4 @@ class _Candidates:
     def _work_around_fault(self) -> None:
         self.graph, self._is_strict = self._isolator.find_correct_graph(self._check)
         self._has_workaround, self._verified = True, [self.graph.compile(SMALLEST)]
-        self.results = [
-            *self._verified,
-            *schedule_search.candidates(self.graph, self._goal),
-        ]
+        self.results = [*self._verified, *schedule_search.candidates(self.graph, self._goal)]

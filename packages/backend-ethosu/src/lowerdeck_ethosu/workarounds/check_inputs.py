@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from lowerdeck.backend import Compilation, Region
+from lowerdeck.backend import Compilation, Region, stored_inputs
 from lowerdeck.ir import Node, Value, run_graph
 from lowerdeck.passes import value_range
 
@@ -67,14 +67,10 @@ def from_examples(region: Region, compilation: Compilation) -> Iterator[Tensors]
         return
     method = compilation.module.methods[compilation.module.main_name]
     graph, wanted = method.graph, set(region.inputs)
-    given = [
-        example.movedim(1, -1) if port.channels_last else example
-        for port, example in zip(method.inputs, compilation.examples, strict=True)
-        if port.type
-    ]
-    known = {x: _as_stored(x, example) for x, example in zip(graph.inputs, given, strict=True)}
-    inputs = list(known.values())
-    known |= {x: _as_stored(x, state.initial) for x, state in graph.states.items()}
+    inputs = stored_inputs(method, compilation.examples)
+    known = dict(zip(graph.inputs, inputs, strict=True))
+    for x, state in graph.states.items():
+        known[x] = x.quant.quantize(state.initial) if x.quant else state.initial
 
     def keep(node: Node, results: Tensors) -> None:
         known.update(pair for pair in zip(node.outputs, results, strict=True) if pair[0] in wanted)
@@ -85,7 +81,3 @@ def from_examples(region: Region, compilation: Compilation) -> Iterator[Tensors]
         return
     if wanted <= known.keys():
         yield [known[x] for x in region.inputs]
-
-
-def _as_stored(x: Value, example: torch.Tensor) -> torch.Tensor:
-    return x.quant.quantize(example.detach()) if x.quant else example.detach()

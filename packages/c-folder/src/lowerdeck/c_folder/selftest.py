@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 
 from lowerdeck import LowerdeckError
-from lowerdeck.backend import Compilation
+from lowerdeck.backend import Compilation, stored_inputs
 from lowerdeck.c_folder.accessors import Accessor
 from lowerdeck.c_folder.constants import ConstantTable
 from lowerdeck.c_folder.plan import Constant
 from lowerdeck.c_folder.syntax import comment, fill, number
-from lowerdeck.ir import Method, Value, run_graph
+from lowerdeck.ir import Method, run_graph
 
 
 class Tolerance(NamedTuple):
@@ -66,9 +66,7 @@ def _reference_run(
         for filler in (1, 0)
     ]
     if examples is not None:
-        pairs = zip(method.inputs, examples, strict=True)
-        given = [x.permute(0, 2, 3, 1) if p.channels_last else x for p, x in pairs if p.type]
-        candidates.insert(0, list(map(_stored, graph.inputs, given)))
+        candidates.insert(0, stored_inputs(method, examples))
     problems = []
     for inputs in candidates:
         try:
@@ -79,7 +77,3 @@ def _reference_run(
         f"The self-test needs an input that the model takes, but it fails: {problems[0]}. "
         "Compile with example inputs that it runs on in PyTorch."
     )
-
-
-def _stored(value: Value, example: torch.Tensor) -> torch.Tensor:
-    return value.quant.quantize(example.detach()) if value.quant else example.detach()

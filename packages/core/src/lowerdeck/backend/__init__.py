@@ -24,7 +24,13 @@ from lowerdeck.backend.rules import (
     unit_steps,
 )
 from lowerdeck.backend.scheme import Scheme
-from lowerdeck.backend.signature import FunctionSession, Signature, port_from_json, port_to_json
+from lowerdeck.backend.signature import (
+    FunctionSession,
+    Signature,
+    port_from_json,
+    port_to_json,
+    stored_inputs,
+)
 from lowerdeck.backend.support import (
     Lowering,
     LoweringTable,
@@ -86,6 +92,7 @@ __all__ = [
     "seal",
     "shapes_are_static",
     "sizes_fit_int32",
+    "stored_inputs",
     "support_rule",
     "two_dimensional",
     "unit_steps",

@@ -157,3 +157,13 @@ def port_from_json(entry: dict[str, Any]) -> Port:
     if "scale" in entry:
         type = type.quantized(Quantization(type.dtype, entry["scale"], entry["zero_point"]))
     return Port(entry["name"], type, entry["channels_last"])
+
+
+def stored_inputs(method: Method, arguments: Sequence[Any]) -> list[torch.Tensor]:
+    """Convert a method's flat arguments to its graph's inputs: quantized, and in memory order."""
+    given = zip(method.inputs, arguments, strict=True)
+    tensors = (x.movedim(1, -1) if port.channels_last else x for port, x in given if port.type)
+    return [
+        value.quant.quantize(x.detach()) if value.quant else x.detach()
+        for value, x in zip(method.graph.inputs, tensors, strict=True)
+    ]
