@@ -13,7 +13,8 @@ from lowerdeck import plugins
 from lowerdeck.backend import Target, flatbuffer
 from lowerdeck.errors import FormatError
 from lowerdeck.hookspecs import hookimpl
-from lowerdeck.pte import RUNTIME_KERNELS, Stepper, describe, read_program, schema
+from lowerdeck.pte import RUNTIME_KERNELS, describe, read_program, schema
+from lowerdeck.pte.stepper import Stepper
 from lowerdeck.testing import as_module, assert_close
 
 

@@ -9,7 +9,8 @@ from torch import nn, randn
 
 from lowerdeck.errors import InvalidGraphError
 from lowerdeck.ir import check_graph, ops, run_graph
-from lowerdeck.passes import DECOMPOSITIONS, apply_rewrites, rewrite, simplify
+from lowerdeck.passes import apply_rewrites, rewrite, simplify
+from lowerdeck.passes.decompositions import DECOMPOSITIONS
 from lowerdeck.testing import as_module, assert_close
 
 

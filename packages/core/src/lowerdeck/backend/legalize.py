@@ -8,7 +8,8 @@ from lowerdeck.backend.target import Compilation
 from lowerdeck.ir import Builder, Graph, Node, Value
 from lowerdeck.ir.graph import HOLD
 from lowerdeck.ir.op import Attrs
-from lowerdeck.passes import DECOMPOSITIONS, Rewrite
+from lowerdeck.passes import Rewrite
+from lowerdeck.passes.decompositions import DECOMPOSITIONS
 from lowerdeck.passes.rewriting import as_values, discard_unused, index_by_root, replace_node
 
 

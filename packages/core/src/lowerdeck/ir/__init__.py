@@ -5,7 +5,6 @@ from lowerdeck.ir.builder import Builder
 from lowerdeck.ir.checker import check_graph
 from lowerdeck.ir.dims import Dim, Expr, Shape, Symbol
 from lowerdeck.ir.graph import Graph, Method, Module, Node, Port, State, Value
-from lowerdeck.ir.inference import selects
 from lowerdeck.ir.interpreter import run_graph, run_node
 from lowerdeck.ir.op import Op, Trait, operator
 from lowerdeck.ir.ops.movement import with_size
@@ -43,6 +42,5 @@ __all__ = [
     "raw_bytes",
     "run_graph",
     "run_node",
-    "selects",
     "with_size",
 ]

@@ -11,7 +11,6 @@ from lowerdeck.passes.convolutions import (
     fold_columns_into_channels,
     pad_before_conv,
 )
-from lowerdeck.passes.decompositions import DECOMPOSITIONS
 from lowerdeck.passes.decompositions.arithmetic import integer_pow_by_squaring
 from lowerdeck.passes.decompositions.aten_calls import is_static, rewrite_call
 from lowerdeck.passes.decompositions.attention import attend, mask_as_bias
@@ -49,7 +48,6 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 
 __all__ = [
-    "DECOMPOSITIONS",
     "ELEMENTARY_DECOMPOSITIONS",
     "Pass",
     "Pipeline",

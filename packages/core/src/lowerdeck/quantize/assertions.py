@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 import torch
 
-from lowerdeck.ir import Builder, Graph, Node, State, Trait, Value, ops, run_graph, selects
+from lowerdeck.ir import Builder, Graph, Node, State, Trait, Value, ops, run_graph
+from lowerdeck.ir.inference import selects
 from lowerdeck.ir.interpreter import to_real, to_stored
 from lowerdeck.ir.op import Op
 from lowerdeck.passes import uniform

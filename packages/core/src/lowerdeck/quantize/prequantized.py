@@ -12,7 +12,8 @@ import torch
 from lowerdeck.backend import LoweringTable, Scheme, Target
 from lowerdeck.errors import UnsupportedError
 from lowerdeck.frontend.pt2e import Prequantized
-from lowerdeck.ir import Builder, Graph, Node, Quantization, Trait, Value, dtype_name, ops, selects
+from lowerdeck.ir import Builder, Graph, Node, Quantization, Trait, Value, dtype_name, ops
+from lowerdeck.ir.inference import selects
 from lowerdeck.passes import Replacement, Rewrite
 from lowerdeck.quantize.selection import (
     INT8_PER_CHANNEL,

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 import torch
 
-from lowerdeck.ir import Graph, Node, Quantization, Trait, Value, ops, selects
+from lowerdeck.ir import Graph, Node, Quantization, Trait, Value, ops
+from lowerdeck.ir.inference import selects
 from lowerdeck.quantize.calibration import ChannelMeans, Observations
 from lowerdeck.quantize.histogram import Histogram
 from lowerdeck.quantize.options import Quantize

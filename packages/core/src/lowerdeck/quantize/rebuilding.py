@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from lowerdeck.backend import LoweringTable, Scheme
-from lowerdeck.ir import Builder, Graph, Node, Origin, Quantization, Value, ops, selects
+from lowerdeck.ir import Builder, Graph, Node, Origin, Quantization, Value, ops
+from lowerdeck.ir.inference import selects
 from lowerdeck.ir.op import Attrs
 from lowerdeck.passes import uniform
 from lowerdeck.quantize import weights

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import torch
 
 from lowerdeck.backend import Floats, LoweringTable, Route, Scheme
-from lowerdeck.ir import Graph, Node, Precision, Quantization, Value, ops, selects
+from lowerdeck.ir import Graph, Node, Precision, Quantization, Value, ops
+from lowerdeck.ir.inference import selects
 from lowerdeck.ir.ops.layers import LAYERS
 from lowerdeck.quantize.chains import inside_chains
 from lowerdeck.quantize.layer_schemes import LayerSchemes

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from lowerdeck.backend import Compilation, Floats
 from lowerdeck.errors import UnsupportedError
 from lowerdeck.ir import Node, ops
-from lowerdeck.passes import DECOMPOSITIONS
 from lowerdeck.passes.checks import nodes_for_checks
+from lowerdeck.passes.decompositions import DECOMPOSITIONS
 
 # Users seldom write these operators. Mostly, import adds them around another operator.
 _HELPERS = (ops.cast, ops.transpose, ops.broadcast, ops.iota, ops.size_value)

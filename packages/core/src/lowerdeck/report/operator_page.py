@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from lowerdeck.backend import Floats, Lowering, LoweringTable, Policy, Route, SupportRule, Target
 from lowerdeck.ir import Op, Trait
 from lowerdeck.ir.op import REGISTRY
-from lowerdeck.passes import DECOMPOSITIONS
+from lowerdeck.passes.decompositions import DECOMPOSITIONS
 
 _FLOATS = {
     Floats.NATIVE: "Layers are quantized, and other operators where that saves a conversion.",

@@ -8,7 +8,7 @@ from lowerdeck.pte.fallback import KERNEL_ADVICE, RUNTIME_KERNELS
 from lowerdeck.pte.loops import scan_by_repeated_calls
 from lowerdeck.pte.reader import describe, read_program
 from lowerdeck.pte.session import PteFile, PteSession, pte_runner, stepping_runner
-from lowerdeck.pte.stepper import DelegateCall, DelegateData, Stepper
+from lowerdeck.pte.stepper import DelegateCall, DelegateData
 from lowerdeck.pte.weights_file import SEPARATE_WEIGHTS
 
 __all__ = [
@@ -25,7 +25,6 @@ __all__ = [
     "PteBuild",
     "PteFile",
     "PteSession",
-    "Stepper",
     "describe",
     "pte_runner",
     "pte_serializer",

@@ -10,7 +10,8 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from lowerdeck.frontend.aten.registry import CallBuilder
-from lowerdeck.ir import Expr, Node, Value, ops, selects
+from lowerdeck.ir import Expr, Node, Value, ops
+from lowerdeck.ir.inference import selects
 from lowerdeck.ir.ops.aten_call import aten_name
 
 _HALF_TYPES = (torch.float16, torch.bfloat16)

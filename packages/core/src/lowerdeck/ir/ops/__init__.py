@@ -84,7 +84,7 @@ from lowerdeck.ir.ops.movement import (
 )
 from lowerdeck.ir.ops.recurrent import gru, lstm, rnn, scan
 from lowerdeck.ir.ops.reductions import amax, amin, argmax, argmin, cumsum, mean, sum
-from lowerdeck.ir.ops.resampling import linear_taps, resample
+from lowerdeck.ir.ops.resampling import resample
 from lowerdeck.ir.ops.spatial import (
     avg_pool,
     channels_first_order,

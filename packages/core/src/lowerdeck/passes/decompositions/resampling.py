@@ -3,6 +3,7 @@
 import torch
 
 from lowerdeck.ir import Builder, Node, Value, dims, ops
+from lowerdeck.ir.ops.resampling import linear_taps
 from lowerdeck.passes.rewriting import Replacement, only_in_float, rewrite
 
 
@@ -59,6 +60,6 @@ def resize_axis_by_axis(b: Builder, node: Node) -> Replacement:
             return None
         # Import gives a signal a height of 1, along which PyTorch does not interpolate.
         if (axis, old, new) != (1, 1, 1):
-            taps = ops.linear_taps(old, new, node.attrs.align_corners, None, dtype)
+            taps = linear_taps(old, new, node.attrs.align_corners, None, dtype)
             x = b.resample(x, *map(b.constant, taps), axis=axis, averages=False)
     return b.cast(x, node.output.dtype)

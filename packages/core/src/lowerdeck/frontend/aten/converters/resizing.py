@@ -15,8 +15,9 @@ from lowerdeck.frontend.aten.converters.taps import (
 )
 from lowerdeck.frontend.aten.converters.uint8_resizing import resize_uint8
 from lowerdeck.frontend.aten.registry import CallBuilder, converts, decline_unless, static
-from lowerdeck.ir import Value, ops
+from lowerdeck.ir import Value
 from lowerdeck.ir.ops.movement import with_size
+from lowerdeck.ir.ops.resampling import linear_taps
 
 Scales = Sequence[float] | None
 
@@ -58,7 +59,7 @@ for _count in (1, 2, 3):
     converts(f"_upsample_nearest_exact{_count}d.vec")(partial(_nearest, mode="nearest-exact"))
 
 
-_PLAIN_TAPS = {"bilinear": ops.linear_taps, "bicubic": cubic_taps}
+_PLAIN_TAPS = {"bilinear": linear_taps, "bicubic": cubic_taps}
 
 
 def _separable(
