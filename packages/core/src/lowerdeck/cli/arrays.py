@@ -66,9 +66,8 @@ def _read_member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> NDArray[An
 def _read_array(file: IO[bytes], size: int) -> NDArray[Any]:
     """Read one array, after checking the size in its header, which NumPy would allocate."""
     is_first_version = npy.read_magic(file) == (1, 0)
-    shape, _, dtype = (
-        npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-    )(file)
+    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    shape, _, dtype = read_header(file)
     if dtype.hasobject:
         # Objects are never unpickled. They may be labels that no input needs, so an empty array of
         # that type is returned instead of an error.
@@ -79,7 +78,7 @@ def _read_array(file: IO[bytes], size: int) -> NDArray[Any]:
     return np.asarray(npy.read_array(file, allow_pickle=False))
 
 
-def refuse_other_than_numbers(path: Path, name: str, array: NDArray[Any]) -> None:
+def refuse_non_numeric(path: Path, name: str, array: NDArray[Any]) -> None:
     if array.dtype.kind not in _REAL_KINDS:
         content, advice = _OTHER_KINDS.get(array.dtype.kind, (array.dtype, "Convert it"))
         raise LowerdeckError(
@@ -144,13 +143,10 @@ def as_lists(outputs: Mapping[str, Any]) -> dict[str, Any]:
 
 def preview(outputs: Mapping[str, Any]) -> list[tuple[str, str, str]]:
     """Return a table row for each output: its name, its type and its first and last elements."""
-    return [
-        (
-            name,
-            str(TensorType.of(result))
-            if isinstance(result, torch.Tensor)
-            else type(result).__name__,
-            np.array2string(_as_array(result).ravel(), precision=4, threshold=_PREVIEW_ELEMENTS),
-        )
-        for name, result in outputs.items()
-    ]
+    rows = []
+    for name, result in outputs.items():
+        kind = TensorType.of(result) if isinstance(result, torch.Tensor) else type(result).__name__
+        elements = _as_array(result).ravel()
+        text = np.array2string(elements, precision=4, threshold=_PREVIEW_ELEMENTS)
+        rows.append((name, str(kind), text))
+    return rows

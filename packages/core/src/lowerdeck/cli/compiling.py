@@ -83,12 +83,12 @@ def compile_(
     if report:
         program.save_report(report)
         sections.append(f"Wrote {report}")
-    is_right = result is None or result.ok
-    if is_right:
+    matches_torch = result is None or result.ok
+    if matches_torch:
         program.save(output)
         sections.append(f"Wrote {output}")
     click.echo(json.dumps(document, indent=2) if as_json else "\n".join(sections))
-    if not is_right:
+    if not matches_torch:
         raise LowerdeckError(
             f"The compiled model does not match PyTorch, so {output} was not written."
         )

@@ -26,9 +26,9 @@ class Matcher:
         self._numbered = {f"input_{i}": port.name for i, port in enumerate(ports) if port.type}
 
     def match(
-        self, files: Sequence[tuple[Path, Mapping[str, Array]]], are_listed: bool
+        self, files: Sequence[tuple[Path, Mapping[str, Array]]], is_users_order: bool
     ) -> dict[str, list[Found]]:
-        """Return each input's arrays. `are_listed` says that the user chose the files' order."""
+        """Return each input's arrays. `is_users_order` is false if the files come from folders."""
         columns: dict[str, list[Found]] = {name: [] for name in self._types}
         loose: list[tuple[str, Found]] = []
         for path, arrays in files:
@@ -39,7 +39,7 @@ class Matcher:
             else:
                 loose += [(key, (path, array)) for key, array in arrays.items()]
         # The order of the arrays in an archive means nothing, unless they were saved unnamed.
-        is_ordered = are_listed and all(
+        is_ordered = is_users_order and all(
             len(arrays) == 1 or all(map(_position, arrays)) for _, arrays in files
         )
         owners = self._owners(loose, is_ordered)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lowerdeck.cli.arrays import can_convert, convert, read, refuse_other_than_numbers
+from lowerdeck.cli.arrays import can_convert, convert, read, refuse_non_numeric
 from lowerdeck.cli.matching import Array, Found, Matcher
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.frontend.inputs import check_inputs
@@ -23,19 +23,21 @@ def load_calls(
     """
     types = {port.name: port.type for port in ports if port.type}
     files = [(path, dict(read(path))) for path in sample_files(paths)]
-    are_listed = not any(path.is_dir() for path in paths)
+    is_users_order = not any(path.is_dir() for path in paths)
     columns = {
         name: [
             (path, sample)
             for path, array in found
             for sample in _split(path, name, array, types[name], fill_last)
         ]
-        for name, found in Matcher(ports, _could_hold_samples).match(files, are_listed).items()
+        for name, found in Matcher(ports, _could_hold_samples).match(files, is_users_order).items()
     }
     counts = {len(column) for column in columns.values()} or {1}
     if len(counts) > 1:
         listed = ", ".join(f"{len(column)} for `{name}`" for name, column in columns.items())
-        raise LowerdeckError(f"The inputs need as many samples each, but the files hold {listed}.")
+        raise LowerdeckError(
+            f"Every input needs the same number of samples, but the files hold {listed}."
+        )
     if counts == {0}:
         raise LowerdeckError(f"There are no samples in {', '.join(map(str, paths))}.")
     return [
@@ -83,7 +85,7 @@ def _could_hold_samples(array: Array, type: TensorType) -> bool:
 
 
 def _split(path: Path, name: str, array: Array, type: TensorType, fill_last: bool) -> list[Array]:
-    refuse_other_than_numbers(path, name, array)
+    refuse_non_numeric(path, name, array)
     if (samples := _as_calls(array, type, fill_last)) is not None:
         return samples
     raise LowerdeckError(

@@ -36,9 +36,8 @@ def fold(
     if all(0 in type.shape and type.is_static for type in types):
         return [Value(type, data=torch.empty(type.max_shape, dtype=type.dtype)) for type in types]
     operands = [data for data in map(_known_data, inputs) if data is not None]
-    if len(operands) < len(inputs) or _is_dynamic(
-        (*vars(attrs).values(), *(t.shape for t in types))
-    ):
+    sizes = (*vars(attrs).values(), *(type.shape for type in types))
+    if len(operands) < len(inputs) or _is_dynamic(sizes):
         return None
     grows = sum(t.max_elements for t in types) > sum(operand.numel() for operand in operands)
     if grows and sum(type.max_bytes for type in types) > limit:
@@ -60,11 +59,9 @@ def _known_data(value: Value) -> torch.Tensor | None:
 
 
 def _is_dynamic(attribute: Any) -> bool:
-    return (
-        any(map(_is_dynamic, attribute))
-        if isinstance(attribute, tuple)
-        else isinstance(attribute, Expr)
-    )
+    if isinstance(attribute, tuple):
+        return any(map(_is_dynamic, attribute))
+    return isinstance(attribute, Expr)
 
 
 class Builder:

@@ -68,13 +68,8 @@ def _best_order(region: Sequence[Node]) -> Order | None:
         value for node in region for value in _data(node) if not value.is_constant
     )
     # A transpose from the region back into it stays, whatever the order.
-    members.update(
-        [
-            source
-            for value in operands
-            if (source := value.made_by(ops.transpose)) and source.inputs[0].producer in members
-        ]
-    )
+    transposes = filter(None, (value.made_by(ops.transpose) for value in operands))
+    members |= {node for node in transposes if node.inputs[0].producer in members}
     entries = {
         value: _orders_read(value, members) for value in operands if value.producer not in members
     }

@@ -26,7 +26,7 @@ class Rewrite:
     """The operators whose nodes it is tried on, or traits of such operators."""
     function: RewriteFunction
     needs_floats: bool = False
-    """Whether its nodes would be meaningless if quantized, so that it waits until after that."""
+    """Whether the rewrite is valid only in float, so that it is tried only after quantization."""
     is_for: Callable[[Node], bool] = lambda node: True
     """Says which nodes it is meant for, where a root such as `aten` covers many operators."""
 

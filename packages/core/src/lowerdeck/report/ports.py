@@ -14,7 +14,7 @@ format_bytes = functools.partial(humanize.naturalsize, format="%.1f")
 
 def indented_table(rows: Sequence[Sequence[Any]], *headers: str, **options: Any) -> list[str]:
     """Return the lines of a table of plain columns. `options` go to `tabulate`."""
-    table = tabulate(rows, headers, "plain", **{"disable_numparse": True} | options)
+    table = tabulate(rows, headers, "plain", disable_numparse=True, **options)
     return [f"  {line}" for line in table.splitlines()]
 
 

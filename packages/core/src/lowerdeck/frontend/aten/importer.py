@@ -63,6 +63,10 @@ def _is_channels_last(fake: Any) -> bool:
     )
 
 
+def _in_stored_order(b: Builder, port: Port, value: Value) -> Value:
+    return b.transpose(value, channels_last_order(4)) if port.channels_last else value
+
+
 def _refuse_complex(ports: Sequence[Port]) -> None:
     for port in ports:
         if port.type and port.type.dtype.is_complex:
@@ -144,9 +148,7 @@ class ProgramImporter:
         """Return the method, given the state of all methods. `guards` add to the program's own."""
         b = Builder(self._graph, origin=Origin("output"))
         updates = {
-            value: b.transpose(tensor.read(b), channels_last_order(4))
-            if port.channels_last
-            else tensor.read(b)
+            value: _in_stored_order(b, port, tensor.read(b))
             for value, (tensor, port) in self._inputs.items()
             if tensor.writes
         }
@@ -211,7 +213,7 @@ class ProgramImporter:
                 f"  {origin_of(node)}\n  Return it as a tensor."
             )
         port = Port(name, value.type, self._returns_channels_last(node))
-        return port, b.transpose(value, channels_last_order(4)) if port.channels_last else value
+        return port, _in_stored_order(b, port, value)
 
     def _returns_channels_last(self, node: torch.fx.Node) -> bool:
         """Return whether an output is stored channels-last in the compiled file.

@@ -122,7 +122,8 @@ class PhaseFinder:
         self._converters, self._in_method = converters, in_method
         self._generalized: set[str] = set()
         self._kept_exact: set[str] = set()
-        self._given_own_memory: set[str] = set()
+        # The assigned tensors that shared memory with others, and are traced with a copy.
+        self._unshared: set[str] = set()
         self._phases: list[_Phase] = []
         self._stand_ins: dict[Hashable, torch.Tensor] = {}
         self._traced = TracedModel({})
@@ -167,7 +168,7 @@ class PhaseFinder:
             item = initial.items[name]
             if not isinstance(item, torch.Tensor):
                 item = torch.tensor(item, dtype=NUMBER_TYPES[type(item)])
-            elif name in self._given_own_memory:
+            elif name in self._unshared:
                 self._forbid_writes(name, item)
                 item = objects.with_attributes_of(item, item.detach().clone())
                 self._forbid_writes(name, item)
@@ -325,7 +326,7 @@ class PhaseFinder:
         }
         sharers = Counter(storages.values())
         if shared := {name for name in names if name in storages and sharers[storages[name]] > 1}:
-            self._given_own_memory |= shared
+            self._unshared |= shared
             raise _StartAgain
 
     def _forbid_writes(self, name: str, tensor: torch.Tensor) -> None:

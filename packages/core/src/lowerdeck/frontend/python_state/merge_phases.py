@@ -148,13 +148,13 @@ def _copy_all(
         name: [_fresh_copy(value) for value in row[0].method.graph.inputs]
         for name, row in transitions.items()
     }
-    at_first = {
+    constant_at_start = {
         pool.state(state): pool.constant(Value.constant(state.initial, state.name))
         for state in unchanged
     }
     while True:
         copies: dict[str, list[_Copy]] = {name: [] for name in transitions}
-        known = {0: at_first}
+        known = {0: constant_at_start}
         conflicts = set()
         # Phases are numbered in the order found, so each one is reached from an earlier one.
         for phase, column in enumerate(zip(*transitions.values(), strict=True)):
@@ -384,14 +384,8 @@ def _fresh_copy(value: Value) -> Value:
 
 
 def _copy_node(node: Node, inputs: Sequence[Value], graph: Graph) -> Node:
-    new = Node(
-        node.op,
-        inputs,
-        node.attrs,
-        [value.type for value in node.outputs],
-        node.origin,
-        node.precision,
-    )
+    types = [value.type for value in node.outputs]
+    new = Node(node.op, inputs, node.attrs, types, node.origin, node.precision)
     graph.insert(new, graph.end)
     return new
 

@@ -234,11 +234,8 @@ class Copier:
         if kind is Kind.COMPOUND:
             new = rebuilt(item, self._copy_parts(item))
         elif kind is Kind.LEAF:
-            new = (
-                item
-                if torch.nn.parameter.is_lazy(item)
-                else with_attributes_of(item, item.detach())
-            )
+            is_lazy = torch.nn.parameter.is_lazy(item)
+            new = item if is_lazy else with_attributes_of(item, item.detach())
         else:
             new = _blank(item)
         self._copies[id(item)] = item, new

@@ -87,6 +87,7 @@ class Call:
     aliased: set[str] = field(default_factory=set)
     """The names of tensors that share memory after the call, where one of them was assigned."""
     read_in_python: list[torch.Tensor] = field(default_factory=list)
+    """The tensors whose elements the call read as Python numbers, which the trace has frozen."""
 
 
 def trace_call(

@@ -83,13 +83,12 @@ class UserCode:
         """Return the line most likely to change the item at a path such as `self.cache['k']`."""
         name = re.sub(r"\[.*?\]|'+$", "", path).rpartition(".")[2]
         functions = [*self._held, *(method for cls in self._classes for method in _methods(cls))]
+        # The least tuple wins: the user's code before a library's, `forward` first, writes first.
         lines = [
             (
-                (
-                    not _is_users(function),
-                    code.co_name != "forward",
-                    instruction.opname not in _WRITES,
-                ),
+                not _is_users(function),
+                code.co_name != "forward",
+                instruction.opname not in _WRITES,
                 code.co_filename,
                 instruction.positions.lineno,
             )
@@ -100,7 +99,7 @@ class UserCode:
         ]
         if not lines:
             return None
-        _, file, line = min(lines)
+        *_, file, line = min(lines)
         return Frame(file, line, linecache.getline(file, line).strip())
 
 

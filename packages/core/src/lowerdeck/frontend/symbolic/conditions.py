@@ -67,7 +67,7 @@ def _evaluate(b: Builder, number: Any, floats: torch.dtype) -> Any:
 
 
 def _size(b: Builder, number: Scalar) -> Any:
-    """Return a size or stride. A data-dependent one gets only bounds that need no assertion."""
+    """Return a size or stride, without the bounds that export deduced from the assertions."""
     size, source = number.read(b), next(iter(number.arguments), None)
     if not isinstance(size, Expr) or not _depends_on_data(size) or not isinstance(source, Tensor):
         return size

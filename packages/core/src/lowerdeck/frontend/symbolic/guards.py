@@ -46,16 +46,16 @@ def size_guard(position: int, axis: int) -> str:
 
 
 def check_guards(
-    graph: Graph, program: ExportedProgram, ports: Sequence[Port], more: Sequence[str] = ()
+    graph: Graph, program: ExportedProgram, ports: Sequence[Port], extra: Sequence[str] = ()
 ) -> list[str]:
     """Add a check for each guard that the inputs' ranges do not prove, and return those as text.
 
-    `more` has further guards in the same syntax. The checks go first in the graph, so that they
+    `extra` has further guards in the same syntax. The checks go first in the graph, so that they
     fail before any operator does.
     """
     b = Builder(graph, next(iter(graph), None), Origin("size check"))
     conditions: list[str] = []
-    for guard in (*program._guards_code, *more):
+    for guard in (*program._guards_code, *extra):
         # Each size becomes a variable, so that the rest is plain arithmetic.
         sizes: dict[str, Dim] = {}
         source = text = guard

@@ -118,6 +118,7 @@ def _is_from_data(number: Any) -> bool:
 
 
 def _computed(function: Any, args: Sequence[Any], fake: Any, sizes: SizeReader, b: Builder) -> Any:
+    """Return a call's result as a size if it is one, and else as arithmetic on rank-0 tensors."""
     is_size = isinstance(fake, torch.SymInt) and not any(
         symbol.from_data for symbol in dims.symbols(sizes.size(fake))
     )

@@ -11,7 +11,7 @@ from lowerdeck.passes.exactness import must_be_exact
 from lowerdeck.passes.rewriting import Replacement, only_in_float, rewrite
 
 _EXPONENT_BITS = 7
-"""The bits of an exponent that matter: from 2^7 on, a power of 2 or more overflows float32."""
+"""The bits of an exponent that matter: a base of 2 or more overflows float32 at exponent 2^7."""
 _LEAST_RADICAND = 2.0**-100
 """Below this input, the residual x - guess^2 of a square root is subnormal and loses bits."""
 
@@ -19,8 +19,8 @@ _LEAST_RADICAND = 2.0**-100
 @only_in_float
 @rewrite(ops.sqrt)
 def sqrt_by_correction(b: Builder, node: Node) -> Replacement:
-    """Compute a square root that is rounded or returned as an estimate from `rsqrt` plus a
-    correction, so that perfect squares have exact roots.
+    """Compute a square root as an estimate from `rsqrt` plus a correction, so that perfect squares
+    have exact roots. This applies if the model rounds or returns the root.
     """
     if node.output.dtype == torch.float64 or not must_be_exact(node.output):
         return None
@@ -42,14 +42,13 @@ def sqrt_by_rsqrt(b: Builder, node: Node) -> Replacement:
 @only_in_float
 @rewrite(ops.div)
 def quotient_by_correction(b: Builder, node: Node) -> Replacement:
-    """Compute a quotient that is rounded or returned as an estimate plus a correction, so that
-    whole quotients are exact.
+    """Compute a quotient as an estimate plus a correction, so that whole quotients are exact.
 
     This is for a target that multiplies by the reciprocal, on which 49 / 49 is just below 1.
     """
-    x, divisor = (b.cast(each, torch.float32) for each in node.inputs)
     if node.output.dtype == torch.float64:
         return None
+    x, divisor = (b.cast(each, torch.float32) for each in node.inputs)
     inverse = b.div(1.0, divisor)
     plain = b.mul(x, inverse)
     guess, high = powers.leading_half(b, plain), powers.leading_half(b, divisor)
@@ -138,18 +137,16 @@ def floor_div_by_floor(b: Builder, node: Node) -> Replacement:
 @only_in_float
 @rewrite(ops.pow)
 def pow_by_squares(b: Builder, node: Node) -> Replacement:
-    """Compute a float power that is rounded or returned by repeated squaring for the integer part
-    of its exponent, so that whole powers are exact.
+    """Compute a float power by repeated squaring for the integer part of its exponent, so that
+    whole powers are exact. This applies if the model rounds or returns the power.
     """
     if not node.output.dtype.is_floating_point or not must_be_exact(node.output):
         return None
-    variants = (
-        powers.power_from_nearest_power,
-        powers.root_by_correction,
-        arithmetic.pow_by_products,
-    )
-    simpler = next(filter(None, (variant.function(b, node) for variant in variants)), None)
-    return simpler or _signed_power(b, node, _magnitude_by_squares)
+    exact = powers.power_from_nearest_power, powers.root_by_correction, arithmetic.pow_by_products
+    for simpler in exact:
+        if result := simpler.function(b, node):
+            return result
+    return _signed_power(b, node, _magnitude_by_squares)
 
 
 @rewrite(ops.pow)
@@ -184,7 +181,7 @@ def _magnitude_by_squares(b: Builder, size: Value, exponent: Value) -> Value:
 def _signed_power(
     b: Builder, node: Node, magnitude_of: Callable[[Builder, Value, Value], Value]
 ) -> Value:
-    """Compute a power from `magnitude_of` its base's absolute value, with PyTorch's edge cases."""
+    """Compute |x|^y with `magnitude_of`, and then apply the sign and PyTorch's special cases."""
     x, exponent = node.inputs
     size = b.abs(x)
     is_one = b.logical_or(b.equal(exponent, 0.0), b.equal(size, 1.0))

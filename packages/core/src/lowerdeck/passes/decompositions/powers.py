@@ -88,8 +88,8 @@ def integer_power(b: Builder, x: Value, count: int) -> Value:
 @only_in_float
 @rewrite_call("log2", "log10", any_shapes=True)
 def log_from_nearest_power(b: Builder, node: Node, x: Value) -> Replacement:
-    """Compute a `log2` or `log10` that is rounded or returned as the exponent of the nearest power,
-    plus the logarithm of the ratio to that power.
+    """Compute `log2` or `log10` as the exponent of the nearest power, plus the logarithm of the
+    ratio to that power. This applies if the model rounds or returns the result.
     """
     if not x.dtype.is_floating_point or not must_be_exact(node.output):
         return None
@@ -111,8 +111,8 @@ def log_by_natural_log(b: Builder, node: Node, x: Value) -> Replacement:
 @only_in_float
 @rewrite(ops.pow)
 def power_from_nearest_power(b: Builder, node: Node) -> Replacement:
-    """Compute a power of a constant base of at least 2, if it is rounded or returned, by repeated
-    squaring for the integer part of its exponent.
+    """Compute a power of a constant base of at least 2 by repeated squaring for the integer part of
+    its exponent. This applies if the model rounds or returns the power.
     """
     base, exponent = uniform(node.inputs[0]), node.inputs[1]
     if base is None or not 2 <= base < 2**24 or not exponent.dtype.is_floating_point:
@@ -129,8 +129,8 @@ def power_from_nearest_power(b: Builder, node: Node) -> Replacement:
 @only_in_float
 @rewrite(ops.pow)
 def root_by_correction(b: Builder, node: Node) -> Replacement:
-    """Compute a power such as 1/3 or 1.5, if it is rounded or returned, from an estimate of the
-    root times the root of the residual.
+    """Compute a power with an exponent such as 1/3 or 1.5 from an estimate of the root, times the
+    root of the residual. This applies if the model rounds or returns the power.
     """
     x, exponent = node.inputs[0], uniform(node.inputs[1])
     if exponent is None or not math.isfinite(exponent) or not x.dtype.is_floating_point:

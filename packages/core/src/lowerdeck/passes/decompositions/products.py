@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from lowerdeck.ir import Builder, Node, Value
+from lowerdeck.ir.ops.aten_call import aten_name
 from lowerdeck.passes.decompositions.aten_calls import rewrite_call
 from lowerdeck.passes.rewriting import Replacement
 
@@ -56,7 +57,7 @@ def running_extreme_by_doubling(b: Builder, node: Node, x: Value, axis: int) -> 
     if not x.rank:
         return x, b.constant(0)
     axis %= x.rank
-    join = b.maximum if node.attrs.overload.name() == "aten::cummax" else b.minimum
+    join = b.maximum if aten_name(node.attrs.overload) == "cummax" else b.minimum
     extremes = _running(b, join, x, axis)
     is_new = b.logical_or(b.equal(x, extremes), b.not_equal(x, x))
     positions = b.reshape(b.iota(size=x.shape[axis]), (x.shape[axis], *[1] * (x.rank - 1 - axis)))

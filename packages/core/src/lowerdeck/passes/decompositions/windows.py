@@ -51,7 +51,8 @@ def max_pool_by_slices(b: Builder, node: Node) -> Replacement:
     return x
 
 
-# The variants that handle infinity and NaN are tried before the cheaper ones for quantized data.
+# These shared decompositions handle infinity and NaN. Listing them here makes float nodes take them
+# before the cheaper ones below, which are right only for quantized data.
 float_pool_indices = only_in_float(sampling.pool_indices_by_lookup)
 float_resize = resampling.resize_axis_by_axis
 

@@ -51,9 +51,8 @@ def fold_scale(b: Builder, node: Node) -> Replacement:
         return None
     layer, scale = found
     _, weight, bias = layer.inputs
-    if weight.data is None or not bool(
-        (scale if node.op is ops.mul else 1 / scale).isfinite().all()
-    ):
+    factors = scale if node.op is ops.mul else 1 / scale
+    if weight.data is None or not factors.isfinite().all():
         return None
     if not weight.only_user and weight.type.max_bytes > _LARGEST_DUPLICATED_BYTES:
         return None
@@ -79,7 +78,7 @@ def _scales_exact_sum(node: Node, layer: Node) -> bool:
 
 
 @rewrite(ops.linear)
-def bias_alone(b: Builder, node: Node) -> Replacement:
+def empty_linear_as_bias(b: Builder, node: Node) -> Replacement:
     """Replace a `linear` over zero input features by its bias."""
     x, _, bias = node.inputs
     return b.broadcast(bias, node.output.shape) if x.shape[-1] == 0 else None

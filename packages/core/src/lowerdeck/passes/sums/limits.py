@@ -11,7 +11,9 @@ _MOST_TERMS = 256
 _MOST_TERMS_ON_HOT_PATH = 1024
 """The limit for operators that a model runs for every token, where more nodes would cost time."""
 MOST_TERMS_IN_LAYER = 4096
-"""A layer may add this many products in one accumulator, so its input need be no more accurate."""
+"""The most products that a layer adds in one accumulator. A sum that only layers read may be as
+long, since they would hide any better accuracy.
+"""
 
 
 def is_plain_float32(node: Node) -> bool:

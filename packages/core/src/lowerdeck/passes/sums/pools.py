@@ -23,13 +23,13 @@ def avg_pool_by_sums(b: Builder, node: Node) -> Replacement:
     bit matters.
     """
     is_needed = any(map(any, node.attrs.padding)) or needs_division(node)
-    return _divided_sums(b, node) if _stands_alone(node) and is_needed else None
+    return _divided_sums(b, node) if _is_whole_float_pool(node) and is_needed else None
 
 
 @rewrite(ops.avg_pool)
 def long_pool_by_sums(b: Builder, node: Node) -> Replacement:
     """Compute a float32 average pool with a large window by summing one axis at a time."""
-    return _divided_sums(b, node) if _stands_alone(node) and is_long_sum(node) else None
+    return _divided_sums(b, node) if _is_whole_float_pool(node) and is_long_sum(node) else None
 
 
 @rewrite(ops.avg_pool, ops.mul)
@@ -54,7 +54,8 @@ def staged_pool_by_sums(b: Builder, node: Node) -> Replacement:
     return x if round(divisor) == 1 else b.div(x, float(round(divisor)))
 
 
-def _stands_alone(pool: Node) -> bool:
+def _is_whole_float_pool(pool: Node) -> bool:
+    """Return whether a pool is float32, and is not one of several stages of a PyTorch pool."""
     return is_plain_float32(pool) and len(_stages(pool)) < 2
 
 

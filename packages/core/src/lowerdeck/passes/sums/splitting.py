@@ -61,7 +61,7 @@ def _decompose_long_rows(b: Builder, node: Node) -> Replacement:
 def _is_long_softmax(softmax: Node) -> bool:
     """Return whether a softmax has too many terms for one float32 accumulator.
 
-    In attention, it need be no more accurate than the matrix product that reads it.
+    In attention the limit is higher, since the matrix product that follows is no more accurate.
     """
     readers = [
         reader

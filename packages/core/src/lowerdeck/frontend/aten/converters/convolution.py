@@ -49,16 +49,10 @@ def convolution(
         grouped = b.reshape(weight, (groups, weight.shape[0] // groups, *weight.shape[1:]))
         weight = b.flatten(b.swap_axes(grouped, 1, 2), 0, 2)
     filters = b.transpose(b.promote(weight), channels_last_order(weight.rank))
-    offsets = b.promote(bias) if bias else b.zero_bias(filters)
+    bias = b.promote(bias) if bias else b.zero_bias(filters)
     layer = b.conv_transpose if transposed else b.conv
-    return in_channels_last(
-        b,
-        b.promote(x),
-        count,
-        lambda x: layer(
-            x, filters, offsets, stride=stride, padding=pairs, dilation=dilation, groups=groups
-        ),
-    )
+    attrs = {"stride": stride, "padding": pairs, "dilation": dilation, "groups": groups}
+    return in_channels_last(b, b.promote(x), count, lambda x: layer(x, filters, bias, **attrs))
 
 
 @converts("conv1d", "conv2d", "conv3d")

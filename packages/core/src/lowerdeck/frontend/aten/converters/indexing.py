@@ -134,7 +134,7 @@ def index_put(b: CallBuilder, x: Value, indices: Indices, values: Value, accumul
 def index_add(
     b: CallBuilder, x: Value, axis: int, indices: Value, values: Value, alpha: Operand
 ) -> Value:
-    """Convert `index_add`, which fails on a negative index, by looking the indices up first."""
+    """Convert `index_add` as `index_put`, after a lookup that fails on a negative index."""
     decline_unless(x.rank and x.rank == values.rank and 0 not in values.shape)
     axis = axis_of(x, axis)
     positions = b.take(b.iota(size=x.shape[axis]), b.flatten(indices), axis=0)

@@ -112,11 +112,8 @@ def attention(
         rows, columns = b.iota(size=query.shape[-2]), b.iota(size=key.shape[-2])
         hidden = -math.inf if mask.dtype.is_floating_point else False
         mask, causal = b.where(b.less(b.unsqueeze(rows, 1), columns), hidden, mask), False
-    masks = (
-        [b.with_rank(b.promote(mask) if mask.dtype.is_floating_point else mask, rank)]
-        if mask
-        else []
-    )
-    return b.reshape(
-        b.attention(query, key, value, *masks, scale=scale, causal=causal), b.result.shape
-    )
+    if mask and mask.dtype.is_floating_point:
+        mask = b.promote(mask)
+    masks = [b.with_rank(mask, rank)] if mask else []
+    result = b.attention(query, key, value, *masks, scale=scale, causal=causal)
+    return b.reshape(result, b.result.shape)

@@ -118,11 +118,9 @@ def _statistics(b: CallBuilder, rows: Value, eps: float) -> Sequence[Value]:
 
 
 def _row_parameter(b: CallBuilder, parameter: Value | None, rows: Value, default: float) -> Value:
-    return (
-        b.flatten(b.promote(parameter))
-        if parameter
-        else b.full(rows.shape[-1:], default, rows.dtype)
-    )
+    if parameter:
+        return b.flatten(b.promote(parameter))
+    return b.full(rows.shape[-1:], default, rows.dtype)
 
 
 @converts("layer_norm")

@@ -28,7 +28,9 @@ def binary_cross_entropy(b: CallBuilder, x: Value, target: Value, *options: Any)
 
 @converts("_is_all_true")
 def is_all_true(b: CallBuilder, x: Value) -> Value:
-    return b.reshape(b.amin(b.pad_axis(b.flatten(x), 0, 0, int(0 in x.shape), True), axes=[0]), ())
+    # An empty tensor has no minimum, so it is padded with one true element.
+    elements = b.pad_axis(b.flatten(x), 0, 0, int(0 in x.shape), True)
+    return b.reshape(b.amin(elements, axes=[0]), ())
 
 
 @converts("_is_any_true")

@@ -59,14 +59,8 @@ def max_pool(
     )
     overhang = _overhang(b, x, window, stride, padding, dilation) if ceil_mode else [0] * count
     pairs = [(side, side + extra) for side, extra in zip(padding, overhang, strict=True)]
-    return in_channels_last(
-        b,
-        x,
-        count,
-        lambda x: _pool(
-            b, ops.max_pool, x, window=window, stride=stride, padding=pairs, dilation=dilation
-        ),
-    )
+    geometry = {"window": window, "stride": stride, "padding": pairs, "dilation": dilation}
+    return in_channels_last(b, x, count, lambda x: _pool(b, ops.max_pool, x, **geometry))
 
 
 def avg_pool(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -42,11 +43,9 @@ def _nearest(b: CallBuilder, x: Value, sizes: object, scales: Scales, mode: str)
             else:
                 others = [1] * (x.rank - 3)
                 positions = torch.arange(float(static(whole))).view(1, 1, -1, *others)
-                sizing = (
-                    {"scale_factor": [scale, *others]}
-                    if scale
-                    else {"size": [static(size), *others]}
-                )
+                sizing: dict[str, Any] = {"scale_factor": [scale, *others]}
+                if not scale:
+                    sizing = {"size": [static(size), *others]}
                 taken = F.interpolate(positions, mode=mode, **sizing)
                 x = b.take(x, b.constant(taken.flatten(), torch.int64), axis=axis)
         return x

@@ -74,7 +74,10 @@ def searchsorted(
     side: str | None = None,
     sorter: Value | None = None,
 ) -> Value:
-    """Count the boundaries above each element, which works in any order. None is above NaN."""
+    """Convert by counting the boundaries above each element, which needs no `sorter`.
+
+    No boundary is above NaN, so NaN sorts last, as in PyTorch.
+    """
     dtype = torch.promote_types(boundaries.dtype, x.dtype)
     elements = b.cast(b.flatten(x) if boundaries.rank == 1 else x, dtype)
     compare = b.less if right or side == "right" else b.less_equal
