@@ -30,7 +30,7 @@ def write_figures(root: Path, run: SavedRun, suites: Sequence[str]) -> None:
         for each in results.values()
         if each.headline
     ]
-    where = f"The processor was: {run.machine['Processor']}."
+    where = f"Latencies are on one core of this processor: {run.machine['Processor']}."
     headlines = "\n".join([*bullets, "", where]) if bullets else _NOT_MEASURED
     replace_blocks(root / README, {"headlines": headlines})
 

@@ -86,7 +86,8 @@ def _columns(name: str) -> list[str]:
 def _headline(speed_ups: dict[str, list[float]]) -> str:
     sentences = {
         _OVER_ONNX: "Float32 models run {} times as fast as on ONNX Runtime.",
-        _OVER_EXPERT: "Transformers run {} times as fast as when edited for ExecuTorch.",
+        _OVER_EXPERT: "Transformers run {} times as fast as with ExecuTorch's compiler after an "
+        "expert's edits to the model.",
     }
     return " ".join(
         sentence.format(span(speed_ups[column]))
