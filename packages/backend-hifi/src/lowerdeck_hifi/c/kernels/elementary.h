@@ -23,7 +23,7 @@ static inline float ld_power_of_two(int exponent)
 /* Returns e^x, within 2 units in the last place. */
 static inline float ld_exp(float x)
 {
-    /* Beyond these limits e^x is 0 or infinite. NaN becomes the lower, and is restored later. */
+    /* Beyond these limits e^x is 0 or infinite. NaN is clamped too, and restored later. */
     const float above = x > -104.0f ? x : -104.0f, held = above < 89.0f ? above : 89.0f;
     const int n = (int)(held * 1.44269504f + 200.5f) - 200;
     /* ln 2 is split in two parts, so that the first times n is exact. */
