@@ -159,6 +159,14 @@ def test_a_goal_that_is_met_changes_nothing_and_one_out_of_reach_is_an_error(wea
         ld.compile(exported, target="tosa", quantize=ld.Quantize("int8", batches, snr_goal=90))
 
 
+def test_a_goal_counts_outputs_that_are_as_negative_as_an_attention_mask():
+    layer, batches = nn.Linear(16, 8), [(3000 * randn(8, 16),) for _ in range(4)]
+    nn.init.constant_(layer.bias, -20_000)
+    quantize = ld.Quantize("int8", batches, snr_goal=70)
+    program = ld.compile(layer, batches[0], "xnnpack", quantize=quantize)
+    assert program.verify().outputs[0].snr_db > 70
+
+
 def test_a_goal_takes_calibration_by_method(weak):
     exported, batches = weak
     quantize = ld.Quantize("int8", {"forward": iter(batches)}, snr_goal=1)

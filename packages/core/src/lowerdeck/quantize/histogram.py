@@ -13,14 +13,14 @@ _CANDIDATES = 96
 _TAIL_SAMPLES = 16
 _TAIL_STEEPENING = 0.6
 """A factor on a tail's decay length, as a bell curve falls faster beyond its last samples."""
-_HUGE = 1e30
+HUGE = 1e30
 """Numbers of a greater magnitude, such as `finfo.min` in a mask, are treated as infinite."""
 
 
 class Histogram:
     """Counts of numbers around zero. Its width is a power of two, so that bins merge exactly."""
 
-    def __init__(self, floor: float = -_HUGE) -> None:
+    def __init__(self, floor: float = -HUGE) -> None:
         self._floor = floor
         self.clear()
 
@@ -41,13 +41,13 @@ class Histogram:
         # In the order of memory, a transposed tensor needs no copy.
         tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
         low, high = map(float, torch.aminmax(tensor))
-        if not (low > self._floor and high < _HUGE):
+        if not (low > self._floor and high < HUGE):
             self.has_masked |= bool((tensor <= self._floor).any())
             self.has_minus_infinity |= low == -math.inf
-            self.add(tensor[(tensor > self._floor) & (tensor < _HUGE)])
+            self.add(tensor[(tensor > self._floor) & (tensor < HUGE)])
             return
         self.low, self.high = min(self.low, low), max(self.high, high)
-        if (peak := max(-low, high)) > 1 / _HUGE:
+        if (peak := max(-low, high)) > 1 / HUGE:
             self._grow(2.0 ** math.ceil(math.log2(peak)))
             self._counts += torch.histc(
                 tensor, len(self._counts), -self._half_width, self._half_width

@@ -13,6 +13,7 @@ from lowerdeck.ir.dims import Bindings
 from lowerdeck.ir.interpreter import apply, bind_symbols
 from lowerdeck.ir.op import Attrs
 from lowerdeck.quantize.calibration import graph_inputs
+from lowerdeck.quantize.histogram import HUGE
 from lowerdeck.quantize.ranges import MASK_FLOOR
 from lowerdeck.quantize.selection import is_float32
 
@@ -79,9 +80,9 @@ class Simulation:
             )[0]
             if recipe.is_measured_at_user:
                 unmeasured[node.output] = cause, alone
-            elif (own := signal_to_noise(alone, exact[node.output])) < math.inf:
+            elif (own := signal_to_noise(alone, exact[node.output], MASK_FLOOR)) < math.inf:
                 origin = cause.origin
-                total = signal_to_noise(noisy[node.output], exact[node.output])
+                total = signal_to_noise(noisy[node.output], exact[node.output], MASK_FLOOR)
                 name = cause.op.name if origin.is_part or not origin.op else origin.op
                 code = origin.frame.code if origin.frame else ""
                 found.append(LayerNoise(name, origin.module, origin.source, code, own, total))
@@ -143,8 +144,8 @@ def _rounded(tensor: torch.Tensor, quant: Quantization | None) -> torch.Tensor:
     return tensor
 
 
-def signal_to_noise(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """Return the signal-to-noise ratio in decibels, over the finite and unmasked elements."""
-    counts = expected.double().isfinite() & (expected.double() > MASK_FLOOR)
+def signal_to_noise(actual: torch.Tensor, expected: torch.Tensor, floor: float = -HUGE) -> float:
+    """Return the signal-to-noise ratio in decibels, over the finite elements above `floor`."""
+    counts = expected.double().isfinite() & (expected.double() > floor)
     actual, expected = actual[counts].double(), expected[counts].double()
     return decibels(float((actual - expected).norm() / (expected.norm() or 1.0)))
