@@ -96,3 +96,20 @@ def test_equal_shapes_are_stored_once_and_the_sign_of_zero_is_kept():
     assert read == value
     assert math.copysign(1, read["right"][0]) == -1
     assert len(data) < 700
+
+
+def test_tables_without_fields_are_stored_once():
+    value = {"leaves": [{}] * 100}
+    data = flatbuffer.write(ROOT, value, b"TEST")
+    assert flatbuffer.read(ROOT, data)["leaves"] == [{"flag": 0, "big": 0, "small": 0}] * 100
+    assert len(data) < 500
+
+
+@SEEDED
+@given(st.permutations(["flag", "big", "small", "count"]), st.text(max_size=9))
+def test_fields_are_aligned_in_any_order(names, text):
+    table = Table(text=STRING, flag=BOOL, big=U64, small=I8, count=I32)
+    fields = {"flag": True, "big": 0x0102030405060708, "small": -1, "count": 0x11121314}
+    data = flatbuffer.write(table, {"text": text} | {name: fields[name] for name in names}, b"TEST")
+    assert data.index(fields["big"].to_bytes(8, "little")) % 8 == 0
+    assert data.index(fields["count"].to_bytes(4, "little")) % 4 == 0

@@ -7,6 +7,7 @@ that member's value. The `flatbuffers` package does the encoding and decoding.
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -63,6 +64,8 @@ _SCALARS = {
 }
 _OFFSET_BYTES = 4
 _ALIGNMENT = 8
+_FIELD_BYTES = 12
+"""The most that the fields of a table take on average, with their padding and union tags."""
 _LONGEST_SHARED = 32
 """Equal strings and integer vectors of up to this many items, such as shapes, are stored once."""
 
@@ -125,43 +128,48 @@ def write(
 
 def _size_bound(kind: Any, value: Any) -> int:
     """Return an upper bound on the bytes of a table, vector or string and all that it refers to."""
-    if isinstance(kind, Union):
-        return _ALIGNMENT + _size_bound(kind.members[value[0]], value[1])
+    if isinstance(kind, str):
+        return 2 * _ALIGNMENT + len(value.encode() if kind == STRING else value)
     if isinstance(kind, Table):
-        size = 2 * _ALIGNMENT + 2 * kind._slot_count + 12 * len(value)
+        size = 2 * _ALIGNMENT + 2 * kind._slot_count + _FIELD_BYTES * len(value)
         for name, item in value.items():
             if (field := kind.fields[name]) not in _SCALARS:
                 size += _size_bound(field, item)
         return size
-    if isinstance(kind, str):
-        return 2 * _ALIGNMENT + len(value.encode() if kind == STRING else value)
+    if isinstance(kind, Union):
+        return _ALIGNMENT + _size_bound(kind.members[value[0]], value[1])
     if kind.element in _SCALARS:
         return 2 * _ALIGNMENT + int(kind.element.bytewidth) * len(value)
-    return _ALIGNMENT + sum(_OFFSET_BYTES + _size_bound(kind.element, item) for item in value)
+    size = _ALIGNMENT
+    for item in value:
+        size += _OFFSET_BYTES + _size_bound(kind.element, item)
+    return size
 
 
 class _Writer:
+    """Writes values with the package's builder.
+
+    The builder is pure Python, and its `Prepend` methods spend most of their time on alignment.
+    So the writer aligns once for a table or vector, and then uses the `Place` methods.
+    """
+
     def __init__(self, capacity: int) -> None:
         self.builder = flatbuffers.Builder(capacity)
         self._shared: dict[object, int] = {}
 
     def add(self, kind: Any, value: Any) -> int:
         """Write a table, vector or string, and return the builder's offset of it."""
+        if kind == STRING:
+            return self._string(value)
         if isinstance(kind, Table):
-            return self._table(kind, value)
+            return self._table(kind, value) if value else self._empty_table
         if isinstance(kind, Union):
             return self.add(kind.members[value[0]], value[1])
         if kind == BYTES:
             return self._bytes(value)
-        if kind != STRING and kind.element not in _SCALARS:
-            return self._references([self.add(kind.element, item) for item in value])
-        # Floats are not shared, since 0.0 equals -0.0.
-        if len(value) > _LONGEST_SHARED or (kind != STRING and kind.element in (F32, F64)):
-            return self._sequence(kind, value)
-        key = value if kind == STRING else (kind.element, *value)
-        if key not in self._shared:
-            self._shared[key] = self._sequence(kind, value)
-        return self._shared[key]
+        if kind.element in _SCALARS:
+            return self._scalars(kind.element, value)
+        return self._references([self.add(kind.element, item) for item in value])
 
     def reserve(self, size: int) -> memoryview:
         """Prepend `size` zero bytes that start on an 8-byte boundary, and return a view of them."""
@@ -170,25 +178,36 @@ class _Writer:
         builder.head -= size
         return memoryview(builder.Bytes)[builder.head :][:size]
 
+    @functools.cached_property
+    def _empty_table(self) -> int:
+        """The offset of the one table that every table without fields shares."""
+        return self._table(Table(), {})
+
     def _table(self, table: Table, value: Mapping[str, Any]) -> int:
-        builder, fields, slots = self.builder, table.fields, table._slots
-        offsets = {
-            name: self.add(fields[name], item)
-            for name, item in value.items()
-            if fields[name] not in _SCALARS
-        }
-        builder.StartObject(table._slot_count)
+        builder = self.builder
+        scalars, references = [], []
         # Zeros are written too, since a schema's default need not be zero.
         for name, item in value.items():
-            kind = fields[name]
+            kind, slot = table.fields[name], table._slots[name]
+            if kind in _SCALARS:
+                scalars.append((slot, kind, item))
+                continue
+            references.append((slot, self.add(kind, item)))
             if isinstance(kind, Union):
-                builder.Prepend(U8, kind._tags[item[0]])
-                builder.Slot(slots[name] - 1)
-            if name in offsets:
-                builder.PrependUOffsetTRelative(offsets[name])
-            else:
-                builder.Prepend(kind, item)
-            builder.Slot(slots[name])
+                # A tag is one byte. As a little-endian U32, it brings its own padding.
+                scalars.append((slot - 1, U32, kind._tags[item[0]]))
+        builder.Prep(_OFFSET_BYTES, _FIELD_BYTES * len(value))
+        builder.StartObject(table._slot_count)
+        for slot, offset in references:
+            builder.PlaceUOffsetT(builder.Offset() + _OFFSET_BYTES - offset)
+            builder.Slot(slot)
+        alignment = _OFFSET_BYTES
+        for slot, kind, item in scalars:
+            if kind.bytewidth > alignment:
+                builder.Prep(kind.bytewidth, 0)
+            builder.Place(item, kind)
+            builder.Slot(slot)
+            alignment = kind.bytewidth
         return int(builder.EndObject())
 
     def _bytes(self, data: bytes | memoryview) -> int:
@@ -198,16 +217,24 @@ class _Writer:
         return int(self.builder.EndVector())
 
     def _references(self, offsets: list[int]) -> int:
-        self.builder.StartVector(_OFFSET_BYTES, len(offsets), _OFFSET_BYTES)
+        position = self.builder.StartVector(_OFFSET_BYTES, len(offsets), _OFFSET_BYTES)
         for offset in reversed(offsets):
-            self.builder.PrependUOffsetTRelative(offset)
+            position += _OFFSET_BYTES
+            self.builder.PlaceUOffsetT(position - offset)
         return int(self.builder.EndVector())
 
-    def _sequence(self, kind: Any, items: Any) -> int:
-        if kind == STRING:
+    def _string(self, text: str) -> int:
+        if len(text) > _LONGEST_SHARED or text not in self._shared:
             # Given a `str`, the builder reserves one byte for each character, even outside ASCII.
-            return int(self.builder.CreateString(items.encode()))
-        return int(self.builder.CreateNumpyVector(np.array(items, _SCALARS[kind.element])))
+            self._shared[text] = self.builder.CreateString(text.encode())
+        return self._shared[text]
+
+    def _scalars(self, kind: Any, items: Any) -> int:
+        # Floats are not shared, since 0.0 equals -0.0.
+        key = None if len(items) > _LONGEST_SHARED or kind in (F32, F64) else (kind, *items)
+        if key is None or key not in self._shared:
+            self._shared[key] = self.builder.CreateNumpyVector(np.array(items, _SCALARS[kind]))
+        return self._shared[key]
 
 
 def read(root: Table, data: bytes | bytearray | memoryview) -> dict[str, Any]:
