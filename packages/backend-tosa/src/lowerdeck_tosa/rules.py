@@ -27,7 +27,7 @@ floats_or_int8_int16 = data_is(*FLOATS, *INT8_AND_INT16)
 def types_exist(node: Node) -> str | None:
     """Tensors are float32, float16, boolean or integers."""
     for value in (*node.inputs, *node.outputs):
-        if value.dtype not in schema.TYPES:
+        if value.type.dtype not in schema.TYPES:
             return f"one is {dtype_name(value.dtype)}"
     return None
 
@@ -46,7 +46,7 @@ def constants_fit_int32(node: Node) -> str | None:
 @support_rule
 def not_quantized(node: Node) -> str | None:
     """Quantized operators have been rewritten to integer ones."""
-    quantized = [value for value in (*node.inputs, *node.outputs) if value.quant]
+    quantized = [value for value in (*node.inputs, *node.outputs) if value.type.quant]
     way_out = "keep it in float with `precision`"
     return f"this one has no integer version; {way_out}" if quantized else None
 

@@ -136,7 +136,7 @@ class GraphEmitter:
         """Append a node. `limits` clamp its result, and `schema.NODES` lists its fields."""
         fields |= self._pack_constants(kind, fields)
         for name in schema.OPERAND_FIELDS:
-            if constant := self._provisional.get(fields.get(name, 0)):
+            if name in fields and (constant := self._provisional.get(fields[name])):
                 fields[name] = self._constant_input(constant.value)
         self.kinds.append((kind, self.origin))
         entry: dict[str, Any] = {"node": (kind, fields), "debug_handle": len(self._nodes)}

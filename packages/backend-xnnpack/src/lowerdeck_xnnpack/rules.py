@@ -9,7 +9,7 @@ from lowerdeck_xnnpack import schema
 
 def _unsupported_type(node: Node, *allowed: torch.dtype) -> str | None:
     for value in (*node.inputs, *node.outputs):
-        if value.dtype not in allowed:
+        if value.type.dtype not in allowed:
             return f"one is {dtype_name(value.dtype)}"
     return None
 
@@ -30,7 +30,7 @@ def float32_or_int32(node: Node) -> str | None:
 def sizes_are_usable(node: Node) -> str | None:
     """No tensor is always empty, and no size depends on a tensor's values."""
     for value in (*node.inputs, *node.outputs):
-        if 0 in value.shape:
+        if 0 in value.type.shape:
             return f"one is {value.type}"
         if value.type.depends_on_data:
             return "one size does"

@@ -62,7 +62,7 @@ class _Legalizer:
             return 0.0
         fallback = self._fallback
         cost = fallback.cost(node) if fallback and fallback.kernels.find(node) else math.inf
-        for decomposition in self._decompositions[node.op] if cost else ():
+        for decomposition in self._decompositions(node.op) if cost else ():
             # No decomposition applies to its own parts, which bounds the recursion.
             if decomposition not in enclosing:
                 parts_cost = self._try(decomposition, node, cost, (*enclosing, decomposition))

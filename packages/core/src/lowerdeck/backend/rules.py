@@ -36,8 +36,11 @@ def rank_at_most(most: int) -> SupportRule:
     """Return a rule that no operand or result has more than `most` axes."""
 
     def check(node: Node) -> str | None:
-        rank = max(value.rank for value in (*node.inputs, *node.outputs))
-        return None if rank <= most else f"one has {rank}"
+        values = node.inputs + node.outputs
+        for value in values:
+            if len(value.type.shape) > most:
+                return f"one has {max(each.rank for each in values)}"
+        return None
 
     return SupportRule(f"Tensors have at most {most} axes.", check)
 

@@ -80,8 +80,12 @@ class LoweringTable:
         A loop has a lowering only if every node of its body has one.
         """
         for entry in self.by_op.get(node.op, ()):
-            if not any(rule.check(node) for rule in self._rules(entry)):
-                return entry if all(map(self.find, node.body or ())) else None
+            for rule in self._rules(entry):
+                if rule.check(node):
+                    break
+            else:
+                body = node.body
+                return entry if body is None or all(map(self.find, body)) else None
         return None
 
     def refusals(self, node: Node) -> list[str]:
@@ -100,5 +104,7 @@ class LoweringTable:
         entry.emit(emitter, node)
 
     def _rules(self, entry: Lowering) -> list[SupportRule]:
-        general = (rule for rule in self.general_rules if rule not in entry.exempt_from)
+        general = self.general_rules
+        if entry.exempt_from:
+            general = [rule for rule in general if rule not in entry.exempt_from]
         return [*general, *entry.rules]

@@ -51,16 +51,16 @@ class StoredTensors:
     def tensor(self, name: str, fake: torch.Tensor) -> Tensor:
         """Return the `Tensor` for a stored name. Tied names get the same one."""
         data = stored_tensor(self._program, name)
-        if data.device.type != "cpu" or data.layout != torch.strided:
+        if not data.is_cpu or data.layout != torch.strided:
             raise LowerdeckError(
                 f"`{name}` is not a dense tensor in CPU memory. Load the weights, and call "
                 "`model.cpu()`, before compiling."
             )
-        if memory_key(data) not in self._entries:
+        if (key := memory_key(data)) not in self._entries:
             # The value gets no data yet, so nothing is folded before all writes are known.
             value = Value(TensorType.of(data), name=name)
-            self._entries[memory_key(data)] = _Entry(data, value, Tensor(value, fake))
-        return self._entries[memory_key(data)].tensor
+            self._entries[key] = _Entry(data, value, Tensor(value, fake))
+        return self._entries[key].tensor
 
     def written(self) -> dict[MemoryKey, State]:
         """Return a new `State` for each tensor that this program writes."""

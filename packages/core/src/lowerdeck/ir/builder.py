@@ -35,9 +35,12 @@ def fold(
     """Return an operator's results as constants, unless they outgrow its operands and `limit`."""
     if all(0 in type.shape and type.is_static for type in types):
         return [Value(type, data=torch.empty(type.max_shape, dtype=type.dtype)) for type in types]
-    operands = [data for data in map(_known_data, inputs) if data is not None]
-    sizes = (*vars(attrs).values(), *(type.shape for type in types))
-    if len(operands) < len(inputs) or _is_dynamic(sizes):
+    operands = []
+    for value in inputs:
+        if (data := _known_data(value)) is None:
+            return None
+        operands.append(data)
+    if _is_dynamic((*vars(attrs).values(), *(type.shape for type in types))):
         return None
     grows = sum(t.max_elements for t in types) > sum(operand.numel() for operand in operands)
     if grows and sum(type.max_bytes for type in types) > limit:
@@ -53,7 +56,7 @@ def fold(
 
 def _known_data(value: Value) -> torch.Tensor | None:
     """Return a value's data if it is known: that of a constant, or of an empty tensor."""
-    if value.data is None and 0 in value.shape and value.type.is_static:
+    if value.data is None and 0 in value.type.shape and value.type.is_static:
         return torch.empty(value.type.max_shape, dtype=value.dtype)
     return value.data
 

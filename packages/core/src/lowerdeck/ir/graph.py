@@ -269,7 +269,10 @@ class Graph:
 
 
 def _is_unused(node: Node) -> bool:
-    return Trait.EFFECT not in node.op.traits and not any(value.users for value in node.outputs)
+    for value in node.outputs:
+        if value.users:
+            return False
+    return Trait.EFFECT not in node.op.traits
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from lowerdeck.ir.graph import Node
 
 _CORE_MODULE = "lowerdeck.ir"
+_SEQUENCES = (list, tuple, range)
 
 
 class Trait(enum.Flag):
@@ -51,7 +52,7 @@ class Attrs:
 
 
 def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple | range) else value
+    return tuple(map(_frozen, value)) if isinstance(value, _SEQUENCES) else value
 
 
 @dataclass(frozen=True, eq=False, repr=False)

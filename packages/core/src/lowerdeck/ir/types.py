@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -21,7 +21,9 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
     """Return the bytes of a tensor's elements in row-major order. A dense tensor is not copied."""
-    flat = tensor.resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
     return flat.view(torch.uint8).numpy().data
 
 
@@ -41,7 +43,7 @@ class TensorType:
 
     def with_shape(self, shape: Iterable[Dim]) -> TensorType:
         """Return this type with another shape."""
-        return replace(self, shape=tuple(shape))
+        return TensorType(self.dtype, tuple(shape), self.quant)
 
     def quantized(self, quant: Quantization | None) -> TensorType:
         """Return this type with another quantization, or dequantized if `quant` is None."""
@@ -79,7 +81,7 @@ class TensorType:
         """The number of elements at the largest shape."""
         return math.prod(self.max_shape)
 
-    @property
+    @functools.cached_property
     def max_bytes(self) -> int:
         """The number of bytes at the largest shape."""
         return self.max_elements * self.dtype.itemsize

@@ -19,6 +19,8 @@ _PER_AXIS_OPS = (ops.concat, ops.pad, ops.slice, ops.broadcast, ops.cumsum, ops.
 
 def choose_layouts(graph: Graph) -> int:
     """Reorder the axes of each region where that saves transposes, and return how many changed."""
+    if not any(node.op is ops.transpose for node in graph):
+        return 0
     reordered = 0
     for region in _regions(graph):
         if order := _best_order(region):

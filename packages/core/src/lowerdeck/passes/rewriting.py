@@ -1,7 +1,8 @@
 """Rewrites, and the worklist driver that applies them until none matches."""
 
+import functools
 import inspect
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from types import ModuleType
@@ -9,7 +10,6 @@ from types import ModuleType
 from lowerdeck.errors import InvalidGraphError
 from lowerdeck.ir import Builder, Graph, Node, Op, Trait, Value
 from lowerdeck.ir.checker import types_agree
-from lowerdeck.ir.op import REGISTRY
 
 Replacement = Value | Sequence[Value] | None
 """What a rewrite returns: a value for each result of the node, or None to leave the node alone."""
@@ -64,11 +64,9 @@ def rewrites_in(*modules: ModuleType) -> list[Rewrite]:
     ]
 
 
-def index_by_root(rewrites: Sequence[Rewrite]) -> dict[Op, list[Rewrite]]:
-    """Return for each operator the rewrites that are tried on it, in order."""
-    return defaultdict(
-        list, {op: [each for each in rewrites if each.applies_to(op)] for op in REGISTRY.values()}
-    )
+def index_by_root(rewrites: Sequence[Rewrite]) -> Callable[[Op], list[Rewrite]]:
+    """Return a function that lists, in order, the rewrites that are tried on an operator."""
+    return functools.cache(lambda op: [each for each in rewrites if each.applies_to(op)])
 
 
 def as_values(replacement: Replacement) -> Sequence[Value]:
@@ -103,7 +101,7 @@ def apply_rewrites(graph: Graph, rewrites: Sequence[Rewrite]) -> int:
     while pending:
         node = pending.popleft()
         queued.discard(node)
-        for each in () if node.is_erased else by_root[node.op]:
+        for each in () if node.is_erased else by_root(node.op):
             b = Builder.at(graph, node)
             if values := as_values(each.function(b, node)):
                 affected = [*b.created, *(user for value in node.outputs for user in value.users)]
@@ -123,5 +121,6 @@ def apply_rewrites(graph: Graph, rewrites: Sequence[Rewrite]) -> int:
                         f"The rewrites never settle; the last was `{each.name}`."
                     )
                 break
-            discard_unused(graph, b.created)
+            if b.created:
+                discard_unused(graph, b.created)
     return applied

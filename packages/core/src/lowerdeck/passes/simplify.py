@@ -33,8 +33,8 @@ def simplify(graph: Graph, fold_limit_bytes: int) -> None:
             break
         apply_rewrites(graph, rewrites)
         merge_duplicates(graph)
-    apply_rewrites(graph, [*rewrites, transpose_as_reshape])
-    merge_duplicates(graph)
+    if apply_rewrites(graph, [*rewrites, transpose_as_reshape]):
+        merge_duplicates(graph)
 
 
 @rewrite(ops.transpose)

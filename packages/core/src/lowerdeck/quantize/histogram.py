@@ -15,6 +15,8 @@ _TAIL_STEEPENING = 0.6
 """A factor on a tail's decay length, as a bell curve falls faster beyond its last samples."""
 HUGE = 1e30
 """Numbers of a greater magnitude, such as `finfo.min` in a mask, are treated as infinite."""
+_DECAYS = np.linspace(0, 8, 33)[1:]
+"""Where a range may end past the extreme sample, in decay lengths of the unseen tail."""
 
 
 class Histogram:
@@ -104,9 +106,9 @@ def _clipping_costs(
     counts, centers = counts[filled], np.minimum((filled + 0.5) * bin, extreme)
     centers[-1] = extreme
     # For each bin, the count, sum and sum of squares of all that lies at or beyond it.
-    count, total, squares = (
-        np.append(np.cumsum((counts * centers**power)[::-1])[::-1], 0) for power in range(3)
-    )
+    moments = np.zeros((3, len(filled) + 1))
+    moments[:, :-1] = counts, counts * centers, counts * centers**2
+    count, total, squares = moments[:, ::-1].cumsum(axis=1)[:, ::-1]
 
     # The unseen tail is taken to be exponential, with the mass of one sample, and to fall off as
     # the outermost samples do. If those pile up at a limit, there is no tail.
@@ -120,6 +122,5 @@ def _clipping_costs(
     beyond = np.searchsorted(centers, inner, side="right")
     seen = squares[beyond] - 2 * inner * total[beyond] + inner**2 * count[beyond]
     inner_cost = seen + (extreme - inner + decay) ** 2 + decay**2
-    decays = np.linspace(0, 8, 33)[1:]
-    outer, outer_cost = extreme + decays * decay, 2 * decay**2 * np.exp(-decays)
-    return np.append(inner, outer), np.append(inner_cost, outer_cost)
+    outer, outer_cost = extreme + _DECAYS * decay, 2 * decay**2 * np.exp(-_DECAYS)
+    return np.concatenate([inner, outer]), np.concatenate([inner_cost, outer_cost])

@@ -100,9 +100,7 @@ class CallImporter:
         return _fresh([part.read(b) for part in parts], fake)
 
     def _find_converter(self, op: OpOverload) -> Converter | None:
-        name = op._schema.name
-        if schemas.changes_only_metadata(op) or torch.Tag.view_copy in op.tags:
-            name = name.removesuffix("_").removesuffix("_copy")
+        name = schemas.name_as_view(op)
         return self._converters.get(f"{name}.{op._overloadname}") or self._converters.get(name)
 
     def _write(self, b: CallBuilder, op: OpOverload, arguments: Arguments, fake: Any) -> Any:

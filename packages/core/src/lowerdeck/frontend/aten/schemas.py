@@ -51,6 +51,15 @@ def changes_only_metadata(op: OpOverload) -> bool:
 
 
 @functools.cache
+def name_as_view(op: OpOverload) -> str:
+    """Return an operator's name, or its plain view's: `aten::t` for `t_` and for `t_copy`."""
+    name: str = op._schema.name
+    if changes_only_metadata(op) or torch.Tag.view_copy in op.tags:
+        return name.removesuffix("_").removesuffix("_copy")
+    return name
+
+
+@functools.cache
 def functional_variant(op: OpOverload) -> OpOverload | None:
     """Return the overload that returns what `op` writes: `add` for `add_` and for `add.out`."""
     namespace, _, name = op._schema.name.partition("::")
