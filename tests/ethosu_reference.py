@@ -19,7 +19,7 @@ from lowerdeck_tosa import api as tosa
 
 
 class _InProcess:
-    """Replaces the worker process, since the patches below would not reach another process."""
+    """An in-process replacement for the worker, since mocks do not reach another process."""
 
     is_alive = True
 

@@ -51,7 +51,7 @@ def test_the_readme_links_to_every_page():
 
 
 def test_each_install_line_names_every_package_of_ours_that_it_needs():
-    """Otherwise pip would look for the missing package in a public index."""
+    """If a line left out one of our packages, pip would look for it in a public index."""
     covered = set()
     for line in re.findall(r"(?m)^pip install (.*\./.*)", README.read_text(encoding="utf-8")):
         words = shlex.split(line, comments=True)

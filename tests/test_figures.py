@@ -14,7 +14,7 @@ from benchmarks.suite import Results, Table, at_least
 
 
 class Project:
-    """Stands in for every suite. Each figure holds the number of the command that measured it."""
+    """A fake of every suite, whose figures hold the number of the command that measured them."""
 
     def __init__(self):
         self.commands, self.measured, self.faults = 0, [], {}

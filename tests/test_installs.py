@@ -27,7 +27,7 @@ INT8_TOLERANCE = 0.03  # About four quantization steps of an output between -1 a
 
 @pytest.fixture(scope="module")
 def wheels(tmp_path_factory, pytestconfig):
-    """Each package's wheel by its folder's name, built by way of its source archive."""
+    """Build each package's wheel from its source archive, and return them by folder name."""
     built = {}
     for manifest in pytestconfig.rootpath.glob("packages/*/pyproject.toml"):
         folder = tmp_path_factory.mktemp("dist")
@@ -39,7 +39,7 @@ def wheels(tmp_path_factory, pytestconfig):
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory, pytestconfig):
-    """The URL of a git repository that holds the packages as they are now."""
+    """Return the URL of a git repository that holds the packages as they are now."""
     root = tmp_path_factory.mktemp("repository")
     shutil.copytree(pytestconfig.rootpath / "packages", root / "packages")
     shutil.copy(pytestconfig.rootpath / ".gitignore", root)
@@ -121,7 +121,7 @@ class Environment:
 
 @pytest.fixture
 def environment(wheels, tmp_path, scorer):
-    """An empty environment, with the inputs of the `scorer` model in `inputs.npz`."""
+    """Return an empty environment, with the inputs of the `scorer` model in `inputs.npz`."""
     np.savez(tmp_path / "inputs.npz", *(tensor.numpy() for tensor in scorer[1]))
     return Environment(tmp_path, wheels)
 

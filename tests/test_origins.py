@@ -14,7 +14,7 @@ from lowerdeck.passes import Pass
 
 
 class NeedsPrecision(nn.Module):
-    """Has one of each kind of operator whose nodes get precision flags."""
+    """A model with one of each kind of operator whose nodes get precision flags."""
 
     def __init__(self):
         super().__init__()

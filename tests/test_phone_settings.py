@@ -72,7 +72,7 @@ def test_constants_outlive_loading(saved, settings, phone_with):
 
 
 class OneFilterUsedManyWays(nn.Module):
-    """The weight cache must tell these layers apart, though their weights have equal bytes."""
+    """A model whose layers have weights of equal bytes, which the weight cache must tell apart."""
 
     def __init__(self):
         super().__init__()
@@ -110,7 +110,7 @@ def test_constants_count_towards_the_limit_on_a_delegates_arguments(phone_with):
 
 
 class Counters(nn.Module):
-    """`add` and `read` share a total, and `tick` has a state to itself."""
+    """A model whose methods `add` and `read` share a total, while `tick` has its own state."""
 
     def __init__(self):
         super().__init__()

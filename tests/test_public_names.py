@@ -14,7 +14,7 @@ from tools.public_names import PUBLIC_MODULES, definitions
 
 @pytest.fixture(scope="module")
 def reference_sections(pytestconfig):
-    """The text of docs/api.md about each module, by the module's name."""
+    """Return the text of docs/api.md about each module, by the module's name."""
     page = (pytestconfig.rootpath / "docs/api.md").read_text(encoding="utf-8")
     parts = re.split(r"(?m)^## `(.*)`$", page)
     return dict(zip(parts[1::2], parts[2::2], strict=True))

@@ -1,3 +1,5 @@
+"""Tests of the blur plugin."""
+
 import subprocess
 import sys
 

@@ -1,3 +1,5 @@
+"""The conformance kit and one whole model, on ONNX Runtime."""
+
 from torch import nn, randn
 
 from lowerdeck.testing import Conformance, Refusal, check

@@ -12,7 +12,7 @@ def with_ties(shape, dtype):
     return torch.randint(limits.min, limits.max + 1, shape, dtype=dtype)
 
 
-def every_form(axis):
+def every_variant(axis):
     return lambda x: (x.argmax(axis), x.argmin(axis, keepdim=True), x.max(axis), x.min(axis))
 
 
@@ -30,7 +30,7 @@ def every_form(axis):
 )
 def test_any_depth_and_axis_needs_no_kernel(check, target, dtype, shape, axis):
     others = [(with_ties(shape, dtype),), (torch.full(shape, 7, dtype=dtype),)]
-    program = check(every_form(axis), with_ties(shape, dtype), target=target, then=others)
+    program = check(every_variant(axis), with_ties(shape, dtype), target=target, then=others)
     assert (program.report.delegate_calls, dict(program.report.kernel_calls)) == (1, {})
 
 

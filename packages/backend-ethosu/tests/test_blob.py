@@ -72,6 +72,6 @@ def test_random_damage_is_refused_or_stays_inside_the_scratch():
         except FormatError:
             refused += 1
         else:
-            for end in (*read.inputs, *read.outputs):
-                assert 0 <= end.offset < end.offset + end.size <= read.scratch_bytes
+            for tensor in (*read.inputs, *read.outputs):
+                assert 0 <= tensor.offset < tensor.offset + tensor.size <= read.scratch_bytes
     assert 500 < refused < 1500

@@ -24,14 +24,14 @@ def check_each_element(function, *inputs, rtol):
 def test_inverse_and_hyperbolic_functions():
     names = ["atan", "asin", "acos", "sinh", "cosh", "asinh", "acosh", "atanh"]
 
-    def forms(x):
+    def model(x):
         return {name: getattr(x, name)() for name in names} | {"atan2": x[:, None].atan2(x)}
 
-    check_each_element(forms, torch.cat([SPECIAL, randn(40), randn(20) * 9]), rtol=1e-5)
+    check_each_element(model, torch.cat([SPECIAL, randn(40), randn(20) * 9]), rtol=1e-5)
 
 
 def test_float_remainders_and_whole_quotients_are_exact():
-    def forms(x, y):
+    def model(x, y):
         return x % y, x.fmod(y), x // y, x % 0.1, x.fmod(-3)
 
     edges = torch.tensor([0.0, 1.0, -6.0, 0.3, inf, -inf, nan])
@@ -39,29 +39,29 @@ def test_float_remainders_and_whole_quotients_are_exact():
         torch.cat([edges, randn(60) * 100]),
         torch.cat([edges, torch.tensor([0.1, -2]), randn(9)]),
     )
-    check_each_element(forms, x[:, None], y, rtol=0)
+    check_each_element(model, x[:, None], y, rtol=0)
 
 
 def test_integer_division_toward_zero(check):
-    def forms(x, y):
+    def model(x, y):
         return x.fmod(y), x.div(y, rounding_mode="trunc"), x.sign()
 
-    check(forms, torch.arange(-7, 8)[:, None], torch.tensor([-3, -1, 2, 7]))
+    check(model, torch.arange(-7, 8)[:, None], torch.tensor([-3, -1, 2, 7]))
 
 
 @pytest.mark.parametrize("length", [1, 6, 13])
 def test_sorting_keeps_ties_in_order_and_nan_last(check, length):
-    def forms(x):
+    def model(x):
         return x.sort(0), x.sort(dim=0, descending=True, stable=True), (x > 0).argsort(0)
 
-    check(forms, SPECIAL[torch.randint(len(SPECIAL), (length, 20))])
+    check(model, SPECIAL[torch.randint(len(SPECIAL), (length, 20))])
 
 
 def test_topk_by_rounds_and_by_sorting(check):
-    def forms(x):
+    def model(x):
         return x.topk(4), x.topk(4, largest=False), x.topk(11), x[0, 2].topk(1), x.topk(2, 0).values
 
-    check(forms, torch.stack([SPECIAL[1:][torch.randperm(12)] for _ in range(3)]))
+    check(model, torch.stack([SPECIAL[1:][torch.randperm(12)] for _ in range(3)]))
 
 
 def test_topk_takes_no_element_twice_among_infinities():
@@ -71,24 +71,24 @@ def test_topk_takes_no_element_twice_among_infinities():
 
 
 def test_order_statistics(check):
-    def forms(x, edges):
+    def model(x, edges):
         counts = torch.bucketize(x, edges), torch.searchsorted(edges, x, right=True)
         return x.median(1), x.nanmedian(1), x[1].median(), x.kthvalue(2, 0, True), counts
 
     x = randn(3, 6).round()
     x[0, 2] = nan
-    check(forms, x, torch.tensor([-1.0, 0.0, 0.5]))
+    check(model, x, torch.tensor([-1.0, 0.0, 0.5]))
 
 
 def test_products_cummax_and_cummin(check):
-    def forms(x):
+    def model(x):
         return x.prod(), x.prod(1, True), x.cumprod(1), x.round().cummax(1), x.round().cummin(0)
 
-    check(forms, randn(3, 7))
+    check(model, randn(3, 7))
 
 
 def test_scatters_with_indices_that_repeat(check):
-    def forms(x, i, source):
+    def model(x, i, source):
         reduced = [
             x.scatter_reduce(1, i, source, kind, include_self=keeps)
             for kind, keeps in itertools.product(["prod", "mean", "amax", "amin"], [True, False])
@@ -98,7 +98,7 @@ def test_scatters_with_indices_that_repeat(check):
         constant = x.index_put((torch.tensor([2, 0, 2]),), x)
         return reduced, added, filled, constant, x.scatter(1, i, source)
 
-    check(forms, randn(3, 5), torch.tensor([[0, 4, 0, 1], [2, 2, 2, 3]]), randn(3, 4))
+    check(model, randn(3, 5), torch.tensor([[0, 4, 0, 1], [2, 2, 2, 3]]), randn(3, 4))
 
 
 def test_a_large_scatter_is_one_operator(check):
@@ -108,29 +108,29 @@ def test_a_large_scatter_is_one_operator(check):
 
 
 def test_boolean_masks_and_indices_on_nonadjacent_axes(check):
-    def forms(x, mask, i, y):
+    def model(x, mask, i, y):
         apart = x.clone()
         apart[i, :, i] = y[:2]
         by_row = x.index_put((mask,), y[0]), x.index_put((mask,), y, accumulate=True)
         return x[i, :, i], apart, by_row, x.masked_scatter(mask[..., None], y)
 
     mask = torch.tensor([[1, 0, 0], [0, 1, 1], [0, 0, 0]]).bool()
-    check(forms, randn(3, 3, 3), mask, torch.tensor([2, -3]), randn(3, 3))
+    check(model, randn(3, 3, 3), mask, torch.tensor([2, -3]), randn(3, 3))
 
 
 def test_embedding_bags(check):
     table = randn(9, 3)
 
-    def forms(i, offsets, weights):
+    def model(i, offsets, weights):
         bag = functools.partial(F.embedding_bag, i, table, offsets)
         short = [bag(mode=mode, include_last_offset=True) for mode in ("sum", "mean", "max")]
         return short, bag(mode="sum", per_sample_weights=weights), bag(padding_idx=4)
 
-    check(forms, torch.tensor([1, 4, 4, 8, 0, 2]), torch.tensor([0, 2, 2, 5]), randn(6))
+    check(model, torch.tensor([1, 4, 4, 8, 0, 2]), torch.tensor([0, 2, 2, 5]), randn(6))
 
 
 def test_pool_indices_and_unpooling(check):
-    def forms(x):
+    def model(x):
         peaks, indices = F.max_pool2d(x, 3, 2, 1, return_indices=True)
         return (
             F.max_unpool2d(peaks, indices, 3, 2, 1),
@@ -139,29 +139,29 @@ def test_pool_indices_and_unpooling(check):
             F.adaptive_max_pool3d(x, (2, 1, 4), return_indices=True),
         )
 
-    check(forms, randn(2, 3, 7, 5).round())
+    check(model, randn(2, 3, 7, 5).round())
 
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
 def test_grid_sample(check, mode):
-    def forms(x, grid):
+    def model(x, grid):
         options = itertools.product(["zeros", "border", "reflection"], [True, False])
         return [F.grid_sample(x, grid, mode, *each) for each in options]
 
-    check(forms, randn(2, 3, 4, 5), randn(2, 3, 6, 2) * 2)
+    check(model, randn(2, 3, 4, 5), randn(2, 3, 6, 2) * 2)
 
 
 def test_small_compositions(check):
     weight = randn(2, 4, 4)
 
-    def forms(x, y, counts):
+    def model(x, y, counts):
         gaps = torch.where(x > 0, x, nan)
         distances = torch.cdist(x, y), torch.cdist(x, y, 1), x.dist(y, 3), (x * 1e30).hypot(y)
         products = F.bilinear(x, y, weight), torch.addbmm(x[0], weight, weight * y[0], beta=2)
         others = gaps.fmax(y), y.fmin(gaps), x.round(decimals=1), x.sigmoid().logit(0.2)
         return distances, products, others, x.repeat_interleave(counts, 0, output_size=5)
 
-    check(forms, randn(3, 4), randn(3, 4), torch.tensor([2, 0, 3]))
+    check(model, randn(3, 4), randn(3, 4), torch.tensor([2, 0, 3]))
 
 
 def test_grouped_transposed_convolution_with_computed_weights(check):
@@ -170,16 +170,16 @@ def test_grouped_transposed_convolution_with_computed_weights(check):
 
 
 def test_empty_tensors_are_left_out_of_the_file():
-    def forms(nothing, x):
+    def model(nothing, x):
         return (
             nothing.exp(),
             torch.cat([x, nothing]) + nothing.sum(0),
             torch.addmm(x[0], nothing.T, nothing),
         )
 
-    program = testing.check(forms, randn(0, 3), randn(2, 3), target="tosa")
-    ends = program.report.to_dict()["file_ends"]
-    assert [end["name"] for end in ends] == ["inputs_1", "output_1", "output_2"]
+    program = testing.check(model, randn(0, 3), randn(2, 3), target="tosa")
+    file_io = program.report.to_dict()["file_ends"]
+    assert [each["name"] for each in file_io] == ["inputs_1", "output_1", "output_2"]
 
 
 def test_quantized_sorting_stays_in_integers(check_integers):

@@ -43,12 +43,13 @@ def test_report_lists_the_files_own_inputs_and_outputs(file_of):
     x = randn(1, 4, 6)
     quantize = ld.Quantize("int8", [(x,)])
     program = ld.compile(Streaming().eval(), (x,), target="tosa", quantize=quantize)
-    ends, contents = program.report.to_dict()["file_ends"], api.read(file_of(program))
+    file_io, contents = program.report.to_dict()["file_ends"], api.read(file_of(program))
     in_file = [(port.name, port.type) for port in (*contents.inputs, *contents.outputs)]
     assert in_file == [
-        (end["name"], TensorType(getattr(torch, end["dtype"]), tuple(end["shape"]))) for end in ends
+        (each["name"], TensorType(getattr(torch, each["dtype"]), tuple(each["shape"])))
+        for each in file_io
     ]
-    by_name = {end["name"]: end for end in ends}
+    by_name = {each["name"]: each for each in file_io}
     assert by_name["history"]["scale"] == by_name["history.next"]["scale"]
     assert by_name["output_1"]["dtype"] == "int32"
     for words in ("int64 in the model", "state, which starts at zero", "new value of `history`"):

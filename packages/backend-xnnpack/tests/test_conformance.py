@@ -1,5 +1,7 @@
 """The conformance kit on XNNPACK, in float32 and in every scheme."""
 
+import pytest
+
 from lowerdeck.testing import Conformance, Refusal
 
 OWN_OPERATORS = "lowerdeck_xnnpack.fill_or_negate lowerdeck_xnnpack.nan_indicator"
@@ -28,3 +30,8 @@ class TestXnnpack(Conformance):
     # Any other case that the delegate does not take runs on the runtime's kernels.
     refusals = (Refusal("tensors are float32", OWN_OPERATORS),)
     random_graphs = 10
+
+
+@pytest.mark.long
+class TestMoreRandomGraphs(TestXnnpack):
+    random_graphs = 25

@@ -8,13 +8,13 @@ from torch.export import Dim
 
 
 def test_erf_expm1_and_log1p_are_right_in_each_element(check):
-    def forms(x):
+    def model(x):
         return x.erf(), x.expm1(), x.log1p(), F.logsigmoid(x)
 
     sizes = torch.logspace(-12, 1.8, 300)
     x = torch.cat([sizes, -sizes, torch.tensor([0.0, -1.0, 1e30, inf, -inf])])
-    actual = check(forms, x).run(x)
-    torch.testing.assert_close(actual, forms(x), rtol=1e-5, atol=0, equal_nan=True)
+    actual = check(model, x).run(x)
+    torch.testing.assert_close(actual, model(x), rtol=1e-5, atol=0, equal_nan=True)
 
 
 def test_logsumexp_with_infinite_peaks(check):
@@ -23,14 +23,14 @@ def test_logsumexp_with_infinite_peaks(check):
 
 
 def test_constant_masks_products_and_distances(check):
-    def forms(x):
+    def model(x):
         return x.tril(), (1 / x.floor()).triu(1), x.prod(1), x.cumprod(0), torch.cdist(x, x * 2, 1)
 
-    check(forms, randn(5, 7))
+    check(model, randn(5, 7))
 
 
 def test_convolutions_with_computed_weights(check):
-    def forms(x, weight, bias):
+    def model(x, weight, bias):
         grouped = F.conv2d(x, weight, bias, (2, 1), (1, 2), (1, 2), groups=2)
         return (
             grouped,
@@ -38,7 +38,7 @@ def test_convolutions_with_computed_weights(check):
             F.conv_transpose2d(x, weight, None, 2, 1),
         )
 
-    check(forms, randn(2, 4, 7, 6), randn(4, 2, 3, 2), randn(4))
+    check(model, randn(2, 4, 7, 6), randn(4, 2, 3, 2), randn(4))
 
 
 def test_wide_reflection_padding(check):
@@ -46,19 +46,19 @@ def test_wide_reflection_padding(check):
 
 
 def test_products_and_sums_over_an_empty_axis(check):
-    def forms(a, b, x):
+    def model(a, b, x):
         return torch.addmm(x, a, b), a.sum(1, True) - x
 
-    check(forms, randn(3, 0), randn(0, 4), randn(3, 4))
+    check(model, randn(3, 0), randn(0, 4), randn(3, 4))
 
 
 def test_sort_keeps_ties_in_order_at_any_length(check):
-    def forms(x):
+    def model(x):
         return x.sort(stable=True), x.sort(descending=True, stable=True)
 
     calls = [torch.tensor([1.0, nan, 0.0, inf])[torch.randint(4, (2, n))] for n in (40, 7)]
     shapes = [{1: Dim("length", min=2, max=50)}]
-    check(forms, calls[0], then=[calls[1:]], dynamic_shapes=shapes, fallbacks=None)
+    check(model, calls[0], then=[calls[1:]], dynamic_shapes=shapes, fallbacks=None)
 
 
 @pytest.mark.parametrize(
@@ -74,10 +74,10 @@ def test_a_decomposition_is_reported_as_the_original_operator(check, function, f
 
 
 def test_operators_that_the_runtime_lacks(check):
-    def forms(x, i):
+    def model(x, i):
         grid = x.reshape(1, 2, 2, 1, 3)
         sampled = F.grid_sample(x.reshape(1, 1, 2, 2, 3), grid, align_corners=True)
         bags = F.embedding_bag(i, x, mode="max")
         return sampled, bags, x.median(1), x.scatter_reduce(0, i, x, "amax"), x.round(decimals=-1)
 
-    check(forms, randn(3, 4), torch.tensor([[0, 2, 2, 1], [0, 1, 2, 0]]), fallbacks=None)
+    check(model, randn(3, 4), torch.tensor([[0, 2, 2, 1], [0, 1, 2, 0]]), fallbacks=None)

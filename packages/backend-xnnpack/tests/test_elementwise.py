@@ -76,10 +76,10 @@ def test_softplus_keeps_its_tiny_results(check):
 
 @pytest.mark.parametrize("function", BINARY, ids=lambda function: function.__name__)
 def test_binary_broadcasts_both_sides_to_rank_six(check, function):
-    def forms(a, b, row, scalar):
+    def model(a, b, row, scalar):
         return function(a, b), function(row, a), function(a, scalar), function(scalar, b)
 
-    check(forms, randn(2, 1, 3, 1, 4, 5), randn(1, 2, 3, 2, 1, 5), randn(5), randn(()))
+    check(model, randn(2, 1, 3, 1, 4, 5), randn(1, 2, 3, 2, 1, 5), randn(5), randn(()))
 
 
 def test_alpha_scales_the_second_operand(check):

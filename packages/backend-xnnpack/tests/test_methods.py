@@ -15,7 +15,7 @@ from lowerdeck.testing import assert_close
 
 
 class Translator(nn.Module):
-    """`encode` writes a memory that `decode` only reads, and only `decode` counts."""
+    """A model whose `encode` writes a memory that `decode` reads. Only `decode` counts steps."""
 
     def __init__(self):
         super().__init__()

@@ -1,3 +1,5 @@
+"""Writing and reading FlatBuffers from schemas that are declared as data."""
+
 import contextlib
 import math
 import tracemalloc

@@ -26,7 +26,7 @@ def build(b, x):
 
 @pytest.fixture
 def define(tmp_path, monkeypatch):
-    """A function that imports a new module, which defines one operator, for one test."""
+    """Return a function that defines one operator in a new module, until the test ends."""
     monkeypatch.syspath_prepend(tmp_path)
 
     def define(module, name, factor=1):

@@ -50,7 +50,7 @@ def test_shared_decompositions_let_a_small_target_run_layer_norm(toy):
     check(nn.LayerNorm(5), randn(2, 5), target="toy")
 
 
-def test_a_decomposition_is_undone_when_its_pieces_are_refused(toy):
+def test_a_decomposition_is_undone_when_its_parts_are_refused(toy):
     with pytest.raises(ld.UnsupportedError, match="toy has no `log_softmax`"):
         ld.compile(nn.LogSoftmax(-1), (randn(5),), target="toy")
 

@@ -1,3 +1,5 @@
+"""An object in a worker process survives errors, and a crash of the process becomes an error."""
+
 import os
 from collections import deque
 

@@ -32,23 +32,23 @@ def check(imported):
 
 
 def test_transforms_of_every_kind(check):
-    def forms(x):
+    def model(x):
         z = torch.complex(x, x.flip(1))
         spectra = fft.rfft(x), fft.rfft(x, 9, 1, "ortho"), fft.fft(x, dim=0), fft.rfft2(x)
         spectra += fft.ifft(z, 4), fft.fftn(z, norm="forward"), fft.ihfft(x)
         signals = fft.irfft(z), fft.irfft(z, 7, 1), fft.irfft2(z, (4, 9)), fft.hfft(z)
         return [pairs(each.resolve_conj()) for each in spectra], signals
 
-    check(forms, randn(2, 5, 6))
+    check(model, randn(2, 5, 6))
 
 
 @pytest.mark.parametrize("length", [1024, 2 * 521, 16000])
 def test_a_long_transform_is_folded_and_its_weights_stay_small(check, length):
-    def forms(x):
+    def model(x):
         spectrum = fft.rfft(x)
         return pairs(spectrum), fft.irfft(spectrum * spectrum.conj())
 
-    graph = check(forms, randn(2, length))
+    graph = check(model, randn(2, length))
     assert max(x.type.max_elements for x in graph.constants()) <= max(length, 521**2)
     assert length == 2 * 521 or sum(x.type.max_bytes for x in graph.constants()) < 1 << 20
 
@@ -58,7 +58,7 @@ def test_real_bins_have_the_phase_of_pytorch(check):
 
 
 def test_stft_options(check):
-    def forms(x):
+    def model(x):
         window = torch.hann_window(12)
         return [
             pairs(torch.stft(x, 16, return_complex=True, **options))
@@ -69,7 +69,7 @@ def test_stft_options(check):
             )
         ]
 
-    check(forms, randn(2, 50))
+    check(model, randn(2, 50))
 
 
 def test_a_denoiser_masks_a_spectrum_and_inverts_it_at_any_length(check):
@@ -90,7 +90,7 @@ def test_a_power_spectrum_takes_no_root(check):
 def test_complex_arithmetic(check):
     turns = torch.polar(torch.ones(4, 3), randn(4, 3))
 
-    def forms(x):
+    def model(x):
         z = torch.view_as_complex(x)
         w = torch.polar(z.real.abs() + 1, z.imag)
         results = z * turns, z / w, z / 2, 1j * z.real + w**2, torch.exp(1j * z.imag) - z.conj()
@@ -102,7 +102,7 @@ def test_complex_arithmetic(check):
         )
         return [pairs(each) for each in (*results, torch.cat([z, w]).cumsum(0))]
 
-    check(forms, randn(4, 3, 2))
+    check(model, randn(4, 3, 2))
 
 
 def test_a_write_to_a_view_changes_the_complex_tensor(check):
@@ -122,10 +122,10 @@ def test_a_complex_result_is_refused_with_advice(imported):
 
 
 def test_unfold_and_fold(check):
-    def forms(x):
+    def model(x):
         geometry = {"kernel_size": (2, 3), "dilation": (2, 1), "padding": 1, "stride": (1, 2)}
         columns = F.unfold(x, **geometry)
         frames = x.unfold(3, 5, 2), x.unfold(2, 2, 3), x.flatten().unfold(0, 100, 1)
         return frames, x[0, 0, 0, 0].unfold(0, 1, 1), columns, F.fold(columns, (6, 10), **geometry)
 
-    check(forms, randn(2, 3, 6, 10))
+    check(model, randn(2, 3, 6, 10))

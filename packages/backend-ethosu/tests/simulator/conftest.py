@@ -107,8 +107,8 @@ class Graph:
         data = self._file.serialize()
         compiled = driver.compile_tosa(data, self.system, schedule)
         inputs, outputs = (
-            [IoTensor(end.shape, end.element_bytes, end.offset) for end in ends]
-            for ends in (compiled.inputs, compiled.outputs)
+            [IoTensor(x.shape, x.element_bytes, x.offset) for x in tensors]
+            for tensors in (compiled.inputs, compiled.outputs)
         )
         blob = Blob(compiled.commands, compiled.constants, compiled.scratch_bytes, inputs, outputs)
         # The NPU's true has all its bits set.

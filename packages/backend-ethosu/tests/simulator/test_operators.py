@@ -155,11 +155,11 @@ def long_axis(g):
 def resize(g):
     x = g.input((1, g.size(9, least=2), g.size(40, least=2), g.size(40)), g.int8_or_int16())
     factor, axes = g.pick(2, 2, 4, 8), []
-    form = g.pick("corners", "centres", *["any"] * 3 * g.is_u85)
+    alignment = g.pick("corners", "centres", *["any"] * 3 * g.is_u85)
     for size in x.shape[1:3]:
-        if form == "corners":
+        if alignment == "corners":
             axes.append((factor, 1, 0, (size - 1) * factor + 1))
-        elif form == "centres":
+        elif alignment == "centres":
             axes.append((2 * factor, 2, 1 - factor, size * factor))
         else:
             parts, step = g.size(40), g.size(12)
