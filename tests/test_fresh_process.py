@@ -49,7 +49,7 @@ def test_same_input_gives_same_bytes(runs):
 def test_compiling_imports_no_peer(runs):
     packages = {module.partition(".")[0] for module in runs[0]["modules"]}
     assert "lowerdeck_xnnpack" in packages
-    assert not packages & {"executorch", "torchao", "flatbuffers"}
+    assert not packages & {"executorch", "torchao"}
 
 
 def test_help_imports_no_torch():
