@@ -55,7 +55,8 @@ def main(suite: str, flows: tuple[str, ...], only: str, every: int, verbose: boo
                 click.echo(f"{heading} {result.detail}", err=True)
     if not results:
         raise click.UsageError(f"No case of {suite} matches {only!r}.")
-    click.echo(f"{outcomes.summary(suite, results)}\n\n{outcomes.refusals(results)}")
+    tables = outcomes.summary(suite, results), outcomes.refusals(results)
+    click.echo("\n\n".join(str(table) for table in tables if table.rows))
     sys.exit(any(each.outcome in outcomes.FAULTS and each.flow != PEER for each in results))
 
 
