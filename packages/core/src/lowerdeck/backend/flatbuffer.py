@@ -185,7 +185,8 @@ class _Writer:
 
     def _table(self, table: Table, value: Mapping[str, Any]) -> int:
         builder = self.builder
-        scalars, references = [], []
+        scalars: list[tuple[int, Any, Any]] = []
+        references: list[tuple[int, int]] = []
         # Zeros are written too, since a schema's default need not be zero.
         for name, item in value.items():
             kind, slot = table.fields[name], table._slots[name]
@@ -202,12 +203,12 @@ class _Writer:
             builder.PlaceUOffsetT(builder.Offset() + _OFFSET_BYTES - offset)
             builder.Slot(slot)
         alignment = _OFFSET_BYTES
-        for slot, kind, item in scalars:
-            if kind.bytewidth > alignment:
-                builder.Prep(kind.bytewidth, 0)
-            builder.Place(item, kind)
+        for slot, scalar, item in scalars:
+            if scalar.bytewidth > alignment:
+                builder.Prep(scalar.bytewidth, 0)
+            builder.Place(item, scalar)
             builder.Slot(slot)
-            alignment = kind.bytewidth
+            alignment = scalar.bytewidth
         return int(builder.EndObject())
 
     def _bytes(self, data: bytes | memoryview) -> int:

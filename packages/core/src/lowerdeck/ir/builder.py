@@ -85,8 +85,8 @@ class Builder:
     @staticmethod
     def at(graph: Graph, node: Node, before: Node | None = None) -> Builder:
         """Return a builder that inherits from `node`, and inserts before it or before `before`."""
-        builder = Builder(graph, before or node)
-        builder.inherit(node)
+        builder = Builder(graph, before or node, node.origin)
+        builder.precision = node.precision
         return builder
 
     def inherit(self, node: Node, *, as_part: bool = False) -> None:
