@@ -190,3 +190,8 @@ def test_winograd_is_not_used_on_layers_that_infinity_reaches(check_xnnpack):
 def test_winograd_takes_the_later_layers(model, direct):
     report = ld.compile(model.eval(), (randn(1, 64, 28, 28),), "xnnpack").report
     assert direct < report.arithmetic / (28 * 28 * 64 * 64 * 9) < direct + 0.55 * (3 - direct)
+
+
+@pytest.mark.parametrize("target", ["xnnpack", "tosa", "hifi4"])
+def test_a_clamp_to_nan_gives_nan(target):
+    check(lambda x: (x.clamp(min=nan), x.clamp(-1, nan), x.clamp_max(nan)), target=target)

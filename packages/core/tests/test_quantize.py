@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn, randn
 
-from lowerdeck import Quantize
+from lowerdeck import LowerdeckError, Quantize
 from lowerdeck.backend import (
     Compilation,
     Floats,
@@ -112,6 +112,13 @@ def test_the_default_ranges_have_the_least_error():
         graph = quantized(layer, *batches, ranges=ranges, percentile=99.9)
         errors[ranges] = relative_error(simulate(graph, *fresh)[0], layer(*fresh))
     assert min(errors, key=errors.get) == Quantize("int8").ranges
+
+
+@pytest.mark.parametrize("option", ["percentile", "snr_goal"])
+@pytest.mark.parametrize("value", ["99", -1, float("nan")])
+def test_a_number_out_of_range_or_in_a_string_is_refused(option, value):
+    with pytest.raises(LowerdeckError, match=f"`{option}` is .*, not {value!r}"):
+        Quantize("int8", **{option: value})
 
 
 def test_a_percentile_leaves_outliers_out():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from numbers import Real
 from typing import Any, Literal, get_args
 
 from lowerdeck.errors import LowerdeckError
@@ -53,11 +54,12 @@ class Quantize:
                     f"`{name}` is one of {', '.join(filter(None, allowed))}, not "
                     f"{getattr(self, name)!r}."
                 )
-        if not 50 < self.percentile <= 100:
+        if not (isinstance(self.percentile, Real) and 50 < float(self.percentile) <= 100):
             raise LowerdeckError(
-                f"`percentile` is above 50 and at most 100, such as 99.9, not {self.percentile}."
+                f"`percentile` is above 50 and at most 100, such as 99.9, not {self.percentile!r}."
             )
-        if self.snr_goal is not None and not 0 < self.snr_goal < 140:
-            raise LowerdeckError(f"`snr_goal` is in decibels, such as 30, not {self.snr_goal}.")
+        goal = self.snr_goal
+        if goal is not None and not (isinstance(goal, Real) and 0 < float(goal) < 140):
+            raise LowerdeckError(f"`snr_goal` is in decibels, such as 30, not {goal!r}.")
         if not isinstance(self.precision, Mapping):
             raise LowerdeckError('`precision` maps layers to schemes: `{"head": "float"}`.')

@@ -1,5 +1,6 @@
 """Arithmetic, activations, comparisons and logic."""
 
+import math
 from typing import Any
 
 import torch
@@ -224,6 +225,9 @@ def clamp(b: CallBuilder, x: Value, low: Operand | None, high: Operand | None = 
     if isinstance(low, Value | Expr) or isinstance(high, Value | Expr):
         x = x if low is None else b.maximum(x, b.promote(low))
         return x if high is None else b.minimum(x, b.promote(high))
+    if any(limit is not None and math.isnan(limit) for limit in (low, high)):
+        # PyTorch gives NaN everywhere, whereas kernels ignore such a limit.
+        return b.add(x, math.nan)
     if low is not None and high is not None:
         low = min(low, high)
     number = float if x.dtype.is_floating_point else int
