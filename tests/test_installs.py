@@ -142,14 +142,17 @@ def test_no_two_wheels_ship_the_same_file(wheels):
     assert len(files) == len(set(files))
 
 
-def test_all_packages_have_one_version_and_pin_one_another_to_its_minor_release(wheels):
-    version = Version(metadata_of(wheels["core"]).version)
-    pin = SpecifierSet(f">={version.major}.{version.minor},<{version.major}.{version.minor + 1}")
-    for package in map(metadata_of, wheels.values()):
-        assert Version(package.version) == version, package.name
+def test_every_package_pins_the_others_to_their_current_minor_releases(wheels):
+    packages = list(map(metadata_of, wheels.values()))
+    versions = {package.name: Version(package.version) for package in packages}
+    pins = {
+        name: SpecifierSet(f">={each.major}.{each.minor},<{each.major}.{each.minor + 1}")
+        for name, each in versions.items()
+    }
+    for package in packages:
         required = map(Requirement, package.requires)
-        ours = {each.name: each.specifier for each in required if each.name.startswith("lowerdeck")}
-        assert ours == dict.fromkeys(ours, pin), package.name
+        ours = {each.name: each.specifier for each in required if each.name in pins}
+        assert ours == {name: pins[name] for name in ours}, package.name
         assert ("lowerdeck" in ours) == (package.name != "lowerdeck")
 
 
