@@ -53,9 +53,13 @@ def compile_int8(model: nn.Module, data: Digits, target: str) -> ld.Program:
     return ld.compile(model, batches[0], target, quantize=ld.Quantize("int8", calibration=batches))
 
 
-def accuracy(classify: Callable[[Tensor], Tensor], data: Digits) -> str:
+def count_right(classify: Callable[[Tensor], Tensor], data: Digits) -> int:
     scores = torch.cat([classify(image) for image in data.images.split(1)])
-    right, count = int((scores.argmax(1) == data.labels).sum()), len(data.labels)
+    return int((scores.argmax(1) == data.labels).sum())
+
+
+def accuracy(classify: Callable[[Tensor], Tensor], data: Digits) -> str:
+    right, count = count_right(classify, data), len(data.labels)
     return f"{right / count:.2%} ({right} of {count})"
 
 

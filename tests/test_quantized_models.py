@@ -52,9 +52,12 @@ def test_digits_lose_at_most_half_a_point_in_int8():
     model = digits.train(training)
     program = digits.compile_int8(model, training, "xnnpack")
     assert program.report.quantization.arithmetic_share == 1
-    exact = digits.accuracy(model, test)
+    exact, quantized = (
+        100 * digits.count_right(classify, test) / len(test.labels)
+        for classify in (model, program.run)
+    )
     assert exact > 97
-    assert digits.accuracy(program.run, test) >= exact - 0.5
+    assert quantized >= exact - 0.5
 
 
 SENTENCES = [

@@ -23,6 +23,10 @@ class Precision(enum.Flag):
     """The node is part of a norm, whose inverse square root need not be exact."""
     AVERAGE = enum.auto()
     """The node is part of an average pool, which must divide its sum once, and exactly."""
+    POOL_STAGE = enum.auto()
+    """The node is one of several stages of an average pool: a pool, or a product with a constant.
+    Where the last bit matters, the stages are summed and then divided once.
+    """
     FAST_SUM = enum.auto()
     """The node is part of an operator that models run for every token, such as a layer norm. Its
     sums may have more terms before they are split, since further nodes would cost time.

@@ -51,6 +51,9 @@ def staged_pool_by_sums(b: Builder, node: Node) -> Replacement:
             divisor /= uniform(stage.inputs[1]) or 1
         else:
             x = b.like(stage, x)
+    if not math.isclose(divisor, round(divisor), rel_tol=1e-6):
+        # These nodes are only some of the stages, or were rewritten since import.
+        return None
     return x if round(divisor) == 1 else b.div(x, float(round(divisor)))
 
 
@@ -70,7 +73,7 @@ def _stages(node: Node) -> list[Node]:
         is_scaling = other.op is ops.mul and bool(uniform(other.inputs[1]))
         return is_scaling or other.op in (ops.reshape, ops.transpose)
 
-    if Precision.AVERAGE not in node.precision or not is_stage(node):
+    if Precision.POOL_STAGE not in node.precision or not is_stage(node):
         return []
     chain = [node]
     while (earlier := chain[0].inputs[0].producer) and is_stage(earlier):

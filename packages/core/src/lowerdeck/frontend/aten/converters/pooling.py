@@ -10,7 +10,7 @@ import torch
 from lowerdeck.frontend.aten.converters.convolution import Sizes, in_channels_last
 from lowerdeck.frontend.aten.converters.taps import resample, weight_type, window_taps
 from lowerdeck.frontend.aten.registry import CallBuilder, converts, decline_unless, per_axis, static
-from lowerdeck.ir import Dim, Op, Value, ops
+from lowerdeck.ir import Dim, Op, Precision, Value, ops
 from lowerdeck.ir.ops.spatial import window_counts
 
 
@@ -85,6 +85,9 @@ def avg_pool(
         counted, uncounted = [(side, side) for side in padding], [(0, extra) for extra in overhang]
     else:
         counted, uncounted = [(0, 0)] * count, margins
+
+    if count == 3 or divisor:
+        b.precision |= Precision.POOL_STAGE
 
     def pool(x: Value) -> Value:
         padded = b.pad(x, [(0, 0), *counted, (0, 0)])
