@@ -8,10 +8,11 @@ from lowerdeck.errors import LowerdeckError, UnsupportedError
 
 if TYPE_CHECKING:
     from lowerdeck.compiler import compile
+    from lowerdeck.dataset import Dataset
     from lowerdeck.program import Program
     from lowerdeck.quantize import Quantize
 
-__all__ = ["LowerdeckError", "Program", "Quantize", "UnsupportedError", "compile"]
+__all__ = ["Dataset", "LowerdeckError", "Program", "Quantize", "UnsupportedError", "compile"]
 
 # Other distributions add subpackages, which an editable install leaves in folders of their own.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -19,6 +20,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 # Loaded on first use, since they import torch and the command line must start without it.
 _LAZY = {
     "compile": "lowerdeck.compiler",
+    "Dataset": "lowerdeck.dataset",
     "Program": "lowerdeck.program",
     "Quantize": "lowerdeck.quantize",
 }

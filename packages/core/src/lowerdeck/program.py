@@ -1,7 +1,9 @@
 """A compiled model: its report, its file, and ways to run and check it."""
 
+import contextlib
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,18 +12,27 @@ from torch.utils import _pytree as pytree
 
 from lowerdeck.backend import Compilation, Session
 from lowerdeck.backend.destination import replacing
+from lowerdeck.dataset import Dataset, Evaluation
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.frontend.inputs import flatten_inputs
 from lowerdeck.frontend.reference import Reference
 from lowerdeck.frontend.sources import Sources
-from lowerdeck.ir import Method
+from lowerdeck.ir import Method, dims
 from lowerdeck.loading import Loader
 from lowerdeck.quantize import LayerNoise, Simulation
 from lowerdeck.report import MethodPage, Profile, Report, html_report
-from lowerdeck.verification import Verification, compare_runs, join_verifications, noise_limit
+from lowerdeck.verification import (
+    Comparison,
+    Verification,
+    join_verifications,
+    noise_limit,
+    with_calibration,
+)
 
 _CALLS_TO_VERIFY = 3
 """How many calls `verify` compares. A model with Python state gets one more per extra phase."""
+_FEW_ELEMENTS = 64
+"""A quantized output with fewer elements than this shows its variation only over several calls."""
 
 
 class CompiledMethod:
@@ -54,10 +65,16 @@ class CompiledMethod:
 
     def verify(self, *args: Any, per_layer: bool = False, **kwargs: Any) -> Verification:
         """Compare this method with PyTorch, as `Program.verify` does for the whole program."""
+        if any(isinstance(x, Dataset) for x in (*args, *kwargs.values())):
+            if len(args) != 1 or kwargs:
+                raise LowerdeckError(
+                    "A data set holds all inputs, so give it alone: `verify(ld.Dataset(batches))`."
+                )
+            return self._verify_on_dataset(args[0], per_layer)
         inputs = self._given_or_examples(args, kwargs)
-        session = self._loader.open()[self._name]
-        with self._sources.references(self._loader.compilation.module.methods) as references:
-            return self._verify(session, references[self._name], inputs, per_layer)
+        with self._fresh_comparison() as comparison:
+            result = self._verify(comparison, inputs, per_layer)
+        return self._verify_on_calibration(result)
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """Return the cost of each layer of this method, on these inputs or else on the examples."""
@@ -78,22 +95,57 @@ class CompiledMethod:
             noise = self._simulation.layer_noise(self._given_or_examples((), {}))
         return MethodPage(self._name, profile, noise)
 
-    def _verify(
-        self, session: Session, reference: Reference, inputs: list[Any], per_layer: bool
-    ) -> Verification:
+    def _comparison(self, session: Session, reference: Reference) -> Comparison:
+        ports = self._inputs, self._outputs
+        return Comparison(session, reference, *ports, self._noise, self._has_state)
+
+    @contextlib.contextmanager
+    def _fresh_comparison(self) -> Iterator[Comparison]:
+        session = self._loader.open()[self._name]
+        with self._sources.references(self._loader.compilation.module.methods) as references:
+            yield self._comparison(session, references[self._name])
+
+    def _verify(self, comparison: Comparison, inputs: list[Any], per_layer: bool) -> Verification:
         calls, repeats = 1, 1
         if self._has_state:
             calls = _CALLS_TO_VERIFY + len(self._source.transitions) - 1
         elif self._source.is_module:
             # The file has no state, but the module may keep some that compiling could not see.
             repeats = _CALLS_TO_VERIFY
-        ports = self._inputs, self._outputs
-        result = compare_runs(session, reference, inputs, *ports, calls, self._noise, repeats)
-        if not per_layer:
+        result = comparison.on_one_input(inputs, calls, repeats)
+        return (
+            replace(result, layers=self._simulated().layer_noise(inputs)) if per_layer else result
+        )
+
+    def _verify_on_calibration(self, result: Verification) -> Verification:
+        """Add what one input cannot show: a small output's variation, and the drift of state."""
+        if not self._simulation or not result.ok:
             return result
+        typical, calls = self._simulation.typical_calls, []
+        shapes = [port.type.shape for port in self._outputs if port.type]
+        if self._has_state:
+            # With several methods, a method's calibration starts from the state that others left.
+            calls = typical.stream() if len(self._sources.methods) == 1 else []
+        elif any(math.prod(map(dims.lower, shape)) < _FEW_ELEMENTS for shape in shapes):
+            calls = typical.without_glitches()
+        if len(calls) < 2:
+            return result
+        with self._fresh_comparison() as comparison:
+            return with_calibration(result, comparison.on_calls(calls))
+
+    def _verify_on_dataset(self, data: Dataset, per_layer: bool) -> Verification:
+        simulation = self._simulated() if per_layer else None
+        evaluation = Evaluation(data, self._inputs, self._source.transitions[0].result_structure)
+        with self._fresh_comparison() as comparison:
+            result = comparison.on_dataset(evaluation)
+        if simulation:
+            return replace(result, layers=simulation.layer_noise(evaluation.first_inputs))
+        return result
+
+    def _simulated(self) -> Simulation:
         if not self._simulation:
             raise LowerdeckError("Only a quantized program has noise to show for each layer.")
-        return replace(result, layers=self._simulation.layer_noise(inputs))
+        return self._simulation
 
     def _given_or_examples(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
         if args or kwargs or not self._inputs:
@@ -143,13 +195,17 @@ class Program:
         self._loader.reset()
 
     def verify(self, *args: Any, per_layer: bool = False, **kwargs: Any) -> Verification:
-        """Compare the emitted file with PyTorch, on these inputs or else on the examples.
+        """Compare the emitted file with PyTorch: on these inputs, a `Dataset`, or the examples.
 
         PyTorch runs the module's own code, or the graph of an exported program. Both sides start
         from the state at compile time, and are compared over several calls. If there are several
         methods, each runs in turn on its examples, and they share their state. The model, the
         inputs and this program's state do not change. `per_layer` adds the simulated noise of each
         quantized layer.
+
+        On a `Dataset`, the result also has each output's top-1 agreement, cosine and KL divergence,
+        and the metrics. Without one, a quantized program with state or with a small output is also
+        compared on its first calibration batches.
         """
         if args or kwargs or len(self.methods) == 1:
             return self._main().verify(*args, per_layer=per_layer, **kwargs)
@@ -157,8 +213,11 @@ class Program:
         with self._sources.references(self._loader.compilation.module.methods) as references:
             for name, method in self.methods.items():
                 inputs = method._given_or_examples((), {})
-                results[name] = method._verify(sessions[name], references[name], inputs, per_layer)
-        return join_verifications(results)
+                comparison = method._comparison(sessions[name], references[name])
+                results[name] = method._verify(comparison, inputs, per_layer)
+        return join_verifications(
+            {name: self.methods[name]._verify_on_calibration(x) for name, x in results.items()}
+        )
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """Return the cost of each layer, on these inputs or else on the examples.

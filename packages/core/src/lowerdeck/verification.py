@@ -1,28 +1,32 @@
 """Compares a compiled program's results with PyTorch's."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
 from tabulate import tabulate
+from tqdm import tqdm
 
 from lowerdeck.backend import Session
+from lowerdeck.dataset import Batch, Evaluation, Metric
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.frontend.reference import Reference
 from lowerdeck.ir import Port
 from lowerdeck.quantize import LayerNoise, Summary, decibels
+from lowerdeck.quantize.agreement import Agreement
+from lowerdeck.quantize.typical_calls import copied
+from lowerdeck.quantize.verdict import LIMIT, Verdict, judge, judge_stream
 
 TOLERANCE = 1e-4
 """The largest relative L2 error that a float32 result may have."""
 
 # 16-bit floats round every intermediate result, in PyTorch too.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
-# This is about 10 dB. With more noise any model is broken; whether less is acceptable depends on
-# the task.
-_INTEGER_TOLERANCE = 0.3
 _LISTED_LAYERS = 20
+_HELD_ELEMENTS = 1 << 22
+"""Over a data set, an output is judged whenever this many of its elements have been collected."""
 
 
 def noise_limit(quantization: Summary | None) -> float:
@@ -30,7 +34,7 @@ def noise_limit(quantization: Summary | None) -> float:
     if quantization is None:
         return 0.0
     is_float = set(quantization.operators) <= {"float", "fp16"} and quantization.scheme == "fp16"
-    return _TOLERANCES[torch.float16] if is_float else _INTEGER_TOLERANCE
+    return _TOLERANCES[torch.float16] if is_float else LIMIT
 
 
 def relative_error(actual: Any, expected: Any) -> float:
@@ -56,7 +60,7 @@ class OutputCheck:
 
     name: str
     error: float
-    """The worst relative L2 error over all calls.
+    """The worst relative L2 error of a call, or on a data set, that of all calls together.
 
     For an integer or boolean output of a quantized model, it is the share of elements that differ.
     """
@@ -64,6 +68,39 @@ class OutputCheck:
     ok: bool
     snr_db: float | None = None
     """The signal-to-noise ratio in decibels, for a floating-point output."""
+    variation_error: float | None = None
+    """For a quantized float output, its worst part's error, relative to the part's variation."""
+    reason: str = ""
+    """What is wrong with a quantized output that fails."""
+    top1_agreement: float | None = None
+    """On a data set, the share of rows whose top class is PyTorch's, or of integers that are."""
+    cosine: float | None = None
+    """On a data set, the mean cosine similarity of a row with PyTorch's."""
+    kl_divergence: float | None = None
+    """On a data set, the mean KL divergence of a row's probabilities from PyTorch's, in nats."""
+
+    def __str__(self) -> str:
+        if not math.isfinite(self.error):
+            found = ["differs in shape, type, NaNs or infinities"]
+        else:
+            found = [f"relative error {self.error:.1e}"]
+            if self.snr_db is not None and math.isfinite(self.snr_db):
+                found.insert(0, f"signal to noise {self.snr_db:.1f} dB")
+            if self.variation_error is not None:
+                found.append(f"{self.variation_error:.1e} of its variation")
+        limit = f"limit {self.tolerance:.0e}" if self.tolerance else "must be exact"
+        failure = "" if self.ok else "  FAILED" + (self.reason and f": {self.reason}")
+        measures = [
+            text.format(value)
+            for text, value in (
+                ("top-1 agreement {:.1%}", self.top1_agreement),
+                ("cosine {:.4f}", self.cosine),
+                ("KL divergence {:.2g}", self.kl_divergence),
+            )
+            if value is not None
+        ]
+        line = f"{self.name}: {', '.join(found)} ({limit}){failure}"
+        return f"{line}\n    {', '.join(measures)}" if measures else line
 
 
 @dataclass(frozen=True)
@@ -74,10 +111,12 @@ class Verification:
     calls: int
     layers: Sequence[LayerNoise] = ()
     """With `per_layer=True`, the layers that add quantization noise, worst first."""
+    metrics: Sequence[Metric] = ()
+    """On a data set with labels or a metric, the task's measures for PyTorch and for the file."""
 
     @property
     def ok(self) -> bool:
-        """Whether every output is within its tolerance."""
+        """Whether every output passes."""
         return all(output.ok for output in self.outputs)
 
     def __bool__(self) -> bool:
@@ -85,23 +124,21 @@ class Verification:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the result as plain data for JSON. An infinite error becomes None."""
-        outputs, layers = (list(map(_for_json, rows)) for rows in (self.outputs, self.layers))
-        return {"ok": self.ok, "calls": self.calls, "outputs": outputs, "layers": layers}
+        tables: dict[str, Sequence[OutputCheck | LayerNoise | Metric]]
+        tables = {"outputs": self.outputs, "layers": self.layers, "metrics": self.metrics}
+        rows = {name: list(map(_for_json, table)) for name, table in tables.items()}
+        return {"ok": self.ok, "calls": self.calls, **rows}
 
     def __str__(self) -> str:
         verdict = "Matches PyTorch" if self.ok else "DOES NOT match PyTorch"
         lines = [verdict + (f" over {self.calls} calls:" if self.calls > 1 else ":")]
-        for each in self.outputs:
-            found = (
-                f"relative error {each.error:.1e}"
-                if math.isfinite(each.error)
-                else "differs in shape, type, NaNs or infinities"
-            )
-            if each.snr_db is not None and math.isfinite(each.snr_db):
-                found = f"signal to noise {each.snr_db:.1f} dB, {found}"
-            limit = f"limit {each.tolerance:.0e}" if each.tolerance else "must be exact"
-            lines.append(f"  {each.name}: {found} ({limit}){'' if each.ok else '  FAILED'}")
-        return "\n".join([*lines, *self._layer_table()])
+        lines += [f"  {each}" for each in self.outputs]
+        return "\n".join([*lines, *self._metric_table(), *self._layer_table()])
+
+    def _metric_table(self) -> list[str]:
+        rows = [(each.name, each.pytorch, each.compiled) for each in self.metrics]
+        table = tabulate(rows, ["", "PyTorch", "compiled"], tablefmt="plain", floatfmt=".4g")
+        return [f"  {line}" for line in table.splitlines()] if rows else []
 
     def _layer_table(self) -> list[str]:
         if not self.layers:
@@ -128,50 +165,100 @@ def join_verifications(results: Mapping[str, Verification]) -> Verification:
     return Verification(outputs, calls, sorted(layers, key=lambda layer: layer.snr_db))
 
 
-def _for_json(row: OutputCheck | LayerNoise) -> dict[str, Any]:
+def _for_json(row: OutputCheck | LayerNoise | Metric) -> dict[str, Any]:
     return {
         name: None if isinstance(item, float) and not math.isfinite(item) else item
         for name, item in asdict(row).items()
     }
 
 
-def compare_runs(
-    session: Session,
-    reference: Reference,
-    inputs: Sequence[Any],
-    input_ports: Sequence[Port],
-    output_ports: Sequence[Port],
-    calls: int,
-    noise: float = 0.0,
-    repeats: int = 1,
-) -> Verification:
-    """Compare the outputs, and any input that either side writes, over several calls.
+@dataclass(frozen=True)
+class Comparison:
+    """A session of the emitted file beside PyTorch's reference, both at their initial state."""
 
-    Each of the session's `calls` is compared with `repeats` calls of the reference. `noise` is the
-    relative error that quantization may cause.
-    """
+    session: Session
+    reference: Reference
+    input_ports: Sequence[Port]
+    output_ports: Sequence[Port]
+    noise: float
+    """The relative error that quantization may cause."""
+    has_state: bool
 
-    def fresh_inputs() -> list[Any]:
-        return [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in inputs]
+    def on_one_input(self, inputs: Sequence[Any], calls: int, repeats: int = 1) -> Verification:
+        """Compare several calls on the same inputs, each alone, and return each output's worst.
 
-    checks: dict[str, OutputCheck] = {}
-    for call in range(calls * repeats):
-        if call % repeats == 0:
-            ours = fresh_inputs()
-            outputs = session.run(ours)
-        theirs = fresh_inputs()
-        results = list(zip(output_ports, outputs, _run(reference, theirs, outputs), strict=True))
-        results += [
-            (port, actual, expected)
-            for port, given, actual, expected in zip(input_ports, inputs, ours, theirs, strict=True)
-            if relative_error(actual, given) or relative_error(expected, given)
-        ]
-        for port, actual, expected in results:
-            check = _check(port, actual, expected, noise)
-            checks[port.name] = max(
-                checks.get(port.name, check), check, key=lambda each: (not each.ok, each.error)
-            )
-    return Verification(list(checks.values()), calls)
+        Each of the session's `calls` is compared with `repeats` calls of the reference.
+        """
+        checks: dict[str, OutputCheck] = {}
+        for _ in range(calls):
+            for port, actual, expected in self._call(inputs, repeats):
+                tally = _Tally(port, self.noise)
+                tally.add(actual, expected)
+                check = tally.check()
+                checks[port.name] = max(
+                    checks.get(port.name, check), check, key=lambda each: (not each.ok, each.error)
+                )
+        return Verification(list(checks.values()), calls)
+
+    def on_calls(self, calls: Sequence[Sequence[Any]]) -> Verification:
+        """Compare a series of calls as a whole."""
+        tallies: dict[str, _Tally] = {}
+        for inputs in tqdm(calls, "Verifying", leave=False, disable=None, delay=1):
+            self._add(tallies, Batch(list(inputs)))
+        return Verification([tally.check() for tally in tallies.values()], len(calls))
+
+    def on_dataset(self, evaluation: Evaluation) -> Verification:
+        """Compare the calls of a data set as a whole, and measure their agreement and metrics."""
+        tallies = {
+            port.name: _Tally(port, self.noise, self.has_state, Agreement())
+            for port in self.output_ports
+        }
+        for batch in evaluation.batches():
+            try:
+                results = self._add(tallies, batch)[: len(self.output_ports)]
+            except LowerdeckError as error:
+                raise LowerdeckError(
+                    f"Batch {evaluation.calls} of the data set fails. {error}"
+                ) from error
+            evaluation.add([ours for ours, _ in results], [theirs for _, theirs in results])
+        checks = [tally.check() for tally in tallies.values()]
+        return Verification(checks, evaluation.calls, metrics=evaluation.metrics())
+
+    def _add(self, tallies: dict[str, "_Tally"], batch: Batch) -> list[tuple[Any, Any]]:
+        """Run one call, add its results to their tallies, and return them, the file's first."""
+        results = []
+        for port, actual, expected in self._call(batch.inputs):
+            results.append((batch.without_filling(actual), batch.without_filling(expected)))
+            if port.name not in tallies:
+                tallies[port.name] = _Tally(port, self.noise, self.has_state)
+            tallies[port.name].add(*results[-1])
+        return results
+
+    def _call(self, inputs: Sequence[Any], repeats: int = 1) -> Iterator[tuple[Port, Any, Any]]:
+        """Yield each output, and each input that either side writes, with both sides' values."""
+        ours = copied(inputs)
+        outputs = self.session.run(ours)
+        for _ in range(repeats):
+            theirs = copied(inputs)
+            expected = _run(self.reference, theirs, outputs)
+            yield from zip(self.output_ports, outputs, expected, strict=True)
+            for port, given, *written in zip(self.input_ports, inputs, ours, theirs, strict=True):
+                if any(relative_error(x, given) for x in written):
+                    yield port, written[0], written[1]
+
+
+def with_calibration(result: Verification, further: Verification) -> Verification:
+    """Add to a result what further calls, on calibration batches, show about its outputs."""
+    others = {check.name: check for check in further.outputs}
+
+    def joined(check: OutputCheck) -> OutputCheck:
+        if not check.ok or not (other := others.get(check.name)) or other.ok:
+            return check
+        reason = other.reason or f"its relative error is {other.error:.1e}"
+        reason += f", over {further.calls} calls on the calibration data"
+        return replace(check, ok=False, variation_error=other.variation_error, reason=reason)
+
+    return replace(result, outputs=list(map(joined, result.outputs)))
 
 
 def _run(reference: Reference, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
@@ -191,14 +278,73 @@ def _run(reference: Reference, inputs: Sequence[Any], outputs: Sequence[Any]) ->
     return expected
 
 
-def _check(port: Port, actual: Any, expected: Any, noise: float) -> OutputCheck:
-    error = relative_error(actual, expected)
-    if port.type and port.type.dtype.is_floating_point:
-        tolerance = max(_TOLERANCES.get(port.type.dtype, TOLERANCE), noise)
-        return OutputCheck(port.name, error, tolerance, error <= tolerance, decibels(error))
-    if noise and port.type and 0 < error < math.inf:
-        # Rounding may decide a near tie the other way, and then an index can differ by any amount.
-        share = float((actual != expected).double().mean())
-        return OutputCheck(port.name, share, noise, share <= noise)
-    is_equal = error == 0 and (port.type is None or torch.equal(actual, expected))
-    return OutputCheck(port.name, error, 0.0, is_equal)
+class _Tally:
+    """The comparison of one output over one or more calls."""
+
+    def __init__(
+        self, port: Port, noise: float, is_stream: bool = False, agreement: Agreement | None = None
+    ) -> None:
+        self._port, self._noise, self._agreement = port, noise, agreement
+        self._judge = judge_stream if is_stream else judge
+        self._actual: list[torch.Tensor] = []
+        self._expected: list[torch.Tensor] = []
+        self._held = self._elements = self._unequal = 0
+        self._squared_error = self._squared_size = 0.0
+        self._verdict = Verdict(0.0, True)
+
+    def add(self, actual: Any, expected: Any) -> None:
+        """Add one call's results."""
+        error = relative_error(actual, expected)
+        if error == math.inf:
+            self._squared_error = math.inf
+        elif isinstance(expected, torch.Tensor):
+            size = float(expected.detach().double().nan_to_num(0, 0, 0).norm())
+            self._squared_error += (error * (size or 1.0)) ** 2
+            self._squared_size += size**2
+            self._elements += expected.numel()
+            self._unequal += int((actual != expected).sum())
+            if self._noise or self._agreement:
+                self._actual.append(actual.detach().clone())
+                self._expected.append(expected.detach())
+                self._held += expected.numel()
+            if self._held >= _HELD_ELEMENTS:
+                self._judge_held()
+
+    def _judge_held(self) -> None:
+        if self._noise:
+            verdict = self._judge(self._actual, self._expected)
+            self._verdict = max(self._verdict, verdict, key=lambda each: (not each.ok, each.error))
+        if self._agreement and self._expected:
+            self._agreement.add(self._actual, self._expected)
+        self._actual, self._expected, self._held = [], [], 0
+
+    def check(self) -> OutputCheck:
+        """Return the result of all calls together."""
+        self._judge_held()
+        check = self._without_agreement()
+        if not (agreement := self._agreement):
+            return check
+        return replace(
+            check,
+            top1_agreement=agreement.mean("top1_agreement"),
+            cosine=agreement.mean("cosine"),
+            kl_divergence=agreement.mean("kl_divergence"),
+        )
+
+    def _without_agreement(self) -> OutputCheck:
+        name, type, noise, verdict = self._port.name, self._port.type, self._noise, self._verdict
+        error = math.sqrt(self._squared_error / (self._squared_size or 1.0))
+        is_judged = bool(noise) and error < math.inf
+        if type and type.dtype.is_floating_point:
+            tolerance = max(_TOLERANCES.get(type.dtype, TOLERANCE), noise)
+            check = OutputCheck(name, error, tolerance, error <= tolerance, decibels(error))
+            if not is_judged:
+                return check
+            # Half precision has a tighter limit of its own, which holds as well.
+            ok = verdict.ok and (check.ok or noise >= LIMIT)
+            return replace(check, ok=ok, variation_error=verdict.error, reason=verdict.reason)
+        if is_judged and type and error:
+            share = self._unequal / self._elements
+            ok = verdict.ok and verdict.error <= noise
+            return OutputCheck(name, share, noise, ok, reason=verdict.reason)
+        return OutputCheck(name, error, 0.0, error == 0 and not self._unequal)

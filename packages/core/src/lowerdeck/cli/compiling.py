@@ -13,6 +13,7 @@ from lowerdeck import plugins
 from lowerdeck.cli.options import EXISTING_FILE, PATH, combined, json_option, table, target_option
 from lowerdeck.cli.overwriting import refuse_overwriting
 from lowerdeck.cli.quantizing import quantize_options, to_quantize
+from lowerdeck.cli.verifying import dataset_options, metric_files, to_dataset
 from lowerdeck.errors import LowerdeckError
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ _model_options = combined(
 @click.option(
     "--verify", is_flag=True, help="Compare with PyTorch, and write the file only if it matches."
 )
+@dataset_options
 @click.option("--per-layer", is_flag=True, help="Verify, and list the noise of each layer too.")
 @click.option("--timings", is_flag=True, help="Print the time of each pass.")
 def compile_(
@@ -54,6 +56,9 @@ def compile_(
     output: Path | None,
     report: Path | None,
     verify: bool,
+    verify_on: tuple[Path, ...],
+    labels: tuple[Path, ...],
+    metric: str | None,
     per_layer: bool,
     timings: bool,
     as_json: bool,
@@ -65,18 +70,22 @@ def compile_(
     """
     suffix = plugins.find_serializer(plugins.find_target(target)).suffix
     output = output or models[0].with_suffix(suffix)
-    _refuse_overwriting(models, [output], report, settings)
+    inputs = [*models, *verify_on, *labels, *metric_files(metric)]
+    _refuse_overwriting(inputs, [output], report, settings)
+    # The data is read first, so that a mistake in it does not cost a compile.
+    data = to_dataset(models, verify_on, labels, metric)
     program = _compile(models, target, **settings)
     # Only the compiled program knows which further files it writes beside the output.
-    _refuse_overwriting(models, program._artifact.paths(output), report, settings)
+    _refuse_overwriting(inputs, program._artifact.paths(output), report, settings)
     document, sections = program.report.to_dict(), [str(program.report)]
     if timings:
         document["pass_seconds"] = seconds = program.report.pass_seconds
         sections.append(
             table([(name, f"{value * 1000:.1f} ms") for name, value in seconds.items()])
         )
-    result = program.verify(per_layer=per_layer) if verify or per_layer else None
-    if result is not None:
+    result = None
+    if verify or per_layer or data:
+        result = program.verify(*filter(None, [data]), per_layer=per_layer)
         document["verification"] = result.to_dict()
         sections.append(str(result))
     # The report is written even if verification fails, as it is most useful then.
@@ -119,11 +128,11 @@ def profile(
 
 
 def _refuse_overwriting(
-    models: Sequence[Path], outputs: Sequence[Path], report: Path | None, settings: dict[str, Any]
+    read: Sequence[Path], outputs: Sequence[Path], report: Path | None, settings: dict[str, Any]
 ) -> None:
     from lowerdeck.cli.samples import sample_files
 
-    inputs, dump_to = [*models, *sample_files(settings["calibration"])], settings["dump_to"]
+    inputs, dump_to = [*sample_files([*read, *settings["calibration"]])], settings["dump_to"]
     # Dumps are added to their folder, and replace only the dumps of an earlier compile.
     dumps = dump_to.glob("[0-9][0-9]-*.txt") if dump_to else ()
     refuse_overwriting(inputs, [("--dump-to", dump) for dump in dumps])

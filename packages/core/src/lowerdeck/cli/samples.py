@@ -15,11 +15,12 @@ from lowerdeck.ir import Port, TensorType, dims
 
 
 def load_calls(
-    paths: Sequence[Path], ports: Sequence[Port], fill_last: bool = False
+    paths: Sequence[Path], ports: Sequence[Port], fill_last: bool = False, keep_short: bool = False
 ) -> list[list[Any]]:
     """Return the calls that the files hold, each as one value for each port.
 
     With `fill_last`, a last batch that is too short is filled up with the samples before it.
+    With `keep_short`, it is returned as it is, and the caller checks the calls' shapes.
     """
     types = {port.name: port.type for port in ports if port.type}
     files = [(path, dict(read(path))) for path in sample_files(paths)]
@@ -28,7 +29,7 @@ def load_calls(
         name: [
             (path, sample)
             for path, array in found
-            for sample in _split(path, name, array, types[name], fill_last)
+            for sample in _split(path, name, array, types[name], fill_last, keep_short)
         ]
         for name, found in Matcher(ports, _could_hold_samples).match(files, is_users_order).items()
     }
@@ -41,17 +42,18 @@ def load_calls(
     if counts == {0}:
         raise LowerdeckError(f"There are no samples in {', '.join(map(str, paths))}.")
     return [
-        _call({name: column[i] for name, column in columns.items()}, ports)
+        _call({name: column[i] for name, column in columns.items()}, ports, not keep_short)
         for i in range(max(counts))
     ]
 
 
-def _call(found: dict[str, Found], ports: Sequence[Port]) -> list[Any]:
+def _call(found: dict[str, Found], ports: Sequence[Port], check: bool) -> list[Any]:
     try:
         inputs = [
             convert(p.name, found[p.name][1], p.type.dtype) if p.type else p.literal for p in ports
         ]
-        check_inputs(ports, inputs)
+        if check:
+            check_inputs(ports, inputs)
     except LowerdeckError as error:
         files = ", ".join(dict.fromkeys(str(path) for path, _ in found.values()))
         raise LowerdeckError(f"In {files}: {error}") from None
@@ -84,9 +86,11 @@ def _could_hold_samples(array: Array, type: TensorType) -> bool:
     return _as_calls(array, type, fill_last=True) is not None and can_convert(array, type.dtype)
 
 
-def _split(path: Path, name: str, array: Array, type: TensorType, fill_last: bool) -> list[Array]:
+def _split(
+    path: Path, name: str, array: Array, type: TensorType, fill_last: bool, keep_short: bool
+) -> list[Array]:
     refuse_non_numeric(path, name, array)
-    if (samples := _as_calls(array, type, fill_last)) is not None:
+    if (samples := _as_calls(array, type, fill_last, keep_short)) is not None:
         return samples
     raise LowerdeckError(
         f"In {path}: The input `{name}` must be {type.with_ranges()}, but got an array of shape "
@@ -95,7 +99,9 @@ def _split(path: Path, name: str, array: Array, type: TensorType, fill_last: boo
     )
 
 
-def _as_calls(array: Array, type: TensorType, fill_last: bool) -> list[Array] | None:
+def _as_calls(
+    array: Array, type: TensorType, fill_last: bool, keep_short: bool = False
+) -> list[Array] | None:
     """Split an array into the tensors of one or more calls, or return None if it does not fit.
 
     The array may be one input, a stack of inputs, one input without its batch axis, or many samples
@@ -119,6 +125,6 @@ def _as_calls(array: Array, type: TensorType, fill_last: bool) -> list[Array] | 
         batches = [array[start : start + most] for start in range(0, len(array), most)]
         if fill_last and len(array) >= most:
             return [*batches[:-1], array[-most:]]
-        if not batches or len(batches[-1]) >= least:
+        if keep_short or not batches or len(batches[-1]) >= least:
             return batches
     return None

@@ -14,6 +14,7 @@ from lowerdeck.frontend.methods import by_method
 from lowerdeck.ir import Graph, Method, Port, State, Value, run_graph
 from lowerdeck.quantize.branches import Branches
 from lowerdeck.quantize.histogram import Histogram
+from lowerdeck.quantize.typical_calls import TypicalCalls
 
 
 class ChannelMeans:
@@ -50,6 +51,7 @@ class Observations:
 
     histograms: dict[Value, Histogram] = field(default_factory=dict)
     means: dict[Value, ChannelMeans] = field(default_factory=dict)
+    typical_calls: TypicalCalls = field(default_factory=TypicalCalls)
     _have_seen_used_data: set[Observer] = field(default_factory=set)
 
     def record(
@@ -105,7 +107,9 @@ def calibrate(
             observations.record([target], [value.data])
     for number, batch in enumerate(tqdm(batches, "Calibrating", leave=False, disable=None), 1):
         try:
-            inputs = graph_inputs(method.inputs, checked_batch(method.inputs, batch))
+            given = checked_batch(method.inputs, batch)
+            observations.typical_calls.add(given, bool(graph.states))
+            inputs = graph_inputs(method.inputs, given)
             if number <= calls_to_keep:
                 kept.append([x.clone() for x in inputs])
             _observe_call(graph, inputs, state, branches, observations)

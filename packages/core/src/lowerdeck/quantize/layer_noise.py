@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from lowerdeck.quantize.calibration import graph_inputs
 from lowerdeck.quantize.histogram import HUGE
 from lowerdeck.quantize.ranges import MASK_FLOOR
 from lowerdeck.quantize.selection import is_float32
+from lowerdeck.quantize.typical_calls import TypicalCalls
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class Simulation:
     graph: Graph
     ports: Sequence[Port]
     recipes: Mapping[Node, Recipe]
+    typical_calls: TypicalCalls = field(default_factory=TypicalCalls)
+    """The first calls that the graph was calibrated on."""
 
     @torch.no_grad()
     def layer_noise(self, inputs: Sequence[Any]) -> list[LayerNoise]:

@@ -102,7 +102,8 @@ class Quantizer:
                 calls or _example_calls(compilation, name),
             )
         rebuilder = self._rebuilder(compilation, graph, selection, ranges, bodies)
-        self.simulations[name] = Simulation(graph, method.inputs, rebuilder.recipes)
+        typical_calls = ranges.observations.typical_calls
+        self.simulations[name] = Simulation(graph, method.inputs, rebuilder.recipes, typical_calls)
         return rebuilder.run()
 
     def _quantize_bodies(self, compilation: Compilation, graph: Graph) -> dict[Node, Graph]:
