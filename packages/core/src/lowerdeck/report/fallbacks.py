@@ -1,7 +1,9 @@
 """Describes the operators that a target does not run: where they are, why, and what to do."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from lowerdeck.backend import Compilation, Floats
 from lowerdeck.errors import UnsupportedError
@@ -11,6 +13,9 @@ from lowerdeck.passes.decompositions import DECOMPOSITIONS
 
 # Users seldom write these operators. Mostly, import adds them around another operator.
 _HELPERS = (ops.cast, ops.transpose, ops.broadcast, ops.iota, ops.size_value)
+# Integer work is bookkeeping up to this many steps, or up to this share of the model's arithmetic.
+_BOOKKEEPING_STEPS, _BOOKKEEPING_SHARE = 4096, 0.01
+_BOOKKEEPING_NAMES = 6
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,16 @@ class Fallback:
     kernels: Sequence[str]
     """The runtime's kernels that run the operator."""
     advice: str
+    work: int = 0
+    """The operator's arithmetic steps, or if it only moves data, the elements that it writes."""
+    is_bookkeeping: bool = False
+    """Whether the operator only prepares a few indices, positions or masks for a float model."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the entry as the report's JSON has it."""
+        fields = asdict(self)
+        del fields["work"], fields["is_bookkeeping"]
+        return fields
 
 
 def nodes_off_target(compilation: Compilation) -> list[Node]:
@@ -61,11 +76,35 @@ def describe_fallbacks(compilation: Compilation, nodes: Sequence[Node]) -> list[
     groups: dict[object, list[Node]] = {}
     for node in nodes:
         groups.setdefault((node.origin.identity, _label(node)), []).append(node)
-    return [_describe(compilation, group) for group in groups.values()]
+    graphs = compilation.module.graphs
+    arithmetic = sum(node.arithmetic for graph in graphs for node in graph if _has_reals(node))
+    # In a model that computes only with integers, they are the work itself.
+    limit = max(_BOOKKEEPING_STEPS, _BOOKKEEPING_SHARE * arithmetic) if arithmetic else -1
+    return [_describe(compilation, group, limit) for group in groups.values()]
 
 
-def _describe(compilation: Compilation, nodes: Sequence[Node]) -> Fallback:
-    origin, label = nodes[0].origin, _label(nodes[0])
+def _has_reals(node: Node) -> bool:
+    """Return whether a node reads or writes float or quantized tensors."""
+    return any(x.type.real.dtype.is_floating_point for x in (*node.inputs, *node.outputs))
+
+
+def _is_integer_step(node: Node) -> bool:
+    """Return whether a node computes on integers and booleans, or only turns them into floats."""
+    if node.op in (ops.cast, ops.where):
+        data = (x for x in node.inputs if not x.is_constant)
+        return not any(x.type.real.dtype.is_floating_point for x in data)
+    return not _has_reals(node)
+
+
+def _work(node: Node) -> int:
+    written = node.inputs[2:] if node.op is ops.put else node.outputs
+    return max(node.arithmetic, sum(value.type.max_elements for value in written))
+
+
+def _describe(
+    compilation: Compilation, nodes: Sequence[Node], most_bookkeeping: float
+) -> Fallback:
+    origin, label, work = nodes[0].origin, _label(nodes[0]), sum(map(_work, nodes))
     reasons = (reason for node in nodes for reason in _reasons(compilation, node))
     kernels = (name for node in nodes for name in compilation.kernels_of.get(node, ()))
     advice = (compilation.target.advice.get(node.op) for node in nodes)
@@ -78,6 +117,8 @@ def _describe(compilation: Compilation, nodes: Sequence[Node]) -> Fallback:
         part_of="" if origin.op == label else origin.op,
         kernels=list(dict.fromkeys(kernels)),
         advice=next(filter(None, advice), ""),
+        work=work,
+        is_bookkeeping=work <= most_bookkeeping and all(map(_is_integer_step, nodes)),
     )
 
 
@@ -114,16 +155,30 @@ def _why_not_quantized(compilation: Compilation, node: Node) -> list[str]:
     return policy.refusals(node)
 
 
-def format_fallbacks(entries: Sequence[Fallback]) -> list[str]:
-    """Return the lines that describe `entries`.
+def summarize_bookkeeping(entries: Sequence[Fallback]) -> list[str]:
+    """Return two lines that count the bookkeeping among `entries`, or none if there is none."""
+    counts = Counter(entry.op for entry in entries if entry.is_bookkeeping)
+    if not counts:
+        return []
+    listed = counts.most_common(_BOOKKEEPING_NAMES)
+    names = ", ".join(f"{count} {name}" for name, count in listed)
+    others = counts.total() - sum(count for _, count in listed)
+    return [
+        f"  Integer bookkeeping on the CPU: {names}{f', {others} more' if others else ''}",
+        "    Indices, positions and masks cost little. `report.fallbacks` and the JSON list each.",
+    ]
 
-    Entries from the same line of code, as in repeated layers, are printed once.
+
+def format_fallbacks(entries: Sequence[Fallback]) -> list[str]:
+    """Return the lines that describe `entries`, those with the most work first.
+
+    Entries from the same line of code, as in repeated layers, are printed once, and add up.
     """
     alike: dict[object, list[Fallback]] = {}
     for entry in entries:
         alike.setdefault((entry.op, entry.source, tuple(entry.reasons)), []).append(entry)
     lines = []
-    for first, *others in alike.values():
+    for first, *others in sorted(alike.values(), key=lambda same: -sum(x.work for x in same)):
         name = f"{first.op} (for {first.part_of})" if first.part_of else first.op
         module = first.module if first.source != f"module {first.module}" else ""
         place = [

@@ -13,6 +13,7 @@ from lowerdeck.report.fallbacks import (
     describe_fallbacks,
     format_fallbacks,
     nodes_off_target,
+    summarize_bookkeeping,
 )
 from lowerdeck.report.ports import (
     format_bytes,
@@ -68,7 +69,7 @@ class Report:
             "operators": self.operators,
             "arithmetic": self.arithmetic,
             "fallback_arithmetic": self.fallback_arithmetic,
-            "fallbacks": [asdict(entry) for entry in self.fallbacks],
+            "fallbacks": [entry.to_dict() for entry in self.fallbacks],
             "delegate_calls": self.delegate_calls,
             "kernel_calls": dict(self.kernel_calls),
             "inputs": list(map(port_to_dict, self.inputs)),
@@ -100,6 +101,8 @@ class Report:
             f"Compiled for {self.target}: {format_bytes(self.file_bytes)}; "
             f"delegate calls: {self.delegate_calls}, kernel calls: "
             f"{sum(self.kernel_calls.values())}",
+            *self._placement(),
+            "Inputs and outputs:",
             *indented_table(rows),
             *_format_conversions(self.file_io),
             f"Memory: arena {format_bytes(memory.arena_bytes)}, scratch about "
@@ -116,16 +119,21 @@ class Report:
         if self.assumptions:
             lines.append("A call fails unless:")
             lines += [f"  {condition}" for condition in self.assumptions]
+        return "\n".join(lines)
+
+    def _placement(self) -> list[str]:
+        """Return the lines on what is off the target: real work first, and then bookkeeping."""
         if not self.fallbacks:
-            return "\n".join([*lines, f"All {self.operators} operators are on {self.target}."])
+            return [f"All {self.operators} operators are on {self.target}."]
         share = self.fallback_arithmetic / max(self.arithmetic, 1)
         percentage = "under 1%" if share < 0.01 else f"{share:.0%}"
         verb = "is" if len(self.fallbacks) == 1 else "are"
-        heading = (
+        return [
             f"{len(self.fallbacks)} of {self.operators} operators {verb} not on {self.target} "
-            f"({percentage} of the arithmetic):"
-        )
-        return "\n".join([*lines, heading, *format_fallbacks(self.fallbacks)])
+            f"({percentage} of the arithmetic):",
+            *format_fallbacks([entry for entry in self.fallbacks if not entry.is_bookkeeping]),
+            *summarize_bookkeeping(self.fallbacks),
+        ]
 
 
 def _format_conversions(file_io: Sequence[FileTensor]) -> list[str]:
