@@ -24,6 +24,7 @@ from lowerdeck.passes.constants import own_constants
 from lowerdeck.passes.manager import without_collection
 from lowerdeck.program import Program
 from lowerdeck.quantize import Quantize, Quantizer, Simulation, reach_goal
+from lowerdeck.quantize.half_models import narrow_weights, widen_half_model
 from lowerdeck.report import build_report, refuse_unsupported
 
 # For each value of `optimize`, the largest constant that folding may create from smaller ones.
@@ -156,16 +157,22 @@ def prepare(
 def _shared_passes(
     import_: Callable[[Compilation], None], quantizer: Quantizer | None
 ) -> list[Pass[Compilation]]:
+    def import_in_float32(compilation: Compilation) -> None:
+        import_(compilation)
+        has_integer_io = quantizer is not None and quantizer.has_integer_io
+        widen_half_model(compilation, quantizer is not None, has_integer_io)
+
     def simplify_(compilation: Compilation) -> None:
         for graph in compilation.module.graphs:
             simplify(graph, _FOLD_LIMIT_BYTES[compilation.optimize])
 
     def own_constants_(compilation: Compilation) -> None:
+        narrow_weights(compilation)
         for graph in compilation.module.graphs:
             own_constants(graph)
 
     return [
-        Pass("import", import_),
+        Pass("import", import_in_float32),
         Pass("simplify", simplify_),
         Pass("split", quantizer.split if quantizer else _skip),
         Pass("decompose", decompose),

@@ -10,6 +10,7 @@ from lowerdeck import plugins
 from lowerdeck.backend import Compilation, Session
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.quantize import ConvertingSession
+from lowerdeck.quantize.boundary import to_file
 from lowerdeck.report import Profile
 
 
@@ -69,8 +70,6 @@ class Loader:
                 f"A file for {self._target.name} has no cost until a toolchain compiles it for "
                 "some device. Profile it there, or compile for a device's own target."
             )
-        stored = [
-            port.type.quant.quantize(x.detach()) if port.type and port.type.quant else x
-            for port, x in zip(self._methods[name].inputs, inputs, strict=True)
-        ]
+        ports = self._methods[name].inputs
+        stored = [to_file(port, x) for port, x in zip(ports, inputs, strict=True)]
         return Profile.measured(measure(self.path, self.compilation, name, stored))

@@ -288,10 +288,14 @@ class Port:
     channels_last: bool = False
     """Whether the caller's NCHW tensor is stored as NHWC, which is the graph value's shape."""
     literal: object = None
+    model_dtype: torch.dtype | None = None
+    """The model's 16-bit float type, if the file takes or gives another type in its place."""
 
     @property
     def real(self) -> Port:
         """This port with the model's own float type, in place of the file's quantized one."""
+        if self.type and self.model_dtype:
+            return replace(self, type=TensorType(self.model_dtype, self.type.shape))
         return replace(self, type=self.type.real) if self.type else self
 
 
@@ -313,6 +317,8 @@ class Module:
     """A whole model: one graph per method, over shared constants and state."""
 
     methods: dict[str, Method] = field(default_factory=dict)
+    widened_from: torch.dtype | None = None
+    """The model's 16-bit float type, if the graphs compute in float32 in its place."""
 
     @property
     def main_name(self) -> str:

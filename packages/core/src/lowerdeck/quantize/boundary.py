@@ -44,28 +44,39 @@ def quantized_boundary(
     return {value: dtype for value, dtype in types.items() if is_float32(value)}
 
 
+def to_file(port: Port, x: Any) -> Any:
+    """Convert one of the model's inputs to the type that the file takes."""
+    if port.type and port.type.quant:
+        return port.type.quant.quantize(x.detach())
+    return x.detach().float() if port.model_dtype else x
+
+
+def _from_file(port: Port, y: Any) -> Any:
+    if port.type and port.type.quant:
+        y = port.type.quant.dequantize(y)
+    return y.to(port.model_dtype) if port.model_dtype else y
+
+
 class ConvertingSession:
     """Lets a file with quantized inputs and outputs be called with the model's float tensors."""
 
     def __init__(self, session: Session, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
-        self._session = session
-        self._inputs, self._outputs = (
-            [port.type.quant if port.type else None for port in ports]
-            for ports in (inputs, outputs)
-        )
+        self._session, self._inputs, self._outputs = session, inputs, outputs
 
     @property
     def is_alive(self) -> bool:
         return self._session.is_alive
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
-        stored = [
-            q.quantize(x.detach()) if q else x for q, x in zip(self._inputs, inputs, strict=True)
+        stored = [to_file(port, x) for port, x in zip(self._inputs, inputs, strict=True)]
+        converted = [
+            (port, given, x, x.clone())
+            for port, given, x in zip(self._inputs, inputs, stored, strict=True)
+            if x is not given
         ]
-        before = [x.clone() if q else x for q, x in zip(self._inputs, stored, strict=True)]
         results = self._session.run(stored)
-        for quant, given, old, new in zip(self._inputs, inputs, before, stored, strict=True):
-            if quant and not old.equal(new):
+        for port, given, new, old in converted:
+            if not old.equal(new):
                 # The model wrote to this input, and the caller's tensor must show that.
-                given.detach().copy_(quant.dequantize(new))
-        return [q.dequantize(y) if q else y for q, y in zip(self._outputs, results, strict=True)]
+                given.detach().copy_(_from_file(port, new))
+        return [_from_file(port, y) for port, y in zip(self._outputs, results, strict=True)]

@@ -156,9 +156,9 @@ def _observe_call(
 
 
 def graph_inputs(ports: Sequence[Port], inputs: Sequence[Any]) -> list[torch.Tensor]:
-    """Return copies of a call's tensors, in the graph's own layout."""
+    """Return copies of a call's tensors, in the graph's own layout and float type."""
     return [
-        (x.movedim(1, -1) if port.channels_last else x).detach().clone()
+        (x.movedim(1, -1) if port.channels_last else x).detach().to(port.type.real.dtype, copy=True)
         for port, x in zip(ports, inputs, strict=True)
         if port.type
     ]
@@ -172,7 +172,7 @@ def checked_batch(ports: Sequence[Port], batch: Any) -> list[Any]:
     if len(inputs) == len(names):
         tensors = iter(inputs)
         inputs = [next(tensors) if port.type else port.literal for port in ports]
-    check_inputs(ports, inputs)
+    check_inputs([port.real for port in ports], inputs)
     for port, x in zip(ports, inputs, strict=True):
         # Minus infinity is allowed, since attention masks hold it.
         if port.type and x.is_floating_point() and not (x < torch.inf).all():

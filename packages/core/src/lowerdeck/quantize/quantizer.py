@@ -54,6 +54,11 @@ class Quantizer:
         self._calibrated_state: dict[State, torch.Tensor] = {}
         self._io_type = io_type(target, scheme, options)
 
+    @property
+    def has_integer_io(self) -> bool:
+        """Whether the file takes and gives integers in place of the model's floats."""
+        return self._io_type is not None
+
     def split(self, compilation: Compilation) -> None:
         """Apply the policy's `preparations` to the nodes that will be quantized."""
         compilation.scheme = self.scheme
@@ -177,7 +182,7 @@ def _refuse_other_float_types(graph: Graph) -> None:
         is_float_layer = node.op in LAYERS and node.output.dtype.is_floating_point
         if is_float_layer and not is_float32(node.output):
             raise UnsupportedError(
-                f"Quantization starts from float32, but this layer is "
+                f"Quantization starts from float32, float16 or bfloat16, but this layer is "
                 f"{dtype_name(node.output.dtype)}.\n  {node.origin}\n"
                 "  Call `model.float()` before compiling or exporting."
             )

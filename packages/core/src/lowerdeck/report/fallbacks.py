@@ -101,9 +101,7 @@ def _work(node: Node) -> int:
     return max(node.arithmetic, sum(value.type.max_elements for value in written))
 
 
-def _describe(
-    compilation: Compilation, nodes: Sequence[Node], most_bookkeeping: float
-) -> Fallback:
+def _describe(compilation: Compilation, nodes: Sequence[Node], most_bookkeeping: float) -> Fallback:
     origin, label, work = nodes[0].origin, _label(nodes[0]), sum(map(_work, nodes))
     reasons = (reason for node in nodes for reason in _reasons(compilation, node))
     kernels = (name for node in nodes for name in compilation.kernels_of.get(node, ()))

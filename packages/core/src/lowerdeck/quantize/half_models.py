@@ -1,0 +1,205 @@
+"""Computes a float16 or bfloat16 checkpoint in float32, and stores its weights in 16 bits again.
+
+Rounding each operator's result to 16 bits, as PyTorch does, costs two casts for each operator on a
+target that computes in float32. It also hides the layers from the quantizer.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lowerdeck.backend import Compilation
+from lowerdeck.frontend.stored_tensors import MemoryKey, memory_key
+from lowerdeck.ir import (
+    Builder,
+    Graph,
+    Method,
+    Node,
+    Origin,
+    Port,
+    Quantization,
+    TensorType,
+    Value,
+    ops,
+)
+from lowerdeck.ir.op import Attrs
+from lowerdeck.ir.ops.aten_call import aten_name
+from lowerdeck.ir.ops.layers import LAYERS
+from lowerdeck.quantize.selection import has_lowering, is_float32, is_layer
+
+_HALF_TYPES = (torch.float16, torch.bfloat16)
+_WITH_WEIGHTS = (*LAYERS, ops.lstm, ops.gru, ops.rnn)
+# The results of these PyTorch operators depend on their operands' format, not only on their values.
+_FORMAT_DEPENDENT = ("view", "view_copy", "nextafter", "frexp", "_grouped_mm")
+_FLOAT16 = Quantization(torch.float16)
+_NEGLIGIBLE_ERROR = 2.0**-16
+"""The relative error that a row may get where its smallest bfloat16 weights underflow float16."""
+_ONE_ROUNDING = 2.0**-11
+
+
+def widen_half_model(compilation: Compilation, is_quantized: bool, has_integer_io: bool) -> None:
+    """Make a model with 16-bit layers compute in float32, with casts only at its boundary.
+
+    Unless it is to be quantized, a model stays as it is on a target that runs such layers itself.
+    """
+    module = compilation.module
+    layers = [node for graph in module.graphs for node in _half_layers(graph, is_quantized)]
+    if not layers:
+        return
+    dtype = layers[0].output.dtype
+    can_cast = _can_cast(compilation, dtype)
+    if not is_quantized and (not can_cast or _has_half_layers(compilation, dtype)):
+        return
+    module.widened_from = dtype
+    copies: dict[MemoryKey, torch.Tensor] = {}
+    for state in module.states:
+        state.initial = state.initial.to(_wide(state.initial.dtype))
+    for method in module.methods.values():
+        _widen(method, copies, keeps_boundary=can_cast and not has_integer_io)
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in _HALF_TYPES else dtype
+
+
+def _wide_type(type: TensorType) -> TensorType:
+    return replace(type, dtype=_wide(type.dtype))
+
+
+def _half_layers(graph: Graph, with_any_weights: bool) -> list[Node]:
+    """Return the 16-bit layers: all, or only those whose weights do not depend on the inputs."""
+    varying = {*graph.inputs, *graph.states}
+    layers = []
+    for node in graph:
+        if node.op in _WITH_WEIGHTS and node.output.dtype in _HALF_TYPES:
+            has_weights = any(x.rank > 1 and x not in varying for x in node.inputs[1:])
+            layers += [node] if has_weights or with_any_weights else []
+        if not varying.isdisjoint(node.inputs):
+            varying.update(node.outputs)
+    return layers
+
+
+def _can_cast(compilation: Compilation, dtype: torch.dtype) -> bool:
+    x, fallback = Value(TensorType(dtype, (2,))), compilation.target.fallback
+    cast = Builder(Graph([x])).cast(x, torch.float32).producer
+    assert cast
+    return bool(compilation.lowerings.find(cast) or (fallback and fallback.kernels.find(cast)))
+
+
+def _has_half_layers(compilation: Compilation, dtype: torch.dtype) -> bool:
+    """Return whether the target has a matrix product of this 16-bit type."""
+    x = Value(TensorType(dtype, (1, 2, 2)))
+    product = Builder(Graph([x])).matmul(x, x).producer
+    assert product
+    return compilation.lowerings.find(product) is not None
+
+
+def _widen(method: Method, copies: dict[MemoryKey, torch.Tensor], keeps_boundary: bool) -> None:
+    """Replace a method's graph by its float32 counterpart. `copies` shares widened constants."""
+    source, graph = method.graph, Graph()
+    b = Builder(graph, origin=Origin("input"))
+    wide: dict[Value, Value] = {}
+
+    def counterpart(value: Value) -> Value:
+        if value not in wide:
+            data = value.data
+            if data is not None and data.dtype in _HALF_TYPES:
+                if (key := memory_key(data)) not in copies:
+                    copies[key] = data.float()
+                data = copies[key]
+            wide[value] = Value(_wide_type(value.type), data=data, name=value.name)
+        return wide[value]
+
+    stored = {x: counterpart(x) for x in (*source.inputs, *source.states)}
+    for x in source.inputs if keeps_boundary else ():
+        stored[x] = Value(x.type, name=x.name)
+        wide[x] = b.cast(stored[x], _wide(x.dtype))
+    graph.inputs = [stored[x] for x in source.inputs]
+    graph.states = {stored[x]: state for x, state in source.states.items()}
+    for node in source:
+        b.inherit(node)
+        results = _in_float32(b, node, list(map(counterpart, node.inputs)))
+        wide.update(zip(node.outputs, results, strict=True))
+    b = Builder(graph, origin=Origin("output"))
+    graph.set_results(
+        [
+            b.cast(counterpart(y), y.dtype) if keeps_boundary else counterpart(y)
+            for y in source.outputs
+        ],
+        {stored[x]: b.cast(counterpart(y), stored[x].dtype) for x, y in source.updates.items()},
+    )
+    graph.erase_unused()
+    method.graph = graph
+    if not keeps_boundary:
+        method.inputs = list(map(_wide_port, method.inputs))
+        method.outputs = list(map(_wide_port, method.outputs))
+
+
+def _wide_port(port: Port) -> Port:
+    if not port.type or port.type.dtype not in _HALF_TYPES:
+        return port
+    return replace(port, type=_wide_type(port.type), model_dtype=port.type.dtype)
+
+
+def _in_float32(b: Builder, node: Node, operands: list[Value]) -> list[Value]:
+    """Add a node's counterpart on widened operands, and return its widened results."""
+    if node.op is ops.cast:
+        return [b.cast(operands[0], _wide(node.output.dtype))]
+    attrs: dict[str, Any] = dict(vars(node.attrs))
+    types = [y.type for y in node.outputs]
+    if _needs_own_types(node):
+        operands = [b.cast(new, old.dtype) for new, old in zip(operands, node.inputs, strict=True)]
+    else:
+        types = list(map(_wide_type, types))
+        attrs |= {"types": types} if node.op is ops.aten else {}
+    copy = Node(node.op, operands, Attrs(attrs), types, node.origin, node.precision)
+    b.graph.insert(copy, b.before)
+    return [b.cast(y, _wide(y.dtype)) for y in copy.outputs]
+
+
+def _needs_own_types(node: Node) -> bool:
+    """Return whether a node must keep its 16-bit operands: a plugin's, or one that reads bits."""
+    if node.op is not ops.aten:
+        return node.body is not None or node.op is not getattr(ops, node.op.name, None)
+    overload = node.attrs.overload
+    names_a_type = any(argument in _HALF_TYPES for _, argument in node.attrs.arguments)
+    return overload.namespace != "aten" or names_a_type or aten_name(overload) in _FORMAT_DEPENDENT
+
+
+def narrow_weights(compilation: Compilation) -> None:
+    """Store a widened model's float weights and tables in float16, where the target can read that.
+
+    Weights that several nodes or methods share stay float32, since each reader would store a copy.
+    """
+    module = compilation.module
+    is_possible = any(_FLOAT16 in scheme.weights for scheme in compilation.target.schemes)
+    if not module.widened_from or not is_possible or len(module.methods) > 1:
+        return
+    (graph,) = module.graphs
+    for node in graph:
+        if node.op is ops.take and not node.attrs.axis:
+            table, indices = node.inputs
+            if narrow := _as_float16(table, _NEGLIGIBLE_ERROR):
+                b = Builder.at(graph, node)
+                graph.replace_uses(node.output, b.convert(b.like(node, narrow, indices), None))
+                graph.erase(node)
+        elif is_layer(node) and all(map(is_float32, (*node.inputs, node.output))):
+            weight = node.inputs[1]
+            # A filter with a batch norm folded in is rounded again, in place of the convolution's
+            # result. One that a rewrite has derived has no name, and may amplify that error.
+            may_round = node.op is not ops.linear and weight.name
+            narrow = _as_float16(weight, _ONE_ROUNDING if may_round else _NEGLIGIBLE_ERROR)
+            if narrow and has_lowering(compilation.lowerings, node, [None, _FLOAT16, None], None):
+                graph.replace_uses(weight, narrow)
+
+
+def _as_float16(weight: Value, tolerance: float) -> Value | None:
+    """Return an unshared constant in float16, if no row's relative error exceeds `tolerance`."""
+    data = weight.data
+    if data is None or not is_float32(weight) or not weight.only_user or weight.rank < 2:
+        return None
+    stored = data.half()
+    errors, norms = (x.flatten(1).norm(dim=1) for x in (stored - data, data))
+    is_close = bool((errors <= tolerance * norms).all())
+    return Value.constant(stored, weight.name, _FLOAT16) if is_close else None
