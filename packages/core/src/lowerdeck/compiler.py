@@ -2,12 +2,10 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
-
-from torch.export import ExportedProgram
 
 from lowerdeck import plugins
 from lowerdeck.backend import Compilation, Target
@@ -15,15 +13,18 @@ from lowerdeck.backend.legalize import decompose, legalize
 from lowerdeck.backend.long_sums import split_sums
 from lowerdeck.backend.options import resolve_options
 from lowerdeck.errors import LowerdeckError, UnsupportedError
+from lowerdeck.frontend.aten.fx_graphs import all_calls
 from lowerdeck.frontend.capture.export import TORCH_LOCK, Model
 from lowerdeck.frontend.methods import Methods, to_sources
-from lowerdeck.frontend.pt2e import find_prequantized
+from lowerdeck.frontend.pt2e import Prequantized, find_prequantized
+from lowerdeck.frontend.sources import Sources
 from lowerdeck.ir import Method
 from lowerdeck.passes import Pass, Pipeline, simplify
 from lowerdeck.passes.constants import own_constants
 from lowerdeck.passes.manager import without_collection
 from lowerdeck.program import Program
 from lowerdeck.quantize import Quantize, Quantizer, Simulation, reach_goal
+from lowerdeck.quantize.adoption import adopt_quantization, is_fake_quantize
 from lowerdeck.quantize.half_models import narrow_weights, widen_half_model
 from lowerdeck.report import build_report, refuse_unsupported
 
@@ -62,7 +63,7 @@ def compile(
         target: The name of an installed target; `lowerdeck targets` lists them.
         kwargs: Example keyword arguments.
         quantize: A scheme and its calibration data. Without it, a model keeps its own types,
-            or if PT2E has quantized it, its scales.
+            or if it is quantized already, its scales.
         dynamic_shapes: As `torch.export.export` takes it. Every `Dim` needs a `max`.
         optimize: "size" leaves out rewrites that grow the file.
         strict: Raise `UnsupportedError` if any operator would be left off the target.
@@ -80,13 +81,23 @@ def compile(
     with without_collection():
         sources = to_sources(model, inputs, kwargs, dynamic_shapes, converters)
     programs = {name: source.exported for name, source in sources.methods.items()}
+    scheme = quantize.scheme if isinstance(quantize, Quantize) else None
+    prequantized = _from_pt2e(sources)
+    if needs_adoption := _has_other_quantization(sources):
+        # The scales are known only after an import, and they decide the passes' quantizer.
+        module, _ = sources.import_(converters)
+        adopted = adopt_quantization(module, sources.integer_weights, chosen, scheme)
+        prequantized = prequantized or adopted
 
     def import_(compilation: Compilation) -> None:
         compilation.module, examples = sources.import_(converters)
+        if needs_adoption:
+            adopt_quantization(compilation.module, sources.integer_weights, chosen, scheme)
         compilation.examples = examples.get(compilation.module.main_name)
 
     def start(quantize: Quantize | None) -> tuple[Compilation, Pipeline[Compilation], Any]:
-        quantizer = _quantizer(chosen, quantize, programs.values())
+        is_quantized = quantize is not None or prequantized is not None
+        quantizer = Quantizer(chosen, quantize, prequantized) if is_quantized else None
         compilation, pipeline = prepare(
             chosen, import_, quantizer, optimize=optimize, strict=strict, options=settings
         )
@@ -124,18 +135,22 @@ def _refuse_other_methods(target: Target, model: Model | Methods) -> None:
         )
 
 
-def _quantizer(
-    target: Target, options: Quantize | None, programs: Collection[ExportedProgram]
-) -> Quantizer | None:
+def _from_pt2e(sources: Sources) -> Prequantized | None:
+    programs = [source.exported for source in sources.methods.values()]
     prequantized = next(filter(None, map(find_prequantized, programs)), None)
     if prequantized and len(programs) > 1:
         raise UnsupportedError(
             "A model from PT2E compiles as one method. For several, give the float model and "
             "`quantize=`."
         )
-    if options is None and prequantized is None:
-        return None
-    return Quantizer(target, options, prequantized)
+    return prequantized
+
+
+def _has_other_quantization(sources: Sources) -> bool:
+    """Return whether a model has quantized tensors for weights, or calls `fake_quantize`."""
+    transitions = (each for source in sources.methods.values() for each in source.transitions)
+    calls = (call for each in transitions for call in all_calls(each.program.graph_module))
+    return bool(sources.integer_weights) or any(is_fake_quantize(call.target) for call in calls)
 
 
 def prepare(

@@ -49,7 +49,7 @@ def comparable_scales(node: Node) -> str | None:
 
 
 def _layer_kind(node: Node) -> str | None:
-    """Return how a layer is quantized: `static`, `dynamic` or `fp16`, or None for any other way."""
+    """Return how a layer is quantized: `static`, `dynamic`, `weights` or `fp16`, or else None."""
     x, weight, bias = node.inputs
     quant, y = weight.quant, node.output
     if quant is None:
@@ -60,6 +60,8 @@ def _layer_kind(node: Node) -> str | None:
         return None
     if x.quant and x.quant.is_dynamic and bias.dtype == y.dtype == torch.float32:
         return "dynamic"
+    if node.op is ops.linear and x.dtype == bias.dtype == y.dtype == torch.float32:
+        return "weights" if quant.width == 8 and not quant.block else None
     is_int8 = (
         _has_fixed_scale(x, torch.int8) and _has_fixed_scale(y, torch.int8) and quant.width == 8
     )
@@ -69,7 +71,7 @@ def _layer_kind(node: Node) -> str | None:
 @support_rule
 def quantized_layer(node: Node) -> str | None:
     """The layer has int8 data and weights, or a dynamic int8 input and integer weights, or fp16
-    weights.
+    weights. A linear layer may also have float data and int8 weights.
     """
     x, weight, _ = node.inputs
     return None if _layer_kind(node) else f"it has {x.type} and {weight.type}"

@@ -14,6 +14,7 @@
 # - `reference` runs the model in PyTorch, for that test and for `verify`.
 # - `inputs` checks a call's arguments against the inputs that the method was compiled for.
 # - `pt2e` reads the scales of a model that PT2E has already quantized.
+# - `integer_weights` reads the weights that torchao's `quantize_` leaves in a module.
 
 from lowerdeck.frontend.aten.registry import CallBuilder, Converter
 

@@ -14,6 +14,7 @@ from lowerdeck.frontend.aten.importer import ProgramImporter
 from lowerdeck.frontend.aten.registry import Converter
 from lowerdeck.frontend.capture.export import Examples
 from lowerdeck.frontend.inputs import flatten_inputs
+from lowerdeck.frontend.integer_weights import IntegerWeight
 from lowerdeck.frontend.python_state.find_phases import TracedModel, Transition
 from lowerdeck.frontend.python_state.merge_phases import ImportedTransition, merge_phases
 from lowerdeck.frontend.python_state.model_copy import ModelCopy
@@ -58,6 +59,11 @@ class Sources:
         self.methods = methods
         self._traced, self._model_copy = traced, model_copy
         self._are_sizes_tested = False
+
+    @property
+    def integer_weights(self) -> Mapping[MemoryKey, IntegerWeight]:
+        """The parts of each quantized tensor, by the float constant that stands for it."""
+        return self._model_copy.integer_weights if self._model_copy else {}
 
     def import_(self, converters: Mapping[str, Converter]) -> tuple[Module, dict[str, list[Any]]]:
         """Return the IR module, and the flat example inputs of each method that has some.

@@ -51,6 +51,13 @@ class StoredTensors:
     def tensor(self, name: str, fake: torch.Tensor) -> Tensor:
         """Return the `Tensor` for a stored name. Tied names get the same one."""
         data = stored_tensor(self._program, name)
+        if is_traceable_wrapper_subclass(data):
+            raise UnsupportedError(
+                f"`{name}` is of the tensor subclass {type(data).__name__}, which cannot be read "
+                "here. After torchao's `quantize_`, compile the module itself, not its export, and "
+                "use an `Int8...` or `Intx...` configuration with unpacked weights. Or compile the "
+                "float model with `ld.Quantize`."
+            )
         if not data.is_cpu or data.layout != torch.strided:
             raise LowerdeckError(
                 f"`{name}` is not a dense tensor in CPU memory. Load the weights, and call "

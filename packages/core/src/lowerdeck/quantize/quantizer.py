@@ -156,7 +156,7 @@ class Quantizer:
             raise LowerdeckError(
                 f"A value has to be quantized, but has no scale yet.\n  {place}\n"
                 f'  Give typical inputs: `ld.Quantize("{self.scheme.name}", calibration=batches)`. '
-                "Scales from PT2E are kept."
+                "The model's own scales are kept."
             )
 
     def _only_if_quantized(self, preparation: Rewrite) -> Rewrite:

@@ -12,7 +12,7 @@ from lowerdeck.ir.op import Attrs
 from lowerdeck.passes import uniform
 from lowerdeck.quantize import weights
 from lowerdeck.quantize.layer_noise import Recipe
-from lowerdeck.quantize.prequantized import given_quantization, given_weight_scales
+from lowerdeck.quantize.prequantized import given_blocks, given_quantization, given_weight_scales
 from lowerdeck.quantize.ranges import Ranges
 from lowerdeck.quantize.selection import (
     Selection,
@@ -127,8 +127,10 @@ class Rebuilder:
     def _fake_quantize(self, node: Node) -> Value:
         """Quantize a value as PT2E did. Dynamic quantization is left to the next layer."""
         (x,) = node.inputs
-        if node not in self._selection.static:
+        if node.attrs.to.is_dynamic:
             return self._counterpart(x)
+        if node not in self._selection.static:
+            return self._b.like(node, self._converted_to(x, None))
         result = self._converted_to(x, node.attrs.to)
         self.recipes[node] = Recipe([result], result.quant, node.attrs, is_measured_at_user=False)
         return result
@@ -237,6 +239,8 @@ class Rebuilder:
         self, weight: Value, format: Quantization, least: torch.Tensor | None = None
     ) -> Value:
         """Return a weight in this format, with scales of at least `least`."""
+        if kept := given_blocks(weight, format, self._given):
+            return self._conversions.setdefault((weight, kept.quant), kept)
         quant = format
         if not format.dtype.is_floating_point:
             scales = self._weight_scales(weight, format)

@@ -79,4 +79,6 @@ def _precision(node: Node) -> str | None:
         return "float" if any(value.dtype.is_floating_point for value in values) else None
     if quants[0].is_dynamic:
         return f"dynamic-int{quants[1].width}"
+    if node.op is ops.linear and not node.inputs[0].quant and not quants[0].dtype.is_floating_point:
+        return f"int{quants[0].width}-weights"
     return "fp16" if quants[0].dtype.is_floating_point else dtype_name(quants[0].dtype)

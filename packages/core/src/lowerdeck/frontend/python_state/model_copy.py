@@ -13,7 +13,9 @@ import torch
 from torch.overrides import BaseTorchFunctionMode
 
 from lowerdeck.frontend.capture.export import TORCH_LOCK
+from lowerdeck.frontend.integer_weights import IntegerWeight, read_integer_weight
 from lowerdeck.frontend.python_state import objects
+from lowerdeck.frontend.python_state.fake_quantizers import freeze_fake_quantizers
 from lowerdeck.frontend.python_state.snapshot import Snapshot
 from lowerdeck.frontend.python_state.user_code import UserCode
 from lowerdeck.frontend.stored_tensors import MemoryKey, is_dense, memory_key
@@ -30,6 +32,8 @@ class ModelCopy:
     initial: Snapshot
     states: Mapping[MemoryKey, State]
     """The tensors that the model was found to write, with their values at compile time."""
+    integer_weights: dict[MemoryKey, IntegerWeight]
+    """The parts of each quantized tensor, by the float tensor that is traced in its place."""
 
     def __init__(self, methods: Mapping[str, Callable[..., Any]]) -> None:
         self.code = UserCode(Snapshot(_as_roots(methods)).items.values())
@@ -38,8 +42,29 @@ class ModelCopy:
         self._copier = objects.Copier(shared={id(item) for item in outer_items})
         self.methods = {name: self._copier.copy(method) for name, method in methods.items()}
         self._roots = _as_roots(self.methods) | self._outer
-        self.initial = self.snapshot()
-        self.states = {}
+        self.states, self.integer_weights = {}, {}
+        self._quantized: dict[str, torch.Tensor] = {}
+        self.initial = self._traceable_snapshot()
+
+    def _traceable_snapshot(self) -> Snapshot:
+        """Return a snapshot with fake quantizers frozen, and floats for quantized tensors."""
+        with TORCH_LOCK:
+            given = self.snapshot()
+            floats: dict[int, torch.Tensor] = {}
+            for name, tensor in given.tensors().items():
+                if id(tensor) not in floats and (weight := read_integer_weight(tensor)):
+                    data = weight.real().to(tensor.dtype)
+                    self.integer_weights[memory_key(data)] = weight
+                    floats[id(tensor)] = torch.nn.Parameter(data, requires_grad=False)
+                if id(tensor) in floats:
+                    self._quantized[name] = tensor
+            try:
+                if floats:
+                    given.restore({name: floats[id(x)] for name, x in self._quantized.items()})
+                is_changed = freeze_fake_quantizers(given.items) or floats
+                return self.snapshot() if is_changed else given
+            finally:
+                given.restore()
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self._roots)
@@ -80,7 +105,7 @@ class ModelCopy:
                 key, objects.with_attributes_of(tensor, data.detach())
             )
         with self.undoing_changes():
-            self.initial.restore(substitutes, copy=True)
+            self.initial.restore(substitutes | self._quantized, copy=True)
             yield
 
     def call(self, name: str, args: Any, kwargs: Any) -> Any:

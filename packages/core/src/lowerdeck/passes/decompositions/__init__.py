@@ -13,6 +13,7 @@ from lowerdeck.passes.decompositions import (
     products,
     recurrent,
     resampling,
+    rounding,
     sampling,
     topk_sort,
 )
@@ -21,6 +22,6 @@ from lowerdeck.passes.rewriting import rewrites_in
 # The exact variants in `powers` are tried before the plain ones in `arithmetic`.
 DECOMPOSITIONS = rewrites_in(
     powers, arithmetic, attention, convolution, movement, recurrent, lookups, products, topk_sort,
-    resampling, sampling,
+    resampling, sampling, rounding,
 )  # fmt: skip
 """The decompositions that the legalizer tries for every target, after the target's own."""

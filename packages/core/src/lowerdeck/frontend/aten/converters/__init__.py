@@ -5,6 +5,7 @@ from lowerdeck.frontend.aten.converters import (  # noqa: F401
     convolution,
     creation,
     elementwise,
+    fake_quantize,
     fourier,
     frames,
     indexing,
