@@ -140,8 +140,8 @@ def dynamic_int8(t):
 @pytest.mark.parametrize(
     ("config", "precision", "tolerance", "bytes_per_weight"),
     [
-        (dynamic_groups(32), "dynamic-int4", 0.01, 0.7),
-        (dynamic_groups(64), "dynamic-int4", 0.01, 0.7),
+        (dynamic_groups(32), "dynamic-int4", 0.01, 0.75),
+        (dynamic_groups(64), "dynamic-int4", 0.01, 0.75),
         (dynamic_int8, "dynamic-int8", 0.02, 1.2),
         (int8_weights, "int8-weights", 1e-5, 1.2),
     ],
@@ -175,7 +175,7 @@ def test_torchao_layers_that_the_target_cannot_hold_are_computed_in_float(config
 def test_a_dynamic_scheme_keeps_the_integers_of_a_weight_only_model():
     model, x = quantized(int4_weights), torch.randn(3, 128)
     program = ld.compile(model, (x,), "xnnpack", quantize=ld.Quantize("dynamic-int4"))
-    assert program.report.file_bytes < 0.7 * 192 * 160
+    assert program.report.file_bytes < 0.75 * 192 * 160
     assert_close(program.run(x), model(x).detach(), 0.015)
 
 

@@ -113,8 +113,17 @@ class GraphEmitter:
         self._provisional[id] = _Constant(Value.constant(data, quant=quant), packed_for)
         return id
 
-    def parameters(self, layer: Node, filters: Value, packed_for: object) -> dict[str, int]:
-        """Return the ids of a layer's input, filter and bias, by the names of their fields."""
+    def parameters(
+        self,
+        layer: Node,
+        filters: Value,
+        packed_for: object,
+        other_bias: torch.Tensor | None = None,
+    ) -> dict[str, int]:
+        """Return the ids of a layer's input, filter and bias, by the names of their fields.
+
+        `other_bias` is stored in place of the layer's own.
+        """
         x, _, bias = layer.inputs
         assert filters.data is not None
         assert bias.data is not None
@@ -122,7 +131,7 @@ class GraphEmitter:
         if filters.quant:
             # Scales and zero points are packed along with the weights.
             packed_for = packed_for, x.quant, filters.quant.packed_scales.hex(), layer.output.quant
-        bias_data, bias_quant = bias.data, bias.quant
+        bias_data, bias_quant = bias.data if other_bias is None else other_bias, bias.quant
         if filters.dtype == torch.float16 and layer.op is not ops.linear:
             # Releases up to 1.4.1 read a convolution's bias in the type of its filter.
             bias_data, bias_quant = bias_data.half(), filters.quant

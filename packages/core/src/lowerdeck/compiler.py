@@ -25,7 +25,7 @@ from lowerdeck.passes.manager import without_collection
 from lowerdeck.program import Program
 from lowerdeck.quantize import Quantize, Quantizer, Simulation, reach_goal
 from lowerdeck.quantize.adoption import adopt_quantization, is_fake_quantize
-from lowerdeck.quantize.half_models import narrow_weights, widen_half_model
+from lowerdeck.quantize.half_models import restore_half_types, widen_half_model
 from lowerdeck.report import build_report, refuse_unsupported
 
 # For each value of `optimize`, the largest constant that folding may create from smaller ones.
@@ -174,15 +174,17 @@ def _shared_passes(
 ) -> list[Pass[Compilation]]:
     def import_in_float32(compilation: Compilation) -> None:
         import_(compilation)
-        has_integer_io = quantizer is not None and quantizer.has_integer_io
-        widen_half_model(compilation, quantizer is not None, has_integer_io)
+        widen_half_model(compilation, is_quantized=quantizer is not None)
 
     def simplify_(compilation: Compilation) -> None:
         for graph in compilation.module.graphs:
             simplify(graph, _FOLD_LIMIT_BYTES[compilation.optimize])
 
+    def check_support(compilation: Compilation) -> None:
+        restore_half_types(compilation)
+        refuse_unsupported(compilation)
+
     def own_constants_(compilation: Compilation) -> None:
-        narrow_weights(compilation)
         for graph in compilation.module.graphs:
             own_constants(graph)
 
@@ -195,7 +197,7 @@ def _shared_passes(
         Pass("quantize", quantizer.quantize if quantizer else _skip),
         Pass("legalize", legalize),
         Pass("split-sums", split_sums),
-        Pass("check-support", refuse_unsupported),
+        Pass("check-support", check_support),
         Pass("own-constants", own_constants_),
     ]
 

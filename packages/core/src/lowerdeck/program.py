@@ -26,6 +26,7 @@ from lowerdeck.verification import (
     Verification,
     join_verifications,
     noise_limit,
+    rounding_limit,
     with_calibration,
 )
 
@@ -176,7 +177,7 @@ class Program:
         assert compilation.artifact
         self.report, self._sources = report, sources
         self._artifact, self._loader = compilation.artifact, Loader(compilation)
-        noise = noise_limit(report.quantization)
+        noise = max(noise_limit(report.quantization), rounding_limit(compilation.module))
         self.methods = {
             name: CompiledMethod(name, method, sources, self._loader, noise, simulations.get(name))
             for name, method in compilation.module.methods.items()

@@ -13,7 +13,7 @@ from lowerdeck.backend import Session
 from lowerdeck.dataset import Batch, Evaluation, Metric
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.frontend.reference import Reference
-from lowerdeck.ir import Port
+from lowerdeck.ir import Module, Port
 from lowerdeck.quantize import LayerNoise, Summary, decibels
 from lowerdeck.quantize.agreement import Agreement
 from lowerdeck.quantize.typical_calls import copied
@@ -35,6 +35,13 @@ def noise_limit(quantization: Summary | None) -> float:
         return 0.0
     is_float = set(quantization.operators) <= {"float", "fp16"} and quantization.scheme == "fp16"
     return _TOLERANCES[torch.float16] if is_float else LIMIT
+
+
+def rounding_limit(module: Module) -> float:
+    """Return the error of PyTorch's own 16-bit arithmetic, if a result of another type has it."""
+    ports = (port.real for method in module.methods.values() for port in method.outputs)
+    has_other_types = any(port.type and port.type.dtype not in _TOLERANCES for port in ports)
+    return _TOLERANCES[module.widened_from] if module.widened_from and has_other_types else 0.0
 
 
 def relative_error(actual: Any, expected: Any) -> float:

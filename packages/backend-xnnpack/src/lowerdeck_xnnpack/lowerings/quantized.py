@@ -1,5 +1,7 @@
 """Lowerings of quantized operators. Most emit the same nodes as in float, under other rules."""
 
+from dataclasses import replace
+
 import torch
 
 from lowerdeck.backend import Lowering, SupportRule, lowering, support_rule
@@ -125,7 +127,23 @@ def _quantized_variant(
     return Lowering(only or float_lowering.ops, float_lowering.emit, [*rules, *kept], [float32])
 
 
-linear = _quantized_variant(layers.linear, quantized_layer, sums_can_be_rescaled)
+def _emit_linear(out: GraphEmitter, node: Node) -> None:
+    """Lower a quantized linear layer. With float data and int8 weights, the bias is added after it,
+    since that kernel multiplies the bias by the weights' scales too.
+    """
+    bias = node.inputs[2].data
+    if _layer_kind(node) != "weights" or bias is None or not bias.any():
+        layers.linear.emit(out, node)
+        return
+    parameters = out.parameters(node, node.inputs[1], "linear", torch.zeros_like(bias))
+    out.node("fully_connected", **parameters, output=(sums := out.temporary(node.output.type)))
+    kind = elementwise.CLAMPING_BINARY[ops.add]
+    out.node_with_clamp(kind, node.output, left=sums, right=out.id(node.inputs[2]))
+
+
+linear = replace(
+    _quantized_variant(layers.linear, quantized_layer, sums_can_be_rescaled), emit=_emit_linear
+)
 _CONVOLUTION_RULES = (
     quantized_layer,
     sums_can_be_rescaled,

@@ -164,6 +164,6 @@ def stored_inputs(method: Method, arguments: Sequence[Any]) -> list[torch.Tensor
     given = zip(method.inputs, arguments, strict=True)
     tensors = (x.movedim(1, -1) if port.channels_last else x for port, x in given if port.type)
     return [
-        value.quant.quantize(x.detach()) if value.quant else x.detach()
+        value.quant.quantize(x.detach()) if value.quant else x.detach().to(value.dtype)
         for value, x in zip(method.graph.inputs, tensors, strict=True)
     ]

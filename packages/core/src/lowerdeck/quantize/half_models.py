@@ -38,8 +38,8 @@ _NEGLIGIBLE_ERROR = 2.0**-16
 _ONE_ROUNDING = 2.0**-11
 
 
-def widen_half_model(compilation: Compilation, is_quantized: bool, has_integer_io: bool) -> None:
-    """Make a model with 16-bit layers compute in float32, with casts only at its boundary.
+def widen_half_model(compilation: Compilation, is_quantized: bool) -> None:
+    """Make a model with 16-bit layers compute in float32, until `restore_half_types`.
 
     Unless it is to be quantized, a model stays as it is on a target that runs such layers itself.
     """
@@ -48,15 +48,16 @@ def widen_half_model(compilation: Compilation, is_quantized: bool, has_integer_i
     if not layers:
         return
     dtype = layers[0].output.dtype
-    can_cast = _can_cast(compilation, dtype)
-    if not is_quantized and (not can_cast or _has_half_layers(compilation, dtype)):
+    if not is_quantized and (
+        not _can_cast(compilation, dtype) or _has_half_layers(compilation, dtype)
+    ):
         return
     module.widened_from = dtype
     copies: dict[MemoryKey, torch.Tensor] = {}
     for state in module.states:
         state.initial = state.initial.to(_wide(state.initial.dtype))
     for method in module.methods.values():
-        _widen(method, copies, keeps_boundary=can_cast and not has_integer_io)
+        _widen(method, copies)
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -95,10 +96,10 @@ def _has_half_layers(compilation: Compilation, dtype: torch.dtype) -> bool:
     return compilation.lowerings.find(product) is not None
 
 
-def _widen(method: Method, copies: dict[MemoryKey, torch.Tensor], keeps_boundary: bool) -> None:
+def _widen(method: Method, copies: dict[MemoryKey, torch.Tensor]) -> None:
     """Replace a method's graph by its float32 counterpart. `copies` shares widened constants."""
     source, graph = method.graph, Graph()
-    b = Builder(graph, origin=Origin("input"))
+    b = Builder(graph)
     wide: dict[Value, Value] = {}
 
     def counterpart(value: Value) -> Value:
@@ -111,29 +112,18 @@ def _widen(method: Method, copies: dict[MemoryKey, torch.Tensor], keeps_boundary
             wide[value] = Value(_wide_type(value.type), data=data, name=value.name)
         return wide[value]
 
-    stored = {x: counterpart(x) for x in (*source.inputs, *source.states)}
-    for x in source.inputs if keeps_boundary else ():
-        stored[x] = Value(x.type, name=x.name)
-        wide[x] = b.cast(stored[x], _wide(x.dtype))
-    graph.inputs = [stored[x] for x in source.inputs]
-    graph.states = {stored[x]: state for x, state in source.states.items()}
+    graph.inputs = list(map(counterpart, source.inputs))
+    graph.states = {counterpart(x): state for x, state in source.states.items()}
     for node in source:
         b.inherit(node)
         results = _in_float32(b, node, list(map(counterpart, node.inputs)))
         wide.update(zip(node.outputs, results, strict=True))
-    b = Builder(graph, origin=Origin("output"))
-    graph.set_results(
-        [
-            b.cast(counterpart(y), y.dtype) if keeps_boundary else counterpart(y)
-            for y in source.outputs
-        ],
-        {stored[x]: b.cast(counterpart(y), stored[x].dtype) for x, y in source.updates.items()},
-    )
+    updates = {counterpart(x): counterpart(y) for x, y in source.updates.items()}
+    graph.set_results(map(counterpart, source.outputs), updates)
     graph.erase_unused()
     method.graph = graph
-    if not keeps_boundary:
-        method.inputs = list(map(_wide_port, method.inputs))
-        method.outputs = list(map(_wide_port, method.outputs))
+    method.inputs = list(map(_wide_port, method.inputs))
+    method.outputs = list(map(_wide_port, method.outputs))
 
 
 def _wide_port(port: Port) -> Port:
@@ -167,17 +157,55 @@ def _needs_own_types(node: Node) -> bool:
     return overload.namespace != "aten" or names_a_type or aten_name(overload) in _FORMAT_DEPENDENT
 
 
-def narrow_weights(compilation: Compilation) -> None:
-    """Store a widened model's float weights and tables in float16, where the target can read that.
+def restore_half_types(compilation: Compilation) -> None:
+    """Give a widened model its own types at its boundary, and 16-bit weights.
+
+    This comes after all rewrites, which would otherwise move work to the 16-bit side of a cast.
+    """
+    module = compilation.module
+    if not module.widened_from:
+        return
+    if any(_FLOAT16 in scheme.weights for scheme in compilation.target.schemes):
+        _narrow_weights(compilation)
+    for method in module.methods.values():
+        _cast_at_boundary(compilation, method)
+
+
+def _cast_at_boundary(compilation: Compilation, method: Method) -> None:
+    """Restore the model's type on each float input and output, if the target can cast it."""
+
+    def restored(port: Port) -> Port:
+        is_float = port.model_dtype and port.type and not port.type.quant
+        can_cast = port.model_dtype and _can_cast(compilation, port.model_dtype)
+        return replace(port.real, model_dtype=None) if is_float and can_cast else port
+
+    def dtypes(ports: list[Port]) -> list[torch.dtype]:
+        return [port.type.dtype for port in ports if port.type]
+
+    graph = method.graph
+    method.inputs = list(map(restored, method.inputs))
+    method.outputs = list(map(restored, method.outputs))
+    b, narrow = Builder(graph, next(iter(graph), None), Origin("input")), {}
+    for x, dtype in zip(graph.inputs, dtypes(method.inputs), strict=True):
+        if x.dtype != dtype:
+            narrow[x] = Value(replace(x.type, dtype=dtype), name=x.name)
+            graph.replace_uses(x, b.cast(narrow[x], x.dtype))
+    graph.inputs = [narrow.get(x, x) for x in graph.inputs]
+    b = Builder(graph, origin=Origin("output"))
+    graph.set_results(
+        list(map(b.cast, graph.outputs, dtypes(method.outputs))),
+        {narrow.get(x, x): b.cast(y, narrow.get(x, y).dtype) for x, y in graph.updates.items()},
+    )
+    graph.erase_unused()
+
+
+def _narrow_weights(compilation: Compilation) -> None:
+    """Store float weights and tables in float16, where that holds them.
 
     Weights that several nodes or methods share stay float32, since each reader would store a copy.
     """
-    module = compilation.module
-    is_possible = any(_FLOAT16 in scheme.weights for scheme in compilation.target.schemes)
-    if not module.widened_from or not is_possible or len(module.methods) > 1:
-        return
-    (graph,) = module.graphs
-    for node in graph:
+    graph, *others = compilation.module.graphs
+    for node in () if others else graph:
         if node.op is ops.take and not node.attrs.axis:
             table, indices = node.inputs
             if narrow := _as_float16(table, _NEGLIGIBLE_ERROR):

@@ -54,11 +54,6 @@ class Quantizer:
         self._calibrated_state: dict[State, torch.Tensor] = {}
         self._io_type = io_type(target, scheme, options)
 
-    @property
-    def has_integer_io(self) -> bool:
-        """Whether the file takes and gives integers in place of the model's floats."""
-        return self._io_type is not None
-
     def split(self, compilation: Compilation) -> None:
         """Apply the policy's `preparations` to the nodes that will be quantized."""
         compilation.scheme = self.scheme

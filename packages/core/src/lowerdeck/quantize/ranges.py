@@ -161,7 +161,7 @@ class Ranges:
     def _empty_observations(self) -> Observations:
         """Return empty observations for each value whose range or mean will be needed."""
         selection, watched = self._selection, Observations()
-        needed = list(selection.boundary)
+        needed = [x for x in selection.boundary if not self._given(self._scale_source(x))]
         for node in selection.static:
             needed += [x for x in node.inputs if x.producer not in selection.static]
             needed += [] if self._inherits(node) else node.outputs

@@ -38,7 +38,7 @@ def _freeze(name: str, module: Any) -> None:
         for buffer in ("scale", "zero_point"):
             module._buffers[buffer] = module._buffers[buffer].clone()
         channels = module.activation_post_process.min_val.numel()
-        module.forward(torch.zeros([1] * max(module.ch_axis, 0) + [channels]))
+        module.forward(torch.zeros([1] * max(module.ch_axis, 0) + [channels, 1]))
         module.forward = super(owner, module).forward
     for switch, setting in zip(_SWITCHES, (0, is_on), strict=True):
         del module._buffers[switch]
