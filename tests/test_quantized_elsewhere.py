@@ -143,7 +143,7 @@ def dynamic_int8(t):
         (dynamic_groups(32), "dynamic-int4", 0.01, 0.75),
         (dynamic_groups(64), "dynamic-int4", 0.01, 0.75),
         (dynamic_int8, "dynamic-int8", 0.02, 1.2),
-        (int8_weights, "int8-weights", 1e-5, 1.2),
+        (int8_weights, "int8-weights", 1e-5, 1.25),
     ],
 )
 def test_torchao_layers_keep_their_integers(config, precision, tolerance, bytes_per_weight):

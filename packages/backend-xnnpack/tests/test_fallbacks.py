@@ -88,7 +88,11 @@ def test_other_float_types_run_on_kernels_and_say_so(check, dtype, tolerance):
         nn.Softmax(-1),
     ).to(dtype)
     program = check(model, randn(1, 2, 6, 6, dtype=dtype), fallbacks=None, tolerance=tolerance)
-    assert f"tensors are float32, but one is {str(dtype)[6:]}" in str(program.report)
+    if dtype == torch.float16:
+        assert [entry.op for entry in program.report.fallbacks] == ["cast", "cast"]
+        assert "but one is float16" in str(program.report)
+    else:
+        assert "tensors are float32, but one is float64" in str(program.report)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
