@@ -84,6 +84,14 @@ def test_a_noisy_classifier_that_keeps_every_class_passes():
     assert not judge([embeddings + 0.4 * randn(64, 100)], [embeddings]).ok
 
 
+def test_a_language_model_is_judged_by_its_probabilities():
+    logits = 2 * randn(1, 32, 10_000)
+    assert judge([logits + 0.7 * torch.randn_like(logits) + randn(1, 32, 1)], [logits]).ok
+    assert not judge([logits + 1.4 * torch.randn_like(logits)], [logits]).ok
+    audio = logits / 10
+    assert not judge([audio + 0.07 * torch.randn_like(audio)], [audio]).ok
+
+
 def test_rows_of_a_ranked_table_may_swap_in_a_near_tie():
     scores = torch.tensor([0.9, 0.8, 0.799, 0.7, 0.6, 0.5, 0.4, 0.3])[:, None]
     table = torch.cat([rand(8, 4) * 320, scores], 1)[None]

@@ -25,7 +25,7 @@ _UNITS = 4.0
 _FEWEST_SAMPLES = 6
 """How many values of a channel it takes to tell its scale."""
 _VOCABULARY = 8192
-"""An axis of this size, last in an output, holds the logits of tokens."""
+"""An axis of at least this size, last in an output, may hold the logits of tokens."""
 _MOST_ELEMENTS = 1 << 22
 
 
@@ -80,9 +80,11 @@ def judge(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> Verdict:
         return _judge_integers(*flat)
     (ours, axes), (theirs, _) = (_joined(side) for side in zip(*calls, strict=True))
     verdict = _judge_floats(ours, theirs, axes)
-    if not verdict.ok and (reordered := _in_the_order_of(ours, theirs)) is not None:
+    if verdict.ok:
+        return verdict
+    if (reordered := _in_the_order_of(ours, theirs)) is not None:
         return _judge_floats(ours, reordered, axes)
-    return verdict
+    return _as_working_language_model(ours, theirs) or verdict
 
 
 def judge_stream(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> Verdict:
@@ -296,7 +298,7 @@ def _judge_logits(actual: Tensor, expected: Tensor, whole: Verdict) -> Verdict:
     if reason := _disagreement(regret > 0.2, regret > 0.75):
         return Verdict(whole.error, False, whole.reason or reason)
     rows, classes = expected.shape
-    is_classifier = classes >= _VOCABULARY or (
+    is_classifier = (
         rows >= _SHORT_AXIS
         and classes >= 10
         and len(expected.argmax(1).unique()) > 2
@@ -307,6 +309,25 @@ def _judge_logits(actual: Tensor, expected: Tensor, whole: Verdict) -> Verdict:
     # A softmax ignores a shift of the whole row.
     error = _rms(actual - actual.mean(1, keepdim=True) - centred) / spread
     return Verdict(error, True) if error <= _CLASSIFIER_LIMIT else whole
+
+
+def _as_working_language_model(actual: Tensor, expected: Tensor) -> Verdict | None:
+    """Return a pass if the rows are logits of tokens, and give much the same probabilities.
+
+    Many next tokens are plausible, so a model that works may well rank another one first.
+    """
+    if expected.size(-1) < _VOCABULARY or expected.dim() < 2:
+        return None
+    ours, theirs = (as_rows(x, -1).log_softmax(1) for x in (actual, expected))
+    spreads = theirs.std(1)
+    # Logits are in nats. Rows far flatter or steeper than this hold something else.
+    if spreads.min() < 1 or spreads.max() > 16:
+        return None
+    error = _rms((ours - theirs).std(1)) / _rms(spreads)
+    divergence = float((theirs.exp() * (theirs - ours)).sum(1).mean())
+    # Half a nat raises the perplexity by about two thirds. A few rows may be unlucky ones.
+    is_close = divergence <= 0.5 + 1 / math.sqrt(len(theirs)) and error <= 0.75
+    return Verdict(error, True) if is_close else None
 
 
 def _of_chosen(actual: Tensor, expected: Tensor) -> Tensor:
