@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from benchmarks import (
     coverage,
+    encoders,
     ethosu,
     hifi,
     long_graphs,
@@ -41,6 +42,7 @@ SUITES = {
     "rivals": Suite(rivals.run, [name for name in ZOO if name != "llama_50m"]),
     "hifi": Suite(hifi.run, (*_TINY_CNNS, "autoencoder", "rnnt")),
     "tosa": Suite(tosa.run, (*_TINY_CNNS, "autoencoder")),
+    "encoders": Suite(encoders.run),
     "digits": Suite(trained.digits),
     "language-model": Suite(trained.language_model),
     "memory": Suite(memory.run, memory.MODELS),

@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from lowerdeck.ir import Builder, Node, Quantization, Value, dims, ops
+from lowerdeck.ir import Builder, Node, dims, ops
 from lowerdeck.passes import Replacement, rewrite, sum_weighted_taps
 from lowerdeck_xnnpack.operators import take_rows
 
@@ -25,22 +25,6 @@ def broadcast_by_mul(b: Builder, node: Node) -> Replacement:
         if size != 1:
             x = b.mul(x, b.constant(torch.ones(size, *[1] * (x.rank - 1 - axis)), x.dtype))
     return x
-
-
-@rewrite(ops.take)
-def take_rows_and_scales(b: Builder, node: Node) -> Replacement:
-    """Look up the integers and the scales separately, in a table that has a scale for each row."""
-    table, indices = node.inputs
-    quant = table.quant
-    if table.data is None or not quant or quant.block or quant.zero_point:
-        return None
-    if not quant.axis == node.attrs.axis == 0 or table.rank != 2:
-        return None
-    # The report still shows the parts as one lookup.
-    b.inherit(node)
-    steps = Value.constant(table.data, table.name, Quantization(quant.dtype))
-    rows = b.dequantize(b.take(steps, indices, axis=0))
-    return b.mul(rows, b.take(b.constant(quant.scales[:, None]), indices, axis=0))
 
 
 @rewrite(ops.resample)

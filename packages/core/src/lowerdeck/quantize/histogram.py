@@ -79,6 +79,22 @@ class Histogram:
         row, column = np.unravel_index(cost.argmin(), cost.shape)
         return -float(below[row]), float(above[column])
 
+    def typical_power(self, share: float) -> float:
+        """Return the mean square of the nonzero numbers, with all but the least `share` clamped."""
+        below, above = self._sides
+        counts = below + np.concatenate([[0], above[1:]])
+        if not counts.any():
+            return 0.0
+        limit = np.searchsorted(counts.cumsum(), share * counts.sum())
+        magnitudes = (np.arange(len(counts)).clip(max=limit) + 0.5) * self._bin
+        return float(np.average(magnitudes**2, weights=counts))
+
+    @property
+    def nonzero_share(self) -> float:
+        """The share of the numbers that need rounding. After a ReLU, the bin at zero needs none."""
+        zeros = 0 if self.low < 0 else self._counts[_BINS_PER_SIDE]
+        return float(1 - zeros / max(self._counts.sum(), 1))
+
     @property
     def _bin(self) -> float:
         return self._half_width / _BINS_PER_SIDE

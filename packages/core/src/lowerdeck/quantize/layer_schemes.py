@@ -23,6 +23,9 @@ class LayerSchemes:
             key: None if name == "float" else _find_scheme(target, name, has_integer_io)
             for key, name in options.precision.items()
         }
+        self.available = [_find_scheme(target, x.name, has_integer_io) for x in target.schemes]
+        self.raised: dict[Node, Scheme] = {}
+        """The finer schemes that layers have been given because of outliers."""
 
     def scheme_for(self, node: Node) -> Scheme | None:
         """Return the scheme under which a node may be quantized, or None if it stays float."""
@@ -32,7 +35,7 @@ class LayerSchemes:
             scheme = self._exceptions[key]
         else:
             stays_float = self.default.policy.result_type(node) == torch.float32
-            scheme = None if stays_float else self.default
+            scheme = None if stays_float else self.raised.get(node, self.default)
         return scheme if scheme and scheme.policy.route(node) else None
 
     def is_named_by_user(self, node: Node) -> bool:

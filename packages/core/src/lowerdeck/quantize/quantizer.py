@@ -17,11 +17,14 @@ from lowerdeck.quantize.calibration import batches_for, calibrate, graph_inputs
 from lowerdeck.quantize.layer_noise import Simulation
 from lowerdeck.quantize.layer_schemes import LayerSchemes, all_nodes
 from lowerdeck.quantize.options import Quantize
+from lowerdeck.quantize.outliers import Calibrated, Outliers
 from lowerdeck.quantize.prequantized import implied_scheme, match_signedness, select_prequantized
 from lowerdeck.quantize.ranges import Ranges
 from lowerdeck.quantize.rebuilding import Rebuilder
+from lowerdeck.quantize.replay import Replay
 from lowerdeck.quantize.selection import Selection, is_float32, select
 from lowerdeck.quantize.summary import Summary, summarize
+from lowerdeck.quantize.tables import split_row_scales
 
 _CALLS_FOR_ASSERTIONS = 32
 """The noise in the values that a model asserts on is measured on this many calibration batches."""
@@ -34,6 +37,7 @@ class Quantizer:
         self, target: Target, options: Quantize | None, prequantized: Prequantized | None = None
     ) -> None:
         self._follows_pt2e = options is None
+        self._is_prequantized = prequantized is not None
         self._given = prequantized.constants if prequantized else {}
         if options is None and prequantized:
             options = Quantize(implied_scheme(target, prequantized))
@@ -66,14 +70,18 @@ class Quantizer:
     def quantize(self, compilation: Compilation) -> None:
         """Replace each method's graph by its quantized counterpart."""
         self._schemes.check_keys(compilation.module.graphs)
+        outliers = Outliers(compilation, self._schemes, self._options)
         for name, method in compilation.module.methods.items():
-            method.graph = graph = self._quantize_method(compilation, name)
+            method.graph = graph = self._quantize_method(compilation, name, outliers)
             method.inputs = _quantized_ports(method.inputs, graph.inputs)
             method.outputs = _quantized_ports(method.outputs, list(graph.outputs))
         summary = summarize(self.scheme.name, compilation.module.graphs)
+        summary = replace(summary, outliers=outliers.remedies())
         self.summary = replace(summary, precision=dict(self._options.precision))
+        for graph in compilation.module.graphs:
+            split_row_scales(graph)
 
-    def _quantize_method(self, compilation: Compilation, name: str) -> Graph:
+    def _quantize_method(self, compilation: Compilation, name: str, outliers: Outliers) -> Graph:
         method = compilation.module.methods[name]
         graph = method.graph
         # A model from PT2E already rounds as its file will, so its assertions need no slack.
@@ -89,9 +97,18 @@ class Quantizer:
             self._refuse_missing_scales(ranges)
         elif selection.static or self.scheme.activations or calls_to_keep:
             batches = batches_for(name, list(compilation.module.methods), self._options.calibration)
+            batches, state_before = Replay(batches), dict(self._calibrated_state)
             calls = calibrate(
                 method, batches, ranges.observations, self._calibrated_state, calls_to_keep
             )
+            # A model that was quantized elsewhere keeps its numbers.
+            if self.scheme.activations and not self._is_prequantized:
+                selection, ranges = outliers.mend(
+                    graph,
+                    Calibrated(selection, ranges),
+                    lambda: self._select(compilation, graph, boundary, kept_float),
+                    lambda watched: calibrate(method, batches, watched, dict(state_before)),
+                )
         bodies = self._quantize_bodies(compilation, graph)
         if assertions and assertions.compares_floats:
             assertions.widen_ranges(ranges, selection)

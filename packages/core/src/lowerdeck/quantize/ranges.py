@@ -80,6 +80,11 @@ class Ranges:
         """Extend a value's range past each limit that lies within `growth` times its span of it."""
         if histogram := self.observations.histograms.get(self._owners.get(value, value)):
             self._limits.setdefault(histogram, []).extend((limit, growth) for limit in limits)
+            self._chosen.clear()
+
+    def seen(self, value: Value) -> Histogram | None:
+        """Return the histogram from which a value's range is chosen, if it has one."""
+        return self.observations.histograms.get(self._owners.get(value, value))
 
     def dtype(self, value: Value, narrowest: torch.dtype) -> torch.dtype:
         """Return a value's type: PT2E's, or int16 if a 16-bit node reads it, or `narrowest`."""

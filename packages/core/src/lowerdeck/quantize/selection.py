@@ -14,6 +14,8 @@ from lowerdeck.quantize.layer_schemes import LayerSchemes
 
 INT8_PER_CHANNEL = Quantization(torch.int8, axis=0)
 _ROWS_THAT_REPAY_CONVERSION = 8
+# A smaller table saves too little for a second lookup, and shorter rows too little for a scale.
+_SMALLEST_TABLE, _SHORTEST_ROW = 4096, 8
 
 
 @dataclass
@@ -105,6 +107,7 @@ def select(
             if _repays_conversions(node) or schemes.is_named_by_user(node)
         }
         _keep_only_near_anchors(graph, selection, anchors)
+        _add_static_tables(graph, schemes, lowerings, selection)
     selection.inside_chains = inside_chains(graph, selection.rewritten & selection.static.keys())
     return selection
 
@@ -163,6 +166,29 @@ def _add_embeddings(graph: Graph, schemes: LayerSchemes, selection: Selection) -
         is_wanted = table in shared or schemes.is_named_by_user(node)
         is_dynamic = scheme and scheme.is_dynamic
         if is_dynamic and is_matrix and is_wanted and _can_hold(INT8_PER_CHANNEL, table):
+            selection.weights[node] = INT8_PER_CHANNEL
+
+
+def _add_static_tables(
+    graph: Graph, schemes: LayerSchemes, lowerings: LoweringTable, selection: Selection
+) -> None:
+    """Under a static scheme, give int8 rows to each embedding table that is not tiny."""
+    for node in graph:
+        if node.op is not ops.take or Precision.EMBEDDING not in node.precision or node.attrs.axis:
+            continue
+        table, scheme = node.inputs[0], schemes.scheme_for(node)
+        if table.data is None or not is_float32(table) or table.rank != 2:
+            continue
+        is_large = table.data.numel() >= _SMALLEST_TABLE and table.data.shape[1] >= _SHORTEST_ROW
+        is_static = scheme and scheme.activations and node not in selection.static
+        steps = Quantization(torch.int8)
+        can_run = (
+            node in selection.rewritten
+            or has_lowering(lowerings, node, [steps, None], steps)
+            # A target with no lookup of its own leaves it to a fallback, which copies any type.
+            or not has_lowering(lowerings, node, [None, None], None)
+        )
+        if is_static and is_large and can_run and _can_hold(INT8_PER_CHANNEL, table):
             selection.weights[node] = INT8_PER_CHANNEL
 
 

@@ -2,13 +2,14 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lowerdeck.ir import Graph, Node, dtype_name, ops
 from lowerdeck.quantize.layer_schemes import all_nodes
 
 _CONVERSIONS = (ops.quantize, ops.dequantize)
+_LAYERS_TO_NAME = 3
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Summary:
     """The exceptions that were in force: the user's, and those that `snr_goal` found."""
     snr_db: float | None = None
     """With `snr_goal`, the signal-to-noise ratio of the worst output, in a simulation."""
+    outliers: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The layers that outliers would spoil, by remedy: `rescaled`, or a finer scheme."""
 
     def __str__(self) -> str:
         def listed(counts: Mapping[str, int]) -> str:
@@ -36,7 +39,18 @@ class Summary:
             f"conversions: {self.conversions}"
         )
         rows = (f"  {precision}: {listed(counts)}" for precision, counts in self.operators.items())
-        return "\n".join([heading, *rows, *self._tuning_result()])
+        return "\n".join([heading, *rows, *self._outlier_remedies(), *self._tuning_result()])
+
+    def _outlier_remedies(self) -> Iterator[str]:
+        for remedy, layers in self.outliers.items():
+            done = (
+                "their scale was moved into the weights of"
+                if remedy == "rescaled"
+                else f"{remedy} was chosen for"
+            )
+            more = len(layers) - _LAYERS_TO_NAME
+            names = ", ".join(layers[:_LAYERS_TO_NAME]) + (f" and {more} more" if more > 0 else "")
+            yield f"  Because of outliers, {done} {names}."
 
     def _tuning_result(self) -> list[str]:
         if self.snr_db is None:
