@@ -26,11 +26,13 @@ class Logits(nn.Module):
         return self.model(ids, use_cache=False).logits
 
 
-def llama(dtype):
+def llama(dtype, is_tied=False):
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     sizes = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 128}
-    config = LlamaConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
+    config = LlamaConfig(
+        num_hidden_layers=1, num_attention_heads=2, tie_word_embeddings=is_tied, **sizes
+    )
     model = Logits(AutoModelForCausalLM.from_config(config, dtype=dtype)).eval()
     return model, torch.randint(128, (1, 8))
 
@@ -41,12 +43,12 @@ def cnn(dtype):
     return nn.Sequential(nn.Conv2d(3, 16, 3), norm, nn.ReLU(), nn.Conv2d(16, 8, 1)).eval().to(dtype)
 
 
-@both_types
-def test_a_checkpoint_makes_the_calls_of_its_float32_twin_in_a_smaller_file(dtype):
-    model, ids = llama(dtype)
+@pytest.mark.parametrize(("dtype", "is_tied"), [(torch.float16, False), (torch.bfloat16, True)])
+def test_a_checkpoint_makes_the_calls_of_its_float32_twin_in_a_smaller_file(dtype, is_tied):
+    model, ids = llama(dtype, is_tied)
     twin = copy.deepcopy(model).float()
     program, wide = (ld.compile(each, (ids,), "xnnpack") for each in (model, twin))
-    assert program.report.file_bytes < 0.7 * wide.report.file_bytes
+    assert program.report.file_bytes < 0.8 * wide.report.file_bytes
     assert program.report.delegate_calls == wide.report.delegate_calls
     calls = [sum(each.report.kernel_calls.values()) for each in (program, wide)]
     assert calls[0] == calls[1] + 1
@@ -99,6 +101,21 @@ def test_weights_beyond_the_range_of_float16_keep_their_values(factor):
     layer.weight *= factor
     x = torch.randn(2, 16).bfloat16()
     check(layer.bfloat16(), x, target="xnnpack", fallbacks=["cast"], tolerance=1e-3)
+
+
+def test_methods_still_share_their_weights():
+    model = nn.Sequential(nn.Embedding(64, 64), nn.Linear(64, 64))
+    inputs = {name: (torch.arange(size),) for name, size in (("a", 1), ("b", 2), ("c", 3))}
+    wide = ld.compile(dict.fromkeys(inputs, model), inputs, "xnnpack")
+    program = ld.compile(dict.fromkeys(inputs, model.bfloat16()), inputs, "xnnpack")
+    assert program.report.file_bytes < wide.report.file_bytes
+    assert program.verify().ok
+
+
+def test_separate_weights_leave_the_program_file(tmp_path):
+    model, x = nn.Linear(128, 128).half(), torch.randn(1, 128).half()
+    ld.compile(model, (x,), "xnnpack", options={"separate_weights": True}).save(tmp_path / "m.pte")
+    assert (tmp_path / "m.pte").stat().st_size < 128 * 128
 
 
 def test_state_and_written_inputs():

@@ -172,6 +172,12 @@ def test_torchao_layers_that_the_target_cannot_hold_are_computed_in_float(config
     assert program.verify().ok
 
 
+def test_int8_weights_with_float_data_on_a_phone(on_phone):
+    model = quantized(int8_weights, nn.Sequential(nn.Linear(24, 40), nn.ReLU(), nn.Linear(40, 7)))
+    x = torch.randn(5, 24)
+    assert_close(ld.compile(model, (x,), "xnnpack").run(x), model(x).detach())
+
+
 def test_a_dynamic_scheme_keeps_the_integers_of_a_weight_only_model():
     model, x = quantized(int4_weights), torch.randn(3, 128)
     program = ld.compile(model, (x,), "xnnpack", quantize=ld.Quantize("dynamic-int4"))

@@ -14,6 +14,7 @@ from lowerdeck.pte import (
 from lowerdeck_xnnpack import rules, schema
 from lowerdeck_xnnpack.decompositions import DECOMPOSITIONS
 from lowerdeck_xnnpack.exact_means import EXACT_MEANS
+from lowerdeck_xnnpack.half_weights import HALF_WEIGHTS
 from lowerdeck_xnnpack.lowerings import (
     elementwise,
     layers,
@@ -59,6 +60,7 @@ def _edit_pipeline(pipeline: Pipeline[Compilation]) -> None:
     options.add_passes(pipeline)
     pipeline.insert_after("decompose", MAX_POOL_NAN)
     pipeline.insert_before("legalize", EXACT_MEANS)
+    pipeline.insert_before("check-support", HALF_WEIGHTS)
 
 
 BACKEND = Backend([TARGET], [SERIALIZER], [RUNNER], LOWERINGS, _edit_pipeline)

@@ -136,7 +136,9 @@ def _emit_linear(out: GraphEmitter, node: Node) -> None:
         layers.linear.emit(out, node)
         return
     parameters = out.parameters(node, node.inputs[1], "linear", torch.zeros_like(bias))
-    out.node("fully_connected", **parameters, output=(sums := out.temporary(node.output.type)))
+    out.node(
+        "fully_connected", None, **parameters, output=(sums := out.temporary(node.output.type))
+    )
     kind = elementwise.CLAMPING_BINARY[ops.add]
     out.node_with_clamp(kind, node.output, left=sums, right=out.id(node.inputs[2]))
 

@@ -14,7 +14,17 @@ from lowerdeck.backend import Target
 from lowerdeck.frontend.integer_weights import InputRounding, IntegerWeight
 from lowerdeck.frontend.pt2e import Prequantized
 from lowerdeck.frontend.stored_tensors import MemoryKey, memory_key
-from lowerdeck.ir import Builder, Graph, Module, Node, Quantization, Value, ops, with_size
+from lowerdeck.ir import (
+    Builder,
+    Graph,
+    Module,
+    Node,
+    Quantization,
+    TensorType,
+    Value,
+    ops,
+    with_size,
+)
 from lowerdeck.ir.builder import fold
 from lowerdeck.ir.op import Attrs
 from lowerdeck.ir.ops.aten_call import aten_name, fill_operands
@@ -198,7 +208,7 @@ def _cast_unfolded(b: Builder, x: Value, dtype: torch.dtype) -> Value:
     if x.dtype == dtype:
         return x
     attrs = Attrs({"dtype": dtype})
-    node = Node(ops.cast, [x], attrs, [ops.cast.infer(x.type, dtype=dtype)], b.origin, b.precision)
+    node = Node(ops.cast, [x], attrs, [TensorType(dtype, x.shape)], b.origin, b.precision)
     b.graph.insert(node, b.before)
     return node.output
 

@@ -1,4 +1,4 @@
-"""Computes a float16 or bfloat16 checkpoint in float32, and stores its weights in 16 bits again.
+"""Computes a float16 or bfloat16 checkpoint in float32, between casts at its inputs and outputs.
 
 Rounding each operator's result to 16 bits, as PyTorch does, costs two casts for each operator on a
 target that computes in float32. It also hides the layers from the quantizer.
@@ -18,7 +18,6 @@ from lowerdeck.ir import (
     Node,
     Origin,
     Port,
-    Quantization,
     TensorType,
     Value,
     ops,
@@ -26,16 +25,11 @@ from lowerdeck.ir import (
 from lowerdeck.ir.op import Attrs
 from lowerdeck.ir.ops.aten_call import aten_name
 from lowerdeck.ir.ops.layers import LAYERS
-from lowerdeck.quantize.selection import has_lowering, is_float32, is_layer
 
 _HALF_TYPES = (torch.float16, torch.bfloat16)
 _WITH_WEIGHTS = (*LAYERS, ops.lstm, ops.gru, ops.rnn)
 # The results of these PyTorch operators depend on their operands' format, not only on their values.
 _FORMAT_DEPENDENT = ("view", "view_copy", "nextafter", "frexp", "_grouped_mm")
-_FLOAT16 = Quantization(torch.float16)
-_NEGLIGIBLE_ERROR = 2.0**-16
-"""The relative error that a row may get where its smallest bfloat16 weights underflow float16."""
-_ONE_ROUNDING = 2.0**-11
 
 
 def widen_half_model(compilation: Compilation, is_quantized: bool) -> None:
@@ -158,15 +152,13 @@ def _needs_own_types(node: Node) -> bool:
 
 
 def restore_half_types(compilation: Compilation) -> None:
-    """Give a widened model its own types at its boundary, and 16-bit weights.
+    """Give a widened model its own types at its boundary.
 
     This comes after all rewrites, which would otherwise move work to the 16-bit side of a cast.
     """
     module = compilation.module
     if not module.widened_from:
         return
-    if any(_FLOAT16 in scheme.weights for scheme in compilation.target.schemes):
-        _narrow_weights(compilation)
     for method in module.methods.values():
         _cast_at_boundary(compilation, method)
 
@@ -197,37 +189,3 @@ def _cast_at_boundary(compilation: Compilation, method: Method) -> None:
         {narrow.get(x, x): b.cast(y, narrow.get(x, y).dtype) for x, y in graph.updates.items()},
     )
     graph.erase_unused()
-
-
-def _narrow_weights(compilation: Compilation) -> None:
-    """Store float weights and tables in float16, where that holds them.
-
-    Weights that several nodes or methods share stay float32, since each reader would store a copy.
-    """
-    graph, *others = compilation.module.graphs
-    for node in () if others else graph:
-        if node.op is ops.take and not node.attrs.axis:
-            table, indices = node.inputs
-            if narrow := _as_float16(table, _NEGLIGIBLE_ERROR):
-                b = Builder.at(graph, node)
-                graph.replace_uses(node.output, b.convert(b.like(node, narrow, indices), None))
-                graph.erase(node)
-        elif is_layer(node) and all(map(is_float32, (*node.inputs, node.output))):
-            weight = node.inputs[1]
-            # A filter with a batch norm folded in is rounded again, in place of the convolution's
-            # result. One that a rewrite has derived has no name, and may amplify that error.
-            may_round = node.op is not ops.linear and weight.name
-            narrow = _as_float16(weight, _ONE_ROUNDING if may_round else _NEGLIGIBLE_ERROR)
-            if narrow and has_lowering(compilation.lowerings, node, [None, _FLOAT16, None], None):
-                graph.replace_uses(weight, narrow)
-
-
-def _as_float16(weight: Value, tolerance: float) -> Value | None:
-    """Return an unshared constant in float16, if no row's relative error exceeds `tolerance`."""
-    data = weight.data
-    if data is None or not is_float32(weight) or not weight.only_user or weight.rank < 2:
-        return None
-    stored = data.half()
-    errors, norms = (x.flatten(1).norm(dim=1) for x in (stored - data, data))
-    is_close = bool((errors <= tolerance * norms).all())
-    return Value.constant(stored, weight.name, _FLOAT16) if is_close else None
