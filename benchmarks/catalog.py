@@ -44,7 +44,9 @@ SUITES = {
     "tosa": Suite(tosa.run, (*_TINY_CNNS, "autoencoder")),
     "encoders": Suite(encoders.run),
     "digits": Suite(trained.digits),
-    "language-model": Suite(trained.language_model),
+    "language-model": Suite(
+        trained.language_model, measure_for_page=trained.language_model_for_page
+    ),
     "memory": Suite(memory.run, memory.MODELS),
     "scaling": Suite(scaling.run),
     "long-graphs": Suite(

@@ -5,9 +5,16 @@ import os
 import torch
 
 from benchmarks.processes import in_fresh_process
-from benchmarks.suite import Results, Settings, Table
+from benchmarks.suite import Results, Settings, Table, at_most
 
 _DIGITS_TARGETS = ("xnnpack", "tosa", "hifi4", "ethos-u55-128", "ethos-u85-256")
+_SCORED_TOKENS = 2048
+_LANGUAGE_MODEL_TARGETS = {
+    "dynamic-int8, calibrated": (1.01, 145, 180),
+    "dynamic-int4": (1.22, 94, 180),
+    "dynamic-int4, calibrated": (1.07, 94, 180),
+}
+"""The limits on each file's perplexity over float, its megabytes, and the seconds to compile it."""
 
 
 def digits(settings: Settings) -> Results:
@@ -19,12 +26,31 @@ def digits(settings: Settings) -> Results:
 
 
 def language_model(settings: Settings) -> Results:
-    return Results([in_fresh_process(_language_model_table)])
+    return in_fresh_process(_language_model, for_page=False)
 
 
-def _language_model_table() -> Table:
-    from examples import language_model
+def language_model_for_page(settings: Settings) -> Results:
+    """Measure what the example does: a shorter text, and only one calibrated file."""
+    return in_fresh_process(_language_model, for_page=True)
+
+
+def _language_model(for_page: bool) -> Results:
+    from examples.language_model import EAGER, MODEL, VARIANTS, measure, table_rows
 
     # The runtime uses all cores, so eager PyTorch gets them too.
     torch.set_num_threads(os.cpu_count() or 1)
-    return Table(language_model.MODEL, language_model.measure())
+    if for_page:
+        return Results([Table(MODEL, table_rows(measure()))])
+    found = measure(sorted({*VARIANTS, *_LANGUAGE_MODEL_TARGETS}), _SCORED_TOKENS)
+    targets = []
+    for name, (ratio, size, seconds) in _LANGUAGE_MODEL_TARGETS.items():
+        each, title = found[name], f"SmolLM2, {name}"
+        assert each.file_bytes
+        assert each.compile_seconds
+        over_float = each.perplexity / found[EAGER].perplexity
+        targets += [
+            at_most(f"{title}: perplexity over float", over_float, ratio),
+            at_most(f"{title}: MB", each.file_bytes / 1e6, size),
+            at_most(f"{title}: seconds to compile", each.compile_seconds, seconds),
+        ]
+    return Results([Table(MODEL, table_rows(found))], targets)

@@ -7,8 +7,9 @@ any length, and `decode` takes one token.
 import math
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -27,8 +28,15 @@ import lowerdeck as ld
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Why is the sky blue?"
-CONTEXT, LONGEST_PROMPT, NEW_TOKENS, SCORED_TOKENS = 2048, 128, 48, 256
-SCHEMES = (None, "dynamic-int8", "dynamic-int4")
+CONTEXT, LONGEST_PROMPT, NEW_TOKENS, SCORED_TOKENS = 2048, 128, 48, 512
+CALIBRATION_CONTEXT, CALIBRATION_PROMPT = 512, 64
+# English prose that every Python has: parts of the language reference that share no text.
+SCORED_TOPICS = ("execmodel", "objects")
+CALIBRATION_TOPICS = ("calls", "comparisons", "import", "try", "function", "class", "assignment")
+
+EAGER, FLOAT = "eager PyTorch", "float32"
+CALIBRATED = ", calibrated"
+VARIANTS = (FLOAT, "dynamic-int8", "dynamic-int4", "dynamic-int4" + CALIBRATED)
 
 Step = Callable[[Tensor, Tensor], Tensor]
 """A function that takes tokens and the first one's position, and scores the token after them."""
@@ -91,48 +99,87 @@ class Generator:
         return math.exp(F.cross_entropy(torch.cat(scores), torch.tensor(text[1:])))
 
 
+@dataclass(frozen=True)
+class Measurement:
+    prefill_rate: float
+    decode_rate: float
+    perplexity: float
+    file_bytes: int | None = None
+    compile_seconds: float | None = None
+
+
+def tokens_of(tokenizer: Any, names: Sequence[str], each: int) -> list[list[int]]:
+    """Return the first tokens of each of these topics of the language reference."""
+    return [tokenizer(" ".join(topics[name].split()))["input_ids"][:each] for name in names]
+
+
+def calibration_batches(texts: Sequence[Sequence[int]]) -> list[tuple[Tensor, Tensor]]:
+    """Return the calls of `prefill` that read each text, piece by piece, into the cache."""
+    return [
+        (torch.tensor([text[start : start + CALIBRATION_PROMPT]]), torch.tensor([start]))
+        for text in texts
+        for start in range(0, len(text), CALIBRATION_PROMPT)
+    ]
+
+
 @torch.no_grad()
-def measure() -> list[dict[str, str]]:
-    """Print the text that each scheme generates, and return a table row for it and for PyTorch."""
+def measure(
+    variants: Sequence[str] = VARIANTS, scored_tokens: int = SCORED_TOKENS
+) -> dict[str, Measurement]:
+    """Print the text that each variant generates, and measure it and PyTorch."""
     tokenizer: Any = AutoTokenizer.from_pretrained(MODEL)
     pretrained = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     model = NextToken(pretrained, CONTEXT).eval().requires_grad_(False)
     chat = [{"role": "user", "content": QUESTION}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    # English prose that every Python has: the language reference on its execution model.
-    text = tokenizer(" ".join(topics["execmodel"].split()))["input_ids"][:SCORED_TOKENS]
+    text = [*chain(*tokens_of(tokenizer, SCORED_TOPICS, scored_tokens))][:scored_tokens]
+    # The methods share their weights, so calibrating one of them serves both.
+    batches = calibration_batches(tokens_of(tokenizer, CALIBRATION_TOPICS, CALIBRATION_CONTEXT))
     methods = export_methods(model, LONGEST_PROMPT)
+    generated = {}
 
-    def evaluate(name: str, generator: Generator) -> tuple[list[int], dict[str, str]]:
+    def generate(name: str, generator: Generator) -> tuple[float, float]:
+        generated[name], prefill_rate, decode_rate = generator.generate(prompt, NEW_TOKENS)
+        print(f"{name}: {tokenizer.decode(generated[name])}\n")
+        return prefill_rate, decode_rate
+
+    def compile_and_run(name: str, path: Path) -> Measurement:
+        calibration = {"prefill": batches} if name.endswith(CALIBRATED) else None
+        scheme, began = name.removesuffix(CALIBRATED), time.perf_counter()
+        quantize = None if scheme == FLOAT else ld.Quantize(scheme, calibration)
+        ld.compile(methods, target="xnnpack", quantize=quantize).save(path)
+        seconds, generator = time.perf_counter() - began, Generator.load(path)
         perplexity = generator.perplexity(text)
-        tokens, prefill_rate, decode_rate = generator.generate(prompt, NEW_TOKENS)
-        print(f"{name}: {tokenizer.decode(tokens)}\n")
-        return tokens, {
-            "Scheme": name,
-            "Prefill, tokens/s": f"{prefill_rate:.0f}",
-            "Decode, tokens/s": f"{decode_rate:.1f}",
-            "Perplexity": f"{perplexity:.2f}",
-        }
+        return Measurement(*generate(name, generator), perplexity, path.stat().st_size, seconds)
 
-    rows, generated = [], []
     with tempfile.TemporaryDirectory() as folder:
-        for scheme in SCHEMES:
-            path, began = Path(folder, f"{scheme}.pte"), time.perf_counter()
-            quantize = ld.Quantize(scheme) if scheme else None
-            ld.compile(methods, target="xnnpack", quantize=quantize).save(path)
-            seconds, size = time.perf_counter() - began, naturalsize(path.stat().st_size)
-            tokens, row = evaluate(scheme or "float32", Generator.load(path))
-            generated.append(tokens)
-            rows.append(row | {"File": size, "Compile, s": f"{seconds:.1f}"})
+        files = {name: compile_and_run(name, Path(folder, f"{name}.pte")) for name in variants}
     # PyTorch runs last: it fills the model's cache, which would become a file's initial state.
-    expected, row = evaluate("eager PyTorch", Generator(model, model))
-    if generated[0] != expected:
+    scores = pretrained(torch.tensor([text[:-1]]), use_cache=False).logits[0]
+    perplexity = math.exp(F.cross_entropy(scores, torch.tensor(text[1:])))
+    eager = Measurement(*generate(EAGER, Generator(model, model)), perplexity)
+    if FLOAT in generated and generated[FLOAT] != generated[EAGER]:
         raise RuntimeError("In float32, the greedy tokens differ from PyTorch's.")
-    return [row, *rows]
+    return {EAGER: eager, **files}
+
+
+def table_rows(measurements: Mapping[str, Measurement]) -> list[dict[str, str]]:
+    return [
+        {
+            "Scheme": name,
+            "Prefill, tokens/s": f"{each.prefill_rate:.0f}",
+            "Decode, tokens/s": f"{each.decode_rate:.1f}",
+            "Perplexity": f"{each.perplexity:.2f}",
+            "Over float": f"{each.perplexity / measurements[EAGER].perplexity:.3f}",
+            "File": naturalsize(each.file_bytes) if each.file_bytes else "",
+            "Compile, s": f"{each.compile_seconds:.1f}" if each.compile_seconds else "",
+        }
+        for name, each in measurements.items()
+    ]
 
 
 def main() -> None:
-    print(tabulate(measure(), headers="keys", disable_numparse=True))
+    print(tabulate(table_rows(measure()), headers="keys", disable_numparse=True))
     print(f"In float32, all {NEW_TOKENS} greedy tokens equal PyTorch's.")
 
 

@@ -133,12 +133,12 @@ def tied_model():
     return model
 
 
-@pytest.mark.parametrize(("scheme", "bytes_a_weight"), [("dynamic-int8", 1), ("dynamic-int4", 1.5)])
-def test_a_tied_table_is_not_kept_in_float(check, scheme, bytes_a_weight):
+@pytest.mark.parametrize("scheme", ["dynamic-int8", "dynamic-int4"])
+def test_a_tied_table_is_stored_once_in_eight_bits(check, scheme):
     tokens = torch.tensor([[3, 499, 0]])
     program = check(tied_model(), tokens, quantize=scheme, fallbacks=["embedding"])
     assert operators(program, "int8") == {"take": 1}
-    assert program.report.memory.constant_bytes < (bytes_a_weight + 0.2) * 500 * 128
+    assert program.report.memory.constant_bytes < 1.2 * 500 * 128
 
 
 def test_a_tied_table_stays_float_on_request(check):
@@ -147,7 +147,7 @@ def test_a_tied_table_stays_float_on_request(check):
     assert operators(program, "float")["take"] == 1
 
 
-def test_an_untied_table_is_quantized_only_on_request(check):
+def test_a_small_untied_table_is_quantized_only_on_request(check):
     model, tokens = nn.Sequential(nn.Embedding(100, 64), nn.Tanh()), torch.tensor([[3, 99]])
     plain = ld.compile(model.eval(), (tokens,), "xnnpack", quantize=ld.Quantize("dynamic-int8"))
     assert plain.report.memory.constant_bytes == 100 * 64 * 4

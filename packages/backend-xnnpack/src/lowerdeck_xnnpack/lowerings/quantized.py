@@ -6,6 +6,7 @@ import torch
 
 from lowerdeck.backend import Lowering, SupportRule, lowering, support_rule
 from lowerdeck.ir import Node, Op, Value, ops
+from lowerdeck_xnnpack.accumulators import may_overflow
 from lowerdeck_xnnpack.emitter import GraphEmitter
 from lowerdeck_xnnpack.lowerings import elementwise, layers, movement, spatial
 from lowerdeck_xnnpack.rules import float32, float32_or_int32
@@ -89,6 +90,20 @@ def sums_can_be_rescaled(node: Node) -> str | None:
 
 
 @support_rule
+def products_fit_int32(node: Node) -> str | None:
+    """With 8-bit weights, no input can overflow the 32-bit sums. A long linear layer is split."""
+    weight = node.inputs[1]
+    if (
+        _layer_kind(node) not in ("static", "dynamic")
+        or not weight.quant
+        or weight.quant.width != 8
+    ):
+        return None
+    terms = weight.type.max_elements // max(weight.type.max_shape[0], 1)
+    return f"each has {terms:,} terms" if may_overflow(weight) else None
+
+
+@support_rule
 def dynamic_only_if_dense(node: Node) -> str | None:
     """With a dynamic int8 input, the convolution has one group and 8-bit weights."""
     if _layer_kind(node) != "dynamic":
@@ -144,11 +159,13 @@ def _emit_linear(out: GraphEmitter, node: Node) -> None:
 
 
 linear = replace(
-    _quantized_variant(layers.linear, quantized_layer, sums_can_be_rescaled), emit=_emit_linear
+    _quantized_variant(layers.linear, quantized_layer, sums_can_be_rescaled, products_fit_int32),
+    emit=_emit_linear,
 )
 _CONVOLUTION_RULES = (
     quantized_layer,
     sums_can_be_rescaled,
+    products_fit_int32,
     dynamic_only_if_dense,
     bias_survives_float16,
 )

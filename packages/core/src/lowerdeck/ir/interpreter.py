@@ -1,6 +1,8 @@
 """The reference interpreter: runs a graph on torch's kernels, one node at a time."""
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -10,6 +12,8 @@ from lowerdeck.ir.dims import Bindings, Expr, Symbol
 from lowerdeck.ir.graph import Graph, Node, State, Value
 from lowerdeck.ir.op import Attrs, Op, Trait
 from lowerdeck.ir.types import TensorType
+
+_RECORDS_GRADIENTS = ContextVar("records_gradients", default=False)
 
 
 def bind_symbols(types: Iterable[TensorType], tensors: Iterable[torch.Tensor]) -> dict[Symbol, int]:
@@ -70,7 +74,17 @@ def to_stored(type: TensorType, real: torch.Tensor) -> torch.Tensor:
     return type.quant.quantize(real) if type.quant else real
 
 
-@torch.no_grad()
+@contextlib.contextmanager
+def recording_gradients() -> Iterator[None]:
+    """Let autograd record what `run_graph` computes, in the bodies of nodes too."""
+    token = _RECORDS_GRADIENTS.set(True)
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        _RECORDS_GRADIENTS.reset(token)
+
+
 def run_graph(
     graph: Graph,
     inputs: Sequence[torch.Tensor],
@@ -83,7 +97,16 @@ def run_graph(
     the graph updates are written in place. `observe` sees each node's results. Quantized
     tensors are given and returned as they are stored.
     """
-    state = {} if state is None else state
+    with torch.set_grad_enabled(_RECORDS_GRADIENTS.get()):
+        return _run_graph(graph, inputs, {} if state is None else state, observe)
+
+
+def _run_graph(
+    graph: Graph,
+    inputs: Sequence[torch.Tensor],
+    state: dict[State, torch.Tensor],
+    observe: Callable[[Node, list[torch.Tensor]], None] | None,
+) -> list[torch.Tensor]:
     bindings = bind_symbols((value.type for value in graph.inputs), inputs)
     given = dict(zip(graph.inputs, inputs, strict=True))
     live = given | {

@@ -33,13 +33,17 @@ class ChannelGroup:
         yield from ((node, node.inputs[position]) for node, position in self.divided)
         yield from ((layer, layer.inputs[1]) for layer in self.readers)
 
-    def rescale(self, graph: Graph, factors: torch.Tensor) -> None:
-        """Divide the values' channels by `factors`, and keep the results of the graph."""
+    def divide(self, graph: Graph, factors: torch.Tensor) -> None:
+        """Divide the values' channels by `factors`. The caller must scale the readers' weights."""
         for node, position in self.divided:
             constant = node.inputs[position]
             is_weight = is_layer(node) and position == 1
             shape = (-1, *[1] * (constant.rank - 1)) if is_weight else (-1,)
             _scale_constant(graph, node, constant, 1 / factors.reshape(shape))
+
+    def rescale(self, graph: Graph, factors: torch.Tensor) -> None:
+        """Divide the values' channels by `factors`, and keep the results of the graph."""
+        self.divide(graph, factors)
         for layer in self.readers:
             weight = layer.inputs[1]
             groups, count = group_count(layer), weight.type.max_shape[0]

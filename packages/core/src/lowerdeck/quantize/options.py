@@ -18,7 +18,9 @@ class Quantize:
     scheme: str
     """One of the target's schemes, such as `int8`, `int16x8`, `dynamic-int4` or `fp16`."""
     calibration: Iterable[Any] | None = field(default=None, repr=False)
-    """Batches of typical inputs for a static scheme, each a tuple shaped as the examples are.
+    """Batches of typical inputs, each a tuple shaped as the examples are.
+
+    A static scheme needs them. A dynamic scheme is more accurate with them.
 
     A model's state carries over from each batch to the next. With several methods, this is a
     dict of batches by method, and they run in the order of the methods.

@@ -14,6 +14,7 @@ from lowerdeck.passes import Replacement, Rewrite, apply_rewrites
 from lowerdeck.quantize.assertions import Assertions
 from lowerdeck.quantize.boundary import io_type, quantized_boundary
 from lowerdeck.quantize.calibration import batches_for, calibrate, graph_inputs
+from lowerdeck.quantize.dynamic import RoundedWeights, round_dynamic_layers, with_listed_batches
 from lowerdeck.quantize.layer_noise import Simulation
 from lowerdeck.quantize.layer_schemes import LayerSchemes, all_nodes
 from lowerdeck.quantize.options import Quantize
@@ -56,6 +57,7 @@ class Quantizer:
         self.summary: Summary | None = None
         self.simulations: dict[str, Simulation] = {}
         self._calibrated_state: dict[State, torch.Tensor] = {}
+        self._rounded: RoundedWeights = {}
         self._io_type = io_type(target, scheme, options)
 
     def split(self, compilation: Compilation) -> None:
@@ -70,6 +72,10 @@ class Quantizer:
     def quantize(self, compilation: Compilation) -> None:
         """Replace each method's graph by its quantized counterpart."""
         self._schemes.check_keys(compilation.module.graphs)
+        if self.scheme.is_dynamic and not self._is_prequantized:
+            # Calibration may read the batches again, which a generator would not allow.
+            self._options = with_listed_batches(self._options, compilation.module)
+            self._rounded = round_dynamic_layers(compilation, self._schemes, self._options)
         outliers = Outliers(compilation, self._schemes, self._options)
         for name, method in compilation.module.methods.items():
             method.graph = graph = self._quantize_method(compilation, name, outliers)
@@ -147,7 +153,8 @@ class Quantizer:
         target, lowerings = compilation.target, compilation.lowerings
         if self._follows_pt2e and self.scheme.policy.floats is Floats.NATIVE:
             return select_prequantized(graph, target, self.scheme, lowerings, self._given)
-        return select(graph, self._schemes, lowerings, boundary, kept_float)
+        selection = select(graph, self._schemes, lowerings, boundary, kept_float)
+        return replace(selection, rounded=self._rounded)
 
     def _rebuilder(
         self,

@@ -241,6 +241,8 @@ class Rebuilder:
         """Return a weight in this format, with scales of at least `least`."""
         if kept := given_blocks(weight, format, self._given):
             return self._conversions.setdefault((weight, kept.quant), kept)
+        if least is None and (rounded := self._selection.rounded.get((weight, format))):
+            return self._counterpart(rounded)
         quant = format
         if not format.dtype.is_floating_point:
             scales = self._weight_scales(weight, format)

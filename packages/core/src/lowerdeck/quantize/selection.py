@@ -1,6 +1,6 @@
 """Decides which nodes are quantized, and their weights' formats, before any range is known."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -16,6 +16,7 @@ INT8_PER_CHANNEL = Quantization(torch.int8, axis=0)
 _ROWS_THAT_REPAY_CONVERSION = 8
 # A smaller table saves too little for a second lookup, and shorter rows too little for a scale.
 _SMALLEST_TABLE, _SHORTEST_ROW = 4096, 8
+_LARGE_TABLE_ELEMENTS = 1 << 16
 
 
 @dataclass
@@ -30,6 +31,8 @@ class Selection:
     """The nodes that a pass of the target rewrites once quantized, so they need no lowering."""
     weights: dict[Node, Quantization] = field(default_factory=dict)
     """The format of each layer's weights and each lookup's table, without scales."""
+    rounded: Mapping[tuple[Value, Quantization], Value] = field(default_factory=dict)
+    """The weights that are rounded already, by float weight and the format selected for it."""
     inside_chains: set[Value] = field(default_factory=set)
     """The values within an elementwise chain, which stay float until a table replaces it."""
     boundary: dict[Value, torch.dtype] = field(default_factory=dict)
@@ -152,10 +155,10 @@ def add_if_supported(
 
 
 def _add_embeddings(graph: Graph, schemes: LayerSchemes, selection: Selection) -> None:
-    """Under a dynamic scheme, give int8 rows to each table that the user names or a layer shares.
+    """Under a dynamic scheme, give int8 rows to each table that is large, named or shared.
 
-    Quantizing a table saves no time, so it is not done unasked. But a shared table would otherwise
-    be stored twice, and be most of the file.
+    Quantizing a table saves no time, so a small one stays float unless the user names it. A table
+    that a layer shares would otherwise be stored twice.
     """
     shared = {layer.inputs[1] for layer in selection.dynamic}
     for node in graph:
@@ -163,7 +166,8 @@ def _add_embeddings(graph: Graph, schemes: LayerSchemes, selection: Selection) -
             continue
         table, scheme = node.inputs[0], schemes.scheme_for(node)
         is_matrix = table.is_constant and is_float32(table) and table.rank == 2
-        is_wanted = table in shared or schemes.is_named_by_user(node)
+        is_large = table.type.max_elements >= _LARGE_TABLE_ELEMENTS
+        is_wanted = is_large or table in shared or schemes.is_named_by_user(node)
         is_dynamic = scheme and scheme.is_dynamic
         if is_dynamic and is_matrix and is_wanted and _can_hold(INT8_PER_CHANNEL, table):
             selection.weights[node] = INT8_PER_CHANNEL

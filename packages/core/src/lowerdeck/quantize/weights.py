@@ -9,40 +9,67 @@ from lowerdeck.passes import uniform
 from lowerdeck.quantize.ranges import SMALLEST_SCALE, from_range
 from lowerdeck.quantize.selection import bias_format
 
-# For 8-bit and 4-bit weights, the candidates for a row's largest weight divided by its scale.
-_PEAK_STEPS = {8: (127.0, 127.25, 127.5, 129.0), 4: (7.0, 7.5, 8.0, 8.5)}
+_PEAK_STEPS = (127.0, 127.25, 127.5, 129.0)
+"""For 8-bit weights, the candidates for a row's largest weight divided by its scale."""
+_OVERHANGS = (0.0, -0.8, -0.6, -0.4, -0.2, 0.2, 0.4, 0.6)
+"""For narrower weights, the candidates for how many steps the extreme lies past the last level."""
 _ELEMENTS_IN_CACHE = 1 << 16
 _SMALLEST_GAIN = 2.0**-14
 """The least change of a stored result when a stored weight changes by 1, at the largest input."""
 
 
-def weight_scales(weight: torch.Tensor, format: Quantization, search: bool) -> torch.Tensor:
+def weight_scales(
+    weight: torch.Tensor, format: Quantization, search: bool, importance: torch.Tensor | None = None
+) -> torch.Tensor:
     """Return a scale for each block, for each output channel, or for the whole tensor.
 
     With `search`, several scales are tried for each, and the one with the least error is kept.
+    `importance` is the cost of a squared error in each column of a matrix, if that is known.
     """
-    rows = weight.reshape(
-        -1, format.block or weight.numel() // (1 if format.axis is None else len(weight))
-    )
-    chunks = rows.split(max(1, _ELEMENTS_IN_CACHE // rows.shape[1]))
-    return torch.cat([_best_scales(chunk, format, search) for chunk in chunks])
+    rows = weight.reshape(1 if format.axis is None else len(weight), -1)
+    groups = rows.unflatten(1, (-1, format.block or rows.shape[1]))
+    costs = None if importance is None else (importance / importance.max()).view(groups.shape[1:])
+    chunks = groups.split(max(1, _ELEMENTS_IN_CACHE // rows.shape[1]))
+    return torch.cat([_best_scales(chunk, format, search, costs).flatten() for chunk in chunks])
 
 
-def _step_limits(format: Quantization) -> tuple[int, int]:
+def step_limits(format: Quantization) -> tuple[int, int]:
+    """Return the least and the greatest multiple of its scale that a weight may be."""
     # Kernels add two 8-bit products in 16 bits, which -128 would overflow.
     most = (1 << format.width - 1) - 1
     return -most - (format.width < 8), most
 
 
-def _best_scales(rows: torch.Tensor, format: Quantization, search: bool) -> torch.Tensor:
-    steps = torch.tensor(_PEAK_STEPS[format.width][: None if search else 1])
-    scales = (rows.abs().amax(1) / steps[:, None]).clamp_(min=SMALLEST_SCALE)
-    if format.block:
-        # Block scales are kept in bfloat16, since float32 ones would enlarge the file too much.
-        scales = scales.bfloat16().float()
-    exact = rows / scales[..., None]
-    errors = exact.round().clamp_(*_step_limits(format)).sub_(exact).norm(dim=2) * scales
-    return scales.gather(0, errors.min(0, keepdim=True).indices)[0]
+def _candidate_scales(groups: torch.Tensor, format: Quantization, search: bool) -> torch.Tensor:
+    """Return the scales to try for each group of weights, stacked along a new first axis."""
+    count = None if search else 1
+    if format.width == 8:
+        scales = groups.abs().amax(-1) / torch.tensor(_PEAK_STEPS[:count]).view(-1, 1, 1)
+    else:
+        # There is one more level below zero than above, so each sign has a limit of its own. A
+        # negative scale would give that level to either sign, but runtimes refuse one.
+        (least, most), past = step_limits(format), torch.tensor(_OVERHANGS[:count]).view(-1, 1, 1)
+        scales = torch.maximum(groups.amax(-1) / (most + past), groups.amin(-1) / (least - past))
+    scales.clamp_(min=SMALLEST_SCALE)
+    # Block scales are kept in bfloat16, since float32 ones would enlarge the file too much.
+    return scales.bfloat16().float() if format.block else scales
+
+
+def _best_scales(
+    groups: torch.Tensor, format: Quantization, search: bool, costs: torch.Tensor | None
+) -> torch.Tensor:
+    scales = _candidate_scales(groups, format, search)
+    if not search:
+        return scales[0]
+    exact = groups / scales[..., None]
+    errors = exact.round().clamp_(*step_limits(format)).sub_(exact)
+    if costs is not None:
+        errors *= costs.sqrt()
+    elif format.width < 8:
+        # The plain squared error favours clipping, which shrinks every large weight. Those errors
+        # all have one direction, and so cost a model far more than rounding errors of that size.
+        errors *= exact[0].abs()
+    return scales.gather(0, (errors.norm(dim=-1) * scales).min(0, keepdim=True).indices)[0]
 
 
 def with_scales(format: Quantization, scales: torch.Tensor) -> Quantization:
@@ -57,7 +84,7 @@ def quantized_weight(weight: Value, quant: Quantization, is_given: bool) -> Valu
     assert weight.data is not None
     stored = quant.quantize(weight.data)
     if not quant.dtype.is_floating_point and not is_given:
-        stored.clamp_(min=_step_limits(quant)[0] + quant.zero_point)
+        stored.clamp_(min=step_limits(quant)[0] + quant.zero_point)
     return Value.constant(stored, weight.name, quant)
 
 
