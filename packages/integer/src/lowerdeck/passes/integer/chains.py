@@ -3,11 +3,18 @@
 from dataclasses import dataclass, field
 
 import torch
+import torch.nn.functional as F
 
 from lowerdeck.ir import Builder, Node, Quantization, Trait, Value, ops
 from lowerdeck.passes import Replacement, rewrite, uniform
 from lowerdeck.passes.integer.fixed import Fixed, as_quantized, as_signed, quant_of
 from lowerdeck.passes.integer.functions import KNOTS, ONE, SPACING, interpolate
+
+_STEEP_NEAR_ZERO = (ops.log, ops.sqrt, ops.rsqrt, ops.pow, ops.div)
+_NEAR_ZERO = torch.arange(-256.0, 257.0, dtype=torch.float64)
+"""The int16 inputs that a second table gives an entry each. The first has only five among them."""
+_MOST_INTERPOLATION_ERROR = 0.01
+"""The share of the result's range by which one table may miss before it gets a second."""
 
 
 @dataclass
@@ -71,7 +78,12 @@ def chain_by_table(b: Builder, node: Node) -> Replacement:
         return x.times(gain).to(result)
     outputs = chain.evaluate(_snapped(inputs, source))
     if len(inputs) == len(KNOTS):
-        return _interpolated(x.at(step, torch.int16), outputs, signed).to(result)
+        index, outputs = x.at(step, torch.int16), _saturated(outputs, signed)
+        if x.value.dtype == torch.int16 and any(n.op in _STEEP_NEAR_ZERO for n in chain.nodes):
+            near_zero = _saturated(chain.evaluate(_snapped(_NEAR_ZERO * step, source)), signed)
+            if _needs_second_table(near_zero, signed):
+                return _from_two_tables(index, outputs, near_zero).to(result)
+        return _interpolated(index, outputs, *_limits(signed)).to(result)
     looked_up = as_quantized(b, b.table(x.value, b.constant(signed.quantize(outputs))), signed)
     return Fixed.of(b, looked_up).to(quant_of(node.output))
 
@@ -94,10 +106,38 @@ def _gain(inputs: torch.Tensor, outputs: torch.Tensor) -> float | None:
     return gain if is_linear else None
 
 
-def _interpolated(x: Fixed, outputs: torch.Tensor, result: Quantization) -> Fixed:
-    """Look up int16 values in an interpolated table that has these outputs at `KNOTS`."""
-    low, high = ((limit - result.zero_point) * result.scale for limit in result.limits)
-    outputs = outputs.nan_to_num(0.0).clamp(low, high)
+def _limits(quant: Quantization) -> tuple[float, float]:
+    low, high = ((limit - quant.zero_point) * quant.scale for limit in quant.limits)
+    return low, high
+
+
+def _saturated(outputs: torch.Tensor, result: Quantization) -> torch.Tensor:
+    return outputs.nan_to_num(0.0).clamp(*_limits(result))
+
+
+def _needs_second_table(near_zero: torch.Tensor, result: Quantization) -> bool:
+    """Return whether interpolation would miss a function's outputs at `_NEAR_ZERO`."""
+    knots = near_zero[None, None, ::SPACING]
+    lines = F.interpolate(knots, len(near_zero), mode="linear", align_corners=True).flatten()
+    low, high = _limits(result)
+    return bool((lines - near_zero).abs().max() > _MOST_INTERPOLATION_ERROR * (high - low))
+
+
+def _from_two_tables(x: Fixed, outputs: torch.Tensor, near_zero: torch.Tensor) -> Fixed:
+    """Look up f(clamp(x)) exactly in a table for `_NEAR_ZERO`, and add f(x) - f(clamp(x))."""
+    beyond = outputs - torch.where(KNOTS < 0, near_zero[0], near_zero[-1])
+    beyond[KNOTS.abs() <= _NEAR_ZERO[-1]] = 0
+    # Magnifying x saturates it, which is the clamp.
+    tables = (x.at(x.scale / SPACING, torch.int16), near_zero), (x, beyond)
+    inner, outer = (
+        _interpolated(index, entries, float(entries.min()), float(entries.abs().max()) or 1.0)
+        for index, entries in tables
+    )
+    return inner + outer
+
+
+def _interpolated(x: Fixed, outputs: torch.Tensor, low: float, high: float) -> Fixed:
+    """Look up int16 values in a table that has these outputs, from `low` to `high`, at `KNOTS`."""
     # The difference between two neighbouring entries must fit in 16 bits too.
     scale = max(-low / (ONE + 1), high / ONE, float(outputs.diff().abs().max()) / (ONE - 1))
     return Fixed(x.b, interpolate(x.b, x.value, outputs / scale), scale, ONE + 1)
