@@ -143,7 +143,9 @@ def test_outliers_that_cannot_be_moved_get_a_finer_scheme(target, scheme):
 
 
 def test_a_layer_that_the_user_names_keeps_its_scheme():
-    program, _ = compile_int8(with_one_loud_row(), (24, 16), "xnnpack", precision={"*": "int8"})
+    program, _ = compile_int8(
+        with_one_loud_row(), (24, 16), "xnnpack", precision={"*": "int8"}, check=False
+    )
     assert program.report.quantization.operators["int8"]["linear"] == 2
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -18,18 +19,23 @@ from lowerdeck.frontend.capture.export import TORCH_LOCK, Model
 from lowerdeck.frontend.methods import Methods, to_sources
 from lowerdeck.frontend.pt2e import Prequantized, find_prequantized
 from lowerdeck.frontend.sources import Sources
-from lowerdeck.ir import Method
 from lowerdeck.passes import Pass, Pipeline, simplify
 from lowerdeck.passes.constants import own_constants
 from lowerdeck.passes.manager import without_collection
 from lowerdeck.program import Program
-from lowerdeck.quantize import Quantize, Quantizer, Simulation, reach_goal
+from lowerdeck.quantize import Quantize, Quantizer, reach_goal
 from lowerdeck.quantize.adoption import adopt_quantization, is_fake_quantize
+from lowerdeck.quantize.checking import Trial
 from lowerdeck.quantize.half_models import restore_half_types, widen_half_model
+from lowerdeck.quantize.mending import Plan, check_and_mend
+from lowerdeck.quantize.raising import Raised
+from lowerdeck.quantize.recording import recorded
 from lowerdeck.report import build_report, refuse_unsupported
 
 # For each value of `optimize`, the largest constant that folding may create from smaller ones.
 _FOLD_LIMIT_BYTES = {"speed": 4 << 20, "size": 0}
+
+_Started = tuple[Compilation, Pipeline[Compilation], Any]
 
 
 @contextlib.contextmanager
@@ -63,7 +69,8 @@ def compile(
         target: The name of an installed target; `lowerdeck targets` lists them.
         kwargs: Example keyword arguments.
         quantize: A scheme and its calibration data. Without it, a model keeps its own types,
-            or if it is quantized already, its scales.
+            or if it is quantized already, its scales. A result that quantization has broken is
+            mended, as the report then says, or refused.
         dynamic_shapes: As `torch.export.export` takes it. Every `Dim` needs a `max`.
         optimize: "size" leaves out rewrites that grow the file.
         strict: Raise `UnsupportedError` if any operator would be left off the target.
@@ -88,25 +95,35 @@ def compile(
         module, _ = sources.import_(converters)
         adopted = adopt_quantization(module, sources.integer_weights, chosen, scheme)
         prequantized = prequantized or adopted
+    examples: dict[str, list[Any]] = {}
+    run_options: dict[str, Any] = {
+        "check": bool(dump_to or os.environ.get("LOWERDECK_CHECK")),
+        "dump_to": Path(dump_to) if dump_to else None,
+    }
 
     def import_(compilation: Compilation) -> None:
-        compilation.module, examples = sources.import_(converters)
+        compilation.module, found = sources.import_(converters)
+        examples.update(found)
         if needs_adoption:
             adopt_quantization(compilation.module, sources.integer_weights, chosen, scheme)
         compilation.examples = examples.get(compilation.module.main_name)
 
-    def start(quantize: Quantize | None) -> tuple[Compilation, Pipeline[Compilation], Any]:
+    def start(quantize: Quantize | None, raised: Raised | None = None) -> _Started:
         is_quantized = quantize is not None or prequantized is not None
-        quantizer = Quantizer(chosen, quantize, prequantized) if is_quantized else None
+        quantizer = Quantizer(chosen, quantize, prequantized, raised) if is_quantized else None
         compilation, pipeline = prepare(
             chosen, import_, quantizer, optimize=optimize, strict=strict, options=settings
         )
         return compilation, pipeline, quantizer
 
-    def attempt(candidate: Quantize) -> tuple[Method, Simulation]:
-        compilation, pipeline, quantizer = start(candidate)
+    def as_trial(compilation: Compilation, quantizer: Quantizer) -> Trial:
+        methods = compilation.module.methods
+        return Trial(methods, quantizer.simulations, examples, quantizer.late_growth)
+
+    def attempt(plan: Plan) -> Trial:
+        compilation, pipeline, quantizer = start(plan.options, plan.raised)
         pipeline.up_to("quantize").run(compilation)
-        return compilation.module.methods["forward"], quantizer.simulations["forward"]
+        return as_trial(compilation, quantizer)
 
     snr_db = None
     if isinstance(quantize, Quantize) and quantize.snr_goal is not None:
@@ -115,15 +132,33 @@ def compile(
                 "`snr_goal` tunes one method. Compile each alone with it, and then all together "
                 "with the `precision` that they print."
             )
-        examples = sources.methods["forward"].examples
-        quantize, snr_db = reach_goal(quantize, chosen, examples, attempt)
+        given = sources.methods["forward"].examples
+        quantize, snr_db = reach_goal(quantize, chosen, given, lambda each: attempt(Plan(each)))
 
+    # A model that was quantized elsewhere keeps its numbers, so there is nothing to mend.
+    is_checked = isinstance(quantize, Quantize) and quantize.check and not prequantized
+    if quantize and is_checked:
+        quantize = replace(quantize, calibration=recorded(quantize.calibration))
     compilation, pipeline, quantizer = start(quantize)
-    check = bool(dump_to or os.environ.get("LOWERDECK_CHECK"))
-    seconds = pipeline.run(compilation, check=check, dump_to=Path(dump_to) if dump_to else None)
     if quantizer is None:
+        seconds = pipeline.run(compilation, **run_options)
         return Program(compilation, build_report(compilation, seconds), sources, {})
-    report = build_report(compilation, seconds, replace(quantizer.summary, snr_db=snr_db))
+
+    seconds = pipeline.up_to("quantize").run(compilation, **run_options)
+    summary = quantizer.summary
+    if quantize and is_checked:
+        began = time.perf_counter()
+        with without_collection():
+            first = as_trial(compilation, quantizer)
+            plan, checked = check_and_mend(quantize, chosen, first, attempt, strict)
+        if plan.mends:
+            compilation, pipeline, quantizer = start(plan.options, plan.raised)
+            pipeline.up_to("quantize").run(compilation, **run_options)
+        mends = [*quantizer.summary.mends, *plan.mends]
+        summary = replace(quantizer.summary, mends=mends, check=checked)
+        seconds["quantize"] += time.perf_counter() - began
+    seconds |= pipeline.after("quantize").run(compilation, **run_options)
+    report = build_report(compilation, seconds, replace(summary, snr_db=snr_db))
     return Program(compilation, report, sources, quantizer.simulations)
 
 

@@ -62,6 +62,13 @@ quantize_options = combined(
         type=click.Choice(["float", "int8", "uint8", "int16"]),
         help="The type of the inputs and outputs that are float in the model.",
     ),
+    click.option(
+        "--no-check",
+        "check",
+        is_flag=True,
+        callback=lambda context, option, is_given: False if is_given else None,
+        help="Keep the quantized model as it is, even if its results are broken.",
+    ),
 )
 
 
@@ -74,7 +81,8 @@ def to_quantize(exported: ExportedProgram, scheme: str | None, **options: Any) -
     given = {name: value for name, value in options.items() if value not in (None, (), {})}
     if scheme is None:
         if given:
-            raise click.UsageError(f"--{next(iter(given)).replace('_', '-')} needs --quantize.")
+            flag = next(iter(given)).replace("_", "-").replace("check", "no-check")
+            raise click.UsageError(f"--{flag} needs --quantize.")
         return None
     if paths := given.get("calibration"):
         ports = import_program(exported, plugins.converters()).methods["forward"].inputs

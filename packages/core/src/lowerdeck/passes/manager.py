@@ -48,8 +48,8 @@ def without_collection() -> Iterator[None]:
 class Pipeline(Generic[Context]):
     """The passes of a compilation, in running order. Plugins insert and remove passes by name."""
 
-    def __init__(self, passes: Iterable[Pass[Context]]) -> None:
-        self._passes = list(passes)
+    def __init__(self, passes: Iterable[Pass[Context]], first_number: int = 0) -> None:
+        self._passes, self._first_number = list(passes), first_number
 
     def __iter__(self) -> Iterator[Pass[Context]]:
         return iter(self._passes)
@@ -70,6 +70,11 @@ class Pipeline(Generic[Context]):
         """Return a pipeline of the passes up to and including the pass called `name`."""
         return Pipeline(self._passes[: self._position(name) + 1])
 
+    def after(self, name: str) -> "Pipeline[Context]":
+        """Return a pipeline of the passes that follow `name`. Their dumps keep their numbers."""
+        start = self._position(name) + 1
+        return Pipeline(self._passes[start:], self._first_number + start)
+
     def _position(self, name: str) -> int:
         names = [each.name for each in self._passes]
         if name not in names:
@@ -85,7 +90,7 @@ class Pipeline(Generic[Context]):
         `check` verifies the IR after each pass, and `dump_to` is a folder for each pass's result.
         """
         seconds: dict[str, float] = {}
-        for number, each in enumerate(self._passes):
+        for number, each in enumerate(self._passes, self._first_number):
             start = time.perf_counter()
             each.run(context)
             seconds[each.name] = seconds.get(each.name, 0.0) + time.perf_counter() - start

@@ -2,7 +2,8 @@
 
 `quantizer` drives the steps: `layer_schemes` gives each node a scheme, `selection` decides which
 nodes are quantized, `calibration` and `ranges` find the scales of activations, `weights` those of
-constants, and `rebuilding` writes the quantized graph.
+constants, and `rebuilding` writes the quantized graph. `mending` checks that graph against
+the float one, and quantizes again with more precision where it is broken.
 """
 
 from lowerdeck.quantize.boundary import ConvertingSession

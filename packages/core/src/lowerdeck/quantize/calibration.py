@@ -1,5 +1,6 @@
 """Runs the float graph over the user's batches, on torch's kernels, and records its values."""
 
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,9 @@ from lowerdeck.ir import Graph, Method, Port, State, Value, run_graph
 from lowerdeck.quantize.branches import Branches
 from lowerdeck.quantize.histogram import Histogram
 from lowerdeck.quantize.typical_calls import TypicalCalls
+
+LATE_BATCHES = 2
+"""How many batches, at the end of the calibration data, are held out when the result is checked."""
 
 
 class ChannelMeans:
@@ -53,6 +57,17 @@ class Observations:
     means: dict[Value, ChannelMeans] = field(default_factory=dict)
     typical_calls: TypicalCalls = field(default_factory=TypicalCalls)
     _have_seen_used_data: set[Observer] = field(default_factory=set)
+    _spans: deque[list[float]] = field(default_factory=lambda: deque(maxlen=LATE_BATCHES + 1))
+
+    def end_batch(self) -> None:
+        """Note how far the extremes of each value lie apart after a batch."""
+        self._spans.append([seen.high - seen.low for seen in self.histograms.values()])
+
+    @property
+    def late_growth(self) -> float:
+        """The greatest factor by which the last `LATE_BATCHES` widened a value's extremes."""
+        pairs = zip(self._spans[0], self._spans[-1], strict=True) if self._spans else ()
+        return max((after / (before or 1e-30) for before, after in pairs), default=1.0)
 
     def record(
         self, values: Iterable[Value], tensors: Iterable[torch.Tensor], is_used: bool = True
@@ -113,6 +128,7 @@ def calibrate(
             if number <= calls_to_keep:
                 kept.append([x.clone() for x in inputs])
             _observe_call(graph, inputs, state, branches, observations)
+            observations.end_batch()
         except (LowerdeckError, IndexError, RuntimeError) as error:
             raise LowerdeckError(f"Calibration batch {number} cannot be used. {error}") from error
     if not number:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +14,7 @@ from lowerdeck.ir.interpreter import apply, bind_symbols
 from lowerdeck.ir.op import Attrs
 from lowerdeck.quantize.calibration import graph_inputs
 from lowerdeck.quantize.histogram import HUGE
-from lowerdeck.quantize.ranges import MASK_FLOOR
-from lowerdeck.quantize.selection import is_float32
+from lowerdeck.quantize.masks import MASK_FLOOR
 from lowerdeck.quantize.typical_calls import TypicalCalls
 
 
@@ -65,7 +64,7 @@ class Simulation:
     @torch.no_grad()
     def layer_noise(self, inputs: Sequence[Any]) -> list[LayerNoise]:
         """Return each layer that adds noise in one call from the initial state, worst first."""
-        exact, bindings = self._run_exactly(inputs)
+        exact, bindings = self._run_exactly(graph_inputs(self.ports, inputs))
         noisy = dict(exact)
         unmeasured: dict[Value, tuple[Node, torch.Tensor]] = {}
         found = []
@@ -93,10 +92,16 @@ class Simulation:
 
     @torch.no_grad()
     def output_noise(
-        self, inputs: Sequence[Any], groups: Sequence[Collection[Node]]
+        self,
+        tensors: Sequence[torch.Tensor],
+        groups: Sequence[Collection[Node]],
+        noise: Callable[[torch.Tensor, torch.Tensor], float],
     ) -> list[float]:
-        """Return the outputs' squared relative error with each group of nodes alone quantized."""
-        exact, bindings = self._run_exactly(inputs)
+        """Return the sum of the outputs' `noise` with each group of nodes alone quantized.
+
+        `tensors` are one call's inputs, in the graph's own layout.
+        """
+        exact, bindings = self._run_exactly(tensors)
         noises = []
         for group in groups:
             changed: dict[Value, torch.Tensor] = {}
@@ -109,13 +114,15 @@ class Simulation:
                 else:
                     continue
                 changed.update(zip(node.outputs, results, strict=True))
-            outputs = (y for y in self.graph.outputs if y in changed and is_float32(y))
-            noises.append(sum(10 ** (-signal_to_noise(changed[y], exact[y]) / 10) for y in outputs))
+            outputs = (y for y in self.graph.outputs if y in changed)
+            noises.append(sum(noise(changed[y], exact[y]) for y in outputs))
         return noises
 
-    def _run_exactly(self, inputs: Sequence[Any]) -> tuple[dict[Value, torch.Tensor], Bindings]:
+    def _run_exactly(
+        self, tensors: Sequence[torch.Tensor]
+    ) -> tuple[dict[Value, torch.Tensor], Bindings]:
         """Run the float graph, and return the tensor of every value, and the dynamic sizes."""
-        graph, tensors = self.graph, graph_inputs(self.ports, inputs)
+        graph = self.graph
         known = dict(zip(graph.inputs, tensors, strict=True))
         known |= {value: state.initial for value, state in graph.states.items()}
         known |= {value: value.data for value in graph.constants() if value.data is not None}

@@ -1,7 +1,7 @@
 """Gives each node its scheme: the model's, or the one that the user's `precision` names for it."""
 
 import difflib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
@@ -17,15 +17,21 @@ class LayerSchemes:
     """The model's scheme, and the user's exceptions to it for some layers."""
 
     def __init__(self, target: Target, options: Quantize) -> None:
-        has_integer_io = options.io not in (None, "float")
-        self.default = _find_scheme(target, options.scheme, has_integer_io)
-        self._exceptions = {
-            key: None if name == "float" else _find_scheme(target, name, has_integer_io)
-            for key, name in options.precision.items()
-        }
-        self.available = [_find_scheme(target, x.name, has_integer_io) for x in target.schemes]
+        self._target, self._has_integer_io = target, options.io not in (None, "float")
+        self.default = _find_scheme(target, options.scheme, self._has_integer_io)
+        self._exceptions = {key: self._named(name) for key, name in options.precision.items()}
+        self.available = [
+            _find_scheme(target, x.name, self._has_integer_io) for x in target.schemes
+        ]
         self.raised: dict[Node, Scheme] = {}
         """The finer schemes that layers have been given because of outliers."""
+        self.mended: dict[Node, Scheme | None] = {}
+        """The nodes that a mend has given another scheme, or with None, has left in float."""
+
+    def raise_nodes(self, names: Mapping[Node, str]) -> None:
+        """Give each node the scheme of that name, or `float`, unless the user has chosen for it."""
+        chosen = (node for node in names if not self.is_named_by_user(node))
+        self.mended |= {node: self._named(names[node]) for node in chosen}
 
     def scheme_for(self, node: Node) -> Scheme | None:
         """Return the scheme under which a node may be quantized, or None if it stays float."""
@@ -35,7 +41,8 @@ class LayerSchemes:
             scheme = self._exceptions[key]
         else:
             stays_float = self.default.policy.result_type(node) == torch.float32
-            scheme = None if stays_float else self.raised.get(node, self.default)
+            scheme = self.mended.get(node, self.raised.get(node, self.default))
+            scheme = None if stays_float else scheme
         return scheme if scheme and scheme.policy.route(node) else None
 
     def is_named_by_user(self, node: Node) -> bool:
@@ -54,6 +61,9 @@ class LayerSchemes:
                     "compiled model. Some modules leave no operator: a batch norm is folded into "
                     f"the layer before it. The nearest names are: {', '.join(close)}."
                 )
+
+    def _named(self, name: str) -> Scheme | None:
+        return None if name == "float" else _find_scheme(self._target, name, self._has_integer_io)
 
     def _last_matching_key(self, node: Node) -> str | None:
         return next((key for key in reversed(self._exceptions) if _matches(key, node)), None)

@@ -45,6 +45,11 @@ class Quantize:
 
     The fewest layers that achieve it are given a more precise scheme, or left in float.
     """
+    check: bool = True
+    """Whether the compile checks its result, and mends or refuses a broken one.
+
+    With False, the model is quantized just as the other options say, however large its error.
+    """
 
     def __post_init__(self) -> None:
         for name, allowed in (

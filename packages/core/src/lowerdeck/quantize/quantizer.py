@@ -17,14 +17,16 @@ from lowerdeck.quantize.calibration import batches_for, calibrate, graph_inputs
 from lowerdeck.quantize.dynamic import RoundedWeights, round_dynamic_layers, with_listed_batches
 from lowerdeck.quantize.layer_noise import Simulation
 from lowerdeck.quantize.layer_schemes import LayerSchemes, all_nodes
+from lowerdeck.quantize.masks import subtracted_mask_by_sum
 from lowerdeck.quantize.options import Quantize
 from lowerdeck.quantize.outliers import Calibrated, Outliers
 from lowerdeck.quantize.prequantized import implied_scheme, match_signedness, select_prequantized
+from lowerdeck.quantize.raising import Raised, node_keys, widened_boundary
 from lowerdeck.quantize.ranges import Ranges
 from lowerdeck.quantize.rebuilding import Rebuilder
 from lowerdeck.quantize.replay import Replay
 from lowerdeck.quantize.selection import Selection, is_float32, select
-from lowerdeck.quantize.summary import Summary, summarize
+from lowerdeck.quantize.summary import Mend, Summary, summarize
 from lowerdeck.quantize.tables import split_row_scales
 
 _CALLS_FOR_ASSERTIONS = 32
@@ -35,8 +37,15 @@ class Quantizer:
     """The quantization of one compilation. With no `options`, it keeps what PT2E has decided."""
 
     def __init__(
-        self, target: Target, options: Quantize | None, prequantized: Prequantized | None = None
+        self,
+        target: Target,
+        options: Quantize | None,
+        prequantized: Prequantized | None = None,
+        raised: Raised | None = None,
     ) -> None:
+        self._raised = raised or {}
+        self._mends: list[Mend] = []
+        self.late_growth = 1.0
         self._follows_pt2e = options is None
         self._is_prequantized = prequantized is not None
         self._given = prequantized.constants if prequantized else {}
@@ -64,6 +73,7 @@ class Quantizer:
         """Apply the policy's `preparations` to the nodes that will be quantized."""
         compilation.scheme = self.scheme
         preparations = list(map(self._only_if_quantized, self.scheme.policy.preparations))
+        preparations += [subtracted_mask_by_sum] if self.scheme.activations else []
         for graph in compilation.module.graphs:
             _refuse_other_float_types(graph)
             apply_rewrites(graph, preparations)
@@ -82,7 +92,7 @@ class Quantizer:
             method.inputs = _quantized_ports(method.inputs, graph.inputs)
             method.outputs = _quantized_ports(method.outputs, list(graph.outputs))
         summary = summarize(self.scheme.name, compilation.module.graphs)
-        summary = replace(summary, outliers=outliers.remedies())
+        summary = replace(summary, outliers=outliers.remedies(), mends=self._mends)
         self.summary = replace(summary, precision=dict(self._options.precision))
         for graph in compilation.module.graphs:
             split_row_scales(graph)
@@ -94,7 +104,7 @@ class Quantizer:
         assertions = None if self._follows_pt2e else Assertions(graph)
         # A file with float inputs can compute in float, so its checks are left unquantized.
         kept_float = assertions.check_only_nodes if assertions and not self._io_type else set()
-        boundary = quantized_boundary(graph, self.scheme, self._io_type)
+        boundary = self._raise(name, graph, quantized_boundary(graph, self.scheme, self._io_type))
         selection = self._select(compilation, graph, boundary, kept_float)
         ranges = Ranges(graph, selection, self._options)
         calls_to_keep = _CALLS_FOR_ASSERTIONS if assertions and assertions.compares_floats else 0
@@ -115,6 +125,7 @@ class Quantizer:
                     lambda: self._select(compilation, graph, boundary, kept_float),
                     lambda watched: calibrate(method, batches, watched, dict(state_before)),
                 )
+        self._note_calibration(ranges)
         bodies = self._quantize_bodies(compilation, graph)
         if assertions and assertions.compares_floats:
             assertions.widen_ranges(ranges, selection)
@@ -128,6 +139,23 @@ class Quantizer:
         typical_calls = ranges.observations.typical_calls
         self.simulations[name] = Simulation(graph, method.inputs, rebuilder.recipes, typical_calls)
         return rebuilder.run()
+
+    def _raise(
+        self, name: str, graph: Graph, boundary: dict[Value, torch.dtype]
+    ) -> dict[Value, torch.dtype]:
+        """Give the nodes that mends have raised their schemes, and return the boundary for them."""
+        keys = node_keys(name, graph) if self._raised else {}
+        self._schemes.raise_nodes(
+            {node: self._raised[key] for node, key in keys.items() if key in self._raised}
+        )
+        return widened_boundary(graph, boundary, self._schemes.mended, self._options.io is None)
+
+    def _note_calibration(self, ranges: Ranges) -> None:
+        """Make up for masks that calibration never used, and note how settled its ranges are."""
+        self.late_growth = max(self.late_growth, ranges.observations.late_growth)
+        if masks := ranges.leave_room_for_masks():
+            why = "no calibration batch masks anything"
+            self._mends.append(Mend.of("Left room for masked scores", why, masks))
 
     def _quantize_bodies(self, compilation: Compilation, graph: Graph) -> dict[Node, Graph]:
         """Return the quantized body of each loop in a graph."""

@@ -9,11 +9,10 @@ from lowerdeck.ir import Graph, Node, Quantization, Trait, Value, ops
 from lowerdeck.ir.inference import selects
 from lowerdeck.quantize.calibration import ChannelMeans, Observations
 from lowerdeck.quantize.histogram import Histogram
+from lowerdeck.quantize.masks import CARRY_MASKS, MASK_FLOOR, expect_masks
 from lowerdeck.quantize.options import Quantize
 from lowerdeck.quantize.selection import Selection, is_float32, is_layer, is_lossless
 
-MASK_FLOOR = -9000.0
-"""Ahead of a softmax, a number below this is a mask, not data. The mildest in use is -10000."""
 _MASK_MARGIN = 10.0
 """How far a masked score lies below every other, which leaves it a weight of at most 5e-5."""
 SMALLEST_SCALE = 1e-30
@@ -21,7 +20,6 @@ _ROOM_PAST_LIMIT = 0.1
 """The share of a range that lies beyond an asserted limit, so that a violation can be seen."""
 
 _EXPONENTIALS = (ops.softmax, ops.log_softmax, ops.exp)
-_CARRY_MASKS = (ops.add, ops.sub, ops.mul, ops.div)
 # The results of these operators depend on the very values that clipping would lose.
 _NEED_EXTREMES = (ops.argmax, ops.argmin, ops.amax, ops.amin, ops.softmax, ops.log_softmax)
 # For each function, the range of inputs outside which it is flat, even at 16 bits.
@@ -86,6 +84,13 @@ class Ranges:
         """Return the histogram from which a value's range is chosen, if it has one."""
         return self.observations.histograms.get(self._owners.get(value, value))
 
+    def leave_room_for_masks(self) -> list[Node]:
+        """Make room in the ranges for masks that calibration never used, and return their nodes."""
+        histograms = self.observations.histograms
+        return expect_masks(
+            self._graph, self._masked, lambda value: histograms.get(self._owners.get(value, value))
+        )
+
     def dtype(self, value: Value, narrowest: torch.dtype) -> torch.dtype:
         """Return a value's type: PT2E's, or int16 if a 16-bit node reads it, or `narrowest`."""
         if given := self._given(value):
@@ -135,7 +140,7 @@ class Ranges:
             ):
                 self._needs_16_bits.add(value)
             if user.op in _EXPONENTIALS or (
-                (passes_on or user.op in _CARRY_MASKS) and user.output in self._masked
+                (passes_on or user.op in CARRY_MASKS) and user.output in self._masked
             ):
                 self._masked.add(value)
             if user.op in _NEED_EXTREMES or (passes_on and user.output in self._needs_extremes):

@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lowerdeck.ir import Graph, Node, dtype_name, ops
@@ -10,6 +10,46 @@ from lowerdeck.quantize.layer_schemes import all_nodes
 
 _CONVERSIONS = (ops.quantize, ops.dequantize)
 _LAYERS_TO_NAME = 3
+_LISTED_LAYERS = 6
+
+
+@dataclass(frozen=True)
+class Mend:
+    """A change that the compile made of its own accord, to keep the quantized model working."""
+
+    change: str
+    reason: str
+    layers: Sequence[str] = ()
+    """Each layer that was changed, as its operator, its module path and its source line."""
+
+    @staticmethod
+    def of(change: str, reason: str, nodes: Iterable[Node]) -> "Mend":
+        """Return a mend of the layers that these nodes belong to."""
+        origins = (node.origin for node in nodes)
+        layers = ((each.op, each.module, str(each) if each.frame else "") for each in origins)
+        return Mend(change, reason, list(dict.fromkeys("  ".join(filter(None, x)) for x in layers)))
+
+    def __str__(self) -> str:
+        lines = [f"Mended: {self.change}, since {self.reason}.", *self.layers[:_LISTED_LAYERS]]
+        if (more := len(self.layers) - _LISTED_LAYERS) > 0:
+            lines.append(f"and {more} more")
+        return "\n  ".join(lines)
+
+
+@dataclass(frozen=True)
+class SelfCheck:
+    """What the compile found when it ran the quantized graph beside the float one."""
+
+    calls: int
+    error: float
+    """The error of the worst output, relative to that output's variation."""
+    warning: str = ""
+    """What failed on the batches that were held out of calibration, if anything did."""
+
+    def __str__(self) -> str:
+        calls = f"{self.calls} calls" if self.calls > 1 else "1 call"
+        found = f"Checked on {calls}: the worst output is off by {self.error:.1%} of its variation."
+        return f"{found} {self.warning}".rstrip()
 
 
 @dataclass(frozen=True)
@@ -29,6 +69,10 @@ class Summary:
     """With `snr_goal`, the signal-to-noise ratio of the worst output, in a simulation."""
     outliers: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The layers that outliers would spoil, by remedy: `rescaled`, or a finer scheme."""
+    mends: Sequence[Mend] = ()
+    """What the compile changed of its own accord, to keep the model working."""
+    check: SelfCheck | None = None
+    """The result of the compile's own check, unless that was off or had no inputs to run on."""
 
     def __str__(self) -> str:
         def listed(counts: Mapping[str, int]) -> str:
@@ -39,7 +83,10 @@ class Summary:
             f"conversions: {self.conversions}"
         )
         rows = (f"  {precision}: {listed(counts)}" for precision, counts in self.operators.items())
-        return "\n".join([heading, *rows, *self._outlier_remedies(), *self._tuning_result()])
+        checked = map(str, filter(None, (*self.mends, self.check)))
+        return "\n".join(
+            [heading, *rows, *self._outlier_remedies(), *checked, *self._tuning_result()]
+        )
 
     def _outlier_remedies(self) -> Iterator[str]:
         for remedy, layers in self.outliers.items():

@@ -17,14 +17,15 @@ import torch
 
 from lowerdeck.backend import Target
 from lowerdeck.errors import LowerdeckError
-from lowerdeck.ir import Graph, Method, Node, State, run_graph
+from lowerdeck.ir import Graph, Node, State, run_graph
 from lowerdeck.ir.interpreter import to_real, to_stored
 from lowerdeck.quantize.calibration import batches_for, checked_batch, graph_inputs
+from lowerdeck.quantize.checking import Trial
 from lowerdeck.quantize.layer_noise import Simulation, signal_to_noise
 from lowerdeck.quantize.layer_schemes import call_key
 from lowerdeck.quantize.options import Quantize
 
-Attempt = Callable[[Quantize], tuple[Method, Simulation]]
+Attempt = Callable[[Quantize], Trial]
 """Compiles with these options, as far as the quantized graph."""
 
 _MORE_PRECISE_SCHEME = {"int8": "int16x8", "uint8": "int16x8", "dynamic-int4": "dynamic-int8"}
@@ -41,20 +42,21 @@ def reach_goal(
         # Each attempt reads the batches again, which a generator would not allow.
         calibration = list(batches_for("forward", ["forward"], calibration))
     plain = replace(options, snr_goal=None, calibration=calibration)
-    method, simulation = attempt(plain)
+    first = attempt(plain)
+    simulation = first.simulations["forward"]
     if not calibration and examples is None:
         raise LowerdeckError("`snr_goal` needs inputs to measure on: give `calibration`.")
     batches = list(calibration or [examples])[:_MOST_BATCHES]
     calls = [graph_inputs(simulation.ports, checked_batch(simulation.ports, b)) for b in batches]
     exact = _outputs(simulation.graph, calls)
 
-    def measure(quantized: Method) -> float:
-        pairs = zip(_outputs(quantized.graph, calls), exact, strict=True)
+    def measure(trial: Trial) -> float:
+        pairs = zip(_outputs(trial.methods["forward"].graph, calls), exact, strict=True)
         return min((signal_to_noise(*pair) for pair in pairs), default=math.inf)
 
-    if (best := measure(method)) >= goal:
+    if (best := measure(first)) >= goal:
         return plain, best
-    keys = _worst_first(simulation, checked_batch(simulation.ports, batches[0]))
+    keys = _worst_first(simulation, calls[0])
     keys = [key for key in keys if key not in options.precision]
 
     def raised(scheme: str, count: int) -> Quantize:
@@ -62,7 +64,7 @@ def reach_goal(
 
     @functools.cache
     def decibels(scheme: str, count: int) -> float:
-        return measure(attempt(raised(scheme, count))[0])
+        return measure(attempt(raised(scheme, count)))
 
     finer = [
         each.name
@@ -96,7 +98,12 @@ def _outputs(graph: Graph, calls: Sequence[Sequence[torch.Tensor]]) -> list[torc
     return [joined for joined in map(torch.cat, columns) if joined.is_floating_point()]
 
 
-def _worst_first(simulation: Simulation, inputs: Sequence[Any]) -> list[str]:
+def _squared_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    is_float = expected.dtype == torch.float32
+    return 10 ** (-signal_to_noise(actual, expected) / 10) if is_float else 0.0
+
+
+def _worst_first(simulation: Simulation, call: Sequence[torch.Tensor]) -> list[str]:
     """Return a key of `precision` for each layer, the noisiest first.
 
     The key is the module's path if the module holds nothing else, or else `module:operator`.
@@ -104,7 +111,8 @@ def _worst_first(simulation: Simulation, inputs: Sequence[Any]) -> list[str]:
     layers: dict[str, set[Node]] = {}
     for node in simulation.recipes:
         layers.setdefault(call_key(node), set()).add(node)
-    noises = dict(zip(layers, simulation.output_noise(inputs, list(layers.values())), strict=True))
+    found = simulation.output_noise(call, list(layers.values()), _squared_error)
+    noises = dict(zip(layers, found, strict=True))
     names = {call_key(node) for node in simulation.graph}
 
     def key(name: str) -> str:

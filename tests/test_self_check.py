@@ -1,0 +1,229 @@
+"""A quantized compile checks its own result, and mends or refuses a broken one."""
+
+import copy
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, rand, randn
+
+import lowerdeck as ld
+from lowerdeck.testing import as_module
+from lowerdeck.verification import relative_error
+
+U55 = "ethos-u55-128"
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_without_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def int8(model, example, batches, target, strict=False, **options):
+    quantize = ld.Quantize("int8", batches, **options)
+    return ld.compile(model.eval(), example, target, quantize=quantize, strict=strict)
+
+
+def results(program, model, calls):
+    """Return the file's and the model's results over consecutive calls."""
+    runs = program.run, copy.deepcopy(model)
+    return [torch.stack([run(*call).clone() for call in calls]) for run in runs]
+
+
+def mends(program):
+    return "\n".join(map(str, program.report.quantization.mends))
+
+
+def file_of(program, path):
+    program.save(path)
+    return path.read_bytes()
+
+
+class Detector(nn.Module):
+    """Boxes in pixels and scores below 1, joined in one tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(3, 16, 3, 2, 1), nn.SiLU())
+        self.sides, self.classes = nn.Conv2d(16, 4, 1), nn.Conv2d(16, 6, 1)
+
+    def forward(self, image):
+        x = self.body(image)
+        boxes, scores = self.sides(x).sigmoid() * 640, self.classes(x).sigmoid()
+        return torch.cat([boxes, scores], 1).flatten(2)
+
+
+class BestDetections(Detector):
+    def forward(self, image):
+        boxes, scores = super().forward(image).transpose(1, 2).split([4, 6], -1)
+        best, flat = scores.flatten(1).topk(8)
+        rows = boxes.gather(1, (flat // 6)[..., None].expand(-1, -1, 4))
+        return torch.cat([rows, best[..., None], (flat % 6)[..., None].float()], -1)
+
+
+def pictures(count):
+    return [(randn(1, 3, 12, 12),) for _ in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("target", "strict", "type"),
+    [(U55, False, "float"), (U55, True, "16 bits"), ("tosa", False, "16 bits")],
+)
+def test_boxes_and_scores_are_kept_apart(target, strict, type):
+    model, batches = Detector(), pictures(8)
+    program = int8(model, batches[0], batches, target, strict)
+    ours, theirs = results(program, model, pictures(2))
+    for part in (slice(0, 4), slice(4, 10)):
+        assert relative_error(ours[:, :, part], theirs[:, :, part]) < 0.03
+    (mend,) = json.loads(json.dumps(program.report.to_dict()))["quantization"]["mends"]
+    assert type in mend["change"]
+    assert "torch.cat([boxes, scores], 1)" in mend["layers"][0]
+    assert mend["layers"][0] in str(program.report)
+
+
+def test_a_table_of_the_best_detections_keeps_its_scores():
+    model, batches = BestDetections(), pictures(8)
+    ours, theirs = results(int8(model, batches[0], batches, "ethos-u85-256"), model, pictures(2))
+    assert relative_error(ours[..., 4], theirs[..., 4]) < 0.03
+
+
+@pytest.mark.parametrize("choice", [{"io": "int8"}, {"precision": {"*": "int8"}}])
+def test_what_the_user_chose_is_refused_rather_than_changed(choice):
+    model, batches = Detector(), pictures(8)
+    with pytest.raises(ld.LowerdeckError, match=r"(?s)channels 4 to 9.*`cat`.*py:\d+.*check="):
+        int8(model, batches[0], batches, "tosa", **choice)
+    accepted = int8(model, batches[0], batches, "tosa", check=False, **choice)
+    assert not mends(accepted)
+    assert not accepted.run(*batches[0])[:, 4:].any()
+
+
+@pytest.mark.parametrize("target", ["xnnpack", "tosa"])
+def test_a_regression_with_a_large_offset_keeps_its_variation(target):
+    model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 1))
+    model[2].bias.fill_(1013.0)
+    batches = ((randn(32, 8),) for _ in range(8))
+    program = int8(model, (torch.zeros(32, 8),), batches, target)
+    ours, theirs = results(program, model, [(randn(32, 8),)])
+    assert (ours - theirs).std() < 0.1 * theirs.std()
+    (mend,) = program.report.quantization.mends
+    assert mend.layers == ["linear  2"]
+
+
+class DcBlocker(nn.Module):
+    def __init__(self, keep):
+        super().__init__()
+        self.keep = keep
+        self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, x):
+        return x - self.mean.mul_(self.keep).add_(x * (1 - self.keep))
+
+
+@pytest.mark.parametrize(("keep", "batches"), [(0.995, 600), (0.99, 20)])
+def test_slow_state_moves_and_settles(keep, batches):
+    model, stream = DcBlocker(keep), [(randn(4) * 0.3 + 1,) for _ in range(600)]
+    program = int8(model, stream[0], iter(stream[:batches]), U55)
+    assert "`mean`" in mends(program)
+    assert not program.report.fallbacks
+    assert relative_error(*results(program, model, stream[:300])) < 0.06
+
+
+def test_a_log_spectrum_keeps_its_quiet_bands():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Conv1d(8, 16, 3), nn.ReLU(), nn.Conv1d(16, 4, 1))
+            distances = torch.arange(33) - 4 * torch.arange(8)[:, None] - 2
+            self.register_buffer("bands", (1 - distances.abs() / 4).relu())
+            self.register_buffer("window", torch.hann_window(64))
+
+        def forward(self, audio):
+            power = torch.fft.rfft(audio.unfold(-1, 64, 32) * self.window).abs().square()
+            return self.net((self.bands @ power.transpose(1, 2) + 1e-6).log())
+
+    def tones(count):
+        waves = (torch.sin(torch.arange(512) * (0.2 + rand(()) * 2)) for _ in range(count))
+        return [((0.5 * wave + 0.03 * randn(512))[None],) for wave in waves]
+
+    model, batches = Model(), tones(16)
+    program = int8(model, batches[0], batches, U55)
+    assert relative_error(*results(program, model, tones(4))) < 0.08
+    assert program.report.quantization.operators["int8"]["conv"] == 2
+
+
+MASKINGS = {
+    "factor": lambda scores, keep: scores + (1 - keep) * -1e4,
+    "subtracted": lambda scores, keep: scores - (1 - keep) * 1e9,
+    "fill": lambda scores, keep: scores.masked_fill(keep < 0.5, -1e9),
+    "additive": lambda scores, bias: scores + bias,
+}
+
+
+@pytest.mark.parametrize("masking", MASKINGS)
+def test_a_mask_that_calibration_never_used_still_masks(masking):
+    def attend(x, mask):
+        return MASKINGS[masking](x @ x.flip(1).transpose(1, 2) / 4, mask).softmax(-1) @ x
+
+    def call(length):
+        keep = (torch.arange(8) < length).float()[None, None]
+        return randn(1, 8, 8), (1 - keep) * -1e4 if masking == "additive" else keep
+
+    model, full = as_module(attend), [call(8) for _ in range(16)]
+    program = int8(model, full[0], full, "tosa")
+    assert "masked scores" in mends(program)
+    assert relative_error(*results(program, model, [call(4), call(6)])) < 0.06
+
+
+def small_cnn():
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 3))
+
+
+def photos(count):
+    """Return smooth images between 0 and 1."""
+    return [(F.interpolate(rand(1, 3, 4, 4), 16, mode="bilinear"),) for _ in range(count)]
+
+
+@pytest.mark.parametrize("factor", [255, 1 / 255])
+def test_calibration_in_other_units_is_refused(factor):
+    batches = [(x * factor,) for (x,) in photos(8)]
+    with pytest.raises(ld.LowerdeckError, match=r"`input` spans .* in the example, but .* in the"):
+        int8(small_cnn(), photos(1)[0], batches, "xnnpack")
+
+
+def test_calibration_on_zeros_is_refused():
+    zeros = (torch.zeros(1, 3, 16, 16),)
+    with pytest.raises(ld.LowerdeckError, match="all zeros"):
+        int8(small_cnn(), zeros, [zeros] * 4, "xnnpack")
+
+
+def test_ranges_are_widened_for_a_real_example():
+    model, (x,) = small_cnn(), photos(1)[0]
+    program = int8(model, (4 * x,), photos(8), "xnnpack")
+    assert "cover the example" in mends(program)
+    assert relative_error(*results(program, model, [(4 * x,)])) < 0.03
+
+
+@pytest.mark.parametrize("factor", [1, 255])
+@pytest.mark.parametrize("placeholder", [torch.zeros, torch.ones, rand, randn])
+def test_a_sound_model_gives_the_same_file_beside_any_placeholder(placeholder, factor, tmp_path):
+    model, batches = small_cnn(), [(x * factor,) for (x,) in photos(12)]
+
+    def refilled():
+        buffer = torch.empty(1, 3, 16, 16)
+        return ((buffer.copy_(x),) for (x,) in batches)
+
+    checked = int8(model, (placeholder(1, 3, 16, 16),), refilled(), "xnnpack")
+    unchecked = int8(model, batches[0], batches, "xnnpack", check=False)
+    assert file_of(checked, tmp_path / "a") == file_of(unchecked, tmp_path / "b")
+    assert 0 < checked.report.quantization.check.error < 0.05
+    assert unchecked.report.quantization.check is None
+
+
+def test_held_out_batches_show_that_calibration_is_too_short():
+    batches = photos(10)
+    assert not int8(small_cnn(), batches[0], batches, "xnnpack").report.quantization.check.warning
+    batches[-1] = (batches[-1][0] * 5,)
+    assert "Calibrate on more" in str(int8(small_cnn(), batches[0], batches, "xnnpack").report)
