@@ -51,26 +51,37 @@ def test_a_regression_fails_when_it_returns_one_constant():
     assert "FAILED: it is constant" in str(result)
 
 
+def unchecked(model, batches, target):
+    """Return an int8 program that the compile has not mended. Its batches can be read only once."""
+    quantize = ld.Quantize("int8", iter(batches), check=False)
+    return ld.compile(model.eval(), batches[0], target, quantize=quantize)
+
+
 def test_one_number_is_judged_over_the_calibration_batches():
     model = nn.Linear(8, 1)
     model.bias.data.fill_(1013.0)
-    batches = [(randn(1, 8),) for _ in range(8)]
-    program = ld.compile(model, batches[0], "xnnpack", quantize=ld.Quantize("int8", iter(batches)))
-    # `verify` reads the model's present weights, so this stands for a file that lost their effect.
-    model.weight.data *= 30
-    (output,) = program.verify().outputs
-    assert output.error < 0.1
+    (output,) = unchecked(model, [(randn(1, 8),) for _ in range(8)], "xnnpack").verify().outputs
+    assert output.error < 0.01
     assert not output.ok
     assert "calibration data" in output.reason
 
 
 class DcBlocker(nn.Module):
-    def __init__(self):
+    def __init__(self, rate=0.01):
         super().__init__()
+        self.rate = rate
         self.register_buffer("mean", torch.zeros(4))
 
     def forward(self, x):
-        return x - self.mean.mul_(0.99).add_(x * 0.01)
+        return x - self.mean.mul_(1 - self.rate).add_(x * self.rate)
+
+
+def test_a_slow_average_that_stalls_fails_on_the_calibration_stream():
+    stream = [(randn(4) * 0.1 + 1,) for _ in range(1200)]
+    (output,) = unchecked(DcBlocker(0.001), stream, "ethos-u55-128").verify().outputs
+    assert output.error < 0.02
+    assert not output.ok
+    assert "1200 calls on the calibration data" in output.reason
 
 
 def test_state_is_judged_over_the_whole_stream():
