@@ -107,6 +107,18 @@ def test_fake_quantize_modules(version):
     assert_same_steps(program.run(x), model(x), model[-1].activation_post_process.scale)
 
 
+def test_learned_scales():
+    from torch.ao.quantization._learnable_fake_quantize import _LearnableFakeQuantize
+
+    quantizer, x = _LearnableFakeQuantize(ao.MovingAverageMinMaxObserver, 0, 255), torch.randn(4, 8)
+    quantizer(x / 2)
+    quantizer.enable_param_learning().zero_point.data += 0.3
+    model = nn.Sequential(quantizer, nn.Softmax(1)).eval()
+    program = ld.compile(model, (x,), "xnnpack", strict=True)
+    assert_close(program.run(x), model(x).detach())
+    assert program.report.quantization.conversions == 2
+
+
 def test_an_observer_that_is_still_on_is_refused():
     with pytest.raises(ld.LowerdeckError, match=r"still observing.*disable_observer"):
         ld.compile(trained_with_modules(1), (torch.randn(4, 3, 8, 8),), "xnnpack")
@@ -183,6 +195,13 @@ def test_a_dynamic_scheme_keeps_the_integers_of_a_weight_only_model():
     program = ld.compile(model, (x,), "xnnpack", quantize=ld.Quantize("dynamic-int4"))
     assert program.report.file_bytes < 0.75 * 192 * 160
     assert_close(program.run(x), model(x).detach(), 0.015)
+
+
+def test_activations_that_the_compile_quantizes_are_checked():
+    model, batches = quantized(int8_weights), [(torch.randn(3, 128),) for _ in range(8)]
+    program = ld.compile(model, batches[0], "xnnpack", quantize=ld.Quantize("int8", batches))
+    assert program.report.quantization.check is not None
+    assert program.verify().ok
 
 
 def test_a_bfloat16_model_from_torchao():

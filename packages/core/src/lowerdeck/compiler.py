@@ -89,7 +89,7 @@ def compile(
         sources = to_sources(model, inputs, kwargs, dynamic_shapes, converters)
     programs = {name: source.exported for name, source in sources.methods.items()}
     scheme = quantize.scheme if isinstance(quantize, Quantize) else None
-    prequantized = _from_pt2e(sources)
+    prequantized = from_pt2e = _from_pt2e(sources)
     if needs_adoption := _has_other_quantization(sources):
         # The scales are known only after an import, and they decide the passes' quantizer.
         module, _ = sources.import_(converters)
@@ -135,8 +135,8 @@ def compile(
         given = sources.methods["forward"].examples
         quantize, snr_db = reach_goal(quantize, chosen, given, lambda each: attempt(Plan(each)))
 
-    # A model that was quantized elsewhere keeps its numbers, so there is nothing to mend.
-    is_checked = isinstance(quantize, Quantize) and quantize.check and not prequantized
+    # A model from PT2E has all its scales. Others may leave most of them to the quantizer.
+    is_checked = isinstance(quantize, Quantize) and quantize.check and not from_pt2e
     if quantize and is_checked:
         quantize = replace(quantize, calibration=recorded(quantize.calibration))
     compilation, pipeline, quantizer = start(quantize)

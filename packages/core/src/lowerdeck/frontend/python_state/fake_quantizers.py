@@ -1,6 +1,6 @@
 """Makes `FakeQuantize` modules traceable. They branch on buffers, which export cannot read."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -25,6 +25,9 @@ def freeze_fake_quantizers(items: Mapping[str, Any]) -> int:
 
 def _freeze(name: str, module: Any) -> None:
     is_observing, is_on = (int(module._buffers[switch][0]) for switch in _SWITCHES)
+    is_learnable = "static_enabled" in module._buffers
+    if is_learnable:
+        is_observing = int(module.static_enabled[0])
     is_fixed = "FixedQParams" in type(getattr(module, "activation_post_process", None)).__name__
     if is_observing and not is_fixed:
         raise LowerdeckError(
@@ -40,6 +43,20 @@ def _freeze(name: str, module: Any) -> None:
         channels = module.activation_post_process.min_val.numel()
         module.forward(torch.zeros([1] * max(module.ch_axis, 0) + [channels, 1]))
         module.forward = super(owner, module).forward
+    if is_learnable and owner.__name__ == "_LearnableFakeQuantize":
+        module.forward = _with_learned_scales(module) if is_on else torch.clone
     for switch, setting in zip(_SWITCHES, (0, is_on), strict=True):
         del module._buffers[switch]
         setattr(module, switch, (setting,))
+
+
+def _with_learned_scales(module: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Return a learnable quantizer's function, without the writes that tidy its parameters."""
+    scale, zero_point = module.scale.detach().clamp(min=module.eps), module.zero_point.detach()
+    if module.qscheme in (torch.per_channel_symmetric, torch.per_tensor_symmetric):
+        zero_point = torch.zeros_like(zero_point)
+    axis, limits = module.ch_axis, (module.quant_min, module.quant_max)
+    if module.qscheme in (torch.per_channel_symmetric, torch.per_channel_affine):
+        per_channel = torch._fake_quantize_learnable_per_channel_affine
+        return lambda x: per_channel(x, scale, zero_point, axis, *limits)
+    return lambda x: torch._fake_quantize_learnable_per_tensor_affine(x, scale, zero_point, *limits)
