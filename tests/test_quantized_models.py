@@ -93,3 +93,18 @@ def test_pretrained_minilm_keeps_its_embeddings_in_dynamic_int8():
     cosines = F.cosine_similarity(program.run(*inputs), model(*inputs))
     print(f"Least cosine: {cosines.min():.4f}")
     assert cosines.min() >= 0.99
+
+
+def test_a_pooled_result_that_hardly_varies_gets_a_tight_range():
+    """Its few numbers lie far apart, but are no samples of a long tail."""
+    torch.manual_seed(0)
+    offsets = torch.tensor([[-1.0, 0.5, 2.0]])
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return x.mean(2) + offsets
+
+    *batches, inputs = [(torch.randn(1, 3, 4096),) for _ in range(9)]
+    program = ld.compile(Model(), inputs, "tosa", quantize=ld.Quantize("int8", batches))
+    assert program.report.to_dict()["outputs"][0]["scale"] < 1.1 * 3 / 255
+    assert_close(program.run(*inputs), Model()(*inputs), tolerance=0.01)

@@ -13,6 +13,9 @@ _CANDIDATES = 96
 _TAIL_SAMPLES = 16
 _TAIL_STEEPENING = 0.6
 """A factor on a tail's decay length, as a bell curve falls faster beyond its last samples."""
+_CALLS_FOR_A_SPREAD = 6
+_DECAY_PER_SPREAD = 0.8
+"""An exponential tail's decay length, over the standard deviation of each call's extreme."""
 HUGE = 1e30
 """Numbers of a greater magnitude, such as `finfo.min` in a mask, are treated as infinite."""
 _DECAYS = np.linspace(0, 8, 33)[1:]
@@ -33,6 +36,7 @@ class Histogram:
         self.has_masked = False
         """Whether a number at or below `floor` was seen. Such a number counts for no range."""
         self.has_minus_infinity = False
+        self._extremes: list[tuple[float, float]] = []
         self._half_width = 0.0
         self._counts = np.zeros(2 * _BINS_PER_SIDE)
 
@@ -49,6 +53,7 @@ class Histogram:
             self.add(tensor[(tensor > self._floor) & (tensor < HUGE)])
             return
         self.low, self.high = min(self.low, low), max(self.high, high)
+        self._extremes.append((low, high))
         if (peak := max(-low, high)) > 1 / HUGE:
             self._grow(2.0 ** math.ceil(math.log2(peak)))
             self._counts += torch.histc(
@@ -69,8 +74,10 @@ class Histogram:
         With few samples, the range extends past the extremes seen, since later inputs may do so.
         """
         (below, below_cost), (above, above_cost) = (
-            _clipping_costs(side, self._bin, extreme, may_clip)
-            for side, extreme in zip(self._sides, (-self.low, self.high), strict=True)
+            _clipping_costs(side, self._bin, extreme, may_clip, longest)
+            for side, extreme, longest in zip(
+                self._sides, (-self.low, self.high), self._longest_decays(), strict=True
+            )
         )
         span = 2 * np.maximum.outer(below, above) if is_symmetric else np.add.outer(below, above)
         # The bin at zero is mostly what a ReLU left, which is stored exactly.
@@ -104,6 +111,16 @@ class Histogram:
         """The counts of negative and of positive numbers, each from zero outwards."""
         return self._counts[_BINS_PER_SIDE - 1 :: -1], self._counts[_BINS_PER_SIDE:]
 
+    def _longest_decays(self) -> list[float]:
+        """Return a limit on each tail's decay length, from how much the calls' extremes differ.
+
+        A pooled result is a few numbers that lie far apart but hardly change from call to call.
+        They look like the samples of a long tail, yet no later input will go far beyond them.
+        """
+        if len(set(self._extremes)) < _CALLS_FOR_A_SPREAD:
+            return [math.inf, math.inf]
+        return list(_DECAY_PER_SPREAD * np.std(self._extremes, axis=0, ddof=1))
+
     def _grow(self, half_width: float) -> None:
         if half_width > self._half_width > 0:
             merged = min(round(half_width / self._half_width), _BINS_PER_SIDE)
@@ -113,7 +130,7 @@ class Histogram:
 
 
 def _clipping_costs(
-    counts: _Array, bin: float, extreme: float, may_clip: bool
+    counts: _Array, bin: float, extreme: float, may_clip: bool, longest_decay: float
 ) -> tuple[_Array, _Array]:
     """Return places where one side of a range could end, and the squared error of each."""
     filled = np.flatnonzero(counts)
@@ -132,7 +149,7 @@ def _clipping_costs(
     threshold = centers[start] if count[0] > _TAIL_SAMPLES else 0
     outermost = start + (count[0] > _TAIL_SAMPLES)
     decay = (total[outermost] - threshold * count[outermost]) / min(count[0], _TAIL_SAMPLES)
-    decay *= _TAIL_STEEPENING
+    decay = min(decay * _TAIL_STEEPENING, longest_decay)
 
     inner = np.linspace(0, extreme, _CANDIDATES + 1)[1 if may_clip else -1 :]
     beyond = np.searchsorted(centers, inner, side="right")
