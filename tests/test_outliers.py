@@ -9,7 +9,6 @@ from torch import nn
 
 import lowerdeck as ld
 from benchmarks import encoders
-from lowerdeck.quantize.replay import Replay
 from lowerdeck.verification import relative_error
 
 OUTLIERS = [3, 17]
@@ -33,9 +32,12 @@ def with_outliers(writer, *readers, factor=100):
 
 
 def compile_int8(model, shape, target, **options):
-    """Return a program that is calibrated from a generator, and its error on new inputs."""
+    """Return a program that is calibrated from a generator, and its error on new inputs.
+
+    The compile does not check its result, so that no other mend can hide a missed outlier.
+    """
     batches = ((torch.randn(shape),) for _ in range(16))
-    quantize = ld.Quantize("int8", batches, **options)
+    quantize = ld.Quantize("int8", batches, check=False, **options)
     program = ld.compile(model.eval(), (torch.randn(shape),), target, quantize=quantize)
     tests = torch.randn(4, *shape)
     actual, expected = (torch.cat(list(map(each, tests))) for each in (program.run, model))
@@ -143,9 +145,7 @@ def test_outliers_that_cannot_be_moved_get_a_finer_scheme(target, scheme):
 
 
 def test_a_layer_that_the_user_names_keeps_its_scheme():
-    program, _ = compile_int8(
-        with_one_loud_row(), (24, 16), "xnnpack", precision={"*": "int8"}, check=False
-    )
+    program, _ = compile_int8(with_one_loud_row(), (24, 16), "xnnpack", precision={"*": "int8"})
     assert program.report.quantization.operators["int8"]["linear"] == 2
 
 
@@ -169,15 +169,6 @@ def test_a_value_that_is_also_returned_keeps_its_scale():
 def test_a_model_without_outliers_is_left_alone():
     program, _ = compile_int8(Block(32), (1, 12, 32), "xnnpack")
     assert not program.report.quantization.outliers
-
-
-def test_a_long_generator_is_replayed_evenly_from_copies():
-    def refilled(buffer):
-        return ((buffer.fill_(number),) for number in range(16))
-
-    batches = Replay(refilled(torch.zeros(1)), most_bytes=16)
-    assert [int(x) for (x,) in batches] == list(range(16))
-    assert [int(x) for (x,) in batches] == [0, 4, 8, 12]
 
 
 @pytest.mark.parametrize("is_tied", [False, True])

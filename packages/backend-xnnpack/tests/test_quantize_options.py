@@ -100,12 +100,14 @@ def test_noise_by_layer_finds_the_culprit_and_its_line():
             self.first.bias.data[0], self.spiky.weight.data[:, 0] = -100, 15
 
         def forward(self, x):
-            x = self.first(x).relu()
+            # Unlike a ReLU, this lets no scale move out of the weights.
+            x = self.first(x).clamp(0, 6)
             x = self.spiky(x)
             return self.last(x)
 
     x = randn(16, 32)
-    program = ld.compile(Spiky(), (x,), "xnnpack", quantize=ld.Quantize("int8", [(x,)]))
+    quantize = ld.Quantize("int8", [(x,)], precision={"*": "int8"}, check=False)
+    program = ld.compile(Spiky(), (x,), "xnnpack", quantize=quantize)
     result = program.verify(per_layer=True)
     worst, *others = result.layers
     assert (worst.module, worst.code) == ("spiky", "x = self.spiky(x)")

@@ -24,7 +24,7 @@ from lowerdeck.quantize.prequantized import implied_scheme, match_signedness, se
 from lowerdeck.quantize.raising import Raised, node_keys, widened_boundary
 from lowerdeck.quantize.ranges import Ranges
 from lowerdeck.quantize.rebuilding import Rebuilder
-from lowerdeck.quantize.replay import Replay
+from lowerdeck.quantize.recording import recorded
 from lowerdeck.quantize.selection import Selection, is_float32, select
 from lowerdeck.quantize.summary import Mend, Summary, summarize
 from lowerdeck.quantize.tables import split_row_scales
@@ -113,7 +113,7 @@ class Quantizer:
             self._refuse_missing_scales(ranges)
         elif selection.static or self.scheme.activations or calls_to_keep:
             batches = batches_for(name, list(compilation.module.methods), self._options.calibration)
-            batches, state_before = Replay(batches), dict(self._calibrated_state)
+            batches, state_before = recorded(batches), dict(self._calibrated_state)
             calls = calibrate(
                 method, batches, ranges.observations, self._calibrated_state, calls_to_keep
             )

@@ -51,7 +51,9 @@ def recorded(calibration: Any) -> Any:
     """Return `calibration` in a form that can be read again. An invalid one is left to fail."""
     if isinstance(calibration, Mapping):
         return {name: recorded(batches) for name, batches in calibration.items()}
-    if isinstance(calibration, Sequence | torch.Tensor) or not isinstance(calibration, Iterable):
+    if isinstance(calibration, Sequence | Recording | torch.Tensor) or not isinstance(
+        calibration, Iterable
+    ):
         return calibration
     return (_SizedRecording if isinstance(calibration, Sized) else Recording)(calibration)
 
