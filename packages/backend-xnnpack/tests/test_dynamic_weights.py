@@ -107,11 +107,11 @@ def test_an_even_input_is_not_smoothed():
 
 
 class Branches(nn.Module):
-    """A sum of 24 like layers, one of which may have 8 bits. One counts far more than the rest."""
+    """A sum of 40 like layers, one of which may have 8 bits. One counts far more than the rest."""
 
     def __init__(self, finish=lambda y: y):
         super().__init__()
-        self.layers, self.finish = nn.ModuleList(nn.Linear(64, 16) for _ in range(24)), finish
+        self.layers, self.finish = nn.ModuleList(nn.Linear(64, 16) for _ in range(40)), finish
 
     def forward(self, x):
         parts = [layer(x).tanh() for layer in self.layers]
@@ -121,14 +121,14 @@ class Branches(nn.Module):
 def test_the_layer_that_matters_most_gets_eight_bits():
     model, x = Branches(), randn(64, 64)
     program = compiled(model, x, "dynamic-int4", [(randn(64, 64),)])
-    assert linear_layers(program) == {"dynamic-int4": 23, "dynamic-int8": 1}
+    assert linear_layers(program) == {"dynamic-int4": 39, "dynamic-int8": 1}
     assert error(program, model, x) < 0.02
 
 
 def test_a_model_without_gradients_is_calibrated_too():
     model, x = Branches(lambda y: y.detach().argmax(-1)), randn(64, 64)
     program = compiled(model, x, "dynamic-int4", [(randn(64, 64),)])
-    assert linear_layers(program) == {"dynamic-int4": 23, "dynamic-int8": 1}
+    assert linear_layers(program) == {"dynamic-int4": 39, "dynamic-int8": 1}
     assert (program.run(x) == model(x)).float().mean() > 0.7
 
 
@@ -213,3 +213,24 @@ def test_the_mean_of_a_norms_result_goes_into_the_bias(scheme):
 def test_an_input_whose_scale_is_free_is_not_centered():
     model, x = nn.Linear(64, 32, bias=False), randn(256, 64) / 1000
     assert error(compiled(model, x, "dynamic-int8", [(randn(256, 64) + 9,)]), model, x) < 0.02
+
+
+class Attention(nn.Module):
+    """Attention beside a layer so large that one of its three projections may have 8 bits."""
+
+    def __init__(self):
+        super().__init__()
+        self.query, self.value, self.key = (nn.Linear(64, 16) for _ in range(3))
+        self.large = nn.Linear(64, 640)
+
+    def forward(self, x):
+        query, key, value = (each(x)[None] for each in (self.query, self.key, self.value))
+        return nn.functional.scaled_dot_product_attention(query, key, value), self.large(x)
+
+
+def test_without_calibration_attentions_values_get_eight_bits_first():
+    model, x = Attention(), randn(1, 8, 64)
+    program = compiled(model, x, "dynamic-int4")
+    assert linear_layers(program) == {"dynamic-int4": 3, "dynamic-int8": 1}
+    noise = {layer.module: layer.snr_db for layer in program.verify(per_layer=True).layers}
+    assert noise["value"] > noise["key"] + 10

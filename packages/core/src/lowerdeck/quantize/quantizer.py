@@ -14,7 +14,12 @@ from lowerdeck.passes import Replacement, Rewrite, apply_rewrites
 from lowerdeck.quantize.assertions import Assertions
 from lowerdeck.quantize.boundary import io_type, quantized_boundary
 from lowerdeck.quantize.calibration import batches_for, calibrate, graph_inputs
-from lowerdeck.quantize.dynamic import RoundedWeights, round_dynamic_layers, with_listed_batches
+from lowerdeck.quantize.dynamic import (
+    RoundedWeights,
+    attention_value_weights,
+    round_dynamic_layers,
+    with_listed_batches,
+)
 from lowerdeck.quantize.layer_noise import Simulation
 from lowerdeck.quantize.layer_schemes import LayerSchemes, all_nodes
 from lowerdeck.quantize.masks import subtracted_mask_by_sum
@@ -67,11 +72,14 @@ class Quantizer:
         self.simulations: dict[str, Simulation] = {}
         self._calibrated_state: dict[State, torch.Tensor] = {}
         self._rounded: RoundedWeights = {}
+        self._value_weights: set[Value] = set()
         self._io_type = io_type(target, scheme, options)
 
     def split(self, compilation: Compilation) -> None:
         """Apply the policy's `preparations` to the nodes that will be quantized."""
         compilation.scheme = self.scheme
+        # Attention is still whole here, and is decomposed before the weights are rounded.
+        self._value_weights = attention_value_weights(compilation.module.graphs)
         preparations = list(map(self._only_if_quantized, self.scheme.policy.preparations))
         preparations += [subtracted_mask_by_sum] if self.scheme.activations else []
         for graph in compilation.module.graphs:
@@ -85,7 +93,9 @@ class Quantizer:
         if self.scheme.is_dynamic and not self._is_prequantized:
             # Calibration may read the batches again, which a generator would not allow.
             self._options = with_listed_batches(self._options, compilation.module)
-            self._rounded = round_dynamic_layers(compilation, self._schemes, self._options)
+            self._rounded = round_dynamic_layers(
+                compilation, self._schemes, self._options, self._value_weights
+            )
         outliers = Outliers(compilation, self._schemes, self._options)
         for name, method in compilation.module.methods.items():
             method.graph = graph = self._quantize_method(compilation, name, outliers)

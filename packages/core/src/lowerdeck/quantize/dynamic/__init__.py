@@ -2,5 +2,11 @@
 
 from lowerdeck.quantize.dynamic.calls import with_listed_batches
 from lowerdeck.quantize.dynamic.rounding import RoundedWeights, round_dynamic_layers
+from lowerdeck.quantize.dynamic.sensitivity import attention_value_weights
 
-__all__ = ["RoundedWeights", "round_dynamic_layers", "with_listed_batches"]
+__all__ = [
+    "RoundedWeights",
+    "attention_value_weights",
+    "round_dynamic_layers",
+    "with_listed_batches",
+]

@@ -1,6 +1,6 @@
 """Chooses the format of each dynamic linear layer's weights, and rounds them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
 from tqdm import tqdm
@@ -12,7 +12,7 @@ from lowerdeck.quantize.dynamic.calls import Call, calibration_calls
 from lowerdeck.quantize.dynamic.centering import center, is_worth_centering
 from lowerdeck.quantize.dynamic.feedback import Feedback
 from lowerdeck.quantize.dynamic.moments import Moments
-from lowerdeck.quantize.dynamic.sensitivity import noise_saved
+from lowerdeck.quantize.dynamic.sensitivity import assumed_noise, noise_saved
 from lowerdeck.quantize.dynamic.sharing import Group, Matrix, find_matrices, group_by_input
 from lowerdeck.quantize.dynamic.smoothing import choose_factors, smooth
 from lowerdeck.quantize.layer_schemes import LayerSchemes
@@ -29,16 +29,20 @@ RoundedWeights = Mapping[tuple[Value, Quantization], Value]
 
 _MOST_MOMENT_BYTES = 1 << 30
 """If all layers' moments take more memory than this, the batches are run several times."""
-_WIDENING_BUDGET = 0.04
+_WIDENING_BUDGET = 0.025
 """The share by which narrow weights may grow in all, so that some of them get 8 bits."""
 
 
 def round_dynamic_layers(
-    compilation: Compilation, schemes: LayerSchemes, options: Quantize
+    compilation: Compilation,
+    schemes: LayerSchemes,
+    options: Quantize,
+    value_weights: Collection[Value],
 ) -> RoundedWeights:
     """Round the weights of a module's dynamic linear layers, and of the tables tied to them.
 
     With calibration, this may center and smooth inputs in the float graphs, keeping the results.
+    `value_weights` compute the values of an attention.
     """
     module, lowerings, search = compilation.module, compilation.lowerings, options.ranges == "mse"
     selections = [(graph, select(graph, schemes, lowerings, {})) for graph in module.graphs]
@@ -46,6 +50,7 @@ def round_dynamic_layers(
         node for _, each in selections for node in each.dynamic if schemes.is_named_by_user(node)
     }
     matrices = find_matrices(selections, named)
+    assumed = {matrix: assumed_noise(matrix, value_weights) for matrix in matrices}
     calls = calibration_calls(options, module)
     for groups in _within_memory(group_by_input(matrices)) if calls else ():
         moments = _observe(groups, calls)
@@ -53,7 +58,7 @@ def round_dynamic_layers(
             _round_calibrated(group, moments.pop(group), search)
     for matrix in matrices:
         matrix.rounded = matrix.rounded or _nearest(matrix, _scaled(matrix, matrix.format, search))
-    _widen([each for each in matrices if _can_widen(each, named, lowerings)], calls, search)
+    _widen({m: assumed[m] for m in matrices if _can_widen(m, named, lowerings)}, calls, search)
     return {
         (use.weight, use.format): matrix.rounded
         for matrix in matrices
@@ -125,10 +130,10 @@ def _can_widen(matrix: Matrix, named: set[Node], lowerings: LoweringTable) -> bo
     )
 
 
-def _widen(matrices: Sequence[Matrix], calls: Sequence[Call], search: bool) -> None:
+def _widen(matrices: Mapping[Matrix, float], calls: Sequence[Call], search: bool) -> None:
     """Give 8 bits to the matrices that save the most noise for each added byte, within the budget.
 
-    Without a measurement all layers count as equally noisy, so the smallest come first.
+    `matrices` has the noise to assume for each, if the calls do not measure it.
     """
     room = _WIDENING_BUDGET * sum(_bytes(each, each.format) for each in matrices)
     growth = {each: _bytes(each, INT8_PER_CHANNEL) - _bytes(each, each.format) for each in matrices}
@@ -136,7 +141,7 @@ def _widen(matrices: Sequence[Matrix], calls: Sequence[Call], search: bool) -> N
     saved = None
     if calls and affordable:
         saved = noise_saved({m: _scaled(m, INT8_PER_CHANNEL, False) for m in affordable}, calls)
-    gains = saved or dict.fromkeys(affordable, 1.0)
+    gains = saved or matrices
     for matrix in sorted(affordable, key=lambda each: -gains[each] / growth[each]):
         if gains[matrix] > 0 and growth[matrix] <= room:
             room -= growth[matrix]

@@ -6,13 +6,13 @@ pass forwards and one backwards, however many layers there are.
 """
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 from tqdm import tqdm
 
 from lowerdeck.errors import LowerdeckError
-from lowerdeck.ir import Quantization, State, Value
+from lowerdeck.ir import Graph, Quantization, State, Trait, Value, ops
 from lowerdeck.ir.interpreter import recording_gradients
 from lowerdeck.quantize.dynamic.calls import Call
 from lowerdeck.quantize.dynamic.sharing import Matrix
@@ -21,6 +21,28 @@ _MOST_CALLS = 16
 _ENOUGH_ROWS = 1024
 _LEAST_SCORES = 64
 """An output this wide is measured without its rows' means, which a softmax would ignore."""
+_NOISE_OF_ATTENTION_VALUES = 3.0
+"""Errors in values reach attention's result whole, while a softmax damps those of its scores."""
+
+
+def attention_value_weights(graphs: Iterable[Graph]) -> set[Value]:
+    """Return the weights of the layers that compute an attention's values."""
+    pending = [node.inputs[2] for graph in graphs for node in graph if node.op is ops.attention]
+    seen, found = set(pending), set()
+    while pending:
+        node = pending.pop().producer
+        if node and node.op is ops.linear:
+            found.add(node.inputs[1])
+        elif node and Trait.MOVEMENT in node.op.traits:
+            pending += set(node.inputs) - seen
+            seen.update(node.inputs)
+    return found
+
+
+def assumed_noise(matrix: Matrix, value_weights: Collection[Value]) -> float:
+    """Return a matrix's noise relative to the others', for when none can be measured."""
+    makes_values = any(layer.weight in value_weights for layer in matrix.layers)
+    return _NOISE_OF_ATTENTION_VALUES if makes_values else 1.0
 
 
 def noise_saved(
