@@ -52,7 +52,7 @@ class _MeanOfTokens(nn.Module):
         self.encoder = encoder
 
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
-        states = self.encoder(tokens, mask).last_hidden_state
+        states: Tensor = self.encoder(tokens, mask).last_hidden_state
         return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
 
@@ -62,7 +62,8 @@ class _ClassToken(nn.Module):
         self.encoder = encoder
 
     def forward(self, image: Tensor) -> Tensor:
-        return self.encoder(image).last_hidden_state[:, 0]
+        states: Tensor = self.encoder(image).last_hidden_state
+        return states[:, 0]
 
 
 def sentence_encoder(name: str = MINILM, calibration: int = 32, tests: int = 128) -> Encoder:
