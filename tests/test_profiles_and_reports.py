@@ -7,6 +7,7 @@ from html.parser import HTMLParser
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn, randn
 
 import lowerdeck as ld
@@ -112,18 +113,17 @@ def test_from_the_command_line(cli, scorer_pt2, tmp_path):
 
 
 class OneWeakLayer(nn.Module):
-    """A model whose layer `loud` has one huge unused channel, which coarsens the others' scale."""
+    """A model whose layer `loud` has a huge unused weight in each row, which coarsens the rest."""
 
     def __init__(self):
         super().__init__()
         self.first, self.loud = nn.Linear(16, 16), nn.Linear(16, 16)
         self.after, self.last = nn.Linear(16, 16), nn.Linear(16, 16)
         self.requires_grad_(False)
-        self.loud.weight[0] *= 100
-        self.after.weight[:, 0] = 0
+        self.loud.weight[:, 0] = 20
 
     def forward(self, x):
-        return self.last(self.after(self.loud(self.first(x))))
+        return self.last(self.after(self.loud(F.pad(self.first(x)[:, 1:], (1, 0)))))
 
 
 @pytest.fixture(scope="module")
@@ -142,7 +142,8 @@ def test_a_goal_raises_only_the_weak_layers_and_says_how(weak, target, tmp_path)
         return ld.compile(exported, target=target, quantize=quantize)
 
     tuned = compiled(snr_goal=28)
-    assert compiled().verify().outputs[0].snr_db < 20 < 27 < tuned.verify().outputs[0].snr_db
+    plain = compiled(check=False)
+    assert plain.verify().outputs[0].snr_db < 20 < 27 < tuned.verify().outputs[0].snr_db
     printed = ast.literal_eval(re.search(r"precision=(\{.*\})", str(tuned.report))[1])
     assert "loud" in printed
     assert set(printed) <= {"loud", "after"}
@@ -183,5 +184,5 @@ def test_a_goal_without_calibration_is_measured_on_the_examples(cli, weak):
     torch.export.save(weak[0], "weak.pt2")
     options = ["--quantize", "dynamic-int8", "--snr-goal", 35, "--verify", "--json"]
     document = json.loads(cli("compile", "weak.pt2", "-t", "xnnpack", *options).stdout)
-    assert document["quantization"]["precision"] == {"after": "float"}
+    assert document["quantization"]["precision"] == {"loud": "float"}
     assert document["verification"]["outputs"][0]["snr_db"] >= 35

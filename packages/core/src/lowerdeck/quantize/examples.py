@@ -21,14 +21,12 @@ _MOST_ELEMENTS = 1 << 16
 def is_placeholder(example: Call, batches: Sequence[Call]) -> bool:
     """Return whether an example is only zeros or noise, beside calibration data that is not."""
     varying = [i for i, x in enumerate(example) if not _is_constant([x])]
-    if not varying or not batches:
-        return not varying
+    if not batches:
+        return is_all_zeros([example])
     for i in varying:
         x, seen = example[i], [batch[i] for batch in batches]
-        if not _is_standard_noise(x) or _is_constant(seen):
-            return False
         # Calibration data that is noise too has no better claim to be typical than the example.
-        if _is_white(seen) and (_has_same_form(x, seen) or _is_out_of_scale(x, seen)):
+        if not _is_standard_noise(x) or _is_constant(seen) or _is_white(seen):
             return False
     return True
 

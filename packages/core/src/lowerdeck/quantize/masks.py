@@ -14,6 +14,8 @@ from lowerdeck.quantize.histogram import Histogram
 MASK_FLOOR = -9000.0
 """Ahead of a softmax, a number below this is a mask, not data. The mildest in use is -10000."""
 CARRY_MASKS = (ops.add, ops.sub, ops.mul, ops.div)
+_LEAST_FACTOR = 100
+"""A subtracted product with a smaller factor than this is a penalty, not a mask."""
 
 HistogramOf = Callable[[Value], Histogram | None]
 
@@ -26,7 +28,7 @@ def subtracted_mask_by_sum(b: Builder, node: Node) -> Replacement:
     if not product or not reader or reader.op not in (ops.softmax, ops.log_softmax):
         return None
     for mask, factor in (product.inputs, product.inputs[::-1]):
-        if factor.data is not None and (uniform(factor) or 0) >= -MASK_FLOOR:
+        if factor.data is not None and (uniform(factor) or 0) >= _LEAST_FACTOR:
             return b.add(x, b.mul(mask, b.constant(-factor.data)))
     return None
 

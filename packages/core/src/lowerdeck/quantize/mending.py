@@ -39,7 +39,7 @@ _LATE_GROWTH = 2
 """Batches that widened no extreme by this factor have left the ranges much as they found them."""
 _SLOWEST_IN_16_BITS = 2000
 """The longest time constant, in calls, with which 16-bit state comes within 3% of its goal."""
-_QUICK_WORK, _MOST_WORK = 200, 50_000
+_QUICK_WORK, _MOST_WORK = 100, 50_000
 """Budgets for the first check and for a repeated stream, in the time of one small node."""
 _ARITHMETIC_OF_A_NODE = 1_000_000
 _FINER = {
@@ -157,7 +157,9 @@ class _Mender:
 
     def _work(self, name: str) -> float:
         """Estimate the time of one call, in that of a small node. A clock would not repeat."""
-        return 1 + sum(1 + node.arithmetic / _ARITHMETIC_OF_A_NODE for node in self._graphs[name])
+        return 1 + sum(
+            _steps(node) + node.arithmetic / _ARITHMETIC_OF_A_NODE for node in self._graphs[name]
+        )
 
     def _quick_count(self, name: str) -> int:
         """Return how many batches can be judged in a fraction of the time that calibrating took."""
@@ -407,10 +409,18 @@ class _Mender:
                 f'With `io="{options.io}"`, each input and output has 256 steps. Leave `io` out, '
                 "or return parts with unlike ranges separately, and without a large offset."
             )
+        if finding.is_on_example and self._is_static:
+            lines.append("If the example only gives the shapes, use a calibration batch instead.")
         if options.precision:
             lines.append("The layers that `precision` names were left as it says.")
         heading = f"Quantization as {options.scheme} breaks {finding}, and no mend was found."
         return LowerdeckError("\n  ".join([heading, *lines, _ACCEPT]))
+
+
+def _steps(node: Node) -> int:
+    """Return how many small nodes the interpreter runs for one: a few for each time step."""
+    is_recurrent = node.op in (ops.lstm, ops.gru, ops.rnn)
+    return 4 * node.output.type.max_shape[0] if is_recurrent else 1
 
 
 def _range_setter(node: Node) -> Node:
