@@ -3,6 +3,7 @@
 import copy
 import json
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -157,6 +158,7 @@ def test_a_log_spectrum_keeps_its_quiet_bands():
 MASKINGS = {
     "factor": lambda scores, keep: scores + (1 - keep) * -1e4,
     "subtracted": lambda scores, keep: scores - (1 - keep) * 1e9,
+    "mild": lambda scores, keep: scores - (1 - keep) * 100,
     "fill": lambda scores, keep: scores.masked_fill(keep < 0.5, -1e9),
     "additive": lambda scores, bias: scores + bias,
 }
@@ -206,6 +208,12 @@ def test_ranges_are_widened_for_a_real_example():
     assert relative_error(*results(program, model, [(4 * x,)])) < 0.03
 
 
+def test_an_example_of_noise_counts_if_the_calibration_data_is_noise_too():
+    model, example = small_cnn(), (randn(1, 3, 16, 16),)
+    program = int8(model, example, [(rand(1, 3, 16, 16),) for _ in range(8)], "xnnpack")
+    assert relative_error(*results(program, model, [example])) < 0.03
+
+
 @pytest.mark.parametrize("factor", [1, 255])
 @pytest.mark.parametrize("placeholder", [torch.zeros, torch.ones, rand, randn])
 def test_a_sound_model_gives_the_same_file_beside_any_placeholder(placeholder, factor, tmp_path):
@@ -227,3 +235,20 @@ def test_held_out_batches_show_that_calibration_is_too_short():
     assert not int8(small_cnn(), batches[0], batches, "xnnpack").report.quantization.check.warning
     batches[-1] = (batches[-1][0] * 5,)
     assert "Calibrate on more" in str(int8(small_cnn(), batches[0], batches, "xnnpack").report)
+
+
+def test_the_command_refuses_unless_told_not_to_check(cli):
+    torch.export.save(torch.export.export(small_cnn().eval(), photos(1)[0]), "model.pt2")
+    np.save("raw.npy", torch.cat([x * 255 for (x,) in photos(8)]).numpy())
+    command = [
+        "compile",
+        "model.pt2",
+        "-t",
+        "xnnpack",
+        "--quantize",
+        "int8",
+        "--calibration",
+        "raw.npy",
+    ]
+    assert "--no-check" in cli(*command, status=1).output
+    assert "Checked on" not in cli(*command, "--no-check").output
