@@ -88,7 +88,8 @@ def _is_standard_noise(x: Tensor) -> bool:
     is_unit = bool(numbers.min() >= 0 and numbers.max() < 1)
     mean, deviation = (0.5, math.sqrt(1 / 12)) if is_unit else (0.0, 1.0)
     standard = (numbers - mean) / deviation
-    return abs(standard.mean()) < chance and abs(standard.std() - 1) < chance and _is_white([x])
+    distance = max(abs(float(standard.mean())), abs(float(standard.std()) - 1))
+    return distance < chance and _is_white([x])
 
 
 def _is_white(tensors: Sequence[Tensor]) -> bool:

@@ -40,7 +40,7 @@ def widened_boundary(
             continue
         written = graph.updates.get(value, value)
         for node in (written.producer, *(() if value.producer else value.users)):
-            if node not in raised or value not in widened:
+            if node is None or node not in raised or value not in widened:
                 continue
             if (scheme := raised[node]) and scheme.activations:
                 widened[value] = scheme.activations
