@@ -61,7 +61,8 @@ def estimate_noise(
 
 def _lookup_error(table: Matrix, factors: torch.Tensor) -> torch.Tensor:
     """Estimate the rounding error of the rows that a lookup gives, up to a constant factor."""
-    return (_some_rows(table) * factors).abs().amax(1).norm() * factors.reciprocal().norm()
+    peaks = (_some_rows(table) * factors).abs().amax(1)
+    return (peaks.square().sum() * factors.pow(-2).sum()).sqrt()
 
 
 def _some_rows(matrix: Matrix) -> torch.Tensor:
