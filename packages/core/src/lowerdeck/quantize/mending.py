@@ -419,6 +419,8 @@ class _Mender:
 
 def _steps(node: Node) -> int:
     """Return how many small nodes the interpreter runs for one: a few for each time step."""
+    if node.body:
+        return node.inputs[0].type.max_shape[0] * sum(map(_steps, node.body))
     is_recurrent = node.op in (ops.lstm, ops.gru, ops.rnn)
     return 4 * node.output.type.max_shape[0] if is_recurrent else 1
 
