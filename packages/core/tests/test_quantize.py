@@ -24,8 +24,8 @@ from lowerdeck.ir.interpreter import to_real, to_stored
 from lowerdeck.passes import recurrence_by_unrolling, simplify
 from lowerdeck.passes.decompositions.attention import attention_by_matmuls
 from lowerdeck.quantize import Quantizer
-from lowerdeck.quantize.histogram import Histogram
-from lowerdeck.quantize.ranges import from_range
+from lowerdeck.quantize.calibration.histogram import Histogram
+from lowerdeck.quantize.calibration.ranges import from_range
 from lowerdeck.testing import as_module, assert_close
 from lowerdeck.testing.random_models import random_model
 from lowerdeck.verification import relative_error

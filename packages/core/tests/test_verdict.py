@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import rand, randn
 
-from lowerdeck.quantize.verdict import judge, judge_stream
+from lowerdeck.quantize.quality.verdict import judge, judge_stream
 
 
 def rounded(calls, levels=255):

@@ -3,39 +3,33 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from lowerdeck import plugins
 from lowerdeck.backend import Compilation, Target
-from lowerdeck.backend.legalize import decompose, legalize
-from lowerdeck.backend.long_sums import split_sums
 from lowerdeck.backend.options import resolve_options
 from lowerdeck.errors import LowerdeckError, UnsupportedError
+from lowerdeck.frontend import Converter
 from lowerdeck.frontend.aten.fx_graphs import all_calls
 from lowerdeck.frontend.capture.export import TORCH_LOCK, Model
 from lowerdeck.frontend.methods import Methods, to_sources
 from lowerdeck.frontend.pt2e import Prequantized, find_prequantized
 from lowerdeck.frontend.sources import Sources
-from lowerdeck.passes import Pass, Pipeline, simplify
-from lowerdeck.passes.constants import own_constants
+from lowerdeck.ir import Module
+from lowerdeck.passes import Pipeline
 from lowerdeck.passes.manager import without_collection
+from lowerdeck.pipeline import FOLD_LIMIT_BYTES, prepare
 from lowerdeck.program import Program
 from lowerdeck.quantize import Quantize, Quantizer, reach_goal
-from lowerdeck.quantize.adoption import adopt_quantization, is_fake_quantize
-from lowerdeck.quantize.checking import Trial
-from lowerdeck.quantize.half_models import restore_half_types, widen_half_model
-from lowerdeck.quantize.mending import Plan, check_and_mend
-from lowerdeck.quantize.raising import Raised
-from lowerdeck.quantize.recording import recorded
-from lowerdeck.report import build_report, refuse_unsupported
-
-# For each value of `optimize`, the largest constant that folding may create from smaller ones.
-_FOLD_LIMIT_BYTES = {"speed": 4 << 20, "size": 0}
-
-_Started = tuple[Compilation, Pipeline[Compilation], Any]
+from lowerdeck.quantize.calibration.recording import recorded
+from lowerdeck.quantize.prequantized.adoption import adopt_quantization, is_fake_quantize
+from lowerdeck.quantize.self_check.checking import Trial
+from lowerdeck.quantize.self_check.mending import Plan, check_and_mend
+from lowerdeck.quantize.self_check.raising import Raised
+from lowerdeck.report import build_report
 
 
 @contextlib.contextmanager
@@ -79,7 +73,7 @@ def compile(
             after each pass too, as it is when the environment sets `LOWERDECK_CHECK`.
     """
     chosen = plugins.find_target(target)
-    if optimize not in _FOLD_LIMIT_BYTES:
+    if optimize not in FOLD_LIMIT_BYTES:
         raise LowerdeckError(f'`optimize` is "speed" or "size", not {optimize!r}.')
     settings = resolve_options(chosen.name, chosen.options, options or {})
     # A plugin's operators must be known to torch before a file that uses them is loaded.
@@ -87,79 +81,135 @@ def compile(
     _refuse_other_methods(chosen, model)
     with without_collection():
         sources = to_sources(model, inputs, kwargs, dynamic_shapes, converters)
-    programs = {name: source.exported for name, source in sources.methods.items()}
-    scheme = quantize.scheme if isinstance(quantize, Quantize) else None
-    prequantized = from_pt2e = _from_pt2e(sources)
-    if needs_adoption := _has_other_quantization(sources):
-        # The scales are known only after an import, and they decide the passes' quantizer.
-        module, _ = sources.import_(converters)
-        adopted = adopt_quantization(module, sources.integer_weights, chosen, scheme)
-        prequantized = prequantized or adopted
-    examples: dict[str, list[Any]] = {}
-    run_options: dict[str, Any] = {
-        "check": bool(dump_to or os.environ.get("LOWERDECK_CHECK")),
-        "dump_to": Path(dump_to) if dump_to else None,
-    }
+    compiler = _Compiler(
+        chosen,
+        sources,
+        converters,
+        quantize,
+        dump_to,
+        optimize=optimize,
+        strict=strict,
+        options=settings,
+    )
+    return compiler.compile()
 
-    def import_(compilation: Compilation) -> None:
-        compilation.module, found = sources.import_(converters)
-        examples.update(found)
-        if needs_adoption:
-            adopt_quantization(compilation.module, sources.integer_weights, chosen, scheme)
-        compilation.examples = examples.get(compilation.module.main_name)
 
-    def start(quantize: Quantize | None, raised: Raised | None = None) -> _Started:
-        is_quantized = quantize is not None or prequantized is not None
-        quantizer = Quantizer(chosen, quantize, prequantized, raised) if is_quantized else None
-        compilation, pipeline = prepare(
-            chosen, import_, quantizer, optimize=optimize, strict=strict, options=settings
-        )
-        return compilation, pipeline, quantizer
+@dataclass(frozen=True)
+class _Run:
+    """One run of the passes."""
 
-    def as_trial(compilation: Compilation, quantizer: Quantizer) -> Trial:
-        methods = compilation.module.methods
-        return Trial(methods, quantizer.simulations, examples, quantizer.late_growth)
+    compilation: Compilation
+    pipeline: Pipeline[Compilation]
+    quantizer: Quantizer | None
 
-    def attempt(plan: Plan) -> Trial:
-        compilation, pipeline, quantizer = start(plan.options, plan.raised)
-        pipeline.up_to("quantize").run(compilation)
-        return as_trial(compilation, quantizer)
 
-    snr_db = None
-    if isinstance(quantize, Quantize) and quantize.snr_goal is not None:
-        if set(programs) != {"forward"}:
+class _Compiler:
+    """Compiles traced sources. To tune or mend a quantization, it runs the early passes again."""
+
+    def __init__(
+        self,
+        target: Target,
+        sources: Sources,
+        converters: Mapping[str, Converter],
+        quantize: Quantize | None,
+        dump_to: str | os.PathLike[str] | None,
+        **settings: Any,
+    ) -> None:
+        self._target, self._sources, self._converters = target, sources, converters
+        self._quantize, self._settings = quantize, settings
+        self._dump_to = Path(dump_to) if dump_to else None
+        self._examples: dict[str, list[Any]] = {}
+        self._from_pt2e = self._prequantized = _from_pt2e(sources)
+        self._needs_adoption = _has_other_quantization(sources)
+        if self._needs_adoption:
+            # The scales are known only after an import, and they decide the passes' quantizer.
+            adopted = self._adopt(sources.import_(converters)[0])
+            self._prequantized = self._from_pt2e or adopted
+
+    def compile(self) -> Program:
+        options, snr_db = self._with_goal_reached()
+        # A model from PT2E has all its scales. Others may leave most of them to the quantizer.
+        is_checked = isinstance(options, Quantize) and options.check and not self._from_pt2e
+        if options and is_checked:
+            options = replace(options, calibration=recorded(options.calibration))
+        run = self._start(options)
+        if run.quantizer is None:
+            seconds = self._run(run, run.pipeline)
+            return Program(
+                run.compilation, build_report(run.compilation, seconds), self._sources, {}
+            )
+        seconds = self._run(run, run.pipeline.up_to("quantize"))
+        if options and is_checked:
+            began = time.perf_counter()
+            run = self._checked_and_mended(run, options)
+            seconds["quantize"] += time.perf_counter() - began
+        seconds |= self._run(run, run.pipeline.after("quantize"))
+        assert run.quantizer
+        assert run.quantizer.summary
+        summary = replace(run.quantizer.summary, snr_db=snr_db)
+        report = build_report(run.compilation, seconds, summary)
+        return Program(run.compilation, report, self._sources, run.quantizer.simulations)
+
+    def _with_goal_reached(self) -> tuple[Quantize | None, float | None]:
+        """Return the options with any `snr_goal` replaced by exceptions, and the ratio reached."""
+        options, methods = self._quantize, self._sources.methods
+        if not isinstance(options, Quantize) or options.snr_goal is None:
+            return options, None
+        if set(methods) != {"forward"}:
             raise LowerdeckError(
                 "`snr_goal` tunes one method. Compile each alone with it, and then all together "
                 "with the `precision` that they print."
             )
-        given = sources.methods["forward"].examples
-        quantize, snr_db = reach_goal(quantize, chosen, given, lambda each: attempt(Plan(each)))
+        examples = methods["forward"].examples
+        return reach_goal(options, self._target, examples, lambda each: self._attempt(Plan(each)))
 
-    # A model from PT2E has all its scales. Others may leave most of them to the quantizer.
-    is_checked = isinstance(quantize, Quantize) and quantize.check and not from_pt2e
-    if quantize and is_checked:
-        quantize = replace(quantize, calibration=recorded(quantize.calibration))
-    compilation, pipeline, quantizer = start(quantize)
-    if quantizer is None:
-        seconds = pipeline.run(compilation, **run_options)
-        return Program(compilation, build_report(compilation, seconds), sources, {})
-
-    seconds = pipeline.up_to("quantize").run(compilation, **run_options)
-    summary = quantizer.summary
-    if quantize and is_checked:
-        began = time.perf_counter()
+    def _checked_and_mended(self, run: _Run, options: Quantize) -> _Run:
+        """Check a run that has come as far as `quantize`, and return it or a mended one."""
         with without_collection():
-            first = as_trial(compilation, quantizer)
-            plan, checked = check_and_mend(quantize, chosen, first, attempt, strict)
+            plan, checked = check_and_mend(
+                options, self._target, self._trial(run), self._attempt, run.compilation.strict
+            )
         if plan.mends:
-            compilation, pipeline, quantizer = start(plan.options, plan.raised)
-            pipeline.up_to("quantize").run(compilation, **run_options)
-        mends = [*quantizer.summary.mends, *plan.mends]
-        summary = replace(quantizer.summary, mends=mends, check=checked)
-        seconds["quantize"] += time.perf_counter() - began
-    seconds |= pipeline.after("quantize").run(compilation, **run_options)
-    report = build_report(compilation, seconds, replace(summary, snr_db=snr_db))
-    return Program(compilation, report, sources, quantizer.simulations)
+            run = self._start(plan.options, plan.raised)
+            self._run(run, run.pipeline.up_to("quantize"))
+        assert run.quantizer
+        summary = run.quantizer.summary
+        assert summary
+        run.quantizer.summary = replace(summary, mends=[*summary.mends, *plan.mends], check=checked)
+        return run
+
+    def _attempt(self, plan: Plan) -> Trial:
+        """Compile as far as the quantized graphs, with no dumps."""
+        run = self._start(plan.options, plan.raised)
+        run.pipeline.up_to("quantize").run(run.compilation)
+        return self._trial(run)
+
+    def _trial(self, run: _Run) -> Trial:
+        assert run.quantizer
+        methods, quantizer = run.compilation.module.methods, run.quantizer
+        return Trial(methods, quantizer.simulations, self._examples, quantizer.late_growth)
+
+    def _start(self, options: Quantize | None, raised: Raised | None = None) -> _Run:
+        quantizer = None
+        if options is not None or self._prequantized is not None:
+            quantizer = Quantizer(self._target, options, self._prequantized, raised)
+        return _Run(*prepare(self._target, self._import, quantizer, **self._settings), quantizer)
+
+    def _run(self, run: _Run, passes: Pipeline[Compilation]) -> dict[str, float]:
+        """Run some passes with the user's checks and dumps, and return the seconds of each."""
+        check = bool(self._dump_to or os.environ.get("LOWERDECK_CHECK"))
+        return passes.run(run.compilation, check=check, dump_to=self._dump_to)
+
+    def _import(self, compilation: Compilation) -> None:
+        compilation.module, examples = self._sources.import_(self._converters)
+        self._examples.update(examples)
+        if self._needs_adoption:
+            self._adopt(compilation.module)
+        compilation.examples = examples.get(compilation.module.main_name)
+
+    def _adopt(self, module: Module) -> Prequantized | None:
+        scheme = self._quantize.scheme if isinstance(self._quantize, Quantize) else None
+        return adopt_quantization(module, self._sources.integer_weights, self._target, scheme)
 
 
 def _refuse_other_methods(target: Target, model: Model | Methods) -> None:
@@ -186,56 +236,3 @@ def _has_other_quantization(sources: Sources) -> bool:
     transitions = (each for source in sources.methods.values() for each in source.transitions)
     calls = (call for each in transitions for call in all_calls(each.program.graph_module))
     return bool(sources.integer_weights) or any(is_fake_quantize(call.target) for call in calls)
-
-
-def prepare(
-    target: Target,
-    import_: Callable[[Compilation], None],
-    quantizer: Quantizer | None,
-    **settings: Any,
-) -> tuple[Compilation, Pipeline[Compilation]]:
-    """Return a new compilation, and its passes as the plugins have edited them."""
-    serializer = plugins.find_serializer(target)
-    compilation = Compilation(target, plugins.lowerings(target), **settings)
-    pipeline = Pipeline([*_shared_passes(import_, quantizer), *serializer.passes()])
-    pipeline = plugins.edit_pipeline(target, pipeline)
-    # This raises if the target's own plugin failed in one of those hooks, and is now disabled.
-    plugins.find_target(target.name)
-    return compilation, pipeline
-
-
-def _shared_passes(
-    import_: Callable[[Compilation], None], quantizer: Quantizer | None
-) -> list[Pass[Compilation]]:
-    def import_in_float32(compilation: Compilation) -> None:
-        import_(compilation)
-        widen_half_model(compilation, is_quantized=quantizer is not None)
-
-    def simplify_(compilation: Compilation) -> None:
-        for graph in compilation.module.graphs:
-            simplify(graph, _FOLD_LIMIT_BYTES[compilation.optimize])
-
-    def check_support(compilation: Compilation) -> None:
-        restore_half_types(compilation)
-        refuse_unsupported(compilation)
-
-    def own_constants_(compilation: Compilation) -> None:
-        for graph in compilation.module.graphs:
-            own_constants(graph)
-
-    return [
-        Pass("import", import_in_float32),
-        Pass("simplify", simplify_),
-        Pass("split", quantizer.split if quantizer else _skip),
-        Pass("decompose", decompose),
-        Pass("tidy", simplify_),
-        Pass("quantize", quantizer.quantize if quantizer else _skip),
-        Pass("legalize", legalize),
-        Pass("split-sums", split_sums),
-        Pass("check-support", check_support),
-        Pass("own-constants", own_constants_),
-    ]
-
-
-def _skip(compilation: Compilation) -> None:
-    """Do nothing. Every pipeline has the same passes, so that plugins can place theirs by name."""

@@ -11,9 +11,9 @@ from tqdm import tqdm
 
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.ir import Port, dims
-from lowerdeck.quantize.calibration import checked_batch
-from lowerdeck.quantize.typical_calls import copied
-from lowerdeck.quantize.verdict import class_axis
+from lowerdeck.quantize.calibration.observations import checked_batch
+from lowerdeck.quantize.calibration.typical_calls import copied
+from lowerdeck.quantize.quality.verdict import class_axis
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from lowerdeck.errors import LowerdeckError
 from lowerdeck.frontend.reference import Reference
 from lowerdeck.ir import Module, Port
 from lowerdeck.quantize import LayerNoise, Summary, decibels
-from lowerdeck.quantize.agreement import Agreement
-from lowerdeck.quantize.typical_calls import copied
-from lowerdeck.quantize.verdict import LIMIT, Verdict, judge, judge_stream
+from lowerdeck.quantize.calibration.typical_calls import copied
+from lowerdeck.quantize.quality.agreement import Agreement
+from lowerdeck.quantize.quality.verdict import LIMIT, Verdict, judge, judge_stream
 
 TOLERANCE = 1e-4
 """The largest relative L2 error that a float32 result may have."""

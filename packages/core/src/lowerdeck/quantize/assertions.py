@@ -18,7 +18,7 @@ from lowerdeck.ir.interpreter import to_real, to_stored
 from lowerdeck.ir.op import Op
 from lowerdeck.passes import uniform
 from lowerdeck.passes.checks import nodes_for_checks
-from lowerdeck.quantize.ranges import Ranges
+from lowerdeck.quantize.calibration.ranges import Ranges
 from lowerdeck.quantize.rebuilding import Rebuilder
 from lowerdeck.quantize.selection import Selection, is_float32
 

@@ -13,24 +13,28 @@ from lowerdeck.ir.ops.layers import LAYERS
 from lowerdeck.passes import Replacement, Rewrite, apply_rewrites
 from lowerdeck.quantize.assertions import Assertions
 from lowerdeck.quantize.boundary import io_type, quantized_boundary
-from lowerdeck.quantize.calibration import batches_for, calibrate, graph_inputs
+from lowerdeck.quantize.calibration.masks import subtracted_mask_by_sum
+from lowerdeck.quantize.calibration.observations import batches_for, calibrate, graph_inputs
+from lowerdeck.quantize.calibration.ranges import Ranges
+from lowerdeck.quantize.calibration.recording import recorded
 from lowerdeck.quantize.dynamic import (
     RoundedWeights,
     attention_value_weights,
     round_dynamic_layers,
     with_listed_batches,
 )
-from lowerdeck.quantize.layer_noise import Simulation
 from lowerdeck.quantize.layer_schemes import LayerSchemes, all_nodes
-from lowerdeck.quantize.masks import subtracted_mask_by_sum
 from lowerdeck.quantize.options import Quantize
-from lowerdeck.quantize.outliers import Calibrated, Outliers
-from lowerdeck.quantize.prequantized import implied_scheme, match_signedness, select_prequantized
-from lowerdeck.quantize.raising import Raised, node_keys, widened_boundary
-from lowerdeck.quantize.ranges import Ranges
+from lowerdeck.quantize.outliers.remedies import Calibrated, Outliers
+from lowerdeck.quantize.prequantized.scales import (
+    implied_scheme,
+    match_signedness,
+    select_prequantized,
+)
+from lowerdeck.quantize.quality.layer_noise import Simulation
 from lowerdeck.quantize.rebuilding import Rebuilder
-from lowerdeck.quantize.recording import recorded
 from lowerdeck.quantize.selection import Selection, is_float32, select
+from lowerdeck.quantize.self_check.raising import Raised, node_keys, widened_boundary
 from lowerdeck.quantize.summary import Mend, Summary, summarize
 from lowerdeck.quantize.tables import split_row_scales
 

@@ -11,9 +11,13 @@ from lowerdeck.ir.inference import selects
 from lowerdeck.ir.op import Attrs
 from lowerdeck.passes import uniform
 from lowerdeck.quantize import weights
-from lowerdeck.quantize.layer_noise import Recipe
-from lowerdeck.quantize.prequantized import given_blocks, given_quantization, given_weight_scales
-from lowerdeck.quantize.ranges import Ranges
+from lowerdeck.quantize.calibration.ranges import Ranges
+from lowerdeck.quantize.prequantized.scales import (
+    given_blocks,
+    given_quantization,
+    given_weight_scales,
+)
+from lowerdeck.quantize.quality.layer_noise import Recipe
 from lowerdeck.quantize.selection import (
     Selection,
     dynamic_input_format,

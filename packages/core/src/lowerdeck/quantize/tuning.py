@@ -19,11 +19,11 @@ from lowerdeck.backend import Target
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.ir import Graph, Node, State, run_graph
 from lowerdeck.ir.interpreter import to_real, to_stored
-from lowerdeck.quantize.calibration import batches_for, checked_batch, graph_inputs
-from lowerdeck.quantize.checking import Trial
-from lowerdeck.quantize.layer_noise import Simulation, signal_to_noise
+from lowerdeck.quantize.calibration.observations import batches_for, checked_batch, graph_inputs
 from lowerdeck.quantize.layer_schemes import call_key
 from lowerdeck.quantize.options import Quantize
+from lowerdeck.quantize.quality.layer_noise import Simulation, signal_to_noise
+from lowerdeck.quantize.self_check.checking import Trial
 
 Attempt = Callable[[Quantize], Trial]
 """Compiles with these options, as far as the quantized graph."""

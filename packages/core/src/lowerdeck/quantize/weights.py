@@ -6,7 +6,7 @@ import torch
 
 from lowerdeck.ir import Node, Quantization, Value, ops
 from lowerdeck.passes import uniform
-from lowerdeck.quantize.ranges import SMALLEST_SCALE, from_range
+from lowerdeck.quantize.calibration.ranges import SMALLEST_SCALE, from_range
 from lowerdeck.quantize.selection import bias_format
 
 _PEAK_STEPS = (127.0, 127.25, 127.5, 129.0)

@@ -11,11 +11,11 @@ from torch.export import ExportedProgram
 from lowerdeck import plugins
 from lowerdeck.backend import Compilation, FunctionSession, Session, Signature, Target
 from lowerdeck.backend.options import resolve_options
-from lowerdeck.compiler import prepare
 from lowerdeck.frontend.aten.importer import import_program
 from lowerdeck.ir import Graph, Module, run_graph
 from lowerdeck.loading import Loader
 from lowerdeck.passes import Pass
+from lowerdeck.pipeline import prepare
 from lowerdeck.quantize import ConvertingSession, Quantize, Quantizer
 from lowerdeck.report import Report, build_report
 from lowerdeck.testing.checks import SCHEME_TOLERANCES, assert_close

@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.frontend.methods import by_method
 from lowerdeck.ir import Graph, Module, Node, State, Value, run_graph
-from lowerdeck.quantize.calibration import batches_for, checked_batch, graph_inputs
+from lowerdeck.quantize.calibration.observations import batches_for, checked_batch, graph_inputs
 from lowerdeck.quantize.options import Quantize
 
 Watcher = Callable[[Value, torch.Tensor], None]

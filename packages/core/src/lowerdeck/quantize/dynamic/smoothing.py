@@ -11,9 +11,9 @@ from collections.abc import Sequence
 import torch
 
 from lowerdeck.ir import Builder, Node, Value
-from lowerdeck.quantize.channel_groups import find_group
 from lowerdeck.quantize.dynamic.moments import Moments
 from lowerdeck.quantize.dynamic.sharing import Group, Matrix, Use
+from lowerdeck.quantize.outliers.channel_groups import find_group
 from lowerdeck.quantize.selection import is_layer
 
 _STRENGTHS = (0.25, 0.4, 0.55, 0.7, 0.85)

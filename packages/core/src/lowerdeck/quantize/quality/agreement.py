@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lowerdeck.quantize.verdict import as_rows, class_axis, has_parts, probabilities
+from lowerdeck.quantize.quality.verdict import as_rows, class_axis, has_parts, probabilities
 
 _LEAST_PROBABILITY = 1e-6
 """A probability that is rounded to zero counts as this, which keeps the KL divergence finite."""

@@ -14,12 +14,12 @@ import torch
 
 from lowerdeck.backend import Compilation, Scheme
 from lowerdeck.ir import Graph, Node, Value, ops
-from lowerdeck.quantize.calibration import Observations
-from lowerdeck.quantize.channel_groups import ChannelGroup, find_group
-from lowerdeck.quantize.equalization import ChannelStatistics, best_factors
+from lowerdeck.quantize.calibration.observations import Observations
+from lowerdeck.quantize.calibration.ranges import Ranges
 from lowerdeck.quantize.layer_schemes import LayerSchemes
 from lowerdeck.quantize.options import Quantize
-from lowerdeck.quantize.ranges import Ranges
+from lowerdeck.quantize.outliers.channel_groups import ChannelGroup, find_group
+from lowerdeck.quantize.outliers.equalization import ChannelStatistics, best_factors
 from lowerdeck.quantize.selection import Selection, add_if_supported, is_layer, is_lossless
 
 # These are the noise of one layer's activations, relative to a typical result of that layer.

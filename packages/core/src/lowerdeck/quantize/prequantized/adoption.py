@@ -30,7 +30,7 @@ from lowerdeck.ir.op import Attrs
 from lowerdeck.ir.ops.aten_call import aten_name, fill_operands
 from lowerdeck.ir.ops.layers import LAYERS
 from lowerdeck.passes.decompositions.rounding import round_to_steps
-from lowerdeck.quantize.prequantized import format_for
+from lowerdeck.quantize.prequantized.scales import format_for
 
 _DYNAMIC = Quantization(torch.int8, is_dynamic=True)
 _SMALLEST_DYNAMIC_SCALE = torch.finfo(torch.float32).eps

@@ -12,18 +12,19 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lowerdeck.backend import Floats, Target
-from lowerdeck.errors import LowerdeckError
-from lowerdeck.ir import Node, Value, ops
-from lowerdeck.quantize import examples, weak_spots
-from lowerdeck.quantize.calibration import LATE_BATCHES, batches_for, checked_batch, graph_inputs
-from lowerdeck.quantize.checking import Check, Finding, Trial
+from lowerdeck.ir import Node, Value
+from lowerdeck.quantize.calibration.observations import (
+    LATE_BATCHES,
+)
 from lowerdeck.quantize.layer_schemes import LayerSchemes
 from lowerdeck.quantize.options import Quantize
-from lowerdeck.quantize.raising import Raised, node_keys
-from lowerdeck.quantize.recording import kept_batches
+from lowerdeck.quantize.quality.verdict import judge
 from lowerdeck.quantize.selection import is_layer
+from lowerdeck.quantize.self_check import refusals, weak_spots
+from lowerdeck.quantize.self_check.checking import Check, Finding, Trial
+from lowerdeck.quantize.self_check.judged_data import ARITHMETIC_OF_A_NODE, MOST_WORK, JudgedData
+from lowerdeck.quantize.self_check.raising import Raised, node_keys
 from lowerdeck.quantize.summary import Mend, SelfCheck
-from lowerdeck.quantize.verdict import judge
 
 _GOAL = 0.05
 """The error, relative to an output's variation, that a mend aims for."""
@@ -31,23 +32,17 @@ _GOOD_ENOUGH = 0.08
 """A cheaper scheme that reaches this error is preferred to float."""
 _BROKEN_IN_4_BITS = 0.75
 """Whoever asks for 4-bit weights accepts a large error, so only one above this is mended."""
-_CALLS_TO_CONFIRM = 16
-_LONGEST_STREAM = 1024
 _MOST_GROUPS = 96
 """Ranking runs the graph once for each group of layers, so neighbours are grouped beyond this."""
 _LATE_GROWTH = 2
 """Batches that widened no extreme by this factor have left the ranges much as they found them."""
 _SLOWEST_IN_16_BITS = 2000
 """The longest time constant, in calls, with which 16-bit state comes within 3% of its goal."""
-_QUICK_WORK, _MOST_WORK = 100, 50_000
-"""Budgets for the first check and for a repeated stream, in the time of one small node."""
-_ARITHMETIC_OF_A_NODE = 1_000_000
 _FINER = {
     "int8": ("int16x8", "dynamic-int8"),
     "uint8": ("int16x8",),
     "dynamic-int4": ("dynamic-int8",),
 }
-_ACCEPT = "To take the result as it is, pass `check=False` to `ld.Quantize`, or `--no-check`."
 
 
 @dataclass(frozen=True)
@@ -93,30 +88,21 @@ class _Mender:
         )
         offered = {scheme.name for scheme in target.schemes}
         self._finer = [name for name in _FINER.get(options.scheme, ()) if name in offered][:1]
-        self._graphs = {name: each.graph for name, each in first.simulations.items()}
-        self._has_state = any(graph.states for graph in self._graphs.values())
-        names, calibration = list(self._graphs), options.calibration
-        # Under a dynamic scheme, only some of several methods may have batches.
-        is_by_method = isinstance(calibration, Mapping) and len(names) > 1
-        self._batches: Mapping[str, Sequence[Any]] = {
-            name: kept_batches(batches_for(name, names, calibration))
-            for name in names
-            if calibration is not None and (not is_by_method or name in calibration)
-        }
-        self._examples = self._real_examples()
+        self._data = JudgedData(options, first)
 
     def run(self) -> tuple[Plan, SelfCheck | None]:
-        self._refuse_zeros()
-        check = self._check(self._quick_count)
-        if any(any(weak_spots.unlike_concats(g, check.peaks)) for g in self._graphs.values()):
-            self._keep_concats_apart(self._check(self._thorough_count).peaks)
+        if self._is_static:
+            refusals.refuse_zeros(self._data)
+        check = self._data.quick_check()
+        if any(any(weak_spots.unlike_concats(g, check.peaks)) for g in self._data.graphs.values()):
+            self._keep_concats_apart(self._data.thorough_check().peaks)
         self._widen_slow_state()
         if self._plan.mends:
             self._trial = self._attempt(self._plan)
         finding = check.worst(self._trial)
         if self._is_broken(finding):
             # A few calls can look bad by chance.
-            check = self._check(self._thorough_count)
+            check = self._data.thorough_check()
             finding = check.worst(self._trial)
         if finding and self._is_broken(finding):
             finding = self._mend(check, finding)
@@ -129,69 +115,20 @@ class _Mender:
             return False
         return self._plan.options.scheme != "dynamic-int4" or finding.error > _BROKEN_IN_4_BITS
 
-    # The calls to judge on
-
-    def _calls(self, name: str, batches: Iterable[Any]) -> list[examples.Call]:
-        ports = self._first.simulations[name].ports
-        return [graph_inputs(ports, checked_batch(ports, batch)) for batch in batches]
-
-    def _spread(self, name: str) -> list[examples.Call]:
-        """Return some calls from all over a method's calibration data."""
-        batches = self._batches.get(name, [])
-        return self._calls(name, batches[:: len(batches) // _CALLS_TO_CONFIRM + 1])
-
-    def _real_examples(self) -> dict[str, examples.Call]:
-        """Return each method's example, unless it is a placeholder or one of the batches."""
-        found = {}
-        for name, flat in self._first.examples.items():
-            try:
-                (call,) = self._calls(name, [flat])
-            except LowerdeckError:
-                # An example that holds NaN only gives the shapes.
-                continue
-            seen = self._spread(name)
-            is_known = any(all(x.equal(y) for x, y in zip(call, b, strict=True)) for b in seen)
-            if not is_known and not examples.is_placeholder(call, seen):
-                found[name] = call
-        return found
-
-    def _work(self, name: str) -> float:
-        """Estimate the time of one call, in that of a small node. A clock would not repeat."""
-        return 1 + sum(
-            _steps(node) + node.arithmetic / _ARITHMETIC_OF_A_NODE for node in self._graphs[name]
-        )
-
-    def _quick_count(self, name: str) -> int:
-        """Return how many batches can be judged in a fraction of the time that calibrating took."""
-        share = len(self._batches[name]) // 8
-        affordable = min(int(_QUICK_WORK / self._work(name)), _CALLS_TO_CONFIRM)
-        return max(min(share, _LONGEST_STREAM if self._has_state else 4), affordable, 1)
-
-    def _thorough_count(self, name: str) -> int:
-        affordable = min(int(_MOST_WORK / 8 / self._work(name)), _LONGEST_STREAM)
-        most = affordable if self._has_state else min(affordable, _CALLS_TO_CONFIRM)
-        return max(most, self._quick_count(name), 4)
-
-    def _check(self, count: Callable[[str], int]) -> Check:
-        """Return a check on the last batches, or if the model has state, on the first."""
-        chosen = {
-            name: batches[: count(name)] if self._has_state else batches[-count(name) :]
-            for name, batches in self._batches.items()
-        }
-        calls = {name: self._calls(name, batches) for name, batches in chosen.items()}
-        return Check(self._first, calls, self._examples)
-
     def _held_out_warning(self) -> str:
         """Judge the last batches under the ranges of the others, and return what fails, if any.
 
         If those batches hardly moved the ranges, the first check has already done as much.
         """
-        if self._first.late_growth < _LATE_GROWTH or self._has_state or not self._batches:
+        if self._first.late_growth < _LATE_GROWTH or self._data.has_state or not self._data.batches:
             return ""
-        if min(map(len, self._batches.values())) < 4 * LATE_BATCHES:
+        if min(map(len, self._data.batches.values())) < 4 * LATE_BATCHES:
             return ""
-        others = {name: batches[:-LATE_BATCHES] for name, batches in self._batches.items()}
-        late = {name: self._calls(name, b[-LATE_BATCHES:]) for name, b in self._batches.items()}
+        others = {name: batches[:-LATE_BATCHES] for name, batches in self._data.batches.items()}
+        late = {
+            name: self._data.to_calls(name, b[-LATE_BATCHES:])
+            for name, b in self._data.batches.items()
+        }
         options = replace(self._plan.options, calibration=others)
         finding = Check(self._first, late, {}).worst(
             self._attempt(replace(self._plan, options=options))
@@ -206,7 +143,7 @@ class _Mender:
     # Mends by construction
 
     def _raise(self, name: str, nodes: Iterable[Node], scheme: str) -> Raised:
-        keys = node_keys(name, self._graphs[name])
+        keys = node_keys(name, self._data.graphs[name])
         return {keys[node]: scheme for node in nodes if not self._schemes.is_named_by_user(node)}
 
     def _is_in_8_bits(self, name: str, node: Node) -> bool:
@@ -217,17 +154,17 @@ class _Mender:
     def _keep_concats_apart(self, peaks: Mapping[Value, float]) -> None:
         scheme = "float" if self._may_use_float else next(iter(self._finer), None)
         has_8_bit_io = self._plan.options.io in ("int8", "uint8")
-        for name, graph in self._graphs.items():
+        for name, graph in self._data.graphs.items():
             for found in weak_spots.unlike_concats(graph, peaks):
                 concat = found.nodes[0]
                 is_pinned = has_8_bit_io and any(n.output in graph.outputs for n in found.nodes)
                 if scheme and not is_pinned and self._is_in_8_bits(name, concat):
                     why = f"it joins tensors whose ranges differ {found.ratio:.0f} times"
-                    mend = Mend.of(_runs_in(scheme), why, [concat])
+                    mend = Mend.of(_raised_to(scheme), why, [concat])
                     self._plan = self._plan.with_mend(mend, self._raise(name, found.nodes, scheme))
 
     def _widen_slow_state(self) -> None:
-        for name, graph in self._graphs.items():
+        for name, graph in self._data.graphs.items():
             slow = list(weak_spots.slow_states(graph)) if self._is_static else []
             for found in slow if self._floats is not Floats.NATIVE else ():
                 is_too_slow = found.time_constant > _SLOWEST_IN_16_BITS or not self._finer
@@ -243,29 +180,32 @@ class _Mender:
                         f"each call keeps {found.gain:.6g} of it, and rounding would lose the rest"
                     )
                     self._plan = self._plan.with_mend(Mend.of(what, why, found.nodes[-1:]), raised)
-            if slow and len(slow) == len(graph.states) and len(self._graphs) == 1:
+            if slow and len(slow) == len(graph.states) and len(self._data.graphs) == 1:
                 self._let_state_settle(name, max(found.time_constant for found in slow))
 
     def _let_state_settle(self, name: str, time_constant: int) -> None:
         """Repeat a stream that ends before slow state has reached the values that it will hold."""
-        batches = self._batches[name]
-        calls = min(3 * time_constant, _MOST_WORK / self._work(name))
+        batches = self._data.batches[name]
+        calls = min(3 * time_constant, MOST_WORK / self._data.work(name))
         if len(batches) < calls / 2:
             repeats = math.ceil(calls / len(batches))
             why = f"the state takes about {3 * time_constant} calls to settle"
             mend = Mend(f"The calibration data is read {repeats} times", why)
-            self._batches = {name: list(batches) * repeats}
-            self._plan = self._plan.with_mend(mend, calibration=self._batches)
+            self._data.batches = {name: list(batches) * repeats}
+            self._plan = self._plan.with_mend(mend, calibration=self._data.batches)
 
     # Mends of a result that is found broken
 
     def _mend(self, check: Check, finding: Finding) -> Finding | None:
         why = f"quantization broke {finding}"
         if finding.is_on_example and self._is_static:
-            self._refuse_other_units(finding)
+            refusals.refuse_other_units(self._data, finding)
             covering = {
-                name: [*([self._first.examples[name]] if name in self._examples else []), *batches]
-                for name, batches in self._batches.items()
+                name: [
+                    *([self._first.examples[name]] if name in self._data.examples else []),
+                    *batches,
+                ]
+                for name, batches in self._data.batches.items()
             }
             mend = Mend("The ranges cover the example too", why)
             self._plan = self._plan.with_mend(mend, calibration=covering)
@@ -292,7 +232,7 @@ class _Mender:
             raised = {keys[node]: scheme for group in groups[:count] for node in group}
             floated = {key: kept for key, kept in base.raised.items() if kept == "float"}
             nodes = [group[0] for group in groups[:count]]
-            return base.with_mend(Mend.of(_runs_in(scheme), why, nodes), raised | floated)
+            return base.with_mend(Mend.of(_raised_to(scheme), why, nodes), raised | floated)
 
         @functools.cache
         def result(scheme: str, count: int) -> Finding:
@@ -322,7 +262,7 @@ class _Mender:
                     if best.error <= _GOOD_ENOUGH:
                         break
         if not working:
-            raise self._refusal(finding, ranked)
+            raise refusals.unmendable(self._plan.options, self._schemes.default, finding, ranked)
         scheme, count = min(working, key=lambda each: result(*each).error)
         self._plan = plan_for(scheme, count)
         return result(scheme, count)
@@ -330,9 +270,9 @@ class _Mender:
     def _leaves_target(self, name: str, scheme: str, groups: Sequence[Sequence[Node]]) -> bool:
         """Return whether a mend would move most of a sizeable model to the target's fallback."""
         moved = sum(node.arithmetic for group in groups for node in group)
-        whole = sum(node.arithmetic for node in self._graphs[name])
+        whole = sum(node.arithmetic for node in self._data.graphs[name])
         is_fallback = scheme == "float" and self._floats is Floats.FALLBACK
-        return is_fallback and moved > max(whole / 2, _ARITHMETIC_OF_A_NODE)
+        return is_fallback and moved > max(whole / 2, ARITHMETIC_OF_A_NODE)
 
     def _worst_first(self, check: Check, finding: Finding) -> list[list[Node]]:
         """Return the quantized nodes of each call in the model, those that do most harm first."""
@@ -370,68 +310,6 @@ class _Mender:
         )
         return list(filter(None, groups))
 
-    # Refusals
-
-    def _refuse_zeros(self) -> None:
-        for name, batches in self._batches.items() if self._is_static else ():
-            if examples.is_all_zeros(self._spread(name)) and examples.is_all_zeros(
-                self._calls(name, batches)
-            ):
-                raise LowerdeckError(
-                    "The calibration data is all zeros, so it says nothing about the ranges of "
-                    f"real inputs.\n  Give batches of typical inputs. {_ACCEPT}"
-                )
-
-    def _refuse_other_units(self, finding: Finding) -> None:
-        name = finding.method
-        names = [port.name for port in self._first.simulations[name].ports if port.type]
-        if problem := examples.mismatch(names, self._examples[name], self._spread(name)):
-            graph = self._graphs[name]
-            reader = next((node for x in graph.inputs for node in x.users if node.outputs), None)
-            place = f"\n  It is first read at {reader.origin}" if reader else ""
-            raise LowerdeckError(
-                f"The calibration data cannot stand for the example. {problem} Quantization "
-                f"breaks {finding}.{place}\n  Prepare both as the application prepares its inputs, "
-                f"or use a calibration batch as the example. {_ACCEPT}"
-            )
-
-    def _refusal(self, finding: Finding, groups: Sequence[Sequence[Node]]) -> LowerdeckError:
-        options, lines = self._plan.options, []
-        if groups:
-            worst = _range_setter(groups[0][-1])
-            layer = worst.origin.module or worst.origin.op
-            lines.append(f"The most harm is done by `{layer}`, at {worst.origin}")
-            if self._floats is not Floats.NATIVE and options.io in (None, "float"):
-                io = ', io="float"' if self._floats is Floats.NONE else ""
-                lines.append(f'Keep it in float with `precision={{"{layer}": "float"}}{io}`.')
-        if options.io in ("int8", "uint8"):
-            lines.append(
-                f'With `io="{options.io}"`, each input and output has 256 steps. Leave `io` out, '
-                "or return parts with unlike ranges separately, and without a large offset."
-            )
-        if finding.is_on_example and self._is_static:
-            lines.append("If the example only gives the shapes, use a calibration batch instead.")
-        if options.precision:
-            lines.append("The layers that `precision` names were left as it says.")
-        heading = f"Quantization as {options.scheme} breaks {finding}, and no mend was found."
-        return LowerdeckError("\n  ".join([heading, *lines, _ACCEPT]))
-
-
-def _steps(node: Node) -> int:
-    """Return how many small nodes the interpreter runs for one: a few for each time step."""
-    if node.body:
-        return node.inputs[0].type.max_shape[0] * sum(map(_steps, node.body))
-    is_recurrent = node.op in (ops.lstm, ops.gru, ops.rnn)
-    return 4 * node.output.type.max_shape[0] if is_recurrent else 1
-
-
-def _range_setter(node: Node) -> Node:
-    """Return the concatenation whose range a node's result has to share, or else the node."""
-    reader = node.output.only_user
-    while reader and reader.op in (ops.reshape, ops.transpose):
-        reader = reader.output.only_user
-    return reader if reader and reader.op is ops.concat else node
-
 
 def _reaches(finding: Finding, goal: float) -> bool:
     return finding.verdict.ok and finding.error <= goal
@@ -441,5 +319,5 @@ def _type_name(scheme: str) -> str:
     return "16 bits" if scheme == "int16x8" else scheme
 
 
-def _runs_in(scheme: str) -> str:
+def _raised_to(scheme: str) -> str:
     return f"Raised to {_type_name(scheme)}"

@@ -13,9 +13,9 @@ from lowerdeck.errors import LowerdeckError
 from lowerdeck.frontend.inputs import check_inputs
 from lowerdeck.frontend.methods import by_method
 from lowerdeck.ir import Graph, Method, Port, State, Value, run_graph
-from lowerdeck.quantize.branches import Branches
-from lowerdeck.quantize.histogram import Histogram
-from lowerdeck.quantize.typical_calls import TypicalCalls
+from lowerdeck.quantize.calibration.branches import Branches
+from lowerdeck.quantize.calibration.histogram import Histogram
+from lowerdeck.quantize.calibration.typical_calls import TypicalCalls
 
 LATE_BATCHES = 2
 """How many batches, at the end of the calibration data, are held out when the result is checked."""

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 import torch
 
 from lowerdeck.ir import Node, Quantization, Value
-from lowerdeck.quantize.calibration import ChannelMeans
-from lowerdeck.quantize.channel_groups import ChannelGroup, group_count
+from lowerdeck.quantize.calibration.observations import ChannelMeans
+from lowerdeck.quantize.outliers.channel_groups import ChannelGroup, group_count
 
 _STRENGTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
 """Exponents that share the scale out: 0 makes the weights' columns level, and 1 the channels."""

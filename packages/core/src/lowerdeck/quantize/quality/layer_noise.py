@@ -12,10 +12,10 @@ from lowerdeck.ir import Graph, Node, Port, Quantization, Value, ops
 from lowerdeck.ir.dims import Bindings
 from lowerdeck.ir.interpreter import apply, bind_symbols
 from lowerdeck.ir.op import Attrs
-from lowerdeck.quantize.calibration import graph_inputs
-from lowerdeck.quantize.histogram import HUGE
-from lowerdeck.quantize.masks import MASK_FLOOR
-from lowerdeck.quantize.typical_calls import TypicalCalls
+from lowerdeck.quantize.calibration.histogram import HUGE
+from lowerdeck.quantize.calibration.masks import MASK_FLOOR
+from lowerdeck.quantize.calibration.observations import graph_inputs
+from lowerdeck.quantize.calibration.typical_calls import TypicalCalls
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from torch import Tensor
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.ir import Graph, Method, Node, State, Value, ops, run_graph
 from lowerdeck.ir.interpreter import to_real, to_stored
-from lowerdeck.quantize.examples import Call
-from lowerdeck.quantize.layer_noise import Simulation
-from lowerdeck.quantize.masks import MASK_FLOOR
+from lowerdeck.quantize.calibration.masks import MASK_FLOOR
+from lowerdeck.quantize.quality.layer_noise import Simulation
+from lowerdeck.quantize.quality.verdict import Verdict, judge, judge_stream
 from lowerdeck.quantize.selection import is_float32
-from lowerdeck.quantize.verdict import Verdict, judge, judge_stream
+from lowerdeck.quantize.self_check.examples import Call
 
 _FEWEST_INTEGERS = 16
 """Fewer indices than this cannot tell a near tie from a broken model."""

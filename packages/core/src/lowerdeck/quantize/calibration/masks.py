@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from lowerdeck.ir import Builder, Graph, Node, Trait, Value, ops
 from lowerdeck.ir.inference import selects
 from lowerdeck.passes import Replacement, rewrite, uniform
-from lowerdeck.quantize.histogram import Histogram
+from lowerdeck.quantize.calibration.histogram import Histogram
 
 MASK_FLOOR = -9000.0
 """Ahead of a softmax, a number below this is a mask, not data. The mildest in use is -10000."""

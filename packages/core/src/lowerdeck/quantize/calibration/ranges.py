@@ -7,9 +7,9 @@ import torch
 
 from lowerdeck.ir import Graph, Node, Quantization, Trait, Value, ops
 from lowerdeck.ir.inference import selects
-from lowerdeck.quantize.calibration import ChannelMeans, Observations
-from lowerdeck.quantize.histogram import Histogram
-from lowerdeck.quantize.masks import CARRY_MASKS, MASK_FLOOR, expect_masks
+from lowerdeck.quantize.calibration.histogram import Histogram
+from lowerdeck.quantize.calibration.masks import CARRY_MASKS, MASK_FLOOR, expect_masks
+from lowerdeck.quantize.calibration.observations import ChannelMeans, Observations
 from lowerdeck.quantize.options import Quantize
 from lowerdeck.quantize.selection import Selection, is_float32, is_layer, is_lossless
 

@@ -1,0 +1,70 @@
+"""The passes that every target shares, and their order."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lowerdeck import plugins
+from lowerdeck.backend import Compilation, Target
+from lowerdeck.backend.legalize import decompose, legalize
+from lowerdeck.backend.long_sums import split_sums
+from lowerdeck.passes import Pass, Pipeline, simplify
+from lowerdeck.passes.constants import own_constants
+from lowerdeck.quantize import Quantizer
+from lowerdeck.quantize.half_models import restore_half_types, widen_half_model
+from lowerdeck.report import refuse_unsupported
+
+# For each value of `optimize`, the largest constant that folding may create from smaller ones.
+FOLD_LIMIT_BYTES = {"speed": 4 << 20, "size": 0}
+
+
+def prepare(
+    target: Target,
+    import_: Callable[[Compilation], None],
+    quantizer: Quantizer | None,
+    **settings: Any,
+) -> tuple[Compilation, Pipeline[Compilation]]:
+    """Return a new compilation, and its passes as the plugins have edited them."""
+    serializer = plugins.find_serializer(target)
+    compilation = Compilation(target, plugins.lowerings(target), **settings)
+    pipeline = Pipeline([*_shared_passes(import_, quantizer), *serializer.passes()])
+    pipeline = plugins.edit_pipeline(target, pipeline)
+    # This raises if the target's own plugin failed in one of those hooks, and is now disabled.
+    plugins.find_target(target.name)
+    return compilation, pipeline
+
+
+def _shared_passes(
+    import_: Callable[[Compilation], None], quantizer: Quantizer | None
+) -> list[Pass[Compilation]]:
+    def import_in_float32(compilation: Compilation) -> None:
+        import_(compilation)
+        widen_half_model(compilation, is_quantized=quantizer is not None)
+
+    def simplify_(compilation: Compilation) -> None:
+        for graph in compilation.module.graphs:
+            simplify(graph, FOLD_LIMIT_BYTES[compilation.optimize])
+
+    def check_support(compilation: Compilation) -> None:
+        restore_half_types(compilation)
+        refuse_unsupported(compilation)
+
+    def own_constants_(compilation: Compilation) -> None:
+        for graph in compilation.module.graphs:
+            own_constants(graph)
+
+    return [
+        Pass("import", import_in_float32),
+        Pass("simplify", simplify_),
+        Pass("split", quantizer.split if quantizer else _skip),
+        Pass("decompose", decompose),
+        Pass("tidy", simplify_),
+        Pass("quantize", quantizer.quantize if quantizer else _skip),
+        Pass("legalize", legalize),
+        Pass("split-sums", split_sums),
+        Pass("check-support", check_support),
+        Pass("own-constants", own_constants_),
+    ]
+
+
+def _skip(compilation: Compilation) -> None:
+    """Do nothing. Every pipeline has the same passes, so that plugins can place theirs by name."""

@@ -1,0 +1,1 @@
+"""Runs the float graph on the user's batches, and chooses each activation's range from that."""

@@ -1,0 +1,1 @@
+"""Measures what quantization has done to a model's outputs and layers."""
