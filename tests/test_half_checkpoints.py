@@ -46,8 +46,8 @@ def cnn(dtype):
 @pytest.mark.parametrize(("dtype", "is_tied"), [(torch.float16, False), (torch.bfloat16, True)])
 def test_a_checkpoint_makes_the_calls_of_its_float32_twin_in_a_smaller_file(dtype, is_tied):
     model, ids = llama(dtype, is_tied)
-    twin = copy.deepcopy(model).float()
-    program, wide = (ld.compile(each, (ids,), "xnnpack") for each in (model, twin))
+    in_float32 = copy.deepcopy(model).float()
+    program, wide = (ld.compile(each, (ids,), "xnnpack") for each in (model, in_float32))
     assert program.report.file_bytes < 0.8 * wide.report.file_bytes
     assert program.report.delegate_calls == wide.report.delegate_calls
     calls = [sum(each.report.kernel_calls.values()) for each in (program, wide)]

@@ -145,4 +145,5 @@ def test_quantized_sums_do_not_overflow(check, scheme):
             return self.layer(x), x @ x.t(), x.sum(1), x.mean(1)
 
     x = rand(2, 90_000) * 0.01 + 1
-    check(Model(), x, quantize=ld.Quantize(scheme, [(x,)], io=scheme))
+    # The sums differ by less than one step of an 8-bit output, which a compile would refuse.
+    check(Model(), x, quantize=ld.Quantize(scheme, [(x,)], io=scheme, check=False))

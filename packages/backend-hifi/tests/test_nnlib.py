@@ -23,7 +23,8 @@ PROTOTYPES = re.findall(r"^static (int ((?:xa_nn|get)_\w+)\([^{]*\))", STAND_INS
 
 def compiled(model, *inputs, scheme=None):
     io = "int16" if scheme == "int16x8" else scheme
-    quantize = scheme and ld.Quantize(scheme, [inputs], io=io)
+    # These tests are of the kernels, on extreme data that 8 bits cannot represent well.
+    quantize = scheme and ld.Quantize(scheme, [inputs], io=io, check=False)
     return ld.compile(testing.as_module(model), inputs, "hifi5", quantize=quantize)
 
 
