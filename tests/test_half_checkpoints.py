@@ -44,7 +44,7 @@ def cnn(dtype):
 
 
 @pytest.mark.parametrize(("dtype", "is_tied"), [(torch.float16, False), (torch.bfloat16, True)])
-def test_a_checkpoint_makes_the_calls_of_its_float32_twin_in_a_smaller_file(dtype, is_tied):
+def test_a_checkpoint_makes_the_calls_of_the_float32_model_in_a_smaller_file(dtype, is_tied):
     model, ids = llama(dtype, is_tied)
     in_float32 = copy.deepcopy(model).float()
     program, wide = (ld.compile(each, (ids,), "xnnpack") for each in (model, in_float32))

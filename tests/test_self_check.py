@@ -230,6 +230,18 @@ def test_a_sound_model_gives_the_same_file_beside_any_placeholder(placeholder, f
     assert unchecked.report.quantization.check is None
 
 
+@pytest.mark.parametrize("fill", [0, 1])
+def test_constant_token_ids_only_give_the_shapes(fill):
+    model = nn.Sequential(nn.Embedding(50, 32), nn.Linear(32, 32)).eval()
+    dynamic = ld.Quantize("dynamic-int8")
+    constant, varied = (
+        ld.compile(model, (ids,), "xnnpack", quantize=dynamic).report.quantization.check
+        for ids in (torch.full((1, 8), fill), torch.arange(8)[None])
+    )
+    assert constant is None
+    assert varied.error < 0.05
+
+
 def test_held_out_batches_show_that_calibration_is_too_short():
     batches = photos(10)
     assert not int8(small_cnn(), batches[0], batches, "xnnpack").report.quantization.check.warning

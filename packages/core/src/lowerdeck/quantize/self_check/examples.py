@@ -22,7 +22,8 @@ def is_placeholder(example: Call, batches: Sequence[Call]) -> bool:
     """Return whether an example is only zeros or noise, beside calibration data that is not."""
     varying = [i for i, x in enumerate(example) if not _is_constant([x])]
     if not batches:
-        return is_all_zeros([example])
+        # Token ids that are all zeros or all ones are as usual a placeholder as float zeros.
+        return not varying or is_all_zeros([example])
     for i in varying:
         x, seen = example[i], [batch[i] for batch in batches]
         # Calibration data that is noise too has no better claim to be typical than the example.
