@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from lowerdeck import plugins
 from lowerdeck.backend import Compilation, Target
+from lowerdeck.backend.constant_methods import ConstantMethods, resolve_constant_methods
 from lowerdeck.backend.options import resolve_options
 from lowerdeck.errors import LowerdeckError, UnsupportedError
 from lowerdeck.frontend import Converter
@@ -48,6 +49,7 @@ def compile(
     kwargs: Mapping[str, Any] | None = None,
     quantize: Quantize | None = None,
     dynamic_shapes: Any = None,
+    constant_methods: Mapping[str, Any] | None = None,
     optimize: Literal["speed", "size"] = "speed",
     strict: bool = False,
     options: Mapping[str, Any] | None = None,
@@ -66,6 +68,8 @@ def compile(
             or if it is quantized already, its scales. A result that quantization has broken is
             mended, as the report then says, or refused.
         dynamic_shapes: As `torch.export.export` takes it. Every `Dim` needs a `max`.
+        constant_methods: Further methods that return fixed values, which a runner reads: a
+            number, a bool, a string or a list of those, by name.
         optimize: "size" leaves out rewrites that grow the file.
         strict: Raise `UnsupportedError` if any operator would be left off the target.
         options: The target's own settings, which its operator page lists.
@@ -78,7 +82,9 @@ def compile(
     settings = resolve_options(chosen.name, chosen.options, options or {})
     # A plugin's operators must be known to torch before a file that uses them is loaded.
     converters = plugins.converters()
-    _refuse_other_methods(chosen, model)
+    names = list(model) if isinstance(model, Mapping) else ["forward"]
+    constants = resolve_constant_methods(constant_methods or {}, names)
+    _refuse_other_methods(chosen, names, constants)
     with without_collection():
         sources = to_sources(model, inputs, kwargs, dynamic_shapes, converters)
     compiler = _Compiler(
@@ -90,6 +96,7 @@ def compile(
         optimize=optimize,
         strict=strict,
         options=settings,
+        constant_methods=constants,
     )
     return compiler.compile()
 
@@ -212,11 +219,17 @@ class _Compiler:
         return adopt_quantization(module, self._sources.integer_weights, self._target, scheme)
 
 
-def _refuse_other_methods(target: Target, model: Model | Methods) -> None:
-    is_plain = not isinstance(model, Mapping) or set(model) <= {"forward"}
-    if not is_plain and not plugins.find_serializer(target).takes_methods:
+def _refuse_other_methods(target: Target, names: list[str], constants: ConstantMethods) -> None:
+    """Raise if the target's format cannot hold these methods or constant methods."""
+    serializer = plugins.find_serializer(target)
+    if set(names) - {"forward"} and not serializer.takes_methods:
         raise UnsupportedError(
             f"A file for {target.name} holds only one method, `forward`. Compile each by itself."
+        )
+    if constants and not serializer.takes_constant_methods:
+        raise UnsupportedError(
+            f"A file for {target.name} holds no constant methods. Keep those values in the "
+            "application."
         )
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lowerdeck.backend.artifact import Artifact, Description, Session
+from lowerdeck.backend.constant_methods import ConstantMethods
 from lowerdeck.backend.estimate import LayerTime
 from lowerdeck.backend.options import Option
 from lowerdeck.backend.scheme import Scheme
@@ -71,6 +72,8 @@ class Compilation:
     artifact: Artifact | None = None
     scheme: Scheme | None = None
     """The model's quantization scheme. The user may have chosen others for single layers."""
+    constant_methods: ConstantMethods = field(default_factory=dict)
+    """The results of each further method, which takes no input and computes nothing."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,8 @@ class Serializer:
     """
     takes_methods: bool = False
     """Whether the format holds any number of methods, of any names. If not, it holds `forward`."""
+    takes_constant_methods: bool = False
+    """Whether the passes write `Compilation.constant_methods`. If not, any are refused."""
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,10 @@ def to_sources(
         try:
             if _is_module_or_method(each):
                 modules[name], to_trace[name] = each, (module_examples(args, keywords), shapes)
+            elif models is model and isinstance(each, int | float | list | tuple):
+                raise LowerdeckError(
+                    f"A fixed value is no model. Give it as `constant_methods={{{name!r}: ...}}`."
+                )
             else:
                 saved[name] = load_exported(each, args, keywords, shapes)
         except LowerdeckError as error:

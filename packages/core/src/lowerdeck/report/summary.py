@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from lowerdeck.backend import Compilation, Estimate, FileTensor, Memory
+from lowerdeck.backend.constant_methods import ConstantMethods
 from lowerdeck.ir import Port, TensorType
 from lowerdeck.quantize import Summary
 from lowerdeck.report.costs import estimate_to_dict, format_estimate
@@ -60,6 +61,8 @@ class Report:
     settings: Mapping[str, str | int | None]
     minimum_runtime: str | None
     """The name and oldest release of the runtime that runs the file, if it needs a runtime."""
+    constant_methods: ConstantMethods
+    """The results of each constant method."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as a dict that JSON can hold."""
@@ -75,6 +78,7 @@ class Report:
             "inputs": list(map(port_to_dict, self.inputs)),
             "outputs": list(map(port_to_dict, self.outputs)),
             "methods": methods_to_dict(self.methods),
+            "constant_methods": {name: list(each) for name, each in self.constant_methods.items()},
             "state": list(map(port_to_dict, self.state)),
             "assumptions": list(self.assumptions),
             "memory": asdict(self.memory),
@@ -92,6 +96,10 @@ class Report:
             for name, sides in self.methods.items()
             for side, ports in zip(("input", "output"), sides, strict=True)
             for port in ports
+        ]
+        rows += [
+            ("constant", name, ", ".join(map(repr, results)))
+            for name, results in self.constant_methods.items()
         ]
         if self.state:
             size = sum(port.type.max_bytes for port in self.state if port.type)
@@ -179,4 +187,5 @@ def build_report(
         estimate=artifact.estimate,
         settings=artifact.settings,
         minimum_runtime=artifact.minimum_runtime,
+        constant_methods=compilation.constant_methods,
     )

@@ -1,7 +1,7 @@
 """The passes that turn a legal module into a `.pte`."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from lowerdeck.backend import (
     CHECKSUM_BYTES,
@@ -33,7 +33,12 @@ from lowerdeck.pte.weights_file import SEPARATE_WEIGHTS, write_weights
 def pte_serializer(name: str, delegate: Delegate) -> Serializer:
     """Return a serializer that writes a `.pte`, in which each region is a call of `delegate`."""
     return Serializer(
-        name, ".pte", lambda: PteBuild(delegate).passes(), describe, takes_methods=True
+        name,
+        ".pte",
+        lambda: PteBuild(delegate).passes(),
+        describe,
+        takes_methods=True,
+        takes_constant_methods=True,
     )
 
 
@@ -106,8 +111,15 @@ class PteBuild:
         for plan in self._plans:
             plan.plan_memory()
 
+    def _constant_plans(self, compilation: Compilation) -> Iterator[Plan]:
+        """Yield a plan with no instructions for each constant method."""
+        for name, results in compilation.constant_methods.items():
+            plan = Plan(name, self._data)
+            plan.outputs += map(plan.literal, results)
+            yield plan
+
     def _serialize(self, compilation: Compilation) -> None:
-        methods = [plan.as_table() for plan in self._plans]
+        methods = [plan.as_table() for plan in (*self._plans, *self._constant_plans(compilation))]
         input_names = {
             name: [port.name for port in method.inputs]
             for name, method in compilation.module.methods.items()
