@@ -25,7 +25,7 @@ from lowerdeck.passes.manager import without_collection
 from lowerdeck.pipeline import FOLD_LIMIT_BYTES, prepare
 from lowerdeck.program import Program
 from lowerdeck.quantize import Quantize, Quantizer, reach_goal
-from lowerdeck.quantize.calibration.recording import recorded
+from lowerdeck.quantize.calibration.batches import batches_by_method
 from lowerdeck.quantize.prequantized.adoption import adopt_quantization, is_fake_quantize
 from lowerdeck.quantize.self_check.checking import Trial
 from lowerdeck.quantize.self_check.mending import Plan, check_and_mend
@@ -123,6 +123,11 @@ class _Compiler:
         **settings: Any,
     ) -> None:
         self._target, self._sources, self._converters = target, sources, converters
+        self._batches = {}
+        if isinstance(quantize, Quantize) and quantize.calibration is not None:
+            # Every run of the passes reads the same batches, which a generator would not allow.
+            self._batches = batches_by_method(quantize.calibration, list(sources.methods))
+            quantize = replace(quantize, calibration=self._batches)
         self._quantize, self._settings = quantize, settings
         self._dump_to = Path(dump_to) if dump_to else None
         self._examples: dict[str, list[Any]] = {}
@@ -137,13 +142,11 @@ class _Compiler:
         options, snr_db = self._with_goal_reached()
         # A model from PT2E has all its scales. Others may leave most of them to the quantizer.
         is_checked = isinstance(options, Quantize) and options.check and not self._from_pt2e
-        if options and is_checked:
-            options = replace(options, calibration=recorded(options.calibration))
         run = self._start(options)
         if run.quantizer is None:
             seconds = self._run(run, run.pipeline)
             return Program(
-                run.compilation, build_report(run.compilation, seconds), self._sources, {}
+                run.compilation, build_report(run.compilation, seconds), self._sources, {}, {}
             )
         seconds = self._run(run, run.pipeline.up_to("quantize"))
         if options and is_checked:
@@ -155,7 +158,9 @@ class _Compiler:
         assert run.quantizer.summary
         summary = replace(run.quantizer.summary, snr_db=snr_db)
         report = build_report(run.compilation, seconds, summary)
-        return Program(run.compilation, report, self._sources, run.quantizer.simulations)
+        return Program(
+            run.compilation, report, self._sources, run.quantizer.simulations, self._batches
+        )
 
     def _with_goal_reached(self) -> tuple[Quantize | None, float | None]:
         """Return the options with any `snr_goal` replaced by exceptions, and the ratio reached."""

@@ -11,8 +11,7 @@ from tqdm import tqdm
 
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.ir import Port, dims
-from lowerdeck.quantize.calibration.observations import checked_batch
-from lowerdeck.quantize.calibration.typical_calls import copied
+from lowerdeck.quantize.calibration.batches import checked_batch, copied
 from lowerdeck.quantize.quality.verdict import class_axis
 
 

@@ -17,9 +17,10 @@ from lowerdeck.errors import LowerdeckError
 from lowerdeck.frontend.inputs import flatten_inputs
 from lowerdeck.frontend.reference import Reference
 from lowerdeck.frontend.sources import Sources
-from lowerdeck.ir import Method, dims
+from lowerdeck.ir import Method, Module, dims
 from lowerdeck.loading import Loader
 from lowerdeck.quantize import LayerNoise, Simulation
+from lowerdeck.quantize.calibration.batches import Batches, checked_batch, without_glitches
 from lowerdeck.report import MethodPage, Profile, Report, html_report
 from lowerdeck.verification import (
     Comparison,
@@ -34,6 +35,8 @@ _CALLS_TO_VERIFY = 3
 """How many calls `verify` compares. A model with Python state gets one more per extra phase."""
 _FEW_ELEMENTS = 64
 """A quantized output with fewer elements than this shows its variation only over several calls."""
+_SEPARATE_CALLS, _STREAMED_CALLS, _CALIBRATION_BYTES = 8, 4096, 16 << 20
+"""The limits on the calibration batches that a program keeps for `verify`, for each method."""
 
 
 class CompiledMethod:
@@ -47,10 +50,11 @@ class CompiledMethod:
         loader: Loader,
         noise: float,
         simulation: Simulation | None,
+        batches: Sequence[Any],
     ) -> None:
         self._name, self._sources, self._loader = name, sources, loader
         self._source = sources.methods[name]
-        self._noise, self._simulation = noise, simulation
+        self._noise, self._simulation, self._batches = noise, simulation, batches
         self._has_state = bool(method.graph.states)
         self._inputs, self._outputs = (
             [port.real for port in ports] for ports in (method.inputs, method.outputs)
@@ -75,7 +79,13 @@ class CompiledMethod:
         inputs = self._given_or_examples(args, kwargs)
         with self._fresh_comparison() as comparison:
             result = self._verify(comparison, inputs, per_layer)
-        return self._verify_on_calibration(result)
+        if self._has_state and len(self._sources.methods) > 1:
+            # The method's batches start from the state that the other methods' batches leave.
+            return result
+        if not self._needs_more_calls(result):
+            return result
+        with self._fresh_comparison() as comparison:
+            return self._verify_on_calibration(comparison, result)
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """Return the cost of each layer of this method, on these inputs or else on the examples."""
@@ -118,21 +128,17 @@ class CompiledMethod:
             replace(result, layers=self._simulated().layer_noise(inputs)) if per_layer else result
         )
 
-    def _verify_on_calibration(self, result: Verification) -> Verification:
-        """Add what one input cannot show: a small output's variation, and the drift of state."""
-        if not self._simulation or not result.ok:
-            return result
-        typical, calls = self._simulation.typical_calls, []
+    def _needs_more_calls(self, result: Verification) -> bool:
+        """Return whether one input may hide a fault: state that drifts, or a small output's."""
         shapes = [port.type.shape for port in self._outputs if port.type]
-        if self._has_state:
-            # With several methods, a method's calibration starts from the state that others left.
-            calls = typical.stream() if len(self._sources.methods) == 1 else []
-        elif any(math.prod(map(dims.lower, shape)) < _FEW_ELEMENTS for shape in shapes):
-            calls = typical.without_glitches()
-        if len(calls) < 2:
-            return result
-        with self._fresh_comparison() as comparison:
-            return with_calibration(result, comparison.on_calls(calls))
+        is_small = any(math.prod(map(dims.lower, shape)) < _FEW_ELEMENTS for shape in shapes)
+        return result.ok and bool(self._batches) and (self._has_state or is_small)
+
+    def _verify_on_calibration(self, comparison: Comparison, result: Verification) -> Verification:
+        """Add to a result what the method's calibration batches show."""
+        calls = [checked_batch(self._inputs, batch) for batch in self._batches]
+        further = comparison.on_calls(calls if self._has_state else without_glitches(calls))
+        return with_calibration(result, further)
 
     def _verify_on_dataset(self, data: Dataset, per_layer: bool) -> Verification:
         simulation = self._simulated() if per_layer else None
@@ -173,13 +179,23 @@ class Program:
         report: Report,
         sources: Sources,
         simulations: Mapping[str, Simulation],
+        calibration: Mapping[str, Batches],
     ) -> None:
         assert compilation.artifact
         self.report, self._sources = report, sources
         self._artifact, self._loader = compilation.artifact, Loader(compilation)
         noise = max(noise_limit(report.quantization), rounding_limit(compilation.module))
+        kept = _batches_to_verify(compilation.module, calibration)
         self.methods = {
-            name: CompiledMethod(name, method, sources, self._loader, noise, simulations.get(name))
+            name: CompiledMethod(
+                name,
+                method,
+                sources,
+                self._loader,
+                noise,
+                simulations.get(name),
+                kept.get(name, ()),
+            )
             for name, method in compilation.module.methods.items()
         }
 
@@ -210,15 +226,16 @@ class Program:
         """
         if args or kwargs or len(self.methods) == 1:
             return self._main().verify(*args, per_layer=per_layer, **kwargs)
-        sessions, results = self._loader.open(), {}
-        with self._sources.references(self._loader.compilation.module.methods) as references:
+        results = {}
+        with self._fresh_comparisons() as comparisons:
             for name, method in self.methods.items():
                 inputs = method._given_or_examples((), {})
-                comparison = method._comparison(sessions[name], references[name])
-                results[name] = method._verify(comparison, inputs, per_layer)
-        return join_verifications(
-            {name: self.methods[name]._verify_on_calibration(x) for name, x in results.items()}
-        )
+                results[name] = method._verify(comparisons[name], inputs, per_layer)
+        if any(method._needs_more_calls(results[name]) for name, method in self.methods.items()):
+            with self._fresh_comparisons() as comparisons:
+                for name, method in self.methods.items():
+                    results[name] = method._verify_on_calibration(comparisons[name], results[name])
+        return join_verifications(results)
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """Return the cost of each layer, on these inputs or else on the examples.
@@ -234,6 +251,16 @@ class Program:
         with replacing(Path(path)) as file:
             file.write(text.encode())
 
+    @contextlib.contextmanager
+    def _fresh_comparisons(self) -> Iterator[dict[str, Comparison]]:
+        """Yield a comparison for each method. They share their state, which is the initial one."""
+        sessions = self._loader.open()
+        with self._sources.references(self._loader.compilation.module.methods) as references:
+            yield {
+                name: method._comparison(sessions[name], references[name])
+                for name, method in self.methods.items()
+            }
+
     def _main(self) -> CompiledMethod:
         """Return `forward` or the only method, and raise if the choice is ambiguous."""
         first = next(iter(self.methods))
@@ -243,3 +270,15 @@ class Program:
                 f'`program.methods["{first}"]`.'
             )
         return self.methods.get("forward") or self.methods[first]
+
+
+def _batches_to_verify(module: Module, calibration: Mapping[str, Batches]) -> dict[str, list[Any]]:
+    """Return copies of each method's first batches, which `verify` replays in that order."""
+    kept, is_stream_whole = {}, True
+    for name, batches in calibration.items():
+        if not module.methods[name].graph.states:
+            kept[name], _ = batches.excerpt(_SEPARATE_CALLS, _CALIBRATION_BYTES)
+        elif is_stream_whole:
+            # After a gap in the stream, a method would start from state that it never met.
+            kept[name], is_stream_whole = batches.excerpt(_STREAMED_CALLS, _CALIBRATION_BYTES)
+    return kept

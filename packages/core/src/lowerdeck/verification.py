@@ -15,7 +15,7 @@ from lowerdeck.errors import LowerdeckError
 from lowerdeck.frontend.reference import Reference
 from lowerdeck.ir import Module, Port
 from lowerdeck.quantize import LayerNoise, Summary, decibels
-from lowerdeck.quantize.calibration.typical_calls import copied
+from lowerdeck.quantize.calibration.batches import copied
 from lowerdeck.quantize.quality.agreement import Agreement
 from lowerdeck.quantize.quality.verdict import LIMIT, Verdict, judge, judge_stream
 
@@ -243,10 +243,10 @@ class Comparison:
 
     def _call(self, inputs: Sequence[Any], repeats: int = 1) -> Iterator[tuple[Port, Any, Any]]:
         """Yield each output, and each input that either side writes, with both sides' values."""
-        ours = copied(inputs)
+        ours = copied(list(inputs))
         outputs = self.session.run(ours)
         for _ in range(repeats):
-            theirs = copied(inputs)
+            theirs = copied(list(inputs))
             expected = _run(self.reference, theirs, outputs)
             yield from zip(self.output_ports, outputs, expected, strict=True)
             for port, given, *written in zip(self.input_ports, inputs, ours, theirs, strict=True):

@@ -1,5 +1,6 @@
 """The passes `split` and `quantize`, which drive the quantization of a module."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -8,20 +9,24 @@ import torch
 from lowerdeck.backend import Compilation, Floats, Target
 from lowerdeck.errors import LowerdeckError, UnsupportedError
 from lowerdeck.frontend.pt2e import Prequantized
-from lowerdeck.ir import Builder, Graph, Node, Port, State, Value, dtype_name
+from lowerdeck.ir import Builder, Graph, Method, Node, Port, State, Value, dtype_name
 from lowerdeck.ir.ops.layers import LAYERS
 from lowerdeck.passes import Replacement, Rewrite, apply_rewrites
 from lowerdeck.quantize.assertions import Assertions
 from lowerdeck.quantize.boundary import io_type, quantized_boundary
+from lowerdeck.quantize.calibration.batches import (
+    Batches,
+    batches_by_method,
+    checked_batch,
+    graph_inputs,
+)
 from lowerdeck.quantize.calibration.masks import subtracted_mask_by_sum
-from lowerdeck.quantize.calibration.observations import batches_for, calibrate, graph_inputs
+from lowerdeck.quantize.calibration.observations import calibrate
 from lowerdeck.quantize.calibration.ranges import Ranges
-from lowerdeck.quantize.calibration.recording import recorded
 from lowerdeck.quantize.dynamic import (
     RoundedWeights,
     attention_value_weights,
     round_dynamic_layers,
-    with_listed_batches,
 )
 from lowerdeck.quantize.layer_schemes import LayerSchemes, all_nodes
 from lowerdeck.quantize.options import Quantize
@@ -75,6 +80,7 @@ class Quantizer:
         self.summary: Summary | None = None
         self.simulations: dict[str, Simulation] = {}
         self._calibrated_state: dict[State, torch.Tensor] = {}
+        self._batches: dict[str, Batches] = {}
         self._rounded: RoundedWeights = {}
         self._value_weights: set[Value] = set()
         self._io_type = io_type(target, scheme, options)
@@ -94,9 +100,11 @@ class Quantizer:
     def quantize(self, compilation: Compilation) -> None:
         """Replace each method's graph by its quantized counterpart."""
         self._schemes.check_keys(compilation.module.graphs)
+        if self._options.calibration is not None:
+            names = list(compilation.module.methods)
+            self._batches = batches_by_method(self._options.calibration, names)
+            self._options = replace(self._options, calibration=self._batches)
         if self.scheme.is_dynamic and not self._is_prequantized:
-            # Calibration may read the batches again, which a generator would not allow.
-            self._options = with_listed_batches(self._options, compilation.module)
             self._rounded = round_dynamic_layers(
                 compilation, self._schemes, self._options, self._value_weights
             )
@@ -121,16 +129,13 @@ class Quantizer:
         boundary = self._raise(name, graph, quantized_boundary(graph, self.scheme, self._io_type))
         selection = self._select(compilation, graph, boundary, kept_float)
         ranges = Ranges(graph, selection, self._options)
-        calls_to_keep = _CALLS_FOR_ASSERTIONS if assertions and assertions.compares_floats else 0
-        calls: list[list[torch.Tensor]] = []
         if self._options.calibration is None:
             self._refuse_missing_scales(ranges)
-        elif selection.static or self.scheme.activations or calls_to_keep:
-            batches = batches_for(name, list(compilation.module.methods), self._options.calibration)
-            batches, state_before = recorded(batches), dict(self._calibrated_state)
-            calls = calibrate(
-                method, batches, ranges.observations, self._calibrated_state, calls_to_keep
-            )
+        elif selection.static or self.scheme.activations:
+            if name not in self._batches:
+                raise LowerdeckError(f"`calibration` has no batches for the method `{name}`.")
+            batches, state_before = self._batches[name], dict(self._calibrated_state)
+            calibrate(method, batches, ranges.observations, self._calibrated_state)
             # A model that was quantized elsewhere keeps its numbers.
             if self.scheme.activations and not self._is_prequantized:
                 selection, ranges = outliers.mend(
@@ -147,12 +152,16 @@ class Quantizer:
             assertions.loosen_limits(
                 self._rebuilder(compilation, graph, Selection(), ranges, float_bodies),
                 self._rebuilder(compilation, graph, selection, ranges, bodies),
-                calls or _example_calls(compilation, name),
+                self._first_calls(method, name) or _example_calls(compilation, name),
             )
         rebuilder = self._rebuilder(compilation, graph, selection, ranges, bodies)
-        typical_calls = ranges.observations.typical_calls
-        self.simulations[name] = Simulation(graph, method.inputs, rebuilder.recipes, typical_calls)
+        self.simulations[name] = Simulation(graph, method.inputs, rebuilder.recipes)
         return rebuilder.run()
+
+    def _first_calls(self, method: Method, name: str) -> list[list[torch.Tensor]]:
+        """Return the calls on which the noise in a method's asserted values is measured."""
+        batches = itertools.islice(self._batches.get(name, ()), _CALLS_FOR_ASSERTIONS)
+        return [graph_inputs(method.inputs, checked_batch(method.inputs, x)) for x in batches]
 
     def _raise(
         self, name: str, graph: Graph, boundary: dict[Value, torch.dtype]

@@ -19,7 +19,7 @@ from lowerdeck.backend import Target
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.ir import Graph, Node, State, run_graph
 from lowerdeck.ir.interpreter import to_real, to_stored
-from lowerdeck.quantize.calibration.observations import batches_for, checked_batch, graph_inputs
+from lowerdeck.quantize.calibration.batches import batches_by_method, checked_batch, graph_inputs
 from lowerdeck.quantize.layer_schemes import call_key
 from lowerdeck.quantize.options import Quantize
 from lowerdeck.quantize.quality.layer_noise import Simulation, signal_to_noise
@@ -36,12 +36,9 @@ def reach_goal(
     options: Quantize, target: Target, examples: Any, attempt: Attempt
 ) -> tuple[Quantize, float]:
     """Return options whose `precision` reaches `snr_goal`, and the decibels that they reach."""
-    goal, calibration = options.snr_goal, options.calibration
+    goal, plain = options.snr_goal, replace(options, snr_goal=None)
     assert goal is not None
-    if calibration is not None:
-        # Each attempt reads the batches again, which a generator would not allow.
-        calibration = list(batches_for("forward", ["forward"], calibration))
-    plain = replace(options, snr_goal=None, calibration=calibration)
+    calibration = batches_by_method(options.calibration, ["forward"]).get("forward")
     first = attempt(plain)
     simulation = first.simulations["forward"]
     if not calibration and examples is None:

@@ -1,21 +1,17 @@
 """Runs the float graph over the user's batches, on torch's kernels, and records its values."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 from tqdm import tqdm
 
 from lowerdeck.errors import LowerdeckError
-from lowerdeck.frontend.inputs import check_inputs
-from lowerdeck.frontend.methods import by_method
-from lowerdeck.ir import Graph, Method, Port, State, Value, run_graph
+from lowerdeck.ir import Graph, Method, State, Value, run_graph
+from lowerdeck.quantize.calibration.batches import Batches, checked_batch, graph_inputs
 from lowerdeck.quantize.calibration.branches import Branches
 from lowerdeck.quantize.calibration.histogram import Histogram
-from lowerdeck.quantize.calibration.typical_calls import TypicalCalls
 
 LATE_BATCHES = 2
 """How many batches, at the end of the calibration data, are held out when the result is checked."""
@@ -55,7 +51,6 @@ class Observations:
 
     histograms: dict[Value, Histogram] = field(default_factory=dict)
     means: dict[Value, ChannelMeans] = field(default_factory=dict)
-    typical_calls: TypicalCalls = field(default_factory=TypicalCalls)
     _have_seen_used_data: set[Observer] = field(default_factory=set)
     _spans: deque[list[float]] = field(default_factory=lambda: deque(maxlen=LATE_BATCHES + 1))
 
@@ -87,46 +82,25 @@ class Observations:
                     observer.add(tensor)
 
 
-def batches_for(method: str, all_methods: list[str], calibration: Any) -> Iterable[Any]:
-    """Return one method's batches from the user's `calibration`, which may be a dict by method."""
-    batches = calibration
-    if len(all_methods) > 1 or (isinstance(calibration, Mapping) and set(calibration) == {method}):
-        if method not in by_method("calibration", calibration, all_methods):
-            raise LowerdeckError(f"`calibration` has no batches for the method `{method}`.")
-        batches = calibration[method]
-    if isinstance(batches, torch.Tensor | Mapping | str) or not isinstance(batches, Iterable):
-        raise LowerdeckError(
-            f"`calibration` is a list of batches, each a tuple of inputs, not a "
-            f"{type(batches).__name__}. For samples stacked in one tensor, give `samples.split(1)`."
-        )
-    return batches
-
-
 def calibrate(
     method: Method,
-    batches: Iterable[Any],
+    batches: Batches,
     observations: Observations,
     state: dict[State, torch.Tensor],
-    calls_to_keep: int = 0,
-) -> list[list[torch.Tensor]]:
+) -> None:
     """Run a method on each batch, and fill in `observations`.
 
-    `state` carries over from batch to batch, and on to the next method. The inputs of the first
-    `calls_to_keep` calls are returned, since `batches` may be a generator.
+    `state` carries over from batch to batch, and on to the next method.
     """
     graph, branches, number = method.graph, Branches(method.graph), 0
-    kept: list[list[torch.Tensor]] = []
     observations.record(graph.states, (held.initial for held in graph.states.values()))
     for target, value in graph.updates.items():
         if value.data is not None:
             observations.record([target], [value.data])
-    for number, batch in enumerate(tqdm(batches, "Calibrating", leave=False, disable=None), 1):
+    progress = tqdm(batches, "Calibrating", batches.count, leave=False, disable=None)
+    for number, batch in enumerate(progress, 1):
         try:
-            given = checked_batch(method.inputs, batch)
-            observations.typical_calls.add(given, bool(graph.states))
-            inputs = graph_inputs(method.inputs, given)
-            if number <= calls_to_keep:
-                kept.append([x.clone() for x in inputs])
+            inputs = graph_inputs(method.inputs, checked_batch(method.inputs, batch))
             _observe_call(graph, inputs, state, branches, observations)
             observations.end_batch()
         except (LowerdeckError, IndexError, RuntimeError) as error:
@@ -136,7 +110,6 @@ def calibrate(
             "The calibration data is empty. Give a few batches of typical inputs; a generator "
             "is used up after one compile."
         )
-    return kept
 
 
 def _observe_call(
@@ -169,29 +142,3 @@ def _observe_call(
     needed = branches.needed(outcomes) if undecided else set()
     for value, tensor in undecided.items():
         observations.record([value], [tensor], value in needed)
-
-
-def graph_inputs(ports: Sequence[Port], inputs: Sequence[Any]) -> list[torch.Tensor]:
-    """Return copies of a call's tensors, in the graph's own layout and float type."""
-    return [
-        (x.movedim(1, -1) if port.channels_last else x).detach().to(port.type.real.dtype, copy=True)
-        for port, x in zip(ports, inputs, strict=True)
-        if port.type
-    ]
-
-
-def checked_batch(ports: Sequence[Port], batch: Any) -> list[Any]:
-    """Check a batch, and return its flat inputs. It may leave out those fixed at export."""
-    names = [port.name for port in ports if port.type]
-    is_by_name = isinstance(batch, Mapping) and set(names) <= set(batch)
-    inputs = [batch[name] for name in names] if is_by_name else pytree.tree_leaves(batch)
-    if len(inputs) == len(names):
-        tensors = iter(inputs)
-        inputs = [next(tensors) if port.type else port.literal for port in ports]
-    check_inputs([port.real for port in ports], inputs)
-    for port, x in zip(ports, inputs, strict=True):
-        # Minus infinity is allowed, since attention masks hold it.
-        if port.type and x.is_floating_point() and not (x < torch.inf).all():
-            found = "NaN" if x.isnan().any() else "infinity"
-            raise LowerdeckError(f"The input `{port.name}` has {found}. Drop or repair the sample.")
-    return inputs

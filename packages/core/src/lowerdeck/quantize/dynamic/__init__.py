@@ -1,6 +1,5 @@
 """Rounds the weights of linear layers under a dynamic scheme, once for all methods."""
 
-from lowerdeck.quantize.dynamic.calls import with_listed_batches
 from lowerdeck.quantize.dynamic.rounding import RoundedWeights, round_dynamic_layers
 from lowerdeck.quantize.dynamic.sensitivity import attention_value_weights
 
@@ -8,5 +7,4 @@ __all__ = [
     "RoundedWeights",
     "attention_value_weights",
     "round_dynamic_layers",
-    "with_listed_batches",
 ]

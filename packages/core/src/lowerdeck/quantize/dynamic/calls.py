@@ -1,40 +1,17 @@
 """Runs the float graphs on a dynamic scheme's calibration batches."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from lowerdeck.errors import LowerdeckError
-from lowerdeck.frontend.methods import by_method
 from lowerdeck.ir import Graph, Module, Node, State, Value, run_graph
-from lowerdeck.quantize.calibration.observations import batches_for, checked_batch, graph_inputs
+from lowerdeck.quantize.calibration.batches import batches_by_method, checked_batch, graph_inputs
 from lowerdeck.quantize.options import Quantize
 
 Watcher = Callable[[Value, torch.Tensor], None]
-
-
-def with_listed_batches(options: Quantize, module: Module) -> Quantize:
-    """Return options whose batches, if they have any, can be read more than once."""
-    if options.calibration is None:
-        return options
-    return replace(options, calibration=_by_method(options.calibration, module))
-
-
-def _by_method(calibration: Any, module: Module) -> dict[str, list[Any]]:
-    """Return the batches of each method that has some. Methods share weights, so one is enough."""
-    names = list(module.methods)
-    given = by_method("calibration", calibration, names) if len(names) > 1 else names
-    return {name: _listed(batches_for(name, names, calibration)) for name in names if name in given}
-
-
-def _listed(batches: Iterable[Any]) -> list[Any]:
-    if isinstance(batches, list):
-        return batches
-    # A generator may fill the same tensor again for its next batch.
-    return [pytree.tree_map_only(torch.Tensor, torch.clone, batch) for batch in batches]
 
 
 @dataclass(frozen=True)
@@ -81,7 +58,7 @@ def calibration_calls(options: Quantize, module: Module) -> list[Call]:
         return []
     calls = [
         Call(module, name, number, batch)
-        for name, batches in _by_method(options.calibration, module).items()
+        for name, batches in batches_by_method(options.calibration, list(module.methods)).items()
         for number, batch in enumerate(batches, 1)
     ]
     if not calls:

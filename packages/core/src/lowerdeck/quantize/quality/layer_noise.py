@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,10 +12,9 @@ from lowerdeck.ir import Graph, Node, Port, Quantization, Value, ops
 from lowerdeck.ir.dims import Bindings
 from lowerdeck.ir.interpreter import apply, bind_symbols
 from lowerdeck.ir.op import Attrs
+from lowerdeck.quantize.calibration.batches import graph_inputs
 from lowerdeck.quantize.calibration.histogram import HUGE
 from lowerdeck.quantize.calibration.masks import MASK_FLOOR
-from lowerdeck.quantize.calibration.observations import graph_inputs
-from lowerdeck.quantize.calibration.typical_calls import TypicalCalls
 
 
 @dataclass(frozen=True)
@@ -58,8 +57,6 @@ class Simulation:
     graph: Graph
     ports: Sequence[Port]
     recipes: Mapping[Node, Recipe]
-    typical_calls: TypicalCalls = field(default_factory=TypicalCalls)
-    """The first calls that the graph was calibrated on."""
 
     @torch.no_grad()
     def layer_noise(self, inputs: Sequence[Any]) -> list[LayerNoise]:

@@ -5,8 +5,7 @@ from typing import Any
 
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.ir import Node, ops
-from lowerdeck.quantize.calibration.observations import batches_for, checked_batch, graph_inputs
-from lowerdeck.quantize.calibration.recording import kept_batches
+from lowerdeck.quantize.calibration.batches import batches_by_method, checked_batch, graph_inputs
 from lowerdeck.quantize.options import Quantize
 from lowerdeck.quantize.self_check import examples
 from lowerdeck.quantize.self_check.checking import Check, Trial
@@ -28,14 +27,8 @@ class JudgedData:
         self.first = first
         self.graphs = {name: each.graph for name, each in first.simulations.items()}
         self.has_state = any(graph.states for graph in self.graphs.values())
-        names, calibration = list(self.graphs), options.calibration
-        # Under a dynamic scheme, only some of several methods may have batches.
-        is_by_method = isinstance(calibration, Mapping) and len(names) > 1
-        self.batches: Mapping[str, Sequence[Any]] = {
-            name: kept_batches(batches_for(name, names, calibration))
-            for name in names
-            if calibration is not None and (not is_by_method or name in calibration)
-        }
+        stored = batches_by_method(options.calibration, list(self.graphs))
+        self.batches: Mapping[str, Sequence[Any]] = {name: list(x) for name, x in stored.items()}
         self.examples = self._real_examples()
 
     def to_calls(self, name: str, batches: Iterable[Any]) -> list[examples.Call]:
