@@ -33,6 +33,31 @@ def test_buffers_alive_together_never_overlap(entries):
             assert min(a.offset + a.size, b.offset + b.size) <= max(a.offset, b.offset)
 
 
+@settings(max_examples=200, deadline=None, derandomize=True, database=None)
+@given(st.lists(lifetimes, max_size=12), st.lists(st.tuples(*[st.integers(0, 20)] * 3), max_size=4))
+def test_anchored_buffers_keep_their_distance_and_overlap_only_their_own_group(entries, calls):
+    groups = [[Buffer(size, first, first + span)] for size, first, span, _ in entries]
+    for step, before, after in calls:
+        scratch = Buffer(256, step, step)
+        operand = Buffer(100, step - before, step, anchor=(scratch, 144))
+        groups.append([scratch, operand, Buffer(40, step, step + after, anchor=(scratch, 16))])
+    buffers = [buffer for group in groups for buffer in group]
+    total = plan_arena(buffers, alignment=32)
+    for b in buffers:
+        assert 0 <= b.offset <= total - b.size
+        assert b.offset == b.anchor[0].offset + b.anchor[1] if b.anchor else b.offset % 32 == 0
+    for one, other in itertools.combinations(groups, 2):
+        for a, b in itertools.product(one, other):
+            if a.first <= b.last and b.first <= a.last:
+                assert min(a.offset + a.size, b.offset + b.size) <= max(a.offset, b.offset)
+
+
+def test_the_memory_around_an_anchored_buffer_is_free_before_the_call():
+    floats, scratch = Buffer(256, 0, 0), Buffer(224, 1, 1)
+    quantized = Buffer(64, 0, 1, anchor=(scratch, 0))
+    assert plan_arena([floats, quantized, scratch], alignment=32) == 64 + 256
+
+
 def test_a_chain_needs_two_buffers():
     assert plan_arena([Buffer(64, step, step + 1) for step in range(100)], alignment=16) == 128
 

@@ -24,8 +24,8 @@ def prepare(
     **settings: Any,
 ) -> tuple[Compilation, Pipeline[Compilation]]:
     """Return a new compilation, and its passes as the plugins have edited them."""
-    serializer = plugins.find_serializer(target)
     compilation = Compilation(target, plugins.lowerings(target), **settings)
+    serializer = plugins.find_serializer(target.in_format(compilation.options.get("format")))
     pipeline = Pipeline([*_shared_passes(import_, quantizer), *serializer.passes()])
     pipeline = plugins.edit_pipeline(target, pipeline)
     # This raises if the target's own plugin failed in one of those hooks, and is now disabled.
@@ -44,6 +44,10 @@ def _shared_passes(
         for graph in compilation.module.graphs:
             simplify(graph, FOLD_LIMIT_BYTES[compilation.optimize])
 
+    def legalize_for_format(compilation: Compilation) -> None:
+        compilation.target = compilation.target.in_format(compilation.options.get("format"))
+        legalize(compilation)
+
     def check_support(compilation: Compilation) -> None:
         restore_half_types(compilation)
         refuse_unsupported(compilation)
@@ -59,7 +63,7 @@ def _shared_passes(
         Pass("decompose", decompose),
         Pass("tidy", simplify_),
         Pass("quantize", quantizer.quantize if quantizer else _skip),
-        Pass("legalize", legalize),
+        Pass("legalize", legalize_for_format),
         Pass("split-sums", split_sums),
         Pass("check-support", check_support),
         Pass("own-constants", own_constants_),

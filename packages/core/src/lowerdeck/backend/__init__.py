@@ -39,7 +39,7 @@ from lowerdeck.backend.support import (
     lowerings_in,
     support_rule,
 )
-from lowerdeck.backend.target import Compilation, Fallback, Runner, Serializer, Target
+from lowerdeck.backend.target import Compilation, Fallback, OutputFormat, Runner, Serializer, Target
 from lowerdeck.worker import Worker, WorkerCrashError
 
 __all__ = [
@@ -61,6 +61,7 @@ __all__ = [
     "LoweringTable",
     "Memory",
     "Option",
+    "OutputFormat",
     "Policy",
     "Quantizable",
     "Region",

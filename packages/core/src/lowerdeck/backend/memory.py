@@ -1,6 +1,6 @@
 """The memory planner: places buffers in one arena, so that live buffers never overlap."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from lowerdeck.ir import Value
@@ -19,6 +19,16 @@ class Buffer:
     """The buffer's position in the arena, which `plan_arena` sets."""
     value: Value | None = None
     """The first value that the buffer holds. The report names the buffer after it."""
+    anchor: "tuple[Buffer, int] | None" = None
+    """Another buffer, and the distance in bytes from its start at which this one must lie.
+
+    An accelerator may fix where its operands lie in its working memory. They keep their own
+    lifetimes, so the rest of that memory is free before and after the call.
+    """
+
+
+_Group = dict[Buffer, int]
+"""A buffer and those anchored to it, each with its distance from that buffer's start."""
 
 
 def align(size: int, alignment: int) -> int:
@@ -39,18 +49,40 @@ def plan_arena(buffers: Iterable[Buffer], alignment: int) -> int:
             buffer.offset, base = base, align(base + buffer.size, alignment)
         else:
             transient.append(buffer)
+    groups: dict[Buffer, _Group] = {}
+    for buffer in transient:
+        leader, distance = buffer.anchor or (buffer, 0)
+        groups.setdefault(leader, {})[buffer] = distance
     neighbours = _alive_together(transient)
+    order = [groups[leader] for leader in sorted(groups, key=lambda buffer: -buffer.size)]
+    if len(groups) < len(transient):
+        # A group fits a gap less easily than one buffer, so placing groups first may be better.
+        orders = [order, sorted(order, key=lambda group: len(group) == 1)]
+        order = min(orders, key=lambda each: _place(each, neighbours, base, alignment))
+    return _place(order, neighbours, base, alignment)
+
+
+def _place(
+    groups: Sequence[_Group], neighbours: Mapping[Buffer, list[Buffer]], base: int, alignment: int
+) -> int:
+    """Put each group in turn at the lowest offset where it fits, and return the highest end."""
     placed: set[Buffer] = set()
-    for buffer in sorted(transient, key=lambda buffer: -buffer.size):
-        buffer.offset = base
-        for other in sorted(
-            placed.intersection(neighbours[buffer]), key=lambda other: other.offset
-        ):
-            if buffer.offset + buffer.size <= other.offset:
+    for group in groups:
+        # The group cannot start strictly between the two ends of any of these ranges.
+        taken = sorted(
+            (other.offset - distance - buffer.size, other.offset + other.size - distance)
+            for buffer, distance in group.items()
+            for other in placed.intersection(neighbours[buffer])
+        )
+        start = base
+        for low, high in taken:
+            if start <= low:
                 break
-            buffer.offset = max(buffer.offset, align(other.offset + other.size, alignment))
-        placed.add(buffer)
-    return max((buffer.offset + buffer.size for buffer in transient), default=base)
+            start = max(start, align(high, alignment))
+        for buffer, distance in group.items():
+            buffer.offset = start + distance
+        placed.update(group)
+    return max((buffer.offset + buffer.size for buffer in placed), default=base)
 
 
 def _alive_together(buffers: Sequence[Buffer]) -> dict[Buffer, list[Buffer]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,6 +25,21 @@ class Fallback:
     cost: Callable[[Node], float]
     """Estimates a node's time on these kernels, in any fixed unit. It is 0 if no kernel is called.
     """
+
+
+@dataclass(frozen=True)
+class OutputFormat:
+    """A further kind of file that a target can write, and the kernels that such a file can call.
+
+    A format takes effect after quantization, so all formats of a target get the same scales.
+    """
+
+    serializer: str
+    runner: str
+    fallback: Fallback | None = None
+    """The kernels that take the place of the target's own `fallback`."""
+    decompositions: Sequence[Rewrite] = ()
+    """The decompositions that those kernels need, which are tried after the target's own."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +67,20 @@ class Target:
     options: Sequence[Option] = ()
     family: str = ""
     """A name for targets with the same rules, options and summary, which share an operator page."""
+    formats: Mapping[str, OutputFormat] = field(default_factory=dict)
+    """The target's further formats, by the value of its option `format` that chooses each."""
+
+    def in_format(self, name: str | None) -> Target:
+        """Return the target as it writes one of its `formats`. Any other name changes nothing."""
+        if name is None or not (chosen := self.formats.get(name)):
+            return self
+        return replace(
+            self,
+            serializer=chosen.serializer,
+            runner=chosen.runner,
+            fallback=chosen.fallback,
+            decompositions=[*self.decompositions, *chosen.decompositions],
+        )
 
 
 @dataclass

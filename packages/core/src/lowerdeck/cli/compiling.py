@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import click
 
 from lowerdeck import plugins
+from lowerdeck.cli.formats import format_suffixes, output_path
 from lowerdeck.cli.options import EXISTING_FILE, PATH, combined, json_option, table, target_option
 from lowerdeck.cli.overwriting import refuse_overwriting
 from lowerdeck.cli.quantizing import quantize_options, to_quantize
@@ -68,8 +69,8 @@ def compile_(
 
     Several MODELs become the methods of one file, each named after its file without the suffix.
     """
-    suffix = plugins.find_serializer(plugins.find_target(target)).suffix
-    output = output or models[0].with_suffix(suffix)
+    chosen_format = _parsed(settings["options"]).get("format")
+    output = output_path(plugins.find_target(target), chosen_format, output, models[0])
     inputs = [*models, *verify_on, *labels, *metric_files(metric)]
     _refuse_overwriting(inputs, [output], report, settings)
     # The data is read first, so that a mistake in it does not cost a compile.
@@ -140,6 +141,12 @@ def _refuse_overwriting(
     refuse_overwriting([*inputs, *filter(None, [dump_to])], written)
 
 
+def _parsed(options: Sequence[str]) -> dict[str, str]:
+    if any("=" not in option for option in options):
+        raise click.UsageError("Write each --option as NAME=VALUE.")
+    return dict(option.split("=", 1) for option in options)
+
+
 def _compile(
     paths: tuple[Path, ...],
     target: str,
@@ -152,15 +159,14 @@ def _compile(
     from lowerdeck.compiler import compile
     from lowerdeck.frontend.capture.pt2_files import load_program
 
-    if any("=" not in option for option in options):
-        raise click.UsageError("Write each --option as NAME=VALUE.")
+    settings = _parsed(options)
     if len({path.stem for path in paths}) < len(paths):
         raise click.UsageError("Each MODEL names a method, so their file names must differ.")
     if len(paths) > 1 and quantizing["calibration"]:
         raise click.UsageError("Several methods can be calibrated only from Python.")
-    suffix = plugins.find_serializer(plugins.find_target(target)).suffix
+    suffixes = format_suffixes(plugins.find_target(target)).values()
     for path in paths:
-        if path.suffix == suffix:
+        if path.suffix in suffixes:
             raise click.UsageError(
                 f"{path} is compiled already. Give the .pt2 file that it came from."
             )
@@ -174,6 +180,6 @@ def _compile(
         quantize=to_quantize(first, **quantizing),
         optimize=optimize,
         strict=strict,
-        options=dict(option.split("=", 1) for option in options),
+        options=settings,
         dump_to=dump_to,
     )

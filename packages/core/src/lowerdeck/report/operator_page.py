@@ -4,7 +4,16 @@ import inspect
 import itertools
 from collections.abc import Iterable, Sequence
 
-from lowerdeck.backend import Floats, Lowering, LoweringTable, Policy, Route, SupportRule, Target
+from lowerdeck.backend import (
+    Floats,
+    Lowering,
+    LoweringTable,
+    OutputFormat,
+    Policy,
+    Route,
+    SupportRule,
+    Target,
+)
 from lowerdeck.ir import Op, Trait
 from lowerdeck.ir.op import REGISTRY
 from lowerdeck.passes.decompositions import DECOMPOSITIONS
@@ -48,7 +57,22 @@ def operator_page(target: Target, lowerings: LoweringTable) -> str:
             "Anything else is an error.",
             *_rules_and_table(target.fallback.kernels, operators),
         ]
+    for name, output in target.formats.items():
+        sections += _format(name, output, operators)
     return "\n\n".join(sections) + "\n"
+
+
+def _format(name: str, output: OutputFormat, operators: Sequence[Op]) -> list[str]:
+    """Return the section on the kernels that a further format has, and on the rewrites for them."""
+    if not output.fallback:
+        return []
+    rewrites = [(_operator_names(each.roots), each.summary) for each in output.decompositions]
+    return [
+        f"## Off the target, with `format={name}`",
+        "In this format, these kernels run what the target refuses. Anything else is an error.",
+        *_rules_and_table(output.fallback.kernels, operators),
+        *([_table(["Operators", "Rewrite"], rewrites)] if rewrites else []),
+    ]
 
 
 def _options(target: Target) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from lowerdeck.backend import Compilation, Estimate, FileTensor, Memory
 from lowerdeck.backend.constant_methods import ConstantMethods
-from lowerdeck.ir import Port, TensorType
+from lowerdeck.ir import Module, Port
 from lowerdeck.quantize import Summary
 from lowerdeck.report.costs import estimate_to_dict, format_estimate
 from lowerdeck.report.fallbacks import (
@@ -49,6 +49,7 @@ class Report:
     `forward`, or of the first method if none has that name.
     """
     state: Sequence[Port]
+    """The state tensors, each in the type in which the file stores it."""
     assumptions: Sequence[str]
     """The conditions that the inputs must meet, beyond their types, or else a call fails."""
     memory: Memory
@@ -152,6 +153,12 @@ def _format_conversions(file_io: Sequence[FileTensor]) -> list[str]:
     return ["The file's own inputs and outputs differ, and `run` converts:", *indented_table(rows)]
 
 
+def _stored_state(module: Module) -> list[Port]:
+    """Return each state tensor in the type that the file stores, which may be quantized."""
+    types = {state: x.type for graph in module.graphs for x, state in graph.states.items()}
+    return [Port(state.name, types[state]) for state in module.states]
+
+
 def build_report(
     compilation: Compilation, pass_seconds: Mapping[str, float], quantization: Summary | None = None
 ) -> Report:
@@ -175,9 +182,7 @@ def build_report(
         inputs=main.inputs,
         outputs=main.outputs,
         methods={name: (each.inputs, each.outputs) for name, each in methods.items()},
-        state=[
-            Port(state.name, TensorType.of(state.initial)) for state in compilation.module.states
-        ],
+        state=_stored_state(compilation.module),
         assumptions=[text for each in methods.values() for text in each.assumptions],
         memory=artifact.memory,
         file_bytes=artifact.size,

@@ -57,7 +57,7 @@ class PassByPassCheck:
             compilation.module, compilation.examples = load(), self._calls[0]
 
         compilation, pipeline = prepare(target, import_, quantizer, options=settings)
-        serializer = plugins.find_serializer(target)
+        serializer = plugins.find_serializer(target.in_format(settings.get("format")))
         # A serializer's own passes may leave the graph in any state.
         for name in {each.name for each in pipeline} - {each.name for each in serializer.passes()}:
             pipeline.insert_after(name, Pass("interpret", functools.partial(self._interpret, name)))
