@@ -10,7 +10,7 @@ from torch import nn, randn
 
 import lowerdeck as ld
 from lowerdeck import testing
-from lowerdeck_hifi.c_sources import headers_for
+from lowerdeck_hifi.c_sources import SOURCES
 
 HOSTILE_NAMES = [
     "*/ int x; /*",
@@ -134,7 +134,7 @@ def mock_nnlib(folder, program, extra_scratch):
     """Write a mock nnlib from our stand-ins, and return the compiler arguments that use it."""
     functions = [*program.report.kernel_calls, "xa_nn_conv2d_std_getsize"]
     folder.mkdir()
-    headers = headers_for(functions)
+    headers = SOURCES.headers_for(functions)
     for path, text in headers.items():
         text = text.replace("static int xa_nn_", "int xa_nn_")
         greedy = text.replace(

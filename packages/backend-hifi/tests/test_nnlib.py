@@ -14,10 +14,10 @@ from lowerdeck import testing
 from lowerdeck.backend import LoweringTable
 from lowerdeck.c_folder import Emitter
 from lowerdeck.ir import Graph, Method, TensorType, Value
-from lowerdeck_hifi.c_sources import packaged
+from lowerdeck_hifi.c_sources import SOURCES
 from lowerdeck_hifi.lowerings.movement import call_transpose
 
-STAND_INS = "".join(packaged("standins").values())
+STAND_INS = "".join(text for path, text in SOURCES.files.items() if path.startswith("standins/"))
 PROTOTYPES = re.findall(r"^static (int ((?:xa_nn|get)_\w+)\([^{]*\))", STAND_INS, re.MULTILINE)
 
 

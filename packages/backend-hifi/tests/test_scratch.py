@@ -14,7 +14,7 @@ import torch
 
 from lowerdeck.backend import align
 from lowerdeck_hifi import scratch
-from lowerdeck_hifi.c_sources import headers_for
+from lowerdeck_hifi.c_sources import SOURCES
 from lowerdeck_hifi.scratch import Window
 
 TYPES = [torch.int8, torch.uint8, torch.int16, torch.float32]
@@ -115,7 +115,7 @@ int claimed(ld_window *w, int filters, int bytes, int is_transposed)
 
 
 def test_convolution_stand_ins_use_between_nnlibs_need_and_the_planned_scratch(cc, tmp_path):
-    headers = headers_for(["ld_convolution_scratch", "ld_unrotated_scratch"])
+    headers = SOURCES.headers_for(["ld_convolution_scratch", "ld_unrotated_scratch"])
     (tmp_path / "standins").mkdir()
     for path, text in headers.items():
         (tmp_path / path).write_text(text)

@@ -2,7 +2,7 @@
 
 import re
 
-from lowerdeck_hifi.c_sources import headers_for, packaged
+from lowerdeck_hifi.c_sources import SOURCES
 
 CONV = (
     "xa_nn_conv2d_std_v2_per_chan_sym8sxasym8s({out}, a, b, ones, 4, 4, 2, {kernel}, 2, 1, "
@@ -98,7 +98,7 @@ def test_stand_ins_check_arguments_fill_scratch_and_copy_nnlibs_quirks(build_and
     size = "xa_nn_conv2d_std_getsize(4, 4, 2, 4, 2, 2, 1, 0, 2, 0, 1, 1, 1, -4, -5, 1, 1, 0)"
     checks[1:1] = [f"EXPECT(1, scratch[0] && scratch[{size} - 1] && !scratch[{size}])"]
     checks += [f"EXPECT(1, ({each}))" for each in QUIRKS]
-    headers = headers_for(re.findall(r"xa_nn_\w+", "".join(checks)))
+    headers = SOURCES.headers_for(re.findall(r"xa_nn_\w+", "".join(checks)))
     (tmp_path / "standins").mkdir()
     for path, text in headers.items():
         (tmp_path / path).write_text(text)
@@ -108,8 +108,7 @@ def test_stand_ins_check_arguments_fill_scratch_and_copy_nnlibs_quirks(build_and
 
 
 def test_every_definition_resolves_and_lines_fit_100_columns():
-    for folder in ("standins", "kernels"):
-        for text in packaged(folder).values():
-            assert max(map(len, text.splitlines())) <= 100
-            names = re.findall(r"^static int (\w+)\(", text, re.MULTILINE)
-            assert all(headers_for([re.sub(r"_[TR](?![a-z])", "_i8", name)]) for name in names)
+    for text in SOURCES.files.values():
+        assert max(map(len, text.splitlines())) <= 100
+        names = re.findall(r"^static int (\w+)\(", text, re.MULTILINE)
+        assert all(SOURCES.headers_for([re.sub(r"_[TR](?![a-z])", "_i8", name)]) for name in names)

@@ -11,7 +11,7 @@ import flatbuffers
 import numpy as np
 import pytest
 
-from lowerdeck_hifi.c_sources import headers_for
+from lowerdeck_hifi.c_sources import SOURCES
 
 if (sys.platform, platform.machine(), sys.version_info[:2]) != ("linux", "x86_64", (3, 11)):
     pytest.skip("tflite-micro's wheel is for Python 3.11 on x86-64 Linux.", allow_module_level=True)
@@ -122,7 +122,7 @@ def compare(cc, tmp_path):
     """
 
     def call(expected, name, *arguments):
-        headers = headers_for([f"xa_nn_{name}"])
+        headers = SOURCES.headers_for([f"xa_nn_{name}"])
         for path, text in headers.items():
             (tmp_path / path).parent.mkdir(exist_ok=True)
             (tmp_path / path).write_text(text)

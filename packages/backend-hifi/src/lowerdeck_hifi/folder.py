@@ -4,19 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from lowerdeck.backend import Compilation
-from lowerdeck.c_folder import Emitter, FolderFormat, Library, Plan, Tolerance
-from lowerdeck.ir import Graph, Trait, Value, ops
+from lowerdeck.c_folder import Emitter, FolderFormat, Library, Plan, tolerance_for
 from lowerdeck.passes import Pass
 from lowerdeck_hifi import operators
-from lowerdeck_hifi.c_sources import C_FOLDER, headers_for
+from lowerdeck_hifi.c_sources import C_FOLDER, SOURCES
 from lowerdeck_hifi.estimate import estimate
 from lowerdeck_hifi.kernels import ALIGNMENT, is_in_nnlib
 
 FORMAT = FolderFormat("hifi")
-
-_EXACT = Tolerance(0.0, "Integer kernels give the same bits on every core that rounds as compiled.")
-_FLOAT = Tolerance(1e-4, "A sum of floats depends a little on the order of its terms.")
-_MIXED = Tolerance(0.1, "A float that differs in its last bit may be quantized to the next step.")
 
 _RELEASES = "Needs nnlib 5.1.0 (HiFi 4) or 4.1.0 (HiFi 5)."
 _RELEASE_CHECK = "requires_nnlib_5_1_0_on_hifi4_or_4_1_0_on_hifi5"
@@ -50,7 +45,8 @@ def _source_text(compilation: Compilation) -> str:
 def _serialize(compilation: Compilation) -> None:
     method, rounding = compilation.module.methods["forward"], compilation.options["rounding"]
     plan = Emitter(compilation.lowerings, ALIGNMENT, "xa_nn_memmove_8_8").plan(method)
-    library, tolerance = _library(plan, rounding == "single"), _tolerance(method.graph)
+    library = _library(plan, rounding == "single")
+    tolerance = tolerance_for(method.graph, operators.quantize_floats)
     artifact = FORMAT.write(compilation, plan, library, tolerance, {"rounding": rounding})
     compilation.artifact = replace(artifact, estimate=estimate(plan, compilation.target.name))
 
@@ -59,7 +55,7 @@ def _library(plan: Plan, rounds_once: bool) -> Library:
     """Return the kernels and stand-ins that a plan calls, and the switch to the real nnlib."""
     functions = [call.function for call in plan.calls]
     size_functions = [call.scratch.size_function for call in plan.calls if call.scratch]
-    headers = headers_for([*functions, *size_functions])
+    headers = SOURCES.headers_for([*functions, *size_functions])
     # A compiler prints the line of an undeclared function, and with it the comment.
     in_nnlib = sorted({*filter(is_in_nnlib, functions), *size_functions})
     preamble = _PREAMBLE.format(
@@ -75,17 +71,3 @@ def _library(plan: Plan, rounds_once: bool) -> Library:
 
 def _includes(headers: Mapping[str, str], folder: str) -> str:
     return "".join(f'#include "{path}"\n' for path in headers if path.startswith(folder))
-
-
-def _tolerance(graph: Graph) -> Tolerance:
-    """Return the self-test's tolerance, by whether floats are computed and then quantized."""
-    inexact: set[Value] = set()
-    for node in graph:
-        is_exact = Trait.MOVEMENT in node.op.traits or node.op in (ops.dequantize, ops.clamp)
-        if not inexact.isdisjoint(node.inputs):
-            if node.op is operators.quantize_floats:
-                return _MIXED
-            inexact.update(node.outputs)
-        elif node.output.dtype.is_floating_point and not is_exact:
-            inexact.update(node.outputs)
-    return _FLOAT if inexact else _EXACT

@@ -22,15 +22,6 @@ ADDITION_SHIFTS = {torch.int8: 20, torch.int16: 15}
 
 _GEOMETRY = ("stride", "padding", "dilation", "groups", "transpose_b", "axes")
 
-FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    name: getattr(torch, name)
-    for name in """
-        acos acosh asin asinh atan atan2 atanh cosh sinh tan expm1 log1p log2 log10 fmod
-        bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift
-    """.split()  # noqa: SIM905
-} | {"trunc_div": lambda a, b: torch.div(a, b, rounding_mode="trunc")}
-"""The functions that a `c_function` can compute, by name."""
-
 
 def _shaped_like(float_op: Op, operand_count: int) -> Callable[..., TensorType]:
     """Return a type rule that gives a float operator's shape, in the first operand's dtype."""
@@ -187,30 +178,6 @@ def quantize_floats(x: Tensor, *, dtype: torch.dtype, scale: float, zero_point: 
     """Quantize floats, with ties away from zero."""
     exact = (x * float(np.float32(1) / np.float32(scale))).double().nan_to_num(0.0)
     return _saturated((exact.abs() + 0.5).floor().copysign(exact) + zero_point, dtype)
-
-
-@operator(ops.add.infer, Trait.ELEMENTWISE)
-def c_function(*operands: Tensor, name: str) -> Tensor:
-    """An elementwise PyTorch operator that C has too, such as `atan2` or `bitwise_and`."""
-    return FUNCTIONS[name](*operands)
-
-
-@operator(ops.sum.infer, steps_per_element=ops.sum.steps_per_element)
-def reduce_product(x: Tensor, *, axes: Sequence[int]) -> Tensor:
-    """Product along one axis."""
-    return x.prod(axes[0], keepdim=True, dtype=x.dtype)
-
-
-@operator(lambda x, count, descending: TensorType(torch.int64, (*x.shape[:-1], count)))
-def sorted_positions(x: Tensor, *, count: int, descending: bool) -> Tensor:
-    """The indices of each row's `count` least or greatest elements, for `topk` and `sort`."""
-    return x.argsort(dim=-1, descending=descending, stable=True)[..., :count]
-
-
-@operator(lambda x, positions, values: x)
-def accumulate(x: Tensor, positions: Tensor, values: Tensor) -> Tensor:
-    """Add to the elements of a vector at positions that may repeat, for `scatter_add`."""
-    return x.index_add(0, positions, values)
 
 
 ROUNDING = (

@@ -6,12 +6,9 @@ from lowerdeck.backend import data_is, shapes_are_static, sizes_fit_int32
 from lowerdeck.c_folder import types_exist_in_c
 
 QUANTIZED = (torch.int8, torch.uint8, torch.int16)
-INTEGERS = (*QUANTIZED, torch.int32, torch.int64)
 
 floats = data_is(torch.float32)
 booleans = data_is(torch.bool)
-integers = data_is(*INTEGERS)
-numbers = data_is(torch.float32, *INTEGERS)
 floats_or_quantized = data_is(torch.float32, *QUANTIZED)
 
 GENERAL = [types_exist_in_c, shapes_are_static, sizes_fit_int32]

@@ -4,6 +4,7 @@ import click
 
 from lowerdeck.backend import Backend, Compilation, Option, Runner, Serializer, Target, lowerings_in
 from lowerdeck.c_folder import name_option
+from lowerdeck.c_folder.kernels import SUPPLEMENT_DECOMPOSITIONS, SUPPLEMENTS
 from lowerdeck.passes import (
     ELEMENTARY_DECOMPOSITIONS,
     Pass,
@@ -15,7 +16,7 @@ from lowerdeck.passes import (
     staged_pool_by_sums,
 )
 from lowerdeck_hifi import folder, rules
-from lowerdeck_hifi.decompositions import aten_calls, convolution, plain
+from lowerdeck_hifi.decompositions import convolution, plain
 from lowerdeck_hifi.estimate import PEAK_RATES
 from lowerdeck_hifi.integers import lower_quantized
 from lowerdeck_hifi.lowerings import elementwise, layers, movement, reductions, scaled, windows
@@ -36,7 +37,10 @@ OPTIONS = [
 SERIALIZER = Serializer("hifi", ".hifi", folder.passes, folder.FORMAT.describe, writes_folders=True)
 RUNNER = Runner("hifi-host", folder.FORMAT.open, folder.FORMAT.accepts)
 
-LOWERINGS = lowerings_in(layers, windows, elementwise, scaled, reductions, movement)
+LOWERINGS = [
+    *lowerings_in(layers, windows, elementwise, scaled, reductions, movement),
+    *SUPPLEMENTS,
+]
 
 
 TARGETS = [
@@ -49,7 +53,8 @@ TARGETS = [
         rules=rules.GENERAL,
         decompositions=[
             conv_transpose_by_phases,
-            *rewrites_in(convolution, plain, aten_calls),
+            *rewrites_in(convolution, plain),
+            *SUPPLEMENT_DECOMPOSITIONS,
             *ELEMENTARY_DECOMPOSITIONS,
         ],
         schemes=SCHEMES,

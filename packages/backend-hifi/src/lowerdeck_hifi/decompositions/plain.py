@@ -9,8 +9,6 @@ from lowerdeck.passes import Replacement, rewrite
 from lowerdeck_hifi import operators
 from lowerdeck_hifi.lowerings.movement import MOST_PARTS
 
-_ON_BOOLEANS = {ops.add: ops.logical_or, ops.mul: ops.logical_and}
-
 
 @rewrite(ops.matmul, operators.scaled_matmul)
 def transpose_second_operand(b: Builder, node: Node) -> Replacement:
@@ -42,29 +40,6 @@ def broadcast_booleans(b: Builder, node: Node) -> Replacement:
     if node.inputs[0].dtype != torch.bool:
         return None
     return b.apply(ops.minimum if node.op is ops.logical_and else ops.maximum, *node.inputs)
-
-
-@rewrite(*_ON_BOOLEANS)
-def arithmetic_as_logic(b: Builder, node: Node) -> Replacement:
-    """Rewrite an `add` of booleans as `logical_or`, and a `mul` as `logical_and`."""
-    return b.apply(_ON_BOOLEANS[node.op], *node.inputs) if node.output.dtype == torch.bool else None
-
-
-@rewrite(ops.neg, ops.abs)
-def sign_by_subtraction(b: Builder, node: Node) -> Replacement:
-    """Rewrite an integer `neg` as 0 - x, and an integer `abs` as the `maximum` of x and 0 - x."""
-    (x,) = node.inputs
-    if x.dtype.is_floating_point or x.dtype.is_complex:
-        return None
-    if node.op is ops.neg:
-        return b.sub(0, x)
-    return b.maximum(x, b.sub(0, x)) if x.dtype.is_signed else x
-
-
-@rewrite(ops.cast)
-def boolean_by_comparison(b: Builder, node: Node) -> Replacement:
-    """Rewrite a `cast` to boolean as x != 0."""
-    return b.not_equal(node.inputs[0], 0) if node.output.dtype == torch.bool else None
 
 
 @rewrite(ops.concat)

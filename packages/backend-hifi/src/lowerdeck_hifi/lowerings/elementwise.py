@@ -1,17 +1,20 @@
 """Lowerings of elementwise operators on floats, booleans and unquantized integers."""
 
-import math
-from collections.abc import Sequence
-
 import torch
 
 from lowerdeck.backend import data_is, lowering, support_rule
-from lowerdeck.c_folder import Argument, Emitter, Pointer
+from lowerdeck.c_folder import Emitter, Pointer
+from lowerdeck.c_folder.kernels import (
+    Sizes,
+    call_flat,
+    call_typed_binary,
+    clamp_limits,
+    fitted_pointers,
+    strides_of,
+)
 from lowerdeck.ir import Node, Value, ops
-from lowerdeck.passes import is_rounded, uniform
-from lowerdeck_hifi import operators, rules
-from lowerdeck_hifi.axes import Sizes, broadcast_parts, strides_of
-from lowerdeck_hifi.kernels import TYPE_CODES
+from lowerdeck.passes import is_rounded
+from lowerdeck_hifi import rules
 
 _UNARY = {
     ops.abs: "elm_abs",
@@ -38,8 +41,6 @@ _LOGIC = {
     ops.logical_not: "logicalnot_bool",
 }
 _CLAMP_TYPES = {torch.int8: "8_8", torch.uint8: "asym8u_asym8u", torch.int16: "16_16"}
-_LARGEST_UNROLLED_EXPONENT = 4
-_OWN = "Our own C."
 
 
 def fit_to_four_axes(
@@ -50,31 +51,7 @@ def fit_to_four_axes(
     Return the loops around the call, and a pointer and a shape for the result and for each operand.
     """
     out.result(node, over=node.inputs if may_overwrite else ())
-    return _fitted_pointers(out, (node.output, *node.inputs), rank=4)
-
-
-def _fitted_pointers(
-    out: Emitter, values: Sequence[Value], rank: int
-) -> tuple[Sizes, list[tuple[Pointer, Sizes]]]:
-    loops, parts = broadcast_parts([x.type.max_shape for x in values], rank)
-    pairs = zip(values, parts, strict=True)
-    return loops, [(out.at(x).moving(*part.strides), part.shape) for x, part in pairs]
-
-
-def call_own_binary(out: Emitter, node: Node, function: str, *rest: Argument) -> None:
-    """Call one of our own binary kernels, which take one axis and a step of 1 or 0 per operand."""
-    out.result(node, over=[x for x in node.inputs if x.dtype == node.output.dtype])
-    loops, ((result, shape), *operands) = _fitted_pointers(out, (node.output, *node.inputs), rank=1)
-    stepped = (each for x, part in operands for each in (x, int(part == shape)))
-    out.call(function, result, *stepped, *shape, *rest, loops=loops)
-
-
-def call_flat(
-    out: Emitter, node: Node, function: str, *rest: Argument, may_overwrite: bool = False
-) -> None:
-    """Call a kernel that takes its result, one operand and a count."""
-    result = out.result(node, over=node.inputs[:1] if may_overwrite else ())
-    out.call(function, result, out.at(node.inputs[0]), node.output.type.max_elements, *rest)
+    return fitted_pointers(out, (node.output, *node.inputs), rank=4)
 
 
 @support_rule
@@ -100,21 +77,6 @@ def rsqrt(out: Emitter, node: Node) -> None:
     call_flat(out, node, "xa_nn_elm_rsqrt_f32_f32", may_overwrite=True)
 
 
-@support_rule
-def exact_gelu(node: Node) -> str | None:
-    """The GELU is the exact one, not the tanh approximation."""
-    return None if node.attrs.approximate == "none" else "it uses tanh"
-
-
-def _lower_own_unary(out: Emitter, node: Node) -> None:
-    call_flat(out, node, f"ld_{node.op.name}_f32", may_overwrite=True)
-
-
-own_unary = lowering(ops.exp, ops.erf, ops.rsqrt, rules=[rules.floats], note=_OWN)(_lower_own_unary)
-
-gelu = lowering(ops.gelu, rules=[rules.floats, exact_gelu], note=_OWN)(_lower_own_unary)
-
-
 def _follows_layer(x: Value, steps: int = 3) -> bool:
     """Return whether a value is a layer's result, or is a few sums, pools or reshapes from one."""
     if x.made_by(ops.conv, ops.linear, ops.matmul):
@@ -131,26 +93,14 @@ def is_activation(node: Node) -> str | None:
     return None if fits else "its operand is not a layer's result, or is read elsewhere too"
 
 
-def _limits(node: Node) -> tuple[float, float]:
-    """Return a clamp's lower and upper limit. If they cross, the upper one wins, as in PyTorch."""
-    low, high = node.attrs.low, node.attrs.high
-    low, high = -math.inf if low is None else float(low), math.inf if high is None else float(high)
-    return min(low, high), high
-
-
 @lowering(ops.clamp, rules=[rules.floats_or_quantized, is_activation], note="nnlib.")
 def clamp(out: Emitter, node: Node) -> None:
-    (x,), limits = node.inputs, list(_limits(node))
+    (x,), limits = node.inputs, list(clamp_limits(node))
     if x.dtype != torch.float32:
         least, most = torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max
         limits = [int(min(max(limit, least), most)) for limit in limits]
     function = f"xa_nn_vec_activation_min_max_{_CLAMP_TYPES.get(x.dtype, 'f32_f32')}"
     out.call(function, out.result(node, over=[x]), out.at(x), *limits, x.type.max_elements)
-
-
-@lowering(ops.clamp, rules=[rules.floats], note=_OWN)
-def own_clamp(out: Emitter, node: Node) -> None:
-    call_flat(out, node, "ld_clamp_f32", *_limits(node), may_overwrite=True)
 
 
 @lowering(*_BINARY, rules=[rules.floats], note="nnlib.")
@@ -225,68 +175,6 @@ def select(out: Emitter, node: Node) -> None:
     out.call(function, *words, condition.cast(torch.uint8), shape, loops=loops)
 
 
-@support_rule
-def no_simpler_power(node: Node) -> str | None:
-    """The exponent is not a constant ±0.5 or whole number from -4 to 4, for which roots and
-    products are faster.
-    """
-    exponent = uniform(node.inputs[1])
-    simple = (0.5, *range(_LARGEST_UNROLLED_EXPONENT + 1))
-    return f"it is {exponent}" if exponent is not None and abs(exponent) in simple else None
-
-
-def _lower_own_binary(out: Emitter, node: Node) -> None:
-    call_own_binary(out, node, f"ld_{node.op.name}_{TYPE_CODES[node.inputs[-1].dtype]}")
-
-
-own_where = lowering(ops.where, rules=[choices_are_not_32_bits], note=_OWN)(_lower_own_binary)
-
-own_power = lowering(ops.pow, rules=[rules.floats, no_simpler_power], note=_OWN)(_lower_own_binary)
-
-# nnlib's float minimum and maximum are bare instructions, which may lose a NaN.
-own_floats = lowering(
-    ops.remainder, ops.floor_div, ops.prelu, *_EXTREMES, rules=[rules.floats], note=_OWN
-)(_lower_own_binary)
-
-own_integers = lowering(
-    *(ops.add, ops.sub, ops.mul, ops.pow, ops.remainder, ops.floor_div, *_EXTREMES),
-    rules=[rules.integers],
-    note=_OWN,
-)(_lower_own_binary)
-
-own_comparisons = lowering(*_COMPARISONS, note=_OWN)(_lower_own_binary)
-
-
-@lowering(operators.c_function, note="Our own C, which for floats calls the C library.")
-def c_function(out: Emitter, node: Node) -> None:
-    name, dtype = node.attrs.name, node.output.dtype
-    if not dtype.is_floating_point:
-        call_own_binary(out, node, f"ld_{name}_{TYPE_CODES[dtype]}")
-    elif len(node.inputs) == 1:
-        call_flat(out, node, "ld_map_f32", f"{name}f", may_overwrite=True)
-    else:
-        call_own_binary(out, node, "ld_map_pairs_f32", f"{name}f")
-
-
-@support_rule
-def not_to_boolean(node: Node) -> str | None:
-    """The result is not boolean."""
-    return "it is" if node.output.dtype == torch.bool else None
-
-
-@lowering(ops.cast, rules=[not_to_boolean], note=_OWN)
-def cast(out: Emitter, node: Node) -> None:
-    source, result = (TYPE_CODES[x.dtype] for x in (node.inputs[0], node.output))
-    if source == result:
-        out.bind(node.output, out.at(node.inputs[0]))
-    else:
-        call_flat(
-            out, node, f"ld_truncate_{result}" if source == "f32" else f"ld_cast_{source}_{result}"
-        )
-
-
-@lowering(ops.check, note="Our own C. The run returns a status that identifies the message.")
-def check(out: Emitter, node: Node) -> None:
-    (condition,), status = node.inputs, out.check_status(node.attrs.message)
-    if count := condition.type.max_elements:
-        out.call("ld_require_all", out.at(condition), count, failure_status=status)
+own_where = lowering(ops.where, rules=[choices_are_not_32_bits], note="Our own C.")(
+    call_typed_binary
+)

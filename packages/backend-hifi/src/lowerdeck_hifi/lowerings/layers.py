@@ -1,4 +1,4 @@
-"""Lowerings of matrix products, norms, softmax and recurrent loops."""
+"""Lowerings of matrix products, softmax and recurrent loops."""
 
 import math
 from collections.abc import Sequence
@@ -8,9 +8,12 @@ import torch
 
 from lowerdeck.backend import constant_bias, constant_weights, lowering, support_rule
 from lowerdeck.c_folder import SCRATCH, Argument, Emitter, Pointer
+from lowerdeck.c_folder.kernels import (
+    Sizes,
+    broadcast_parts,
+)
 from lowerdeck.ir import Node, TensorType, Value, ops
 from lowerdeck_hifi import operators, rules, scratch
-from lowerdeck_hifi.axes import Sizes, broadcast_parts
 from lowerdeck_hifi.kernels import NULL
 from lowerdeck_hifi.lowerings.movement import call_transpose
 from lowerdeck_hifi.scratch import CHANNELS_LAST
@@ -202,15 +205,6 @@ matmul = lowering(
 scaled_matmul = lowering(
     operators.scaled_matmul, rules=[depth_is_last], note="nnlib's `matmul` or `batch_matmul`."
 )(_multiply_batches)
-
-
-@lowering(ops.layer_norm, ops.rms_norm, rules=[rules.floats], note="Our own C.")
-def norm(out: Emitter, node: Node) -> None:
-    result = out.result(node, over=node.inputs[:1] if node.output.rank > 1 else ())
-    arguments: list[Argument] = [result, *map(out.at, node.inputs), *_rows(node)]
-    arguments.append(float(node.attrs.eps))
-    # One product for the square of each element, and one for its weight.
-    out.call(f"ld_{node.op.name}_f32", *arguments, macs=2 * node.output.type.max_elements)
 
 
 def _row_by_row(out: Emitter, node: Node) -> tuple[Pointer, Pointer]:

@@ -1,6 +1,4 @@
-"""Lowerings of elementwise operators on quantized data: nnlib's kernels, and the tables, rescales
-and shifts that the shared integer rewrites produce.
-"""
+"""Lowerings of elementwise operators on quantized data, with nnlib's kernels."""
 
 import torch
 
@@ -9,8 +7,7 @@ from lowerdeck.c_folder import Argument, Emitter
 from lowerdeck.ir import Node, ops
 from lowerdeck.passes.integer import quant_of
 from lowerdeck_hifi import operators, rules
-from lowerdeck_hifi.kernels import TYPE_CODES
-from lowerdeck_hifi.lowerings.elementwise import call_flat, call_own_binary, fit_to_four_axes
+from lowerdeck_hifi.lowerings.elementwise import fit_to_four_axes
 
 ASYMMETRIC = {torch.int8: "asym8s", torch.uint8: "asym8u", torch.int16: "asym16s"}
 """nnlib's names for quantized types."""
@@ -63,28 +60,3 @@ def mul(out: Emitter, node: Node) -> None:
         type = "asym8s"
         arguments = (*result, out_zero, *scaling, *left, -left_zero, *right, -right_zero)
     out.call(f"xa_nn_elm_mul_broadcast_4D_{type}x{type}_{type}", *arguments, loops=loops)
-
-
-@lowering(ops.table, note="Our own C, so that every core gives the same bits.")
-def table(out: Emitter, node: Node) -> None:
-    x, entries = node.inputs
-    call_flat(out, node, f"ld_table_{TYPE_CODES[x.dtype]}", out.at(entries), may_overwrite=True)
-
-
-@lowering(ops.rescale, note="Our own C.")
-def rescale(out: Emitter, node: Node) -> None:
-    (x, *scale), attrs = node.inputs, node.attrs
-    numbers = (int(each.data) for each in scale if each.data is not None)
-    function = f"ld_rescale_{TYPE_CODES[x.dtype]}_{TYPE_CODES[attrs.dtype]}"
-    zero_points = attrs.input_zero_point, attrs.output_zero_point
-    call_flat(out, node, function, *numbers, *zero_points, may_overwrite=x.dtype == attrs.dtype)
-
-
-@lowering(ops.leading_zeros, note="Our own C.")
-def leading_zeros(out: Emitter, node: Node) -> None:
-    call_flat(out, node, "ld_leading_zeros_i32", may_overwrite=True)
-
-
-@lowering(ops.shift_left, ops.shift_right, ops.mul_shift, note="Our own C.")
-def shift(out: Emitter, node: Node) -> None:
-    call_own_binary(out, node, f"ld_{node.op.name}_i32", *vars(node.attrs).values())

@@ -7,11 +7,16 @@ from dataclasses import replace
 import torch
 
 from lowerdeck.backend import constant_bias, lowering, support_rule, two_dimensional
-from lowerdeck.c_folder import SCRATCH, Argument, Emitter, Pointer
+from lowerdeck.c_folder import SCRATCH, Argument, Emitter
+from lowerdeck.c_folder.kernels import (
+    call_pool,
+    image_pointers,
+    window_geometry,
+)
 from lowerdeck.ir import Node, ops
 from lowerdeck.passes import needs_division
 from lowerdeck_hifi import operators, rules, scratch
-from lowerdeck_hifi.kernels import ALIGNMENT, NULL, TYPE_CODES
+from lowerdeck_hifi.kernels import ALIGNMENT, NULL
 from lowerdeck_hifi.lowerings.layers import multiply_rows, one_scale
 from lowerdeck_hifi.scratch import CHANNELS_LAST, Window
 
@@ -141,16 +146,7 @@ INTEGER_CONV_RULES = (*rules.GENERAL, rules.floats, *_GEOMETRY)
 
 
 def _window(node: Node) -> Window:
-    (y_stride, x_stride), ((top, _), (left, _)) = node.attrs.stride, node.attrs.padding
-    image, result = node.inputs[0].type.max_shape[1:], node.output.type.max_shape[1:3]
-    return Window._make([*image, *kernel_size(node), x_stride, y_stride, left, top, *result])
-
-
-def _images(out: Emitter, node: Node) -> list[Pointer]:
-    """Place a node's result, and return pointers to it and the input that advance by one image."""
-    out.result(node)
-    values = (node.output, node.inputs[0])
-    return [out.at(x).moving(math.prod(x.type.max_shape[1:])) for x in values]
+    return Window._make(window_geometry(node, kernel_size(node)))
 
 
 def _quantization(out: Emitter, node: Node) -> tuple[Sequence[Argument], Sequence[Argument]]:
@@ -171,7 +167,7 @@ def _convolve(out: Emitter, node: Node) -> None:
         multiply_rows(out, node)
         return
     (_, weight, bias, *_), dtype, window = node.inputs, node.output.dtype, _window(node)
-    (result, x), (scaling, activation) = _images(out, node), _quantization(out, node)
+    (result, x), (scaling, activation) = image_pointers(out, node), _quantization(out, node)
     count = weight.type.max_shape[0] // node.attrs.groups
     if _is_standard(node):
         kind, operands, formats = "std", (x, out.at(weight)), [CHANNELS_LAST]
@@ -210,7 +206,7 @@ scaled_conv = lowering(operators.scaled_conv, rules=[*_GEOMETRY, images_align], 
 
 def _pool(out: Emitter, node: Node) -> None:
     kind, dtype = "maxpool" if node.op is ops.max_pool else "avgpool", node.output.dtype
-    images, window, batch = _images(out, node), _window(node), node.output.type.max_shape[:1]
+    images, window, batch = image_pointers(out, node), _window(node), node.output.type.max_shape[:1]
     out.call(
         f"xa_nn_{kind}_{_POOL_TYPES[dtype]}",
         *images,
@@ -239,7 +235,6 @@ avg_pool = lowering(
 )(_pool)
 
 
-@lowering(*_AVERAGES, rules=_AVERAGE_RULES, note="Our own C, which divides.")
-def own_avg_pool(out: Emitter, node: Node) -> None:
-    function, batch = f"ld_avg_pool_{TYPE_CODES[node.output.dtype]}", node.output.type.max_shape[:1]
-    out.call(function, *_images(out, node), *_window(node), loops=batch)
+own_avg_pool = lowering(*_AVERAGES, rules=_AVERAGE_RULES, note="Our own C, which divides.")(
+    call_pool
+)

@@ -10,7 +10,7 @@ from lowerdeck.c_folder.folder import FolderFormat
 from lowerdeck.c_folder.library import Library
 from lowerdeck.c_folder.options import name_option
 from lowerdeck.c_folder.plan import SCRATCH, Argument, Call, Plan, Pointer, Scratch
-from lowerdeck.c_folder.selftest import Tolerance
+from lowerdeck.c_folder.selftest import Tolerance, tolerance_for
 from lowerdeck.c_folder.types import C_TYPES, types_exist_in_c
 
 __all__ = [
@@ -26,5 +26,6 @@ __all__ = [
     "Scratch",
     "Tolerance",
     "name_option",
+    "tolerance_for",
     "types_exist_in_c",
 ]

@@ -11,7 +11,7 @@ from lowerdeck.c_folder.accessors import Accessor
 from lowerdeck.c_folder.constants import ConstantTable
 from lowerdeck.c_folder.plan import Constant
 from lowerdeck.c_folder.syntax import comment, fill, number
-from lowerdeck.ir import Method, run_graph
+from lowerdeck.ir import Graph, Method, Op, Trait, Value, ops, run_graph
 
 
 class Tolerance(NamedTuple):
@@ -23,6 +23,28 @@ class Tolerance(NamedTuple):
     """
     reason: str
     """A sentence that explains the bound, which becomes a comment in the self-test."""
+
+
+_EXACT = Tolerance(0.0, "Integer kernels give the same bits on every core that rounds as compiled.")
+_FLOAT = Tolerance(1e-4, "A sum of floats depends a little on the order of its terms.")
+_MIXED = Tolerance(0.1, "A float that differs in its last bit may be quantized to the next step.")
+
+
+def tolerance_for(graph: Graph, quantize: Op) -> Tolerance:
+    """Return the self-test's tolerance, by whether floats are computed and then quantized.
+
+    `quantize` is the operator with which the graph quantizes floats.
+    """
+    inexact: set[Value] = set()
+    for node in graph:
+        is_exact = Trait.MOVEMENT in node.op.traits or node.op in (ops.dequantize, ops.clamp)
+        if not inexact.isdisjoint(node.inputs):
+            if node.op is quantize:
+                return _MIXED
+            inexact.update(node.outputs)
+        elif node.output.dtype.is_floating_point and not is_exact:
+            inexact.update(node.outputs)
+    return _FLOAT if inexact else _EXACT
 
 
 def write_self_test(

@@ -1,13 +1,13 @@
-"""Rewrites of PyTorch operators that the IR lacks into operators that our own C kernels run."""
+"""Rewrites of PyTorch operators that the IR lacks into ones that the portable kernels run."""
 
 import functools
 import math
 
 import torch
 
+from lowerdeck.c_folder.kernels import operators
 from lowerdeck.ir import Builder, Node, Value
 from lowerdeck.passes import Replacement, must_be_exact, rewrite_call, scatter_into_vector
-from lowerdeck_hifi import operators
 
 _LOGARITHMS = ("log2", "log10")
 _OTHER_FUNCTIONS = [name for name in operators.FUNCTIONS if name not in (*_LOGARITHMS, "trunc_div")]

@@ -1,4 +1,4 @@
-"""Selects, from the C in `c/kernels` and `c/standins`, the definitions that a model needs.
+"""Selects, from files of portable C, the definitions that a model needs.
 
 Each file is an opening comment and then definitions, separated by blank lines. A function whose
 name ends in `_T` or `_T_R` is a template: asking for `ld_sum_f32` gives `ld_sum_T` with float for
@@ -8,18 +8,27 @@ limits of `T`, and `ACCUM` is the type that accumulates sums of it.
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
+from importlib.resources.abc import Traversable
 
-from lowerdeck.c_folder import C_TYPES
-from lowerdeck_hifi.kernels import TYPE_CODES
+import torch
 
-C_FOLDER = resources.files("lowerdeck_hifi") / "c"
+from lowerdeck.c_folder.types import C_TYPES
 
-_FOLDERS = ("kernels", "standins")
+TYPE_CODES = {
+    torch.float32: "f32",
+    torch.bool: "i8",
+    torch.int8: "i8",
+    torch.uint8: "u8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+"""The suffix that names the element type in a kernel's name, as in `ld_sum_f32`."""
+
 _DEFINED = re.compile(r"^(?:#define (\w+)|static [^(]*?(\w+)\(|\} (\w+);)", re.MULTILINE)
-_USED = re.compile(r"\b(?:ld_|LD_|xa_nn_|get_softmax)\w+")
 _ELEMENT_TYPES = {code: C_TYPES[dtype] for dtype, code in TYPE_CODES.items()}
 _CODE = "|".join(_ELEMENT_TYPES)
 _INSTANCE = re.compile(rf"(\w+?)_({_CODE})(?:_({_CODE}))?")
@@ -37,32 +46,81 @@ class _Definition:
     text: str
 
 
-def packaged(folder: str) -> dict[str, str]:
-    """Return the text of each C file in `c/kernels` or `c/standins`, by file name."""
-    files = (C_FOLDER / folder).iterdir()
-    return dict(sorted((file.name, file.read_text(encoding="ascii")) for file in files))
+class Sources:
+    """The portable kernels' C, which goes to `kernels/` in a model's folder, and a backend's own.
 
+    `folders` holds the backend's folders of C, by their names in a model's folder. `prefixes` are
+    the beginnings of the names that they define, other than `ld_` and `LD_`.
+    """
 
-@functools.cache
-def _definitions() -> tuple[dict[str, str], dict[str, _Definition]]:
-    """Return each file's opening comment by its path, and each definition by its name."""
-    headings, definitions = {}, {}
-    for folder in _FOLDERS:
-        for name, text in packaged(folder).items():
-            path = f"{folder}/{name}"
-            headings[path], *blocks = re.split(r"\n\n(?=\S)", text.strip())
-            for block in blocks:
+    def __init__(
+        self, folders: Mapping[str, Traversable] | None = None, prefixes: Sequence[str] = ()
+    ) -> None:
+        self._folders = [("kernels", resources.files(__package__) / "c"), *(folders or {}).items()]
+        self._used = re.compile(rf"\b(?:{'|'.join(['ld_', 'LD_', *prefixes])})\w+")
+
+    @functools.cached_property
+    def files(self) -> dict[str, str]:
+        """The whole text of each C file, by its path in a model's folder."""
+        found = ((name, file) for name, folder in self._folders for file in folder.iterdir())
+        texts = {f"{name}/{file.name}": file.read_text(encoding="ascii") for name, file in found}
+        return dict(sorted(texts.items()))
+
+    def headers_for(self, functions: Iterable[str]) -> dict[str, str]:
+        """Return headers, by path, that define these functions and everything that they use.
+
+        Every function is static, so that two models in one firmware never collide.
+        """
+        blocks: dict[str, list[str]] = {}
+        includes: dict[str, set[str]] = {}
+        seen: set[str] = set()
+
+        def add(name: str) -> None:
+            seen.add(name)
+            definition = self._find(name)
+            code = re.sub(r"/\*.*?\*/", "", definition.text, flags=re.DOTALL)
+            for used in self._used.findall(code):
+                includes.setdefault(definition.path, set()).add(self._find(used).path)
+                if used not in seen:
+                    add(used)
+            blocks.setdefault(definition.path, []).append(definition.text)
+
+        for function in functions:
+            if function not in seen:
+                add(function)
+        return {
+            path: self._header(path, includes.get(path, set()) - {path}, blocks[path])
+            for path in sorted(blocks)
+        }
+
+    @functools.cached_property
+    def _definitions(self) -> dict[str, _Definition]:
+        definitions = {}
+        for path, text in self.files.items():
+            for block in _blocks(text)[1:]:
                 (groups,) = _DEFINED.findall(block)
                 definitions["".join(groups)] = _Definition(path, block)
-    return headings, definitions
+        return definitions
+
+    def _find(self, name: str) -> _Definition:
+        """Return the definition of a name, instantiating a template if there is no exact one."""
+        if name not in self._definitions:
+            self._definitions[name] = _instantiate(name, self._definitions)
+        return self._definitions[name]
+
+    def _header(self, path: str, includes: set[str], blocks: list[str]) -> str:
+        guard = "LD_" + re.sub(r"\W", "_", path).upper()
+        lines = [_blocks(self.files[path])[0], f"#ifndef {guard}", f"#define {guard}"]
+        lines += [f'#include "{other.partition("/")[2]}"' for other in sorted(includes)]
+        return "\n\n".join(["\n".join(lines), *blocks, "#endif\n"])
 
 
-@functools.cache
-def _find(name: str) -> _Definition:
-    """Return the definition of a name, instantiating a template if there is no exact one."""
-    definitions = _definitions()[1]
-    if name in definitions:
-        return definitions[name]
+def _blocks(text: str) -> list[str]:
+    """Split a file into its opening comment and its definitions."""
+    return re.split(r"\n\n(?=\S)", text.strip())
+
+
+def _instantiate(name: str, definitions: Mapping[str, _Definition]) -> _Definition:
     instance = _INSTANCE.fullmatch(name)
     assert instance, f"no C defines {name}"
     base, *codes = filter(None, instance.groups())
@@ -74,35 +132,3 @@ def _find(name: str) -> _Definition:
     text = re.sub(r"_T_R\b", "_" + "_".join(codes), template.text)
     text = re.sub(r"_T\b", f"_{codes[0]}", text)
     return _Definition(template.path, re.sub(r"\w+", lambda w: words.get(w[0], w[0]), text))
-
-
-def headers_for(functions: Iterable[str]) -> dict[str, str]:
-    """Return headers, by path, that define these functions and everything that they use.
-
-    Every function is static, so that two models in one firmware never collide.
-    """
-    blocks: dict[str, list[str]] = {}
-    includes: dict[str, set[str]] = {}
-    seen: set[str] = set()
-
-    def add(name: str) -> None:
-        seen.add(name)
-        definition = _find(name)
-        code = re.sub(r"/\*.*?\*/", "", definition.text, flags=re.DOTALL)
-        for used in _USED.findall(code):
-            includes.setdefault(definition.path, set()).add(_find(used).path)
-            if used not in seen:
-                add(used)
-        blocks.setdefault(definition.path, []).append(definition.text)
-
-    for function in functions:
-        if function not in seen:
-            add(function)
-    return {path: _header(path, includes[path] - {path}, blocks[path]) for path in sorted(blocks)}
-
-
-def _header(path: str, includes: set[str], blocks: list[str]) -> str:
-    guard = "LD_" + re.sub(r"\W", "_", path).upper()
-    lines = [_definitions()[0][path], f"#ifndef {guard}", f"#define {guard}"]
-    lines += [f'#include "{other.partition("/")[2]}"' for other in sorted(includes)]
-    return "\n\n".join(["\n".join(lines), *blocks, "#endif\n"])

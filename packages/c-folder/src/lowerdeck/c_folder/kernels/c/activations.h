@@ -1,8 +1,20 @@
-/* Functions of one float that nnlib lacks, or only approximates. Each may overwrite its input. */
+/* Functions of one float. Each may overwrite its input. */
 
 static int ld_exp_f32(float *out, const float *in, int count)
 {
     for (int i = 0; i < count; i++) out[i] = ld_exp(in[i]);
+    return 0;
+}
+
+static int ld_neg_f32(float *out, const float *in, int count)
+{
+    for (int i = 0; i < count; i++) out[i] = -in[i];
+    return 0;
+}
+
+static int ld_sigmoid_f32(float *out, const float *in, int count)
+{
+    for (int i = 0; i < count; i++) out[i] = 1 / (1 + ld_exp(-in[i]));
     return 0;
 }
 
@@ -22,14 +34,14 @@ static int ld_gelu_f32(float *out, const float *in, int count)
     return 0;
 }
 
-/* Computes 1 / sqrt(x). Unlike nnlib's kernel, this is exact for a perfect square. */
+/* Computes 1 / sqrt(x). It is exact for a perfect square. */
 static int ld_rsqrt_f32(float *out, const float *in, int count)
 {
     for (int i = 0; i < count; i++) out[i] = 1 / sqrtf(in[i]);
     return 0;
 }
 
-/* Clamps to [low, high]. Unlike nnlib's kernel, this always keeps a NaN. */
+/* Clamps to [low, high]. A NaN stays a NaN. */
 static int ld_clamp_f32(float *out, const float *in, int count, float low, float high)
 {
     for (int i = 0; i < count; i++) {

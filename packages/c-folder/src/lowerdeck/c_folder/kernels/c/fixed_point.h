@@ -1,5 +1,5 @@
-/* The steps of quantized operators that nnlib has no kernel for. Right shifts of negative numbers
- * are assumed to be arithmetic. */
+/* The integer steps of quantized operators. Right shifts of negative numbers are assumed to be
+ * arithmetic. */
 
 /* Returns x / 2^shift, with ties rounded up. */
 static inline long long ld_rounded_shift(long long x, int shift)

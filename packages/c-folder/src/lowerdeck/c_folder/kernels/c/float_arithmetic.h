@@ -1,4 +1,24 @@
-/* Arithmetic on two floats that nnlib lacks. */
+/* Arithmetic on two floats. */
+
+static int ld_add_f32(float *out, LD_PAIR_PARAMETERS(float))
+{
+    LD_FOR_PAIRS(float, a + b);
+}
+
+static int ld_sub_f32(float *out, LD_PAIR_PARAMETERS(float))
+{
+    LD_FOR_PAIRS(float, a - b);
+}
+
+static int ld_mul_f32(float *out, LD_PAIR_PARAMETERS(float))
+{
+    LD_FOR_PAIRS(float, a * b);
+}
+
+static int ld_div_f32(float *out, LD_PAIR_PARAMETERS(float))
+{
+    LD_FOR_PAIRS(float, a / b);
+}
 
 static int ld_prelu_f32(float *out, LD_PAIR_PARAMETERS(float))
 {

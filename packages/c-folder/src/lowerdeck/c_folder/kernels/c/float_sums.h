@@ -1,5 +1,5 @@
 /* Sums of floats along the middle axis of [rows, count, width], as accurate as PyTorch's at any
- * length. They need no doubles, which the core lacks. Build them without -ffast-math. */
+ * length. They need no doubles, which small cores lack. Build them without -ffast-math. */
 
 /* How many sums are kept side by side, so that a compiler can hold them in vectors. */
 #define LD_LANES 16
@@ -60,14 +60,6 @@ static int ld_mean_f32(float *out, const float *in, int rows, int count, int wid
     const int status = ld_sum_f32(out, in, rows, count, width);
     for (int i = 0; i < rows * width; i++) out[i] /= (float)count;
     return status;
-}
-
-/* Normalizes a long row again after nnlib's softmax, whose own sum loses digits. */
-static int ld_divide_by_sum(float *row, int count)
-{
-    const float factor = 1 / ld_row_sum(row, count);
-    for (int i = 0; i < count; i++) row[i] *= factor;
-    return 0;
 }
 
 /* PyTorch keeps the running sum in a double. This keeps a float and its rounding error, which

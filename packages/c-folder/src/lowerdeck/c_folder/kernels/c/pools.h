@@ -1,4 +1,4 @@
-/* Pools over one channels-last image, where nnlib's would not give PyTorch's result. */
+/* Pools over one channels-last image. */
 
 /* The bottom and right padding follow from the size of the result. */
 #define LD_POOL_PARAMETERS \
@@ -28,7 +28,7 @@ static float ld_window_mean_f32(float sum, int count)
     return sum / (float)count;
 }
 
-/* Averages each window without its padding. This divides, where nnlib uses a reciprocal. */
+/* Averages each window without its padding. This divides, since a reciprocal would round twice. */
 static int ld_avg_pool_T(T *restrict out, const T *restrict in, LD_POOL_PARAMETERS)
 {
     for (int pixel = 0; pixel < out_height * out_width; pixel++) {
@@ -50,19 +50,19 @@ static int ld_avg_pool_T(T *restrict out, const T *restrict in, LD_POOL_PARAMETE
     return 0;
 }
 
-/* Runs after nnlib's max pool, which may lose a NaN, and writes NaN for each window that has one.
- * If the image has none, this only reads it once. */
-static int ld_restore_pooled_nans(float *restrict out, const float *restrict in, LD_POOL_PARAMETERS)
+/* Finds the maximum of each window without its padding. A NaN is the maximum, as in PyTorch. */
+static int ld_max_pool_T(T *restrict out, const T *restrict in, LD_POOL_PARAMETERS)
 {
-    int nans = 0;
-    for (int i = 0; i < height * width * channels; i++) nans += in[i] != in[i];
-    for (int pixel = 0; nans && pixel < out_height * out_width; pixel++, out += channels) {
+    for (int pixel = 0; pixel < out_height * out_width; pixel++, out += channels) {
         const ld_extent ys = ld_extent_at(pixel / out_width, y_stride, top, kernel_height, height);
         const ld_extent xs = ld_extent_at(pixel % out_width, x_stride, left, kernel_width, width);
+        for (int i = 0; i < channels; i++) out[i] = T_MIN;
         for (int y = ys.start; y < ys.stop; y++) {
             for (int x = xs.start; x < xs.stop; x++) {
-                const float *source = in + (y * width + x) * channels;
-                for (int i = 0; i < channels; i++) out[i] = source[i] != source[i] ? NAN : out[i];
+                const T *source = in + (y * width + x) * channels;
+                for (int i = 0; i < channels; i++) {
+                    if (source[i] > out[i] || source[i] != source[i]) out[i] = source[i];
+                }
             }
         }
     }

@@ -1,4 +1,4 @@
-/* Choices, lookups and casts. An index that is out of range is an error, and writes nothing. */
+/* Choices, copies, lookups and casts. An index out of range is an error, and writes nothing. */
 
 static int ld_where_T(T *out, const int8_t *condition, int condition_step, LD_PAIR_PARAMETERS(T))
 {
@@ -11,6 +11,13 @@ static int ld_require_all(const int8_t *condition, int count)
     for (int i = 0; i < count; i++) {
         if (!condition[i]) return -1;
     }
+    return 0;
+}
+
+/* Copies evenly spaced elements. An input step of 0 repeats one element. */
+static int ld_copy_T(T *restrict out, int out_step, const T *restrict in, int in_step, int count)
+{
+    for (int i = 0; i < count; i++) out[i * out_step] = in[i * in_step];
     return 0;
 }
 
