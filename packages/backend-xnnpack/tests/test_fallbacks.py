@@ -130,11 +130,11 @@ def test_strict_lists_every_fallback():
 def test_every_operator_that_nothing_runs_is_listed_at_once():
     class Model(nn.Module):
         def forward(self, x):
-            return torch.linalg.det(x), x.lgamma(), x.nonzero()
+            return torch.linalg.det(x), x.lgamma(), x.unique(dim=0)
 
     with pytest.raises(ld.UnsupportedError) as raised:
         ld.compile(Model(), (randn(3, 3),), target="xnnpack")
-    for expected in ("det", "lgamma", "nonzero", f"{__file__}:", "lowerdeck ops"):
+    for expected in ("det", "lgamma", "unique_dim", f"{__file__}:", "lowerdeck ops"):
         assert expected in str(raised.value)
 
 

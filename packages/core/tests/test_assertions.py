@@ -167,10 +167,11 @@ def test_an_assertion_on_a_size_is_checked(imported):
         run_graph(graph, [torch.ones(8)])
 
 
-def test_an_assertion_that_cannot_be_computed_is_refused():
-    model = asserting(lambda x: torch._check(x.nonzero().shape[0] > 1))
-    with pytest.raises(UnsupportedError, match="a size that a tensor's values decide"):
-        graph_of(model, torch.ones(3))
+def test_an_assertion_on_a_size_from_data_is_checked():
+    graph = graph_of(asserting(lambda x: torch._check(x.nonzero().shape[0] > 1)), torch.ones(3))
+    run_graph(graph, [torch.tensor([1.0, 0.0, 1.0])])
+    with pytest.raises(CheckFailedError, match="at least 2"):
+        run_graph(graph, [torch.tensor([1.0, 0.0, 0.0])])
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lowerdeck.backend import Compilation, LayerTime, Remote, Step, flatbuffer
-from lowerdeck.backend.flatbuffer import STRING, U64, Table, Vector
+from lowerdeck.backend.flatbuffer import I32, STRING, U64, Table, Vector
 from lowerdeck.ir import Node, Origin
 from lowerdeck.pte import DataSegments, PteFile, region_of
 from lowerdeck_xnnpack import emitter, runtime
@@ -26,7 +26,7 @@ _BOUNDARY, _OVERHEAD = Origin("inputs, outputs and state"), Origin("the runtime 
 _EVENT = Table(
     name=STRING,
     chain=None,
-    instruction=None,
+    instruction=I32,
     delegate_number=None,
     delegate_name=STRING,
     metadata=None,
@@ -57,6 +57,8 @@ _KINDS = {
 
 Event = tuple[str, float]
 """The name of an event, and its duration in seconds."""
+Call = tuple[int, list[Event], float]
+"""The index of an instruction that ran, the events inside it, and its total time."""
 
 
 class _Recorder:
@@ -89,39 +91,45 @@ def profile(
     kinds = {id(step): _kinds_of(step, compilation) for step in {id(s): s for s in steps}.values()}
     return [
         entry
-        for step, (inner, seconds) in zip(steps, _calls(_typical_run(dump)), strict=True)
-        for entry in _attribute(kinds[id(step)], inner, seconds)
+        for instruction, inner, seconds in _calls(_typical_run(dump))
+        for entry in _attribute(kinds[id(steps[instruction])], inner, seconds)
     ]
 
 
-def _typical_run(dump: bytes) -> list[Event]:
-    """Return each event with its mean time over the faster half of the runs.
+def _typical_run(dump: bytes) -> list[tuple[int, str, float]]:
+    """Return each event's instruction, name and mean time over the faster half of the runs.
 
     One run would not do, since XNNPACK times its operators only in whole microseconds.
     """
     runs = [
         [
-            (event["name"] or event["delegate_name"], (event["end"] - event["start"]) / 1e9)
+            (
+                event["instruction"],
+                event["name"] or event["delegate_name"],
+                (event["end"] - event["start"]) / 1e9,
+            )
             for each in run["events"]
             if (event := each["profile"])
         ]
         for run in flatbuffer.read(_DUMP, dump[_SIZE_PREFIX_BYTES:])["runs"]
         if run["name"] == "Execute"
     ]
+    # State may steer the runs along different paths, and only those along one can be averaged.
+    runs = [run for run in runs if [e[:2] for e in run] == [e[:2] for e in runs[-1]]]
     # The last event is the whole call.
-    faster = sorted(runs, key=lambda run: run[-1][1])[: (len(runs) + 1) // 2]
+    faster = sorted(runs, key=lambda run: run[-1][2])[: (len(runs) + 1) // 2]
     return [
-        (alike[0][0], statistics.fmean(seconds for _, seconds in alike))
+        (*alike[0][:2], statistics.fmean(seconds for *_, seconds in alike))
         for alike in zip(*faster, strict=True)
     ]
 
 
-def _calls(events: Sequence[Event]) -> Iterator[tuple[list[Event], float]]:
-    """Yield, for each instruction, the events inside it and its total time."""
+def _calls(events: Sequence[tuple[int, str, float]]) -> Iterator[Call]:
+    """Yield each kernel or delegate call of a run. Jumps make a run skip or repeat some."""
     inner: list[Event] = []
-    for name, seconds in events:
+    for instruction, name, seconds in events:
         if name in _CALLS:
-            yield inner, seconds
+            yield instruction, inner, seconds
             inner = []
         elif name != _JUMP:
             inner.append((name, seconds))

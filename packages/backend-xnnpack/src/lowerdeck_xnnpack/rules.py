@@ -28,12 +28,10 @@ def float32_or_int32(node: Node) -> str | None:
 
 @support_rule
 def sizes_are_usable(node: Node) -> str | None:
-    """No tensor is always empty, and no size depends on a tensor's values."""
+    """No tensor is always empty."""
     for value in (*node.inputs, *node.outputs):
         if 0 in value.type.shape:
             return f"one is {value.type}"
-        if value.type.depends_on_data:
-            return "one size does"
     return None
 
 

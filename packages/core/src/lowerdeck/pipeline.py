@@ -9,6 +9,7 @@ from lowerdeck.backend.legalize import decompose, legalize
 from lowerdeck.backend.long_sums import split_sums
 from lowerdeck.passes import Pass, Pipeline, simplify
 from lowerdeck.passes.constants import own_constants
+from lowerdeck.passes.data_sizes import bound_data_sizes, refuse_undefined_sizes
 from lowerdeck.quantize import Quantizer
 from lowerdeck.quantize.half_models import restore_half_types, widen_half_model
 from lowerdeck.report import refuse_unsupported
@@ -39,6 +40,8 @@ def _shared_passes(
     def import_in_float32(compilation: Compilation) -> None:
         import_(compilation)
         widen_half_model(compilation, is_quantized=quantizer is not None)
+        for method in compilation.module.methods.values():
+            bound_data_sizes(method)
 
     def simplify_(compilation: Compilation) -> None:
         for graph in compilation.module.graphs:
@@ -51,6 +54,8 @@ def _shared_passes(
     def check_support(compilation: Compilation) -> None:
         restore_half_types(compilation)
         refuse_unsupported(compilation)
+        for graph in compilation.module.graphs:
+            refuse_undefined_sizes(graph)
 
     def own_constants_(compilation: Compilation) -> None:
         for graph in compilation.module.graphs:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from lowerdeck.ir import Graph, Node, Value, ops
+from lowerdeck.ir.data_sizes import data_sizes_of, size_definitions
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,13 @@ def partition(graph: Graph, is_accepted: Callable[[Node], object], max_ports: in
     """
     joinable = {node for node in graph if is_accepted(node) and not node.body}
     feeds_region = _aliases_read_by(joinable, graph)
+    definitions = size_definitions(graph)
     stage_of: dict[Node, int] = {}
     stages: dict[int, list[Node]] = {}
     for node in graph:
         before = [value.producer for value in node.inputs if value.producer]
+        if definitions:
+            before += [definitions[size] for size in data_sizes_of(node) & definitions.keys()]
         if node.op is ops.put:
             # A put that runs after the other readers of the old value can write in place.
             before += [user for user in node.inputs[0].users if user in stage_of]

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lowerdeck.ir import Builder, Origin, Value, dims
+from lowerdeck.ir import Builder, Origin, Shape, Value, dims
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,14 @@ class View:
 
 
 IDENTITY = View(lambda b, parent: parent, lambda b, parent, new: new)
+
+
+def reshaped(shape: Shape) -> View:
+    """Return the view that gives a tensor's elements another shape."""
+    return View(
+        lambda b, parent: b.reshape(parent, shape),
+        lambda b, parent, new: b.reshape(new, parent.shape),
+    )
 
 
 class Tensor:

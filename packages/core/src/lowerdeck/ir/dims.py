@@ -11,7 +11,21 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-__all__ = ["Call", "Symbol", "as_linear", "evaluate", "lower", "of", "product", "symbols", "upper"]
+__all__ = [
+    "Call",
+    "Symbol",
+    "as_linear",
+    "depends_on_data",
+    "evaluate",
+    "lower",
+    "of",
+    "product",
+    "symbols",
+    "upper",
+]
+
+UNBOUNDED = 2**31 - 1
+"""The bound given to a size that has none. It is the largest size that runtimes can store."""
 
 
 @dataclass(frozen=True)
@@ -184,6 +198,33 @@ def symbols(size: Dim) -> Iterator[Symbol]:
             else:
                 yield from symbols(atom.left)
                 yield from symbols(atom.right)
+
+
+def depends_on_data(size: Dim) -> bool:
+    """Return whether a tensor's values decide a size, and not only the model's input shapes."""
+    return any(symbol.from_data for symbol in symbols(size))
+
+
+def substitute(size: Dim, replacements: Mapping[Symbol, Dim]) -> Dim:
+    """Return a size with some of its symbols replaced by other sizes."""
+
+    def replaced(atom: Atom) -> Dim:
+        if isinstance(atom, Symbol):
+            return replacements.get(atom, of(atom))
+        left, right = substitute(atom.left, replacements), substitute(atom.right, replacements)
+        if atom.function == "floordiv":
+            return left // right
+        return minimum(left, right) if atom.function == "min" else maximum(left, right)
+
+    return sum(
+        coefficient * product(map(replaced, monomial)) for monomial, coefficient in _terms(size)
+    )
+
+
+def as_symbol(size: Dim) -> Symbol | None:
+    """Return the symbol that a size consists of, or None if it is anything else."""
+    linear = as_linear(size)
+    return linear[0] if linear and linear[1:] == (1, 0) else None
 
 
 def as_linear(size: Dim) -> tuple[Symbol, int, int] | None:

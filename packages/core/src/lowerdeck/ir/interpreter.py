@@ -27,6 +27,14 @@ def bind_symbols(types: Iterable[TensorType], tensors: Iterable[torch.Tensor]) -
     return bindings
 
 
+def bind_defined_size(
+    node: Node, results: Sequence[torch.Tensor], bindings: dict[Symbol, int]
+) -> None:
+    """Add to `bindings` the size that a node has taken from data, if it is a `define_size`."""
+    if node.op.qualified_name == "define_size":
+        bindings[node.attrs.symbol] = int(results[0])
+
+
 def apply(
     op: Op, operands: Sequence[torch.Tensor], attrs: Attrs, bindings: Bindings
 ) -> list[torch.Tensor]:
@@ -121,6 +129,7 @@ def _run_graph(
     for node in graph:
         results = run_node(node, [read(value) for value in node.inputs], bindings)
         live.update(zip(node.outputs, results, strict=True))
+        bind_defined_size(node, results, bindings)
         if observe:
             observe(node, results)
         for value in unread.keys() & node.inputs:

@@ -72,9 +72,7 @@ class TensorType:
     @functools.cached_property
     def depends_on_data(self) -> bool:
         """True if a size depends on a tensor's values, and not only on the model's input shapes."""
-        return not self.is_static and any(
-            symbol.from_data for size in self.shape for symbol in dims.symbols(size)
-        )
+        return not self.is_static and any(map(dims.depends_on_data, self.shape))
 
     @property
     def max_elements(self) -> int:

@@ -207,6 +207,15 @@ def _extreme(node: Node) -> Range:
     return choose(left[0], right[0]), choose(left[1], right[1])
 
 
+def _reduced_extreme(node: Node) -> Range:
+    """Return the range of `amax` or `amin`, including their result for an empty selection."""
+    (x,), (low, high) = node.inputs, _first(node)
+    if not x.type.depends_on_data:
+        return low, high
+    identity = ops.identity_of_extreme(x.dtype, node.op is ops.amax)
+    return min(low, identity), max(high, identity)
+
+
 def _clamp(node: Node) -> Range:
     least = -math.inf if node.attrs.low is None else node.attrs.low
     most = math.inf if node.attrs.high is None else node.attrs.high
@@ -303,7 +312,8 @@ _ARITHMETIC: _Rules = {
 
 _SELECTIONS: _Rules = {
     **dict.fromkeys((ops.reshape, ops.transpose, ops.broadcast, ops.slice, ops.take), _first),
-    **dict.fromkeys((ops.amax, ops.amin, ops.reinterpret), _first),
+    **dict.fromkeys((ops.amax, ops.amin), _reduced_extreme),
+    ops.reinterpret: _first,
     ops.concat: lambda node: _hull(map(value_range, node.inputs)),
     ops.put: lambda node: _hull(map(value_range, node.inputs[::2])),
     ops.where: lambda node: _hull(map(value_range, node.inputs[1:])),
@@ -322,6 +332,7 @@ _RULES: _Rules = {
     **dict.fromkeys((ops.tanh, ops.sin, ops.cos), lambda node: (-1, 1)),
     ops.exp: lambda node: (0, math.inf),
     ops.max_pool: _first,
+    ops.nonzero: lambda node: (0, max(node.inputs[0].type.max_shape) - 1),
     ops.size_value: lambda node: dims.bounds(node.attrs.size),
     ops.remainder: lambda node: _remainder(*node.inputs),
     ops.clamp: _clamp,

@@ -22,6 +22,7 @@ from lowerdeck.passes import Pass
 from lowerdeck.pte import metadata, schema
 from lowerdeck.pte.data import DataSegments
 from lowerdeck.pte.delegate import Delegate, encode_steps, peak_internal_bytes
+from lowerdeck.pte.empty_tensors import split_by_emptiness
 from lowerdeck.pte.method import MethodEmitter
 from lowerdeck.pte.plan import Plan
 from lowerdeck.pte.reader import describe
@@ -84,9 +85,8 @@ class PteBuild:
                         f"`{port.name}` is {dtype_name(port.type.dtype)}, which a .pte cannot "
                         "hold. Convert it to a floating-point or integer type inside the model."
                     )
-            self._steps[name] = partition(
-                method.graph, compilation.lowerings.find, self._delegate.max_ports
-            )
+            steps = partition(method.graph, compilation.lowerings.find, self._delegate.max_ports)
+            self._steps[name] = [part for step in steps for part in split_by_emptiness(step)]
 
     def _format_steps(self, compilation: Compilation) -> str:
         return "\n".join(
@@ -156,6 +156,6 @@ class PteBuild:
             kernel_calls=kernel_calls,
             minimum_runtime=runtime,
             settings={"share_memory_arenas": "required"} if state and state.shared else {},
-            calls={plan.name: plan.steps_of_calls for plan in self._plans},
+            calls={plan.name: plan.steps_of_instructions for plan in self._plans},
             companions={schema.WEIGHTS_SUFFIX: write_weights(self._data)} if is_separate else {},
         )

@@ -99,6 +99,12 @@ class KernelEmitter:
         """Copy a tensor to the slot of a value, or to a temporary of a type."""
         return self.call("alias_copy.out", source, into=into)
 
+    def fill(self, value: Value, number: float) -> None:
+        """Give the slot that already holds a value the value's shape, and one number throughout."""
+        slot = self.slot(value)
+        shape, filler = self._argument(value.shape), self.plan.literal(number)
+        self.plan.call_kernel("aten::full.out", [shape, filler, slot, slot])
+
     def overwritable(self, x: Value, result: Value, also_read: Sequence[Value]) -> TensorSlot:
         """Return a slot that holds `x`, for `result` to overwrite: a copy if `x` is read later."""
         slot = self.slot(x)

@@ -26,17 +26,6 @@ def not_quantized(node: Node) -> str | None:
 
 
 @support_rule
-def sizes_from_inputs(node: Node) -> str | None:
-    """Sizes follow from the shapes of the model's inputs."""
-    if any(value.type.depends_on_data for value in node.outputs):
-        return (
-            "this result's size depends on a tensor's values (mask with `torch.where` to keep it "
-            "fixed)"
-        )
-    return None
-
-
-@support_rule
 def floating_point(node: Node) -> str | None:
     """The data is floating-point."""
     dtype = node.inputs[0].dtype
@@ -67,5 +56,4 @@ GENERAL: list[SupportRule] = [
     storable_types,
     not_quantized,
     rank_at_most(_MOST_AXES),
-    sizes_from_inputs,
 ]

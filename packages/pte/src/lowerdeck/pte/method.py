@@ -8,6 +8,7 @@ from lowerdeck.ir import Expr, Method, Node, Value
 from lowerdeck.pte.checks import require_input_shapes, require_shared_state
 from lowerdeck.pte.delegate import Delegate, EncodedStep, region_of
 from lowerdeck.pte.emitter import BodyEmitter, KernelEmitter
+from lowerdeck.pte.empty_tensors import skipped_when_empty
 from lowerdeck.pte.plan import Plan, Slot, TensorSlot
 from lowerdeck.pte.state import used_states
 
@@ -36,12 +37,13 @@ class MethodEmitter:
         for number, encoded in enumerate(self._steps):
             step = self._plan.step = encoded.step
             self._out.step = number
-            if isinstance(step, Region):
-                self._call_delegate(step, self._caller(encoded))
-            elif step.body:
-                self._compilation.lowerings.emit(self._caller(encoded), step)
-            else:
-                self._kernel(step)
+            with skipped_when_empty(self._out, step):
+                if isinstance(step, Region):
+                    self._call_delegate(step, self._caller(encoded))
+                elif step.body:
+                    self._compilation.lowerings.emit(self._caller(encoded), step)
+                else:
+                    self._kernel(step)
         self._plan.step = None
         self._declare_outputs()
         self._write_back()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +52,13 @@ class TensorSlot(Slot):
     channels_last: bool = False
 
 
+@dataclass(eq=False)
+class Label:
+    """A place among the instructions, to which others jump."""
+
+    position: int = -1
+
+
 class Plan:
     """Collects a method's values, instructions and buffers, and encodes them for the file."""
 
@@ -65,18 +73,18 @@ class Plan:
         self.arena_bytes = 0
         self.step: Step | None = None
         """The step that the next calls belong to."""
-        self.steps_of_calls: list[Step | None] = []
-        """The step of each kernel or delegate call, in a run that passes its checks."""
+        self.steps_of_instructions: list[Step | None] = []
+        """The step that each instruction belongs to."""
         self.compile_specs: dict[int, Mapping[str, bytes]] = {}
         """The compile specs of each payload, by its segment."""
         self._values: list[TensorSlot | tuple[str, dict[str, Any]]] = []
-        self._instructions: list[tuple[str, str | int, list[Slot]]] = []
+        self._instructions: list[tuple[str, str | int | Label, list[Slot]]] = []
         self._buffers: list[Buffer] = []
         self._literals: dict[tuple[str, str], Slot] = {}
         self._sizes: dict[Dim, Slot] = {}
         self._delegates: dict[tuple[str, int], int] = {}
         self._input_sizes: dict[tuple[Slot, int], Slot] = {}
-        self._failure_messages: dict[str, int] = {}
+        self._failures: dict[str, Label] = {}
 
     def buffer(self, size: int, is_persistent: bool = False) -> Buffer:
         """Allocate arena memory whose lifetime starts at the next instruction."""
@@ -134,6 +142,10 @@ class Plan:
             self._sizes[size] = self._compute_size(size)
         return self._sizes[size]
 
+    def define_size(self, symbol: Symbol, value: Slot) -> None:
+        """Record that an integer slot holds a size which no input's shape gives."""
+        self._sizes[dims.of(symbol)] = value
+
     def integer(self, kernel: str, *operands: Slot) -> Slot:
         """Call a kernel that returns an integer, and return the slot of that integer."""
         result = self._add("int", {"value": 0})
@@ -155,9 +167,22 @@ class Plan:
 
     def require(self, condition: Slot, message: str) -> None:
         """Fail the call with `message` unless a boolean, or all of a boolean tensor, is true."""
-        self._touch([condition])
-        failure = self._failure_messages.setdefault(message, len(self._failure_messages))
-        self._instructions.append(("jump", failure, [condition]))
+        self.jump(self._failures.setdefault(message, Label()), unless=condition)
+
+    def jump(self, label: Label, unless: Slot | None = None) -> None:
+        """Continue at a label, unless a given boolean, or all of a boolean tensor, is true."""
+        self._call("jump", label, [unless or self.literal(False)])
+
+    def place(self, label: Label) -> None:
+        """Put a label at the next instruction."""
+        label.position = len(self._instructions)
+
+    @contextlib.contextmanager
+    def block(self) -> Iterator[None]:
+        """Enclose instructions that may be jumped over, so later ones do not reuse their sizes."""
+        known = dict(self._sizes), dict(self._input_sizes)
+        yield
+        self._sizes, self._input_sizes = known
 
     def plan_memory(self) -> None:
         self._touch(self.outputs)
@@ -166,7 +191,7 @@ class Plan:
 
     def as_table(self) -> dict[str, Any]:
         """Return the method as a value of the schema's table for methods."""
-        kernels = [*self.kernel_calls, *[schema.FAILING_KERNEL] * bool(self._failure_messages)]
+        kernels = [*self.kernel_calls, *[schema.FAILING_KERNEL] * bool(self._failures)]
         kernels = list(dict.fromkeys(kernels))
         inputs, outputs = ([slot.index for slot in slots] for slots in (self.inputs, self.outputs))
         instructions = [{"call": call} for call in self._encode_instructions(kernels)]
@@ -208,8 +233,13 @@ class Plan:
                 f"${slot.index}: {slot.type}" if isinstance(slot, TensorSlot) else f"${slot.index}"
             )
 
+        def target(callee: str | int | Label) -> str | int:
+            if not isinstance(callee, Label):
+                return callee
+            return "to a failure" if callee in self._failures.values() else f"to {callee.position}"
+
         return "\n".join(
-            f"{kind} {callee}({', '.join(map(name, slots))})"
+            f"{kind} {target(callee)}({', '.join(map(name, slots))})"
             for kind, callee, slots in self._instructions
         )
 
@@ -221,30 +251,33 @@ class Plan:
 
     def _encode_instructions(self, kernels: list[str]) -> list[tuple[str, dict[str, Any]]]:
         """Encode the instructions, then one failing call for each message, to which checks jump."""
-        first_failure = len(self._instructions) + 1
-
-        def encode(kind: str, callee: str | int, slots: list[Slot]) -> tuple[str, dict[str, Any]]:
-            index = kernels.index(callee) if isinstance(callee, str) else callee
-            if kind == "jump":
-                return kind, {"unless": slots[0].index, "destination": first_failure + index}
-            return kind, {"index": index, "args": [slot.index for slot in slots]}
-
-        encoded = [encode(*instruction) for instruction in self._instructions]
-        if self._failure_messages:
-            encoded.append(encode("jump", len(self._failure_messages), [self.literal(False)]))
+        instructions = list(self._instructions)
+        if self._failures:
+            end = Label(len(instructions) + 1 + len(self._failures))
+            instructions.append(("jump", end, [self.literal(False)]))
             empty = self.tensor(TensorType(torch.float32, (0,)))
-            for message in self._failure_messages:
-                text = self.literal(schema.FAILURE_PREFIX + message)
-                encoded.append(encode("kernel", schema.FAILING_KERNEL, [empty, text, empty, empty]))
-        return encoded
+            for message, label in self._failures.items():
+                label.position, text = (
+                    len(instructions),
+                    self.literal(schema.FAILURE_PREFIX + message),
+                )
+                instructions.append(("kernel", schema.FAILING_KERNEL, [empty, text, empty, empty]))
+
+        def encode(callee: str | int | Label, slots: list[Slot]) -> dict[str, Any]:
+            if isinstance(callee, Label):
+                return {"unless": slots[0].index, "destination": callee.position}
+            index = kernels.index(callee) if isinstance(callee, str) else callee
+            return {"index": index, "args": [slot.index for slot in slots]}
+
+        return [(kind, encode(callee, slots)) for kind, callee, slots in instructions]
 
     def _add(self, kind: str, fields: dict[str, Any]) -> Slot:
         self._values.append((kind, fields))
         return Slot(len(self._values) - 1)
 
-    def _call(self, kind: str, callee: str | int, arguments: Sequence[Slot]) -> None:
+    def _call(self, kind: str, callee: str | int | Label, arguments: Sequence[Slot]) -> None:
         self._touch(arguments)
-        self.steps_of_calls.append(self.step)
+        self.steps_of_instructions.append(self.step)
         self._instructions.append((kind, callee, list(arguments)))
 
     def _touch(self, slots: Sequence[object]) -> None:

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.node import map_aggregate
 
 from lowerdeck.errors import InvalidGraphError, UnsupportedError
-from lowerdeck.frontend.aliasing import Tensor, View
+from lowerdeck.frontend.aliasing import Tensor, View, reshaped
 from lowerdeck.frontend.aten import schemas
 from lowerdeck.frontend.aten.as_strided import strided_view
 from lowerdeck.frontend.aten.half_precision import build_rounding_once
@@ -77,12 +77,16 @@ class CallImporter:
             return import_assertion(Builder(self._graph, origin=origin), op, arguments)
         b = CallBuilder(self._graph, origin, [self._sizes.type_of(item) for item in _tensors(fake)])
         b.precision = precision | precision_of(op)
+        self._sizes.from_data.define_offered(b, (type.shape for type in b.results))
+        return self._with_exported_sizes(b, self._import(b, op, arguments, fake))
+
+    def _import(self, b: CallBuilder, op: OpOverload, arguments: Arguments, fake: Any) -> Any:
         if schemas.written_arguments(op):
             return self._write(b, op, arguments, fake)
         if op._schema.name == "aten::as_strided":
             source = arguments["self"]
             return source.root.viewed(
-                b, strided_view(source.root.fake, fake, self._sizes, origin), fake
+                b, strided_view(source.root.fake, fake, self._sizes, b.origin), fake
             )
         if converter := self._find_converter(op):
             try:
@@ -98,6 +102,22 @@ class CallImporter:
         # returns a view.
         parts = [result] if isinstance(result, Tensor) else [part for part in result if part]
         return _fresh([part.read(b) for part in parts], fake)
+
+    def _with_exported_sizes(self, b: CallBuilder, imported: Any) -> Any:
+        """Give a call's results the shapes that export gave them, where those depend on data."""
+        if isinstance(imported, Tensor):
+            return self._with_exported_sizes(b, [imported])[0]
+        if not isinstance(imported, list | tuple) or len(imported) != len(b.results):
+            return imported
+        results = list(imported)
+        for position, (result, expected) in enumerate(zip(imported, b.results, strict=True)):
+            computed = result.read(b).type if isinstance(result, Tensor) else expected
+            if computed.shape != expected.shape and (
+                computed.depends_on_data or expected.depends_on_data
+            ):
+                self._sizes.from_data.reconcile(b, computed.shape, expected.shape)
+                results[position] = result.viewed(b, reshaped(expected.shape), result.fake)
+        return results
 
     def _find_converter(self, op: OpOverload) -> Converter | None:
         name = schemas.name_as_view(op)

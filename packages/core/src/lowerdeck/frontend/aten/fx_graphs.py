@@ -14,6 +14,7 @@ from lowerdeck.frontend.aliasing import Tensor
 from lowerdeck.frontend.aten import schemas
 from lowerdeck.frontend.aten.calls import CallImporter
 from lowerdeck.frontend.aten.cond import CondImporter
+from lowerdeck.frontend.aten.squeezing import require_same_rank
 from lowerdeck.frontend.symbolic.scalars import import_scalar
 from lowerdeck.frontend.symbolic.sizes import SizeReader
 from lowerdeck.ir import Builder, Graph, Origin, Value
@@ -77,6 +78,8 @@ class GraphImporter:
             return item
         if isinstance(fake, (*py_sym_types, int, float)):
             return import_scalar(target, args, fake, self._sizes, b)
+        if origin.op in ("squeeze", "squeeze_"):
+            require_same_rank(b, node, args[0].read(b))
         if isinstance(target, OpOverload):
             return self._calls.call(target, schemas.bind(target, args, kwargs), fake, origin)
         if origin.op in _WRAPPERS:

@@ -22,7 +22,7 @@ from lowerdeck.frontend.aten.registry import CONVERTERS, Converter
 from lowerdeck.frontend.stored_tensors import MemoryKey, StoredTensors
 from lowerdeck.frontend.symbolic.guards import check_guards
 from lowerdeck.frontend.symbolic.scalars import Scalar, value_of
-from lowerdeck.frontend.symbolic.sizes import UNBOUNDED, SizeReader
+from lowerdeck.frontend.symbolic.sizes import SizeReader
 from lowerdeck.ir import (
     Builder,
     Graph,
@@ -181,7 +181,7 @@ class ProgramImporter:
     def _input(self, name: str, fake: torch.Tensor) -> Tensor:
         type = self._sizes.type_of(fake)
         for axis, size in enumerate(type.shape):
-            if dims.upper(size) >= UNBOUNDED:
+            if dims.upper(size) >= dims.UNBOUNDED:
                 raise LowerdeckError(
                     f"Axis {axis} of the input `{name}` is dynamic but has no upper bound, and "
                     'memory is planned at the bound. Give one: `Dim("length", max=512)`.'

@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.frontend.capture.lost_assertions import export_with_assertions
 from lowerdeck.frontend.capture.pt2_files import load_program
+from lowerdeck.frontend.capture.symbolic_shapes import export_with_symbolic_shapes
 from lowerdeck.ir.origin import user_frame
 
 Model = torch.nn.Module | ExportedProgram | str | os.PathLike[str]
@@ -105,7 +106,7 @@ def export_module(
 
     with TORCH_LOCK:
         try:
-            return export_with_assertions(export)
+            return export_with_symbolic_shapes(lambda: export_with_assertions(export))
         except Exception as error:
             raise LowerdeckError(_explain_failure(explained, error)) from error
 

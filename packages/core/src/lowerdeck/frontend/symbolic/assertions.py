@@ -2,13 +2,13 @@
 
 import operator
 from collections.abc import Mapping
-from pathlib import PurePath
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
 from lowerdeck.frontend.symbolic.conditions import as_boolean
+from lowerdeck.frontend.symbolic.messages import located
 from lowerdeck.frontend.symbolic.scalars import Scalar
 from lowerdeck.ir import Builder, Node, TensorType, Value, ops
 from lowerdeck.ir.op import Attrs
@@ -65,11 +65,7 @@ def require(b: Builder, condition: Value, problem: str) -> None:
         condition = step.inputs[0]
     if condition.data is not None and condition.data.all():
         return
-    # The folder is left out, so that the file does not depend on where it was compiled.
-    frame = b.origin.frame
-    location = f"{PurePath(frame.file).name}:{frame.line}" if frame else b.origin.source
-    code = f": {frame.code}" if frame and frame.code else ""
-    attrs = Attrs({"message": f"{problem.rstrip('.')}. At {location}{code}"})
+    attrs = Attrs({"message": located(problem, b.origin)})
     # The node is inserted directly. A builder would evaluate a false constant at once and fail,
     # even in a branch that is never taken.
     check = Node(ops.check, [condition], attrs, [TensorType(torch.bool, ())], b.origin)

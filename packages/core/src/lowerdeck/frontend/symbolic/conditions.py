@@ -15,7 +15,7 @@ import torch
 from lowerdeck.errors import UnsupportedError
 from lowerdeck.frontend.aliasing import Tensor
 from lowerdeck.frontend.symbolic.scalars import ARITHMETIC, Scalar, as_tensor
-from lowerdeck.ir import Builder, Expr, Symbol, Value, dims
+from lowerdeck.ir import Builder, Expr, Value, dims
 
 Number = Value | Expr | int | float
 
@@ -44,7 +44,7 @@ def _evaluate(b: Builder, number: Any, floats: torch.dtype) -> Any:
     if not number.is_from_data:
         floats = torch.float64
         if isinstance(number.fake, torch.SymInt):
-            return _size(b, number)
+            return number.read(b)
     if function in _COMPARISONS and (outcomes := _outcomes(number)):
         condition, if_true, if_false = outcomes
         if if_true == if_false:
@@ -64,20 +64,6 @@ def _evaluate(b: Builder, number: Any, floats: torch.dtype) -> Any:
     if function in _COMPARISONS:
         return compare(b, function, *operands)
     return _compute(b, number, operands, floats)
-
-
-def _size(b: Builder, number: Scalar) -> Any:
-    """Return a size or stride, without the bounds that export deduced from the assertions."""
-    size, source = number.read(b), next(iter(number.arguments), None)
-    if not isinstance(size, Expr) or not _depends_on_data(size) or not isinstance(source, Tensor):
-        return size
-    producer = source.root.read(b).producer
-    limits = (x.type.max_elements for x in (producer.inputs if producer else ()))
-    return dims.of(Symbol(str(size), 0, max([dims.upper(size), *limits]), from_data=True))
-
-
-def _depends_on_data(size: Expr) -> bool:
-    return any(symbol.from_data for symbol in dims.symbols(size))
 
 
 def _cannot_compute(b: Builder, subject: str) -> UnsupportedError:
@@ -109,8 +95,8 @@ def _compute(b: Builder, number: Scalar, operands: Sequence[Number], floats: tor
         dtype = torch.float64 if is_double else floats
     if number.function is torch.sym_ite:
         flag, *choices = operands
-        return b.where(as_boolean(b, flag), *(_as_operand(b, x, dtype) for x in choices))
-    result = ARITHMETIC[number.function](b, *(_as_operand(b, x, dtype) for x in operands))
+        return b.where(as_boolean(b, flag), *(as_tensor(b, x, dtype) for x in choices))
+    result = ARITHMETIC[number.function](b, *(as_tensor(b, x, dtype) for x in operands))
     return result if gives_float else b.cast(result, torch.int64)
 
 
@@ -137,7 +123,7 @@ def compare(b: Builder, function: Any, left: Number, right: Number) -> Value | b
             left, right = _as_float32(left, not is_strict), _as_float32(right, is_strict)
         elif any(_as_float32(x, True) != x for x in (left, right)):
             return function is operator.ne
-    return ARITHMETIC[function](b, _as_operand(b, left, dtype), _as_operand(b, right, dtype))
+    return ARITHMETIC[function](b, as_tensor(b, left, dtype), as_tensor(b, right, dtype))
 
 
 def _as_float32(number: Number, rounds_up: bool) -> Number:
@@ -148,12 +134,6 @@ def _as_float32(number: Number, rounds_up: bool) -> Number:
     if float(nearest) < number if rounds_up else float(nearest) > number:
         nearest = nearest.nextafter(torch.tensor(math.inf if rounds_up else -math.inf))
     return float(nearest)
-
-
-def _as_operand(b: Builder, number: Number, dtype: torch.dtype) -> Value:
-    if isinstance(number, Expr) and _depends_on_data(number):
-        raise _cannot_compute(b, "a size that a tensor's values decide")
-    return as_tensor(b, number, dtype)
 
 
 def is_float(number: Number) -> bool:

@@ -15,7 +15,7 @@ from torch.types import py_sym_types
 from lowerdeck.errors import UnsupportedError
 from lowerdeck.frontend.aliasing import Tensor
 from lowerdeck.frontend.symbolic.sizes import SizeReader
-from lowerdeck.ir import Builder, Dim, Origin, Value, dims
+from lowerdeck.ir import Builder, Dim, Origin, Symbol, Value, dims
 from lowerdeck.ir.builder import Operand
 
 ARITHMETIC: dict[Any, Callable[..., Value]] = {
@@ -97,7 +97,7 @@ def import_scalar(
 ) -> Any:
     """Import a call that returns a number, and return a `Scalar` or a constant."""
     if function in (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default):
-        return Scalar.from_tensor(fake, b.reshape(args[0].read(b), ()))
+        return _usable_as_size(Scalar.from_tensor(fake, b.reshape(args[0].read(b), ())), sizes)
     if function is torch.sym_sum:
         return functools.reduce(lambda total, term: _add(total, term, sizes, b), args[0])
     number = _computed(function, args, fake, sizes, b)
@@ -119,9 +119,11 @@ def _is_from_data(number: Any) -> bool:
 
 def _computed(function: Any, args: Sequence[Any], fake: Any, sizes: SizeReader, b: Builder) -> Any:
     """Return a call's result as a size if it is one, and else as arithmetic on rank-0 tensors."""
-    is_size = isinstance(fake, torch.SymInt) and not any(
-        symbol.from_data for symbol in dims.symbols(sizes.size(fake))
-    )
+    is_size = isinstance(fake, torch.SymInt) and sizes.from_data.is_defined(sizes.size(fake))
+    if not is_size and function is torch.ops.aten.sym_size.int:
+        # No node defines this size, so none enforces the bounds that export took from assertions.
+        size = dims.of(Symbol(str(fake), 0, dims.UNBOUNDED, from_data=True))
+        return Scalar(fake, lambda _: size) if isinstance(fake, torch.SymInt) else fake
     if is_size or function not in ARITHMETIC or any(isinstance(arg, Tensor) for arg in args):
         return Scalar.of(fake, sizes, b.origin)
 
@@ -131,7 +133,20 @@ def _computed(function: Any, args: Sequence[Any], fake: Any, sizes: SizeReader, 
         result = ARITHMETIC[function](b, *(as_tensor(b, number, dtype) for number in numbers))
         return b.cast(result, _dtype([fake]))
 
-    return Scalar(fake, compute)
+    return _usable_as_size(Scalar(fake, compute), sizes)
+
+
+def _usable_as_size(number: Scalar, sizes: SizeReader) -> Scalar:
+    """Let shapes depend on a number that a tensor holds. Once one does, it reads as a size."""
+    if not isinstance(number.fake, torch.SymInt):
+        return number
+    size = sizes.size(number.fake)
+    if not dims.depends_on_data(size):
+        return number
+    sizes.from_data.offer(size, lambda b: b.tensor(number.read(b), torch.int64))
+    return replace(
+        number, read=lambda b: size if sizes.from_data.is_defined(size) else number.read(b)
+    )
 
 
 def _dtype(numbers: Sequence[Any]) -> torch.dtype:

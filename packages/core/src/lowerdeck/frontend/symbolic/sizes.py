@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from lowerdeck.frontend.symbolic.data_sizes import ExportedSizes
 from lowerdeck.ir import Dim, Symbol, TensorType, dims
+from lowerdeck.ir.dims import UNBOUNDED
 
-UNBOUNDED = 2**31 - 1
-"""The bound given to a size that has none. It is the largest size that runtimes can store."""
 TRACED_MINIMUM = 2
 """Export traces as if every dynamic size were at least this."""
 
@@ -26,6 +26,7 @@ class SizeReader:
         """`lower_bounds` replaces the lower bounds of some symbols, by name."""
         self._ranges, self._lower_bounds = ranges, lower_bounds or {}
         self._sizes: dict[Any, Dim] = {}
+        self.from_data = ExportedSizes()
 
     def type_of(self, tensor: torch.Tensor) -> TensorType:
         return TensorType(tensor.dtype, tuple(map(self.size, tensor.shape)))
@@ -72,8 +73,8 @@ class SizeReader:
                         return -(-numerator // divisor)
                     if rounding == "FloorToInt" or dims.lower(numerator) >= 0:
                         return numerator // divisor
-        # This size cannot be computed from the input shapes. Targets refuse it later, when they can
-        # name the operator and its source line.
+        # No `Expr` computes this size. It is defined from a tensor if the model computes it as a
+        # number, and is otherwise refused later, with the source line of an operator that uses it.
         return _symbol(str(expression), shape_env.bound_sympy(expression), from_data=True)
 
     def _as_ratio(self, expression: Any, shape_env: Any) -> tuple[Dim, Dim] | None:

@@ -83,8 +83,18 @@ from lowerdeck.ir.ops.movement import (
     transpose,
 )
 from lowerdeck.ir.ops.recurrent import gru, lstm, rnn, scan
-from lowerdeck.ir.ops.reductions import amax, amin, argmax, argmin, cumsum, mean, sum
+from lowerdeck.ir.ops.reductions import (
+    amax,
+    amin,
+    argmax,
+    argmin,
+    cumsum,
+    identity_of_extreme,
+    mean,
+    sum,
+)
 from lowerdeck.ir.ops.resampling import resample
+from lowerdeck.ir.ops.selection import define_size, nonzero
 from lowerdeck.ir.ops.spatial import (
     avg_pool,
     channels_first_order,

@@ -32,10 +32,31 @@ def _op(name: str, summary: str, reduce: Callable[..., torch.Tensor]) -> Op:
     return define(name, summary, _reduced_type, reference, Trait.REDUCTION, _reduced_elements)
 
 
+def identity_of_extreme(dtype: torch.dtype, is_maximum: bool) -> float:
+    """Return the maximum or the minimum of no elements: the number that never wins."""
+    if dtype == torch.bool:
+        return not is_maximum
+    if dtype.is_floating_point:
+        return -math.inf if is_maximum else math.inf
+    return torch.iinfo(dtype).min if is_maximum else torch.iinfo(dtype).max
+
+
+def _extreme(is_maximum: bool) -> Callable[..., torch.Tensor]:
+    """Return torch's `amax` or `amin`, extended to axes that are empty."""
+
+    def reduce(x: torch.Tensor, axes: Sequence[int], keepdim: bool) -> torch.Tensor:
+        if x.numel():
+            return (torch.amax if is_maximum else torch.amin)(x, axes, keepdim)
+        shape = x.sum(axes, keepdim).shape
+        return x.new_full(shape, identity_of_extreme(x.dtype, is_maximum))
+
+    return reduce
+
+
 sum = _op("sum", "Sum over axes.", torch.sum)
 mean = _op("mean", "Mean over axes.", torch.mean)
-amax = _op("amax", "Maximum over axes; `any` for booleans.", torch.amax)
-amin = _op("amin", "Minimum over axes; `all` for booleans.", torch.amin)
+amax = _op("amax", "Maximum over axes; `any` for booleans.", _extreme(is_maximum=True))
+amin = _op("amin", "Minimum over axes; `all` for booleans.", _extreme(is_maximum=False))
 
 
 @operator(_index_type, Trait.REDUCTION, _reduced_elements)

@@ -2,7 +2,7 @@
 
 import torch
 
-from lowerdeck.ir import Builder, Node, Value
+from lowerdeck.ir import Builder, Node, Value, dims
 from lowerdeck.passes.decompositions.aten_calls import rewrite_call
 from lowerdeck.passes.rewriting import Replacement
 
@@ -24,8 +24,10 @@ def sort_by_topk(
     values, indices = ordered(x, descending)
     if not node.outputs[1].users:
         return values, indices
+    # A selection may be empty, and then has no first element.
+    first = dims.minimum(length, 1) if dims.depends_on_data(length) else 1
     previous = b.concat(
-        b.narrow(values, axis, 0, 1), b.narrow(values, axis, 0, length - 1), axis=axis
+        b.narrow(values, axis, 0, first), b.narrow(values, axis, 0, length - first), axis=axis
     )
     has_number = b.logical_or(b.equal(values, values), b.equal(previous, previous))
     starts_run = b.logical_and(b.not_equal(values, previous), has_number)

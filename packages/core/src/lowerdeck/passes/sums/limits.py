@@ -17,12 +17,9 @@ long, since they would hide any better accuracy.
 
 
 def is_plain_float32(node: Node) -> bool:
-    """Return whether a node's tensors are all non-empty float32, with no data-dependent sizes."""
+    """Return whether a node's tensors are all non-empty float32."""
     types = [value.type for value in (*node.inputs, *node.outputs)]
-    return all(
-        type.dtype == torch.float32 and type.max_elements and not type.depends_on_data
-        for type in types
-    )
+    return all(type.dtype == torch.float32 and type.max_elements for type in types)
 
 
 def is_long_sum(node: Node) -> bool:

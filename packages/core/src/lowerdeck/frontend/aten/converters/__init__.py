@@ -18,6 +18,7 @@ from lowerdeck.frontend.aten.converters import (  # noqa: F401
     recurrent,
     reductions,
     resizing,
+    selection,
     sorting,
     views,
 )

@@ -7,10 +7,12 @@ import torch
 
 from lowerdeck.frontend.aten.converters.elementwise import scaled
 from lowerdeck.frontend.aten.converters.movement import broadcast_assigned
+from lowerdeck.frontend.aten.converters.selection import true_positions
 from lowerdeck.frontend.aten.converters.views import wrap_negative
 from lowerdeck.frontend.aten.registry import CallBuilder, axis_of, converts, decline_unless
 from lowerdeck.frontend.symbolic.assertions import require
-from lowerdeck.ir import Value
+from lowerdeck.frontend.symbolic.data_sizes import require_equal_sizes
+from lowerdeck.ir import Dim, Value
 from lowerdeck.ir.builder import Operand
 from lowerdeck.ir.ops.movement import with_size
 
@@ -18,6 +20,7 @@ Indices = Sequence[Value | None]
 
 _aten = torch.ops.aten
 _MEAN_MODE, _MAX_MODE = 1, 2
+_WRONG_COUNT = "The number of elements that a mask selects differs from the number assigned"
 
 
 @converts("embedding")
@@ -105,9 +108,26 @@ def _merge_indexed_axes(b: CallBuilder, x: Value, indices: Indices) -> tuple[Val
     return b.flatten(x, first, first + len(indexed)), first, merged
 
 
+def _without_masks(b: CallBuilder, x: Value, indices: Indices) -> tuple[Value, Indices]:
+    """Replace each mask by the positions of its true elements, and merge the axes it covers."""
+    replaced: list[Value | None] = []
+    count = None
+    for index in indices:
+        if not index or index.dtype not in (torch.bool, torch.uint8):
+            replaced.append(index)
+            continue
+        x = b.flatten(x, len(replaced), len(replaced) + index.rank)
+        selected = true_positions(b, index)
+        count = selected.shape[0] if count is None else count
+        problem = "The masks of one index must select equally many elements"
+        require_equal_sizes(b, selected.shape[0], count, problem)
+        replaced.append(b.reshape(selected, [count]))
+    return x, replaced
+
+
 @converts("index.Tensor", "_unsafe_index")
 def index(b: CallBuilder, x: Value, indices: Indices) -> Value:
-    table, axis, positions = _merge_indexed_axes(b, x, indices)
+    table, axis, positions = _merge_indexed_axes(b, *_without_masks(b, x, indices))
     return b.take(table, positions, axis=axis)
 
 
@@ -115,9 +135,13 @@ def index(b: CallBuilder, x: Value, indices: Indices) -> Value:
 def index_put(b: CallBuilder, x: Value, indices: Indices, values: Value, accumulate: bool) -> Value:
     values = b.promote(values)
     *skipped, last = indices
-    if last and last.dtype == torch.bool and not any(skipped):
+    if last and last.dtype == torch.bool and not any(skipped) and not values.type.depends_on_data:
         return _put_under_mask(b, x, len(skipped), last, values, accumulate)
+    shape = x.shape
+    x, indices = _without_masks(b, x, indices)
     table, axis, positions = _merge_indexed_axes(b, x, indices)
+    if positions.rank == 1 and (assigned := values.rank - (table.rank - axis)) >= 0:
+        positions = _as_many_as(b, positions, values.shape[assigned])
     values = broadcast_assigned(b, values, with_size(table.shape, axis, *positions.shape))
     values, positions = b.flatten(values, axis, axis + positions.rank), b.flatten(positions)
     if accumulate:
@@ -127,7 +151,15 @@ def index_put(b: CallBuilder, x: Value, indices: Indices, values: Value, accumul
         written = b.put(table, positions, values, axis=axis)
     order = _adjacent_order(x, indices)
     moved = b.reshape(written, (x.shape[axis] for axis in order))
-    return b.transpose(moved, map(order.index, range(x.rank)))
+    return b.reshape(b.transpose(moved, map(order.index, range(x.rank))), shape)
+
+
+def _as_many_as(b: CallBuilder, positions: Value, count: Dim) -> Value:
+    """Check that positions which data selects are as many as the values that are assigned."""
+    if count == 1 or not positions.type.depends_on_data:
+        return positions
+    require_equal_sizes(b, positions.shape[0], count, _WRONG_COUNT)
+    return b.reshape(positions, [count])
 
 
 @converts("index_add.default")
@@ -160,11 +192,10 @@ def _put_under_mask(
     values = b.squeeze(values, *range(values.rank - table.rank))
     values, mask = b.with_rank(values, table.rank), b.flatten(mask)
     if values.shape[first] != 1:
-        decline_unless(0 not in values.shape and not values.type.depends_on_data)
+        decline_unless(0 not in values.shape)
         counts = b.cumsum(b.cast(mask, torch.int64), axis=0)
         total = b.narrow(counts, 0, mask.shape[0] - 1, 1)
-        problem = "The number of elements that a mask selects differs from the number assigned"
-        require(b, b.equal(total, values.shape[first]), problem)
+        require(b, b.equal(total, values.shape[first]), _WRONG_COUNT)
         ranks = b.sub(counts, 1)
         values = b.take(values, b.maximum(ranks, 0), axis=first)
     mask = b.reshape(mask, with_size((1,) * table.rank, first, mask.shape[0]))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lowerdeck.frontend.aten.registry import CallBuilder, converts
+from lowerdeck.frontend.symbolic.data_sizes import require_not_empty
 from lowerdeck.ir import Op, Value, ops
 
 # Builds one layer from its input, initial state, parameters and direction, and returns its results.
@@ -27,6 +28,7 @@ def _stack(
     directions = (False, True) if bidirectional else (False,)
     per_layer = len(parameters) // (depth * len(directions))
     x = b.swap_axes(x, 0, 1) if batch_first else x
+    require_not_empty(b, x.shape[0], "A recurrent layer needs at least one step")
     finals: list[Sequence[Value]] = []
     for _ in range(depth):
         histories = []

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from lowerdeck.frontend.aten.registry import CallBuilder, axis_of, converts, decline_unless
+from lowerdeck.frontend.symbolic.data_sizes import require_not_empty
 from lowerdeck.ir import Op, Value, dims, ops
 
 Axes = int | Sequence[int] | None
@@ -25,6 +26,12 @@ def reduce(b: CallBuilder, op: Op, x: Value, axes: Axes) -> Value:
     return b.apply(op, x, axes=_axes(x, axes)) if x.rank else x
 
 
+def _require_elements(b: CallBuilder, x: Value, axes: Axes) -> None:
+    """Fail the call, as PyTorch does, if an extreme is taken of a selection that is empty."""
+    count = dims.product(x.shape[axis] for axis in _axes(x, axes))
+    require_not_empty(b, count, f"`{b.origin.op}` needs at least one element, but got none")
+
+
 def _as_result(b: CallBuilder, reduced: Value) -> Value:
     return b.reshape(reduced, b.result.shape)
 
@@ -32,6 +39,8 @@ def _as_result(b: CallBuilder, reduced: Value) -> Value:
 def _register_plain(op: Op, *names: str) -> None:
     @converts(*names)
     def plain(b: CallBuilder, x: Value, axes: Axes = None, *options: Any, **_: Any) -> Value:
+        if op in (ops.amax, ops.amin):
+            _require_elements(b, x, axes)
         return _as_result(b, reduce(b, op, b.promote(x), axes))
 
 
@@ -49,6 +58,7 @@ def _register_extreme(name: str, value_op: Op, index_op: Op) -> None:
         x = b.cast(x, torch.uint8) if x.dtype == torch.bool else x
         if axis is None or not x.rank:
             x, axis = b.flatten(x), 0
+        _require_elements(b, x, axis)
         return _as_result(b, reduce(b, index_op, x, axis))
 
     @converts(f"{name}.dim")

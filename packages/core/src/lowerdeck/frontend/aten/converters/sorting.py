@@ -7,6 +7,7 @@ import torch
 
 from lowerdeck.frontend.aten.registry import CallBuilder, axis_of, converts, decline_unless
 from lowerdeck.frontend.symbolic.assertions import require
+from lowerdeck.frontend.symbolic.data_sizes import size_from
 from lowerdeck.ir import Builder, TensorType, Value
 
 _aten = torch.ops.aten
@@ -14,7 +15,7 @@ _aten = torch.ops.aten
 _ROUNDINGS = 4
 
 
-def _sorted(b: Builder, x: Value, axis: int, descending: bool = False) -> Sequence[Value]:
+def sorted_along(b: Builder, x: Value, axis: int, descending: bool = False) -> Sequence[Value]:
     """Return sorted values and their indices. The sort is stable, as PyTorch's is on short axes."""
     if not x.rank:
         return x, b.constant(0)
@@ -30,13 +31,13 @@ def _sorted(b: Builder, x: Value, axis: int, descending: bool = False) -> Sequen
 def sort(
     b: CallBuilder, x: Value, *args: Any, stable: bool | None = None, **kwargs: Any
 ) -> Sequence[Value]:
-    return _sorted(b, x, *(args or kwargs.values()))
+    return sorted_along(b, x, *(args or kwargs.values()))
 
 
 @converts("kthvalue.default")
 def kth_value(b: CallBuilder, x: Value, k: int, axis: int, keepdim: bool) -> list[Value]:
     x = b.with_rank(x, max(x.rank, 1))
-    picked = (b.narrow(each, axis_of(x, axis), k - 1, 1) for each in _sorted(b, x, axis))
+    picked = (b.narrow(each, axis_of(x, axis), k - 1, 1) for each in sorted_along(b, x, axis))
     return [b.reshape(each, b.result.shape) for each in picked]
 
 
@@ -55,7 +56,9 @@ def _register_median(name: str, skips_nan: bool) -> None:
         numbers = b.sum(b.cast(b.equal(x, x), torch.int64), axes=[axis])
         index = b.floor_div(b.maximum(b.sub(numbers, 1), 0), 2)
         index = index if skips_nan else b.where(b.less(numbers, x.shape[axis]), numbers, index)
-        return [b.reshape(_gather(b, y, axis, index), b.result.shape) for y in _sorted(b, x, axis)]
+        return [
+            b.reshape(_gather(b, y, axis, index), b.result.shape) for y in sorted_along(b, x, axis)
+        ]
 
     converts(f"{name}.default")(lambda b, x: along_axis(b, b.flatten(x), 0, False)[0])
 
@@ -74,19 +77,24 @@ def searchsorted(
     side: str | None = None,
     sorter: Value | None = None,
 ) -> Value:
-    """Convert by counting the boundaries above each element, which needs no `sorter`.
+    places = _places_among(b, boundaries, x, right or side == "right")
+    return b.reshape(places, b.result.shape)
+
+
+def _places_among(b: CallBuilder, boundaries: Value, x: Value, right: bool) -> Value:
+    """Find each element's place by counting the boundaries above it, which needs no `sorter`.
 
     No boundary is above NaN, so NaN sorts last, as in PyTorch.
     """
     dtype = torch.promote_types(boundaries.dtype, x.dtype)
     elements = b.cast(b.flatten(x) if boundaries.rank == 1 else x, dtype)
-    compare = b.less if right or side == "right" else b.less_equal
+    compare = b.less if right else b.less_equal
     is_above = compare(
         b.unsqueeze(elements, elements.rank),
         b.unsqueeze(b.cast(boundaries, dtype), boundaries.rank - 1),
     )
     count = b.sum(b.promote(is_above), axes=[is_above.rank - 1])
-    return b.reshape(b.sub(boundaries.shape[-1], count), b.result.shape)
+    return b.sub(boundaries.shape[-1], count)
 
 
 @converts("bucketize.Tensor")
@@ -96,12 +104,14 @@ def bucketize(b: CallBuilder, x: Value, boundaries: Value, out_int32: bool, righ
 
 @converts("repeat_interleave.Tensor")
 def repeated_positions(b: CallBuilder, counts: Value, output_size: int | None) -> Value:
-    decline_unless(not b.result.depends_on_data)
-    size = b.result.shape[0]
     require(b, b.less_equal(0, counts), "`repeat_interleave` got a negative count")
-    is_filled = b.equal(b.sum(counts, axes=[0]), size)
-    require(b, is_filled, "The counts of `repeat_interleave` do not add up to its output's size")
-    return searchsorted(b, b.cumsum(counts, axis=0), b.iota(size=size), False, True)
+    total, size = b.sum(counts, axes=[0]), b.result.shape[0]
+    if output_size is None:
+        size = size_from(b, total)
+    else:
+        problem = "The counts of `repeat_interleave` do not add up to its output's size"
+        require(b, b.equal(total, size), problem)
+    return b.flatten(_places_among(b, b.cumsum(counts, axis=0), b.iota(size=size), right=True))
 
 
 def _bin_starts(bins: int, span: torch.Tensor) -> torch.Tensor:

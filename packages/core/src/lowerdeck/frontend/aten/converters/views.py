@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from lowerdeck.frontend.aliasing import IDENTITY, View
+from lowerdeck.frontend.aliasing import IDENTITY, View, reshaped
 from lowerdeck.frontend.aten.registry import CallBuilder, axis_of, converts, decline_unless, views
+from lowerdeck.frontend.symbolic.data_sizes import size_from
 from lowerdeck.ir import Builder, Dim, Expr, Shape, Value, dims
 from lowerdeck.ir.ops.movement import with_size
 
@@ -39,11 +40,7 @@ def to(b: CallBuilder, x: Value, *args: Any, **kwargs: Any) -> View:
     "view.default", "view_as", "_unsafe_view", "_reshape_alias", "unflatten", "squeeze", "unsqueeze"
 )
 def reshape(b: CallBuilder, x: Value, *args: Any) -> View:
-    shape = b.result.shape
-    return View(
-        lambda b, parent: b.reshape(parent, shape),
-        lambda b, parent, new: b.reshape(new, parent.shape),
-    )
+    return reshaped(b.result.shape)
 
 
 @views("permute")
@@ -125,7 +122,29 @@ def slice_(
     b: CallBuilder, x: Value, axis: int, start: Dim | Value | None, end: Any, step: int
 ) -> View:
     decline_unless(isinstance(step, int))
-    return _slice(b, x, axis, start, b.result.shape[axis], step)
+    size = b.result.shape[axis]
+    if dims.depends_on_data(size):
+        return _slice_sized_by_data(b, x, axis_of(x, axis), start, end, step)
+    return _slice(b, x, axis, start, size, step)
+
+
+def _slice_sized_by_data(
+    b: Builder, x: Value, axis: int, start: Dim | Value | None, end: Dim | Value | None, step: int
+) -> View:
+    """Return a slice whose size export may have left open, as it does for `x[:n.item()]`."""
+    length = x.shape[axis]
+
+    def clamped(index: Dim | Value) -> Dim:
+        if isinstance(index, int) and index >= dims.upper(length):
+            return length
+        position = _position(b, index, length)
+        if isinstance(position, Value):
+            return size_from(b, b.minimum(b.maximum(position, 0), length), length)
+        return dims.minimum(dims.maximum(position, 0), length)
+
+    first, last = clamped(start or 0), length if end is None else clamped(end)
+    span = last if first == 0 else dims.maximum(last - first, 0)
+    return _range(axis, first, (span + step - 1) // step, step)
 
 
 @views("narrow.default")
