@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import tensor
 from torch.export import Dim
 
-from lowerdeck.errors import UnsupportedError
 from lowerdeck.frontend.aten.importer import import_program
 from lowerdeck.frontend.capture.lost_assertions import export_with_assertions
 from lowerdeck.ir import ops, run_graph
