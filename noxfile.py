@@ -37,6 +37,8 @@ SYSTEM_PROGRAMS = {
     "x86_64-linux-gnu-g++": ["g++"],
     "aarch64-linux-gnu-g++": ["g++-aarch64-linux-gnu"],
     "qemu-aarch64": ["qemu-user"],
+    "arm-none-eabi-gcc": ["gcc-arm-none-eabi", "libnewlib-arm-none-eabi"],
+    "qemu-system-arm": ["qemu-system-arm"],
     "xtensa-lx106-elf-gcc": ["gcc-xtensa-lx106", "picolibc-xtensa-lx106-elf"],
 }
 
