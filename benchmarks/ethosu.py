@@ -15,6 +15,8 @@ from benchmarks.suite import Results, Settings, Table, at_most, span
 from models import library, zoo
 
 _U55, _U85 = "ethos-u55-128", "ethos-u85-256"
+_MEMORY_MODES = {_U55: "Shared_Sram", _U85: "Sram_Only"}
+"""ExecuTorch's default modes, in which both sides are compiled."""
 _ONE_LAYER_VIT = "vit_tiny_1_layer"
 
 _TOO_LARGE = {"llama_50m", "resnet18", "minilm", "whisper_encoder"}
@@ -44,8 +46,8 @@ def run(settings: Settings) -> Results:
             {
                 "Model": name,
                 "NPU": target,
-                "Cycles": pair.cell("cycles"),
-                "SRAM, bytes": pair.cell("sram"),
+                "NPU cycles": pair.cell("cycles"),
+                "NPU scratch, bytes": pair.cell("sram"),
                 **pair.common_cells(),
             }
         )
@@ -72,9 +74,10 @@ def _headline(pairs: Sequence[Pair]) -> str:
 def _measure(settings: Settings, job: tuple[str, str]) -> Pair:
     name, target = job
     task = _task(name)
-    program, ours = task.measure_lowerdeck(target)
+    program, ours = task.measure_lowerdeck(target, memory_mode=_MEMORY_MODES[target])
     estimate = program.report.to_dict()["estimate"]
-    ours |= {"cycles": estimate["cycles"], "sram": estimate["sram_bytes"]}
+    # ExecuTorch's figures are Vela's alone, so ours too count only the NPU's cycles and scratch.
+    ours |= {"cycles": estimate["npu_cycles"], "sram": estimate["npu_scratch_bytes"]}
     if name in _TOO_SLOW_FOR_PEER and target != _U55:
         return Pair(ours, PeerOutcome({}, "not tried"))
     versions = f"{EXECUTORCH.name}.vela-{version('ethos-u-vela')}"
@@ -96,7 +99,7 @@ def _peer_stages(task: Task, target: str) -> Iterator[Figures]:
     build = Build(task, target)
     with contextlib.redirect_stdout(io.StringIO()):
         _, seconds = timed_peer(build.compile)
-    delegates = build.delegates()
+    delegates = build.delegates(_MEMORY_MODES[target])
     yield {
         "seconds": seconds,
         "cycles": sum(each.cycles for each in delegates),

@@ -37,9 +37,9 @@ class Build:
     def on_reference_model(self) -> Callable[..., Any]:
         return tosa_peer.on_reference_model(self._lowered, self._tosa_of.__getitem__)
 
-    def delegates(self) -> list[driver.Compiled]:
+    def delegates(self, memory_mode: str) -> list[driver.Compiled]:
         """Run Vela again on each delegate's TOSA, to get the estimates that ExecuTorch drops."""
-        system, results = System.of(NPUS[self._target]), []
+        system, results = System.of(NPUS[self._target], memory_mode=memory_mode), []
         for payload, tosa in self._tosa_of.items():
             results.append(driver.compile_tosa(tosa, system))
             assert results[-1].commands in payload

@@ -55,10 +55,12 @@ class Task:
         )
         return relative_error(actual, expected)
 
-    def measure_lowerdeck(self, target: str) -> tuple[ld.Program, Figures]:
+    def measure_lowerdeck(self, target: str, **options: str) -> tuple[ld.Program, Figures]:
         """Compile the model in int8, and return the program with its error and compile time."""
         exported, quantize = self.export(), ld.Quantize("int8", self.calibration)
-        program, seconds = timed(lambda: ld.compile(exported, target=target, quantize=quantize))
+        program, seconds = timed(
+            lambda: ld.compile(exported, target=target, quantize=quantize, options=options)
+        )
         return program, {"error": self.error_of(program.run), "seconds": seconds}
 
 

@@ -11,7 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from lowerdeck.pte import session
-from lowerdeck_ethosu import blob, build, runner
+from lowerdeck_ethosu import blob, build
+from lowerdeck_ethosu.formats import pte_runner
 from lowerdeck_ethosu.simulator import Simulator
 from lowerdeck_ethosu.simulator.machine import Observer
 from lowerdeck_ethosu.vela import driver
@@ -71,7 +72,7 @@ def beside_reference_model() -> Iterator[list[tosa.Contents]]:
 
     with (
         mock.patch.object(build, "compile_regions", compile_and_keep),
-        mock.patch.object(runner, "Simulator", Checked),
+        mock.patch.object(pte_runner, "Simulator", Checked),
         mock.patch.object(session, "Remote", _InProcess),
     ):
         yield compared

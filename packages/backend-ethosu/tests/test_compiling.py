@@ -37,7 +37,7 @@ def assert_right(program):
 
 def figures(program):
     estimate = program.report.to_dict()["estimate"]
-    return estimate["cycles"], estimate["sram_bytes"]
+    return estimate["npu_cycles"], estimate["sram_bytes"]
 
 
 @pytest.mark.parametrize("scheme", ["int8", "int16x8"])

@@ -1,30 +1,27 @@
-"""The passes that compile a legalized module with Vela and write it as a `.pte`."""
+"""The passes that compile a legalized module with Vela, and write it in one of the formats."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from lowerdeck.backend import Compilation, Estimate, LayerEstimate
-from lowerdeck.ir import Builder, Origin
+from lowerdeck.ir import Builder, Origin, ops
 from lowerdeck.passes import Pass, Pipeline
-from lowerdeck.pte import Delegate, PteBuild
-from lowerdeck_ethosu import blob, emitter
+from lowerdeck_ethosu import emitter
+from lowerdeck_ethosu.details import details_of
+from lowerdeck_ethosu.formats.container import Container
 from lowerdeck_ethosu.options import system_of
 from lowerdeck_ethosu.region_compiler import compile_regions
 from lowerdeck_ethosu.system import System
 from lowerdeck_ethosu.vela import driver, schedule_search
 from lowerdeck_tosa.api import Encoded
 
-_MOST_PORTS = 1 << 16
 _ESTIMATE_BASIS = (
-    "Vela's estimate for the NPU alone, not a measurement. CPU kernels are not counted."
+    "Vela's estimate for the NPU, plus one cycle for each instruction that a cost model expects of "
+    "{kernels} on a Cortex-M55. It is not a measurement."
 )
+_WITH_MACS = (ops.conv, ops.conv_transpose, ops.linear, ops.matmul)
 _IO_ORIGIN = Origin("inputs and outputs")
-
-
-@dataclass(frozen=True)
-class _CompiledRegion:
-    tosa: Encoded
-    compiled: driver.Compiled
 
 
 class Build:
@@ -35,83 +32,102 @@ class Build:
 
     _system: System
 
-    def __init__(self) -> None:
-        self._delegated: dict[int, _CompiledRegion] = {}
-        self._container = PteBuild(
-            Delegate(
-                blob.DELEGATE_ID,
-                lambda region, *_: blob.write(self._delegated[id(region)].compiled.as_blob()),
-                _MOST_PORTS,
-                compile_specs=lambda region: _specs(self._delegated[id(region)].compiled),
-                input_type=emitter.delegate_io_type,
-                copies_inputs=True,
-            )
-        )
+    def __init__(self, container: Container) -> None:
+        self._container = container
+        self._graphs: list[Encoded] = []
 
     def passes(self) -> Sequence[Pass[Compilation]]:
         pipeline = Pipeline(self._container.passes())
         pipeline.insert_before("partition", Pass("state-outputs", _separate_state_from_outputs))
         pipeline.insert_after("partition", Pass("vela", self._compile, self._format_schedules))
-        pipeline.insert_after("serialize", Pass("estimate", self._estimate, self._format_cycles))
-        return list(pipeline)
+        return [*pipeline, Pass("estimate", self._estimate, _format_cycles)]
 
     def _compile(self, compilation: Compilation) -> None:
         self._system = system = system_of(compilation)
         goal = schedule_search.Goal(
-            compilation.optimize, compilation.options["sram_budget"], system.sram_limit
+            compilation.optimize,
+            compilation.options["sram_budget"],
+            system.sram_limit,
+            functools.partial(self._total_sram, compilation),
         )
         regions = self._container.regions
         for region in regions:
             emitter.order_loop_outputs(region)
         chosen = compile_regions(regions, compilation, system, goal)
-        for region, (tosa, best) in zip(regions, chosen, strict=True):
-            assert len(best.inputs) == len(region.inputs), "Vela dropped an input"
-            self._delegated[id(region)] = _CompiledRegion(tosa, best)
+        self._graphs = [graph for graph, _ in chosen]
+        self._fill(compilation, [stream for _, stream in chosen])
+
+    def _fill(self, compilation: Compilation, streams: Sequence[driver.Compiled]) -> None:
+        for region, stream in zip(self._container.regions, streams, strict=True):
+            assert len(stream.inputs) == len(region.inputs), "Vela dropped an input"
+        self._container.fill(streams, details_of(compilation, self._system, streams))
+
+    def _total_sram(self, compilation: Compilation, streams: Sequence[driver.Compiled]) -> int:
+        """Return the size of all that the memory mode puts in SRAM, with these streams."""
+        self._fill(compilation, streams)
+        footprint = self._container.footprint(compilation)
+        areas = {
+            "const": footprint.constant_bytes,
+            "arena": footprint.arena_bytes,
+            "cache": self._container.fast_scratch_bytes,
+        }
+        return sum(size for area, size in areas.items() if self._system.memory_of(area) == "Sram")
 
     def _estimate(self, compilation: Compilation) -> None:
-        artifact, system = compilation.artifact, self._system
+        artifact, system, container = compilation.artifact, self._system, self._container
         assert artifact
-        results = [each.compiled for each in self._delegated.values()]
-        scratch = max((each.scratch_bytes for each in results), default=0)
-        fast_scratch = max((each.fast_scratch_bytes for each in results), default=0)
-        constants = sum(len(each.constants) for each in results)
+        streams, on_cpu = container.streams, list(self._cpu_layers(compilation))
+        npu_cycles, cpu_cycles = (sum(x.cycles for x in side) for side in (streams, on_cpu))
         figures = {
-            "sram_bytes": max((each.sram_bytes for each in results), default=0),
-            "flash_bytes": constants + sum(len(each.commands) for each in results),
-            "npu_scratch_bytes": scratch,
-            "npu_fast_scratch_bytes": fast_scratch,
+            "npu_cycles": npu_cycles,
+            "cpu_cycles": cpu_cycles,
+            "sram_bytes": self._total_sram(compilation, streams),
+            "flash_bytes": sum(len(each.constants) + len(each.commands) for each in streams),
+            "npu_scratch_bytes": container.scratch_bytes,
+            "npu_fast_scratch_bytes": container.fast_scratch_bytes,
+        }
+        basis = _ESTIMATE_BASIS.format(kernels=container.cpu_rates.kernels)
+        settings = {
+            "format": compilation.options["format"],
+            "system_config": system.config,
+            "memory_mode": system.memory_mode,
         }
         compilation.artifact = replace(
             artifact,
-            memory=replace(
-                artifact.memory,
-                scratch_bytes=scratch + fast_scratch,
-                constant_bytes=artifact.memory.constant_bytes + constants,
-            ),
             estimate=Estimate(
-                _ESTIMATE_BASIS, sum(each.cycles for each in results), figures, self._layers()
+                basis, npu_cycles + cpu_cycles, figures, [*self._npu_layers(), *on_cpu]
             ),
-            settings={"system_config": system.config, "memory_mode": system.memory_mode},
+            settings={**settings, **artifact.settings},
         )
 
-    def _layers(self) -> list[LayerEstimate]:
-        return [
-            LayerEstimate(_origin(each.tosa, step), [step.kind], step.cycles, step.macs)
-            for each in self._delegated.values()
-            for step in each.compiled.operations
-        ]
+    def _npu_layers(self) -> Iterator[LayerEstimate]:
+        for graph, stream in zip(self._graphs, self._container.streams, strict=True):
+            for step in stream.operations:
+                yield LayerEstimate(_origin(graph, step), [step.kind], step.cycles, step.macs)
+
+    def _cpu_layers(self, compilation: Compilation) -> Iterator[LayerEstimate]:
+        """Yield the cost of each node that no region holds."""
+        on_npu = {node for region in self._container.regions for node in region.nodes}
+        for graph in compilation.module.graphs:
+            for node in graph:
+                if node not in on_npu and (cycles := self._container.cpu_rates.instructions(node)):
+                    macs = node.arithmetic if node.op in _WITH_MACS else 0
+                    yield LayerEstimate(node.origin, [f"{node.op.name} on the CPU"], cycles, macs)
 
     def _format_schedules(self, compilation: Compilation) -> str:
         return "\n".join(
             f"{best.schedule}: {best.cycles} cycles, {best.sram_bytes} bytes of SRAM"
-            for best in (each.compiled for each in self._delegated.values())
+            for best in self._container.streams
         )
 
-    def _format_cycles(self, compilation: Compilation) -> str:
-        return "\n".join(
-            f"{layer.cycles:>12} {layer.kernels[0]} for {layer.origin.op} {layer.origin.module}"
-            for layer in self._layers()
-        )
+
+def _format_cycles(compilation: Compilation) -> str:
+    assert compilation.artifact
+    assert compilation.artifact.estimate
+    return "\n".join(
+        f"{layer.cycles:>12} {layer.kernels[0]} for {layer.origin.op} {layer.origin.module}"
+        for layer in compilation.artifact.estimate.layers
+    )
 
 
 def _origin(graph: Encoded, operation: driver.Operation) -> Origin:
@@ -133,7 +149,3 @@ def _separate_state_from_outputs(compilation: Compilation) -> None:
             for state, value in graph.updates.items()
         }
         graph.set_results(graph.outputs, updates)
-
-
-def _specs(compiled: driver.Compiled) -> dict[str, bytes]:
-    return {blob.FAST_SCRATCH_SPEC: str(compiled.fast_scratch_bytes).encode()}

@@ -5,10 +5,19 @@ from pathlib import Path
 import click
 
 from lowerdeck.backend import Compilation, Option
+from lowerdeck.c_folder import name_option
 from lowerdeck_ethosu.npus import NPUS
 from lowerdeck_ethosu.system import System
 
 OPTIONS = [
+    Option(
+        "format",
+        click.Choice(["pte", "c"]),
+        "What to write: a `.pte` for ExecuTorch, or a folder of C that needs no runtime.",
+        default="pte",
+    ),
+    # The names of the portable kernels begin with `ld_`, and those of Arm's driver with `ethosu_`.
+    name_option(reserved=r"(ld|ethosu)(_.*)?"),
     Option(
         "system_config",
         click.STRING,
@@ -29,7 +38,8 @@ OPTIONS = [
     Option(
         "sram_budget",
         click.IntRange(min=0),
-        "The NPU's SRAM limit in bytes. The fastest schedule that fits is chosen.",
+        "The most bytes of SRAM for all that the model keeps there, which the report gives as "
+        "`sram`. The fastest schedule that fits is chosen.",
     ),
     Option(
         "vela_time_limit",

@@ -12,9 +12,12 @@ from lowerdeck_ethosu.npus import Npu
 DEFAULTS = {
     "u55": ("Ethos_U55_High_End_Embedded", "Shared_Sram"),
     "u65": ("Ethos_U65_High_End", "Dedicated_Sram_384KB"),
-    "u85": ("Ethos_U85_SYS_DRAM_Mid", "Sram_Only"),
+    "u85": ("Ethos_U85_SYS_DRAM_Mid", "Shared_Sram"),
 }
-"""Each family's default system configuration and memory mode, which are also ExecuTorch's."""
+"""Each family's default system configuration and memory mode.
+
+Each leaves the weights in flash or DRAM, since few boards have the SRAM to hold them.
+"""
 
 _PORTS = ("Axi0", "Axi1")
 _MEMORIES = ("Sram", "Dram", "OnChipFlash", "OffChipFlash")
@@ -63,6 +66,23 @@ class System:
     @property
     def sram_limit(self) -> int:
         return int(self.placement.get("arena_cache_size", 1 << self.npu.address_bits))
+
+    @property
+    def driver_regions(self) -> dict[str, int]:
+        """The definitions with which Arm's driver reaches each area through the right port.
+
+        The values 0 and 1 select the first port, and 2 and 3 the second.
+        """
+        const, arena, cache = (
+            2 * _PORTS.index(self.placement[f"{area}_mem_area"])
+            for area in ("const", "arena", "cache")
+        )
+        return {
+            "NPU_QCONFIG": const,
+            "NPU_REGIONCFG_0": const + 1,
+            "NPU_REGIONCFG_1": arena,
+            "NPU_REGIONCFG_2": cache + 1,
+        }
 
     def _check(self) -> None:
         """Validate the configuration, since Vela's own errors name neither section nor key."""

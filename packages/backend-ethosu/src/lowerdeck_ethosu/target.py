@@ -2,22 +2,34 @@
 
 from collections.abc import Sequence
 
-from lowerdeck.backend import Backend, Lowering, Serializer, Target
+from lowerdeck.backend import Backend, Lowering, OutputFormat, Serializer, Target
+from lowerdeck.c_folder.kernels import ALL_DECOMPOSITIONS
 from lowerdeck.ir import ops
 from lowerdeck.passes import conv_transpose_by_phases, reduce_single_elements, rewrites_in
 from lowerdeck.pte import KERNEL_ADVICE, describe
 from lowerdeck_ethosu import rules
 from lowerdeck_ethosu.build import Build
-from lowerdeck_ethosu.cpu_kernels import CPU
 from lowerdeck_ethosu.families import family_of
+from lowerdeck_ethosu.formats import c_folder, c_runner, pte_kernels, pte_runner
+from lowerdeck_ethosu.formats.pte import PteContainer
 from lowerdeck_ethosu.npus import NPUS, Npu
 from lowerdeck_ethosu.options import OPTIONS
 from lowerdeck_ethosu.passes import add_passes
 from lowerdeck_ethosu.rewrites import extremes, indexing, layers, shapes, windows
-from lowerdeck_ethosu.runner import RUNNER
 from lowerdeck_tosa import api as tosa
 
-SERIALIZER = Serializer("ethos-u-pte", ".pte", lambda: Build().passes(), describe)
+_PTE = Serializer("ethos-u-pte", ".pte", lambda: Build(PteContainer()).passes(), describe)
+_FOLDER = Serializer(
+    "ethos-u-c",
+    ".ethosu",
+    lambda: Build(c_folder.FolderContainer()).passes(),
+    c_runner.FORMAT.describe,
+    writes_folders=True,
+)
+
+_FORMATS = {
+    "c": OutputFormat(_FOLDER.name, c_runner.RUNNER.name, c_folder.CPU, ALL_DECOMPOSITIONS),
+}
 
 _DECOMPOSITIONS = [
     conv_transpose_by_phases,
@@ -40,16 +52,17 @@ def _target(npu: Npu) -> Target:
     family = family_of(npu)
     return Target(
         name=npu.name,
-        summary=f"Arm's {family.members} NPUs, through Vela and the ExecuTorch runtime.",
-        serializer=SERIALIZER.name,
-        runner=RUNNER.name,
+        summary=f"Arm's {family.members} NPUs, through Vela, as .pte, .tflite or C.",
+        serializer=_PTE.name,
+        runner=pte_runner.RUNNER.name,
         rules=rules.GENERAL,
         decompositions=_DECOMPOSITIONS,
-        fallback=CPU,
+        fallback=pte_kernels.CPU,
         advice=_ADVICE,
         schemes=family.schemes,
         options=OPTIONS,
         family=family.name,
+        formats=_FORMATS,
     )
 
 
@@ -60,4 +73,6 @@ def _lowerings(target: Target) -> Sequence[Lowering]:
     return family_of(NPUS[target.name]).lowerings if target.name in NPUS else []
 
 
-BACKEND = Backend(TARGETS, [SERIALIZER], [RUNNER], _lowerings, add_passes)
+BACKEND = Backend(
+    TARGETS, [_PTE, _FOLDER], [pte_runner.RUNNER, c_runner.RUNNER], _lowerings, add_passes
+)

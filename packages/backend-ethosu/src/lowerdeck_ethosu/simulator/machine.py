@@ -1,4 +1,4 @@
-"""Decodes a delegate's command stream once, and runs it as the delegate and the NPU would."""
+"""Decodes a command stream once, and runs it as the NPU would."""
 
 import bisect
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from lowerdeck_ethosu.simulator.arithmetic import Array
 from lowerdeck_ethosu.simulator.dma import dma
 from lowerdeck_ethosu.simulator.elementwise import elementwise
 from lowerdeck_ethosu.simulator.errors import SimulationError, not_modelled
-from lowerdeck_ethosu.simulator.memory import CONSTANTS, FAST_SCRATCH, SCRATCH, Memory
+from lowerdeck_ethosu.simulator.memory import Memory
 from lowerdeck_ethosu.simulator.registers import Registers
 from lowerdeck_ethosu.simulator.resize import resize
 from lowerdeck_ethosu.simulator.state import LAST_RESULT, State, Step
@@ -44,48 +44,28 @@ class _Instruction:
     """Executes the instruction, and returns the position to continue at if it branches."""
 
 
-class Simulator:
-    """One loaded delegate. The stream's own header says which NPU it is for."""
+class Machine:
+    """An NPU that has loaded one command stream. The stream's header says which NPU it is for.
 
-    def __init__(self, blob: Blob, fast_scratch_bytes: int = 0) -> None:
-        self._blob = blob
-        self._scratch = np.empty(blob.scratch_bytes, np.uint8)
-        self._fast_scratch = np.empty(fast_scratch_bytes, np.uint8)
-        regions = {
-            CONSTANTS: np.frombuffer(blob.constants, np.uint8),
-            SCRATCH: self._scratch,
-            FAST_SCRATCH: self._fast_scratch,
-        }
+    `regions` are the memories that the stream addresses, as arrays of bytes in the order of the
+    driver's base addresses: the constants, the scratch, and the fast scratch.
+    """
+
+    def __init__(self, commands: bytes, regions: Sequence[Array]) -> None:
         try:
-            parsed = stream.parse(blob.commands)
-            commands = list(parsed.commands())
+            parsed = stream.parse(commands)
+            decoded = list(parsed.commands())
         except SimulationError as error:
             raise SimulationError(f"Cannot load the Ethos-U command stream: {error}.") from None
         self.npu = npu = parsed.npu
         self._end = len(parsed.words)
-        self._state = State(npu, Registers(npu.family), Memory(regions), TableMemory(npu))
-        self._instructions = self._decode(commands)
+        memory = Memory(dict(enumerate(regions)))
+        self._state = State(npu, Registers(npu.family), memory, TableMemory(npu))
+        self._instructions = self._decode(decoded)
 
-    def run(self, inputs: Sequence[Array], observe: Observer | None = None) -> list[Array]:
-        """Run the stream on inputs in row-major order, and return each output's bytes."""
-        self._scratch.fill(_GARBAGE_BYTE)
-        self._fast_scratch.fill(_GARBAGE_BYTE)
+    def run(self, observe: Observer | None = None) -> None:
+        """Run the stream, which reads and writes the regions in place."""
         self._state.held.clear()
-        if len(inputs) != len(self._blob.inputs):
-            raise SimulationError(
-                f"The Ethos-U delegate takes {len(self._blob.inputs)} inputs, not {len(inputs)}."
-            )
-        for index, (slot, values) in enumerate(zip(self._blob.inputs, inputs, strict=True)):
-            if (values.itemsize, values.nbytes) != (slot.element_bytes, slot.size):
-                raise SimulationError(
-                    f"Input {index} of the Ethos-U delegate takes {slot.size} bytes in elements of "
-                    f"{slot.element_bytes}, and got {values.nbytes} in ones of {values.itemsize}."
-                )
-            self._scratch[slot.offset :][: slot.size] = values.ravel().view(np.uint8)
-        self._execute(observe)
-        return [self._scratch[slot.offset :][: slot.size].copy() for slot in self._blob.outputs]
-
-    def _execute(self, observe: Observer | None) -> None:
         instructions, held, index = self._instructions, self._state.held, 0
         while index < len(instructions):
             earlier = held.get(LAST_RESULT)
@@ -129,6 +109,36 @@ class Simulator:
             f"The simulator stopped at word {position} of the command stream for {self.npu.name}: "
             f"{error}."
         )
+
+
+class Simulator:
+    """One loaded delegate: a `Machine` with its own memory, and the copies in and out."""
+
+    def __init__(self, blob: Blob, fast_scratch_bytes: int = 0) -> None:
+        self._blob = blob
+        self._scratch = np.empty(blob.scratch_bytes, np.uint8)
+        self._fast_scratch = np.empty(fast_scratch_bytes, np.uint8)
+        constants = np.frombuffer(blob.constants, np.uint8)
+        self._machine = Machine(blob.commands, [constants, self._scratch, self._fast_scratch])
+        self.npu = self._machine.npu
+
+    def run(self, inputs: Sequence[Array], observe: Observer | None = None) -> list[Array]:
+        """Run the stream on inputs in row-major order, and return each output's bytes."""
+        self._scratch.fill(_GARBAGE_BYTE)
+        self._fast_scratch.fill(_GARBAGE_BYTE)
+        if len(inputs) != len(self._blob.inputs):
+            raise SimulationError(
+                f"The Ethos-U delegate takes {len(self._blob.inputs)} inputs, not {len(inputs)}."
+            )
+        for index, (slot, values) in enumerate(zip(self._blob.inputs, inputs, strict=True)):
+            if (values.itemsize, values.nbytes) != (slot.element_bytes, slot.size):
+                raise SimulationError(
+                    f"Input {index} of the Ethos-U delegate takes {slot.size} bytes in elements of "
+                    f"{slot.element_bytes}, and got {values.nbytes} in ones of {values.itemsize}."
+                )
+            self._scratch[slot.offset :][: slot.size] = values.ravel().view(np.uint8)
+        self._machine.run(observe)
+        return [self._scratch[slot.offset :][: slot.size].copy() for slot in self._blob.outputs]
 
 
 def _target(branch_operand: int) -> int:

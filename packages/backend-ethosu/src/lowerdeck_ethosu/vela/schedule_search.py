@@ -1,7 +1,7 @@
 """Compiles each region with several of Vela's schedules, and chooses the best combination."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -28,16 +28,15 @@ class Goal:
 
     optimize: Literal["speed", "size"]
     sram_budget: int | None
-    """The user's SRAM limit. With one, `speed` means the fastest schedule that fits, even if a
-    smaller one is nearly as fast.
+    """The user's limit on `total_sram`. With one, `speed` means the fastest schedule that fits,
+    even if a smaller one is nearly as fast.
     """
     sram_limit: int
-    """The SRAM that the memory mode allows."""
-
-    @property
-    def allowed_sram(self) -> int:
-        budget = self.sram_budget
-        return self.sram_limit if budget is None else min(self.sram_limit, budget)
+    """The SRAM that the memory mode allows the NPU to work in."""
+    total_sram: Callable[[Sequence[Compiled]], int]
+    """Returns all the SRAM that the model needs, given one result for each region."""
+    sram_elsewhere: int = 0
+    """About how much of `total_sram` is not the NPU's working memory."""
 
 
 def candidates(graph: RegionGraph, goal: Goal) -> list[Compiled]:
@@ -60,23 +59,29 @@ def candidates(graph: RegionGraph, goal: Goal) -> list[Compiled]:
         )
         return next(filter(None, results), None)
 
-    limit = goal.allowed_sram
-    wants_quick_search = graph.is_long and goal.optimize == "speed" and goal.sram_budget is None
+    limit, budget = goal.sram_limit, goal.sram_budget
+    wants_quick_search = graph.is_long and goal.optimize == "speed" and budget is None
     # A smaller cache costs cycles, and Vela takes very long to pack a long graph into one.
     if wants_quick_search and graph.has_cache and fastest_within(limit):
         return found
     found.append(smallest := graph.compile(SMALLEST))
-    if goal.optimize == "size":
+    if goal.optimize == "size" or budget is not None:
         attempt(Schedule("Performance", smallest.sram_bytes))
+    if goal.optimize == "size":
         return found
+    if budget is not None:
+        # The NPU's memory may overlap other tensors, so a schedule with more of it may also fit.
+        attempt(Schedule("Performance", limit))
+        if budget - goal.sram_elsewhere < smallest.sram_bytes:
+            return found
+        attempt(Schedule("Performance", min(limit, budget)))
+        limit = min(limit, budget - goal.sram_elsewhere)
     if wants_quick_search and not graph.has_cache:
         with contextlib.suppress(VelaError):
             unpacked = graph.compile(Schedule("Performance", limit, reuses_memory=False))
             if smallest.cycles <= TOLERATED_SLOWDOWN * unpacked.cycles:
                 return found
     fastest = fastest_within(limit) or smallest
-    if goal.sram_budget is not None:
-        attempt(Schedule("Performance", goal.sram_limit))
     too_little, enough = smallest.sram_bytes, min(fastest.sram_bytes, limit)
     work = len(smallest.constants) + _COMMAND_WEIGHT * len(smallest.commands)
     for _ in range(
@@ -97,17 +102,29 @@ def candidates(graph: RegionGraph, goal: Goal) -> list[Compiled]:
 def choose(regions: Sequence[Sequence[Compiled]], goal: Goal) -> list[Compiled]:
     """Choose one result for each region.
 
-    Regions run in turn, so their cycles add up and they share the SRAM.
+    Regions run in turn, so their cycles add up and they share the NPU's working memory.
     """
+    choices = sorted(_combinations(regions), key=lambda each: (_cycles(each), _working_sram(each)))
+    allowed = [each for each in choices if _working_sram(each) <= goal.sram_limit]
+    if not allowed:
+        raise _too_little_sram("The memory mode", goal.sram_limit, min(map(_working_sram, choices)))
+    budget = goal.sram_budget
+    if goal.optimize == "size":
+        allowed = [min(allowed, key=goal.total_sram)]
+    if budget is None:
+        tolerated = TOLERATED_SLOWDOWN * _cycles(allowed[0])
+        return min((each for each in allowed if _cycles(each) <= tolerated), key=_working_sram)
+    totals = []
+    for choice in allowed:
+        totals.append(goal.total_sram(choice))
+        if totals[-1] <= budget:
+            return choice
+    raise _too_little_sram("`sram_budget`", budget, min(totals))
+
+
+def _combinations(regions: Sequence[Sequence[Compiled]]) -> list[list[Compiled]]:
+    """Combine each result with the other regions' fastest that need no more working memory."""
     least = max((min(each.sram_bytes for each in found) for found in regions), default=0)
-    limit = goal.allowed_sram
-    if least > limit:
-        cause = "`sram_budget`" if limit == goal.sram_budget else "The memory mode"
-        raise UnsupportedError(
-            f"{cause} allows {limit} bytes of SRAM, and the least that this model runs in is "
-            f"{least} bytes. Allow that much, shrink the model's largest activations, or keep "
-            "them in DRAM with the memory mode Dedicated_Sram."
-        )
 
     def fastest_within(sram_bytes: int) -> list[Compiled]:
         return [
@@ -118,12 +135,26 @@ def choose(regions: Sequence[Sequence[Compiled]], goal: Goal) -> list[Compiled]:
             for found in regions
         ]
 
-    if goal.optimize == "size":
-        return fastest_within(least)
-    fastest = fastest_within(limit)
-    if goal.sram_budget is not None:
-        return fastest
-    tolerated = TOLERATED_SLOWDOWN * sum(each.cycles for each in fastest)
-    sizes = sorted({each.sram_bytes for found in regions for each in found})
-    choices = (fastest_within(size) for size in sizes if size >= least)
-    return next((c for c in choices if sum(each.cycles for each in c) <= tolerated), fastest)
+    combinations = [fastest_within(least)]
+    for position, found in enumerate(regions):
+        for result in found:
+            combinations.append(fastest_within(max(least, result.sram_bytes)))
+            combinations[-1][position] = result
+    return list({tuple(map(id, each)): each for each in combinations}.values())
+
+
+def _cycles(choice: Sequence[Compiled]) -> int:
+    return sum(each.cycles for each in choice)
+
+
+def _working_sram(choice: Sequence[Compiled]) -> int:
+    return max((each.sram_bytes for each in choice), default=0)
+
+
+def _too_little_sram(cause: str, allowed: int, least: int) -> UnsupportedError:
+    return UnsupportedError(
+        f"{cause} allows {allowed} bytes of SRAM, and the least that this model runs in is {least} "
+        "bytes. Allow that much, shrink the model's largest activations, give it integer inputs "
+        "with `Quantize(io=...)`, or choose a `memory_mode` that keeps less in SRAM: Shared_Sram "
+        "leaves out the weights, and on U65 and U85 Dedicated_Sram also the activations."
+    )

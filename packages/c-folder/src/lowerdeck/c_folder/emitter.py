@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 
 from lowerdeck import UnsupportedError
-from lowerdeck.backend import Buffer, LoweringTable, align, plan_arena
+from lowerdeck.backend import Buffer, LoweringTable, Region, align, plan_arena
 from lowerdeck.c_folder.plan import (
     FIRST_CHECK_STATUS,
     Argument,
@@ -54,6 +54,8 @@ class Emitter:
         # For each buffer, how many reads of the values in it are yet to come.
         self._unread: Counter[Buffer | Constant] = Counter()
         self._read_only: set[Buffer | Constant] = set()
+        self._kernels_of: dict[Node, list[str]] = {}
+        self._updated: set[Buffer | Constant] = set()
 
     def plan(self, method: Method) -> Plan:
         """Lower every node of a method, and give each of its tensors an offset in the arena."""
@@ -65,10 +67,21 @@ class Emitter:
             address = self.bind(x, self.allocate(x, is_persistent=True), x not in graph.updates)
             initial = x.quant.quantize(held.initial) if x.quant else held.initial
             state.append((address, Constant(held.name, initial)))
+        self._updated = {self.at(x).storage for x in graph.updates}
         self.lower(graph)
         outputs = self._write_outputs_and_updates(graph)
         size, messages = self._place_buffers(), list(self._check_statuses)
-        plan = Plan(self._statements, inputs, outputs, state, size, self._alignment, messages)
+        plan = Plan(
+            self._statements,
+            inputs,
+            outputs,
+            state,
+            size,
+            self._alignment,
+            messages,
+            self._buffers,
+            self._kernels_of,
+        )
         if plan.arena_bytes > _LARGEST_ARENA:
             raise UnsupportedError(
                 f"The activations take {size} bytes, and an arena holds 2 GB at most. "
@@ -79,8 +92,10 @@ class Emitter:
     def lower(self, nodes: Iterable[Node]) -> None:
         """Run the lowering of each node. A loop's lowering calls this on the loop's body."""
         for node in nodes:
-            self._origin = node.origin
+            self._origin, start = node.origin, len(self._statements)
             self._lowerings.emit(self, node)
+            calls = calls_with_steps(self._statements[start:])
+            self._kernels_of[node] = [call.function for call, _ in calls]
             self._unread.subtract(self.at(x).storage for x in set(node.inputs) if not x.is_constant)
 
     def at(self, value: Value) -> Pointer:
@@ -104,7 +119,8 @@ class Emitter:
 
         It lives until the last call that points into it, or from run to run if it is persistent.
         """
-        self._buffers.append(Buffer(value.type.max_bytes, self._clock, self._clock, is_persistent))
+        size, now = value.type.max_bytes, self._clock
+        self._buffers.append(Buffer(size, now, now, is_persistent, value=value))
         return Pointer(self._buffers[-1], value.dtype)
 
     def bind(self, value: Value, address: Pointer, is_read_only: bool = False) -> Pointer:
@@ -177,12 +193,52 @@ class Emitter:
         self._statements[start:], self._origin = [Repeat(count, body)], origin
         self._keep_alive(outer)
 
+    def working_memory(
+        self, region: Region, size: int, inputs: Sequence[int], outputs: Sequence[int]
+    ) -> Pointer:
+        """Return `size` bytes of the arena for the next call, which runs a region on a device.
+
+        The device reads the region's inputs, and writes its outputs, at the given offsets in
+        that memory, and may overwrite the rest. An input that nothing reads later is computed at
+        its offset in the first place, and any other is copied there. The outputs stay where they
+        are.
+        """
+        self._origin = region.nodes[0].origin
+        reads = Counter(x for node in region.nodes for x in set(node.inputs) if not x.is_constant)
+        slots: list[Pointer] = []
+        for x in region.inputs:
+            self._unread[self.at(x).storage] -= reads[x]
+            slots.append(self.at(x) if self._may_move(x) else self.copy_of(x))
+        memory = Buffer(align(size, self._alignment), self._clock, self._clock)
+        self._buffers.append(memory)
+        for slot, offset in zip(slots, inputs, strict=True):
+            assert isinstance(slot.storage, Buffer)
+            slot.storage.anchor = memory, offset
+        self._keep_alive(slots)
+        results: dict[int, Pointer] = {}
+        for y, offset in zip(region.outputs, outputs, strict=True):
+            if offset not in results:
+                results[offset] = self.allocate(y)
+                self._buffers[-1].anchor = memory, offset
+            self._unread[self.bind(y, results[offset]).storage] -= reads[y]
+        return Pointer(memory, torch.uint8)
+
+    def _may_move(self, x: Value) -> bool:
+        """Return whether `x` fills a buffer that is read no more, and whose place is still open."""
+        storage = self.at(x).storage
+        return (
+            isinstance(storage, Buffer)
+            and storage.size == x.type.max_bytes
+            and not (self._unread[storage] or storage.anchor or storage.is_persistent)
+            and storage not in self._read_only | self._updated
+        )
+
     def _write_outputs_and_updates(self, graph: Graph) -> list[Pointer]:
         """Copy new values over the state and the updated inputs, and return the outputs' addresses.
 
         An output or a new value that one of those copies would overwrite is copied aside first.
         """
-        targets = {self.at(x).storage for x in graph.updates}
+        targets = self._updated
         self._origin = Origin("output")
         outputs = [
             self.copy_of(y)

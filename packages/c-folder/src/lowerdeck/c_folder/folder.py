@@ -6,13 +6,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from lowerdeck.backend import Artifact, Compilation, Description, Memory, Session, Signature
+from lowerdeck.backend import Artifact, Buffer, Compilation, Description, Memory, Session, Signature
 from lowerdeck.c_folder import manifest
 from lowerdeck.c_folder.accessors import Accessor, accessors_of
 from lowerdeck.c_folder.constants import ConstantTable
 from lowerdeck.c_folder.library import Library
 from lowerdeck.c_folder.plan import FIRST_CHECK_STATUS, Plan
-from lowerdeck.c_folder.runner import open_session
+from lowerdeck.c_folder.runner import Host, open_session
 from lowerdeck.c_folder.selftest import Tolerance, write_self_test
 from lowerdeck.c_folder.source import write_source
 from lowerdeck.c_folder.syntax import fill, layer_label
@@ -30,6 +30,8 @@ class FolderFormat:
     to connect a simulator in place of a driver. It runs once for each build, in the worker process,
     so it must be importable there. Its result is kept alive as long as the build.
     """
+    host_source: str = ""
+    """C that only the host's build has, such as a definition of the functions of a driver."""
 
     def write(
         self,
@@ -80,6 +82,7 @@ class FolderFormat:
             kernel_calls=plan.call_counts,
             file_io=[each.for_report() for each in accessors],
             settings=compilation.options,
+            buffers=_with_scratch(plan),
             files={path: text.encode("ascii") for path, text in files.items()},
         )
 
@@ -100,7 +103,13 @@ class FolderFormat:
         contents = manifest.read(folder, self.name)
         if contents is None:
             raise FormatError(f"{folder} has no {manifest.FILE_NAME}. Compile or copy it again.")
-        return open_session(folder, contents, self.on_load)
+        return open_session(folder, contents, Host(self.host_source, self.on_load))
+
+
+def _with_scratch(plan: Plan) -> list[Buffer]:
+    """Return what takes up the arena over time, for the report's chart."""
+    scratch = Buffer(plan.scratch_bytes, 0, 0, is_persistent=True, offset=plan.activation_bytes)
+    return [*plan.buffers, *[scratch] * bool(scratch.size)]
 
 
 def _write_header(

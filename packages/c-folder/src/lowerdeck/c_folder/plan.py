@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from lowerdeck.backend import Buffer, align
-from lowerdeck.ir import Origin
+from lowerdeck.ir import Node, Origin
 
 FIRST_CHECK_STATUS = -100
 """The status of a run that fails the model's first check. Later checks count down from it."""
@@ -133,6 +133,10 @@ class Plan:
     """The alignment in bytes of the arena, and of every buffer, constant and the scratch."""
     check_messages: Sequence[str]
     """The messages of the model's checks, in the order of their statuses."""
+    buffers: Sequence[Buffer] = ()
+    """The arena's buffers, with their offsets and lifetimes."""
+    kernels_of: Mapping[Node, list[str]] = field(default_factory=dict)
+    """The functions that each lowered node calls."""
 
     @property
     def calls_with_steps(self) -> list[tuple[Call, int]]:

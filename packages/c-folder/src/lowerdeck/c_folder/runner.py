@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -18,22 +19,28 @@ from lowerdeck.c_folder.manifest import Manifest
 from lowerdeck.c_folder.plan import FIRST_CHECK_STATUS
 from lowerdeck.ir.ops import CheckFailedError
 
-_OnLoad = Callable[[ctypes.CDLL], object] | None
+
+class Host(NamedTuple):
+    """What a backend adds to the host's build of a folder. `FolderFormat` explains the fields."""
+
+    source: str
+    on_load: Callable[[ctypes.CDLL], object] | None
+
 
 # A quick build matters more than a quick run. Floats are never fused, so that all hosts agree.
 _FLAGS = ("-std=c99", "-O1", "-ffp-contract=off")
 _MESSAGE_LINES = 10
 _JUNK = 0xCD
 
-_builds: dict[tuple[bytes, _OnLoad], tuple[ctypes.CDLL, object]] = {}
+_builds: dict[tuple[bytes, Host], tuple[ctypes.CDLL, object]] = {}
 """The worker's loaded libraries, each with the result of its `on_load`, by the digest of the
 sources. Opening the same folder again, as a reset does, then builds nothing.
 """
 
 
-def open_session(folder: Path, contents: Manifest, on_load: _OnLoad) -> Session:
+def open_session(folder: Path, contents: Manifest, host: Host) -> Session:
     """Build a folder in the worker, and return a session with an arena of its own."""
-    remote = Remote(_LoadedModel, folder.resolve(), contents, _compiler(), on_load)
+    remote = Remote(_LoadedModel, folder.resolve(), contents, _compiler(), host)
     return FunctionSession(
         contents.signature, lambda inputs: remote.call("run", inputs), lambda: remote.is_alive
     )
@@ -49,10 +56,14 @@ def _compiler() -> list[str]:
     return command
 
 
-def _build(source: Path, compiler: list[str]) -> ctypes.CDLL:
+def _build(source: Path, host_source: str, compiler: list[str]) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory(prefix="lowerdeck-") as scratch:
         library = Path(scratch, "model.so")
-        command = [*compiler, *_FLAGS, "-shared", "-fPIC", "-o", str(library), str(source), "-lm"]
+        sources = [str(source)]
+        if host_source:
+            sources.append(str(Path(scratch, "host.c")))
+            Path(sources[-1]).write_text(host_source, encoding="ascii")
+        command = [*compiler, *_FLAGS, "-shared", "-fPIC", "-o", str(library), *sources, "-lm"]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode:
             lines = "\n  ".join(done.stderr.splitlines()[:_MESSAGE_LINES])
@@ -60,24 +71,22 @@ def _build(source: Path, compiler: list[str]) -> ctypes.CDLL:
         return ctypes.CDLL(str(library))
 
 
-def _load(folder: Path, name: str, compiler: list[str], on_load: _OnLoad) -> ctypes.CDLL:
+def _load(folder: Path, name: str, compiler: list[str], host: Host) -> ctypes.CDLL:
     digest = hashlib.sha256(shlex.join([name, *compiler]).encode())
     for path in sorted(folder.rglob("*.[ch]")):
         digest.update(path.read_bytes())
-    key = digest.digest(), on_load
+    key = digest.digest(), host
     if key not in _builds:
-        library = _build(folder / f"{name}.c", compiler)
-        _builds[key] = library, on_load(library) if on_load else None
+        library = _build(folder / f"{name}.c", host.source, compiler)
+        _builds[key] = library, host.on_load(library) if host.on_load else None
     return _builds[key][0]
 
 
 class _LoadedModel:
     """A built folder and one arena for it. It lives in the worker, since C code can crash."""
 
-    def __init__(
-        self, folder: Path, contents: Manifest, compiler: list[str], on_load: _OnLoad
-    ) -> None:
-        self._library, self._contents = _load(folder, contents.name, compiler, on_load), contents
+    def __init__(self, folder: Path, contents: Manifest, compiler: list[str], host: Host) -> None:
+        self._library, self._contents = _load(folder, contents.name, compiler, host), contents
         # torch aligns its memory to 64 bytes. The junk exposes C that reads what it never wrote.
         self._arena = torch.full((contents.arena_bytes,), _JUNK, dtype=torch.uint8)
         self._call("init", ctypes.c_size_t(contents.arena_bytes))

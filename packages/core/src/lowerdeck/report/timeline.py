@@ -26,9 +26,15 @@ def timeline(buffers: Sequence[Buffer]) -> Timeline:
     for buffer, (first, last) in spans.items():
         changes[first] += buffer.size
         changes[last + 1] -= buffer.size
+        if buffer.anchor:
+            # While the buffer that this one lies in is live, that already counts these bytes.
+            outer, _ = buffer.anchor
+            changes[outer.first] -= buffer.size
+            changes[outer.last + 1] += buffer.size
     totals = list(accumulate(changes[:-1]))
     peak = totals.index(max(totals))
-    alive = (buffer for buffer, (first, last) in spans.items() if first <= peak <= last)
+    live = {buffer: None for buffer, (first, last) in spans.items() if first <= peak <= last}
+    alive = (buffer for buffer in live if not (buffer.anchor and buffer.anchor[0] in live))
     return Timeline(totals, peak, sorted(alive, key=lambda buffer: -buffer.size))
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from lowerdeck.backend import (
     CHECKSUM_BYTES,
@@ -47,6 +48,8 @@ class PteBuild:
     """The state of writing one `.pte`, for a serializer that adds passes of its own."""
 
     def __init__(self, delegate: Delegate) -> None:
+        self.details: dict[str, Any] = {}
+        """Further facts for `lowerdeck inspect` to show, which must be JSON data."""
         self._delegate = delegate
         self._data = DataSegments()
         self._steps: dict[str, list[Step]] = {}
@@ -61,7 +64,10 @@ class PteBuild:
         ]
 
     def passes(self) -> Sequence[Pass[Compilation]]:
-        """Return the passes `partition`, `emit`, `plan-memory` and `serialize`."""
+        """Return the passes `partition`, `emit`, `plan-memory` and `serialize`.
+
+        Those after `partition` may be run again, to write the file with other payloads.
+        """
         return [
             Pass("partition", self._partition, self._format_steps),
             Pass("emit", self._emit, lambda _: "\n\n".join(map(Plan.format_calls, self._plans))),
@@ -99,6 +105,7 @@ class PteBuild:
 
     def _emit(self, compilation: Compilation) -> None:
         module = compilation.module
+        self._data, self._plans = DataSegments(), []
         self._data.has_separate_weights = bool(compilation.options.get(SEPARATE_WEIGHTS.name))
         if len(module.methods) > 1 and module.states:
             self._state_arena = StateArena(module)
@@ -126,7 +133,11 @@ class PteBuild:
         }
         kernel_calls = dict(sum((plan.kernel_calls for plan in self._plans), Counter[str]()))
         runtime = minimum_runtime(self._delegate.oldest_release, kernel_calls)
-        notes = {metadata.KEY: metadata.Metadata(input_names, runtime).encode()}
+        scales = {
+            name: metadata.scales_of(each) for name, each in compilation.module.methods.items()
+        }
+        recorded = metadata.Metadata(input_names, runtime, scales, self.details)
+        notes = {metadata.KEY: recorded.encode()}
         fields, chunks = self._data.lay_out(notes)
         program = {
             "methods": methods,

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 
 from lowerdeck.backend import Description, flatbuffer, verify_checksum
 from lowerdeck.errors import FormatError
-from lowerdeck.ir import Port, Symbol, TensorType, dims
+from lowerdeck.ir import Port, Quantization, Symbol, TensorType, dims
 from lowerdeck.pte import metadata, schema
 
 FORMAT = "pte"
@@ -164,12 +164,14 @@ def _describe(program: dict[str, Any], recorded: metadata.Metadata, size: int) -
                 checks.append(message)
             elif kind == "kernel":
                 kernel_calls[kernels[call["index"]]] += 1
-        inputs = _ports(method, "input")
+        scales = recorded.scales.get(method["name"], {})
+        inputs = _ports(method, "input", scales)
         if names := recorded.input_names.get(method["name"]):
             inputs = [replace(port, name=name) for port, name in zip(inputs, names, strict=True)]
-        ports[method["name"]] = inputs, _ports(method, "output")
+        ports[method["name"]] = inputs, _ports(method, "output", scales)
     values = (each["value"][1] for method in program["methods"] for each in method["values"])
     details = {
+        **recorded.details,
         "file_bytes": size,
         "minimum_runtime": recorded.minimum_runtime or "not recorded",
         "methods": list(ports),
@@ -196,11 +198,16 @@ def _failure_message(method: dict[str, Any], call: dict[str, Any]) -> str | None
     return None
 
 
-def _ports(method: dict[str, Any], side: str) -> list[Port]:
-    return [
-        _port(f"{side}_{position}", *method["values"][index]["value"])
-        for position, index in enumerate(method[f"{side}s"])
-    ]
+def _ports(method: dict[str, Any], side: str, scales: Mapping[str, Sequence[float]]) -> list[Port]:
+    ports = []
+    for position, index in enumerate(method[f"{side}s"]):
+        port = _port(f"{side}_{position}", *method["values"][index]["value"])
+        if port.type and port.name in scales:
+            scale, zero_point = scales[port.name]
+            quant = Quantization(port.type.dtype, scale, int(zero_point))
+            port = replace(port, type=port.type.quantized(quant))
+        ports.append(port)
+    return ports
 
 
 def _port(name: str, kind: str, fields: dict[str, Any]) -> Port:

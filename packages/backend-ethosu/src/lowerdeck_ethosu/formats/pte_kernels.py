@@ -1,4 +1,4 @@
-"""The CPU fallback: the runtime's own kernels, and conversions between floats and integers."""
+"""The CPU kernels of a `.pte`: ExecuTorch's own, and conversions between floats and integers."""
 
 import torch
 
