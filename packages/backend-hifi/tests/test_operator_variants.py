@@ -192,7 +192,7 @@ def test_quantized_pow_and_remainder(check, scheme):
     quantize = integer_io(scheme, inputs)
     kernels = check(lambda x, y: (x**1.7, x**y, x % y), *inputs, quantize=quantize)
     assert {"ld_table_i8", "ld_pow_f32"} <= kernels["pow"]
-    assert "ld_remainder_f32" in kernels["remainder"]
+    assert not any(name.endswith("f32") for name in kernels["remainder"])
 
 
 class Linears(nn.Module):

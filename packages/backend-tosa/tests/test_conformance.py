@@ -28,6 +28,4 @@ class TestTosa(Conformance):
         # These cases round integers.
         Refusal("the data is float32 or float16", "ceil floor"),
         Refusal("tosa has no `round`", "round"),
-        # These cases divide by a tensor, which no lookup table can do.
-        Refusal("rewritten to integer", "floor_div remainder", schemes="int8 int16x8"),
     )

@@ -195,5 +195,3 @@ def test_what_rounding_would_ruin_is_never_decomposed_in_integers(check):
     x, y = torch.linspace(-1, 1, 24).reshape(1, 3, 4, 2), torch.rand(1, 3, 4, 2) + 0.5
     sample = functools.partial(F.grid_sample, align_corners=False)
     assert check(lambda x, y: sample(y * 2, x), x, y, quantize="int8")["FLOOR"]
-    with pytest.raises(ld.UnsupportedError, match="keep it in float with `precision`"):
-        check(torch.remainder, x, y, quantize="int8")

@@ -87,3 +87,8 @@ def test_int64_result_past_int32_is_an_error(function):
     program = compile(function, torch.arange(2))
     with pytest.raises(ld.LowerdeckError, match="does not fit in int32"):
         program.run(torch.tensor([1, 2**30]))
+
+
+def test_argmin_of_too_many_axes():
+    with pytest.raises(ld.UnsupportedError, match="at most 6 axes, but one has 7"):
+        compile(lambda x: x.argmin(2), randn([2] * 7))

@@ -119,6 +119,13 @@ def channels_fit(node: Node) -> str | None:
 
 
 @support_rule
+def few_indices(node: Node) -> str | None:
+    """There are at most 65,535 indices."""
+    count = node.inputs[1].type.max_elements
+    return None if count < LONGEST_AXIS else f"there are {count}"
+
+
+@support_rule
 def few_repeats(node: Node) -> str | None:
     """No axis is repeated more than 16 times."""
     sizes = zip(node.inputs[0].type.max_shape, node.output.type.max_shape, strict=True)

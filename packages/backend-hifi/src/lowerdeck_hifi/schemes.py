@@ -11,6 +11,7 @@ import torch
 from lowerdeck.backend import Floats, Policy, Quantizable, Route, Scheme
 from lowerdeck.ir import Node, Precision, Quantization, Trait, ops
 from lowerdeck.passes import integer, recurrence_by_unrolling
+from lowerdeck_hifi import operators
 from lowerdeck_hifi.lowerings.windows import INTEGER_CONV_RULES
 
 _CHEAP_IN_INTEGERS = (
@@ -43,8 +44,19 @@ def _is_better_in_float(node: Node) -> bool:
     return not (is_table or Trait.MOVEMENT in node.op.traits or node.op in _CHEAP_IN_INTEGERS)
 
 
+def _result_type_without_fpu(node: Node) -> torch.dtype | None:
+    """A power of two tensors, and a function of two from the C library, stay float. Masked scores,
+    squares, residual sums ahead of a norm, and the state of an LSTM or GRU take 16 bits.
+    """
+    is_function = node.op in (ops.pow, operators.c_function)
+    if is_function and integer.POLICY.route(node) is not Route.REWRITE:
+        return torch.float32
+    return integer.POLICY.result_type(node)
+
+
 _WITHOUT_FPU = replace(
     integer.POLICY,
+    result_type=_result_type_without_fpu,
     table=[Quantizable(Route.REWRITE, [ops.conv], INTEGER_CONV_RULES), *integer.POLICY.table],
     quantizes_constants=True,
 )

@@ -109,7 +109,8 @@ U55 = [
 
 U85 = [
     *_SHARED,
-    *map(_for_any_rank, (ops.transpose, ops.take, ops.put)),
+    *map(_for_any_rank, (ops.transpose, ops.put)),
+    _for_any_rank(ops.take, rules.few_indices),
     *map(_as_tosa, (ops.where, ops.floor_div, ops.remainder, ops.integer_matmul)),
     *map(_as_tosa, (ops.logical_and, ops.logical_or, ops.logical_not, ops.not_equal)),
     *(_as_tosa(op, int32_or_int64) for op in (ops.equal, ops.less, ops.less_equal)),

@@ -113,7 +113,8 @@ class Quantizer:
             method.graph = graph = self._quantize_method(compilation, name, outliers)
             method.inputs = _quantized_ports(method.inputs, graph.inputs)
             method.outputs = _quantized_ports(method.outputs, list(graph.outputs))
-        summary = summarize(self.scheme.name, compilation.module.graphs)
+        expects_integers = self.scheme.policy.floats is Floats.NONE and self._io_type is not None
+        summary = summarize(self.scheme.name, compilation.module.graphs, expects_integers)
         summary = replace(summary, outliers=outliers.remedies(), mends=self._mends)
         self.summary = replace(summary, precision=dict(self._options.precision))
         for graph in compilation.module.graphs:

@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from lowerdeck.ir import Graph, Node, dtype_name, ops
+import torch
+
+from lowerdeck.ir import Graph, Node, Trait, Value, dtype_name, ops
 from lowerdeck.quantize.layer_schemes import all_nodes
 
 _CONVERSIONS = (ops.quantize, ops.dequantize)
@@ -25,15 +27,10 @@ class Mend:
     @staticmethod
     def of(change: str, reason: str, nodes: Iterable[Node]) -> "Mend":
         """Return a mend of the layers that these nodes belong to."""
-        origins = (node.origin for node in nodes)
-        layers = ((each.op, each.module, str(each) if each.frame else "") for each in origins)
-        return Mend(change, reason, list(dict.fromkeys("  ".join(filter(None, x)) for x in layers)))
+        return Mend(change, reason, _layers_of(nodes))
 
     def __str__(self) -> str:
-        lines = [f"Mended: {self.change}, since {self.reason}.", *self.layers[:_LISTED_LAYERS]]
-        if (more := len(self.layers) - _LISTED_LAYERS) > 0:
-            lines.append(f"and {more} more")
-        return "\n  ".join(lines)
+        return _with_layers(f"Mended: {self.change}, since {self.reason}.", self.layers)
 
 
 @dataclass(frozen=True)
@@ -69,6 +66,8 @@ class Summary:
     """With `snr_goal`, the signal-to-noise ratio of the worst output, in a simulation."""
     outliers: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The layers that outliers would spoil, by remedy: `rescaled`, or a finer scheme."""
+    needs_floats: Sequence[str] = ()
+    """In a file that is meant to be all-integer, the layers that still compute in float."""
     mends: Sequence[Mend] = ()
     """What the compile changed of its own accord, to keep the model working."""
     check: SelfCheck | None = None
@@ -82,7 +81,10 @@ class Summary:
             f"Quantized as {self.scheme}: {self.arithmetic_share:.0%} of the arithmetic; "
             f"conversions: {self.conversions}"
         )
-        rows = (f"  {precision}: {listed(counts)}" for precision, counts in self.operators.items())
+        rows = [f"  {precision}: {listed(counts)}" for precision, counts in self.operators.items()]
+        if self.needs_floats:
+            warning = "These layers need floating point, although the rest of the file is integer:"
+            rows.append(_with_layers(warning, self.needs_floats))
         checked = map(str, filter(None, (*self.mends, self.check)))
         return "\n".join(
             [heading, *rows, *self._outlier_remedies(), *checked, *self._tuning_result()]
@@ -115,21 +117,56 @@ class Summary:
         ]
 
 
-def summarize(scheme: str, graphs: Sequence[Graph]) -> Summary:
-    """Count the operators of quantized graphs by their precision."""
+def _layers_of(nodes: Iterable[Node]) -> list[str]:
+    """Describe the layers of these nodes, each by its operator, module path and source line."""
+    origins = (node.origin for node in nodes)
+    layers = ((each.op, each.module, str(each) if each.frame else "") for each in origins)
+    return list(dict.fromkeys("  ".join(filter(None, x)) for x in layers))
+
+
+def _with_layers(heading: str, layers: Sequence[str]) -> str:
+    lines = [heading, *layers[:_LISTED_LAYERS]]
+    if (more := len(layers) - _LISTED_LAYERS) > 0:
+        lines.append(f"and {more} more")
+    return "\n  ".join(lines)
+
+
+def summarize(scheme: str, graphs: Sequence[Graph], expects_integers: bool) -> Summary:
+    """Count the operators of quantized graphs by their precision.
+
+    `expects_integers` says that the file is for hardware that may have no floats.
+    """
     nodes = [node for graph in graphs for node in all_nodes(graph) if not node.body]
     operators: dict[str, Counter[str]] = {}
     arithmetic: Counter[bool] = Counter()
-    for node in nodes:
-        if node.op not in _CONVERSIONS and (precision := _precision(node)):
-            operators.setdefault(precision, Counter())[node.op.name] += 1
-            arithmetic[precision != "float"] += node.arithmetic
+    precisions = _precisions(nodes)
+    for node, precision in precisions.items():
+        operators.setdefault(precision, Counter())[node.op.name] += 1
+        arithmetic[precision != "float"] += node.arithmetic
+    in_float = (node for node, precision in precisions.items() if precision == "float")
     return Summary(
         scheme,
         {precision: dict(counts.most_common()) for precision, counts in sorted(operators.items())},
         arithmetic[True] / max(arithmetic.total(), 1),
         sum(node.op in _CONVERSIONS for node in nodes),
+        needs_floats=_layers_of(in_float) if expects_integers else [],
     )
+
+
+def _precisions(nodes: Iterable[Node]) -> dict[Node, str]:
+    """Return each node's precision. Within a chain, it is that of the table that replaces it."""
+    precisions: dict[Node, str] = {}
+    within_chains: dict[Value, str] = {}
+    for node in nodes:
+        inherited = next((within_chains[x] for x in node.inputs if x in within_chains), None)
+        if node.op in _CONVERSIONS or not (precision := inherited or _precision(node)):
+            continue
+        precisions[node] = precision
+        # Only a chain goes from integers to floats without a conversion.
+        is_link = Trait.ELEMENTWISE in node.op.traits and node.output.dtype == torch.float32
+        if is_link and precision != "float":
+            within_chains[node.output] = precision
+    return precisions
 
 
 def _precision(node: Node) -> str | None:

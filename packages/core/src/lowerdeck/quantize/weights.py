@@ -106,13 +106,23 @@ def least_scales(bias: torch.Tensor, x: Quantization, y: Quantization) -> torch.
 
 
 def mean_rounding_error(layer: Node, weight: Value, means: torch.Tensor) -> torch.Tensor:
-    """Return how far rounding the weights moves each output on average, for the bias to undo."""
+    """Return how far rounding the weights moves each output on average, for the bias to undo.
+
+    `means` is the input's mean for each channel, or for each position and channel of an image.
+    Only the latter shows how often each tap of a convolution lies on padding.
+    """
     exact, rounded = layer.inputs[1].data, weight.real_data
     assert exact is not None
     assert rounded is not None
+    if means.dim() > 1 and layer.op is ops.conv:
+        errors = layer.op.reference(
+            means[None], rounded - exact, torch.zeros(len(exact)), **vars(layer.attrs)
+        )
+        return torch.mean(errors.flatten(0, -2), 0)
     groups = 1 if layer.op is ops.linear else layer.attrs.groups
     per_input = (rounded - exact).reshape(groups, len(exact) // groups, -1, exact.shape[-1]).sum(2)
-    return (per_input @ means.reshape(groups, -1, 1)).flatten()
+    by_channel = means.reshape(-1, means.shape[-1]).mean(0)
+    return (per_input @ by_channel.reshape(groups, -1, 1)).flatten()
 
 
 def quantized_bias(bias: torch.Tensor, name: str, x: Quantization, weight: Quantization) -> Value:

@@ -20,25 +20,37 @@ LATE_BATCHES = 2
 class ChannelMeans:
     """The mean of each channel of a layer's input."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_image: bool = False) -> None:
+        self._is_image = is_image
         self.clear()
 
     def clear(self) -> None:
         self._rows, self._sums, self._squares = 0, torch.zeros(()), 0.0
+        self._by_position: torch.Tensor | None = None
 
     def add(self, tensor: torch.Tensor) -> None:
         rows = tensor.reshape(-1, tensor.shape[-1])
+        if self._is_image and not self._rows:
+            self._by_position = tensor.sum(0)
+        elif self._by_position is not None:
+            has_same_size = self._by_position.shape == tensor.shape[1:]
+            self._by_position = self._by_position + tensor.sum(0) if has_same_size else None
         self._rows += len(rows)
         self._sums = self._sums + rows.sum(0)
         self._squares += float(rows.norm()) ** 2
 
     def estimate(self) -> torch.Tensor | None:
-        """Return the means, shrunk towards zero by the share that may be sampling noise."""
+        """Return the means, shrunk towards zero by the share that may be sampling noise.
+
+        For images that all had one size, there is a mean for each position and channel.
+        """
         if self._rows < 2:
             return None
         means = self._sums / self._rows
         signal = float(means.norm()) ** 2
         noise = (self._squares / self._rows - signal) / (self._rows - 1)
+        if self._by_position is not None:
+            means = self._by_position * self._by_position[..., 0].numel() / self._rows
         return means * (1 - noise / signal) if signal > max(noise, 0) else None
 
 

@@ -12,6 +12,7 @@ from lowerdeck.quantize.calibration.masks import CARRY_MASKS, MASK_FLOOR, expect
 from lowerdeck.quantize.calibration.observations import ChannelMeans, Observations
 from lowerdeck.quantize.options import Quantize
 from lowerdeck.quantize.selection import Selection, is_float32, is_layer, is_lossless
+from lowerdeck.quantize.whole_numbers import holding_whole_numbers, whole_values
 
 _MASK_MARGIN = 10.0
 """How far a masked score lies below every other, which leaves it a weight of at most 5e-5."""
@@ -58,6 +59,7 @@ class Ranges:
         self._needs_extremes: set[Value] = set()
         self._chosen: dict[tuple[Value, int], tuple[float, float]] = {}
         self._limits: dict[Histogram, list[tuple[float, float]]] = {}
+        self._whole = whole_values(graph)
         produced = (y for node in graph for y in node.outputs)
         values = list(filter(is_float32, (*graph.inputs, *graph.states, *produced)))
         for value in reversed(values):
@@ -72,7 +74,8 @@ class Ranges:
         if given:
             low, high = given.dequantize(torch.tensor(given.limits))
             return from_range(float(low), float(high), dtype)
-        return from_range(*self._range(value, dtype), dtype)
+        quant = from_range(*self._range(value, dtype), dtype)
+        return holding_whole_numbers(quant) if self._owners[value] in self._whole else quant
 
     def extend_past(self, value: Value, limits: Iterable[float], growth: float) -> None:
         """Extend a value's range past each limit that lies within `growth` times its span of it."""
@@ -179,7 +182,7 @@ class Ranges:
             if node.op is ops.matmul or is_layer(node):
                 needed += [x for x in node.inputs if not self._given(self._scale_source(x))]
             if is_layer(node) and self._options.ranges == "mse":
-                watched.means[node.inputs[0]] = ChannelMeans()
+                watched.means[node.inputs[0]] = ChannelMeans(_is_read_unevenly(node.inputs[0]))
         for value in needed:
             owner = self._owners.get(value)
             if owner and value not in selection.inside_chains and not self._given(value):
@@ -273,6 +276,12 @@ class Ranges:
         if user.op is ops.exp and user.output not in self._selection.inside_chains:
             return min(high, 0.0) - 12.0, math.inf
         return _USEFUL_INPUTS.get(user.op, (-math.inf, math.inf))
+
+
+def _is_read_unevenly(value: Value) -> bool:
+    """Return whether a convolution with a window or a stride reads a value."""
+    convolutions = (user for user in value.users if user.op is ops.conv)
+    return any({*x.inputs[1].shape[1:-1], *x.attrs.stride} != {1} for x in convolutions)
 
 
 def _past_limits(

@@ -62,9 +62,28 @@ def compare_in_int32(b: Builder, node: Node) -> Replacement:
 def divide_by_reciprocal(b: Builder, node: Node) -> Replacement:
     """Divide by multiplying with the reciprocal. A divisor that rounds to 0 counts as one step."""
     x, divisor = (Fixed.of(b, each).in_int32() for each in node.inputs)
-    sign = b.add(b.mul(b.clamp(divisor.value, -1, 0), 2), 1)
-    size = divisor.with_value(b.clamp(b.abs(divisor.value), low=1))
+    sign, size = _sign_and_size(divisor)
     return quotient(x.with_value(b.mul(x.value, sign)), size).to(quant_of(node.output))
+
+
+@quantized_rewrite(ops.floor_div, ops.remainder)
+def floored_division_in_int32(b: Builder, node: Node) -> Replacement:
+    """Compute `//` or `%` in int32 on one scale. A divisor that rounds to 0 counts as one step."""
+    x, divisor = (Fixed.of(b, each).in_int32() for each in node.inputs)
+    sign, size = _sign_and_size(divisor)
+    x, divisor = x.aligned(size)
+    # A divisor on a far finer scale than the dividend may round to 0 once more.
+    result = b.apply(node.op, x.value, b.mul(b.clamp(divisor.value, low=1), sign))
+    if node.op is ops.remainder:
+        return divisor.with_value(result).to(quant_of(node.output))
+    return Fixed(b, result, 1.0, x.bound).to(quant_of(node.output))
+
+
+def _sign_and_size(divisor: Fixed) -> tuple[Value, Fixed]:
+    """Split an int32 divisor into 1 or -1, and a magnitude of at least one step."""
+    b = divisor.b
+    sign = b.add(b.mul(b.clamp(divisor.value, -1, 0), 2), 1)
+    return sign, divisor.with_value(b.clamp(b.abs(divisor.value), low=1))
 
 
 @quantized_rewrite(ops.prelu)

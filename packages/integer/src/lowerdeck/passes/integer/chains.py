@@ -5,16 +5,21 @@ from dataclasses import dataclass, field
 import torch
 import torch.nn.functional as F
 
-from lowerdeck.ir import Builder, Node, Quantization, Trait, Value, ops
+from lowerdeck.ir import Builder, Node, Op, Quantization, Trait, Value, ops
 from lowerdeck.passes import Replacement, rewrite, uniform
 from lowerdeck.passes.integer.fixed import Fixed, as_quantized, as_signed, quant_of
-from lowerdeck.passes.integer.functions import KNOTS, ONE, SPACING, interpolate
+from lowerdeck.passes.integer.functions import KNOTS, ONE, SPACING, interpolated
+from lowerdeck.passes.integer.jumps import ALL_INPUTS, find_jumps, look_up_by_pieces
 
+_MAY_JUMP = (
+    ops.floor, ops.ceil, ops.round, ops.floor_div, ops.remainder, ops.cast,
+    ops.equal, ops.not_equal, ops.less, ops.less_equal,
+)  # fmt: skip
 _STEEP_NEAR_ZERO = (ops.log, ops.sqrt, ops.rsqrt, ops.pow, ops.div)
 _NEAR_ZERO = torch.arange(-256.0, 257.0, dtype=torch.float64)
 """The int16 inputs that a second table gives an entry each. The first has only five among them."""
 _MOST_INTERPOLATION_ERROR = 0.01
-"""The share of the result's range by which one table may miss before it gets a second."""
+"""The share of the result's range by which interpolation may miss."""
 
 
 @dataclass
@@ -41,6 +46,10 @@ class _Chain:
                 return False
         self.nodes[node] = None
         return True
+
+    def has(self, *operators: Op) -> bool:
+        """Return whether any of these operators is in the chain."""
+        return any(node.op in operators for node in self.nodes)
 
     def evaluate(self, inputs: torch.Tensor) -> torch.Tensor:
         results = dict.fromkeys(self.sources, inputs.float())
@@ -74,18 +83,38 @@ def chain_by_table(b: Builder, node: Node) -> Replacement:
         # Each int8 input gets an entry of its own, so only 16-bit inputs are interpolated.
         step = x.scale / SPACING if x.value.dtype == torch.int8 else x.scale * x.bound / (ONE + 1)
         inputs = KNOTS * step
-    if gain := _gain(inputs.double(), chain.evaluate(inputs)):
+    outputs = chain.evaluate(inputs)
+    if not chain.has(*_MAY_JUMP) and (gain := _gain(inputs.double(), outputs)):
         return x.times(gain).to(result)
-    outputs = chain.evaluate(_snapped(inputs, source))
     if len(inputs) == len(KNOTS):
-        index, outputs = x.at(step, torch.int16), _saturated(outputs, signed)
-        if x.value.dtype == torch.int16 and any(n.op in _STEEP_NEAR_ZERO for n in chain.nodes):
-            near_zero = _saturated(chain.evaluate(_snapped(_NEAR_ZERO * step, source)), signed)
-            if _needs_second_table(near_zero, signed):
-                return _from_two_tables(index, outputs, near_zero).to(result)
-        return _interpolated(index, outputs, *_limits(signed)).to(result)
+        return _from_16_bit_tables(chain, x, step, signed).to(result)
+    outputs = chain.evaluate(_snapped(inputs, source))
     looked_up = as_quantized(b, b.table(x.value, b.constant(signed.quantize(outputs))), signed)
     return Fixed.of(b, looked_up).to(quant_of(node.output))
+
+
+def _from_16_bit_tables(chain: _Chain, x: Fixed, step: float, result: Quantization) -> Fixed:
+    """Look up a chain's results at x, which is first converted to int16 multiples of `step`."""
+    (source,), index = chain.sources, x.at(step, torch.int16)
+
+    def outputs_at(indices: torch.Tensor) -> torch.Tensor:
+        return _saturated(chain.evaluate(_snapped(indices * step, source)), result)
+
+    low, high = _limits(result)
+    if x.value.dtype != torch.int8 and chain.has(*_MAY_JUMP):
+        steps = outputs_at(ALL_INPUTS) / result.scale
+        jumps = find_jumps(steps)
+        if jumps[ALL_INPUTS.abs() >= _NEAR_ZERO[-1]].any():
+            tolerance = _MOST_INTERPOLATION_ERROR * (high - low) / result.scale
+            found = look_up_by_pieces(index, steps, jumps, tolerance)
+            return Fixed(x.b, found, result.scale, 2 * ONE)
+        if jumps.any():
+            return _from_two_tables(index, outputs_at(KNOTS), outputs_at(_NEAR_ZERO))
+    if x.value.dtype == torch.int16 and chain.has(*_STEEP_NEAR_ZERO):
+        near_zero = outputs_at(_NEAR_ZERO)
+        if _needs_second_table(near_zero, result):
+            return _from_two_tables(index, outputs_at(KNOTS), near_zero)
+    return interpolated(index, outputs_at(KNOTS), low, high)
 
 
 def _snapped(inputs: torch.Tensor, source: Value) -> torch.Tensor:
@@ -130,14 +159,7 @@ def _from_two_tables(x: Fixed, outputs: torch.Tensor, near_zero: torch.Tensor) -
     # Magnifying x saturates it, which is the clamp.
     tables = (x.at(x.scale / SPACING, torch.int16), near_zero), (x, beyond)
     inner, outer = (
-        _interpolated(index, entries, float(entries.min()), float(entries.abs().max()) or 1.0)
+        interpolated(index, entries, float(entries.min()), float(entries.abs().max()) or 1.0)
         for index, entries in tables
     )
     return inner + outer
-
-
-def _interpolated(x: Fixed, outputs: torch.Tensor, low: float, high: float) -> Fixed:
-    """Look up int16 values in a table that has these outputs, from `low` to `high`, at `KNOTS`."""
-    # The difference between two neighbouring entries must fit in 16 bits too.
-    scale = max(-low / (ONE + 1), high / ONE, float(outputs.diff().abs().max()) / (ONE - 1))
-    return Fixed(x.b, interpolate(x.b, x.value, outputs / scale), scale, ONE + 1)

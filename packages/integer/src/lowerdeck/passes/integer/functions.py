@@ -28,6 +28,13 @@ def interpolate(b: Builder, x: Value, entries: torch.Tensor) -> Value:
     return rescale(b, b.table(x, table), 1 / SPACING, torch.int16)
 
 
+def interpolated(x: Fixed, outputs: torch.Tensor, low: float, high: float) -> Fixed:
+    """Look up int16 values in a table that has these outputs, from `low` to `high`, at `KNOTS`."""
+    # The difference between two neighbouring entries must fit in 16 bits too.
+    scale = max(-low / (ONE + 1), high / ONE, float(outputs.diff().abs().max()) / (ONE - 1))
+    return Fixed(x.b, interpolate(x.b, x.value, outputs / scale), scale, ONE + 1)
+
+
 def _of_leading_bits(
     b: Builder, x: Value, first: int, function: Callable[[torch.Tensor], torch.Tensor]
 ) -> Fixed:

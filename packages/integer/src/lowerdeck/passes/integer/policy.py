@@ -11,7 +11,7 @@ from lowerdeck.passes.integer.dynamic_range import needs_16_bits
 # These have integer rewrites of their own. Decomposed, each of their parts would round once more.
 _COMPOSITE = (
     ops.layer_norm, ops.rms_norm, ops.softmax, ops.log_softmax,
-    ops.sum, ops.mean, ops.cumsum, ops.argmin, ops.prelu,
+    ops.sum, ops.mean, ops.cumsum, ops.argmin, ops.prelu, ops.floor_div, ops.remainder,
 )  # fmt: skip
 
 
