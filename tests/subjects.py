@@ -14,7 +14,7 @@ from models.llama import Llama, decode_step
 INT8_ERRORS = {
     "ds_cnn": 0.03,
     "resnet8": 0.03,
-    "wake_words": 0.2,
+    "wake_words": 0.15,
     "mobilenet_v2": 0.1,
     "mobilenet_v3_small": 0.1,
     "autoencoder": 0.1,

@@ -104,7 +104,12 @@ LAYERS = {
     "linear": (lambda: nn.Linear(17, 9), (2, 5, 17), "CONV2D"),
     "max_pool": (lambda: nn.MaxPool2d(3, 2, 1), (1, 2, 8, 9), "MAX_POOL2D"),
     "avg_pool": (lambda: nn.AvgPool2d(2, 2, 1), (1, 2, 8, 10), "DEPTHWISE_CONV2D"),
-    "avg_pool_overhanging": (lambda: nn.AvgPool2d(2, ceil_mode=True), (1, 8, 15, 15), "AVG_POOL2D"),
+    "avg_pool_overhanging": (lambda: nn.AvgPool2d(2, ceil_mode=True), (1, 8, 15, 15), "CONCAT"),
+    "avg_pool_of_many_sizes": (
+        lambda: nn.AvgPool2d(5, 1, 2, count_include_pad=False),
+        (1, 8, 9, 9),
+        "AVG_POOL2D",
+    ),
     "global_pool": (
         lambda: nn.Sequential(nn.Conv2d(3, 40, 1), nn.AdaptiveAvgPool2d(1)),
         (1, 3, 4, 3),
@@ -137,6 +142,27 @@ def test_layer(check_integers, name, scheme):
         quantize=scheme,
         **options,
     )
+
+
+@pytest.mark.parametrize(
+    ("window", "stride", "padding"), [(3, 2, 1), (5, 1, 2), (4, 3, 2), (2, 3, 1), (30, 4, 15)]
+)
+def test_a_padded_average_is_rounded_once(window, stride, padding):
+    pool, x = nn.AvgPool1d(window, stride, padding, count_include_pad=False), randn(1, 8, 29)
+    program = ld.compile(pool, (x,), "tosa", quantize=ld.Quantize("int8", [(x,)], ranges="minmax"))
+    step, result_step = (
+        program.report.to_dict()[side][0]["scale"] for side in ("inputs", "outputs")
+    )
+    x = (x * 0.9 / step).round() * step
+    assert (program.run(x) - pool(x)).abs().max() < 0.51 * result_step
+
+
+def test_bias_correction_counts_only_the_positions_that_a_layer_reads():
+    layer = nn.Conv1d(32, 4, 3, stride=4, padding=1, bias=False).eval()
+    # Each window covers three zeros, and skips a one.
+    x = torch.tensor([0.0, 0.0, 1.0, 0.0]).repeat(1, 32, 8)
+    program = ld.compile(layer, (x,), "tosa", quantize=ld.Quantize("int16x8", [(x,)]))
+    assert not program.run(x).any()
 
 
 @both_schemes

@@ -3,8 +3,9 @@
 import functools
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,6 +23,7 @@ from lowerdeck.passes.integer.fixed import (
 )
 
 _LARGEST_SUMMED_SIDE = 64
+_MOST_POOL_PARTS = 9
 _ACCUMULATOR_LIMITS = {torch.int8: 2**31 - 1, torch.int16: 2**47 - 1}
 """The largest sum of products, by the type of the data."""
 _POINTWISE = {"stride": (1, 1), "padding": ((0, 0), (0, 0)), "dilation": (1, 1), "groups": 1}
@@ -177,15 +179,72 @@ def window_sums(x: Fixed, window: tuple[int, ...], stride: tuple[int, ...]) -> F
     return convolve(x, ones, stride=stride, groups=channels)
 
 
+class _Run(NamedTuple):
+    """Adjacent windows along one axis that have the same size inside the input."""
+
+    start: int
+    length: int
+    """The number of the input's positions that the windows span."""
+    window: int
+    stride: int
+
+
+def _runs_of_windows(
+    size: int, count: int, window: int, stride: int, padding: tuple[int, int]
+) -> list[_Run]:
+    """Split an axis's `count` windows into the whole ones, and each one that padding cuts short."""
+    starts = range(-padding[0], count * stride - padding[0], stride)
+    whole = [start for start in starts if 0 <= start <= size - window]
+
+    def cut_short(start: int) -> _Run:
+        length = min(start + window, size) - max(start, 0)
+        return _Run(max(start, 0), length, length, 1)
+
+    # Positions that no window reaches are left for the pool to skip, which saves a slice.
+    stop = min(whole[-1] + window + stride - 1, size) if whole else 0
+    return [
+        *(cut_short(start) for start in starts if start < 0),
+        *([_Run(whole[0], stop - whole[0], window, stride)] if whole else []),
+        *(cut_short(start) for start in starts if start >= 0 and start + window > size),
+    ]
+
+
+def _pool_by_parts(
+    x: Fixed, runs: Sequence[Sequence[_Run]], result: Quantization, chosen: Sequence[_Run] = ()
+) -> Value:
+    """Pool each combination of the axes' runs, and join them. `chosen` has the first axes' runs."""
+    b, axis = x.b, len(chosen) + 1
+    if len(chosen) == len(runs):
+        window = tuple(run.window for run in chosen)
+        sums = window_sums(x, window, tuple(run.stride for run in chosen))
+        assert sums
+        return sums.times(1 / math.prod(window)).to(result)
+    parts = [
+        _pool_by_parts(
+            x.with_value(b.narrow(x.value, axis, run.start, run.length)),
+            runs,
+            result,
+            [*chosen, run],
+        )
+        for run in runs[len(chosen)]
+    ]
+    return b.concat(*parts, axis=axis) if len(parts) > 1 else parts[0]
+
+
 @quantized_rewrite(ops.avg_pool)
 def avg_pool_on_integers(b: Builder, node: Node) -> Replacement:
     """Compute an average pool from exact integer sums.
 
-    Where padding varies the count, the mean is first rounded to the input's scale.
+    Windows that padding cuts short are pooled apart from the others. If that takes too many parts,
+    the mean is rounded to the input's scale, which is refined to 16 bits for a far finer result.
     """
     x, attrs = _narrow(b, node.inputs[0]), node.attrs
-    if not any(map(any, attrs.padding)) and (sums := window_sums(x, attrs.window, attrs.stride)):
-        return sums.times(1 / math.prod(attrs.window)).to(quant_of(node.output))
+    sizes, counts = x.value.type.max_shape[1:-1], node.output.type.max_shape[1:-1]
+    runs = list(map(_runs_of_windows, sizes, counts, attrs.window, attrs.stride, attrs.padding))
+    if max(attrs.window) <= _LARGEST_SUMMED_SIDE and math.prod(map(len, runs)) <= _MOST_POOL_PARTS:
+        return _pool_by_parts(x, runs, quant_of(node.output))
+    if x.value.dtype == torch.int8 and 2 * quant_of(node.output).scale < x.scale:
+        x = x.at(x.scale / 128, torch.int16)
     # The pool adds up in int32, so a very large window needs a coarser scale.
     excess = x.bound * math.prod(attrs.window) / 2**30
     x = x.at(x.scale * excess, x.value.dtype) if excess > 2 else x
