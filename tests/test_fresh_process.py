@@ -62,5 +62,7 @@ def test_help_imports_no_torch():
     )
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "click" in imported
-    assert "torch" not in imported
-    assert {"compile", "run", "inspect", "targets", "ops"} <= set(result.stdout.split())
+    assert not {"torch", "transformers"} & imported
+    assert {"compile", "run", "inspect", "targets", "ops", "pretrained"} <= set(
+        result.stdout.split()
+    )

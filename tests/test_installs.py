@@ -16,6 +16,8 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from models.checkpoints import save_checkpoint
+
 BACKENDS = {
     "backend-xnnpack": ["-t", "xnnpack"],
     "backend-tosa": ["-t", "tosa"],
@@ -162,7 +164,7 @@ def test_every_backend_is_among_those_installed_alone(wheels):
         for package, wheel in wheels.items()
         if metadata_of(wheel).entry_points.select(group="lowerdeck")
     }
-    assert backends == BACKENDS.keys()
+    assert backends - {"pretrained"} == BACKENDS.keys()
 
 
 @pytest.mark.parametrize("source", ["wheels", pytest.param("git", marks=pytest.mark.long)])
@@ -208,3 +210,14 @@ def test_the_run_extra_brings_the_runtime(environment, scorer_pt2):
         "compile", scorer_pt2, "-t", "xnnpack", "-o", "m.pte", "--verify"
     )
     assert "Matches PyTorch" in result.stdout
+
+
+@pytest.mark.long
+def test_the_plugin_for_pretrained_models_needs_only_a_backend(environment):
+    for package in ("pretrained", "backend-xnnpack"):
+        environment.install_from_wheels(package)
+    save_checkpoint(environment.root / "model", "LlamaForCausalLM")
+    command = "pretrained", "model", "-t", "xnnpack"
+    assert "lowerdeck-xnnpack[run]" in environment.lowerdeck(*command, status=1).stderr
+    environment.lowerdeck(*command, "--no-verify")
+    assert {"model.pte", "tokenizer.json"} <= {path.name for path in environment.root.iterdir()}

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from lowerdeck.frontend import Converter
     from lowerdeck.passes import Pipeline
 
+__all__ = ["find_serializer", "find_target"]
+
 Item = TypeVar("Item")
 
 

@@ -19,6 +19,8 @@ from lowerdeck.quantize.calibration.batches import copied
 from lowerdeck.quantize.quality.agreement import Agreement
 from lowerdeck.quantize.quality.verdict import LIMIT, Verdict, judge, judge_stream
 
+__all__ = ["TOLERANCE", "relative_error"]
+
 TOLERANCE = 1e-4
 """The largest relative L2 error that a float32 result may have."""
 

@@ -4,6 +4,7 @@ from lowerdeck.backend import flatbuffer
 from lowerdeck.backend.artifact import Artifact, Description, Memory, Session
 from lowerdeck.backend.checksum import CHECKSUM_BYTES, seal, verify_checksum
 from lowerdeck.backend.definition import Backend
+from lowerdeck.backend.destination import replacing
 from lowerdeck.backend.estimate import Estimate, LayerEstimate, LayerTime
 from lowerdeck.backend.file_io import FileTensor
 from lowerdeck.backend.memory import Buffer, align, plan_arena
@@ -90,6 +91,7 @@ __all__ = [
     "port_from_json",
     "port_to_json",
     "rank_at_most",
+    "replacing",
     "seal",
     "shapes_are_static",
     "sizes_fit_int32",
