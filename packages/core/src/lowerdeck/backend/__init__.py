@@ -7,6 +7,7 @@ from lowerdeck.backend.definition import Backend
 from lowerdeck.backend.destination import replacing
 from lowerdeck.backend.estimate import Estimate, LayerEstimate, LayerTime
 from lowerdeck.backend.file_io import FileTensor
+from lowerdeck.backend.legalize import legalize
 from lowerdeck.backend.memory import Buffer, align, plan_arena
 from lowerdeck.backend.options import Option
 from lowerdeck.backend.partition import Region, Step, partition
@@ -84,6 +85,7 @@ __all__ = [
     "data_is",
     "finite_input",
     "flatbuffer",
+    "legalize",
     "lowering",
     "lowerings_in",
     "partition",

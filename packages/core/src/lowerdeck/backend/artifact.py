@@ -58,6 +58,8 @@ class Artifact:
     """For each method, the step that each instruction belongs to, if any. Profilers use this."""
     minimum_runtime: str | None = None
     """The name and oldest release of the runtime that runs the file, if it needs a runtime."""
+    setup_code: Sequence[str] = ()
+    """The lines of code that an application needs for this very file, such as a list of kernels."""
 
     @property
     def size(self) -> int:

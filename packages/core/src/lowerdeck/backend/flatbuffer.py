@@ -21,6 +21,7 @@ from lowerdeck import limits
 from lowerdeck.errors import FormatError, UnsupportedError
 
 __all__ = [
+    "ALIGNED_BYTES",
     "BOOL",
     "BYTES",
     "F32",
@@ -57,6 +58,8 @@ STRING = "string"
 """The kind of a field that holds UTF-8 text."""
 BYTES = "bytes"
 """The kind of a field that holds raw bytes, on an 8-byte boundary. Its value is a buffer."""
+ALIGNED_BYTES = "aligned bytes"
+"""The kind of a field that holds raw bytes on a 16-byte boundary, as vector instructions need."""
 
 _SCALARS = {
     kind: number_types.to_numpy_type(kind)
@@ -64,6 +67,7 @@ _SCALARS = {
 }
 _OFFSET_BYTES = 4
 _ALIGNMENT = 8
+_BYTES_ALIGNMENTS: Mapping[Any, int] = {BYTES: _ALIGNMENT, ALIGNED_BYTES: 16}
 _FIELD_BYTES = 12
 """The most that the fields of a table take on average, with their padding and union tags."""
 _LONGEST_SHARED = 32
@@ -110,7 +114,7 @@ def write(
 ) -> bytearray:
     """Serialize a table, and leave `header_size` zero bytes after the 4-byte file identifier."""
     # A builder that has to grow copies all the weights in it, so it starts large enough.
-    capacity = _size_bound(root, value) + header_size + 4 * _ALIGNMENT
+    capacity = _size_bound(root, value) + header_size + 6 * _ALIGNMENT
     if capacity > limits.FLATBUFFER_BYTES:
         raise UnsupportedError(
             "The model does not fit this target's file, a FlatBuffer, which holds at most 2 GiB. "
@@ -118,6 +122,8 @@ def write(
         )
     writer = _Writer(capacity - capacity % _ALIGNMENT)
     table = writer.add(root, value)
+    # Padding goes behind the header, which must follow the root's offset and the identifier.
+    writer.builder.Prep(max(writer.builder.minalign, _ALIGNMENT), header_size + 2 * _OFFSET_BYTES)
     writer.reserve(header_size)
     writer.builder.Finish(table, identifier)
     # The builder fills its buffer from the end. `Output` would copy the whole file.
@@ -129,7 +135,8 @@ def write(
 def _size_bound(kind: Any, value: Any) -> int:
     """Return an upper bound on the bytes of a table, vector or string and all that it refers to."""
     if isinstance(kind, str):
-        return 2 * _ALIGNMENT + len(value.encode() if kind == STRING else value)
+        padding = _ALIGNMENT + _BYTES_ALIGNMENTS.get(kind, _ALIGNMENT)
+        return padding + len(value.encode() if kind == STRING else value)
     if isinstance(kind, Table):
         size = 2 * _ALIGNMENT + 2 * kind._slot_count + _FIELD_BYTES * len(value)
         for name, item in value.items():
@@ -165,8 +172,8 @@ class _Writer:
             return self._table(kind, value) if value else self._empty_table
         if isinstance(kind, Union):
             return self.add(kind.members[value[0]], value[1])
-        if kind == BYTES:
-            return self._bytes(value)
+        if kind in _BYTES_ALIGNMENTS:
+            return self._bytes(value, _BYTES_ALIGNMENTS[kind])
         if kind.element in _SCALARS:
             return self._scalars(kind.element, value)
         return self._references([self.add(kind.element, item) for item in value])
@@ -211,9 +218,9 @@ class _Writer:
             alignment = scalar.bytewidth
         return int(builder.EndObject())
 
-    def _bytes(self, data: bytes | memoryview) -> int:
+    def _bytes(self, data: bytes | memoryview, alignment: int) -> int:
         # `CreateByteVector` takes no memoryview, and would make temporary copies of the data.
-        self.builder.StartVector(1, len(data), _ALIGNMENT)
+        self.builder.StartVector(1, len(data), alignment)
         self.reserve(len(data))[:] = data
         return int(self.builder.EndVector())
 
@@ -263,7 +270,7 @@ class _Reader:
             return self._table(
                 kind, flatbuffers.table.Table(buffer.Bytes, buffer.Indirect(position))
             )
-        if kind == BYTES:
+        if kind in _BYTES_ALIGNMENTS:
             return buffer.GetVectorAsNumpy(U8, position).data
         count = buffer.VectorLen(position)
         self._spend(count)

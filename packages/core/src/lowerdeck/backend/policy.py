@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from lowerdeck.backend.support import SupportRule
-from lowerdeck.ir import Node, Op, Trait
+from lowerdeck.ir import Node, Op, Quantization, Trait
 from lowerdeck.passes import Rewrite
 
 
@@ -68,6 +68,10 @@ def _no_exceptions(node: Node) -> torch.dtype | None:
     return None
 
 
+def _as_calibrated(node: Node, calibrated: Quantization) -> Quantization:
+    return calibrated
+
+
 @dataclass(frozen=True)
 class Policy:
     """What a target runs quantized. The quantizer asks a target nothing else.
@@ -88,6 +92,10 @@ class Policy:
     """If false, biases and constant operands stay float32, for the target's rewrites to fold."""
     for_integer_io: Policy | None = None
     """The policy that replaces this one when the user asks for integer inputs and outputs."""
+    result_scale: Callable[[Node, Quantization], Quantization] = _as_calibrated
+    """Returns the quantization of a node's result, given the calibrated one. It is for kernels
+    whose results have a fixed scale.
+    """
 
     def route(self, node: Node) -> Route | None:
         """Return how a float node would reach the target quantized, or None if it cannot."""

@@ -11,12 +11,14 @@ from lowerdeck.passes.convolutions import (
     fold_columns_into_channels,
     pad_before_conv,
 )
+from lowerdeck.passes.decompositions.approximations import erf_by_tanh, polynomial
 from lowerdeck.passes.decompositions.arithmetic import integer_pow_by_squaring
 from lowerdeck.passes.decompositions.aten_calls import is_static, rewrite_call
 from lowerdeck.passes.decompositions.attention import attend, mask_as_bias
 from lowerdeck.passes.decompositions.convolution import conv_by_matmul
 from lowerdeck.passes.decompositions.elementary import ELEMENTARY_DECOMPOSITIONS
 from lowerdeck.passes.decompositions.lookups import scatter_into_vector
+from lowerdeck.passes.decompositions.movement import elementwise_fewer_axes, transpose_fewer_axes
 from lowerdeck.passes.decompositions.recurrent import recurrence_by_unrolling
 from lowerdeck.passes.decompositions.resampling import sum_weighted_taps
 from lowerdeck.passes.duplicates import merge_duplicates
@@ -60,6 +62,8 @@ __all__ = [
     "conv_by_matmul",
     "conv_transpose_by_phases",
     "crop_or_pad",
+    "elementwise_fewer_axes",
+    "erf_by_tanh",
     "fits",
     "fold_columns_into_channels",
     "forget_ranges",
@@ -79,6 +83,7 @@ __all__ = [
     "must_be_exact",
     "needs_division",
     "pad_before_conv",
+    "polynomial",
     "recurrence_by_unrolling",
     "reduce_single_elements",
     "rewrite",
@@ -90,6 +95,7 @@ __all__ = [
     "split_attention_heads",
     "staged_pool_by_sums",
     "sum_weighted_taps",
+    "transpose_fewer_axes",
     "uniform",
     "value_range",
     "with_zero_terms",

@@ -156,8 +156,9 @@ class Rebuilder:
         dtype = torch.int16 if has_int16_result else self._ranges.dtype(node.output, activations)
 
         def own_range() -> Quantization | None:
-            has_range = is_float32(node.output) and node.output not in inside
-            return self._ranges.quantization(node.output, dtype) if has_range else None
+            if not is_float32(node.output) or node.output in inside:
+                return None
+            return scheme.policy.result_scale(node, self._ranges.quantization(node.output, dtype))
 
         if not inside.isdisjoint((*node.inputs, node.output)):
             operands = [

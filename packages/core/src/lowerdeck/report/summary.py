@@ -62,6 +62,8 @@ class Report:
     settings: Mapping[str, str | int | None]
     minimum_runtime: str | None
     """The name and oldest release of the runtime that runs the file, if it needs a runtime."""
+    setup_code: Sequence[str]
+    """The lines of code that an application needs for this very file, such as a list of kernels."""
     constant_methods: ConstantMethods
     """The results of each constant method."""
 
@@ -89,6 +91,7 @@ class Report:
             "estimate": self.estimate and estimate_to_dict(self.estimate),
             "settings": dict(self.settings),
             "minimum_runtime": self.minimum_runtime,
+            "setup_code": list(self.setup_code),
         }
 
     def __str__(self) -> str:
@@ -123,6 +126,8 @@ class Report:
         if self.settings:
             pairs = (f"{name}={value}" for name, value in self.settings.items())
             lines.append(f"Settings: {', '.join(pairs)}")
+        if self.setup_code:
+            lines += ["The application needs:", *(f"  {line}" for line in self.setup_code)]
         lines += format_estimate(self.estimate) if self.estimate else []
         lines += [str(self.quantization)] if self.quantization else []
         if self.assumptions:
@@ -192,5 +197,6 @@ def build_report(
         estimate=artifact.estimate,
         settings=artifact.settings,
         minimum_runtime=artifact.minimum_runtime,
+        setup_code=artifact.setup_code,
         constant_methods=compilation.constant_methods,
     )

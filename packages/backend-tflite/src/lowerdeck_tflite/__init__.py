@@ -1,0 +1,1 @@
+"""Lowerdeck's backend for LiteRT and TensorFlow Lite Micro."""

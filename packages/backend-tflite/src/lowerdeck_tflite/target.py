@@ -1,0 +1,67 @@
+"""The targets `litert` and `tflite-micro`."""
+
+import functools
+from collections.abc import Sequence
+
+from lowerdeck import tflite
+from lowerdeck.backend import Backend, Compilation, Lowering, Serializer, Target
+from lowerdeck.ir import Graph
+from lowerdeck.passes import Pass
+from lowerdeck_tflite.schemes import LITERT_SCHEMES, MICRO_SCHEMES
+
+
+def _serialize(runtime: tflite.Runtime, compilation: Compilation) -> None:
+    def emit_graph(out: tflite.Emitter, graph: Graph) -> None:
+        for node in graph:
+            tflite.emit_node(out, node, compilation.lowerings)
+
+    model = tflite.emit_module(compilation.module, runtime, emit_graph)
+    compilation.artifact = tflite.to_artifact(model)
+
+
+def _serializer(name: str, runtime: tflite.Runtime) -> Serializer:
+    serialize = Pass[Compilation](
+        "serialize",
+        functools.partial(_serialize, runtime),
+        lambda done: f"{done.artifact and done.artifact.size} bytes",
+    )
+    # Micro's interpreter runs only a file's first subgraph.
+    return Serializer(
+        name, ".tflite", lambda: [serialize], tflite.describe, takes_methods=not runtime.is_micro
+    )
+
+
+LITERT = Target(
+    name="litert",
+    summary="Phones and laptops, through the stock interpreter of LiteRT.",
+    serializer="litert",
+    runner="litert",
+    rules=tflite.LITERT_KERNELS.rules,
+    decompositions=tflite.LITERT_KERNELS.decompositions,
+    schemes=LITERT_SCHEMES,
+)
+MICRO = Target(
+    name="tflite-micro",
+    summary="Microcontrollers, through TensorFlow Lite Micro.",
+    serializer="tflite-micro",
+    runner="tflite-micro",
+    rules=tflite.MICRO_KERNELS.rules,
+    decompositions=tflite.MICRO_KERNELS.decompositions,
+    schemes=MICRO_SCHEMES,
+)
+
+
+def _lowerings(target: Target) -> Sequence[Lowering]:
+    is_micro = target.serializer == MICRO.serializer
+    return (tflite.MICRO_KERNELS if is_micro else tflite.LITERT_KERNELS).lowerings
+
+
+BACKEND = Backend(
+    [LITERT, MICRO],
+    [_serializer(LITERT.serializer, tflite.LITERT), _serializer(MICRO.serializer, tflite.MICRO)],
+    [
+        tflite.tflite_runner(LITERT.runner, tflite.LITERT, tflite.LiteRtInterpreter),
+        tflite.tflite_runner(MICRO.runner, tflite.MICRO, tflite.MicroInterpreter),
+    ],
+    _lowerings,
+)
