@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,7 +51,7 @@ class Emitter:
         """The tensors that hold dynamic sizes."""
         file.model.subgraphs.append(self.subgraph)
         self._tensors: dict[Value, Tensor] = {}
-        self._small_constants: dict[object, Tensor] = {}
+        self._shared: dict[Hashable, Tensor] = {}
 
     def nested(self, role: str) -> Emitter:
         """Return the emitter of a new subgraph, which an operator of this one will call."""
@@ -101,10 +101,16 @@ class Emitter:
         """Return a constant that stores `data`: a number, nested lists, or a tensor as it is."""
         if isinstance(data, torch.Tensor):
             return Tensor(TensorType(data.dtype, tuple(data.shape), quant), data=raw_bytes(data))
-        if (key := (repr(data), dtype, quant)) not in self._small_constants:
-            stored = torch.tensor(data, dtype=dtype)
-            self._small_constants[key] = self.constant(stored, quant=quant)
-        return self._small_constants[key]
+        return self.once(
+            (repr(data), dtype, quant),
+            lambda: self.constant(torch.tensor(data, dtype=dtype), quant=quant),
+        )
+
+    def once(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
+        """Return the tensor that `compute` emits, which is called only for a key's first use."""
+        if key not in self._shared:
+            self._shared[key] = compute()
+        return self._shared[key]
 
     def number(self, number: float, like: Tensor) -> Tensor:
         """Return a constant of rank 0 that represents a number in the type of another tensor."""

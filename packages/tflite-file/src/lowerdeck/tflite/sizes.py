@@ -29,16 +29,14 @@ class Sizes:
 
     def __init__(self, out: Emitter) -> None:
         self._out = out
-        self._known: dict[object, Tensor] = {}
 
     def of(self, size: Dim) -> Tensor:
         """Return a vector of one element that holds a size."""
         if isinstance(size, int):
             return self._out.constant([size])
-        if size not in self._known:
-            terms = [self._term(atoms, coefficient) for atoms, coefficient in size.terms]
-            self._known[size] = self._combined("ADD", terms)
-        return self._known[size]
+        return self._out.once(
+            size, lambda: self._combined("ADD", [self._term(*each) for each in size.terms])
+        )
 
     def vector(self, sizes: Sequence[Dim]) -> Tensor:
         """Return a vector that holds several sizes."""
@@ -46,12 +44,10 @@ class Sizes:
             return self._out.constant(list(sizes))
         if len(sizes) == 1:
             return self.of(sizes[0])
-        if (key := tuple(sizes)) not in self._known:
-            parts = list(map(self.of, sizes))
-            self._known[key] = self._out.apply(
-                "CONCATENATION", parts, _vector_type(len(key)), axis=0
-            )
-        return self._known[key]
+        parts, type = list(map(self.of, sizes)), _vector_type(len(sizes))
+        return self._out.once(
+            tuple(sizes), lambda: self._out.apply("CONCATENATION", parts, type, axis=0)
+        )
 
     def for_reshape(self, shape: Sequence[Dim]) -> Tensor:
         """Return the shape operand of a RESHAPE, which is a constant if at most one size varies."""
@@ -89,15 +85,10 @@ class Sizes:
         return self._combined("MUL", factors)
 
     def _atom(self, atom: Symbol | dims.Call) -> Tensor:
-        if atom not in self._known:
-            self._known[atom] = (
-                self._symbol(atom)
-                if isinstance(atom, Symbol)
-                else self._combined(
-                    _FUNCTIONS[atom.function], [*map(self.of, (atom.left, atom.right))]
-                )
-            )
-        return self._known[atom]
+        if isinstance(atom, Symbol):
+            return self._out.once(atom, lambda: self._symbol(atom))
+        operands = [self.of(atom.left), self.of(atom.right)]
+        return self._out.once(atom, lambda: self._combined(_FUNCTIONS[atom.function], operands))
 
     def _symbol(self, symbol: Symbol) -> Tensor:
         """Read a symbol from the first input axis whose size determines it."""
@@ -109,17 +100,13 @@ class Sizes:
                     value = self._out.elementwise("SUB", value, offset) if offset else value
                     return value if scale == 1 else self._out.elementwise("FLOOR_DIV", value, scale)
         raise UnsupportedError(
-            f"A .tflite reads each dynamic size from an input's shape, and no input gives {symbol}. "
-            "Compile without `dynamic_shapes`."
+            f"A .tflite reads each dynamic size from an input's shape, and no input gives "
+            f"{symbol}. Compile without `dynamic_shapes`."
         )
 
     def _actual(self, x: Tensor, axis: int) -> Tensor:
         """Return the size that one axis of an input has in this call."""
-        out = self._out
-        if x not in self._known:
-            code = schema.TYPES[torch.int32]
-            self._known[x] = out.apply("SHAPE", [x], _vector_type(x.type.rank), output_type=code)
-        if (x, axis) not in self._known:
-            operands = [self._known[x], out.constant([axis]), out.constant([1])]
-            self._known[x, axis] = out.apply("SLICE", operands, _vector_type(1))
-        return self._known[x, axis]
+        out, type = self._out, _vector_type(x.type.rank)
+        code = schema.TYPES[torch.int32]
+        shape = out.once(x, lambda: out.apply("SHAPE", [x], type, output_type=code))
+        return out.once((x, axis), lambda: out.slice(shape, [axis], [1]))

@@ -13,6 +13,7 @@ from lowerdeck.tflite.model import Operator
 
 _INT8 = {torch.int8: 2}
 _INT8_AND_INT16 = {torch.int8: 2, torch.int16: 3}
+_INT8_AND_LATER_INT16 = {torch.int8: 2, torch.int16: 4}
 
 # The version that added each type of the first operand. Other types have been there from the start.
 _BY_TYPE = {
@@ -25,7 +26,7 @@ _BY_TYPE = {
         ),
         _INT8_AND_INT16,
     ),
-    **dict.fromkeys(("MAXIMUM", "MINIMUM", "SLICE"), {torch.int8: 2, torch.int16: 4}),
+    **dict.fromkeys(("MAXIMUM", "MINIMUM", "SLICE"), _INT8_AND_LATER_INT16),
     "ABS": _INT8_AND_INT16 | {torch.int32: 5},
     "ADD": _INT8_AND_INT16 | {torch.int64: 4},
     "BROADCAST_TO": {torch.int8: 3, torch.int16: 3},

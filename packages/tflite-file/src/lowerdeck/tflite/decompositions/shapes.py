@@ -106,7 +106,7 @@ def transpose_in_steps(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.avg_pool)
 def avg_pool_after_padding(b: Builder, node: Node) -> Replacement:
-    """Pad an average pool's input with zeros, and divide by each window's share of real elements."""
+    """Pad an average pool's input with zeros, and divide by each window's unpadded share."""
     (x,), padding = node.inputs, [(0, 0), *node.attrs.padding, (0, 0)]
     if not any(map(any, padding)) or x.quant:
         return None

@@ -3,8 +3,8 @@
 import torch
 
 from lowerdeck.backend import SupportRule, support_rule
-from lowerdeck.ir import Node, Quantization, Trait, Value, dims, ops
-from lowerdeck.passes import may_receive_infinity
+from lowerdeck.ir import Node, Quantization, Value, dims, ops
+from lowerdeck.passes import largest_magnitude
 from lowerdeck.tflite.emitter import Emitter
 from lowerdeck.tflite.lowerings.arithmetic import may_exceed_stored_type, require_int32
 from lowerdeck.tflite.lowerings.table import (
@@ -21,6 +21,9 @@ from lowerdeck.tflite.rules import RANK_FITS
 _QUANTIZED = Data.QUANTIZED_UINT8 | Data.QUANTIZED_INT8 | Data.QUANTIZED_INT16
 _LARGEST_GAIN = 2**13
 """A requantization shifts 17-bit differences left within 32 bits."""
+_HUGE = 1e6
+_SEARCH_DEPTH = 6
+_MODERATING = (ops.linear, ops.conv, ops.conv_transpose, ops.softmax, ops.sigmoid, ops.tanh)
 _UINT8_AS_INT8 = Quantization(torch.uint8).shifted_to(torch.int8)
 
 
@@ -105,18 +108,21 @@ def convert(out: Emitter, node: Node) -> None:
     out.bind(node.output, out.convert(x, quant))
 
 
-def _may_be_huge(x: Value) -> bool:
-    """Return whether the model may compute an infinity or a mask's fill value in a float tensor."""
-    source = x
-    while (
-        source.producer and Trait.MOVEMENT in source.producer.op.traits and source.producer.inputs
-    ):
-        if source.producer.op in (ops.pad, ops.concat, ops.put):
-            break
-        source = source.producer.inputs[0]
-    if x.quant or not source.producer:
+def _may_be_huge(x: Value, depth: int = _SEARCH_DEPTH) -> bool:
+    """Return whether the model itself may put an infinity or a mask's fill value in a tensor."""
+    if x.quant or x.dtype != torch.float32:
         return False
-    return bool(source.made_by(ops.where)) or may_receive_infinity(x, layers=1)
+    if x.is_constant:
+        return largest_magnitude(x) > _HUGE
+    if not (node := x.producer) or node.op in _MODERATING or not depth:
+        return False
+    if node.op in (ops.log, ops.exp, ops.pow) or (
+        node.op is ops.pad and abs(node.attrs.value) > _HUGE
+    ):
+        return True
+    if node.op is ops.div and not node.inputs[1].is_constant:
+        return True
+    return any(_may_be_huge(each, depth - 1) for each in node.inputs)
 
 
 def _saturated(out: Emitter, x: Tensor, quant: Quantization) -> Tensor:

@@ -156,8 +156,13 @@ def one_index(node: Node) -> str | None:
 )
 def put(out: Emitter, node: Node) -> None:
     (x, _, values), axis = node.inputs, node.attrs.axis
-    index = out.cast(_checked_indices(out, node, x.shape[axis]), torch.int32)
-    starts = out.pad(index, [(axis, x.rank - 1 - axis)], 0)
+
+    def corner() -> Tensor:
+        index = out.cast(_checked_indices(out, node, x.shape[axis]), torch.int32)
+        return out.pad(index, [(axis, x.rank - 1 - axis)], 0)
+
+    # The caches of all layers are written at one position.
+    starts = out.once((node.inputs[1], x.shape[axis], axis, x.rank), corner)
     out.emit("DYNAMIC_UPDATE_SLICE", node, [out.tensor(x), out.tensor(values), starts])
 
 

@@ -107,7 +107,7 @@ NO_OPERANDS = slice(0)
 
 
 def lowerings_for(runtime: Runtime, *modules: object) -> list[Lowering]:
-    """Return a runtime's lowerings from the `Builtin`s, and the lists of them, that modules hold."""
+    """Return a runtime's lowerings from the `Builtin`s and lists of them that modules hold."""
     held = (item for module in modules for item in vars(module).values())
     flat = (each for item in held for each in (item if isinstance(item, list) else [item]))
     builtins = (each for each in flat if isinstance(each, Builtin))

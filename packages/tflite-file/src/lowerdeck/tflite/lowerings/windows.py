@@ -45,7 +45,7 @@ def implicit_padding(
 def padded_input(
     out: Emitter, node: Node, window: Sequence[int], dilation: Sequence[int], fill: float = 0
 ) -> tuple[Tensor, dict[str, Any]]:
-    """Return a node's input, padded if the operator cannot do that, and the options of its window."""
+    """Return a node's input, padded unless its kernel can do that, and its window's options."""
     x, padding = out.tensor(node.inputs[0]), implicit_padding(node, window, dilation)
     if padding is None:
         x, padding = out.pad(x, [(0, 0), *node.attrs.padding, (0, 0)], fill), Padding.VALID
