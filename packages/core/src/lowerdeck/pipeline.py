@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from lowerdeck import plugins
-from lowerdeck.backend import Compilation, Target
+from lowerdeck.backend import Compilation, Target, shapes_are_static
 from lowerdeck.backend.legalize import decompose, legalize
 from lowerdeck.backend.long_sums import split_sums
 from lowerdeck.passes import Pass, Pipeline, simplify
 from lowerdeck.passes.constants import own_constants
 from lowerdeck.passes.data_sizes import bound_data_sizes, refuse_undefined_sizes
+from lowerdeck.passes.static_selection import make_selections_static
 from lowerdeck.quantize import Quantizer
 from lowerdeck.quantize.half_models import restore_half_types, widen_half_model
 from lowerdeck.report import refuse_unsupported
@@ -42,6 +43,8 @@ def _shared_passes(
         widen_half_model(compilation, is_quantized=quantizer is not None)
         for method in compilation.module.methods.values():
             bound_data_sizes(method)
+            if shapes_are_static in compilation.target.rules:
+                make_selections_static(method)
 
     def simplify_(compilation: Compilation) -> None:
         for graph in compilation.module.graphs:

@@ -3,7 +3,7 @@
 import torch
 
 from lowerdeck.backend.support import SupportRule, support_rule
-from lowerdeck.ir import Node, dtype_name
+from lowerdeck.ir import Node, dtype_name, ops
 from lowerdeck.passes import may_receive_infinity
 
 
@@ -26,6 +26,13 @@ def data_is(*allowed: torch.dtype) -> SupportRule:
 @support_rule
 def shapes_are_static(node: Node) -> str | None:
     """Shapes are static."""
+    if node.op is ops.define_size or any(
+        value.type.depends_on_data for value in (*node.inputs, *node.outputs)
+    ):
+        return (
+            "a tensor's values decide one; keep every row, and return the mask or apply it with "
+            "`torch.where`, or keep a fixed number with `topk`"
+        )
     for value in (*node.inputs, *node.outputs):
         if not value.type.is_static:
             return f"one is {value.type.with_ranges()}; compile without `dynamic_shapes`"

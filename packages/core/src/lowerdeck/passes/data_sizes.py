@@ -31,9 +31,15 @@ def bound_data_sizes(method: Method) -> None:
         replace(port, type=with_sizes(port.type, sizes), literal=with_sizes(port.literal, sizes))
         for port in method.outputs
     ]
-    returned = (port.literal for port in method.outputs if isinstance(port.literal, dims.Expr))
-    erase_unused_sizes(graph, {symbol for size in returned for symbol in dims.symbols(size)})
+    merge_duplicates(graph)
+    _erase_unused_sizes(graph, returned_sizes(method))
     _refuse_unbounded(graph)
+
+
+def returned_sizes(method: Method) -> set[Symbol]:
+    """Return the symbols of the sizes that a method returns as numbers."""
+    sizes = (port.literal for port in method.outputs if isinstance(port.literal, dims.Expr))
+    return {symbol for size in sizes for symbol in dims.symbols(size)}
 
 
 class _SizeNarrower:
@@ -74,7 +80,7 @@ class _SizeNarrower:
         return dims.of(narrowed)
 
 
-def erase_unused_sizes(graph: Graph, returned: set[Symbol]) -> None:
+def _erase_unused_sizes(graph: Graph, returned: set[Symbol]) -> None:
     """Erase each `define_size` whose size is neither named by a node nor among the `returned`."""
     used = set(returned)
     for node in reversed(list(graph)):

@@ -13,6 +13,15 @@ def proved_check(b: Builder, node: Node) -> Replacement:
     return b.constant(True) if uniform(node.inputs[0]) else None
 
 
+@rewrite(ops.equal)
+def integer_equals_itself(b: Builder, node: Node) -> Replacement:
+    """Replace x == x by true for integers, as when two selections turn out to have one size."""
+    left, right = node.inputs
+    if left is not right or left.dtype.is_floating_point:
+        return None
+    return b.full(left.shape, True, torch.bool)
+
+
 @rewrite(ops.where)
 def where_between_equals(b: Builder, node: Node) -> Replacement:
     """Remove a `where` whose two sides are equal.

@@ -66,7 +66,8 @@ def roll(b: CallBuilder, x: Value, shifts: Sequence[Dim], axes: Sequence[int]) -
     for shift, signed_axis in zip(shifts, axes or [0], strict=True):
         axis = axis_of(rolled, signed_axis)
         length = rolled.shape[axis]
-        cut = -shift % length
+        # A selection may be empty.
+        cut = -shift % (dims.maximum(length, 1) if dims.depends_on_data(length) else length)
         rolled = b.concat(
             b.narrow(rolled, axis, cut, length - cut), b.narrow(rolled, axis, 0, cut), axis=axis
         )
