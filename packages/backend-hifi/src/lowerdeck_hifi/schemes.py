@@ -9,9 +9,9 @@ from dataclasses import replace
 import torch
 
 from lowerdeck.backend import Floats, Policy, Quantizable, Route, Scheme
+from lowerdeck.c_folder.kernels import c_function
 from lowerdeck.ir import Node, Precision, Quantization, Trait, ops
 from lowerdeck.passes import integer, recurrence_by_unrolling
-from lowerdeck_hifi import operators
 from lowerdeck_hifi.lowerings.windows import INTEGER_CONV_RULES
 
 _CHEAP_IN_INTEGERS = (
@@ -48,7 +48,7 @@ def _result_type_without_fpu(node: Node) -> torch.dtype | None:
     """A power of two tensors, and a function of two from the C library, stay float. Masked scores,
     squares, residual sums ahead of a norm, and the state of an LSTM or GRU take 16 bits.
     """
-    is_function = node.op in (ops.pow, operators.c_function)
+    is_function = node.op in (ops.pow, c_function)
     if is_function and integer.POLICY.route(node) is not Route.REWRITE:
         return torch.float32
     return integer.POLICY.result_type(node)

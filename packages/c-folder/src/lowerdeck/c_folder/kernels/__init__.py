@@ -7,7 +7,7 @@ from lowerdeck.c_folder.kernels.axes import Sizes, broadcast_parts, reduction_ru
 from lowerdeck.c_folder.kernels.calls import call_flat, call_typed_binary, fitted_pointers
 from lowerdeck.c_folder.kernels.elementwise import clamp_limits
 from lowerdeck.c_folder.kernels.layers import call_pool, image_pointers, window_geometry
-from lowerdeck.c_folder.kernels.operators import quantize_by_reciprocal
+from lowerdeck.c_folder.kernels.operators import c_function, quantize_by_reciprocal
 from lowerdeck.c_folder.kernels.sources import Sources
 from lowerdeck.c_folder.kernels.tables import (
     ALL_DECOMPOSITIONS,
@@ -24,6 +24,7 @@ __all__ = [
     "Sizes",
     "Sources",
     "broadcast_parts",
+    "c_function",
     "call_flat",
     "call_pool",
     "call_typed_binary",
