@@ -132,3 +132,50 @@ def test_a_nan_that_another_method_writes_reaches_the_result():
     program.methods["load"].run(values)
     model.load(values)
     testing.assert_close(program.run(*call), model(*call))
+
+
+@pytest.mark.parametrize("key_heads", [2, 6])
+@pytest.mark.parametrize("mask_shape", [(6, 3), (6, 1), (1, 1)])
+def test_a_bias_for_each_head_or_for_all_queries(key_heads, mask_shape):
+    def biased(start):
+        query, positions, _ = causal_call(start, 3)
+        ends = torch.randint(start + 3, (1, *mask_shape, 1))
+        bias = randn(1, *mask_shape, CONTEXT).masked_fill(torch.arange(CONTEXT) > ends, -math.inf)
+        return query, positions, bias
+
+    assert VIEW in check(Cached(key_heads), list(map(biased, (0, 200, 7)))).report.kernel_calls
+
+
+class Capped(Cached):
+    """Attention that is spelled out, over repeated heads, with a cap on its scores."""
+
+    def __init__(self, returns_weights=False):
+        super().__init__()
+        self.returns_weights = returns_weights
+
+    def forward(self, query, positions, is_visible):
+        self.keys.index_copy_(2, positions, query[:, :2])
+        self.values.index_copy_(2, positions, query[:, :2, :, : DEPTH // 2])
+        keys, values = (
+            x[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2) for x in (self.keys, self.values)
+        )
+        scores = 2 * (query @ keys.mT / 16).tanh()
+        weights = (torch.where(is_visible, 0.0, -math.inf) + scores).softmax(-1)
+        return (weights @ values, weights) if self.returns_weights else weights @ values
+
+
+@pytest.mark.parametrize("returns_weights", [False, True])
+def test_attention_that_is_spelled_out(returns_weights):
+    rows = torch.export.Dim("rows", max=32)
+    calls = [causal_call(*each) for each in ((0, 4), (4, 32), (36, 1), (CONTEXT - 7, 7), (9, 2))]
+    # A query that sees no key gives NaN here, unlike in `scaled_dot_product_attention`.
+    calls[-1][2][0] = False
+    program = testing.check(
+        Capped(returns_weights),
+        *calls[0],
+        target="xnnpack",
+        then=calls[1:],
+        fallbacks=None,
+        dynamic_shapes=({2: rows}, {0: rows}, {0: rows}),
+    )
+    assert program.report.kernel_calls.get(VIEW) == (None if returns_weights else 5)

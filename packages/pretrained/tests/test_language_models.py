@@ -133,7 +133,7 @@ def test_the_context_ends_where_the_positions_would_be_rescaled(saved, folder, r
     assert report.constant_methods["get_max_context_len"] == (limit,)
 
 
-@pytest.mark.parametrize("family", ["Llama"])
+@pytest.mark.parametrize("family", ["Llama", "Gemma2"])
 def test_a_token_costs_only_what_it_must(saved, folder, family):
     """The cache is written in place, and each key head's filled part is read once."""
     saved(f"{family}ForCausalLM", head_dim=64, tie_word_embeddings=True)

@@ -4,6 +4,7 @@ XNNPACK repacks the keys and the values on every call, which takes most of atten
 start of one head's cache is contiguous, so a delegate with a dynamic length can be given just that.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from lowerdeck.backend import lowering
 from lowerdeck.ir import (
     Builder,
+    Dim,
     Graph,
     Module,
     Node,
@@ -22,15 +24,16 @@ from lowerdeck.ir import (
     ops,
     run_graph,
 )
-from lowerdeck.passes import Replacement, apply_rewrites, mask_as_bias, may_hold_nan, rewrite
+from lowerdeck.passes import Replacement, apply_rewrites, may_hold_nan, rewrite
 from lowerdeck.pte import BodyEmitter
 from lowerdeck_xnnpack.operators import fill_or_negate, nan_indicator
 from lowerdeck_xnnpack.speed.kv_cache_guard import CacheGuard
+from lowerdeck_xnnpack.speed.masked_attention import MaskedAttention, find_masked_attention
 
 _LEAST_ELEMENTS = 1 << 15
 """The least size of one head's keys. Below it, the extra calls cost more than they save."""
 _MOST_HEADS = 64
-"""Each head takes three of a delegate's inputs and outputs, whose number is limited."""
+"""Each head takes up to four of a delegate's inputs and outputs, whose number is limited."""
 _MASKED_BIAS_GAP = 1e30
 """A key whose bias is twice this far below its row's maximum has a weight of exactly zero."""
 
@@ -78,47 +81,65 @@ def shorten_reads(graph: Graph, module: Module, assumes_finite: bool) -> None:
     """Rewrite each attention of the graph that reads a large cache."""
     guard = None if assumes_finite else CacheGuard(module)
 
-    @rewrite(ops.attention)
+    @rewrite(ops.attention, ops.matmul)
     def up_to_last_visible_key(b: Builder, node: Node) -> Replacement:
-        return _replace(b, node, guard) if _reads_large_cache(node) else None
+        attention = find_masked_attention(b, node)
+        if not attention or not _reads_large_cache(attention, node.output):
+            return None
+        caches = attention.keys, attention.values
+        if guard and not all(guard.can_guard(b.graph, cache) for cache in caches):
+            return None
+        b.inherit(node, as_part=True)
+        return _attend(b, attention, guard, node.output.shape)
 
     if apply_rewrites(graph, [up_to_last_visible_key]) and guard:
         guard.record_writes()
 
 
-def _replace(b: Builder, node: Node, guard: CacheGuard | None) -> Replacement:
-    query, keys, values, mask = node.inputs
-    if guard and not all(guard.can_guard(b.graph, cache) for cache in (keys, values)):
-        return None
-    heads, (rows, depth) = keys.shape[-3], query.shape[-2:]
-    b.inherit(node, as_part=True)
-    bias, sees_a_key = mask_as_bias(b, mask, query.dtype)
+def _attend(
+    b: Builder, attention: MaskedAttention, guard: CacheGuard | None, shape: Sequence[Dim]
+) -> Value:
+    caches = attention.keys, attention.values
+    heads, (query_heads, rows, depth) = attention.keys.shape[-3], attention.query.shape[-3:]
+    bias, sees_a_key = attention.bias(b)
     bias = b.reshape(bias, bias.shape[-3:])
-    # With one query, the heads that share a key head become the rows of one product.
-    grouped = (heads, query.shape[-3] // heads, depth) if rows == 1 else query.shape[-3:]
+    # The queries of all heads that share a key head become the rows of one product.
+    stacked = query_heads // heads * rows
     operands = [
-        b.reshape(b.mul(query, node.attrs.scale), grouped),
-        b.transpose(bias, (0, 2, 1)),
-        *(b.reshape(cache, cache.shape[-3:]) for cache in (keys, values)),
+        b.reshape(attention.scaled_query(b), (heads, stacked, depth)),
+        b.transpose(_stacked_bias(b, bias, heads, query_heads, rows), (0, 2, 1)),
+        *(b.reshape(cache, cache.shape[-3:]) for cache in caches),
     ]
-    body = _body(b, *(operand.type for operand in operands))
+    body = _body(b, attention, *(operand.type for operand in operands))
     counts = [_visible_count(b, bias)]
     if guard:
-        counts += [*guard.positions_to_read(b, keys), *guard.positions_to_read(b, values)]
+        counts += [count for cache in caches for count in guard.positions_to_read(b, cache)]
     count = b.amax(b.concat(*map(b.flatten, counts), axis=0), axes=[0])
     results = b.emit(attend_to_filled, [count, *operands], body=body)
-    return b.mul(b.reshape(b.concat(*results, axis=0), node.output.shape), sees_a_key)
+    result = b.reshape(b.concat(*results, axis=0), shape)
+    return b.mul(result, sees_a_key) if sees_a_key else result
 
 
-def _reads_large_cache(node: Node) -> bool:
-    if len(node.inputs) < 4 or node.attrs.causal or node.output.dtype != torch.float32:
+def _stacked_bias(b: Builder, bias: Value, heads: Dim, query_heads: Dim, rows: Dim) -> Value:
+    """Lay a bias out as the stacked queries are: for each key head, or once for all of them."""
+    own_heads, own_rows, positions = bias.shape
+    if own_heads == own_rows == 1:
+        return bias
+    if own_heads == 1:
+        return b.concat(*[bias] * int(query_heads // heads), axis=1)
+    whole = b.broadcast(bias, (query_heads, rows, positions))
+    return b.reshape(whole, (heads, query_heads // heads * rows, positions))
+
+
+def _reads_large_cache(attention: MaskedAttention, result: Value) -> bool:
+    query, keys, values, mask = attention.query, attention.keys, attention.values, attention.mask
+    if any(x.dtype != torch.float32 for x in (query, result)) or mask.is_constant:
         return False
-    query, keys, values, mask = node.inputs
-    if not all(x.made_by(ops.put) and x.type.is_static for x in (keys, values)) or mask.is_constant:
+    if not all(x.made_by(ops.put) and x.type.is_static for x in (keys, values)):
         return False
     heads, positions, depth = keys.type.max_shape[-3:]
     rows = query.shape[-2]
-    is_one_sequence = all(size == 1 for size in (*node.output.shape[:-3], mask.shape[-3]))
+    is_one_sequence = all(size == 1 for size in result.shape[:-3])
     is_plain = values.shape[-3] == heads and isinstance(query.shape[-3], int)
     has_usable_sizes = mask.shape[-1] == positions and (
         isinstance(rows, int) or dims.as_linear(rows)
@@ -143,22 +164,23 @@ def _visible_count(b: Builder, bias: Value) -> Value:
 
 
 def _body(
-    outer: Builder, query: TensorType, bias: TensorType, keys: TensorType, values: TensorType
+    outer: Builder, attention: MaskedAttention, query: TensorType, *wholes: TensorType
 ) -> Graph:
-    heads, positions, _ = keys.max_shape
-    filled = dims.of(Symbol("filled", 1, positions))
+    """Build attention on the queries, and on each head of the bias, the keys and the values."""
+    filled = dims.of(Symbol("filled", 1, wholes[-1].max_shape[1]))
 
     def cut(whole: TensorType) -> list[Value]:
         part = whole.with_shape((1, filled, whole.shape[2]))
         return [Value(part) for _ in range(whole.max_shape[0])]
 
-    queries, (bias_rows,), head_keys, head_values = Value(query), cut(bias), cut(keys), cut(values)
-    body = Graph([queries, bias_rows, *head_keys, *head_values])
+    queries, (biases, keys, values) = Value(query), map(cut, wholes)
+    body = Graph([queries, *biases, *keys, *values])
     b = Builder(body, origin=outer.origin)
-    addend, share = b.transpose(bias_rows, (0, 2, 1)), query.max_shape[0] // heads
+    addends = itertools.cycle([b.transpose(bias, (0, 2, 1)) for bias in biases])
     results = []
-    for head, (key, value) in enumerate(zip(head_keys, head_values, strict=True)):
-        scores = b.matmul(b.narrow(queries, 0, head * share, share), key, transpose_b=True)
-        results.append(b.matmul(b.softmax(b.add(scores, addend)), value))
+    for head, (key, value) in enumerate(zip(keys, values, strict=True)):
+        scores = b.matmul(b.narrow(queries, 0, head, 1), key, transpose_b=True)
+        weights = b.softmax(b.add(attention.finish_scores(b, scores), next(addends)))
+        results.append(b.matmul(weights, value))
     body.set_results(results)
     return body

@@ -27,6 +27,7 @@ from lowerdeck.passes.manager import Pass, Pipeline
 from lowerdeck.passes.ranges import fits, forget_ranges, may_overflow, value_range
 from lowerdeck.passes.reductions import reduce_single_elements
 from lowerdeck.passes.rewriting import Replacement, Rewrite, apply_rewrites, rewrite, rewrites_in
+from lowerdeck.passes.simplifications.attention import unrepeated_heads
 from lowerdeck.passes.simplify import simplify
 from lowerdeck.passes.slicing import slice_early
 from lowerdeck.passes.special_values import (
@@ -97,6 +98,7 @@ __all__ = [
     "sum_weighted_taps",
     "transpose_fewer_axes",
     "uniform",
+    "unrepeated_heads",
     "value_range",
     "with_zero_terms",
 ]

@@ -24,14 +24,14 @@ def shrink_mask(b: Builder, node: Node) -> Replacement:
 def share_repeated_heads(b: Builder, node: Node) -> Replacement:
     """Rewrite attention on repeated key and value heads as grouped-query attention."""
     query, key, value, *mask = node.inputs
-    single_key, single_value = _before_repeating(b, key), _before_repeating(b, value)
+    single_key, single_value = unrepeated_heads(b, key), unrepeated_heads(b, value)
     if not single_key or not single_value or single_key.shape[-3] != single_value.shape[-3]:
         return None
     return b.like(node, query, single_key, single_value, *mask)
 
 
-def _before_repeating(b: Builder, heads: Value) -> Value | None:
-    """Return the heads as they were before each was repeated, or None if they were not repeated."""
+def unrepeated_heads(b: Builder, heads: Value) -> Value | None:
+    """Return attention's heads as they were before each was repeated, or None if none was."""
     merged = heads.made_by(ops.reshape)
     repeated = merged and merged.inputs[0].made_by(ops.broadcast)
     if not repeated or repeated.output.rank != heads.rank + 1:
@@ -40,4 +40,6 @@ def _before_repeating(b: Builder, heads: Value) -> Value | None:
     is_per_head = source.shape == with_size(shape, axis + 1, 1)
     if not is_per_head or with_size(heads.shape, axis) != (*shape[:axis], *shape[axis + 2 :]):
         return None
-    return b.squeeze(source, axis + 1)
+    unsqueezed = source.made_by(ops.reshape)
+    original = unsqueezed.inputs[0] if unsqueezed else source
+    return b.reshape(original, with_size(heads.shape, axis, source.shape[axis]))
