@@ -29,6 +29,7 @@ class TestXnnpack(Conformance):
     operators = COVERED
     # Any other case that the delegate does not take runs on the runtime's kernels.
     refusals = (Refusal("tensors are float32", OWN_OPERATORS),)
+    takes_data_sizes = True
     random_graphs = 10
 
 

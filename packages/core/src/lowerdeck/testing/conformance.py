@@ -14,6 +14,7 @@ from lowerdeck.testing.coverage import Outcome, format_coverage
 from lowerdeck.testing.every_pass import PassByPassCheck, check_random_graph
 from lowerdeck.testing.random_models import FAMILIES
 from lowerdeck.testing.refusals import Refusal, assert_declared_by_target, assert_listed
+from lowerdeck.testing.selections import SELECTIONS, check_selection
 
 _FLOAT = "float32"
 # A scheme without calibrated activations changes only these operators.
@@ -58,6 +59,8 @@ class Conformance:
     """The number of plain cases for each operator. The kit adds cases for types and rules."""
     random_graphs: ClassVar[int] = 5
     """The number of random models of each family."""
+    takes_data_sizes: ClassVar[bool] = False
+    """Whether sizes that depend on data must compile. If not, a support rule may refuse them."""
     seed: ClassVar[int] = 0
     """The seed from which the cases and the random models are drawn."""
 
@@ -68,6 +71,8 @@ class Conformance:
             metafunc.parametrize(("scheme", "operator"), pairs)
         elif "scheme" in metafunc.fixturenames:
             metafunc.parametrize("scheme", schemes)
+        if "selection" in metafunc.fixturenames:
+            metafunc.parametrize("selection", SELECTIONS)
         if "graph" in metafunc.fixturenames:
             metafunc.parametrize("graph", self._graphs())
 
@@ -86,6 +91,18 @@ class Conformance:
         except UnsupportedError as refusal:
             refusals.append(refusal)
         self._assert_expected(scheme, graph, refusals)
+
+    def test_selection(self, selection: str) -> None:
+        """A model that selects no row, one or all matches PyTorch, or a rule refuses it."""
+        scheme = self._schemes()[0]
+        try:
+            check_selection(
+                selection, self.target, None if scheme == _FLOAT else scheme, self.options
+            )
+        except UnsupportedError as refusal:
+            if self.takes_data_sizes:
+                raise
+            assert_declared_by_target([refusal], self.target, self._lowerings())
 
     def test_coverage(self, scheme: str, capsys: Any) -> None:
         """The target covers the operators that it should. This also prints the coverage table."""

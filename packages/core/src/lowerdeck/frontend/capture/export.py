@@ -30,6 +30,11 @@ TORCH_LOCK = threading.RLock()
 # Advice for the most common export failures, keyed by a pattern in the error's text.
 _ADVICE = {
     r"Cache\b.*not a known type": "Turn the cache off (`use_cache=False`), or use a static cache.",
+    r"GuardOnDataDependent.*Size-like symbols: u": (
+        "Python code tests a size that a tensor's values decide. Leave out a test for an empty "
+        "selection, since compiled operators take empty tensors. Else use `torch.cond`, or state "
+        "what always holds with `torch._check`."
+    ),
     r"data-dependent|GuardOnDataDependent": (
         "Python control flow depends on a tensor's values. Use `torch.where` or `torch.cond`."
     ),
@@ -40,10 +45,6 @@ _ADVICE = {
         "The example inputs must match the arguments of `forward`."
     ),
 }
-_RECURRENT_ADVICE = (
-    "A recurrent layer cannot have a dynamic number of steps. Compile one step, or a fixed chunk, "
-    "with the hidden state as inputs and outputs."
-)
 
 
 def load_exported(
@@ -89,16 +90,9 @@ def _as_examples(inputs: Any, kwargs: Mapping[str, Any] | None) -> Examples:
 
 
 def export_module(
-    model: torch.nn.Module,
-    examples: Examples,
-    dynamic_shapes: Any,
-    wrapped: torch.nn.Module | None = None,
+    model: torch.nn.Module, examples: Examples, dynamic_shapes: Any
 ) -> ExportedProgram:
-    """Trace one call. Export changes the model meanwhile, so pass a copy of the user's.
-
-    If `model` only wraps another module, pass that as `wrapped`, so that errors describe it.
-    """
-    explained = model if wrapped is None else wrapped
+    """Trace one call. Export changes the model meanwhile, so pass a copy of the user's."""
 
     @_stderr_unless_failing()
     def export() -> ExportedProgram:
@@ -108,7 +102,7 @@ def export_module(
         try:
             return export_with_symbolic_shapes(lambda: export_with_assertions(export))
         except Exception as error:
-            raise LowerdeckError(_explain_failure(explained, error)) from error
+            raise LowerdeckError(_explain_failure(error)) from error
 
 
 class _HeldBack:
@@ -137,7 +131,7 @@ def _stderr_unless_failing() -> Iterator[None]:
             sys.stderr.write(stream.held.getvalue())
 
 
-def _explain_failure(model: torch.nn.Module, error: Exception) -> str:
+def _explain_failure(error: Exception) -> str:
     """Return the message for a failed export: its cause, the user's source line, and advice."""
     cause = f"{type(error).__name__}: {str(error).strip()}"
     lines = [
@@ -149,10 +143,6 @@ def _explain_failure(model: torch.nn.Module, error: Exception) -> str:
     others = [frame for frame in frames if not Path(frame.filename).is_relative_to(frontend)]
     if frame := user_frame("".join(traceback.format_list(others))):
         lines.append(f"At {frame}: {frame.code}")
-    is_recurrent = any(isinstance(module, torch.nn.RNNBase) for module in model.modules())
-    if is_recurrent and re.search("Constraints violated|specialized it to", cause):
-        lines.append(_RECURRENT_ADVICE)
-    else:
-        advice = (text for pattern, text in _ADVICE.items() if re.search(pattern, cause, re.DOTALL))
-        lines.append(next(advice, "Check that `model(*inputs)` runs, and then that it exports."))
+    advice = (text for pattern, text in _ADVICE.items() if re.search(pattern, cause, re.DOTALL))
+    lines.append(next(advice, "Check that `model(*inputs)` runs, and then that it exports."))
     return "\n".join(lines)

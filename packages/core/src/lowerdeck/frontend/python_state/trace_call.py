@@ -137,13 +137,13 @@ def trace_call(
 
     wrapper.forward = traced
     try:
-        call.program = export_module(wrapper, examples, dynamic_shapes, wrapped=module)
+        call.program = export_module(wrapper, examples, dynamic_shapes)
     except LowerdeckError:
         if not fixes.hid_constants:
             raise
         # The model may branch on a hidden constant, which is sound unless its tensor is state.
         hides_constants = False
-        call.program = export_module(wrapper, examples, dynamic_shapes, wrapped=module)
+        call.program = export_module(wrapper, examples, dynamic_shapes)
     return call
 
 
