@@ -172,14 +172,26 @@ def test_a_model_without_outliers_is_left_alone():
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
-@pytest.mark.parametrize("target", ["xnnpack", "hifi4"])
-def test_an_embedding_table_takes_a_byte_a_weight(target, is_tied):
+@pytest.mark.parametrize(
+    ("target", "scheme", "io"),
+    [
+        ("xnnpack", "int8", None),
+        ("hifi4", "int8", None),
+        ("hifi4", "int8", "int8"),
+        ("hifi4", "uint8", None),
+        ("hifi4", "uint8", "uint8"),
+        ("tosa", "int8", None),
+        ("tosa", "int16x8", None),
+    ],
+)
+def test_an_embedding_table_takes_a_byte_a_weight(target, scheme, io, is_tied):
     table, head = nn.Embedding(500, 128, padding_idx=0), nn.Linear(128, 500 if is_tied else 4)
     if is_tied:
         head.weight = table.weight
     model = nn.Sequential(table, nn.Tanh(), head).eval()
     *batches, tokens = [(torch.randint(500, (1, 8)),) for _ in range(9)]
-    program = ld.compile(model, tokens, target, quantize=ld.Quantize("int8", batches))
+    quantize = ld.Quantize(scheme, batches, io=io, check=False)
+    program = ld.compile(model, tokens, target, quantize=quantize)
     assert relative_error(program.run(*tokens), model(*tokens)) < 0.05
     assert program.report.memory.constant_bytes < 1.2 * table.weight.numel()
 

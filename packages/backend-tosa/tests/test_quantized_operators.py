@@ -215,6 +215,14 @@ def test_indices_and_booleans_are_never_quantized(check_integers, scheme):
 
 
 @both_schemes
+def test_a_tied_table_is_a_reshape_of_the_layers_weights(check_integers, scheme):
+    model = nn.Sequential(nn.Embedding(300, 32), nn.Linear(32, 300))
+    model[1].weight = model[0].weight
+    operators = check_integers(model, torch.randint(300, (9,)), quantize=scheme, npus=ONLY_U85)
+    assert operators["GATHER"] == 2
+
+
+@both_schemes
 def test_comparisons(check_integers, scheme):
     def model(x, y):
         constants = x > 0, x >= 0, x < 0.5, x <= -1.5, x == 0, x != 0, x < math.inf, x > 1e30

@@ -221,7 +221,7 @@ class GraphEmitter:
         output_tensors = [
             self._as_output(name, self.named_output(name, value)) for name, value in outputs
         ]
-        made = _needed(self._made, output_tensors)
+        made = self._with_tied_tables(_needed(self._made, output_tensors))
         for number, tensor in enumerate(made):
             layer = f"{tensor.origin.module}/" if tensor.origin and tensor.origin.module else ""
             tensor.name = tensor.name or f"{layer}{tensor.operator.lower()}:{number}"
@@ -238,6 +238,20 @@ class GraphEmitter:
             _arena_bytes(input_tensors, made, output_tensors),
             constant_bytes,
         )
+
+    def _with_tied_tables(self, made: Sequence[Tensor]) -> list[Tensor]:
+        """Turn each GATHER's table into a RESHAPE of a layer's weights, if it has their bytes."""
+        tables = {x.operands[0] for x in made if x.operator == "GATHER"}
+        weights = [x.operands[1] for x in made if x.operator == "CONV2D"]
+        # These go first, since a table is usually read before the layer that shares it.
+        moved: list[Tensor] = []
+        for table in (x for x in made if x in tables and x.operator == "CONST"):
+            twins = (x for x in weights if x.type == table.type and x.data == table.data)
+            if (twin := next(twins, None)) and table.size > _MERGED_CONSTANT_BYTES:
+                table.operator, table.data = "RESHAPE", None
+                table.operands = twin, self.shape(table.shape)
+                moved += table.operands
+        return list(dict.fromkeys([*moved, *made]))
 
     def _as_output(self, name: str, tensor: Tensor) -> Tensor:
         """Name an output tensor. An input, a constant or an earlier output is copied first."""
@@ -278,7 +292,9 @@ def _arena_bytes(
             if operand in buffers:
                 buffers[operand].last = step
         if tensor.operator == "RESHAPE":
-            buffers[tensor] = buffers[tensor.operands[0]]
+            # A reshaped constant takes no room either.
+            if tensor.operands[0] in buffers:
+                buffers[tensor] = buffers[tensor.operands[0]]
         elif tensor.data is None:
             buffers[tensor] = Buffer(tensor.size, step, step)
     for tensor in outputs:

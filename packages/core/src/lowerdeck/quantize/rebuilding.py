@@ -115,7 +115,7 @@ class Rebuilder:
         elif format := self._selection.weights.get(node):
             if node.op is ops.take:
                 table = self._weight(node.inputs[0], format)
-                result = format if format.is_per_tensor else None
+                result = table.quant if format.is_per_tensor else None
                 return self._emit(node, [table, self._counterpart(node.inputs[1])], result)
             x, weight, bias = node.inputs
             data = self._converted_to(x, None)
@@ -168,6 +168,8 @@ class Rebuilder:
                 for x in node.inputs
             ]
             return operands, own_range()
+        if node in self._selection.weights and node.op is ops.take:
+            return self._static_lookup(node, dtype)
         if node in self._selection.weights:
             return self._static_layer(node, scheme, own_range())
         if selects(node.op) and floats:
@@ -219,6 +221,15 @@ class Rebuilder:
         if is_float32(node.output) and (magnitude := self._ranges.mask_magnitude(node.output)):
             x = Value.constant(x.data.clamp(-magnitude, magnitude), x.name)
         return weights.quantized_operand(x, result) if is_quantized else self._counterpart(x)
+
+    def _static_lookup(
+        self, node: Node, dtype: torch.dtype
+    ) -> tuple[list[Value], Quantization | None]:
+        """Return a lookup's table and indices, and a quantization that holds any of its rows."""
+        (exact, indices), format = node.inputs, self._selection.weights[node]
+        table = self._weight(exact, format)
+        whole = table if format.is_per_tensor else weights.quantized_operand(exact, dtype)
+        return [table, self._counterpart(indices)], whole.quant
 
     def _static_layer(
         self, node: Node, scheme: Scheme, result: Quantization | None

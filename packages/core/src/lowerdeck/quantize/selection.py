@@ -1,6 +1,6 @@
 """Decides which nodes are quantized, and their weights' formats, before any range is known."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -110,7 +110,7 @@ def select(
             if _repays_conversions(node) or schemes.is_named_by_user(node)
         }
         _keep_only_near_anchors(graph, selection, anchors)
-        _add_static_tables(graph, schemes, lowerings, selection)
+    _add_static_tables(graph, schemes, lowerings, selection)
     selection.inside_chains = inside_chains(graph, selection.rewritten & selection.static.keys())
     return selection
 
@@ -161,39 +161,64 @@ def _add_embeddings(graph: Graph, schemes: LayerSchemes, selection: Selection) -
     that a layer shares would otherwise be stored twice.
     """
     shared = {layer.inputs[1] for layer in selection.dynamic}
-    for node in graph:
-        if node.op is not ops.take or Precision.EMBEDDING not in node.precision or node.attrs.axis:
-            continue
+    for node in _embedding_lookups(graph):
         table, scheme = node.inputs[0], schemes.scheme_for(node)
-        is_matrix = table.is_constant and is_float32(table) and table.rank == 2
         is_large = table.type.max_elements >= _LARGE_TABLE_ELEMENTS
         is_wanted = is_large or table in shared or schemes.is_named_by_user(node)
         is_dynamic = scheme and scheme.is_dynamic
-        if is_dynamic and is_matrix and is_wanted and _can_hold(INT8_PER_CHANNEL, table):
+        if is_dynamic and is_wanted and _can_hold(INT8_PER_CHANNEL, table):
             selection.weights[node] = INT8_PER_CHANNEL
 
 
 def _add_static_tables(
     graph: Graph, schemes: LayerSchemes, lowerings: LoweringTable, selection: Selection
 ) -> None:
-    """Under a static scheme, give int8 rows to each embedding table that is not tiny."""
-    for node in graph:
-        if node.op is not ops.take or Precision.EMBEDDING not in node.precision or node.attrs.axis:
-            continue
+    """Under a static scheme, give 8 bits to each embedding table that is not tiny.
+
+    A table that a layer shares takes that layer's format, so that the file holds it once.
+    """
+    shared = {_rows_key(x.inputs[1]): each for x, each in selection.weights.items() if is_layer(x)}
+    for node in _embedding_lookups(graph):
         table, scheme = node.inputs[0], schemes.scheme_for(node)
-        if table.data is None or not is_float32(table) or table.rank != 2:
+        rows, columns = table.type.max_shape
+        is_large = rows * columns >= _SMALLEST_TABLE and columns >= _SHORTEST_ROW
+        if not is_large or not scheme or not scheme.activations:
             continue
-        is_large = table.data.numel() >= _SMALLEST_TABLE and table.data.shape[1] >= _SHORTEST_ROW
-        is_static = scheme and scheme.activations and node not in selection.static
-        steps = Quantization(torch.int8)
-        can_run = (
-            node in selection.rewritten
-            or has_lowering(lowerings, node, [steps, None], steps)
-            # A target with no lookup of its own leaves it to a fallback, which copies any type.
-            or not has_lowering(lowerings, node, [None, None], None)
-        )
-        if is_static and is_large and can_run and _can_hold(INT8_PER_CHANNEL, table):
-            selection.weights[node] = INT8_PER_CHANNEL
+        format = shared.get(_rows_key(table), INT8_PER_CHANNEL)
+        format = format if format.width == 8 else INT8_PER_CHANNEL
+        if node in selection.static:
+            # The lookup would otherwise store its table as it does its result. Where a fallback
+            # may run it, the table cannot be shared with a layer on the target.
+            has_fallback = scheme.policy.floats is Floats.FALLBACK
+            saves_a_copy = _rows_key(table) in shared and not has_fallback
+            is_wanted = node in selection.rewritten and (
+                saves_a_copy or scheme.activations.itemsize > 1
+            )
+        else:
+            steps = Quantization(format.dtype)
+            is_wanted = (
+                node in selection.rewritten
+                or has_lowering(lowerings, node, [steps, None], steps)
+                # A target with no lookup of its own leaves it to a fallback, which copies any type.
+                or not has_lowering(lowerings, node, [None, None], None)
+            )
+        if is_wanted and _can_hold(format, table):
+            selection.weights[node] = format
+
+
+def _rows_key(weight: Value) -> tuple[int, int, int]:
+    """Return a key that a matrix shares with its reshapes to the weights of a convolution."""
+    assert weight.data is not None
+    return weight.data.data_ptr(), len(weight.data), weight.data.numel()
+
+
+def _embedding_lookups(graph: Graph) -> Iterator[Node]:
+    """Yield the lookups of rows in a constant float32 embedding table."""
+    for node in graph:
+        if node.op is ops.take and Precision.EMBEDDING in node.precision and not node.attrs.axis:
+            table = node.inputs[0]
+            if table.is_constant and is_float32(table) and table.rank == 2:
+                yield node
 
 
 def _can_hold(format: Quantization, weight: Value) -> bool:

@@ -1,7 +1,10 @@
 """Writes a lookup in a table with a scale for each row in operators that every target has."""
 
+import torch
+
 from lowerdeck.ir import Builder, Graph, Node, Quantization, Value, ops
 from lowerdeck.passes import Replacement, apply_rewrites, rewrite
+from lowerdeck.quantize.weights import quantized_operand
 
 
 def split_row_scales(graph: Graph) -> None:
@@ -24,5 +27,8 @@ def _take_rows_and_scales(b: Builder, node: Node) -> Replacement:
     # The report still shows the parts as one lookup.
     b.inherit(node)
     steps = Value.constant(table.data, table.name, Quantization(quant.dtype))
-    rows = b.dequantize(b.take(steps, indices, axis=0))
-    return b.mul(rows, b.take(b.constant(quant.scales[:, None]), indices, axis=0))
+    rows, scales = b.take(steps, indices, axis=0), b.constant(quant.scales[:, None])
+    if result := node.output.quant:
+        factors = b.take(quantized_operand(scales, torch.int16), indices, axis=0)
+        return b.emit(ops.mul, [rows, factors], quant=result)
+    return b.mul(b.dequantize(rows), b.take(scales, indices, axis=0))
