@@ -35,6 +35,8 @@ from lowerdeck.frontend.python_state.trace_call import (
     trace_call,
 )
 from lowerdeck.frontend.stored_tensors import MemoryKey, is_dense, memory_key
+from lowerdeck.ir.data_sizes import size_definitions
+from lowerdeck.ir.traversal import ancestors
 
 MAX_PHASES = 12
 """Each phase costs one export, and every call computes the operators of all phases."""
@@ -347,6 +349,10 @@ class PhaseFinder:
 def _require_static_sizes(program: ExportedProgram, converters: Mapping[str, Converter]) -> None:
     """Raise if a program cannot be imported, or if a carried number decides one of its shapes."""
     (graph,) = import_program(program, converters).graphs
+    # A model that selects by its inputs' values has such shapes whatever its state is.
+    deciding = ancestors(node.output for node in size_definitions(graph).values())
+    if any(x in graph.inputs for node in deciding for x in node.inputs):
+        return
     if any(value.type.depends_on_data for node in graph for value in node.outputs):
         raise UnsupportedError("A shape depends on the model's state.")
 

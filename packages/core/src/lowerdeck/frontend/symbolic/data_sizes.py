@@ -16,13 +16,18 @@ from lowerdeck.ir.dims import UNBOUNDED
 _serial_numbers = itertools.count()
 
 
+def unique_name(stem: str) -> str:
+    """Return a name that no other size has, since the programs of several phases share a graph."""
+    return f"{stem}_{next(_serial_numbers)}"
+
+
 def size_from(b: Builder, number: Value, most: Dim = UNBOUNDED) -> Dim:
     """Return the size that an integer tensor of one element holds, which is from 0 to `most`."""
     if number.data is not None:
         return int(number.data)
     if not dims.upper(most):
         return 0
-    symbol = Symbol(f"size{next(_serial_numbers)}", 0, dims.upper(most), from_data=True)
+    symbol = Symbol(unique_name("size"), 0, dims.upper(most), from_data=True)
     _define(b, symbol, number)
     return dims.of(symbol)
 

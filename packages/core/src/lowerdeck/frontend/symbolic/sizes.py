@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from lowerdeck.frontend.symbolic.data_sizes import ExportedSizes
+from lowerdeck.frontend.symbolic.data_sizes import ExportedSizes, unique_name
 from lowerdeck.ir import Dim, Symbol, TensorType, dims
 from lowerdeck.ir.dims import UNBOUNDED
 
@@ -47,10 +47,10 @@ class SizeReader:
             return int(expression)
         if expression.is_Symbol:
             limits = self._ranges.get(expression) or shape_env.var_to_range[expression]
-            from_data = shape_env.is_unbacked_symint(expression)
-            return _symbol(
-                str(expression), limits, from_data, self._lower_bounds.get(str(expression))
-            )
+            if shape_env.is_unbacked_symint(expression):
+                return _symbol(unique_name(str(expression)), limits, from_data=True)
+            name = str(expression)
+            return _symbol(name, limits, from_data=False, low=self._lower_bounds.get(name))
         match type(expression).__name__:
             case "Add":
                 return sum(operands())
