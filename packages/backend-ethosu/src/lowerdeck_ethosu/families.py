@@ -8,7 +8,7 @@ from lowerdeck.passes import Rewrite
 from lowerdeck_ethosu import schemes
 from lowerdeck_ethosu.lowerings import casts, logic, native
 from lowerdeck_ethosu.npus import Npu
-from lowerdeck_ethosu.rewrites import quantized, speed
+from lowerdeck_ethosu.rewrites import quantized, speed, tables
 
 _INTEGER_REWRITES = [
     quantized.sum_over_positions,
@@ -29,7 +29,7 @@ class Family:
     integer_rewrites: Sequence[Rewrite]
     """The family's own rewrites of quantized operators to integer ones, tried before TOSA's."""
     skipped_speedups: Sequence[Rewrite] = ()
-    """The rewrites in `rewrites/speed.py` that this family does not gain from."""
+    """The rewrites of the pass `speed-up` that this family does not gain from."""
 
 
 _U55 = Family(
@@ -45,7 +45,7 @@ _U85 = Family(
     [*native.U85, *lowerings_in(casts)],
     schemes.U85,
     _INTEGER_REWRITES,
-    [speed.planes_as_one_matrix],
+    [speed.planes_as_one_matrix, tables.widen_by_product],
 )
 
 

@@ -11,7 +11,7 @@ from lowerdeck_ethosu import int64
 from lowerdeck_ethosu.families import family_of
 from lowerdeck_ethosu.npus import NPUS
 from lowerdeck_ethosu.options import system_of
-from lowerdeck_ethosu.rewrites import batches, speed, sram
+from lowerdeck_ethosu.rewrites import batches, speed, sram, tables
 
 _LEFT_TO_THE_CPU = Rewrite(
     (Trait.ELEMENTWISE, Trait.REDUCTION, ops.conv, ops.conv_transpose, ops.linear, ops.matmul),
@@ -61,4 +61,5 @@ def _speed_up(compilation: Compilation) -> None:
     left_out = [*family_of(NPUS[compilation.target.name]).skipped_speedups]
     left_out += [] if wants_little_sram else [speed.fold_stem]
     for graph in compilation.module.graphs:
-        apply_rewrites(graph, [each for each in rewrites_in(speed) if each not in left_out])
+        for stage in (speed, tables):
+            apply_rewrites(graph, [each for each in rewrites_in(stage) if each not in left_out])

@@ -7,7 +7,7 @@ import torch
 from lowerdeck.ir import Builder, Node, Trait, Value, ops
 from lowerdeck.passes import Replacement, fold_columns_into_channels, rewrite
 from lowerdeck.passes.integer import rescale
-from lowerdeck_ethosu.rules import BRICK, LONGEST_AXIS, LONGEST_SHIFT
+from lowerdeck_ethosu.rules import BRICK, LONGEST_AXIS, LONGEST_SHIFT, can_transpose
 
 _LONG_ROW = 64
 _SHALLOW_INPUT = 4
@@ -69,8 +69,12 @@ def extreme_over_many_channels(b: Builder, node: Node) -> Replacement:
         padded = b.pad_axis(b.reshape(x, (rows, length)), 1, 0, -length % width, neutral)
         columns = b.like(node, b.reshape(padded, (rows, padded.shape[1] // width, width)), axes=[1])
         result = b.like(node, columns, axes=[2])
-    elif BRICK <= rows <= LONGEST_AXIS and BRICK // 2 <= length <= LONGEST_AXIS:
-        result = b.like(node, b.swap_axes(b.reshape(x, (1, rows, length)), 1, 2), axes=[1])
+    elif BRICK <= rows <= LONGEST_AXIS and length <= LONGEST_AXIS:
+        # To reshape a tensor that has other readers, as in a softmax, Vela copies it.
+        keeps_shape = axis == x.rank - 1 and shape[axis - 1] >= BRICK and can_transpose(x)
+        matrices = x if keeps_shape else b.reshape(x, (1, rows, length))
+        across = matrices.rank - 2
+        result = b.like(node, b.swap_axes(matrices, across, across + 1), axes=[across])
     else:
         return None
     return b.reshape(result, node.output.shape)

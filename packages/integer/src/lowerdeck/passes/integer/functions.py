@@ -20,6 +20,8 @@ KNOTS = torch.arange(-256, 257, dtype=torch.float64) * SPACING
 """The inputs at which an int16 table has its entries."""
 
 _VANISHING_EXPONENT = math.log(2 * ONE) + 0.1
+_FEW_DIVISORS = 8
+_LONGEST_SHIFT = 31
 
 
 def interpolate(b: Builder, x: Value, entries: torch.Tensor) -> Value:
@@ -50,6 +52,27 @@ def _split(x: Fixed) -> tuple[Value, Value]:
     return b.shift_left(value, b.sub(zeros, 1)), b.sub(31, zeros)
 
 
+def _reciprocal(b: Builder, mantissa: Value, numerator: float) -> Fixed:
+    """Compute numerator / m in 16 bits, where m = mantissa / 2^30 and 0 < numerator <= 1 <= m < 2.
+
+    A table takes 2 kB, which an NPU has to load at each use. For a few numbers, Newton's iteration
+    is cheaper. It starts from 3 - m, and tracks the least and greatest value of m times the
+    estimate. Each step squares the relative error, from 1/17 to 1/577 and then 1/665,857.
+    """
+    if mantissa.type.max_elements > _FEW_DIVISORS:
+        return _of_leading_bits(b, mantissa, 30, lambda m: numerator / m)
+    least, greatest, fraction_bits = 2.0, 2.25, 28
+    estimate = b.sub(3 << fraction_bits, b.shift_right(mantissa, 30 - fraction_bits))
+    for _ in range(2):
+        total = least + greatest
+        factor = b.sub(round(total * 2**fraction_bits), b.mul_shift(mantissa, estimate, shift=30))
+        # The estimate grows at each step, so it gives up two fraction bits.
+        estimate = b.mul_shift(estimate, factor, shift=fraction_bits + 2)
+        least, greatest, fraction_bits = least * greatest, (total / 2) ** 2, fraction_bits - 2
+    scale = 2.0**-fraction_bits * numerator * 2 / (least + greatest)
+    return Fixed(b, estimate, scale, greatest * 2**fraction_bits).at(1 / ONE, torch.int16)
+
+
 def exponential(x: Fixed) -> Fixed:
     """Compute exp(x) for x <= 0. If x has at most 256 steps, each gets a table entry of its own."""
     step = (
@@ -59,16 +82,26 @@ def exponential(x: Fixed) -> Fixed:
     return Fixed(x.b, interpolate(x.b, x.at(step, torch.int16).value, entries), 1 / ONE, ONE)
 
 
-def quotient(x: Fixed, divisor: Fixed, least: int = 1) -> Fixed:
+def quotient(x: Fixed, divisor: Fixed, least: int = 1, scale: float | None = None) -> Fixed:
     """Compute x / divisor, for a divisor whose integers are at least `least`.
 
-    A larger `least` keeps more bits of the result.
+    A larger `least` keeps more bits of the result. Given a coarse `scale`, the result is rounded to
+    it, which spares the caller a rescale of every element and costs the reciprocal up to one bit.
     """
     b, known = x.b, least.bit_length() - 1
+    finest = x.scale / ONE * 2.0**-known / divisor.scale
+    coarser = max(scale or finest, finest)
+    dropped_bits = math.floor(math.log2(coarser / finest))
     mantissa, exponent = _split(divisor)
-    product = x * _of_leading_bits(b, mantissa, 30, torch.reciprocal)
-    value = b.shift_right(product.value, b.sub(exponent, known) if known else exponent)
-    return product.with_value(value).times(2.0**-known / divisor.scale)
+    product = x * _reciprocal(b, mantissa, finest * 2**dropped_bits / coarser)
+    shift = b.add(exponent, dropped_bits - known) if dropped_bits != known else exponent
+    if math.log2(divisor.bound) + dropped_bits - known >= _LONGEST_SHIFT + 1:
+        # The longest shift already rounds every product to 0.
+        shift = b.minimum(shift, _LONGEST_SHIFT)
+    value = b.shift_right(product.value, shift)
+    # The product of a wide `x` has itself dropped some bits.
+    coarser *= round(product.scale * ONE / x.scale)
+    return Fixed(b, value, coarser, math.ceil(product.bound / 2**dropped_bits))
 
 
 def over_root(x: Fixed, radicand: Fixed) -> Fixed:

@@ -34,8 +34,10 @@ def softmax_in_fixed_point(b: Builder, node: Node) -> Replacement:
             shifted = shifted.at(shifted.scale / SPACING, torch.int16)
             offset = offset.at(largest / ONE, torch.int16)
         return (shifted - offset).to(quant_of(node.output))
+    result = quant_of(node.output)
     # The maximum itself adds 1 to the sum.
-    return quotient(powers, total, least=int(1 / total.scale) - 1).to(quant_of(node.output))
+    least = int(1 / total.scale) - 1
+    return quotient(powers, total, least, result.scale if result.width <= 8 else None).to(result)
 
 
 @quantized_rewrite(ops.layer_norm, ops.rms_norm)
