@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from benchmarks import (
     coverage,
+    encoder_decoders,
     encoders,
     ethosu,
     hifi,
@@ -47,6 +48,7 @@ SUITES = {
     "language-model": Suite(
         trained.language_model, measure_for_page=trained.language_model_for_page
     ),
+    "encoder-decoders": Suite(encoder_decoders.run),
     "memory": Suite(memory.run, memory.MODELS),
     "scaling": Suite(scaling.run),
     "long-graphs": Suite(

@@ -40,9 +40,14 @@ def bindings_command(release: str) -> list[str]:
     return ["env", search_path, sys.executable, "-m", "phone.bindings"]
 
 
+def wheel_folder(release: str, architecture: str) -> Path:
+    """Install a release's wheel, once, and return the folder with its headers and libraries."""
+    return _install_release(release, architecture) / "executorch"
+
+
 def build_runner(release: str, architecture: str) -> Path:
     """Build `runner.cpp` against a release's libraries, once, and return the executable."""
-    package = _install_release(release, architecture) / "executorch"
+    package = wheel_folder(release, architecture)
     runner = package.with_name(f"runner-{hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:12]}")
     with FileLock(f"{runner}.lock"):
         if not runner.exists():

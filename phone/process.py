@@ -34,15 +34,23 @@ class Settings:
         switches = ("weight_cache", "shared_workspace", "thread_pool")
         return "-".join([self.cpu, self.release, *(name for name in switches if vars(self)[name])])
 
+    @property
+    def architecture(self) -> str:
+        return "x86_64" if self.cpu == "x86_64" else "aarch64"
+
+    @property
+    def emulator(self) -> list[str]:
+        """The words that go before a command to run it on this processor."""
+        qemu = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", self.cpu]
+        return [] if self.cpu == "x86_64" else qemu
+
     def command(self) -> list[str]:
         if not builds.has_libraries(self.release):
             return builds.bindings_command(self.release)
         switches = (self.weight_cache, self.shared_workspace, self.thread_pool)
         arguments = [str(int(switch)) for switch in switches]
-        if self.cpu == "x86_64":
-            return [str(builds.build_runner(self.release, "x86_64")), *arguments]
-        emulator = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", self.cpu]
-        return [*emulator, str(builds.build_runner(self.release, "aarch64")), *arguments]
+        runner = builds.build_runner(self.release, self.architecture)
+        return [*self.emulator, str(runner), *arguments]
 
 
 class Phone:
