@@ -126,13 +126,13 @@ def arena_bytes(model: Model) -> int:
     return align(records + max(requests + max(to_prepare, to_plan), to_run), ALIGNMENT)
 
 
-def setup_code(model: Model, size: int) -> list[str]:
+def setup_code(model: Model, size: int, alignment: int = ALIGNMENT) -> list[str]:
     """Return the C++ that registers a model's operators, and declares an arena of `size` bytes."""
     names = [*model.builtin_calls(), *model.custom_calls()]
     lines = [
         f"static tflite::MicroMutableOpResolver<{max(len(names), 1)}> resolver;",
         *(f"resolver.Add{_resolver_name(name)}();" for name in names),
-        f"alignas({ALIGNMENT}) static uint8_t arena[{size}];",
+        f"alignas({alignment}) static uint8_t arena[{size}];",
     ]
     if count := len(model.variables()):
         lines += [
@@ -202,7 +202,7 @@ def _scratch_sizes(operator: Operator) -> Iterator[int]:
     """Yield the size of each buffer that a kernel needs only while it runs."""
     if operator.custom_options is not None:
         # An accelerator's driver gets the address and the size of each operand.
-        yield 2 * _POINTER_BYTES * (len(operator.inputs) + len(operator.outputs))
+        yield from [_POINTER_BYTES * (len(operator.inputs) + len(operator.outputs))] * 2
     elif operator.name in _REDUCTIONS:
         x, result = _operand(operator, 0).type, operator.outputs[0].type
         if x.quant and operator.name in ("MEAN", "SUM"):

@@ -1,7 +1,7 @@
 """Turns a legal module into a `Model`, and a model into the artifact that is saved."""
 
-from collections.abc import Callable, Iterator
-from typing import Literal
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
 
 import torch
 
@@ -30,11 +30,15 @@ def emit_node(out: Emitter, node: Node, lowerings: LoweringTable) -> None:
 
 
 def emit_module(
-    module: Module, runtime: Runtime, emit_graph: Callable[[Emitter, Graph], None]
+    module: Module,
+    runtime: Runtime,
+    emit_graph: Callable[[Emitter, Graph], None],
+    details: Mapping[str, Any] | None = None,
 ) -> Model:
     """Return a model with a subgraph and a signature for each method, and variables for state.
 
     `emit_graph` emits the nodes of a method, a branch or a loop's body, whose inputs are bound.
+    `details` are further facts for `lowerdeck inspect` to show, and must be JSON data.
     """
     file, variables = FileState(runtime, emit_graph), Variables(module)
     names = sorted(module.methods, key=lambda name: name != module.main_name)
@@ -43,7 +47,7 @@ def emit_module(
     for name, method in module.methods.items():
         methods[name] = _emit_method(emitters[name], method, variables)
         file.model.signatures[name] = emitters[name].position
-    Interface(methods, runtime.name, file.checks).store_in(file.model)
+    Interface(methods, runtime.name, file.checks, details or {}).store_in(file.model)
     return file.model
 
 
@@ -94,11 +98,11 @@ def _check_port(runtime: Runtime, name: str, value: Value) -> None:
     raise UnsupportedError(f"{runtime.name} cannot take or return `{name}`, which {problem}.")
 
 
-def to_artifact(model: Model) -> Artifact:
+def to_artifact(model: Model, arena_alignment: int = arena.ALIGNMENT) -> Artifact:
     """Encode a model that `emit_module` made, with the facts that the report shows about it.
 
     For TensorFlow Lite Micro, `arena_bytes` is the whole arena, and `setup_code` declares the arena
-    and registers the operators.
+    with `arena_alignment` and registers the operators.
     """
     interface = Interface.of(model)
     is_micro = interface.runtime == MICRO.name
@@ -110,7 +114,7 @@ def to_artifact(model: Model) -> Artifact:
         delegate_calls=sum(model.custom_calls().values()),
         kernel_calls=model.builtin_calls(),
         file_io=list(_file_io(model, interface)),
-        setup_code=arena.setup_code(model, planned) if is_micro else (),
+        setup_code=arena.setup_code(model, planned, arena_alignment) if is_micro else (),
     )
 
 

@@ -35,6 +35,8 @@ class Interface:
     """The runtime that the file was compiled for, which is empty in a file from another tool."""
     checks: Sequence[str] = field(default_factory=list)
     """The message of each run-time check, in the order of the checks' numbers."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """The backend's own facts, for `lowerdeck inspect`."""
 
     def store_in(self, model: Model) -> None:
         """Add the interface to a model's metadata."""
@@ -47,6 +49,7 @@ class Interface:
             for name, each in self.methods.items()
         }
         document = {"runtime": self.runtime, "methods": methods, "checks": list(self.checks)}
+        document |= {"details": self.details} if self.details else {}
         model.metadata[_KEY] = json.dumps(document, separators=(",", ":")).encode()
 
     @staticmethod
@@ -63,7 +66,9 @@ class Interface:
             )
             for name, each in document["methods"].items()
         }
-        return Interface(methods, document["runtime"], document["checks"])
+        return Interface(
+            methods, document["runtime"], document["checks"], document.get("details", {})
+        )
 
 
 def _implied_by(model: Model) -> Interface:

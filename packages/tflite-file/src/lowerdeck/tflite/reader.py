@@ -125,7 +125,7 @@ def describe(path: Path) -> Description | None:
     if not (loaded := load(path)):
         return None
     model, interface = loaded
-    details: dict[str, Any] = {"runtime": interface.runtime or "any"}
+    details: dict[str, Any] = {"runtime": interface.runtime or "any", **interface.details}
     details |= {"file_bytes": path.stat().st_size, "constant_bytes": constant_bytes(model)}
     if interface.runtime == MICRO.name:
         with _reading(path):
