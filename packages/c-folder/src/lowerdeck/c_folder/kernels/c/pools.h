@@ -61,7 +61,8 @@ static int ld_max_pool_T(T *restrict out, const T *restrict in, LD_POOL_PARAMETE
             for (int x = xs.start; x < xs.stop; x++) {
                 const T *source = in + (y * width + x) * channels;
                 for (int i = 0; i < channels; i++) {
-                    if (source[i] > out[i] || source[i] != source[i]) out[i] = source[i];
+                    const T held = out[i], next = source[i];
+                    out[i] = (next > held) | (next != next) ? next : held;
                 }
             }
         }
