@@ -1,6 +1,8 @@
 """Whole models on Ethos-U: the saved command streams against Arm's reference model and PyTorch."""
 
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -84,3 +86,32 @@ def test_compile_inspect_and_run_from_the_command_line(cli, scorer, scorer_pt2, 
 
     cli("run", "m.pte", "inputs.npz", "-o", "outputs.npz")
     assert_close(torch.from_numpy(np.load("outputs.npz")["output_0"]), expected, 0.04)
+
+
+def test_the_command_line_writes_and_runs_each_format(cli, scorer, scorer_pt2):
+    np.savez("inputs.npz", *(tensor.numpy() for tensor in scorer[1]))
+    shutil.copy(scorer_pt2, "m.pt2")
+    options = ["--quantize", "int8", "--calibration", "inputs.npz", "--io", "int8"]
+    outputs = []
+    for format, path in [("pte", "m.pte"), ("tflite", "m.tflite"), ("c", "m.ethosu")]:
+        cli("compile", "m.pt2", "-t", U55, "-O", f"format={format}", *options)
+        shown = cli("inspect", path).stdout
+        assert all(fact in shown for fact in (U55, "Shared_Sram", "zero point"))
+        outputs.append(json.loads(cli("run", path, "inputs.npz", "--json").stdout))
+    assert outputs[0] == outputs[1] == outputs[2]
+    assert_close(torch.tensor(outputs[0]["output_0"]), scorer[2], 0.04)
+
+
+@pytest.mark.parametrize(
+    ("output", "options", "advice"),
+    [
+        ("m.tflite", [], "-O format=tflite"),
+        ("m.c", [], "-O format=c"),
+        ("m.pte", ["-O", "format=c"], "m.ethosu"),
+    ],
+)
+def test_an_output_that_is_named_like_another_format_is_refused(
+    cli, scorer_pt2, output, options, advice
+):
+    assert advice in cli("compile", scorer_pt2, "-t", U55, "-o", output, *options, status=2).stderr
+    assert not Path(output).exists()

@@ -1,5 +1,7 @@
 """The conformance kit on both families of NPU, in every scheme."""
 
+from typing import ClassVar
+
 import pytest
 
 from lowerdeck.testing import Conformance
@@ -32,3 +34,15 @@ class TestU85(Conformance):
 class TestU85InEveryScheme(TestU85):
     quantize = None
     runs_floats = False
+
+
+@pytest.mark.long
+class TestU55AsC(TestU55):
+    options: ClassVar = {"format": "c"}
+    quantize = "int8"
+
+
+@pytest.mark.long
+class TestU55AsTflite(TestU55):
+    options: ClassVar = {"format": "tflite"}
+    quantize = "int8"

@@ -6,7 +6,9 @@ import torch
 
 from lowerdeck.c_folder.kernels import quantize_by_reciprocal
 from lowerdeck.ir import Node, Trait, ops
+from lowerdeck.pte import RUNTIME_KERNELS
 
+_PER_COPIED_BYTE = 0.6
 _VIEWS = (ops.reshape, ops.reinterpret)
 _QUANTIZING = (ops.quantize, quantize_by_reciprocal)
 _CONVOLUTIONS = (ops.conv, ops.conv_transpose)
@@ -15,6 +17,15 @@ _FUNCTIONS = (
     *(ops.exp, ops.log, ops.sin, ops.cos, ops.tanh, ops.sigmoid, ops.erf, ops.gelu, ops.elu),
     *(ops.pow, ops.remainder, ops.floor_div, ops.aten),
 )
+
+
+def fallback_cost(node: Node) -> float:
+    """Return the `Fallback.cost` of a node. All formats share it, and so decompose nodes alike.
+
+    A conversion is free, since it only serves the model's inputs and outputs or another CPU kernel.
+    """
+    is_free = node.op in (*_VIEWS, *_QUANTIZING, ops.dequantize)
+    return 0 if is_free else RUNTIME_KERNELS.cost(node)
 
 
 @dataclass(frozen=True)
@@ -38,20 +49,12 @@ class Rates:
     convolution_mac: float
     convolution_tap: float
     """For each element of a convolution's result and each position in its window."""
-    copied_byte: float = 0.6
 
     def instructions(self, node: Node) -> int:
         """Estimate the instructions that one node takes on these kernels."""
         if node.op in _VIEWS:
             return 0
         return round(self.call + self._work(node))
-
-    def fallback_cost(self, node: Node) -> float:
-        """Return the `Fallback.cost` of a node.
-
-        A conversion is free there, since it only serves an input, an output or another CPU kernel.
-        """
-        return 0 if node.op in (*_QUANTIZING, ops.dequantize) else self.instructions(node)
 
     def _work(self, node: Node) -> float:
         elements = max((y.type.max_elements for y in node.outputs), default=0)
@@ -62,7 +65,7 @@ class Rates:
         if node.op in (ops.take, ops.put):
             rows = node.inputs[2] if node.op is ops.put else node.output
             indices = node.inputs[1].type.max_elements
-            return self.copied_byte * rows.type.max_bytes + self.function * indices
+            return _PER_COPIED_BYTE * rows.type.max_bytes + self.function * indices
         if Trait.MOVEMENT in node.op.traits:
             return self.moved_element * elements
         if node.op in _CONVOLUTIONS:
@@ -80,6 +83,9 @@ class Rates:
         return (self.function if node.op in _FUNCTIONS else self.step) * steps * words
 
 
+# The rates are from instruction counts of each library's kernels on QEMU's Cortex-M55, with GCC 12
+# at -O2. A test holds those of our own C to such counts. For TensorFlow Lite Micro, only layers,
+# conversions and data movement were counted, and the other rates are guesses.
 PORTABLE_C = Rates(
     "our portable C",
     call=20,
@@ -87,7 +93,7 @@ PORTABLE_C = Rates(
     dequantized_element=7,
     moved_element=4,
     step=2.5,
-    reduction_step=8,
+    reduction_step=9,
     function=75,
     product_mac=3.8,
     convolution_mac=3.8,
@@ -95,14 +101,27 @@ PORTABLE_C = Rates(
 )
 EXECUTORCH = Rates(
     "ExecuTorch's portable kernels",
-    call=1000,
-    quantized_element=19,
+    call=650,
+    quantized_element=39,
     dequantized_element=7,
-    moved_element=50,
+    moved_element=70,
+    step=25,
+    reduction_step=8,
+    function=110,
+    product_mac=8,
+    convolution_mac=50,
+    convolution_tap=0,
+)
+TFLITE_MICRO = Rates(
+    "TensorFlow Lite Micro's reference kernels",
+    call=300,
+    quantized_element=55,
+    dequantized_element=8,
+    moved_element=7,
     step=10,
-    reduction_step=30,
+    reduction_step=20,
     function=100,
-    product_mac=5,
-    convolution_mac=140,
-    convolution_tap=80,
+    product_mac=4.3,
+    convolution_mac=4.5,
+    convolution_tap=33,
 )

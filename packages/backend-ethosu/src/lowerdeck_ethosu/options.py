@@ -12,8 +12,9 @@ from lowerdeck_ethosu.system import System
 OPTIONS = [
     Option(
         "format",
-        click.Choice(["pte", "c"]),
-        "What to write: a `.pte` for ExecuTorch, or a folder of C that needs no runtime.",
+        click.Choice(["pte", "tflite", "c"]),
+        "What to write: a `.pte` for ExecuTorch, a `.tflite` for TensorFlow Lite Micro, or a "
+        "folder of C that needs no runtime.",
         default="pte",
     ),
     # The names of the portable kernels begin with `ld_`, and those of Arm's driver with `ethosu_`.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from lowerdeck import tflite
 from lowerdeck.backend import Backend, Lowering, OutputFormat, Serializer, Target
 from lowerdeck.c_folder.kernels import ALL_DECOMPOSITIONS
 from lowerdeck.ir import ops
@@ -10,8 +11,16 @@ from lowerdeck.pte import KERNEL_ADVICE, describe
 from lowerdeck_ethosu import rules
 from lowerdeck_ethosu.build import Build
 from lowerdeck_ethosu.families import family_of
-from lowerdeck_ethosu.formats import c_folder, c_runner, pte_kernels, pte_runner
+from lowerdeck_ethosu.formats import (
+    c_folder,
+    c_runner,
+    pte_kernels,
+    pte_runner,
+    tflite_kernels,
+    tflite_runner,
+)
 from lowerdeck_ethosu.formats.pte import PteContainer
+from lowerdeck_ethosu.formats.tflite import TfliteContainer
 from lowerdeck_ethosu.npus import NPUS, Npu
 from lowerdeck_ethosu.options import OPTIONS
 from lowerdeck_ethosu.passes import add_passes
@@ -26,8 +35,17 @@ _FOLDER = Serializer(
     c_runner.FORMAT.describe,
     writes_folders=True,
 )
+_TFLITE = Serializer(
+    "ethos-u-tflite", ".tflite", lambda: Build(TfliteContainer()).passes(), tflite.describe
+)
 
 _FORMATS = {
+    "tflite": OutputFormat(
+        _TFLITE.name,
+        tflite_runner.RUNNER.name,
+        tflite_kernels.CPU,
+        tflite.MICRO_KERNELS.decompositions,
+    ),
     "c": OutputFormat(_FOLDER.name, c_runner.RUNNER.name, c_folder.CPU, ALL_DECOMPOSITIONS),
 }
 
@@ -74,5 +92,9 @@ def _lowerings(target: Target) -> Sequence[Lowering]:
 
 
 BACKEND = Backend(
-    TARGETS, [_PTE, _FOLDER], [pte_runner.RUNNER, c_runner.RUNNER], _lowerings, add_passes
+    TARGETS,
+    [_PTE, _TFLITE, _FOLDER],
+    [pte_runner.RUNNER, tflite_runner.RUNNER, c_runner.RUNNER],
+    _lowerings,
+    add_passes,
 )

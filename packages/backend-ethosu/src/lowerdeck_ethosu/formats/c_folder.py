@@ -16,7 +16,7 @@ from lowerdeck_ethosu.formats.c_runner import C_FILES, FORMAT
 from lowerdeck_ethosu.formats.container import CACHE_LINE_BYTES, Footprint, SteppedContainer
 from lowerdeck_ethosu.options import system_of
 
-CPU = Fallback(ALL_KERNELS, cpu_cost.PORTABLE_C.fallback_cost)
+CPU = Fallback(ALL_KERNELS, cpu_cost.fallback_cost)
 
 # With these prefixes, a linker script that does not name the sections still places them.
 _COMMANDS_SECTION, _WEIGHTS_SECTION = ".rodata.ethosu_commands", ".rodata.ethosu_weights"

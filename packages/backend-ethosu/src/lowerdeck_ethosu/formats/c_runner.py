@@ -1,7 +1,6 @@
 """Runs a folder of C on the host, with the simulator behind the call of Arm's driver."""
 
 import ctypes
-import traceback
 from importlib import resources
 from typing import Any
 
@@ -24,13 +23,8 @@ def connect_simulator(library: ctypes.CDLL) -> object:
     driver = HostDriver()
 
     def simulate(commands: int, size: int, bases: Any, sizes: Any, count: int) -> int:
-        try:
-            driver.invoke((commands, size), [(bases[i], sizes[i]) for i in range(count)])
-        except Exception:
-            # ctypes would drop the exception, and return an arbitrary status to the model.
-            traceback.print_exc()
-            return -1
-        return 0
+        regions = [(bases[i], sizes[i]) for i in range(count)]
+        return 0 if driver.invoke((commands, size), regions) else -1
 
     callback = _SIMULATE(simulate)
     pointer = ctypes.c_void_p.in_dll(library, "ld_simulate")

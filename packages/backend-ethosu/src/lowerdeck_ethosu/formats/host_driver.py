@@ -1,6 +1,7 @@
 """Stands in for Arm's driver on the host: runs the simulator on memory that native code owns."""
 
 import ctypes
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,11 +21,20 @@ class HostDriver:
     def __init__(self) -> None:
         self._machines: dict[tuple[Span, ...], Machine] = {}
 
-    def invoke(self, commands: Span, regions: Sequence[Span]) -> None:
-        """Run a stream on its regions. Raises `SimulationError` where the driver or NPU would fail.
+    def invoke(self, commands: Span, regions: Sequence[Span]) -> bool:
+        """Run a stream on its regions, and return whether that succeeded.
 
         The commands and the constants at an address must not change while this object lives.
         """
+        try:
+            self._machine(commands, regions).run()
+        except Exception as error:
+            # An exception cannot pass through the native caller, so it goes to the worker's log.
+            print(error, file=sys.stderr, flush=True)
+            return False
+        return True
+
+    def _machine(self, commands: Span, regions: Sequence[Span]) -> Machine:
         key = commands, *regions
         if any(address % _ALIGNMENT for address, _ in key):
             raise SimulationError(f"The NPU's memory is not aligned to {_ALIGNMENT} bytes.")
@@ -36,4 +46,4 @@ class HostDriver:
                 for address, size in regions
             ]
             self._machines[key] = Machine(ctypes.string_at(*commands), arrays)
-        self._machines[key].run()
+        return self._machines[key]

@@ -5,8 +5,8 @@ import torch
 from lowerdeck.backend import Fallback, LoweringTable, lowering, shapes_are_static, support_rule
 from lowerdeck.ir import Node, Quantization, ops
 from lowerdeck.pte import RUNTIME_KERNELS, KernelEmitter
+from lowerdeck_ethosu import cpu_cost
 
-_CONVERSIONS = (ops.quantize, ops.dequantize, ops.reinterpret)
 _RUNTIME_RULES = RUNTIME_KERNELS.kernels.general_rules
 
 
@@ -40,13 +40,6 @@ def reinterpret(out: KernelEmitter, node: Node) -> None:
     out.bind(node.output, out.view(node.inputs[0], node.output.type))
 
 
-def _cost(node: Node) -> float:
-    """Return a node's cost on the CPU. A conversion is free, since it only serves the model's
-    inputs and outputs or another CPU kernel.
-    """
-    return 0 if node.op in _CONVERSIONS else RUNTIME_KERNELS.cost(node)
-
-
 def _kernels() -> LoweringTable:
     # Without this rule, a model with a dynamic shape would run entirely on the microcontroller.
     rules = [*_RUNTIME_RULES, shapes_are_static]
@@ -55,4 +48,4 @@ def _kernels() -> LoweringTable:
     return table
 
 
-CPU = Fallback(_kernels(), _cost)
+CPU = Fallback(_kernels(), cpu_cost.fallback_cost)
