@@ -11,7 +11,7 @@ from torch import nn, randn
 import lowerdeck as ld
 from lowerdeck.testing import as_module
 from models import zoo
-from tests.cortex_m55 import board
+from tests import cortex_m55
 
 U55, U65, U85 = "ethos-u55-128", "ethos-u65-256", "ethos-u85-256"
 WRONG_OUTPUT = -2
@@ -38,8 +38,8 @@ def assert_runs_as_on_the_host(program, inputs, folder):
     """Run the self-test, the inputs, a reset and the first input again. Return the firmware."""
     (port,), (result_port,) = program.report.inputs, program.report.outputs
     expected = [(0, stored(result_port, program.run(x))) for x in inputs]
-    firmware = board.build(program, folder)
-    with board.running(firmware, program) as device:
+    firmware = cortex_m55.build(program, folder)
+    with cortex_m55.running(firmware, program) as device:
         assert device.self_test().status == 0
         results = [device.run(stored(port, x)) for x in inputs]
         assert device.reset().status == 0
@@ -76,8 +76,8 @@ def test_an_ethos_u_folder_gives_the_hosts_bits_in_the_reported_sram(
 ):
     inputs = [randn(1, 4, 5) + 9 * torch.eye(4)[step].view(1, 4, 1) for step in range(4)]
     program = compiled(Detector(), inputs, target, scheme, mode, io=io)
-    sections = board.section_sizes(assert_runs_as_on_the_host(program, inputs, tmp_path))
-    in_sram = sum(size for at, size in sections.values() if at in board.MEMORIES["SRAM"])
+    sections = cortex_m55.section_sizes(assert_runs_as_on_the_host(program, inputs, tmp_path))
+    in_sram = sum(size for at, size in sections.values() if at in cortex_m55.MEMORIES["SRAM"])
     assert 0 <= program.report.to_dict()["estimate"]["sram_bytes"] - in_sram < 32
 
 
@@ -103,19 +103,19 @@ def test_zoo_models_on_ethos_u_and_on_hifis_portable_kernels(name, tmp_path):
 def test_a_float_hifi_folder_passes_its_self_test(tmp_path):
     model = nn.Sequential(nn.Conv1d(4, 6, 3), nn.GELU(), nn.LayerNorm(7), nn.Softmax(-1))
     program = compiled(model, [randn(1, 4, 9)], "hifi4", None)
-    with board.running(board.build(program, tmp_path), program) as device:
+    with cortex_m55.running(cortex_m55.build(program, tmp_path), program) as device:
         assert device.self_test().status == 0
 
 
 def test_the_self_test_notices_damaged_weights(tmp_path):
     program = compiled(nn.Linear(16, 16), [randn(4, 16)], U55, io="int8")
-    firmware = board.build(program, tmp_path)
+    firmware = cortex_m55.build(program, tmp_path)
     image, constants = bytearray(firmware.read_bytes()), tmp_path / "model" / "model_constants.h"
     escaped = re.search(r'c_weights .*\n *"([^"]*)"', constants.read_text())[1]
     # The weights begin with the first channel's bias.
     image[image.index(bytes.fromhex(escaped.replace("\\x", ""))) + 1] ^= 0x40
     firmware.write_bytes(image)
-    with board.running(firmware, program) as device:
+    with cortex_m55.running(firmware, program) as device:
         assert device.self_test().status == WRONG_OUTPUT
 
 
@@ -132,7 +132,7 @@ ON_THE_CPU = {
 def test_the_cpus_cost_model_follows_the_instruction_count(name, tmp_path):
     model, shape, precision = ON_THE_CPU[name]
     program = compiled(model, [randn(shape)], U55, precision=precision)
-    with board.running(board.build(program, tmp_path), program) as device:
+    with cortex_m55.running(cortex_m55.build(program, tmp_path), program) as device:
         status, instructions, _ = device.self_test()
     assert status == 0
     assert 2 / 3 < program.report.to_dict()["estimate"]["cpu_cycles"] / instructions < 3 / 2
@@ -143,25 +143,25 @@ def test_the_examples_for_the_runtimes_place_the_file_and_the_cache(fast_scratch
     program = compiled(nn.Linear(4, 4), [randn(1, 4)], U55)
     (tmp_path / "model.pte").write_bytes(bytes(77))
     more = [
-        *(board.EXAMPLE / "embedded_file.c", f'-DMODEL_FILE="{tmp_path / "model.pte"}"'),
-        *(board.EXAMPLE / "fast_scratch.c", f"-DFAST_SCRATCH_BYTES={fast_scratch_bytes}"),
+        *(cortex_m55.EXAMPLE / "embedded_file.c", f'-DMODEL_FILE="{tmp_path / "model.pte"}"'),
+        *(cortex_m55.EXAMPLE / "fast_scratch.c", f"-DFAST_SCRATCH_BYTES={fast_scratch_bytes}"),
         "-Wl,-u,model_file,-u,ethosu_fast_scratch,-u,ethosu_fast_scratch_size",
     ]
-    firmware = board.build(program, tmp_path, more)
+    firmware = cortex_m55.build(program, tmp_path, more)
     rows = map(
         str.split, subprocess.check_output(["arm-none-eabi-nm", firmware], text=True).splitlines()
     )
     addresses = {row[2]: int(row[0], 16) for row in rows if len(row) == 3}
-    assert addresses["model_file"] in board.MEMORIES["FLASH"][::32]
+    assert addresses["model_file"] in cortex_m55.MEMORIES["FLASH"][::32]
     assert addresses["model_file_end"] - addresses["model_file"] == 77
     assert {"ethosu_fast_scratch", "ethosu_fast_scratch_size"} <= addresses.keys()
-    _, cache_bytes = board.section_sizes(firmware).get(".npu_cache", (0, 0))
+    _, cache_bytes = cortex_m55.section_sizes(firmware).get(".npu_cache", (0, 0))
     assert cache_bytes == (1024 if fast_scratch_bytes else 0)
 
 
 def test_the_pages_code_is_the_examples():
     page = (Path(__file__).parents[1] / "docs" / "firmware.md").read_text(encoding="utf-8")
     blocks = re.findall(r"(?s)```(?:c|cpp|ld)\n(.*?)```", page)
-    sources = [path.read_text() for path in board.EXAMPLE.iterdir()]
+    sources = [path.read_text() for path in cortex_m55.EXAMPLE.iterdir()]
     assert blocks
     assert [block for block in blocks if not any(block in text for text in sources)] == []

@@ -13,7 +13,7 @@ import numpy as np
 import lowerdeck as ld
 from lowerdeck_ethosu.api import Machine, SimulationError
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "cortex-m55"
+EXAMPLE = Path(__file__).parents[1] / "examples" / "cortex-m55"
 COMPILER = [
     *("arm-none-eabi-gcc", "-mcpu=cortex-m55", "-mthumb", "-mfloat-abi=hard", "-std=c99", "-O2"),
     # Large constants are written as strings, which are longer than C99 guarantees to support.
@@ -66,7 +66,7 @@ def build(program: ld.Program, folder: Path, more: Sequence[str | Path] = ()) ->
     (folder / "board.ld").write_text(script.replace('"ARENA", SRAM', f'"ARENA", {arena}'))
     sources = [
         *(EXAMPLE / name for name in ("startup.c", "application.c", "cache.c")),
-        *sorted(Path(__file__).parent.glob("*.c")),
+        *sorted(Path(__file__).parent.glob("cortex-m55/*.c")),
         *sorted((folder / "model").glob("*.c")),
     ]
     linking = "-nostartfiles", "-T", folder / "board.ld", "-Wl,--wrap=model_run,--gc-sections"
