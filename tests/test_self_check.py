@@ -231,22 +231,30 @@ def test_a_sound_model_gives_the_same_file_beside_any_placeholder(placeholder, f
 
 
 @pytest.mark.parametrize("fill", [0, 1])
-def test_constant_token_ids_only_give_the_shapes(fill):
+def test_constant_token_ids_are_checked_as_random_ones(fill):
     model = nn.Sequential(nn.Embedding(50, 32), nn.Linear(32, 32)).eval()
     dynamic = ld.Quantize("dynamic-int8")
     constant, varied = (
         ld.compile(model, (ids,), "xnnpack", quantize=dynamic).report.quantization.check
         for ids in (torch.full((1, 8), fill), torch.arange(8)[None])
     )
-    assert constant is None
-    assert varied.error < 0.05
+    assert 0 < constant.error < 0.05
+    assert 0 < varied.error < 0.05
 
 
-def test_held_out_batches_show_that_calibration_is_too_short():
-    batches = photos(10)
-    assert not int8(small_cnn(), batches[0], batches, "xnnpack").report.quantization.check.warning
+@pytest.mark.parametrize("target", ["xnnpack", "tosa"])
+def test_ranges_that_fail_on_held_out_batches_get_headroom(target):
+    model, batches = small_cnn(), photos(12)
+    settled = int8(model, batches[0], batches, target)
+    assert settled.report.quantization.check.held_out == 3
+    assert not mends(settled)
+
     batches[-1] = (batches[-1][0] * 5,)
-    assert "Calibrate on more" in str(int8(small_cnn(), batches[0], batches, "xnnpack").report)
+    program, louder = int8(model, batches[0], batches, target), [(batches[-1][0] * 1.6,)]
+    assert "last batches exceed the ranges of the others" in mends(program)
+    assert relative_error(*results(program, model, louder)) < 0.03
+    unchecked = int8(model, batches[0], batches, target, check=False)
+    assert relative_error(*results(unchecked, model, louder)) > 0.06
 
 
 def test_the_command_refuses_unless_told_not_to_check(cli):

@@ -1,10 +1,11 @@
 """`compile`: the flow from a model to a program."""
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,12 +25,11 @@ from lowerdeck.passes import Pipeline
 from lowerdeck.passes.manager import without_collection
 from lowerdeck.pipeline import FOLD_LIMIT_BYTES, prepare
 from lowerdeck.program import Program
-from lowerdeck.quantize import Quantize, Quantizer, reach_goal
-from lowerdeck.quantize.calibration.batches import batches_by_method
+from lowerdeck.quantize import Quantize, Quantizer, Summary, reach_goal
+from lowerdeck.quantize.calibration.batches import Batches, batches_by_method
 from lowerdeck.quantize.prequantized.adoption import adopt_quantization, is_fake_quantize
-from lowerdeck.quantize.self_check.checking import Trial
-from lowerdeck.quantize.self_check.mending import Plan, check_and_mend
-from lowerdeck.quantize.self_check.raising import Raised
+from lowerdeck.quantize.self_check.mending import check_and_mend
+from lowerdeck.quantize.trials import Plan, Trial
 from lowerdeck.report import build_report
 
 
@@ -101,15 +101,6 @@ def compile(
     return compiler.compile()
 
 
-@dataclass(frozen=True)
-class _Run:
-    """One run of the passes."""
-
-    compilation: Compilation
-    pipeline: Pipeline[Compilation]
-    quantizer: Quantizer | None
-
-
 class _Compiler:
     """Compiles traced sources. To tune or mend a quantization, it runs the early passes again."""
 
@@ -123,7 +114,7 @@ class _Compiler:
         **settings: Any,
     ) -> None:
         self._target, self._sources, self._converters = target, sources, converters
-        self._batches = {}
+        self._batches: Mapping[str, Batches] = {}
         if isinstance(quantize, Quantize) and quantize.calibration is not None:
             # Every run of the passes reads the same batches, which a generator would not allow.
             self._batches = batches_by_method(quantize.calibration, list(sources.methods))
@@ -139,78 +130,55 @@ class _Compiler:
             self._prequantized = self._from_pt2e or adopted
 
     def compile(self) -> Program:
-        options, snr_db = self._with_goal_reached()
-        # A model from PT2E has all its scales. Others may leave most of them to the quantizer.
-        is_checked = isinstance(options, Quantize) and options.check and not self._from_pt2e
-        run = self._start(options)
-        if run.quantizer is None:
-            seconds = self._run(run, run.pipeline)
-            return Program(
-                run.compilation, build_report(run.compilation, seconds), self._sources, {}, {}
-            )
-        seconds = self._run(run, run.pipeline.up_to("quantize"))
-        if options and is_checked:
-            began = time.perf_counter()
-            run = self._checked_and_mended(run, options)
-            seconds["quantize"] += time.perf_counter() - began
-        seconds |= self._run(run, run.pipeline.after("quantize"))
-        assert run.quantizer
-        assert run.quantizer.summary
-        summary = replace(run.quantizer.summary, snr_db=snr_db)
-        report = build_report(run.compilation, seconds, summary)
-        return Program(
-            run.compilation, report, self._sources, run.quantizer.simulations, self._batches
-        )
-
-    def _with_goal_reached(self) -> tuple[Quantize | None, float | None]:
-        """Return the options with any `snr_goal` replaced by exceptions, and the ratio reached."""
-        options, methods = self._quantize, self._sources.methods
-        if not isinstance(options, Quantize) or options.snr_goal is None:
-            return options, None
-        if set(methods) != {"forward"}:
-            raise LowerdeckError(
-                "`snr_goal` tunes one method. Compile each alone with it, and then all together "
-                "with the `precision` that they print."
-            )
-        examples = methods["forward"].examples
-        return reach_goal(options, self._target, examples, lambda each: self._attempt(Plan(each)))
-
-    def _checked_and_mended(self, run: _Run, options: Quantize) -> _Run:
-        """Check a run that has come as far as `quantize`, and return it or a mended one."""
+        if self._quantize is None and self._prequantized is None:
+            compilation, passes = prepare(self._target, self._import, None, **self._settings)
+            report = build_report(compilation, self._run(compilation, passes, self._dump_to))
+            return Program(compilation, report, self._sources, {}, {})
+        quantizer = Quantizer(self._target, self._quantize, self._prequantized)
+        first, seconds = self._up_to_quantize(Plan(quantizer.options), quantizer, self._dump_to)
+        began = time.perf_counter()
         with without_collection():
-            plan, checked = check_and_mend(
-                options, self._target, self._trial(run), self._attempt, run.compilation.strict
-            )
-        if plan.mends:
-            run = self._start(plan.options, plan.raised)
-            self._run(run, run.pipeline.up_to("quantize"))
-        assert run.quantizer
-        summary = run.quantizer.summary
-        assert summary
-        run.quantizer.summary = replace(summary, mends=[*summary.mends, *plan.mends], check=checked)
-        return run
+            trial, summary = self._tuned_and_checked(first)
+        seconds["quantize"] += time.perf_counter() - began
+        if self._dump_to and trial is not first:
+            # The dumps must show the passes that made the file.
+            trial = self._attempt(first, trial.plan, self._dump_to)
+        seconds |= self._run(trial.compilation, trial.remaining_passes, self._dump_to)
+        report = build_report(trial.compilation, seconds, summary)
+        return Program(trial.compilation, report, self._sources, trial.simulations, self._batches)
 
-    def _attempt(self, plan: Plan) -> Trial:
-        """Compile as far as the quantized graphs, with no dumps."""
-        run = self._start(plan.options, plan.raised)
-        run.pipeline.up_to("quantize").run(run.compilation)
-        return self._trial(run)
+    def _tuned_and_checked(self, first: Trial) -> tuple[Trial, Summary]:
+        """Return the trial that reaches any `snr_goal` and passes the check, and its summary."""
+        trial, options, snr_db, checked = first, first.plan.options, None, None
+        if options.snr_goal is not None:
+            trial, snr_db = reach_goal(trial, functools.partial(self._attempt, trial))
+        # A model from PT2E has all its scales. Others may leave most of them to the quantizer.
+        if self._quantize and options.check and not self._from_pt2e:
+            trial, checked = check_and_mend(trial, functools.partial(self._attempt, trial))
+        assert trial.quantizer.summary
+        return trial, replace(trial.quantizer.summary, snr_db=snr_db, check=checked)
 
-    def _trial(self, run: _Run) -> Trial:
-        assert run.quantizer
-        methods, quantizer = run.compilation.module.methods, run.quantizer
-        return Trial(methods, quantizer.simulations, self._examples, quantizer.late_growth)
+    def _attempt(self, earlier: Trial, plan: Plan, dump_to: Path | None = None) -> Trial:
+        """Compile by another plan, as far as the quantized graphs."""
+        quantizer = Quantizer(self._target, plan.options, self._prequantized, plan.adjustments)
+        if plan.options is earlier.plan.options:
+            quantizer.reuse_rounded_weights(earlier.quantizer)
+        return self._up_to_quantize(plan, quantizer, dump_to)[0]
 
-    def _start(self, options: Quantize | None, raised: Raised | None = None) -> _Run:
-        quantizer = None
-        if options is not None or self._prequantized is not None:
-            quantizer = Quantizer(self._target, options, self._prequantized, raised)
-        return _Run(*prepare(self._target, self._import, quantizer, **self._settings), quantizer)
+    def _up_to_quantize(
+        self, plan: Plan, quantizer: Quantizer, dump_to: Path | None
+    ) -> tuple[Trial, dict[str, float]]:
+        compilation, passes = prepare(self._target, self._import, quantizer, **self._settings)
+        seconds = self._run(compilation, passes.up_to("quantize"), dump_to)
+        trial = Trial(plan, compilation, quantizer, passes.after("quantize"), self._examples)
+        return trial, seconds
 
-    def _run(self, run: _Run, passes: Pipeline[Compilation]) -> dict[str, float]:
-        """Run some passes with the user's checks and dumps, and return the seconds of each."""
-        check = bool(self._dump_to or os.environ.get("LOWERDECK_CHECK"))
-        return passes.run(run.compilation, check=check, dump_to=self._dump_to)
+    def _run(
+        self, compilation: Compilation, passes: Pipeline[Compilation], dump_to: Path | None
+    ) -> dict[str, float]:
+        """Run some passes with the user's checks, and return the seconds of each."""
+        check = bool(dump_to or os.environ.get("LOWERDECK_CHECK"))
+        return passes.run(compilation, check=check, dump_to=dump_to)
 
     def _import(self, compilation: Compilation) -> None:
         compilation.module, examples = self._sources.import_(self._converters)

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.ir import Port, dims
 from lowerdeck.quantize.calibration.batches import checked_batch, copied
-from lowerdeck.quantize.quality.verdict import class_axis
+from lowerdeck.quantize.quality.classes import class_axis
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,9 @@ _FEW_ELEMENTS = 64
 _SEPARATE_CALLS, _STREAMED_CALLS, _CALIBRATION_BYTES = 8, 4096, 16 << 20
 """The limits on the calibration batches that a program keeps for `verify`, for each method."""
 
+_Replayed = tuple[Verification, Mapping[str, float]]
+"""The comparison on a method's calibration batches, and how much each output varies on them."""
+
 
 class CompiledMethod:
     """One method of a compiled program, as found in `Program.methods`."""
@@ -77,15 +80,14 @@ class CompiledMethod:
                 )
             return self._verify_on_dataset(args[0], per_layer)
         inputs = self._given_or_examples(args, kwargs)
+        # With other methods, this one's batches start from the state that their batches leave.
+        can_replay = not self._has_state or len(self._sources.methods) == 1
+        replayed = None
+        if can_replay and self._needs_more_calls():
+            with self._fresh_comparison() as comparison:
+                replayed = self._replay_calibration(comparison)
         with self._fresh_comparison() as comparison:
-            result = self._verify(comparison, inputs, per_layer)
-        if self._has_state and len(self._sources.methods) > 1:
-            # The method's batches start from the state that the other methods' batches leave.
-            return result
-        if not self._needs_more_calls(result):
-            return result
-        with self._fresh_comparison() as comparison:
-            return self._verify_on_calibration(comparison, result)
+            return self._verify(comparison, inputs, per_layer, replayed)
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """Return the cost of each layer of this method, on these inputs or else on the examples."""
@@ -108,7 +110,8 @@ class CompiledMethod:
 
     def _comparison(self, session: Session, reference: Reference) -> Comparison:
         ports = self._inputs, self._outputs
-        return Comparison(session, reference, *ports, self._noise, self._has_state)
+        scores = self._simulation.scores if self._simulation else ()
+        return Comparison(session, reference, *ports, self._noise, self._has_state, scores)
 
     @contextlib.contextmanager
     def _fresh_comparison(self) -> Iterator[Comparison]:
@@ -116,29 +119,31 @@ class CompiledMethod:
         with self._sources.references(self._loader.compilation.module.methods) as references:
             yield self._comparison(session, references[self._name])
 
-    def _verify(self, comparison: Comparison, inputs: list[Any], per_layer: bool) -> Verification:
+    def _verify(
+        self, comparison: Comparison, inputs: list[Any], per_layer: bool, replayed: _Replayed | None
+    ) -> Verification:
         calls, repeats = 1, 1
         if self._has_state:
             calls = _CALLS_TO_VERIFY + len(self._source.transitions) - 1
         elif self._source.is_module:
             # The file has no state, but the module may keep some that compiling could not see.
             repeats = _CALLS_TO_VERIFY
-        result = comparison.on_one_input(inputs, calls, repeats)
+        further, variations = replayed or (Verification((), 0), {})
+        result = replace(comparison, variations=variations).on_one_input(inputs, calls, repeats)
+        result = with_calibration(result, further)
         return (
             replace(result, layers=self._simulated().layer_noise(inputs)) if per_layer else result
         )
 
-    def _needs_more_calls(self, result: Verification) -> bool:
+    def _needs_more_calls(self) -> bool:
         """Return whether one input may hide a fault: state that drifts, or a small output's."""
         shapes = [port.type.shape for port in self._outputs if port.type]
         is_small = any(math.prod(map(dims.lower, shape)) < _FEW_ELEMENTS for shape in shapes)
-        return result.ok and bool(self._batches) and (self._has_state or is_small)
+        return bool(self._batches) and (self._has_state or is_small)
 
-    def _verify_on_calibration(self, comparison: Comparison, result: Verification) -> Verification:
-        """Add to a result what the method's calibration batches show."""
+    def _replay_calibration(self, comparison: Comparison) -> _Replayed:
         calls = [checked_batch(self._inputs, batch) for batch in self._batches]
-        further = comparison.on_calls(calls if self._has_state else without_glitches(calls))
-        return with_calibration(result, further)
+        return comparison.on_calls(calls if self._has_state else without_glitches(calls))
 
     def _verify_on_dataset(self, data: Dataset, per_layer: bool) -> Verification:
         simulation = self._simulated() if per_layer else None
@@ -226,15 +231,17 @@ class Program:
         """
         if args or kwargs or len(self.methods) == 1:
             return self._main().verify(*args, per_layer=per_layer, **kwargs)
-        results = {}
+        replayed, results = {}, {}
+        if replaying := {name: x for name, x in self.methods.items() if x._needs_more_calls()}:
+            with self._fresh_comparisons() as comparisons:
+                for name, method in replaying.items():
+                    replayed[name] = method._replay_calibration(comparisons[name])
         with self._fresh_comparisons() as comparisons:
             for name, method in self.methods.items():
                 inputs = method._given_or_examples((), {})
-                results[name] = method._verify(comparisons[name], inputs, per_layer)
-        if any(method._needs_more_calls(results[name]) for name, method in self.methods.items()):
-            with self._fresh_comparisons() as comparisons:
-                for name, method in self.methods.items():
-                    results[name] = method._verify_on_calibration(comparisons[name], results[name])
+                results[name] = method._verify(
+                    comparisons[name], inputs, per_layer, replayed.get(name)
+                )
         return join_verifications(results)
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:

@@ -1,8 +1,9 @@
 """Compares a compiled program's results with PyTorch's."""
 
+import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ from lowerdeck.ir import Module, Port
 from lowerdeck.quantize import LayerNoise, Summary, decibels
 from lowerdeck.quantize.calibration.batches import copied
 from lowerdeck.quantize.quality.agreement import Agreement
-from lowerdeck.quantize.quality.verdict import LIMIT, Verdict, judge, judge_stream
+from lowerdeck.quantize.quality.measures import FEWEST_SAMPLES, LIMIT, Verdict
+from lowerdeck.quantize.quality.verdict import judge, judge_beside_usual, judge_stream
 
 __all__ = ["TOLERANCE", "relative_error"]
 
@@ -192,6 +194,10 @@ class Comparison:
     noise: float
     """The relative error that quantization may cause."""
     has_state: bool
+    scores: Collection[str]
+    """The names of the outputs that the model confines to the range from -1 to 1."""
+    variations: Mapping[str, float] = field(default_factory=dict)
+    """How much each float output varies over the calibration batches, where that is known."""
 
     def on_one_input(self, inputs: Sequence[Any], calls: int, repeats: int = 1) -> Verification:
         """Compare several calls on the same inputs, each alone, and return each output's worst.
@@ -201,7 +207,7 @@ class Comparison:
         checks: dict[str, OutputCheck] = {}
         for _ in range(calls):
             for port, actual, expected in self._call(inputs, repeats):
-                tally = _Tally(port, self.noise)
+                tally = self._tally(port)
                 tally.add(actual, expected)
                 check = tally.check()
                 checks[port.name] = max(
@@ -209,19 +215,17 @@ class Comparison:
                 )
         return Verification(list(checks.values()), calls)
 
-    def on_calls(self, calls: Sequence[Sequence[Any]]) -> Verification:
-        """Compare a series of calls as a whole."""
+    def on_calls(self, calls: Sequence[Sequence[Any]]) -> tuple[Verification, dict[str, float]]:
+        """Compare a series of calls as a whole. Also return how much each float output varies."""
         tallies: dict[str, _Tally] = {}
         for inputs in tqdm(calls, "Verifying", leave=False, disable=None, delay=1):
             self._add(tallies, Batch(list(inputs)))
-        return Verification([tally.check() for tally in tallies.values()], len(calls))
+        variations = {name: tally.variation() for name, tally in tallies.items()}
+        return Verification([tally.check() for tally in tallies.values()], len(calls)), variations
 
     def on_dataset(self, evaluation: Evaluation) -> Verification:
         """Compare the calls of a data set as a whole, and measure their agreement and metrics."""
-        tallies = {
-            port.name: _Tally(port, self.noise, self.has_state, Agreement())
-            for port in self.output_ports
-        }
+        tallies = {port.name: self._tally(port, Agreement()) for port in self.output_ports}
         for batch in evaluation.batches():
             try:
                 results = self._add(tallies, batch)[: len(self.output_ports)]
@@ -233,13 +237,20 @@ class Comparison:
         checks = [tally.check() for tally in tallies.values()]
         return Verification(checks, evaluation.calls, metrics=evaluation.metrics())
 
+    def _tally(self, port: Port, agreement: Agreement | None = None) -> "_Tally":
+        rule = judge_stream if self.has_state else judge
+        rule = functools.partial(rule, is_score=port.name in self.scores)
+        if usual := self.variations.get(port.name):
+            rule = functools.partial(judge_beside_usual, rule, usual)
+        return _Tally(port, self.noise, rule, agreement)
+
     def _add(self, tallies: dict[str, "_Tally"], batch: Batch) -> list[tuple[Any, Any]]:
         """Run one call, add its results to their tallies, and return them, the file's first."""
         results = []
         for port, actual, expected in self._call(batch.inputs):
             results.append((batch.without_filling(actual), batch.without_filling(expected)))
             if port.name not in tallies:
-                tallies[port.name] = _Tally(port, self.noise, self.has_state)
+                tallies[port.name] = self._tally(port)
             tallies[port.name].add(*results[-1])
         return results
 
@@ -291,10 +302,10 @@ class _Tally:
     """The comparison of one output over one or more calls."""
 
     def __init__(
-        self, port: Port, noise: float, is_stream: bool = False, agreement: Agreement | None = None
+        self, port: Port, noise: float, rule: Callable[..., Verdict], agreement: Agreement | None
     ) -> None:
         self._port, self._noise, self._agreement = port, noise, agreement
-        self._judge = judge_stream if is_stream else judge
+        self._judge = rule
         self._actual: list[torch.Tensor] = []
         self._expected: list[torch.Tensor] = []
         self._held = self._elements = self._unequal = 0
@@ -318,6 +329,15 @@ class _Tally:
                 self._held += expected.numel()
             if self._held >= _HELD_ELEMENTS:
                 self._judge_held()
+
+    def variation(self) -> float:
+        """Return the least deviation of an element between calls, for an output of a few floats."""
+        held = self._expected
+        if len(held) < 2 or not held[0].is_floating_point() or held[0].numel() >= FEWEST_SAMPLES:
+            return 0.0
+        if not held[0].numel() or any(y.shape != held[0].shape for y in held):
+            return 0.0
+        return float(torch.stack(held).double().std(0).min().nan_to_num(0))
 
     def _judge_held(self) -> None:
         if self._noise:

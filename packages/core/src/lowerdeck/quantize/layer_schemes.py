@@ -28,6 +28,20 @@ class LayerSchemes:
         self.mended: dict[Node, Scheme | None] = {}
         """The nodes that a mend has given another scheme, or with None, has left in float."""
 
+    @property
+    def finer(self) -> list[Scheme]:
+        """The target's integer schemes that round less than the default, the cheapest first."""
+        weights, activations = least = _fineness(self.default)
+        found = [
+            scheme
+            for scheme in self.available
+            if not scheme.weights[0].dtype.is_floating_point
+            and (fineness := _fineness(scheme)) != least
+            and fineness[0] >= weights
+            and fineness[1] >= activations
+        ]
+        return sorted(found, key=_fineness)
+
     def raise_nodes(self, names: Mapping[Node, str]) -> None:
         """Give each node the scheme of that name, or `float`, unless the user has chosen for it."""
         chosen = (node for node in names if not self.is_named_by_user(node))
@@ -83,6 +97,13 @@ def call_key(node: Node) -> str:
     Unlike the module's path, it does not match the calls that the module's children make.
     """
     return f"{node.origin.module}:{node.origin.op}"
+
+
+def _fineness(scheme: Scheme) -> tuple[int, int]:
+    """Return how many bits a scheme's weights have, and how many its activations are worth."""
+    # A range for each row makes 8 bits go further, and activations with no scheme are float32.
+    activations = 8 * scheme.activations.itemsize if scheme.activations else 32
+    return scheme.weights[0].width, 9 if scheme.is_dynamic else activations
 
 
 def _find_scheme(target: Target, name: str, has_integer_io: bool) -> Scheme:

@@ -1,8 +1,8 @@
 """The passes `split` and `quantize`, which drive the quantization of a module."""
 
 import itertools
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -20,6 +20,7 @@ from lowerdeck.quantize.calibration.batches import (
     checked_batch,
     graph_inputs,
 )
+from lowerdeck.quantize.calibration.held_out import Limits
 from lowerdeck.quantize.calibration.masks import subtracted_mask_by_sum
 from lowerdeck.quantize.calibration.observations import calibrate
 from lowerdeck.quantize.calibration.ranges import Ranges
@@ -47,6 +48,17 @@ _CALLS_FOR_ASSERTIONS = 32
 """The noise in the values that a model asserts on is measured on this many calibration batches."""
 
 
+@dataclass(frozen=True)
+class Adjustments:
+    """What the compile's check has changed about a quantization, beyond its options."""
+
+    raised: Raised = field(default_factory=dict)
+    headroom: bool = False
+    """Whether each range is extended by as much as the last calibration batches extended it."""
+    mends: Sequence[Mend] = ()
+    """The report's account of these changes, and of those to the options."""
+
+
 class Quantizer:
     """The quantization of one compilation. With no `options`, it keeps what PT2E has decided."""
 
@@ -55,11 +67,11 @@ class Quantizer:
         target: Target,
         options: Quantize | None,
         prequantized: Prequantized | None = None,
-        raised: Raised | None = None,
+        adjustments: Adjustments | None = None,
     ) -> None:
-        self._raised = raised or {}
+        self._adjustments = adjustments or Adjustments()
         self._mends: list[Mend] = []
-        self.late_growth = 1.0
+        self._ranges: list[Ranges] = []
         self._follows_pt2e = options is None
         self._is_prequantized = prequantized is not None
         self._given = prequantized.constants if prequantized else {}
@@ -69,9 +81,9 @@ class Quantizer:
             raise LowerdeckError(
                 f'`quantize` takes `ld.Quantize("int8", calibration=batches)`, not {options!r}.'
             )
-        self._options = options
-        self._schemes = LayerSchemes(target, options)
-        self.scheme = scheme = self._schemes.default
+        self.options = options
+        self.schemes = LayerSchemes(target, options)
+        self.scheme = scheme = self.schemes.default
         if scheme.activations and options.calibration is None and not prequantized:
             raise LowerdeckError(
                 f"The scheme `{scheme.name}` needs typical inputs to choose its ranges: "
@@ -82,8 +94,24 @@ class Quantizer:
         self._calibrated_state: dict[State, torch.Tensor] = {}
         self._batches: dict[str, Batches] = {}
         self._rounded: RoundedWeights = {}
+        self._earlier: Quantizer | None = None
+        self._has_moved_limits = False
         self._value_weights: set[Value] = set()
         self._io_type = io_type(target, scheme, options)
+
+    def reuse_rounded_weights(self, earlier: "Quantizer") -> None:
+        """Start from the dynamic layers' weights as a finished run with equal options rounded them.
+
+        Error feedback takes minutes, and no adjustment changes its result. It edits the float
+        graphs too, so those are reused with it, unless their assertions have been loosened since.
+        """
+        self._earlier = None if earlier._has_moved_limits else earlier
+
+    def held_out_limits(self) -> Limits:
+        """Return where values would saturate, had calibration not seen its last batches."""
+        return {
+            quant: ends for each in self._ranges for quant, ends in each.held_out_limits().items()
+        }
 
     def split(self, compilation: Compilation) -> None:
         """Apply the policy's `preparations` to the nodes that will be quantized."""
@@ -99,26 +127,35 @@ class Quantizer:
 
     def quantize(self, compilation: Compilation) -> None:
         """Replace each method's graph by its quantized counterpart."""
-        self._schemes.check_keys(compilation.module.graphs)
-        if self._options.calibration is not None:
+        self.schemes.check_keys(compilation.module.graphs)
+        if self.options.calibration is not None:
             names = list(compilation.module.methods)
-            self._batches = batches_by_method(self._options.calibration, names)
-            self._options = replace(self._options, calibration=self._batches)
+            self._batches = batches_by_method(self.options.calibration, names)
+            self.options = replace(self.options, calibration=self._batches)
         if self.scheme.is_dynamic and not self._is_prequantized:
-            self._rounded = round_dynamic_layers(
-                compilation, self._schemes, self._options, self._value_weights
-            )
-        outliers = Outliers(compilation, self._schemes, self._options)
+            self._round_dynamic_layers(compilation)
+        outliers = Outliers(compilation, self.schemes, self.options)
         for name, method in compilation.module.methods.items():
             method.graph = graph = self._quantize_method(compilation, name, outliers)
             method.inputs = _quantized_ports(method.inputs, graph.inputs)
             method.outputs = _quantized_ports(method.outputs, list(graph.outputs))
         expects_integers = self.scheme.policy.floats is Floats.NONE and self._io_type is not None
         summary = summarize(self.scheme.name, compilation.module.graphs, expects_integers)
-        summary = replace(summary, outliers=outliers.remedies(), mends=self._mends)
-        self.summary = replace(summary, precision=dict(self._options.precision))
+        mends = [*self._mends, *self._adjustments.mends]
+        summary = replace(summary, outliers=outliers.remedies(), mends=mends)
+        self.summary = replace(summary, precision=dict(self.options.precision))
         for graph in compilation.module.graphs:
             split_row_scales(graph)
+
+    def _round_dynamic_layers(self, compilation: Compilation) -> None:
+        if not self._earlier:
+            self._rounded = round_dynamic_layers(
+                compilation, self.schemes, self.options, self._value_weights
+            )
+            return
+        self._rounded = self._earlier._rounded
+        for name, method in compilation.module.methods.items():
+            method.graph = self._earlier.simulations[name].graph
 
     def _quantize_method(self, compilation: Compilation, name: str, outliers: Outliers) -> Graph:
         method = compilation.module.methods[name]
@@ -129,8 +166,8 @@ class Quantizer:
         kept_float = assertions.check_only_nodes if assertions and not self._io_type else set()
         boundary = self._raise(name, graph, quantized_boundary(graph, self.scheme, self._io_type))
         selection = self._select(compilation, graph, boundary, kept_float)
-        ranges = Ranges(graph, selection, self._options)
-        if self._options.calibration is None:
+        ranges = Ranges(graph, selection, self.options)
+        if self.options.calibration is None:
             self._refuse_missing_scales(ranges)
         elif selection.static or self.scheme.activations:
             if name not in self._batches:
@@ -145,9 +182,10 @@ class Quantizer:
                     lambda: self._select(compilation, graph, boundary, kept_float),
                     lambda watched: calibrate(method, batches, watched, dict(state_before)),
                 )
-        self._note_calibration(ranges)
+        self._widen_ranges(ranges)
         bodies = self._quantize_bodies(compilation, graph)
         if assertions and assertions.compares_floats:
+            self._has_moved_limits = True
             assertions.widen_ranges(ranges, selection)
             float_bodies = {node: node.body for node in graph if node.body}
             assertions.loosen_limits(
@@ -156,7 +194,7 @@ class Quantizer:
                 self._first_calls(method, name) or _example_calls(compilation, name),
             )
         rebuilder = self._rebuilder(compilation, graph, selection, ranges, bodies)
-        self.simulations[name] = Simulation(graph, method.inputs, rebuilder.recipes)
+        self.simulations[name] = Simulation(graph, method.inputs, method.outputs, rebuilder.recipes)
         return rebuilder.run()
 
     def _first_calls(self, method: Method, name: str) -> list[list[torch.Tensor]]:
@@ -168,15 +206,16 @@ class Quantizer:
         self, name: str, graph: Graph, boundary: dict[Value, torch.dtype]
     ) -> dict[Value, torch.dtype]:
         """Give the nodes that mends have raised their schemes, and return the boundary for them."""
-        keys = node_keys(name, graph) if self._raised else {}
-        self._schemes.raise_nodes(
-            {node: self._raised[key] for node, key in keys.items() if key in self._raised}
-        )
-        return widened_boundary(graph, boundary, self._schemes.mended, self._options.io is None)
+        raised = self._adjustments.raised
+        keys = node_keys(name, graph) if raised else {}
+        self.schemes.raise_nodes({node: raised[key] for node, key in keys.items() if key in raised})
+        return widened_boundary(graph, boundary, self.schemes.mended, self.options.io is None)
 
-    def _note_calibration(self, ranges: Ranges) -> None:
-        """Make up for masks that calibration never used, and note how settled its ranges are."""
-        self.late_growth = max(self.late_growth, ranges.observations.late_growth)
+    def _widen_ranges(self, ranges: Ranges) -> None:
+        """Widen the ranges for the masks that calibration never used, and for any headroom."""
+        self._ranges.append(ranges)
+        if self._adjustments.headroom:
+            ranges.leave_headroom()
         if masks := ranges.leave_room_for_masks():
             why = "no calibration batch masks anything"
             self._mends.append(Mend.of("Left room for masked scores", why, masks))
@@ -191,7 +230,7 @@ class Quantizer:
         for node in selection.static:
             selection.weights.pop(node, None)
         selection.static = {}
-        ranges = Ranges(body, selection, self._options)
+        ranges = Ranges(body, selection, self.options)
         inner = self._quantize_bodies(compilation, body)
         return self._rebuilder(compilation, body, selection, ranges, inner).run()
 
@@ -205,7 +244,7 @@ class Quantizer:
         target, lowerings = compilation.target, compilation.lowerings
         if self._follows_pt2e and self.scheme.policy.floats is Floats.NATIVE:
             return select_prequantized(graph, target, self.scheme, lowerings, self._given)
-        selection = select(graph, self._schemes, lowerings, boundary, kept_float)
+        selection = select(graph, self.schemes, lowerings, boundary, kept_float)
         return replace(selection, rounded=self._rounded)
 
     def _rebuilder(
@@ -216,7 +255,7 @@ class Quantizer:
         ranges: Ranges,
         bodies: Mapping[Node, Graph],
     ) -> Rebuilder:
-        search_scales = self._options.ranges == "mse"
+        search_scales = self.options.ranges == "mse"
         return Rebuilder(
             graph, selection, ranges, compilation.lowerings, search_scales, bodies, self._given
         )
@@ -235,7 +274,7 @@ class Quantizer:
 
         def prepare(b: Builder, node: Node) -> Replacement:
             b.inherit(node, as_part=True)
-            return preparation.function(b, node) if self._schemes.scheme_for(node) else None
+            return preparation.function(b, node) if self.schemes.scheme_for(node) else None
 
         return Rewrite(preparation.roots, prepare)
 

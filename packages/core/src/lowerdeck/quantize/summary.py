@@ -40,13 +40,13 @@ class SelfCheck:
     calls: int
     error: float
     """The error of the worst output, relative to that output's variation."""
-    warning: str = ""
-    """What failed on the batches that were held out of calibration, if anything did."""
+    held_out: int = 0
+    """How many of the last calibration batches were judged under the ranges of the others."""
 
     def __str__(self) -> str:
         calls = f"{self.calls} calls" if self.calls > 1 else "1 call"
-        found = f"Checked on {calls}: the worst output is off by {self.error:.1%} of its variation."
-        return f"{found} {self.warning}".rstrip()
+        calls += f", {self.held_out} of them held out of the ranges" if self.held_out else ""
+        return f"Checked on {calls}: the worst output is off by {self.error:.1%} of its variation."
 
 
 @dataclass(frozen=True)

@@ -112,6 +112,15 @@ def graph_inputs(ports: Sequence[Port], inputs: Sequence[Any]) -> list[torch.Ten
     ]
 
 
+def model_inputs(ports: Sequence[Port], call: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Return the tensors of a graph's call as a batch, in the model's own layout and types."""
+    tensor_ports = [(port, real) for port in ports if (real := port.real.type)]
+    return [
+        (x.movedim(-1, 1) if port.channels_last else x).to(real.dtype)
+        for (port, real), x in zip(tensor_ports, call, strict=True)
+    ]
+
+
 def copied(batch: Any) -> Any:
     """Return a batch or a call's inputs with each tensor copied."""
     # A tokenizer's result is a mapping of a class that pytree does not look into.

@@ -60,6 +60,14 @@ def expect_masks(graph: Graph, scores: Collection[Value], histogram_of: Histogra
     return list(dict.fromkeys(node for _, node in unused))
 
 
+def is_masked_maximum(node: Node) -> bool:
+    """Return whether a node takes the maximum of scores to which a mask has been applied."""
+    masking = node.inputs[0].producer if node.op in (ops.amax, ops.argmax) else None
+    while masking and masking.op in (ops.reshape, ops.transpose):
+        masking = masking.inputs[0].producer
+    return bool(masking and _masks_applied_by(masking, lambda value: None))
+
+
 def _masks_applied_by(node: Node, histogram_of: HistogramOf) -> list[Value]:
     """Return the values in which a node brings masked numbers to the scores."""
     if node.op is ops.where:

@@ -1,6 +1,5 @@
 """Runs the float graph over the user's batches, on torch's kernels, and records its values."""
 
-from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -11,10 +10,8 @@ from lowerdeck.errors import LowerdeckError
 from lowerdeck.ir import Graph, Method, State, Value, run_graph
 from lowerdeck.quantize.calibration.batches import Batches, checked_batch, graph_inputs
 from lowerdeck.quantize.calibration.branches import Branches
+from lowerdeck.quantize.calibration.held_out import HeldOut
 from lowerdeck.quantize.calibration.histogram import Histogram
-
-LATE_BATCHES = 2
-"""How many batches, at the end of the calibration data, are held out when the result is checked."""
 
 
 class ChannelMeans:
@@ -63,18 +60,8 @@ class Observations:
 
     histograms: dict[Value, Histogram] = field(default_factory=dict)
     means: dict[Value, ChannelMeans] = field(default_factory=dict)
+    held_out: HeldOut = field(default_factory=HeldOut)
     _have_seen_used_data: set[Observer] = field(default_factory=set)
-    _spans: deque[list[float]] = field(default_factory=lambda: deque(maxlen=LATE_BATCHES + 1))
-
-    def end_batch(self) -> None:
-        """Note how far the extremes of each value lie apart after a batch."""
-        self._spans.append([seen.high - seen.low for seen in self.histograms.values()])
-
-    @property
-    def late_growth(self) -> float:
-        """The greatest factor by which the last `LATE_BATCHES` widened a value's extremes."""
-        pairs = zip(self._spans[0], self._spans[-1], strict=True) if self._spans else ()
-        return max((after / (before or 1e-30) for before, after in pairs), default=1.0)
 
     def record(
         self, values: Iterable[Value], tensors: Iterable[torch.Tensor], is_used: bool = True
@@ -114,7 +101,7 @@ def calibrate(
         try:
             inputs = graph_inputs(method.inputs, checked_batch(method.inputs, batch))
             _observe_call(graph, inputs, state, branches, observations)
-            observations.end_batch()
+            observations.held_out.end_batch(observations.histograms.values())
         except (LowerdeckError, IndexError, RuntimeError) as error:
             raise LowerdeckError(f"Calibration batch {number} cannot be used. {error}") from error
     if not number:

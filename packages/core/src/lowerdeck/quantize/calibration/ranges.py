@@ -7,8 +7,14 @@ import torch
 
 from lowerdeck.ir import Graph, Node, Quantization, Trait, Value, ops
 from lowerdeck.ir.inference import selects
+from lowerdeck.quantize.calibration.held_out import Limits
 from lowerdeck.quantize.calibration.histogram import Histogram
-from lowerdeck.quantize.calibration.masks import CARRY_MASKS, MASK_FLOOR, expect_masks
+from lowerdeck.quantize.calibration.masks import (
+    CARRY_MASKS,
+    MASK_FLOOR,
+    expect_masks,
+    is_masked_maximum,
+)
 from lowerdeck.quantize.calibration.observations import ChannelMeans, Observations
 from lowerdeck.quantize.options import Quantize
 from lowerdeck.quantize.selection import Selection, is_float32, is_layer, is_lossless
@@ -60,6 +66,8 @@ class Ranges:
         self._chosen: dict[tuple[Value, int], tuple[float, float]] = {}
         self._limits: dict[Histogram, list[tuple[float, float]]] = {}
         self._whole = whole_values(graph)
+        self._handed_out: set[tuple[Quantization, Histogram]] = set()
+        self._has_headroom = False
         produced = (y for node in graph for y in node.outputs)
         values = list(filter(is_float32, (*graph.inputs, *graph.states, *produced)))
         for value in reversed(values):
@@ -75,7 +83,19 @@ class Ranges:
             low, high = given.dequantize(torch.tensor(given.limits))
             return from_range(float(low), float(high), dtype)
         quant = from_range(*self._range(value, dtype), dtype)
-        return holding_whole_numbers(quant) if self._owners[value] in self._whole else quant
+        if self._owners[value] in self._whole:
+            quant = holding_whole_numbers(quant)
+        self._handed_out.add((quant, self.observations.histograms[self._owners[value]]))
+        return quant
+
+    def held_out_limits(self) -> Limits:
+        """Return where each quantization given so far would saturate without the last batches."""
+        return self.observations.held_out.limits(self._handed_out)
+
+    def leave_headroom(self) -> None:
+        """Extend each range by as much again as the last batches extended it."""
+        self._has_headroom = True
+        self._chosen.clear()
 
     def extend_past(self, value: Value, limits: Iterable[float], growth: float) -> None:
         """Extend a value's range past each limit that lies within `growth` times its span of it."""
@@ -142,9 +162,8 @@ class Ranges:
                 selects(user.op) and scheme and user.output in self._needs_16_bits
             ):
                 self._needs_16_bits.add(value)
-            if user.op in _EXPONENTIALS or (
-                (passes_on or user.op in CARRY_MASKS) and user.output in self._masked
-            ):
+            carries_mask = (passes_on or user.op in CARRY_MASKS) and user.output in self._masked
+            if user.op in _EXPONENTIALS or is_masked_maximum(user) or carries_mask:
                 self._masked.add(value)
             if user.op in _NEED_EXTREMES or (passes_on and user.output in self._needs_extremes):
                 self._needs_extremes.add(value)
@@ -248,6 +267,9 @@ class Ranges:
             low, high = seen.percentile(options.percentile)
         else:
             low, high = seen.low, seen.high
+        if self._has_headroom:
+            down, up = self.observations.held_out.growth(seen)
+            low, high = low - down, high + up
         if seen.has_masked and value in self._masked:
             low -= max(self._mask_magnitudes(value), default=_MASK_MARGIN)
         elif seen.has_masked:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lowerdeck.quantize.quality.verdict import as_rows, class_axis, has_parts, probabilities
+from lowerdeck.quantize.quality.classes import as_rows, class_axis, probabilities
+from lowerdeck.quantize.quality.verdict import has_parts
 
 _LEAST_PROBABILITY = 1e-6
 """A probability that is rounded to zero counts as this, which keeps the KL divergence finite."""

@@ -10,11 +10,12 @@ import torch
 
 from lowerdeck.ir import Graph, Node, Port, Quantization, Value, ops
 from lowerdeck.ir.dims import Bindings
+from lowerdeck.ir.inference import selects
 from lowerdeck.ir.interpreter import apply, bind_symbols
 from lowerdeck.ir.op import Attrs
 from lowerdeck.quantize.calibration.batches import graph_inputs
 from lowerdeck.quantize.calibration.histogram import HUGE
-from lowerdeck.quantize.calibration.masks import MASK_FLOOR
+from lowerdeck.quantize.quality.allowances import masked_elements
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,14 @@ class Simulation:
 
     graph: Graph
     ports: Sequence[Port]
+    outputs: Sequence[Port]
     recipes: Mapping[Node, Recipe]
+
+    @functools.cached_property
+    def scores(self) -> set[str]:
+        """The outputs that the graph confines to the range from -1 to 1, as a sigmoid does."""
+        pairs = zip((port for port in self.outputs if port.type), self.graph.outputs, strict=True)
+        return {port.name for port, y in pairs if _is_score(y)}
 
     @torch.no_grad()
     def layer_noise(self, inputs: Sequence[Any]) -> list[LayerNoise]:
@@ -79,9 +87,9 @@ class Simulation:
             )[0]
             if recipe.is_measured_at_user:
                 unmeasured[node.output] = cause, alone
-            elif (own := signal_to_noise(alone, exact[node.output], MASK_FLOOR)) < math.inf:
+            elif (own := signal_to_noise(alone, exact[node.output])) < math.inf:
                 origin = cause.origin
-                total = signal_to_noise(noisy[node.output], exact[node.output], MASK_FLOOR)
+                total = signal_to_noise(noisy[node.output], exact[node.output])
                 name = cause.op.name if origin.is_part or not origin.op else origin.op
                 code = origin.frame.code if origin.frame else ""
                 found.append(LayerNoise(name, origin.module, origin.source, code, own, total))
@@ -145,14 +153,31 @@ class Simulation:
         return [_rounded(y, recipe.result) for y in results]
 
 
+def _is_score(value: Value) -> bool:
+    """Return whether a value's elements are results of a bounded function, or means of those."""
+    pending, seen = [value], {value}
+    while pending:
+        node = pending.pop().producer
+        if node and node.op in (ops.sigmoid, ops.softmax, ops.tanh):
+            continue
+        if not node or not (selects(node.op) or node.op in (ops.mean, ops.avg_pool)):
+            return False
+        operands = {x for x in node.inputs if x.dtype.is_floating_point and not x.is_constant}
+        pending += operands - seen
+        seen |= operands
+    return True
+
+
 def _rounded(tensor: torch.Tensor, quant: Quantization | None) -> torch.Tensor:
     if quant and tensor.is_floating_point():
         return quant.dequantize(quant.quantize(tensor))
     return tensor
 
 
-def signal_to_noise(actual: torch.Tensor, expected: torch.Tensor, floor: float = -HUGE) -> float:
-    """Return the signal-to-noise ratio in decibels, over the finite elements above `floor`."""
-    counts = expected.double().isfinite() & (expected.double() > floor)
+def signal_to_noise(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """Return the signal-to-noise ratio in decibels, over the finite elements that are no masks."""
+    counts = expected.double().abs() < HUGE
+    if (is_mask := masked_elements(expected)) is not None:
+        counts &= ~is_mask
     actual, expected = actual[counts].double(), expected[counts].double()
     return decibels(float((actual - expected).norm() / (expected.norm() or 1.0)))

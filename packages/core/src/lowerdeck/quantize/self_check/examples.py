@@ -10,8 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-Call = Sequence[Tensor]
-"""The tensors of one call, in the graph's own layout."""
+from lowerdeck.quantize.quality.replay import Call
 
 _OTHER_UNITS = 8
 """An example that is this many times larger or smaller than every batch is in other units."""
@@ -20,26 +19,33 @@ _MOST_ELEMENTS = 1 << 16
 
 def is_placeholder(example: Call, batches: Sequence[Call]) -> bool:
     """Return whether an example is only zeros or noise, beside calibration data that is not."""
-    varying = [i for i, x in enumerate(example) if not _is_constant([x])]
-    if not batches:
-        # Token ids that are all zeros or all ones are as usual a placeholder as float zeros.
-        return not varying or is_all_zeros([example])
+    varying = [i for i, x in enumerate(example) if not is_constant([x])]
     for i in varying:
         x, seen = example[i], [batch[i] for batch in batches]
         # Calibration data that is noise too has no better claim to be typical than the example.
-        if not _is_standard_noise(x) or _is_constant(seen) or _is_white(seen):
+        if not _is_standard_noise(x) or is_constant(seen) or _is_white(seen):
             return False
     return True
+
+
+def is_among(example: Call, batches: Sequence[Call]) -> bool:
+    """Return whether an example is one of the batches."""
+    return any(all(map(torch.equal, example, batch)) for batch in batches)
+
+
+def is_in_other_units(example: Call, batches: Sequence[Call]) -> bool:
+    """Return whether an input of the example is far larger or smaller than in every batch."""
+    return bool(batches) and mismatch([""] * len(example), example, batches) is not None
 
 
 def mismatch(names: Sequence[str], example: Call, batches: Sequence[Call]) -> str | None:
     """Return a sentence if an input of the example is in other units than in every batch."""
     for i, (name, x) in enumerate(zip(names, example, strict=True)):
         seen = [batch[i] for batch in batches]
-        if not x.is_floating_point() or _is_constant([x]) or not _is_out_of_scale(x, seen):
+        if not x.is_floating_point() or is_constant([x]) or not _is_out_of_scale(x, seen):
             continue
         # Standard noise of another form may be a placeholder after all, so it is not refused.
-        if not _is_standard_noise(x) or _has_same_form(x, seen) or _is_constant(seen):
+        if not _is_standard_noise(x) or _has_same_form(x, seen) or is_constant(seen):
             return (
                 f"The input `{name}` spans {_span([x])} in the example, but {_span(seen)} in "
                 "the calibration data."
@@ -65,7 +71,8 @@ def _span(tensors: Sequence[Tensor]) -> str:
     return f"{float(numbers.min()):.3g} to {float(numbers.max()):.3g}"
 
 
-def _is_constant(tensors: Sequence[Tensor]) -> bool:
+def is_constant(tensors: Sequence[Tensor]) -> bool:
+    """Return whether all elements of some tensors are equal."""
     filled = [x for x in tensors if x.numel()]
     return all(bool((x == filled[0].flatten()[0]).all()) for x in filled)
 

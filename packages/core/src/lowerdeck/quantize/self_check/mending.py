@@ -1,323 +1,211 @@
 """Checks the result of quantization, and mends a broken one or refuses it.
 
-The mends are tried from the cheapest to the dearest: the known weak spots of the graph, other
+The mends are tried from the cheapest to the dearest: the precautions for known weak spots, other
 ranges, and then more precision for the fewest layers. Each try quantizes the model again.
 """
 
-import bisect
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Sequence
 
-from lowerdeck.backend import Floats, Target
-from lowerdeck.ir import Node, Value
-from lowerdeck.quantize.calibration.observations import (
-    LATE_BATCHES,
-)
-from lowerdeck.quantize.layer_schemes import LayerSchemes
-from lowerdeck.quantize.options import Quantize
+from lowerdeck.backend import Floats, Scheme
+from lowerdeck.quantize.quality.replay import head
 from lowerdeck.quantize.quality.verdict import judge
+from lowerdeck.quantize.search import Layer, Outcome, fewest, worst_first
 from lowerdeck.quantize.selection import is_layer
 from lowerdeck.quantize.self_check import refusals, weak_spots
-from lowerdeck.quantize.self_check.checking import Check, Finding, Trial
-from lowerdeck.quantize.self_check.judged_data import ARITHMETIC_OF_A_NODE, MOST_WORK, JudgedData
-from lowerdeck.quantize.self_check.raising import Raised, node_keys
+from lowerdeck.quantize.self_check.checking import GOOD_ENOUGH, Check, Finding
+from lowerdeck.quantize.self_check.judged_data import ARITHMETIC_OF_A_NODE, JudgedData
+from lowerdeck.quantize.self_check.precautions import Precautions
+from lowerdeck.quantize.self_check.raising import node_keys, precision_name
+from lowerdeck.quantize.self_check.streams import error_may_build_up
 from lowerdeck.quantize.summary import Mend, SelfCheck
+from lowerdeck.quantize.trials import Attempt, Plan, Trial
 
 _GOAL = 0.05
 """The error, relative to an output's variation, that a mend aims for."""
-_GOOD_ENOUGH = 0.08
-"""A cheaper scheme that reaches this error is preferred to float."""
-_BROKEN_IN_4_BITS = 0.75
+_MOST_LAYERS_IN_HEAD = 4
+_BROKEN_BELOW_8_BITS = 0.75
 """Whoever asks for 4-bit weights accepts a large error, so only one above this is mended."""
-_MOST_GROUPS = 96
-"""Ranking runs the graph once for each group of layers, so neighbours are grouped beyond this."""
-_LATE_GROWTH = 2
-"""Batches that widened no extreme by this factor have left the ranges much as they found them."""
-_SLOWEST_IN_16_BITS = 2000
-"""The longest time constant, in calls, with which 16-bit state comes within 3% of its goal."""
-_FINER = {
-    "int8": ("int16x8", "dynamic-int8"),
-    "uint8": ("int16x8",),
-    "dynamic-int4": ("dynamic-int8",),
-}
 
 
-@dataclass(frozen=True)
-class Plan:
-    """How to quantize a model: the options, and the mends that the compile has added to them."""
-
-    options: Quantize
-    raised: Raised = field(default_factory=dict)
-    mends: Sequence[Mend] = ()
-
-    def with_mend(self, mend: Mend, raised: Raised | None = None, **options: Any) -> "Plan":
-        """Return this plan with one more mend, which raises nodes or changes options."""
-        raised = {**self.raised, **(raised or {})}
-        return Plan(replace(self.options, **options), raised, [*self.mends, mend])
-
-
-def check_and_mend(
-    options: Quantize, target: Target, first: Trial, attempt: Callable[[Plan], Trial], strict: bool
-) -> tuple[Plan, SelfCheck | None]:
-    """Return a plan whose result works and its figures, or raise if there is none.
-
-    `first` is the result of `options` as they are, whose calibration must be `recorded`. With
-    `strict`, no mend moves an operator off the target.
-    """
-    return _Mender(options, target, first, attempt, strict).run()
+def check_and_mend(first: Trial, attempt: Attempt) -> tuple[Trial, SelfCheck | None]:
+    """Return a trial whose result works and the check's figures, or raise if there is none."""
+    return _Mender(first, attempt).run()
 
 
 class _Mender:
-    def __init__(
-        self,
-        options: Quantize,
-        target: Target,
-        first: Trial,
-        attempt: Callable[[Plan], Trial],
-        strict: bool,
-    ) -> None:
-        self._first, self._attempt, self._plan, self._trial = first, attempt, Plan(options), first
-        self._schemes = LayerSchemes(target, options)
+    def __init__(self, first: Trial, attempt: Attempt) -> None:
+        self._trial, self._attempt, self._data = first, attempt, JudgedData(first)
+        self._schemes = first.quantizer.schemes
         self._is_static = self._schemes.default.activations is not None
         self._floats = self._schemes.default.policy.floats
+        # With `strict`, no mend may move an operator off the target.
         self._may_use_float = self._floats is Floats.NATIVE or (
-            self._floats is Floats.FALLBACK and not strict
+            self._floats is Floats.FALLBACK and not first.compilation.strict
         )
-        offered = {scheme.name for scheme in target.schemes}
-        self._finer = [name for name in _FINER.get(options.scheme, ()) if name in offered][:1]
-        self._data = JudgedData(options, first)
 
-    def run(self) -> tuple[Plan, SelfCheck | None]:
+    def run(self) -> tuple[Trial, SelfCheck | None]:
+        data = self._data
         if self._is_static:
-            refusals.refuse_zeros(self._data)
-        check = self._data.quick_check()
-        if any(any(weak_spots.unlike_concats(g, check.peaks)) for g in self._data.graphs.values()):
-            self._keep_concats_apart(self._data.thorough_check().peaks)
-        self._widen_slow_state()
-        if self._plan.mends:
-            self._trial = self._attempt(self._plan)
-        finding = check.worst(self._trial)
-        if self._is_broken(finding):
-            # A few calls can look bad by chance.
-            check = self._data.thorough_check()
-            finding = check.worst(self._trial)
+            refusals.refuse_zeros(data)
+        check = data.quick_check()
+        if self._is_static and data.batches:
+            plan = Precautions(data, self._may_use_float).plan(check)
+            if plan is not self._trial.plan:
+                self._trial, check = self._attempt(plan), data.quick_check()
+        finding = check.worst(self._trial, holds_out=True)
+        if self._is_broken(finding) or self._is_poor(finding) or self._may_drift(check):
+            # A few calls can look bad by chance, and a stream can start well.
+            check = data.thorough_check()
+            finding = check.worst(self._trial, holds_out=True)
         if finding and self._is_broken(finding):
+            finding = self._leave_headroom(check, finding)
+        if finding and (self._is_broken(finding) or self._is_poor(finding)):
             finding = self._mend(check, finding)
-        if finding is None:
-            return self._plan, None
-        return self._plan, SelfCheck(check.calls, finding.error, self._held_out_warning())
+        held_out = data.held_out(check) if self._is_static else 0
+        return self._trial, SelfCheck(check.calls, finding.error, held_out) if finding else None
 
     def _is_broken(self, finding: Finding | None) -> bool:
         if finding is None or finding.verdict.ok:
             return False
-        return self._plan.options.scheme != "dynamic-int4" or finding.error > _BROKEN_IN_4_BITS
+        return self._schemes.default.weights[0].width >= 8 or finding.error > _BROKEN_BELOW_8_BITS
 
-    def _held_out_warning(self) -> str:
-        """Judge the last batches under the ranges of the others, and return what fails, if any.
+    def _is_poor(self, finding: Finding | None) -> bool:
+        return self._is_static and finding is not None and finding.is_poor
 
-        If those batches hardly moved the ranges, the first check has already done as much.
-        """
-        if self._first.late_growth < _LATE_GROWTH or self._data.has_state or not self._data.batches:
-            return ""
-        if min(map(len, self._data.batches.values())) < 4 * LATE_BATCHES:
-            return ""
-        others = {name: batches[:-LATE_BATCHES] for name, batches in self._data.batches.items()}
-        late = {
-            name: self._data.to_calls(name, b[-LATE_BATCHES:])
-            for name, b in self._data.batches.items()
-        }
-        options = replace(self._plan.options, calibration=others)
-        finding = Check(self._first, late, {}).worst(
-            self._attempt(replace(self._plan, options=options))
-        )
-        if not self._is_broken(finding):
-            return ""
-        return (
-            f"Calibrated without its last {LATE_BATCHES} batches, the model fails on them, so new "
-            "inputs may exceed its ranges too. Calibrate on more batches."
-        )
+    def _may_drift(self, check: Check) -> bool:
+        data = self._data
+        return data.has_state and error_may_build_up(data.first, check, data.stream_length)
 
-    # Mends by construction
-
-    def _raise(self, name: str, nodes: Iterable[Node], scheme: str) -> Raised:
-        keys = node_keys(name, self._data.graphs[name])
-        return {keys[node]: scheme for node in nodes if not self._schemes.is_named_by_user(node)}
-
-    def _is_in_8_bits(self, name: str, node: Node) -> bool:
-        recipe = self._first.simulations[name].recipes.get(node)
-        is_narrow = recipe and recipe.result and recipe.result.width == 8
-        return bool(is_narrow) and not self._schemes.is_named_by_user(node)
-
-    def _keep_concats_apart(self, peaks: Mapping[Value, float]) -> None:
-        scheme = "float" if self._may_use_float else next(iter(self._finer), None)
-        has_8_bit_io = self._plan.options.io in ("int8", "uint8")
-        for name, graph in self._data.graphs.items():
-            for found in weak_spots.unlike_concats(graph, peaks):
-                concat = found.nodes[0]
-                is_pinned = has_8_bit_io and any(n.output in graph.outputs for n in found.nodes)
-                if scheme and not is_pinned and self._is_in_8_bits(name, concat):
-                    why = f"it joins tensors whose ranges differ {found.ratio:.0f} times"
-                    mend = Mend.of(_raised_to(scheme), why, [concat])
-                    self._plan = self._plan.with_mend(mend, self._raise(name, found.nodes, scheme))
-
-    def _widen_slow_state(self) -> None:
-        for name, graph in self._data.graphs.items():
-            slow = list(weak_spots.slow_states(graph)) if self._is_static else []
-            for found in slow if self._floats is not Floats.NATIVE else ():
-                is_too_slow = found.time_constant > _SLOWEST_IN_16_BITS or not self._finer
-                scheme = "float" if is_too_slow and self._may_use_float else "int16x8"
-                raised = self._raise(name, found.nodes, scheme)
-                if (
-                    raised
-                    and scheme in ("float", *self._finer)
-                    and scheme != self._plan.options.scheme
-                ):
-                    what = f"`{found.name}` and its update are kept in {_type_name(scheme)}"
-                    why = (
-                        f"each call keeps {found.gain:.6g} of it, and rounding would lose the rest"
-                    )
-                    self._plan = self._plan.with_mend(Mend.of(what, why, found.nodes[-1:]), raised)
-            if slow and len(slow) == len(graph.states) and len(self._data.graphs) == 1:
-                self._let_state_settle(name, max(found.time_constant for found in slow))
-
-    def _let_state_settle(self, name: str, time_constant: int) -> None:
-        """Repeat a stream that ends before slow state has reached the values that it will hold."""
-        batches = self._data.batches[name]
-        calls = min(3 * time_constant, MOST_WORK / self._data.work(name))
-        if len(batches) < calls / 2:
-            repeats = math.ceil(calls / len(batches))
-            why = f"the state takes about {3 * time_constant} calls to settle"
-            mend = Mend(f"The calibration data is read {repeats} times", why)
-            self._data.batches = {name: list(batches) * repeats}
-            self._plan = self._plan.with_mend(mend, calibration=self._data.batches)
-
-    # Mends of a result that is found broken
+    def _leave_headroom(self, check: Check, held_out: Finding) -> Finding | None:
+        """Widen the ranges, if the trial fails only under those without the held-out batches."""
+        if self._is_broken(finding := check.worst(self._trial)):
+            return finding
+        why = f"the last batches exceed the ranges of the others, which breaks {held_out}"
+        mend = Mend("The ranges leave as much room again as the last batches added", why)
+        return self._adopt(self._trial.plan.with_mend(mend).adjusted(headroom=True), check)
 
     def _mend(self, check: Check, finding: Finding) -> Finding | None:
-        why = f"quantization broke {finding}"
-        if finding.is_on_example and self._is_static:
-            refusals.refuse_other_units(self._data, finding)
-            covering = {
-                name: [
-                    *([self._first.examples[name]] if name in self._data.examples else []),
-                    *batches,
-                ]
-                for name, batches in self._data.batches.items()
-            }
-            mend = Mend("The ranges cover the example too", why)
-            self._plan = self._plan.with_mend(mend, calibration=covering)
-            self._trial = self._attempt(self._plan)
-            found = check.worst(self._trial)
-            if not found or _reaches(found, _GOOD_ENOUGH):
+        """Mend a broken or poor trial. A broken one that nothing mends is refused."""
+        is_broken, before = self._is_broken(finding), self._trial
+        why = f"quantization {'broke' if is_broken else 'harmed'} {finding}"
+        if not is_broken and not finding.is_on_example:
+            return self._raise_head(check, finding, why)
+        if self._is_static and finding.is_on_example:
+            if is_broken:
+                refusals.refuse_other_units(self._data, finding)
+            if _is_good(found := self._adopt(self._covering_examples(why), check)):
                 return found
-        if self._is_static and self._plan.options.ranges == "mse":
-            plan = self._plan.with_mend(Mend("No range is clipped", why), ranges="minmax")
-            found = check.worst(self._attempt(plan))
-            if found and _reaches(found, _GOOD_ENOUGH):
-                self._plan = plan
+        plan = self._trial.plan
+        if self._is_static and plan.options.ranges == "mse":
+            trial = self._attempt(plan.with_mend(Mend("No range is clipped", why), ranges="minmax"))
+            if _is_good(found := check.worst(trial)):
+                self._trial = trial
                 return found
-        return self._raise_fewest(check, finding, why)
-
-    def _raise_fewest(self, check: Check, finding: Finding, why: str) -> Finding:
-        """Give the fewest layers the cheapest precision that mends the result."""
-        name, base = finding.method, self._plan
         ranked = self._worst_first(check, finding)
-        groups = self._raisable(name, ranked)
-        keys = node_keys(name, self._trial.simulations[name].graph)
+        if best := self._raise_fewest(check, self._raisable(ranked), why):
+            self._trial = best.trial
+            return check.worst(best.trial)
+        if is_broken:
+            raise refusals.unmendable(self._data, finding, ranked)
+        self._trial = before
+        return finding
 
-        def plan_for(scheme: str, count: int) -> Plan:
-            raised = {keys[node]: scheme for group in groups[:count] for node in group}
-            floated = {key: kept for key, kept in base.raised.items() if kept == "float"}
-            nodes = [group[0] for group in groups[:count]]
-            return base.with_mend(Mend.of(_raised_to(scheme), why, nodes), raised | floated)
-
-        @functools.cache
-        def result(scheme: str, count: int) -> Finding:
-            return check.worst(self._attempt(plan_for(scheme, count))) or finding
-
-        def fewest(scheme: str) -> int:
-            goal = max(_GOAL, 1.2 * result(scheme, len(groups)).error)
-
-            def is_enough(count: int) -> bool:
-                return _reaches(result(scheme, count), goal)
-
-            # Few layers are usually at fault, so the search starts with the small counts.
-            most = 1
-            while most < len(groups) and not is_enough(most):
-                most *= 2
-            counts = range(min(most, len(groups)))
-            return bisect.bisect_left(
-                counts, True, lo=min(most // 2 + 1, len(counts)), key=is_enough
-            )
-
-        working = []
-        for scheme in [*self._finer, *["float"] * self._may_use_float] if groups else ():
-            if (best := result(scheme, len(groups))).verdict.ok:
-                count = fewest(scheme)
-                if not self._leaves_target(name, scheme, groups[:count]):
-                    working.append((scheme, count))
-                    if best.error <= _GOOD_ENOUGH:
-                        break
-        if not working:
-            raise refusals.unmendable(self._plan.options, self._schemes.default, finding, ranked)
-        scheme, count = min(working, key=lambda each: result(*each).error)
-        self._plan = plan_for(scheme, count)
-        return result(scheme, count)
-
-    def _leaves_target(self, name: str, scheme: str, groups: Sequence[Sequence[Node]]) -> bool:
-        """Return whether a mend would move most of a sizeable model to the target's fallback."""
-        moved = sum(node.arithmetic for group in groups for node in group)
-        whole = sum(node.arithmetic for node in self._data.graphs[name])
-        is_fallback = scheme == "float" and self._floats is Floats.FALLBACK
-        return is_fallback and moved > max(whole / 2, ARITHMETIC_OF_A_NODE)
-
-    def _worst_first(self, check: Check, finding: Finding) -> list[list[Node]]:
-        """Return the quantized nodes of each call in the model, those that do most harm first."""
-        name = finding.method
-        simulation = self._trial.simulations[name]
-        calls: dict[object, list[Node]] = {}
-        for node in simulation.recipes:
-            calls.setdefault(node.origin.identity, []).append(node)
-        layers = list(calls.values())
-        size = len(layers) // _MOST_GROUPS + 1
-        groups = [
-            [node for layer in layers[start : start + size] for node in layer]
-            for start in range(0, len(layers), size)
+    def _raise_head(self, check: Check, finding: Finding, why: str) -> Finding | None:
+        """Raise the last layers before an output, if that halves its error."""
+        simulation = self._trial.simulations[finding.method]
+        names = [port.name for port in simulation.outputs if port.type]
+        last = head(simulation.graph.outputs[names.index(finding.output)])
+        nodes = [
+            x for x in last if x in simulation.recipes and not self._schemes.is_named_by_user(x)
         ]
-        call = check.examples[name] if finding.is_on_example else check.batches[name][0]
-        harms = simulation.output_noise(
-            call, groups, lambda y, exact: judge([y], [exact]).error ** 2
-        )
-        order = sorted(range(len(groups)), key=lambda index: -harms[index])
-        return [groups[index] for index in order]
+        if nodes and self._schemes.finer and sum(map(is_layer, nodes)) <= _MOST_LAYERS_IN_HEAD:
+            outcome = self._raise(check, why, self._schemes.finer[0], [nodes[::-1]], 1)
+            if outcome.error <= finding.error / 2:
+                self._trial = outcome.trial
+                return check.worst(outcome.trial)
+        return finding
 
-    def _raisable(self, name: str, ranked: Sequence[Sequence[Node]]) -> list[list[Node]]:
-        """Return the groups to raise, in order, without the nodes that the user has chosen for."""
-        simulation = self._trial.simulations[name]
+    def _adopt(self, plan: Plan, check: Check) -> Finding | None:
+        self._trial = self._attempt(plan)
+        return check.worst(self._trial)
+
+    def _covering_examples(self, why: str) -> Plan:
+        data = self._data
+        calibration = {
+            name: [data.first.examples[name], *batches] if name in data.examples else batches
+            for name, batches in data.batches.items()
+        }
+        mend = Mend("The ranges cover the example too", why)
+        return self._trial.plan.with_mend(mend, calibration=calibration)
+
+    def _raise_fewest(self, check: Check, layers: Sequence[Layer], why: str) -> Outcome | None:
+        """Give the fewest layers the cheapest precision that mends the result, if any does."""
+        choices: list[Scheme | None] = [*self._schemes.finer, *[None] * self._may_use_float]
+        working = []
+        for scheme in choices if layers else ():
+            raise_worst = functools.partial(self._raise, check, why, scheme, layers)
+            if (with_all := raise_worst(len(layers))).error == math.inf:
+                continue
+            outcome = fewest(raise_worst, with_all, max(_GOAL, 1.2 * with_all.error))
+            if scheme or not self._leaves_target(layers[: outcome.count]):
+                working.append(outcome)
+                if with_all.error <= GOOD_ENOUGH:
+                    break
+        return min(working, key=lambda outcome: outcome.error, default=None)
+
+    def _raise(
+        self, check: Check, why: str, scheme: Scheme | None, layers: Sequence[Layer], count: int
+    ) -> Outcome:
+        """Try the first layers under a scheme, or in float. A broken result has no finite error."""
+        base, graphs = self._trial.plan, self._trial.float_graphs
+        keys = {n: key for name, x in graphs.items() for n, key in node_keys(name, x).items()}
+        name = scheme.name if scheme else "float"
+        raised = {keys[node]: name for layer in layers[:count] for node in layer}
+        raised |= {key: kept for key, kept in base.adjustments.raised.items() if kept == "float"}
+        nodes = [layer[0] for layer in layers[:count]]
+        mend = Mend.of(f"Raised to {precision_name(scheme)}", why, nodes)
+        trial = self._attempt(base.with_mend(mend, raised))
+        found = check.worst(trial)
+        return Outcome(count, trial, found.error if found and found.verdict.ok else math.inf)
+
+    def _leaves_target(self, in_float: Sequence[Layer]) -> bool:
+        """Return whether these layers are most of a sizeable model, and floats run elsewhere."""
+        moved = sum(node.arithmetic for layer in in_float for node in layer)
+        whole = sum(node.arithmetic for graph in self._data.graphs.values() for node in graph)
+        return self._floats is Floats.FALLBACK and moved > max(whole / 2, ARITHMETIC_OF_A_NODE)
+
+    def _worst_first(self, check: Check, finding: Finding) -> list[Layer]:
+        """Return the layers of all methods, first those that do the broken output most harm."""
+        name = finding.method
+        call = check.examples[name] if finding.is_on_example else check.batches[name][0]
+        ranked = worst_first(
+            self._trial.simulations[name],
+            call,
+            lambda node: node.origin.identity,
+            lambda y, exact: judge([y], [exact]).error ** 2,
+        )
+        # Another method may be at fault, through the state that it writes, or be broken as well.
+        others = (each for other, each in self._trial.simulations.items() if other != name)
+        return [*ranked, *([node] for simulation in others for node in simulation.recipes)]
+
+    def _raisable(self, ranked: Sequence[Layer]) -> list[Layer]:
+        """Return the layers to raise, in order, without the nodes that the user has chosen for."""
         # One call cannot show the error that state gathers over many, so its update goes first.
         updates = [
             node
-            for state in (simulation.graph.states if self._floats is not Floats.NATIVE else ())
-            for node in weak_spots.state_loop(simulation.graph, state)
-            if node in simulation.recipes and not is_layer(node)
+            for each in self._trial.simulations.values()
+            for state in (each.graph.states if self._floats is not Floats.NATIVE else ())
+            for node in weak_spots.state_loop(each.graph, state)
+            if node in each.recipes and not is_layer(node)
         ]
-        groups = (
-            [node for node in group if not self._schemes.is_named_by_user(node)]
-            for group in (updates, *ranked)
+        layers = (
+            [node for node in layer if not self._schemes.is_named_by_user(node)]
+            for layer in (updates, *ranked)
         )
-        return list(filter(None, groups))
+        return list(filter(None, layers))
 
 
-def _reaches(finding: Finding, goal: float) -> bool:
-    return finding.verdict.ok and finding.error <= goal
-
-
-def _type_name(scheme: str) -> str:
-    return "16 bits" if scheme == "int16x8" else scheme
-
-
-def _raised_to(scheme: str) -> str:
-    return f"Raised to {_type_name(scheme)}"
+def _is_good(finding: Finding | None) -> bool:
+    return finding is None or (finding.verdict.ok and finding.error <= GOOD_ENOUGH)

@@ -47,3 +47,10 @@ def widened_boundary(
             else:
                 del widened[value]
     return widened
+
+
+def precision_name(scheme: Scheme | None) -> str:
+    """Return what the report calls the precision that a node is raised to. None is float."""
+    if scheme and scheme.activations:
+        return f"{8 * scheme.activations.itemsize} bits"
+    return scheme.name if scheme else "float"

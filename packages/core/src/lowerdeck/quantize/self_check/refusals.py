@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from lowerdeck.backend import Floats, Scheme
+from lowerdeck.backend import Floats
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.ir import Node, ops
-from lowerdeck.quantize.options import Quantize
+from lowerdeck.quantize.calibration.batches import without_glitches
+from lowerdeck.quantize.search import Layer
 from lowerdeck.quantize.self_check import examples
 from lowerdeck.quantize.self_check.checking import Finding
 from lowerdeck.quantize.self_check.judged_data import JudgedData
@@ -40,10 +41,9 @@ def refuse_other_units(data: JudgedData, finding: Finding) -> None:
         )
 
 
-def unmendable(
-    options: Quantize, scheme: Scheme, finding: Finding, groups: Sequence[Sequence[Node]]
-) -> LowerdeckError:
+def unmendable(data: JudgedData, finding: Finding, groups: Sequence[Layer]) -> LowerdeckError:
     """Return the error for a result that nothing mends. `groups` lists the worst layers first."""
+    options, scheme = data.first.plan.options, data.first.quantizer.scheme
     lines, floats = [], scheme.policy.floats
     if groups:
         worst = _range_setter(groups[0][-1])
@@ -59,6 +59,10 @@ def unmendable(
         )
     if finding.is_on_example and scheme.activations:
         lines.append("If the example only gives the shapes, use a calibration batch instead.")
+    calls = data.to_calls(finding.method, data.batches.get(finding.method, ()))
+    usual = set(map(id, without_glitches(calls)))
+    if glitch := next((n for n, call in enumerate(calls, 1) if id(call) not in usual), None):
+        lines.append(f"Calibration batch {glitch} is far larger than the others. Is it a glitch?")
     if options.precision:
         lines.append("The layers that `precision` names were left as it says.")
     heading = f"Quantization as {options.scheme} breaks {finding}, and no mend was found."

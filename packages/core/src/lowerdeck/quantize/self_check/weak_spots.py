@@ -15,6 +15,7 @@ _UNLIKE_INSIDE = 64
 """The ratio that counts inside a model, where a float operator would also cost conversions."""
 _SLOW_GAIN = 0.96
 """8-bit state that keeps more than this share of itself stops over 5% short of where it tends."""
+_ROUNDING = 1e-7
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class UnlikeConcat:
 
 @dataclass(frozen=True)
 class SlowState:
-    """State that each call multiplies by a factor just below 1, as a running average does."""
+    """State that each call multiplies by a factor near 1, as a running average or a sum does."""
 
     name: str
     nodes: list[Node]
@@ -37,8 +38,8 @@ class SlowState:
 
     @property
     def time_constant(self) -> int:
-        """The number of calls in which the state forgets about two thirds of its past."""
-        return math.ceil(1 / (1 - self.gain))
+        """The number of calls in which the state forgets two thirds of its past. For a sum, 0."""
+        return 0 if self.gain > 1 - _ROUNDING else math.ceil(1 / (1 - self.gain))
 
 
 def unlike_concats(graph: Graph, peaks: Mapping[Value, float]) -> Iterator[UnlikeConcat]:
@@ -66,8 +67,12 @@ def _moves(node: Node) -> bool:
 def slow_states(graph: Graph) -> Iterator[SlowState]:
     """Yield each float state whose update is linear in it, with a factor near 1."""
     for value, state in graph.states.items():
-        if is_float32(value) and _SLOW_GAIN < (gain := own_gain(graph, value)) < 1 - 1e-7:
-            yield SlowState(state.name, state_loop(graph, value), gain)
+        gain = own_gain(graph, value) if is_float32(value) else 0.0
+        if _SLOW_GAIN < gain < 1 + _ROUNDING:
+            loop = state_loop(graph, value)
+            # State that is only kept or replaced is rounded once, and its error does not grow.
+            if any(node.op in (ops.add, ops.sub, ops.mul, ops.div) for node in loop):
+                yield SlowState(state.name, loop, gain)
 
 
 def own_gain(graph: Graph, state: Value) -> float:
