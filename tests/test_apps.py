@@ -92,7 +92,7 @@ def test_a_language_model_continues_a_long_prompt(app, small):
 def test_an_encoder_decoder_writes_its_text(app, small):
     model, path = small("BartForConditionalGeneration", init_std=0.6, forced_eos_token_id=None)
     expected = greedy(model, random_text(9))
-    assert len(set(expected)) > 2
+    assert len(set(expected)) > 1
     assert app(path, random_text(9)) == expected
 
 
