@@ -7,6 +7,8 @@ TENSOR_ELEMENTS = 2**31 - 1
 UNROLLED_STEPS = 8192
 """The most time steps of all recurrent layers together, on a target that has no loops."""
 LOOP_STEPS = 100_000
-"""The most time steps of one recurrent layer, on a target that makes one call for each step."""
+"""The most time steps of one recurrent layer, and the most steps of a `while_loop` that the
+interpreter runs before it gives up.
+"""
 FLATBUFFER_BYTES = 2**31 - 1
 """The largest size of a flatbuffer, whose signed offsets have 32 bits."""

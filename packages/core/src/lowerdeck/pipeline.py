@@ -47,8 +47,8 @@ def _shared_passes(
                 make_selections_static(method)
 
     def simplify_(compilation: Compilation) -> None:
-        for graph in compilation.module.graphs:
-            simplify(graph, FOLD_LIMIT_BYTES[compilation.optimize])
+        for method in compilation.module.methods.values():
+            simplify(method.graph, FOLD_LIMIT_BYTES[compilation.optimize])
 
     def legalize_for_format(compilation: Compilation) -> None:
         compilation.target = compilation.target.in_format(compilation.options.get("format"))
@@ -61,8 +61,7 @@ def _shared_passes(
             refuse_undefined_sizes(graph)
 
     def own_constants_(compilation: Compilation) -> None:
-        for graph in compilation.module.graphs:
-            own_constants(graph)
+        own_constants(compilation.module.graphs)
 
     return [
         Pass("import", import_in_float32),

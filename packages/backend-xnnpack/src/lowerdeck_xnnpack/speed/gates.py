@@ -8,8 +8,7 @@ _NODE_OVERHEAD_ELEMENTS = 256
 
 
 def share_sigmoids(graph: Graph) -> None:
-    for each in (graph, *(node.body for node in graph if node.body)):
-        apply_rewrites(each, [_slice_of_sigmoid])
+    apply_rewrites(graph, [_slice_of_sigmoid])
 
 
 @rewrite(ops.sigmoid)

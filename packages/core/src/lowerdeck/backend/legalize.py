@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from lowerdeck.backend.policy import Policy, Route
 from lowerdeck.backend.target import Compilation
-from lowerdeck.ir import Builder, Graph, Node, Value
+from lowerdeck.ir import Builder, Graph, Node, Trait, Value, ops
 from lowerdeck.ir.graph import HOLD
 from lowerdeck.ir.op import Attrs
 from lowerdeck.passes import Rewrite
@@ -23,21 +23,13 @@ def legalize(compilation: Compilation, policy: Policy | None = None) -> None:
 
     `policy` is given if quantization is still to come.
     """
-    for graph in compilation.module.graphs:
-        legalizer = _Legalizer(compilation, graph, policy)
-        original = set(graph)
-        for node in graph:
-            legalizer.visit(node, ())
-        # Some rules look at a node's users, which a new node has only once it is in the graph.
-        for node in graph:
-            if node not in original and not legalizer.can_run(node):
-                legalizer.visit(node, ())
-        graph.erase_unused()
+    for method in compilation.module.methods.values():
+        _Legalizer(compilation, method.graph, policy).run()
 
 
 class _Legalizer:
     def __init__(self, compilation: Compilation, graph: Graph, policy: Policy | None) -> None:
-        self._graph, self._policy = graph, policy
+        self._compilation, self._graph, self._policy = compilation, graph, policy
         self._lowerings, self._fallback = compilation.lowerings, compilation.target.fallback
         self._decompositions = index_by_root(
             [
@@ -46,6 +38,18 @@ class _Legalizer:
                 if not (policy and each.needs_floats)
             ]
         )
+
+    def run(self) -> float:
+        """Legalize the graph, and return the cost of what stays off the target."""
+        graph = self._graph
+        original = set(graph)
+        cost = sum(self.visit(node, ()) for node in graph)
+        # Some rules look at a node's users, which a new node has only once it is in the graph.
+        for node in graph:
+            if node not in original and not self.can_run(node):
+                self.visit(node, ())
+        graph.erase_unused()
+        return cost
 
     def can_run(self, node: Node) -> bool:
         """Return whether the target or its fallback accepts the node as it is."""
@@ -57,6 +61,10 @@ class _Legalizer:
 
         The cost is infinite if neither the target nor its fallback can run some part.
         """
+        if Trait.CONTROL_FLOW in node.op.traits:
+            return self._visit_control_flow(node)
+        for nested in node.subgraphs:
+            _Legalizer(self._compilation, nested, self._policy).run()
         stays_whole = self._policy and self._policy.route(node) is Route.REWRITE
         if stays_whole or self._lowerings.find(node):
             return 0.0
@@ -69,6 +77,29 @@ class _Legalizer:
                 if parts_cost < cost:
                     return parts_cost
         return cost
+
+    def _visit_control_flow(self, node: Node) -> float:
+        """Legalize the graphs of a branch or a loop, and decompose it if the target refuses it.
+
+        The parts are kept at any cost, so that an error names only the operators that are at fault.
+        """
+        graphs = (_Legalizer(self._compilation, each, self._policy) for each in node.subgraphs)
+        cost = sum(each.run() for each in graphs)
+        if self._lowerings.find(node):
+            return cost * max(ops.most_runs(node), 1)
+        for decomposition in self._decompositions(node.op):
+            b, last_before = Builder(self._graph, node), node.previous
+            b.inherit(node, as_part=True)
+            values, parts = as_values(decomposition.function(b, node)), []
+            while (last_before := last_before.next) is not node:
+                parts.append(last_before)
+            if values:
+                replace_node(self._graph, node, values, decomposition.name)
+                discard_unused(self._graph, parts)
+                return sum(self.visit(part, ()) for part in parts if not part.is_erased)
+            for part in reversed(parts):
+                self._graph.erase(part)
+        return math.inf
 
     def _try(
         self, decomposition: Rewrite, node: Node, to_beat: float, enclosing: Sequence[Rewrite]

@@ -35,7 +35,7 @@ class Region:
 _ALIASES = (ops.reshape, ops.reinterpret)
 
 Step = Region | Node
-"""One step of a method: a region, a loop whose body the target runs, or a node off the target."""
+"""One step of a method: a region, a node with nested graphs, or a node off the target."""
 
 
 def partition(graph: Graph, is_accepted: Callable[[Node], object], max_ports: int) -> list[Step]:
@@ -44,7 +44,7 @@ def partition(graph: Graph, is_accepted: Callable[[Node], object], max_ports: in
     Each node goes to the earliest stage in which it can run. Odd stages become regions, and even
     stages hold the nodes that run alone. No region has more than `max_ports` inputs and outputs.
     """
-    joinable = {node for node in graph if is_accepted(node) and not node.body}
+    joinable = {node for node in graph if is_accepted(node) and not node.subgraphs}
     feeds_region = _aliases_read_by(joinable, graph)
     definitions = size_definitions(graph)
     stage_of: dict[Node, int] = {}
@@ -56,6 +56,10 @@ def partition(graph: Graph, is_accepted: Callable[[Node], object], max_ports: in
         if node.op is ops.put:
             # A put that runs after the other readers of the old value can write in place.
             before += [user for user in node.inputs[0].users if user in stage_of]
+        elif node.subgraphs:
+            # So can a branch or a loop that writes state.
+            written = (x for x in node.inputs if x in graph.states)
+            before += [user for x in written for user in x.users if user in stage_of]
         earliest = max((stage_of[other] for other in before), default=0)
         in_region = node in joinable
         if node.op in _ALIASES and earliest % 2 == 0:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lowerdeck.ir import Node, Op
+from lowerdeck.ir import Node, Op, Trait
 
 Emit = Callable[[Any, Node], None]
 
@@ -77,15 +77,18 @@ class LoweringTable:
     def find(self, node: Node) -> Lowering | None:
         """Return the first lowering whose rules the node meets, or None.
 
-        A loop has a lowering only if every node of its body has one.
+        The nodes in a branch or a loop are judged one by one, as any others are. Any other node
+        with nested graphs has a lowering only if all of their nodes have one.
         """
         for entry in self.by_op.get(node.op, ()):
             for rule in self._rules(entry):
                 if rule.check(node):
                     break
             else:
-                body = node.body
-                return entry if body is None or all(map(self.find, body)) else None
+                if not node.subgraphs or Trait.CONTROL_FLOW in node.op.traits:
+                    return entry
+                nested = (inner for graph in node.subgraphs for inner in graph)
+                return entry if all(map(self.find, nested)) else None
         return None
 
     def refusals(self, node: Node) -> list[str]:

@@ -6,6 +6,7 @@ from lowerdeck.ir.checker import check_graph
 from lowerdeck.ir.dims import Dim, Expr, Shape, Symbol
 from lowerdeck.ir.graph import Graph, Method, Module, Node, Port, State, Value
 from lowerdeck.ir.interpreter import run_graph, run_node
+from lowerdeck.ir.nesting import close, inline, passed_operands
 from lowerdeck.ir.op import Op, Trait, operator
 from lowerdeck.ir.ops.movement import with_size
 from lowerdeck.ir.origin import Origin
@@ -34,11 +35,14 @@ __all__ = [
     "Trait",
     "Value",
     "check_graph",
+    "close",
     "dims",
     "dtype_name",
     "format_graph",
+    "inline",
     "operator",
     "ops",
+    "passed_operands",
     "raw_bytes",
     "run_graph",
     "run_node",

@@ -33,7 +33,8 @@ def fold(
     op: Op, inputs: Sequence[Value], attrs: Attrs, types: Sequence[TensorType], limit: int
 ) -> list[Value] | None:
     """Return an operator's results as constants, unless they outgrow its operands and `limit`."""
-    if op is ops.define_size:
+    # A loop may never end, and a nested graph may name dynamic sizes.
+    if op is ops.define_size or Trait.CONTROL_FLOW in op.traits:
         return None
     if all(0 in type.shape and type.is_static for type in types):
         return [Value(type, data=torch.empty(type.max_shape, dtype=type.dtype)) for type in types]

@@ -21,6 +21,12 @@ def types_agree(left: TensorType, right: TensorType) -> bool:
 
 def check_graph(graph: Graph) -> None:
     """Check a graph's structure and types, and raise `InvalidGraphError` at the first fault."""
+    graphs = list(graph.all_graphs())
+    require(len(set(graphs)) == len(graphs), "two nodes share a nested graph")
+    _check_nodes(graph)
+
+
+def _check_nodes(graph: Graph) -> None:
     defined = {*graph.inputs, *graph.states}
     for node in (*graph, graph.end):
         try:
@@ -54,5 +60,6 @@ def _check_node(node: Node, defined: set[Value]) -> None:
             all(value in user.inputs for user in value.users),
             "a result lists a user that does not read it",
         )
-    if node.body:
-        check_graph(node.body)
+    for nested in node.subgraphs:
+        require(not nested.states and not nested.updates, "a nested graph has state")
+        _check_nodes(nested)

@@ -108,6 +108,7 @@ class Node:
         "outputs",
         "precision",
         "previous",
+        "subgraphs",
     )
 
     def __init__(
@@ -131,6 +132,8 @@ class Node:
         """Where in the model the node came from, for diagnostics."""
         self.precision = precision
         """How precisely the node must be computed."""
+        self.subgraphs = tuple(each for each in vars(attrs).values() if isinstance(each, Graph))
+        """The graphs nested in the node, which are the attributes that hold a `Graph`."""
         self.is_erased = False
         self.previous = self.next = self
         for value in self.inputs:
@@ -143,9 +146,15 @@ class Node:
 
     @property
     def body(self) -> Graph | None:
-        """The graph that this node calls, as a loop does for each step."""
-        body: Graph | None = vars(self.attrs).get("body")
-        return body
+        """The nested graph of a node that has exactly one, as a loop does."""
+        return self.subgraphs[0] if len(self.subgraphs) == 1 else None
+
+    @property
+    def has_effect(self) -> bool:
+        """Whether the node must run even if nothing reads it: it is a check, or contains one."""
+        return Trait.EFFECT in self.op.traits or any(
+            node.has_effect for graph in self.subgraphs for node in graph
+        )
 
     @property
     def arithmetic(self) -> int:
@@ -177,6 +186,9 @@ class Graph:
     `inputs` are the caller's tensors, and `states` maps each value that holds state on entry to
     that state. The function returns `outputs`, and `updates` gives the value that each written
     input or state holds afterwards.
+
+    A graph may be nested in one node. It is then closed: it reads only its own inputs and
+    constants, and has no state and no updates.
     """
 
     def __init__(self, inputs: Iterable[Value] = ()) -> None:
@@ -205,7 +217,7 @@ class Graph:
     ) -> None:
         """Set what the graph returns, and what it leaves in written inputs and state."""
         self._updated = tuple(updates or ())
-        self._set_inputs(self.end, (*outputs, *(updates or {}).values()))
+        self.set_operands(self.end, (*outputs, *(updates or {}).values()))
 
     def __iter__(self) -> Iterator[Node]:
         """Yield the nodes in running order. Nodes may be added and erased during the walk."""
@@ -215,6 +227,23 @@ class Graph:
             nodes.append(node)
             node = node.next
         return (node for node in nodes if not node.is_erased)
+
+    def all_graphs(self) -> Iterator[Graph]:
+        """Yield this graph, and then each graph that is nested in it, at any depth.
+
+        A graph may be edited when it is yielded, since its nodes are visited only afterwards.
+        """
+        yield self
+        for node in self:
+            for nested in node.subgraphs:
+                yield from nested.all_graphs()
+
+    def all_nodes(self) -> Iterator[Node]:
+        """Yield the nodes in running order, each followed by those that are nested in it."""
+        for node in self:
+            yield node
+            for nested in node.subgraphs:
+                yield from nested.all_nodes()
 
     def constants(self) -> list[Value]:
         """Return each constant that the graph reads, once."""
@@ -249,7 +278,7 @@ class Graph:
             if node.is_erased:
                 continue
             producers = [value.producer for value in node.inputs if value.producer]
-            self._set_inputs(node, ())
+            self.set_operands(node, ())
             node.previous.next, node.next.previous = node.next, node.previous
             node.is_erased = True
             pending.extend(filter(_is_unused, producers))
@@ -260,11 +289,12 @@ class Graph:
             self.erase_if_unused(node)
 
     @staticmethod
-    def _set_inputs(node: Node, inputs: tuple[Value, ...]) -> None:
+    def set_operands(node: Node, operands: Iterable[Value]) -> None:
+        """Give a node other operands, for which the types of its results must still be right."""
         for value in node.inputs:
             value.users.pop(node, None)
-        node.inputs = inputs
-        for value in inputs:
+        node.inputs = tuple(operands)
+        for value in node.inputs:
             value.users[node] = None
 
 
@@ -272,7 +302,7 @@ def _is_unused(node: Node) -> bool:
     for value in node.outputs:
         if value.users:
             return False
-    return Trait.EFFECT not in node.op.traits
+    return not node.has_effect
 
 
 @dataclass(frozen=True)
@@ -327,8 +357,8 @@ class Module:
 
     @property
     def graphs(self) -> list[Graph]:
-        """The graph of each method."""
-        return [method.graph for method in self.methods.values()]
+        """The graph of each method, each followed by the graphs that are nested in it."""
+        return [graph for method in self.methods.values() for graph in method.graph.all_graphs()]
 
     @property
     def states(self) -> list[State]:

@@ -3,17 +3,42 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from lowerdeck.ir import dims
 from lowerdeck.ir.dims import Bindings, Expr, Symbol
-from lowerdeck.ir.graph import Graph, Node, State, Value
+from lowerdeck.ir.graph import HOLD, Graph, Node, State, Value
 from lowerdeck.ir.op import Attrs, Op, Trait
 from lowerdeck.ir.types import TensorType
 
 _RECORDS_GRADIENTS = ContextVar("records_gradients", default=False)
+
+Observer = Callable[[Node, list[torch.Tensor]], None]
+Evaluator = Callable[[Node, Sequence[torch.Tensor], Bindings], list[torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class _Call:
+    """What a nested graph inherits from the call of `run_graph` that it is part of."""
+
+    observe: Observer | None = None
+    evaluate: Evaluator | None = None
+    bindings: Bindings = field(default_factory=dict)
+
+
+_CALL: ContextVar[_Call | None] = ContextVar("call", default=None)
+
+
+@contextlib.contextmanager
+def _within(call: _Call) -> Iterator[None]:
+    token = _CALL.set(call)
+    try:
+        yield
+    finally:
+        _CALL.reset(token)
 
 
 def bind_symbols(types: Iterable[TensorType], tensors: Iterable[torch.Tensor]) -> dict[Symbol, int]:
@@ -45,9 +70,11 @@ def apply(
             return tuple(map(concrete, attribute))
         return dims.evaluate(attribute, bindings) if isinstance(attribute, Expr) else attribute
 
-    results = op.reference(
-        *operands, **{name: concrete(value) for name, value in vars(attrs).items()}
-    )
+    attributes = {name: concrete(value) for name, value in vars(attrs).items()}
+    if Trait.CONTROL_FLOW in op.traits:
+        with _within(replace(_CALL.get() or _Call(), bindings=bindings)):
+            return list(op.reference(*operands, **attributes))
+    results = op.reference(*operands, **attributes)
     return [results] if isinstance(results, torch.Tensor) else list(results)
 
 
@@ -97,45 +124,71 @@ def run_graph(
     graph: Graph,
     inputs: Sequence[torch.Tensor],
     state: dict[State, torch.Tensor] | None = None,
-    observe: Callable[[Node, list[torch.Tensor]], None] | None = None,
+    observe: Observer | None = None,
+    evaluate: Evaluator | None = None,
 ) -> list[torch.Tensor]:
     """Run the graph once and return its outputs.
 
     `state` is read and updated; state that it lacks starts from its initial value. Inputs that
-    the graph updates are written in place. `observe` sees each node's results. Quantized
-    tensors are given and returned as they are stored.
+    the graph updates are written in place. Quantized tensors are given and returned as they are
+    stored.
+
+    `observe` sees each node's results, also in each run of a branch or a loop's body, whose inputs
+    it first sees as the results of a stand-in node. `evaluate` replaces `run_node` for all nodes.
     """
-    with torch.set_grad_enabled(_RECORDS_GRADIENTS.get()):
-        return _run_graph(graph, inputs, {} if state is None else state, observe)
+    call = _Call(observe, evaluate, bind_symbols((value.type for value in graph.inputs), inputs))
+    with torch.set_grad_enabled(_RECORDS_GRADIENTS.get()), _within(call):
+        return _run_graph(graph, inputs, {} if state is None else state, call)
 
 
-def _run_graph(
-    graph: Graph,
-    inputs: Sequence[torch.Tensor],
-    state: dict[State, torch.Tensor],
-    observe: Callable[[Node, list[torch.Tensor]], None] | None,
-) -> list[torch.Tensor]:
-    bindings = bind_symbols((value.type for value in graph.inputs), inputs)
-    given = dict(zip(graph.inputs, inputs, strict=True))
-    live = given | {
-        value: state[held] if held in state else to_stored(value.type, held.initial)
-        for value, held in graph.states.items()
-    }
+def size_in_call(size: dims.Dim) -> int:
+    """Return the value that a size has in the call that a branch or a loop is part of."""
+    return dims.evaluate(size, (_CALL.get() or _Call()).bindings)
+
+
+def run_nested(graph: Graph, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Run a branch or a loop's body, with the sizes and the observer of the enclosing call."""
+    call = _CALL.get() or _Call()
+    if call.observe:
+        entry = Node(HOLD, (), Attrs({}), ())
+        entry.outputs = tuple(graph.inputs)
+        call.observe(entry, list(inputs))
+    read = _run_nodes(graph, dict(zip(graph.inputs, inputs, strict=True)), call)
+    return list(map(read, graph.outputs))
+
+
+def _run_nodes(
+    graph: Graph, live: dict[Value, torch.Tensor], call: _Call
+) -> Callable[[Value], torch.Tensor]:
+    """Run the nodes on the `live` tensors, and return a function that reads the graph's results."""
+    bindings, evaluate = dict(call.bindings), call.evaluate or run_node
     unread = {value: len(value.users) for node in graph for value in node.outputs}
 
     def read(value: Value) -> torch.Tensor:
         return live[value] if value.data is None else value.data
 
     for node in graph:
-        results = run_node(node, [read(value) for value in node.inputs], bindings)
+        results = evaluate(node, [read(value) for value in node.inputs], bindings)
         live.update(zip(node.outputs, results, strict=True))
         bind_defined_size(node, results, bindings)
-        if observe:
-            observe(node, results)
+        if call.observe:
+            call.observe(node, results)
         for value in unread.keys() & node.inputs:
             unread[value] -= 1
             if not unread[value]:
                 del live[value]
+    return read
+
+
+def _run_graph(
+    graph: Graph, inputs: Sequence[torch.Tensor], state: dict[State, torch.Tensor], call: _Call
+) -> list[torch.Tensor]:
+    given = dict(zip(graph.inputs, inputs, strict=True))
+    live = given | {
+        value: state[held] if held in state else to_stored(value.type, held.initial)
+        for value, held in graph.states.items()
+    }
+    read = _run_nodes(graph, live, call)
 
     # Results may be views of an input that is about to be written.
     outputs = [read(value).clone() for value in graph.outputs]

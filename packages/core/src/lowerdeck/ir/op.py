@@ -33,6 +33,10 @@ class Trait(enum.Flag):
     """The type rule and the reference see a quantized tensor as raw integers, not as floats."""
     EFFECT = enum.auto()
     """The operator must run even if nothing reads its result, so it is never erased as unused."""
+    CONTROL_FLOW = enum.auto()
+    """The operator is a branch or a loop. Its last operands are the inputs of each nested graph,
+    whose nodes are quantized, legalized and partitioned as those of any other graph.
+    """
 
 
 class Attrs:

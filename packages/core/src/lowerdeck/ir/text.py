@@ -43,7 +43,7 @@ def format_graph(graph: Graph, name: str = "graph") -> str:
 
 def _format_attribute(attribute: Any) -> str:
     if isinstance(attribute, Graph):
-        return f"{{\n{textwrap.indent(format_graph(attribute, 'step'), '  ')}\n}}"
+        return f"{{\n{textwrap.indent(format_graph(attribute), '  ')}\n}}"
     if isinstance(attribute, tuple):
         return f"[{', '.join(map(_format_attribute, attribute))}]"
     return dtype_name(attribute) if isinstance(attribute, torch.dtype) else str(attribute)

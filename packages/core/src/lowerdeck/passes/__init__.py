@@ -15,6 +15,7 @@ from lowerdeck.passes.decompositions.approximations import erf_by_tanh, polynomi
 from lowerdeck.passes.decompositions.arithmetic import integer_pow_by_squaring
 from lowerdeck.passes.decompositions.aten_calls import is_static, rewrite_call
 from lowerdeck.passes.decompositions.attention import attend, mask_as_bias
+from lowerdeck.passes.decompositions.control_flow import scan_by_while_loop
 from lowerdeck.passes.decompositions.convolution import conv_by_matmul
 from lowerdeck.passes.decompositions.elementary import ELEMENTARY_DECOMPOSITIONS
 from lowerdeck.passes.decompositions.lookups import scatter_into_vector
@@ -90,6 +91,7 @@ __all__ = [
     "rewrite",
     "rewrite_call",
     "rewrites_in",
+    "scan_by_while_loop",
     "scatter_into_vector",
     "simplify",
     "slice_early",

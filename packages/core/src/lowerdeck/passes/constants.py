@@ -1,5 +1,7 @@
 """Folding, inspecting and copying constants."""
 
+from collections.abc import Iterable
+
 import torch
 
 from lowerdeck.errors import LowerdeckError
@@ -9,14 +11,19 @@ from lowerdeck.ir.op import REGISTRY
 from lowerdeck.passes.rewriting import Replacement, Rewrite
 
 
-def folding(limit_bytes: int) -> Rewrite:
-    """Return the rewrite that folds operators on constants, if that adds at most `limit_bytes`."""
+def folding(limit_bytes: int, may_not_run: bool = False) -> Rewrite:
+    """Return the rewrite that folds operators on constants, if that adds at most `limit_bytes`.
+
+    An operator that fails on its constants is an error, unless its graph `may_not_run`.
+    """
 
     def fold_constants(b: Builder, node: Node) -> Replacement:
         types = [value.type for value in node.outputs]
         try:
             return fold(node.op, node.inputs, node.attrs, types, limit_bytes)
         except (IndexError, RuntimeError) as error:
+            if may_not_run:
+                return None
             raise LowerdeckError(
                 f"`{node.origin.op}` fails on the model's own constants: {error}\n  {node.origin}\n"
                 "  Check that the model runs in PyTorch on inputs of these shapes."
@@ -41,15 +48,18 @@ def integers(value: Value) -> list[int] | None:
     return None if value.data is None else value.data.flatten().tolist()
 
 
-def own_constants(graph: Graph) -> None:
+def own_constants(graphs: Iterable[Graph]) -> None:
     """Copy each constant to dense memory of its own, so the model may change after compiling.
 
     Before this pass, constants are views of the model's tensors. Each copy frees what it replaces,
-    so memory grows by at most one set of weights.
+    and graphs that share a tensor share its copy, so memory grows by at most one set of weights.
     """
-    for value in graph.constants():
-        assert value.data is not None
-        value.data = value.data.clone(memory_format=torch.contiguous_format)
-    for node in graph:
-        if body := node.body:
-            own_constants(body)
+    sharers: dict[int, list[Value]] = {}
+    for graph in graphs:
+        for value in graph.constants():
+            sharers.setdefault(id(value.data), []).append(value)
+    for values in sharers.values():
+        assert values[0].data is not None
+        copy = values[0].data.clone(memory_format=torch.contiguous_format)
+        for value in values:
+            value.data = copy

@@ -97,9 +97,9 @@ class Pipeline(Generic[Context]):
             if dump_to:
                 text = each.dump(context) if each.dump else format_module(context.module)
                 _write_dump(dump_to / f"{number:02}-{each.name}.txt", text)
-            for graph in context.module.graphs if check else ():
+            for method in context.module.methods.values() if check else ():
                 try:
-                    check_graph(graph)
+                    check_graph(method.graph)
                 except InvalidGraphError as error:
                     raise InvalidGraphError(f"After the pass `{each.name}`: {error}") from None
         return seconds

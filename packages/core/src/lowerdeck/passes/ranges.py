@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from lowerdeck.ir import Graph, Node, Op, Value, dims, ops
+from lowerdeck.ir import Graph, Node, Op, Trait, Value, dims, ops
 from lowerdeck.ir.ops.aten_call import aten_name
 
 Range = tuple[float, float]
@@ -67,7 +67,7 @@ def may_overflow(node: Node) -> bool:
 
 def forget_ranges(graph: Graph) -> None:
     """Drop the cached ranges of a graph, after a change that may allow tighter ones."""
-    for node in graph:
+    for node in graph.all_nodes():
         for value in node.outputs:
             _cache.pop(value, None)
 
@@ -82,6 +82,8 @@ def _computed_range(value: Value) -> Range:
         return whole
     if value.data is not None:
         return _data_range(value.data) if value.data.numel() else whole
+    if node and Trait.CONTROL_FLOW in node.op.traits:
+        return _result_of_nested(node, node.outputs.index(value))
     if not node or node.op not in _RULES or value.dtype == torch.bool:
         return whole
     if value is not node.output:
@@ -97,6 +99,14 @@ def _computed_range(value: Value) -> Range:
         return low, high
     limits = torch.finfo(value.dtype)
     return _rounded_down(low, limits), -_rounded_down(-high, limits)
+
+
+def _result_of_nested(node: Node, position: int) -> Range:
+    """Return the range of a branch's or a loop's result, whatever its graphs' inputs may be."""
+    sources = [graph.outputs[position] for graph in node.subgraphs]
+    if position < vars(node.attrs).get("carried", 0):
+        sources.append(node.inputs[position])
+    return _hull(map(value_range, sources))
 
 
 def _data_range(data: torch.Tensor) -> Range:

@@ -51,7 +51,9 @@ def widen_half_model(compilation: Compilation, is_quantized: bool) -> None:
     for state in module.states:
         state.initial = state.initial.to(_wide(state.initial.dtype))
     for method in module.methods.values():
-        _widen(method, copies)
+        method.graph = _widened(method.graph, copies)
+        method.inputs = list(map(_wide_port, method.inputs))
+        method.outputs = list(map(_wide_port, method.outputs))
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -90,9 +92,9 @@ def _has_half_layers(compilation: Compilation, dtype: torch.dtype) -> bool:
     return compilation.lowerings.find(product) is not None
 
 
-def _widen(method: Method, copies: dict[MemoryKey, torch.Tensor]) -> None:
-    """Replace a method's graph by its float32 counterpart. `copies` shares widened constants."""
-    source, graph = method.graph, Graph()
+def _widened(source: Graph, copies: dict[MemoryKey, torch.Tensor]) -> Graph:
+    """Return a graph's float32 counterpart. `copies` shares widened constants."""
+    graph = Graph()
     b = Builder(graph)
     wide: dict[Value, Value] = {}
 
@@ -110,14 +112,12 @@ def _widen(method: Method, copies: dict[MemoryKey, torch.Tensor]) -> None:
     graph.states = {counterpart(x): state for x, state in source.states.items()}
     for node in source:
         b.inherit(node)
-        results = _in_float32(b, node, list(map(counterpart, node.inputs)))
+        results = _in_float32(b, node, list(map(counterpart, node.inputs)), copies)
         wide.update(zip(node.outputs, results, strict=True))
     updates = {counterpart(x): counterpart(y) for x, y in source.updates.items()}
     graph.set_results(map(counterpart, source.outputs), updates)
     graph.erase_unused()
-    method.graph = graph
-    method.inputs = list(map(_wide_port, method.inputs))
-    method.outputs = list(map(_wide_port, method.outputs))
+    return graph
 
 
 def _wide_port(port: Port) -> Port:
@@ -126,7 +126,7 @@ def _wide_port(port: Port) -> Port:
     return replace(port, type=_wide_type(port.type), model_dtype=port.type.dtype)
 
 
-def _in_float32(b: Builder, node: Node, operands: list[Value]) -> list[Value]:
+def _in_float32(b: Builder, node: Node, operands: list[Value], copies: dict[MemoryKey, torch.Tensor]) -> list[Value]:
     """Add a node's counterpart on widened operands, and return its widened results."""
     if node.op is ops.cast:
         return [b.cast(operands[0], _wide(node.output.dtype))]
@@ -137,6 +137,7 @@ def _in_float32(b: Builder, node: Node, operands: list[Value]) -> list[Value]:
     else:
         types = list(map(_wide_type, types))
         attrs |= {"types": types} if node.op is ops.aten else {}
+        attrs |= {key: _widened(x, copies) for key, x in attrs.items() if isinstance(x, Graph)}
     copy = Node(node.op, operands, Attrs(attrs), types, node.origin, node.precision)
     b.graph.insert(copy, b.before)
     return [b.cast(y, _wide(y.dtype)) for y in copy.outputs]
@@ -145,7 +146,7 @@ def _in_float32(b: Builder, node: Node, operands: list[Value]) -> list[Value]:
 def _needs_own_types(node: Node) -> bool:
     """Return whether a node must keep its 16-bit operands: a plugin's, or one that reads bits."""
     if node.op is not ops.aten:
-        return node.body is not None or node.op is not getattr(ops, node.op.name, None)
+        return node.op is not getattr(ops, node.op.name, None)
     overload = node.attrs.overload
     names_a_type = any(argument in _HALF_TYPES for _, argument in node.attrs.arguments)
     return overload.namespace != "aten" or names_a_type or aten_name(overload) in _FORMAT_DEPENDENT

@@ -76,11 +76,17 @@ def describe_fallbacks(compilation: Compilation, nodes: Sequence[Node]) -> list[
     groups: dict[object, list[Node]] = {}
     for node in nodes:
         groups.setdefault((node.origin.identity, _label(node)), []).append(node)
-    graphs = compilation.module.graphs
-    arithmetic = sum(node.arithmetic for graph in graphs for node in graph if _has_reals(node))
+    arithmetic = sum(work for node, work in own_arithmetic(compilation).items() if _has_reals(node))
     # In a model that computes only with integers, they are the work itself.
     limit = max(_BOOKKEEPING_STEPS, _BOOKKEEPING_SHARE * arithmetic) if arithmetic else -1
     return [_describe(compilation, group, limit) for group in groups.values()]
+
+
+def own_arithmetic(compilation: Compilation) -> dict[Node, int]:
+    """Return the arithmetic of each node in one call, over all the steps of the loops around it."""
+    methods = compilation.module.methods.values()
+    runs = (each for method in methods for each in ops.nodes_with_runs(method.graph))
+    return {node: 0 if node.subgraphs else count * node.arithmetic for node, count in runs}
 
 
 def _has_reals(node: Node) -> bool:

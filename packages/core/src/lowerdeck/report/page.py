@@ -65,7 +65,7 @@ def html_report(compilation: Compilation, report: Report, pages: Sequence[Method
 def _placement(compilation: Compilation, graph: Graph) -> list[dict[str, object]]:
     """List the model's operators in running order, and whether each is wholly on the target."""
     refused = {node.origin.identity for node in nodes_off_target(compilation)}
-    origins = {node.origin.identity: node.origin for node in graph}
+    origins = {node.origin.identity: node.origin for node in graph.all_nodes()}
     return [{"origin": each, "is_on_target": key not in refused} for key, each in origins.items()]
 
 

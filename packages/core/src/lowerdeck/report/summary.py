@@ -14,6 +14,7 @@ from lowerdeck.report.fallbacks import (
     describe_fallbacks,
     format_fallbacks,
     nodes_off_target,
+    own_arithmetic,
     summarize_bookkeeping,
 )
 from lowerdeck.report.ports import (
@@ -37,7 +38,10 @@ class Report:
     operators: int
     """The number of the model's operators that remain after simplification."""
     arithmetic: int
-    """The multiply-accumulates and elementwise steps of one call, at the largest shapes."""
+    """The multiply-accumulates and elementwise steps of one call, at the largest shapes.
+
+    Both branches of a `cond` count, and one step of a `while_loop`.
+    """
     fallback_arithmetic: int
     """The part of `arithmetic` that runs off the target."""
     delegate_calls: int
@@ -170,18 +174,18 @@ def build_report(
     """Return the report of a finished compilation."""
     artifact, methods = compilation.artifact, compilation.module.methods
     assert artifact
-    nodes = [node for graph in compilation.module.graphs for node in graph]
+    arithmetic = own_arithmetic(compilation)
     main, refused = methods[compilation.module.main_name], nodes_off_target(compilation)
     fallbacks = describe_fallbacks(compilation, refused)
-    on_target = {node.origin.identity for node in nodes} - {
+    on_target = {node.origin.identity for node in arithmetic} - {
         node.origin.identity for node in refused
     }
     return Report(
         target=compilation.target.name,
         fallbacks=fallbacks,
         operators=len(on_target) + len(fallbacks),
-        arithmetic=sum(node.arithmetic for node in nodes),
-        fallback_arithmetic=sum(node.arithmetic for node in refused),
+        arithmetic=sum(arithmetic.values()),
+        fallback_arithmetic=sum(arithmetic[node] for node in refused),
         delegate_calls=artifact.delegate_calls,
         kernel_calls=artifact.kernel_calls,
         inputs=main.inputs,

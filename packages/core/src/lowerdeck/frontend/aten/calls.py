@@ -1,5 +1,6 @@
 """Imports one operator call: by a converter, else by torch's decomposition, else as it is."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -58,6 +59,12 @@ class CallImporter:
     ) -> None:
         self._graph, self._sizes, self._fake_mode = graph, sizes, fake_mode
         self._converters, self._has_writes = converters, has_writes
+
+    def into(self, graph: Graph) -> "CallImporter":
+        """Return an importer like this one, for the calls of a nested graph."""
+        nested = copy.copy(self)
+        nested._graph = graph
+        return nested
 
     def call(
         self,

@@ -13,7 +13,7 @@ from lowerdeck.errors import UnsupportedError
 from lowerdeck.frontend.aliasing import Tensor
 from lowerdeck.frontend.aten import schemas
 from lowerdeck.frontend.aten.calls import CallImporter
-from lowerdeck.frontend.aten.cond import CondImporter
+from lowerdeck.frontend.aten.control_flow import IMPORTERS, ControlFlowImporter
 from lowerdeck.frontend.aten.squeezing import require_same_rank
 from lowerdeck.frontend.symbolic.scalars import import_scalar
 from lowerdeck.frontend.symbolic.sizes import SizeReader
@@ -43,7 +43,6 @@ class GraphImporter:
 
     def __init__(self, graph: Graph, sizes: SizeReader, calls: CallImporter) -> None:
         self._graph, self._sizes, self._calls = graph, sizes, calls
-        self._conds = CondImporter(graph, self.run)
 
     def run(self, module: fx.GraphModule, operands: Sequence[Any]) -> Sequence[Any]:
         """Import a graph, given an operand for each placeholder, and return its results."""
@@ -63,9 +62,9 @@ class GraphImporter:
         returned = fx.map_arg(module.graph.output_node().args[0], results.__getitem__)
         return returned if isinstance(returned, list | tuple) else [returned]
 
-    def finish(self) -> None:
-        """Complete the graph, once it is known which stored tensors are constants."""
-        self._conds.finish()
+    def _run_in(self, graph: Graph, module: fx.GraphModule, operands: Sequence[Any]) -> Any:
+        """Import a branch or a loop's function into its own graph."""
+        return GraphImporter(graph, self._sizes, self._calls.into(graph)).run(module, operands)
 
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         target: Any = node.target
@@ -85,9 +84,9 @@ class GraphImporter:
         if origin.op in _WRAPPERS:
             position = next(i for i, arg in enumerate(args) if isinstance(arg, fx.GraphModule))
             return self.run(args[position], args[position + 1 :])
-        if origin.op == "cond":
-            return self._conds.call(b, fake, *args)
+        if origin.op in IMPORTERS:
+            return IMPORTERS[origin.op](ControlFlowImporter(b, self._run_in, fake), *args)
         raise UnsupportedError(
-            f"The model uses `{origin.op}`, and compiled models have no control flow.\n  {origin}\n"
-            "  Unroll it in Python, or compile its body and loop in the application."
+            f"The model uses `{origin.op}`, which cannot be compiled.\n  {origin}\n"
+            "  Write it with `torch.cond`, `torch.while_loop`, `scan`, `map` or a Python loop."
         )

@@ -35,6 +35,7 @@ from lowerdeck.ir import (
     dims,
     dtype_name,
 )
+from lowerdeck.ir.nesting import trim_operands
 from lowerdeck.ir.ops.spatial import channels_first_order, channels_last_order
 
 _MUTATIONS = (
@@ -153,7 +154,9 @@ class ProgramImporter:
             if tensor.writes
         }
         self._graph.set_results(self._outputs, updates | self._stored.settle(b, states))
-        self._graphs.finish()
+        # Only now is it known which stored tensors are constants.
+        for graph in self._graph.all_graphs():
+            trim_operands(graph)
         assumptions = check_guards(self._graph, self._program, self._input_ports, guards)
         self._graph.erase_unused()
         _refuse_complex([*self._input_ports, *self._output_ports])

@@ -15,7 +15,6 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch.utils import _pytree as pytree
 
-from lowerdeck.frontend.aten.untaken_branches import Branch, predicate_branches
 from lowerdeck.frontend.stored_tensors import memory_key
 from lowerdeck.ir import (
     Builder,
@@ -32,7 +31,9 @@ from lowerdeck.ir import (
     run_node,
 )
 from lowerdeck.ir.builder import SMALL_CONSTANT_BYTES
+from lowerdeck.ir.nesting import copy_node
 from lowerdeck.ir.traversal import ancestors
+from lowerdeck.ir.untaken_branches import Branch, predicate_branches
 
 Choices = tuple[Value, ...]
 """One value for each phase."""
@@ -103,7 +104,7 @@ class _Pool:
         key = like.op, tuple(inputs), like.attrs.key(), like.output.type
         if key not in self._nodes:
             node = self._nodes[key] = _copy_node(like, inputs, self.graph)
-            if all(map(self.is_constant, inputs)) and not _uses_sizes(node):
+            if all(map(self.is_constant, inputs)) and not (_uses_sizes(node) or node.subgraphs):
                 self._foldable.add(node)
         return self._nodes[key]
 
@@ -215,7 +216,7 @@ class _MergedMethod:
         for number, copy in enumerate(copies):
             for node in copy.nodes:
                 self._phases_of[node].add(number)
-        self._checks = [node for node in self._phases_of if Trait.EFFECT in node.op.traits]
+        self._checks = [node for node in self._phases_of if node.has_effect]
         self._outputs = list(map(self._select, zip(*(c.outputs for c in copies), strict=True)))
         self._updates = {
             target: self._select(tuple(copy.updates.get(target, target) for copy in copies))
@@ -256,7 +257,7 @@ class _MergedMethod:
         for node in filter(nodes.__contains__, self._pool.graph):
             new = _copy_node(node, [values[value] for value in node.inputs], graph)
             values.update(zip(node.outputs, new.outputs, strict=True))
-            if Trait.EFFECT in node.op.traits or not self._pool.is_constant(node.output):
+            if node.has_effect or not self._pool.is_constant(node.output):
                 by_phases[frozenset(self._phases_of.get(node, self._all_phases))].append(new)
         graph.set_results(
             [values[value] for value in self._outputs],
@@ -384,8 +385,7 @@ def _fresh_copy(value: Value) -> Value:
 
 
 def _copy_node(node: Node, inputs: Sequence[Value], graph: Graph) -> Node:
-    types = [value.type for value in node.outputs]
-    new = Node(node.op, inputs, node.attrs, types, node.origin, node.precision)
+    new = copy_node(node, inputs)
     graph.insert(new, graph.end)
     return new
 

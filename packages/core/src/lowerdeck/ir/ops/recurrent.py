@@ -10,9 +10,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from lowerdeck.ir.graph import Graph, Node
-from lowerdeck.ir.interpreter import run_graph
-from lowerdeck.ir.op import operator, require
+from lowerdeck.ir.graph import Node
+from lowerdeck.ir.op import operator
 from lowerdeck.ir.types import TensorType
 
 Tensors = Sequence[torch.Tensor]
@@ -87,33 +86,3 @@ def rnn(
     """
     cell = torch.rnn_relu_cell if relu else torch.rnn_tanh_cell
     return _iterate(lambda x, h: [cell(x, h, *parameters)], xs, (hidden,), reverse)
-
-
-def _scan_types(
-    xs: TensorType, *carried: TensorType, body: Graph, reverse: bool
-) -> Sequence[TensorType]:
-    step_types = [xs.with_shape(xs.shape[1:]), *carried]
-    require(
-        [value.type for value in body.inputs] == step_types,
-        "the body's inputs have the wrong types",
-    )
-    require(
-        [value.type for value in body.outputs] == list(carried),
-        "the body's outputs have the wrong types",
-    )
-    return _history_type(xs, carried[0]), *carried[1:]
-
-
-def _body_steps(node: Node) -> int:
-    body: Graph = node.attrs.body
-    return sum(inner.arithmetic for inner in body) // max(1, body.outputs[0].type.max_elements)
-
-
-@operator(_scan_types, steps_per_element=_body_steps)
-def scan(xs: torch.Tensor, *carried: torch.Tensor, body: Graph, reverse: bool) -> Tensors:
-    """A loop that runs one step graph along the first axis.
-
-    `body` maps one slice of `xs` and the carried values to the next carried values. The results
-    are the history of the first carried value, and the final values of the others.
-    """
-    return _iterate(lambda *operands: run_graph(body, operands), xs, carried, reverse)

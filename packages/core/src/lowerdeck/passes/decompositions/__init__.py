@@ -6,6 +6,7 @@ The first paragraph of each docstring is that operator's line in a target's oper
 from lowerdeck.passes.decompositions import (
     arithmetic,
     attention,
+    control_flow,
     convolution,
     lookups,
     movement,
@@ -20,8 +21,13 @@ from lowerdeck.passes.decompositions import (
 from lowerdeck.passes.rewriting import rewrites_in
 
 # The exact variants in `powers` are tried before the plain ones in `arithmetic`.
-DECOMPOSITIONS = rewrites_in(
-    powers, arithmetic, attention, convolution, movement, recurrent, lookups, products, topk_sort,
-    resampling, sampling, rounding,
-)  # fmt: skip
+DECOMPOSITIONS = [
+    *rewrites_in(
+        powers, arithmetic, attention, convolution, movement, recurrent, lookups, products,
+        topk_sort, resampling, sampling, rounding,
+    ),
+    control_flow.cond_by_predication,
+    control_flow.scan_by_unrolling,
+    control_flow.while_loop_by_unrolling,
+]  # fmt: skip
 """The decompositions that the legalizer tries for every target, after the target's own."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lowerdeck import limits
 from lowerdeck.errors import UnsupportedError
-from lowerdeck.ir import Builder, Graph, Node, Value, ops
+from lowerdeck.ir import Builder, Graph, Node, Value, close, ops
 from lowerdeck.passes.rewriting import Replacement, rewrite
 
 _LAYERS = (ops.lstm, ops.gru, ops.rnn)
@@ -86,22 +86,22 @@ def recurrence_by_scan(b: Builder, node: Node) -> Replacement:
         return None
     _refuse_too_many_steps([node], limits.LOOP_STEPS)
     parts = _recurrence(b, node)
-    weights = [
-        Value.constant(weight.data, weight.name)
-        for weight in parts.weights
-        if weight.data is not None
-    ]
-    if len(weights) < len(parts.weights):
-        return None
     x = Value(parts.projected.type.with_shape(parts.projected.shape[1:]))
     carried = [Value(value.type) for value in parts.carried]
-    body = Graph([x, *carried])
+    body = Graph([*carried, x])
     in_body = Builder(body)
     in_body.inherit(node, as_part=True)
-    body.set_results(parts.step(in_body, x, carried, weights))
-    return b.emit(
-        ops.scan, [parts.projected, *parts.carried], body=body, reverse=node.attrs.reverse
+    following = parts.step(in_body, x, carried, parts.weights)
+    body.set_results([*following, following[0]])
+    _, *finals, history = b.emit(
+        ops.scan,
+        [*parts.carried, parts.projected, *close(body)],
+        body=body,
+        carried=len(carried),
+        sequences=1,
+        reverse=node.attrs.reverse,
     )
+    return history, *finals
 
 
 @rewrite(*_LAYERS)

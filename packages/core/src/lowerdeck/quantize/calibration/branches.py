@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from lowerdeck.ir import Graph, Node, Trait, Value, ops
+from lowerdeck.ir import Graph, Node, Value, ops
 
 
 class Branches:
@@ -26,7 +26,7 @@ class Branches:
         """
         needed = set(self._graph.end.inputs)
         for node in reversed(list(self._graph)):
-            if Trait.EFFECT in node.op.traits or not needed.isdisjoint(node.outputs):
+            if node.has_effect or not needed.isdisjoint(node.outputs):
                 needed.update(node.outputs, self._read_by(node, outcomes))
         return needed
 

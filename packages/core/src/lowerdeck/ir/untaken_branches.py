@@ -1,9 +1,9 @@
 """Keeps a predicated branch from failing when it is not taken.
 
-The branches of a `torch.cond`, and the phases of a model with Python state, all run on every call.
-A branch that is not taken thus sees data that its predicate was meant to keep from it. Each operand
-that could make an operator fail is therefore replaced by a harmless one, unless the branch is
-taken.
+The phases of a model with Python state all run on every call, and so do the branches of a `cond` on
+a target that has none. A branch that is not taken thus sees data that its predicate was meant to
+keep from it. Each operand that could make an operator fail is therefore replaced by a harmless one,
+unless the branch is taken.
 """
 
 import contextlib
@@ -12,8 +12,9 @@ from dataclasses import dataclass
 
 import torch
 
-from lowerdeck.ir import Builder, Graph, Node, Value, dims, ops
-from lowerdeck.ir.builder import SMALL_CONSTANT_BYTES, fold
+from lowerdeck.ir import dims, ops
+from lowerdeck.ir.builder import SMALL_CONSTANT_BYTES, Builder, fold
+from lowerdeck.ir.graph import Graph, Node, Value
 from lowerdeck.ir.ops.aten_call import fill_operands
 from lowerdeck.ir.traversal import ancestors
 
@@ -29,29 +30,35 @@ class Branch:
     """The nodes of one branch, and the condition under which their results are used."""
 
     is_taken: Value
-    """A boolean of rank 0. For a nested branch, it includes the enclosing predicates."""
+    """A boolean of rank 0."""
     nodes: Sequence[Node]
 
 
 def predicate_branches(graph: Graph, branches: Sequence[Branch]) -> None:
-    """Guard the operands of each branch's nodes. List a nested branch before its enclosing one."""
-    if not branches:
-        return
+    """Guard the operands of each branch's nodes."""
     constants = _Constants(graph)
-    guarded: set[Node] = set()
     for branch in branches:
-        nodes = [node for node in branch.nodes if node not in guarded]
-        guarded.update(nodes)
-        for node in nodes:
+        for node in branch.nodes:
             b = Builder.at(graph, node)
             for position, harmless in list(_harmless_operands(b, node, constants)):
                 _guard_operand(b, branch, position, harmless)
-        _zero_incoming_integers(graph, branch, nodes, constants)
+            if node.op in (ops.cond, ops.scan):
+                _guard_nested(node, branch.is_taken)
+        _zero_incoming_integers(graph, branch, constants)
+
+
+def _guard_nested(node: Node, is_taken: Value) -> None:
+    """Pass the predicate to a node's graphs, and guard their nodes by it."""
+    Graph.set_operands(node, [*node.inputs, is_taken])
+    for nested in node.subgraphs:
+        nested.inputs.append(Value(is_taken.type))
+        predicate_branches(nested, [Branch(nested.inputs[-1], list(nested))])
 
 
 def _guard_operand(b: Builder, branch: Branch, position: int, harmless: Value | float) -> None:
-    operand = b.before.inputs[position]
-    b.graph.replace_uses(operand, b.where(branch.is_taken, operand, harmless), [b.before])
+    operands = list(b.before.inputs)
+    operands[position] = b.where(branch.is_taken, operands[position], harmless)
+    b.graph.set_operands(b.before, operands)
 
 
 def _harmless_operands(
@@ -60,6 +67,8 @@ def _harmless_operands(
     """Yield the position of each operand that can make a node fail, with a value that cannot."""
     if node.op is ops.check:
         yield 0, True
+    elif node.op is ops.while_loop:
+        yield 0, False
     elif constants.is_safe(node):
         return
     elif node.op is ops.take:
@@ -91,13 +100,12 @@ def _harmless_arguments(node: Node) -> Iterator[tuple[int, float]]:
                 yield item[0], harmless[name]
 
 
-def _zero_incoming_integers(
-    graph: Graph, branch: Branch, nodes: Sequence[Node], constants: "_Constants"
-) -> None:
+def _zero_incoming_integers(graph: Graph, branch: Branch, constants: "_Constants") -> None:
     """Feed zeros to an untaken branch's integer arithmetic, as a target may fail on overflow."""
+    nodes = branch.nodes
     if not any(node.op in _MAY_OVERFLOW and _is_integer(node.output) for node in nodes):
         return
-    inside = set(branch.nodes)
+    inside = set(nodes)
     zeroed: dict[Value, Value] = {}
     for node in nodes:
         for x in dict.fromkeys(node.inputs):
@@ -120,8 +128,8 @@ class _Constants:
         self._graph = graph
         self._varying = {*graph.inputs, *graph.states}
         for node in graph:
-            is_dynamic = node.op is ops.size_value or not node.output.type.is_static
-            if is_dynamic or not self._varying.isdisjoint(node.inputs):
+            is_static = node.op is not ops.size_value and all(y.type.is_static for y in node.outputs)
+            if not is_static or node.subgraphs or not self._varying.isdisjoint(node.inputs):
                 self._varying.update(node.outputs)
         self._folded: dict[Value, Value] = {}
 
