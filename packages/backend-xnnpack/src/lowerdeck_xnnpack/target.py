@@ -8,8 +8,8 @@ from lowerdeck.pte import (
     RUNTIME_KERNELS,
     SEPARATE_WEIGHTS,
     Delegate,
+    control_flow_lowerings,
     pte_serializer,
-    scan_by_repeated_calls,
 )
 from lowerdeck_xnnpack import rules, schema
 from lowerdeck_xnnpack.decompositions import DECOMPOSITIONS
@@ -36,7 +36,7 @@ SERIALIZER = pte_serializer(
 
 LOWERINGS = [
     *lowerings_in(elementwise, sqrt_and_log, layers, movement, spatial, quantized, kv_cache),
-    scan_by_repeated_calls,
+    *control_flow_lowerings(exempt_from=rules.GENERAL),
 ]
 
 TARGET = Target(

@@ -8,7 +8,7 @@ from lowerdeck.backend.destination import replacing
 from lowerdeck.backend.estimate import Estimate, LayerEstimate, LayerTime
 from lowerdeck.backend.file_io import FileTensor
 from lowerdeck.backend.legalize import legalize
-from lowerdeck.backend.memory import Buffer, align, plan_arena
+from lowerdeck.backend.memory import Buffer, align, in_safe_order, plan_arena
 from lowerdeck.backend.options import Option
 from lowerdeck.backend.partition import Region, Step, partition
 from lowerdeck.backend.policy import Floats, Policy, Quantizable, Route
@@ -85,6 +85,7 @@ __all__ = [
     "data_is",
     "finite_input",
     "flatbuffer",
+    "in_safe_order",
     "legalize",
     "lowering",
     "lowerings_in",

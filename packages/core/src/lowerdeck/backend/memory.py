@@ -1,9 +1,12 @@
 """The memory planner: places buffers in one arena, so that live buffers never overlap."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from lowerdeck.ir import Value
+
+Place = TypeVar("Place")
 
 
 @dataclass(eq=False)
@@ -96,3 +99,23 @@ def _alive_together(buffers: Sequence[Buffer]) -> dict[Buffer, list[Buffer]]:
             neighbours[other].append(buffer)
         alive.append(buffer)
     return neighbours
+
+
+def in_safe_order(
+    copies: Iterable[tuple[Place, Place]],
+    overlap: Callable[[Place, Place], bool],
+    set_aside: Callable[[Place], Place],
+) -> Iterator[tuple[Place, Place]]:
+    """Yield `(source, destination)` pairs so that no copy overwrites the source of a later one.
+
+    Where copies form a cycle, as in a swap, `set_aside` copies one source to a temporary.
+    """
+    pending = list(copies)
+    while pending:
+        for position, (_, destination) in enumerate(pending):
+            if not any(overlap(source, destination) for source, _ in pending):
+                yield pending.pop(position)
+                break
+        else:
+            source, destination = pending.pop(0)
+            pending.append((set_aside(source), destination))

@@ -134,11 +134,17 @@ def run_graph(
     stored.
 
     `observe` sees each node's results, also in each run of a branch or a loop's body, whose inputs
-    it first sees as the results of a stand-in node. `evaluate` replaces `run_node` for all nodes.
+    it first sees as the results of a stand-in node with that graph as its `body`. `evaluate`
+    replaces `run_node`, at any depth.
     """
     call = _Call(observe, evaluate, bind_symbols((value.type for value in graph.inputs), inputs))
     with torch.set_grad_enabled(_RECORDS_GRADIENTS.get()), _within(call):
         return _run_graph(graph, inputs, {} if state is None else state, call)
+
+
+def evaluating_nested(evaluate: Evaluator) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which `apply` computes the nodes of branches and loops by `evaluate`."""
+    return _within(_Call(evaluate=evaluate))
 
 
 def size_in_call(size: dims.Dim) -> int:
@@ -150,7 +156,7 @@ def run_nested(graph: Graph, inputs: Sequence[torch.Tensor]) -> list[torch.Tenso
     """Run a branch or a loop's body, with the sizes and the observer of the enclosing call."""
     call = _CALL.get() or _Call()
     if call.observe:
-        entry = Node(HOLD, (), Attrs({}), ())
+        entry = Node(HOLD, (), Attrs({"body": graph}), ())
         entry.outputs = tuple(graph.inputs)
         call.observe(entry, list(inputs))
     read = _run_nodes(graph, dict(zip(graph.inputs, inputs, strict=True)), call)

@@ -7,11 +7,36 @@ from typing import Any
 from lowerdeck.ir.builder import SMALL_CONSTANT_BYTES, Builder, fold
 from lowerdeck.ir.graph import Graph, Node, Value
 from lowerdeck.ir.op import Attrs, Trait
+from lowerdeck.ir.traversal import ancestors
 
 
 def passed_operands(node: Node) -> Sequence[Value]:
     """Return the operands of a branch or a loop that become its graphs' inputs, in their order."""
     return node.inputs[len(node.inputs) - len(node.subgraphs[0].inputs) :]
+
+
+def inner_inputs(value: Value) -> list[Value]:
+    """Return the inputs of the branches and loops that a value is passed to."""
+    return [
+        inner
+        for user in value.users
+        if Trait.CONTROL_FLOW in user.op.traits
+        for graph in user.subgraphs
+        for x, inner in zip(passed_operands(user), graph.inputs, strict=True)
+        if x is value
+    ]
+
+
+def deciding_inputs(body: Graph, value: Value) -> list[int]:
+    """Return the positions of a `while_loop`'s inputs on which a value depends in any step."""
+    positions: list[int] = []
+    pending = [value]
+    for each in pending:
+        read = {each, *(x for node in ancestors([each]) for x in node.inputs)}
+        found = [i for i, x in enumerate(body.inputs) if x in read and i not in positions]
+        positions += found
+        pending += [body.outputs[i] for i in found if i < len(body.outputs)]
+    return positions
 
 
 def first_invariant(node: Node) -> int:

@@ -12,9 +12,11 @@ from dataclasses import dataclass
 
 import torch
 
-from lowerdeck.ir import Builder, Graph, Node, State, Trait, Value, ops, run_graph
+from lowerdeck.ir import Builder, Graph, Node, State, Trait, Value, ops, run_graph, run_node
+from lowerdeck.ir.dims import Bindings
 from lowerdeck.ir.inference import selects
 from lowerdeck.ir.interpreter import to_real, to_stored
+from lowerdeck.ir.nesting import inner_inputs
 from lowerdeck.ir.op import Op
 from lowerdeck.passes import uniform
 from lowerdeck.passes.checks import nodes_for_checks
@@ -55,13 +57,17 @@ class Assertions:
 
     def __init__(self, graph: Graph) -> None:
         """Give each check private copies of its comparisons, so that their limits can change."""
-        self._graph = graph
         self._comparisons: list[_Comparison] = []
-        self._copy_conditions()
-        if self._comparisons:
-            graph.erase_unused()
-        self.check_only_nodes = nodes_for_checks(graph)
+        self.check_only_nodes: set[Node] = set()
         """The checks, and the nodes whose results lead nowhere else."""
+        self._operands: dict[Value, Value] = {}
+        for each in graph.all_graphs():
+            self._copy_conditions(each)
+            if self._comparisons:
+                each.erase_unused()
+            self.check_only_nodes |= nodes_for_checks(each)
+            for node in each:
+                self._operands |= {inner: x for x in node.inputs for inner in inner_inputs(x)}
 
     @property
     def compares_floats(self) -> bool:
@@ -73,6 +79,9 @@ class Assertions:
             reader, value = comparison.node, comparison.variable
             limits = {uniform(comparison.limit) or 0.0}
             while True:
+                while value in self._operands:
+                    ranges.extend_past(value, limits, _GROWTH_OF_SHARED_RANGE)
+                    value = self._operands[value]
                 is_quantized = value in selection.boundary or value.producer in selection.static
                 if is_quantized or reader in selection.static:
                     is_for_checks = self.check_only_nodes.issuperset(value.users)
@@ -94,7 +103,12 @@ class Assertions:
             zip(self._comparisons, variables, strict=True)
         ):
             pairs = zip(expected, actual, strict=False)
-            errors = [_errors(variable, wanted[index], found[index]) for wanted, found in pairs]
+            errors = [
+                _errors(variable, wanted, found)
+                for exact_call, quantized_call in pairs
+                for wanted, found in zip(exact_call[index], quantized_call[index], strict=False)
+                if wanted.shape == found.shape
+            ]
             slack = _largest_likely(torch.cat([torch.empty(0), *errors]))
             slack += max(self._scales(comparison.variable, quantized), default=0.0)
             if variable.quant and variable.quant.is_per_tensor:
@@ -106,23 +120,34 @@ class Assertions:
 
     def _measure(
         self, rebuilder: Rebuilder, calls: Sequence[Sequence[torch.Tensor]]
-    ) -> tuple[list[Value], list[list[torch.Tensor]]]:
-        """Rebuild the graph. Return each comparison's variable, and its floats in each call."""
+    ) -> tuple[list[Value], list[list[list[torch.Tensor]]]]:
+        """Rebuild the graph. Return each comparison's variable, and its floats in each call.
+
+        In one call, a variable in a branch or a loop may have any number of tensors.
+        """
         graph = rebuilder.run()
         variables = [rebuilder.operand(c.node, c.variable_side) for c in self._comparisons]
-        graph.set_results(variables, graph.updates)
-        for node in graph:
-            if node.op is ops.check:
-                graph.erase(node)
+        graph.set_results([], graph.updates)
         graph.erase_unused()
+        read: dict[Value, dict[int, torch.Tensor]] = {}
+
+        def evaluate(
+            node: Node, operands: Sequence[torch.Tensor], bindings: Bindings
+        ) -> list[torch.Tensor]:
+            for x, tensor in zip(node.inputs, operands, strict=True):
+                if x in read:
+                    read[x][id(tensor)] = tensor
+            return [torch.tensor(True)] if node.op is ops.check else run_node(node, operands, bindings)
+
         state: dict[State, torch.Tensor] = {}
         seen = []
         # Without calibration data the calls are the examples, on which the model may fail.
         with contextlib.suppress(IndexError, RuntimeError):
             for call in calls:
-                given = zip(graph.inputs, call, strict=True)
-                results = run_graph(graph, [to_stored(x.type, t.clone()) for x, t in given], state)
-                seen.append([to_real(x.type, t) for x, t in zip(variables, results, strict=True)])
+                read = {x: {} for x in variables}
+                inputs = [to_stored(x.type, t.clone()) for x, t in zip(graph.inputs, call, strict=True)]
+                run_graph(graph, inputs, state, evaluate=evaluate)
+                seen.append([[to_real(x.type, t) for t in read[x].values()] for x in variables])
         return variables, seen
 
     def _scales(self, variable: Value, quantized: Rebuilder) -> Iterator[float]:
@@ -138,9 +163,9 @@ class Assertions:
             if value.producer and value.producer in self.check_only_nodes:
                 pending += value.producer.inputs
 
-    def _copy_conditions(self) -> None:
+    def _copy_conditions(self, graph: Graph) -> None:
         """Compute each check's condition again from new comparisons, if floats decide it."""
-        nodes = list(self._graph)
+        nodes = list(graph)
         # For each boolean or count, True if a check wants it high, and False if one wants it low.
         wanted_outcomes: dict[Value, set[bool]] = defaultdict(set)
         for node in reversed(nodes):
@@ -153,11 +178,11 @@ class Assertions:
         for node in nodes:
             if node.op is ops.check:
                 (condition,) = node.inputs
-                self._graph.replace_uses(
+                graph.replace_uses(
                     condition, copies.get((condition, True), condition), [node]
                 )
             for should_hold in sorted(wanted_outcomes.get(node.output, ())):
-                b = Builder.at(self._graph, node)
+                b = Builder.at(graph, node)
                 operands = tuple(
                     x if rises is None else copies.get((x, should_hold == rises), x)
                     for x, rises in zip(node.inputs, _directions(node), strict=True)

@@ -1,7 +1,7 @@
 """Gives each node its scheme: the model's, or the one that the user's `precision` names for it."""
 
 import difflib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
@@ -65,7 +65,7 @@ class LayerSchemes:
 
     def check_keys(self, graphs: list[Graph]) -> None:
         """Raise for a key of `precision` that matches no node, since it is most likely misspelt."""
-        nodes = [node for graph in graphs for node in all_nodes(graph)]
+        nodes = [node for graph in graphs for node in graph]
         for key in self._exceptions:
             if not any(_matches(key, node) for node in nodes):
                 names = sorted({name for node in nodes for name in _names(node) if name})
@@ -81,14 +81,6 @@ class LayerSchemes:
 
     def _last_matching_key(self, node: Node) -> str | None:
         return next((key for key in reversed(self._exceptions) if _matches(key, node)), None)
-
-
-def all_nodes(graph: Graph) -> Iterator[Node]:
-    """Yield a graph's nodes, and those in the bodies of its loops."""
-    for node in graph:
-        yield node
-        if node.body:
-            yield from all_nodes(node.body)
 
 
 def call_key(node: Node) -> str:

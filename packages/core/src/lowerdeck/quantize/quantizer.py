@@ -24,12 +24,13 @@ from lowerdeck.quantize.calibration.held_out import Limits
 from lowerdeck.quantize.calibration.masks import subtracted_mask_by_sum
 from lowerdeck.quantize.calibration.observations import calibrate
 from lowerdeck.quantize.calibration.ranges import Ranges
+from lowerdeck.quantize.control_flow import keep_open_ended_loops_in_float, keep_unseen_graphs_in_float, select_with_nested
 from lowerdeck.quantize.dynamic import (
     RoundedWeights,
     attention_value_weights,
     round_dynamic_layers,
 )
-from lowerdeck.quantize.layer_schemes import LayerSchemes, all_nodes
+from lowerdeck.quantize.layer_schemes import LayerSchemes
 from lowerdeck.quantize.options import Quantize
 from lowerdeck.quantize.outliers.remedies import Calibrated, Outliers
 from lowerdeck.quantize.prequantized.scales import (
@@ -120,6 +121,8 @@ class Quantizer:
         self._value_weights = attention_value_weights(compilation.module.graphs)
         preparations = list(map(self._only_if_quantized, self.scheme.policy.preparations))
         preparations += [subtracted_mask_by_sum] if self.scheme.activations else []
+        for method in () if self._is_prequantized else compilation.module.methods.values():
+            self._mends += filter(None, [keep_open_ended_loops_in_float(method.graph, self.schemes)])
         for graph in compilation.module.graphs:
             _refuse_other_float_types(graph)
             apply_rewrites(graph, preparations)
@@ -140,7 +143,8 @@ class Quantizer:
             method.inputs = _quantized_ports(method.inputs, graph.inputs)
             method.outputs = _quantized_ports(method.outputs, list(graph.outputs))
         expects_integers = self.scheme.policy.floats is Floats.NONE and self._io_type is not None
-        summary = summarize(self.scheme.name, compilation.module.graphs, expects_integers)
+        graphs = [method.graph for method in compilation.module.methods.values()]
+        summary = summarize(self.scheme.name, graphs, expects_integers)
         mends = [*self._mends, *self._adjustments.mends]
         summary = replace(summary, outliers=outliers.remedies(), mends=mends)
         self.summary = replace(summary, precision=dict(self.options.precision))
@@ -173,7 +177,12 @@ class Quantizer:
             if name not in self._batches:
                 raise LowerdeckError(f"`calibration` has no batches for the method `{name}`.")
             batches, state_before = self._batches[name], dict(self._calibrated_state)
-            calibrate(method, batches, ranges.observations, self._calibrated_state)
+            entered = calibrate(method, batches, ranges.observations, self._calibrated_state)
+            if mend := keep_unseen_graphs_in_float(graph, entered, selection):
+                self._mends.append(mend)
+                selection = self._select(compilation, graph, boundary, kept_float)
+                ranges = Ranges(graph, selection, self.options)
+                calibrate(method, batches, ranges.observations, dict(state_before))
             # A model that was quantized elsewhere keeps its numbers.
             if self.scheme.activations and not self._is_prequantized:
                 selection, ranges = outliers.mend(
@@ -183,17 +192,15 @@ class Quantizer:
                     lambda watched: calibrate(method, batches, watched, dict(state_before)),
                 )
         self._widen_ranges(ranges)
-        bodies = self._quantize_bodies(compilation, graph)
         if assertions and assertions.compares_floats:
             self._has_moved_limits = True
             assertions.widen_ranges(ranges, selection)
-            float_bodies = {node: node.body for node in graph if node.body}
             assertions.loosen_limits(
-                self._rebuilder(compilation, graph, Selection(), ranges, float_bodies),
-                self._rebuilder(compilation, graph, selection, ranges, bodies),
+                self._rebuilder(compilation, graph, Selection(), ranges),
+                self._rebuilder(compilation, graph, selection, ranges),
                 self._first_calls(method, name) or _example_calls(compilation, name),
             )
-        rebuilder = self._rebuilder(compilation, graph, selection, ranges, bodies)
+        rebuilder = self._rebuilder(compilation, graph, selection, ranges)
         self.simulations[name] = Simulation(graph, method.inputs, method.outputs, rebuilder.recipes)
         return rebuilder.run()
 
@@ -220,20 +227,6 @@ class Quantizer:
             why = "no calibration batch masks anything"
             self._mends.append(Mend.of("Left room for masked scores", why, masks))
 
-    def _quantize_bodies(self, compilation: Compilation, graph: Graph) -> dict[Node, Graph]:
-        """Return the quantized body of each loop in a graph."""
-        return {node: self._quantize_body(compilation, node.body) for node in graph if node.body}
-
-    def _quantize_body(self, compilation: Compilation, body: Graph) -> Graph:
-        """Quantize only what needs no range, since calibration sees a loop as a single node."""
-        selection = self._select(compilation, body, {}, set())
-        for node in selection.static:
-            selection.weights.pop(node, None)
-        selection.static = {}
-        ranges = Ranges(body, selection, self.options)
-        inner = self._quantize_bodies(compilation, body)
-        return self._rebuilder(compilation, body, selection, ranges, inner).run()
-
     def _select(
         self,
         compilation: Compilation,
@@ -242,9 +235,13 @@ class Quantizer:
         kept_float: set[Node],
     ) -> Selection:
         target, lowerings = compilation.target, compilation.lowerings
-        if self._follows_pt2e and self.scheme.policy.floats is Floats.NATIVE:
-            return select_prequantized(graph, target, self.scheme, lowerings, self._given)
-        selection = select(graph, self.schemes, lowerings, boundary, kept_float)
+
+        def select_own_nodes(each: Graph) -> Selection:
+            if self._follows_pt2e and self.scheme.policy.floats is Floats.NATIVE:
+                return select_prequantized(each, target, self.scheme, lowerings, self._given)
+            return select(each, self.schemes, lowerings, boundary, kept_float)
+
+        selection = select_with_nested(graph, self.scheme, select_own_nodes)
         return replace(selection, rounded=self._rounded)
 
     def _rebuilder(
@@ -253,11 +250,10 @@ class Quantizer:
         graph: Graph,
         selection: Selection,
         ranges: Ranges,
-        bodies: Mapping[Node, Graph],
     ) -> Rebuilder:
         search_scales = self.options.ranges == "mse"
         return Rebuilder(
-            graph, selection, ranges, compilation.lowerings, search_scales, bodies, self._given
+            graph, selection, ranges, compilation.lowerings, search_scales, self._given
         )
 
     def _refuse_missing_scales(self, ranges: Ranges) -> None:
@@ -288,7 +284,7 @@ def _example_calls(compilation: Compilation, name: str) -> list[list[torch.Tenso
 
 
 def _refuse_other_float_types(graph: Graph) -> None:
-    for node in all_nodes(graph):
+    for node in graph:
         is_float_layer = node.op in LAYERS and node.output.dtype.is_floating_point
         if is_float_layer and not is_float32(node.output):
             raise UnsupportedError(

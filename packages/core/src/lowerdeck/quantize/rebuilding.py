@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import chain, repeat
 
 import torch
 
 from lowerdeck.backend import LoweringTable, Scheme
-from lowerdeck.ir import Builder, Graph, Node, Origin, Quantization, Value, ops
+from lowerdeck.ir import Builder, Graph, Node, Origin, Quantization, Trait, Value, ops
+from lowerdeck.ir.graph import HOLD
 from lowerdeck.ir.inference import selects
-from lowerdeck.ir.op import Attrs
+from lowerdeck.ir.nesting import copy_node, inner_inputs, passed_operands
 from lowerdeck.passes import uniform
 from lowerdeck.quantize import weights
 from lowerdeck.quantize.calibration.ranges import Ranges
@@ -32,8 +34,8 @@ _COMPARISONS = (ops.equal, ops.not_equal, ops.less, ops.less_equal)
 class Rebuilder:
     """Copies a float graph node by node, and quantizes the selected nodes on the way.
 
-    `bodies` has the quantized body of each loop, and `given` PT2E's quantization of constants.
-    With `search_scales`, each weight's scales are chosen for the least error.
+    The selection and the ranges also cover nested graphs. `given` has PT2E's quantization of
+    constants. With `search_scales`, each weight's scales are chosen for the least error.
     """
 
     def __init__(
@@ -43,11 +45,10 @@ class Rebuilder:
         ranges: Ranges,
         lowerings: LoweringTable,
         search_scales: bool,
-        bodies: Mapping[Node, Graph],
         given: Mapping[str, Quantization],
     ) -> None:
         self._source, self._selection, self._ranges = source, selection, ranges
-        self._lowerings, self._search_scales, self._bodies = lowerings, search_scales, bodies
+        self._lowerings, self._search_scales = lowerings, search_scales
         self._given = given
         self.recipes: dict[Node, Recipe] = {}
         self._graph = Graph()
@@ -65,9 +66,7 @@ class Rebuilder:
             self._counterparts[value] = Value(value.type.quantized(quant), name=value.name)
         graph.inputs = [self._counterparts[value] for value in source.inputs]
         graph.states = {self._counterparts[value]: state for value, state in source.states.items()}
-        for node in source:
-            self._b.inherit(node)
-            self._counterparts.update(zip(node.outputs, self._rebuild(node), strict=True))
+        self._rebuild_nodes(source)
         self._b = Builder(graph, origin=Origin("output"))
         updates = {
             self._counterparts[target]: self._converted_to(value, self._counterparts[target].quant)
@@ -94,13 +93,73 @@ class Rebuilder:
             return self._quantized(value, dtype, exactly=True)
         return self._converted_to(value, None)
 
+    def _rebuild_nodes(self, source: Graph) -> None:
+        for node in source:
+            self._b.inherit(node)
+            self._counterparts.update(zip(node.outputs, self._rebuild(node), strict=True))
+
+    def _rebuild_with_graphs(self, node: Node) -> Sequence[Value]:
+        """Add the counterpart of a node that has nested graphs, and return its results."""
+        results = [
+            self._ranges.quantization(y, dtype) if dtype else None
+            for y, dtype in ((y, self._selection.nested_results.get(y)) for y in node.outputs)
+        ]
+        if Trait.CONTROL_FLOW in node.op.traits:
+            count = vars(node.attrs).get("carried", 0)
+            operands = [*map(self._converted_to, node.inputs[:count], results)]
+            operands += map(self._passed, node.inputs[count:])
+            inputs = [x.quant for x in operands[-len(passed_operands(node)) :]]
+        else:
+            operands, inputs = [self._converted_to(x, None) for x in node.inputs], []
+        attrs = {
+            name: self._nested(each, inputs, results) if isinstance(each, Graph) else each
+            for name, each in vars(node.attrs).items()
+        }
+        return self._b.emit(node.op, operands, **attrs)
+
+    def _passed(self, x: Value) -> Value:
+        """Return an operand of a branch or a loop. It stays quantized if that saves a conversion.
+
+        A float operand is quantized inside, where its range is that of the data which gets there.
+        """
+        readers = [user for inner in inner_inputs(x) for user in inner.users]
+        scheme = next(filter(None, map(self._selection.static.get, readers)), None)
+        if scheme and scheme.activations and x.is_constant:
+            return self._quantized(x, scheme.activations)
+        counterpart = self._counterpart(x)
+        is_passed_on = any(user.op is HOLD or user.subgraphs for user in readers)
+        is_integer = not counterpart.dtype.is_floating_point
+        return counterpart if is_integer and (scheme or is_passed_on) else self._converted_to(x, None)
+
+    def _nested(
+        self,
+        source: Graph,
+        inputs: Sequence[Quantization | None],
+        outputs: Sequence[Quantization | None],
+    ) -> Graph:
+        """Return a nested graph's counterpart, whose first inputs and outputs are as given."""
+        for x, quant in zip(source.inputs, chain(inputs, repeat(None)), strict=False):
+            self._counterparts[x] = Value(x.type.quantized(quant))
+        outer, graph = self._b, Graph(self._counterparts[x] for x in source.inputs)
+        self._b = Builder(graph)
+        self._rebuild_nodes(source)
+        self._b = Builder(graph, origin=outer.origin)
+        graph.set_results(map(self._converted_to, source.outputs, chain(outputs, repeat(None))))
+        graph.erase_unused()
+        self._b = outer
+        return graph
+
     def _rebuild(self, node: Node) -> Sequence[Value]:
         """Add a node's counterpart to the quantized graph, and return its results."""
         if node.op is ops.fake_quantize:
             return [self._fake_quantize(node)]
-        if node.body:
-            operands = [self._converted_to(x, None) for x in node.inputs]
-            return self._emit(node, operands, None, body=self._bodies[node])
+        if node.subgraphs:
+            return self._rebuild_with_graphs(node)
+        if node.op is ops.check and node.inputs[0].is_constant:
+            # A builder would fold it and fail, though it may be in a branch that is never taken.
+            check = copy_node(node, [self._counterpart(node.inputs[0])])
+            self._b.graph.insert(check, self._b.before)
+            return check.outputs
         if scheme := self._selection.static.get(node):
             operands, result = self._static(node, scheme)
             if node.op in (ops.less, ops.less_equal):
@@ -140,12 +199,11 @@ class Rebuilder:
         return result
 
     def _emit(
-        self, node: Node, operands: list[Value], result: Quantization | None, **changes: Graph
+        self, node: Node, operands: list[Value], result: Quantization | None
     ) -> Sequence[Value]:
-        attrs = vars(node.attrs) | changes
         is_measured_at_user = self._ranges.is_narrowed_for_user(node.output)
-        self.recipes[node] = Recipe(operands, result, Attrs(attrs), is_measured_at_user)
-        return self._b.emit(node.op, operands, quant=result, **attrs)
+        self.recipes[node] = Recipe(operands, result, node.attrs, is_measured_at_user)
+        return self._b.emit(node.op, operands, quant=result, **vars(node.attrs))
 
     def _static(self, node: Node, scheme: Scheme) -> tuple[list[Value], Quantization | None]:
         """Return the operands of a statically quantized node, and its results' quantization."""

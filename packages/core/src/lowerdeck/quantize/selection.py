@@ -37,6 +37,17 @@ class Selection:
     """The values within an elementwise chain, which stay float until a table replaces it."""
     boundary: dict[Value, torch.dtype] = field(default_factory=dict)
     """The type of each input, output and state of the graph that is stored quantized."""
+    nested_results: dict[Value, torch.dtype] = field(default_factory=dict)
+    """The type of each result of a branch or a loop that is stored quantized."""
+
+    def include(self, nested: "Selection") -> None:
+        """Add the selection of a nested graph."""
+        self.static |= nested.static
+        self.dynamic |= nested.dynamic
+        self.rewritten |= nested.rewritten
+        self.weights |= nested.weights
+        self.inside_chains |= nested.inside_chains
+        self.nested_results |= nested.nested_results
 
 
 def is_float32(value: Value) -> bool:
@@ -121,7 +132,7 @@ def add_if_supported(
     """Add a node to the selection, if the target can run it under this scheme."""
     has_floats = any(map(is_float32, (*node.inputs, *node.outputs)))
     route = scheme.policy.route(node)
-    if not route or not has_floats or node.op is ops.aten or node.body:
+    if not route or not has_floats or node.op is ops.aten or node.subgraphs:
         return
     if is_rewritten := route is not Route.LOWERING:
         selection.rewritten.add(node)

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 import torch
 
 from lowerdeck.ir import Graph, Node, Trait, Value, dtype_name, ops
-from lowerdeck.quantize.layer_schemes import all_nodes
 
 _CONVERSIONS = (ops.quantize, ops.dequantize)
 _LAYERS_TO_NAME = 3
@@ -132,17 +131,18 @@ def _with_layers(heading: str, layers: Sequence[str]) -> str:
 
 
 def summarize(scheme: str, graphs: Sequence[Graph], expects_integers: bool) -> Summary:
-    """Count the operators of quantized graphs by their precision.
+    """Count the operators of the quantized graphs of methods by their precision.
 
     `expects_integers` says that the file is for hardware that may have no floats.
     """
-    nodes = [node for graph in graphs for node in all_nodes(graph) if not node.body]
+    runs = dict(each for graph in graphs for each in ops.nodes_with_runs(graph))
+    nodes = [node for node in runs if not node.subgraphs]
     operators: dict[str, Counter[str]] = {}
     arithmetic: Counter[bool] = Counter()
     precisions = _precisions(nodes)
     for node, precision in precisions.items():
         operators.setdefault(precision, Counter())[node.op.name] += 1
-        arithmetic[precision != "float"] += node.arithmetic
+        arithmetic[precision != "float"] += runs[node] * node.arithmetic
     in_float = (node for node, precision in precisions.items() if precision == "float")
     return Summary(
         scheme,

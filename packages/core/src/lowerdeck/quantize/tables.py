@@ -8,11 +8,8 @@ from lowerdeck.quantize.weights import quantized_operand
 
 
 def split_row_scales(graph: Graph) -> None:
-    """Rewrite the lookups with a scale for each row, in a graph and in its loops' bodies."""
+    """Rewrite the lookups with a scale for each row."""
     apply_rewrites(graph, [_take_rows_and_scales])
-    for node in graph:
-        if node.body:
-            split_row_scales(node.body)
 
 
 @rewrite(ops.take)

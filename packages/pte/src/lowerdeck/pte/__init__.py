@@ -1,6 +1,7 @@
 """ExecuTorch's `.pte` container and its fallback kernels, for every backend that emits one."""
 
 from lowerdeck.pte.build import PteBuild, pte_serializer
+from lowerdeck.pte.control_flow import control_flow_lowerings
 from lowerdeck.pte.data import DataSegments
 from lowerdeck.pte.delegate import Delegate, Payload, region_of
 from lowerdeck.pte.emitter import BodyEmitter, KernelEmitter
@@ -25,6 +26,7 @@ __all__ = [
     "PteBuild",
     "PteFile",
     "PteSession",
+    "control_flow_lowerings",
     "describe",
     "pte_runner",
     "pte_serializer",

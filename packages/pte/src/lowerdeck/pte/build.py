@@ -18,7 +18,7 @@ from lowerdeck.backend import (
     seal,
 )
 from lowerdeck.errors import UnsupportedError
-from lowerdeck.ir import dtype_name
+from lowerdeck.ir import Graph, Trait, dtype_name
 from lowerdeck.passes import Pass
 from lowerdeck.pte import metadata, schema
 from lowerdeck.pte.data import DataSegments
@@ -29,6 +29,7 @@ from lowerdeck.pte.plan import Plan
 from lowerdeck.pte.reader import describe
 from lowerdeck.pte.releases import minimum_runtime
 from lowerdeck.pte.state import StateArena
+from lowerdeck.pte.steps import StepEmitter
 from lowerdeck.pte.weights_file import SEPARATE_WEIGHTS, write_weights
 
 
@@ -44,6 +45,13 @@ def pte_serializer(name: str, delegate: Delegate) -> Serializer:
     )
 
 
+def _graphs_with_steps(graph: Graph) -> Iterator[Graph]:
+    """Yield a method's graph and those of its branches and loops. Any other body is one region."""
+    yield graph
+    for node in graph.all_nodes():
+        yield from node.subgraphs if Trait.CONTROL_FLOW in node.op.traits else ()
+
+
 class PteBuild:
     """The state of writing one `.pte`, for a serializer that adds passes of its own."""
 
@@ -52,7 +60,7 @@ class PteBuild:
         """Further facts for `lowerdeck inspect` to show, which must be JSON data."""
         self._delegate = delegate
         self._data = DataSegments()
-        self._steps: dict[str, list[Step]] = {}
+        self._steps: dict[Graph, list[Step]] = {}
         self._plans: list[Plan] = []
         self._state_arena: StateArena | None = None
 
@@ -84,24 +92,30 @@ class PteBuild:
         ]
 
     def _partition(self, compilation: Compilation) -> None:
-        for name, method in compilation.module.methods.items():
+        for method in compilation.module.methods.values():
             for port in (*method.inputs, *method.outputs):
                 if port.type and port.type.dtype not in schema.SCALAR_TYPES:
                     raise UnsupportedError(
                         f"`{port.name}` is {dtype_name(port.type.dtype)}, which a .pte cannot "
                         "hold. Convert it to a floating-point or integer type inside the model."
                     )
-            steps = partition(method.graph, compilation.lowerings.find, self._delegate.max_ports)
-            self._steps[name] = [part for step in steps for part in split_by_emptiness(step)]
+            for graph in _graphs_with_steps(method.graph):
+                steps = partition(graph, compilation.lowerings.find, self._delegate.max_ports)
+                self._steps[graph] = [part for step in steps for part in split_by_emptiness(step)]
 
     def _format_steps(self, compilation: Compilation) -> str:
-        return "\n".join(
-            f"{name}: region of {', '.join(node.op.name for node in step.nodes)}"
-            if isinstance(step, Region)
-            else f"{name}: {step.op.name}"
-            for name, steps in self._steps.items()
-            for step in steps
-        )
+        methods = compilation.module.methods.items()
+        lines = (line for name, each in methods for line in self._lines(f"{name}: ", each.graph))
+        return "\n".join(lines)
+
+    def _lines(self, prefix: str, graph: Graph) -> Iterator[str]:
+        for step in self._steps.get(graph, ()):
+            if isinstance(step, Region):
+                yield f"{prefix}region of {', '.join(node.op.name for node in step.nodes)}"
+                continue
+            yield f"{prefix}{step.op.name}"
+            for number, nested in enumerate(step.subgraphs):
+                yield from self._lines(f"{prefix}  {number}: ", nested)
 
     def _emit(self, compilation: Compilation) -> None:
         module = compilation.module
@@ -109,10 +123,14 @@ class PteBuild:
         self._data.has_separate_weights = bool(compilation.options.get(SEPARATE_WEIGHTS.name))
         if len(module.methods) > 1 and module.states:
             self._state_arena = StateArena(module)
-        for name, steps in self._steps.items():
+        encoded = {
+            graph: list(encode_steps(steps, self._delegate, compilation.lowerings, self._data))
+            for graph, steps in self._steps.items()
+        }
+        for name in module.methods:
             plan = Plan(name, self._data, self._state_arena)
-            encoded = list(encode_steps(steps, self._delegate, compilation.lowerings, self._data))
-            self._plans.append(MethodEmitter(compilation, self._delegate, plan, encoded).run())
+            steps = StepEmitter(compilation, self._delegate, plan, encoded)
+            self._plans.append(MethodEmitter(steps).run())
 
     def _plan_memory(self, compilation: Compilation) -> None:
         for plan in self._plans:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lowerdeck.backend import LoweringTable, Region, Step
 from lowerdeck.errors import UnsupportedError
-from lowerdeck.ir import TensorType, Value
+from lowerdeck.ir import TensorType, Trait, Value
 from lowerdeck.pte.data import DataSegments
 
 
@@ -42,17 +42,20 @@ class Delegate:
 
 @dataclass(frozen=True)
 class EncodedStep:
-    """A step with the payload of its region or loop body. A step that a kernel runs has none."""
+    """A step with the payload of its region or body. A kernel, a branch or a loop has none."""
 
     step: Step
     payload: Payload | None = None
 
 
 def region_of(step: Step) -> Region | None:
-    """Return what the delegate runs for a step: a region, a loop's body, or None for a kernel."""
+    """Return what one call of the delegate runs for a step: a region, or an operator's body.
+
+    A kernel has none. Nor has a branch or a loop, whose graphs consist of steps of their own.
+    """
     if isinstance(step, Region):
         return step
-    body = step.body
+    body = None if Trait.CONTROL_FLOW in step.op.traits else step.body
     return Region(list(body), body.inputs, list(body.outputs)) if body else None
 
 

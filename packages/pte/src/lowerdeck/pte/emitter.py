@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from lowerdeck.backend import Buffer, Step
-from lowerdeck.ir import Expr, Graph, TensorType, Value
+from lowerdeck.backend import Step
+from lowerdeck.ir import Expr, Graph, Shape, TensorType, Value
 from lowerdeck.pte import schema
 from lowerdeck.pte.data import DataSegments
-from lowerdeck.pte.plan import Plan, Slot, TensorSlot
+from lowerdeck.pte.plan import Place, Plan, Slot, TensorSlot
 
 Tensor = Value | TensorSlot
+Result = Tensor | TensorType
 
 
 class TypedList:
@@ -26,8 +27,9 @@ class TypedList:
 class KernelEmitter:
     """The emitter that the lowerings of the runtime's own kernels receive.
 
-    It tracks the last step that needs each buffer, so that updates happen in place where that is
-    safe, and so that the new value of a state is computed directly into that state's memory.
+    One emitter serves one run of a graph. It tracks the last step that needs each place in the
+    arena, so that updates happen in place where that is safe, and so that a value is computed
+    directly into its destination.
     """
 
     def __init__(self, plan: Plan, data: DataSegments, graph: Graph, steps: Sequence[Step]) -> None:
@@ -35,14 +37,13 @@ class KernelEmitter:
         self.step = -1
         self._slots: dict[Value, TensorSlot] = {}
         self._sizes: dict[Value, Slot] = {}
-        self._needed_until: dict[Buffer, float] = {}
+        self._needed_until: dict[Place | None, float] = {}
         self._last_read: dict[Value, float] = {
             v: number for number, step in enumerate(steps) for v in step.inputs
         }
         self._last_read |= dict.fromkeys(graph.end.inputs, math.inf)
-        self._state_to_become = {
-            value: target for target, value in graph.updates.items() if target in graph.states
-        }
+        self.destinations: dict[Value, TensorSlot] = {}
+        """The slot in which a value must end up, such as the state that it is the update of."""
 
     def slot(self, tensor: Tensor) -> TensorSlot:
         """Return the slot that holds a value. A constant is stored on its first use."""
@@ -58,27 +59,32 @@ class KernelEmitter:
     def bind(self, value: Value, slot: TensorSlot) -> TensorSlot:
         """Record that `slot` holds `value` from now on, and return the slot."""
         self._slots[value] = slot
-        if slot.buffer:
-            known = self._needed_until.get(slot.buffer, -1)
-            self._needed_until[slot.buffer] = max(known, self._last_read.get(value, self.step))
+        known = self._needed_until.get(slot.place, -1)
+        self._needed_until[slot.place] = max(known, self._last_read.get(value, self.step))
         return slot
 
-    def result(self, result: Value | TensorType, reads_first: bool = False) -> TensorSlot:
+    def protect(self, slot: TensorSlot) -> None:
+        """Let no step overwrite a slot, since it is read after this run of the graph."""
+        self._needed_until[slot.place] = math.inf
+
+    def is_free(self, slot: TensorSlot, reads_first: bool = True) -> bool:
+        """Return whether the current step may overwrite a slot, if it `reads_first` or not."""
+        last_needed = self._needed_until.get(slot.place, -1)
+        return slot.buffer is not None and last_needed < self.step + reads_first
+
+    def result(self, result: Result, reads_first: bool = False) -> TensorSlot:
         """Return a slot for a value that the current step computes, or for a temporary of a type.
 
         `reads_first` says that the step finishes reading its operands before it writes.
         """
-        if isinstance(result, TensorType):
-            return self.plan.new_tensor(result)
-        if state := self._state_to_become.get(result):
-            held = self._slots[state]
-            assert held.buffer
-            if self._needed_until[held.buffer] < self.step + reads_first:
-                return self.bind(result, held)
+        if not isinstance(result, Value):
+            return self.plan.new_tensor(result) if isinstance(result, TensorType) else result
+        if (wanted := self.destinations.get(result)) and self.is_free(wanted, reads_first):
+            return self.bind(result, wanted)
         return self.bind(result, self.plan.new_tensor(result.type))
 
     def call(
-        self, kernel: str, *arguments: Any, into: Value | TensorType | Sequence[Value | TensorType]
+        self, kernel: str, *arguments: Any, into: Result | Sequence[Result]
     ) -> TensorSlot:
         """Call a kernel's out variant with the arguments of its schema. Return its first result.
 
@@ -95,8 +101,8 @@ class KernelEmitter:
         """Call an `aten` kernel that writes to its first argument, `target`."""
         self.plan.call_kernel(f"aten::{kernel}", [target, *map(self._argument, arguments), target])
 
-    def copy(self, source: Tensor, into: Value | TensorType) -> TensorSlot:
-        """Copy a tensor to the slot of a value, or to a temporary of a type."""
+    def copy(self, source: Tensor, into: Result) -> TensorSlot:
+        """Copy a tensor to a slot, to the slot of a value, or to a temporary of a type."""
         return self.call("alias_copy.out", source, into=into)
 
     def fill(self, value: Value, number: float) -> None:
@@ -109,7 +115,7 @@ class KernelEmitter:
         """Return a slot that holds `x`, for `result` to overwrite: a copy if `x` is read later."""
         slot = self.slot(x)
         is_shared = any(self.slot(other).buffer is slot.buffer for other in also_read)
-        if slot.buffer and not is_shared and self._needed_until[slot.buffer] <= self.step:
+        if self.is_free(slot) and not is_shared:
             return self.bind(result, slot)
         return self.copy(x, into=result)
 
@@ -148,6 +154,11 @@ class KernelEmitter:
         self.plan.call_kernel("aten::empty.out", [shape, self.plan.literal(None), view, view])
         return view
 
+    def resize(self, slot: TensorSlot, shape: Shape) -> None:
+        """Emit a call that gives a dynamic tensor a shape, and leaves its memory as it is."""
+        no_format = self.plan.literal(None)
+        self.plan.call_kernel("aten::empty.out", [self._argument(shape), no_format, slot, slot])
+
     def _as_size(self, number: Value) -> Slot:
         if number not in self._sizes:
             whole = TensorType(torch.int64, number.shape)
@@ -163,8 +174,10 @@ class KernelEmitter:
 
     def _argument(self, argument: Any) -> Slot:
         match argument:
-            case Value() | TensorSlot():
+            case Value():
                 return self.slot(argument)
+            case Slot():
+                return argument
             case Expr():
                 return self.plan.size(argument)
             case torch.dtype():
@@ -182,7 +195,7 @@ class KernelEmitter:
 
 @dataclass(frozen=True)
 class BodyEmitter:
-    """The emitter that the lowering of a loop receives. The loop's body is a delegate payload."""
+    """The emitter for a plugin's operator whose nested graph is one call of the delegate."""
 
     tensors: KernelEmitter
     """The emitter for the tensors and kernel calls around the body."""

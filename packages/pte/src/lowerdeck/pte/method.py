@@ -1,50 +1,26 @@
 """Turns a partitioned method into a plan: inputs, state, delegate and kernel calls, outputs."""
 
-from collections import Counter
-from collections.abc import Sequence
-
-from lowerdeck.backend import Compilation, Region
-from lowerdeck.ir import Expr, Method, Node, Value
+from lowerdeck.ir import Expr, Value
 from lowerdeck.pte.checks import require_input_shapes, require_shared_state
-from lowerdeck.pte.delegate import Delegate, EncodedStep, region_of
-from lowerdeck.pte.emitter import BodyEmitter, KernelEmitter
-from lowerdeck.pte.empty_tensors import skipped_when_empty
 from lowerdeck.pte.plan import Plan, Slot, TensorSlot
 from lowerdeck.pte.state import used_states
+from lowerdeck.pte.steps import StepEmitter
 
 
 class MethodEmitter:
-    """Fills in the plan of one method, from its encoded steps."""
+    """Fills in the plan of one method, around the calls of its steps."""
 
-    def __init__(
-        self,
-        compilation: Compilation,
-        delegate: Delegate,
-        plan: Plan,
-        steps: Sequence[EncodedStep],
-    ) -> None:
-        self._compilation, self._delegate = compilation, delegate
-        self._data, self._steps = plan.data, steps
-        self._method: Method = compilation.module.methods[plan.name]
+    def __init__(self, steps: StepEmitter) -> None:
+        self._steps, self._plan, self._data = steps, steps.plan, steps.plan.data
+        self._method = steps.compilation.module.methods[steps.plan.name]
         self._graph = self._method.graph
-        self._plan = plan
-        self._out = KernelEmitter(plan, plan.data, self._graph, [each.step for each in steps])
+        self._out = steps.tensors_for(self._graph)
         self._written_in_place: dict[Value, TensorSlot] = {}
 
     def run(self) -> Plan:
         self._declare_inputs()
         self._declare_states()
-        for number, encoded in enumerate(self._steps):
-            step = self._plan.step = encoded.step
-            self._out.step = number
-            with skipped_when_empty(self._out, step):
-                if isinstance(step, Region):
-                    self._call_delegate(step, self._caller(encoded))
-                elif step.body:
-                    self._compilation.lowerings.emit(self._caller(encoded), step)
-                else:
-                    self._kernel(step)
-        self._plan.step = None
+        self._steps.emit(self._graph, self._out)
         self._declare_outputs()
         self._write_back()
         return self._plan
@@ -88,36 +64,9 @@ class MethodEmitter:
             slot = plan.tensor(type, buffer, data_index=index)
             if state in held:
                 self._written_in_place[held[state]] = self._out.bind(held[state], slot)
+                self._out.destinations[self._graph.updates.get(held[state], held[state])] = slot
         if arena and arena.needs_sentinel(plan.name):
             require_shared_state(plan, arena)
-
-    def _call_delegate(self, region: Region, caller: BodyEmitter) -> None:
-        delegate, out = self._delegate, self._out
-        inputs = [
-            out.slot(x) if (type := delegate.input_type(x.type)) == x.type else out.view(x, type)
-            for x in region.inputs
-        ]
-        outputs = [out.result(y, reads_first=delegate.copies_inputs) for y in region.outputs]
-        caller.call_body([*inputs, *outputs])
-
-    def _caller(self, encoded: EncodedStep) -> BodyEmitter:
-        """Store a step's payload, and return an emitter for calls of that payload."""
-        region, payload = region_of(encoded.step), encoded.payload
-        assert region
-        assert payload
-        segment = self._data.payload(payload.data, payload.weight_bytes)
-        self._plan.compile_specs[segment] = self._delegate.compile_specs(region)
-        return BodyEmitter(self._out, self._delegate.id, segment, payload.constants)
-
-    def _kernel(self, node: Node) -> None:
-        fallback = self._compilation.target.fallback
-        assert fallback
-        before = Counter(self._plan.kernel_calls)
-        fallback.kernels.emit(self._out, node)
-        called = self._plan.kernel_calls - before
-        self._compilation.kernels_of[node] = [
-            name for name in called if name.startswith("aten::") and name != "aten::sym_size.int"
-        ]
 
     def _transient(self, value: Value) -> TensorSlot:
         """Return a slot that holds the value, after copying it if it is a constant or state."""

@@ -22,6 +22,9 @@ _ARENA, _SHARED_ARENA = 1, 2
 """Runtimes that share memory between methods expect their state in the second arena."""
 _SIZE_KERNELS = {"floordiv": "floordiv", "min": "sym_min", "max": "sym_max"}
 
+Place = tuple[Buffer, int]
+"""A buffer of the arena, and an offset in it."""
+
 
 @dataclass(eq=False)
 class Slot:
@@ -50,6 +53,11 @@ class TensorSlot(Slot):
     data_index: int = 0
     """The index of the constant, or for a tensor with a buffer, of the state's initial value."""
     channels_last: bool = False
+
+    @property
+    def place(self) -> Place | None:
+        """Where the tensor starts, if it lies in the arena. Views of one tensor have one place."""
+        return (self.buffer, self.offset) if self.buffer else None
 
 
 @dataclass(eq=False)
@@ -184,6 +192,45 @@ class Plan:
         yield
         self._sizes, self._input_sizes = known
 
+    @contextlib.contextmanager
+    def loop(self, goes_on: Slot) -> Iterator[None]:
+        """Enclose instructions that are repeated for as long as a boolean tensor is true."""
+        end = Label()
+        with self._repeated() as start:
+            self.jump(end, unless=goes_on)
+            yield
+            self.jump(start)
+        self.place(end)
+
+    @contextlib.contextmanager
+    def counting(self, start: Dim, stop: Dim, reverse: bool) -> Iterator[Slot]:
+        """Enclose instructions that run for each integer from `start` up to, but without, `stop`.
+
+        The integer is in the slot that is yielded. With `reverse`, it counts down.
+        """
+        first, last = map(self.size, (stop - 1, start) if reverse else (start, stop - 1))
+        index, end = self._add("int", {"value": 0}), Label()
+        if dims.lower(stop - start) < 1:
+            self.jump(end, unless=self.compare("ge" if reverse else "le", first, last))
+        self._call("move", "", [first, index])
+        with self._repeated() as top:
+            yield index
+            is_last = self.compare("eq", index, last)
+            stride = self.literal(-1 if reverse else 1)
+            self.call_kernel("executorch_prim::add.Scalar", [index, stride, index])
+            self.jump(top, unless=is_last)
+        self.place(end)
+
+    @contextlib.contextmanager
+    def _repeated(self) -> Iterator[Label]:
+        """Yield the label of a loop's start, and keep what the loop reads alive until its end."""
+        start, earlier = Label(len(self._instructions)), list(self._buffers)
+        with self.block():
+            yield start
+        for buffer in earlier:
+            if buffer.last >= start.position:
+                buffer.last = len(self._instructions) - 1
+
     def plan_memory(self) -> None:
         self._touch(self.outputs)
         used = plan_arena(self._buffers, ALIGNMENT)
@@ -263,13 +310,15 @@ class Plan:
                 )
                 instructions.append(("kernel", schema.FAILING_KERNEL, [empty, text, empty, empty]))
 
-        def encode(callee: str | int | Label, slots: list[Slot]) -> dict[str, Any]:
+        def encode(kind: str, callee: str | int | Label, slots: list[Slot]) -> dict[str, Any]:
             if isinstance(callee, Label):
                 return {"unless": slots[0].index, "destination": callee.position}
+            if kind == "move":
+                return {"source": slots[0].index, "destination": slots[1].index}
             index = kernels.index(callee) if isinstance(callee, str) else callee
             return {"index": index, "args": [slot.index for slot in slots]}
 
-        return [(kind, encode(callee, slots)) for kind, callee, slots in instructions]
+        return [(kind, encode(kind, callee, slots)) for kind, callee, slots in instructions]
 
     def _add(self, kind: str, fields: dict[str, Any]) -> Slot:
         self._values.append((kind, fields))

@@ -7,7 +7,7 @@ import torch
 from lowerdeck import limits
 from lowerdeck.errors import UnsupportedError
 from lowerdeck.ir import Builder, Graph, Node, Precision, Value, close, inline, ops
-from lowerdeck.ir.traversal import ancestors
+from lowerdeck.ir.nesting import deciding_inputs
 from lowerdeck.ir.untaken_branches import Branch, predicate_branches
 from lowerdeck.passes.rewriting import Replacement, rewrite
 
@@ -52,7 +52,8 @@ def scan_by_unrolling(b: Builder, node: Node) -> Replacement:
 def while_loop_by_unrolling(b: Builder, node: Node) -> Replacement:
     """Repeat the body for each step, if constants alone decide their number, as a counter does."""
     carried, invariant = node.inputs[: node.attrs.carried], node.inputs[node.attrs.carried :]
-    if not _constants_decide_the_end(node):
+    deciding = [0, *deciding_inputs(node.attrs.body, node.attrs.body.outputs[0])]
+    if not all(node.inputs[position].is_constant for position in deciding):
         return None
     steps = 0
     while (goes_on := carried[0].data) is not None:
@@ -98,17 +99,6 @@ def _scan_operands(node: Node) -> tuple[Sequence[Value], Sequence[Value], Sequen
     """Return a `scan`'s carried operands, its sequences, and its invariant operands."""
     start, stop = node.attrs.carried, node.attrs.carried + node.attrs.sequences
     return node.inputs[:start], node.inputs[start:stop], node.inputs[stop:]
-
-
-def _constants_decide_the_end(loop: Node) -> bool:
-    """Return whether a `while_loop`'s condition depends only on operands that are constants."""
-    body: Graph = loop.attrs.body
-    deciding = [0]
-    for position in deciding:
-        sources = body.outputs[position : position + 1]
-        read = {*sources, *(x for node in ancestors(sources) for x in node.inputs)}
-        deciding += [i for i, x in enumerate(body.inputs) if x in read and i not in deciding]
-    return all(loop.inputs[position].is_constant for position in deciding)
 
 
 def _refuse_long_unrolling(loop: Node, steps: int) -> None:

@@ -39,7 +39,7 @@ def expect_masks(graph: Graph, scores: Collection[Value], histogram_of: Histogra
     `scores` are the values that lead to a softmax.
     """
     reached: dict[Value, Node] = {}
-    for node in graph:
+    for node in graph.all_nodes():
         if not node.outputs or node.output not in scores:
             continue
         for mask in _masks_applied_by(node, histogram_of):

@@ -7,7 +7,8 @@ import torch
 from tqdm import tqdm
 
 from lowerdeck.errors import LowerdeckError
-from lowerdeck.ir import Graph, Method, State, Value, run_graph
+from lowerdeck.ir import Graph, Method, Node, State, Value, run_graph
+from lowerdeck.ir.graph import HOLD
 from lowerdeck.quantize.calibration.batches import Batches, checked_batch, graph_inputs
 from lowerdeck.quantize.calibration.branches import Branches
 from lowerdeck.quantize.calibration.held_out import HeldOut
@@ -86,12 +87,13 @@ def calibrate(
     batches: Batches,
     observations: Observations,
     state: dict[State, torch.Tensor],
-) -> None:
-    """Run a method on each batch, and fill in `observations`.
+) -> set[Graph]:
+    """Run a method on each batch, and fill in `observations`. Return the nested graphs that ran.
 
     `state` carries over from batch to batch, and on to the next method.
     """
     graph, branches, number = method.graph, Branches(method.graph), 0
+    entered: set[Graph] = set()
     observations.record(graph.states, (held.initial for held in graph.states.values()))
     for target, value in graph.updates.items():
         if value.data is not None:
@@ -100,7 +102,7 @@ def calibrate(
     for number, batch in enumerate(progress, 1):
         try:
             inputs = graph_inputs(method.inputs, checked_batch(method.inputs, batch))
-            _observe_call(graph, inputs, state, branches, observations)
+            entered |= _observe_call(graph, inputs, state, branches, observations)
             observations.held_out.end_batch(observations.histograms.values())
         except (LowerdeckError, IndexError, RuntimeError) as error:
             raise LowerdeckError(f"Calibration batch {number} cannot be used. {error}") from error
@@ -109,6 +111,7 @@ def calibrate(
             "The calibration data is empty. Give a few batches of typical inputs; a generator "
             "is used up after one compile."
         )
+    return entered
 
 
 def _observe_call(
@@ -117,8 +120,12 @@ def _observe_call(
     state: dict[State, torch.Tensor],
     branches: Branches,
     observations: Observations,
-) -> None:
-    """Run one call and record its values, noting which come from branches that are not taken."""
+) -> set[Graph]:
+    """Run one call and record its values, noting those that only an untaken side of a `where` reads.
+
+    The nested graphs that ran are returned.
+    """
+    entered: set[Graph] = set()
     outcomes = {
         value: bool(state.get(held, held.initial))
         for value, held in graph.states.items()
@@ -136,8 +143,13 @@ def _observe_call(
                 # It may be a view of an input that the call goes on to write.
                 undecided[value] = tensor.clone()
 
+    def observe(node: Node, results: list[torch.Tensor]) -> None:
+        entered.update(node.subgraphs if node.op is HOLD else ())
+        see(node.outputs, results)
+
     see(graph.inputs, inputs)
-    run_graph(graph, inputs, state, lambda node, results: see(node.outputs, results))
+    run_graph(graph, inputs, state, observe)
     needed = branches.needed(outcomes) if undecided else set()
     for value, tensor in undecided.items():
         observations.record([value], [tensor], value in needed)
+    return entered

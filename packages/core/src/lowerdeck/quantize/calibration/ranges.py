@@ -1,12 +1,14 @@
 """Gives each activation its width and range, from calibration and from how it is used."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 
 from lowerdeck.ir import Graph, Node, Quantization, Trait, Value, ops
+from lowerdeck.ir.graph import HOLD
 from lowerdeck.ir.inference import selects
+from lowerdeck.ir.nesting import inner_inputs
 from lowerdeck.quantize.calibration.held_out import Limits
 from lowerdeck.quantize.calibration.histogram import Histogram
 from lowerdeck.quantize.calibration.masks import (
@@ -68,8 +70,7 @@ class Ranges:
         self._whole = whole_values(graph)
         self._handed_out: set[tuple[Quantization, Histogram]] = set()
         self._has_headroom = False
-        produced = (y for node in graph for y in node.outputs)
-        values = list(filter(is_float32, (*graph.inputs, *graph.states, *produced)))
+        values = list(filter(is_float32, _in_running_order(graph)))
         for value in reversed(values):
             self._study_users(value)
         self.observations = self._empty_observations()
@@ -167,7 +168,11 @@ class Ranges:
                 self._masked.add(value)
             if user.op in _NEED_EXTREMES or (passes_on and user.output in self._needs_extremes):
                 self._needs_extremes.add(value)
-        if self._graph.end in value.users:
+        for needs in (self._needs_16_bits, self._masked, self._needs_extremes):
+            if not needs.isdisjoint(inner_inputs(value)):
+                needs.add(value)
+        is_nested_result = value in self._selection.nested_results
+        if is_nested_result or any(user.op is HOLD for user in value.users):
             self._needs_extremes.add(value)
         if self._selection.boundary.get(value) == torch.int16:
             self._needs_16_bits.add(value)
@@ -175,7 +180,7 @@ class Ranges:
         if (
             reader
             and self._shares_range_with_operand(reader)
-            and not value.made_by(ops.fake_quantize)
+            and not (value.made_by(ops.fake_quantize) or is_nested_result)
         ):
             owner = self._owners[reader.output]
         self._owners[value] = owner
@@ -194,6 +199,7 @@ class Ranges:
         """Return empty observations for each value whose range or mean will be needed."""
         selection, watched = self._selection, Observations()
         needed = [x for x in selection.boundary if not self._given(self._scale_source(x))]
+        needed += selection.nested_results
         for node in selection.static:
             needed += [x for x in node.inputs if x.producer not in selection.static]
             needed += [] if self._inherits(node) else node.outputs
@@ -214,7 +220,25 @@ class Ranges:
                 for each in (target, value, self._owners.get(value, value)):
                     watched.histograms[each] = shared
                 self._needs_extremes.add(self._owners[target])
+        self._tie_nested_results(watched)
         return watched
+
+    def _tie_nested_results(self, watched: Observations) -> None:
+        """Give a branch's or a loop's result one range with the inner values that it stands for.
+
+        A carried value then has one type, which covers its initial value and every step's.
+        """
+        for node in self._graph.all_nodes():
+            for position, result in enumerate(node.outputs):
+                if result not in self._selection.nested_results:
+                    continue
+                shared = watched.histograms[result]
+                for graph in node.subgraphs:
+                    if position < vars(node.attrs).get("carried", 0):
+                        watched.histograms[graph.inputs[position]] = shared
+                    inner = graph.outputs[position]
+                    if inner.producer and inner.only_user and inner in watched.histograms:
+                        watched.histograms[inner] = shared
 
     def _tie_unrolled_steps(self, watched: Observations) -> None:
         """Give all steps of an unrolled layer one range, so that they share biases and scales."""
@@ -287,6 +311,8 @@ class Ranges:
 
     def _mask_magnitudes(self, value: Value) -> Iterable[float]:
         """Yield how negative a mask must be, for each set of scores that it is added to."""
+        for inner in inner_inputs(value):
+            yield from self._mask_magnitudes(inner)
         for user in value.users:
             if user.op is ops.add and user.output not in self._selection.inside_chains:
                 yield self.mask_magnitude(user.output) or _MASK_MARGIN
@@ -304,6 +330,13 @@ def _is_read_unevenly(value: Value) -> bool:
     """Return whether a convolution with a window or a stride reads a value."""
     convolutions = (user for user in value.users if user.op is ops.conv)
     return any({*x.inputs[1].shape[1:-1], *x.attrs.stride} != {1} for x in convolutions)
+def _in_running_order(graph: Graph) -> Iterator[Value]:
+    """Yield the inputs and the computed values of a graph and of its nested graphs."""
+    yield from (*graph.inputs, *graph.states)
+    for node in graph:
+        for nested in node.subgraphs:
+            yield from _in_running_order(nested)
+        yield from node.outputs
 
 
 def _past_limits(

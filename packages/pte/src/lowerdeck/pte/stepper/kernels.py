@@ -126,6 +126,20 @@ def _view(arguments: Sequence[Any]) -> None:
     view.resize(torch.empty(base.shape, device="meta").view(shape).shape)
 
 
+def _resize(arguments: Sequence[Any]) -> None:
+    """Give the last argument a shape, and leave its memory as it is, as `empty` does."""
+    arguments[-1].resize(arguments[0])
+
+
+def _copy_index(arguments: Sequence[Any]) -> None:
+    """Store a tensor as one row of another, which then ends with that row."""
+    whole, row, index = arguments
+    whole.resize([index + 1, *row.shape])
+    if whole.overlaps(row):
+        raise LowerdeckError("its result overlaps another of its tensors in memory")
+    whole.writable()[index].copy_(row.view())
+
+
 _ON_SCALARS: dict[str, Callable[..., Any]] = {
     **{
         name: getattr(operator, name)
@@ -155,6 +169,8 @@ _OWN: dict[str, Kernel] = {
     **{f"executorch_prim::{name}.Scalar": _of_numbers(each) for name, each in _ON_SCALARS.items()},
     **{f"{name}.out": _with_one_output(each) for name, each in _ON_TENSORS.items()},
     "executorch_prim::et_view.default": _view,
+    "executorch_prim::et_copy_index.tensor": _copy_index,
+    "aten::empty.out": _resize,
     "aten::sym_size.int": _of_numbers(torch.Tensor.size),
     "aten::sym_numel": _of_numbers(torch.numel),
     "aten::_local_scalar_dense": _of_numbers(torch.Tensor.item),
