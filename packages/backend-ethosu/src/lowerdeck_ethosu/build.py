@@ -1,11 +1,11 @@
 """The passes that compile a legalized module with Vela, and write it in one of the formats."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from lowerdeck.backend import Compilation, Estimate, LayerEstimate
-from lowerdeck.ir import Builder, Origin, ops
+from lowerdeck.ir import Builder, Node, Origin, ops
 from lowerdeck.passes import Pass, Pipeline
 from lowerdeck_ethosu import emitter
 from lowerdeck_ethosu.details import details_of
@@ -76,8 +76,11 @@ class Build:
     def _estimate(self, compilation: Compilation) -> None:
         artifact, system, container = compilation.artifact, self._system, self._container
         assert artifact
-        streams, on_cpu = container.streams, list(self._cpu_layers(compilation))
-        npu_cycles, cpu_cycles = (sum(x.cycles for x in side) for side in (streams, on_cpu))
+        runs = dict(ops.nodes_with_runs(compilation.module.methods["forward"].graph))
+        streams, on_cpu = container.streams, list(self._cpu_layers(runs))
+        calls = [runs[region.nodes[0]] for region in container.regions]
+        npu_cycles = sum(count * each.cycles for count, each in zip(calls, streams, strict=True))
+        cpu_cycles = sum(layer.cycles for layer in on_cpu)
         figures = {
             "npu_cycles": npu_cycles,
             "cpu_cycles": cpu_cycles,
@@ -95,24 +98,27 @@ class Build:
         compilation.artifact = replace(
             artifact,
             estimate=Estimate(
-                basis, npu_cycles + cpu_cycles, figures, [*self._npu_layers(), *on_cpu]
+                basis, npu_cycles + cpu_cycles, figures, [*self._npu_layers(calls), *on_cpu]
             ),
             settings={**settings, **artifact.settings},
         )
 
-    def _npu_layers(self) -> Iterator[LayerEstimate]:
-        for graph, stream in zip(self._graphs, self._container.streams, strict=True):
+    def _npu_layers(self, calls: Sequence[int]) -> Iterator[LayerEstimate]:
+        """Yield the cost of each of the NPU's operations, given how often each region is called."""
+        for graph, stream, count in zip(self._graphs, self._container.streams, calls, strict=True):
             for step in stream.operations:
-                yield LayerEstimate(_origin(graph, step), [step.kind], step.cycles, step.macs)
+                cycles, macs = count * step.cycles, count * step.macs
+                yield LayerEstimate(_origin(graph, step), [step.kind], cycles, macs)
 
-    def _cpu_layers(self, compilation: Compilation) -> Iterator[LayerEstimate]:
-        """Yield the cost of each node that no region holds."""
+    def _cpu_layers(self, runs: Mapping[Node, int]) -> Iterator[LayerEstimate]:
+        """Yield the cost of each node that no region holds, given how often each runs."""
         on_npu = {node for region in self._container.regions for node in region.nodes}
-        for graph in compilation.module.graphs:
-            for node in graph:
-                if node not in on_npu and (cycles := self._container.cpu_rates.instructions(node)):
-                    macs = node.arithmetic if node.op in _WITH_MACS else 0
-                    yield LayerEstimate(node.origin, [f"{node.op.name} on the CPU"], cycles, macs)
+        for node, count in runs.items():
+            if node in on_npu or node.subgraphs:
+                continue
+            if cycles := count * self._container.cpu_rates.instructions(node):
+                macs = count * node.arithmetic if node.op in _WITH_MACS else 0
+                yield LayerEstimate(node.origin, [f"{node.op.name} on the CPU"], cycles, macs)
 
     def _format_schedules(self, compilation: Compilation) -> str:
         return "\n".join(

@@ -21,7 +21,9 @@ def _round_once(b: Builder, node: Node) -> Replacement:
 def lower_quantized(compilation: Compilation) -> None:
     for graph in compilation.module.graphs if compilation.scheme else ():
         lower_to_integers(graph, [*rewrites_in(quantized, conversions), *_SHARED])
-        leftovers = Rewrite(tuple({node.op for node in graph}), through_floats)
+        leftovers = Rewrite(
+            tuple({node.op for node in graph if not node.subgraphs}), through_floats
+        )
         apply_rewrites(graph, [*rewrites_in(conversions), leftovers])
         if compilation.options["rounding"] == "single":
             apply_rewrites(graph, [_round_once])

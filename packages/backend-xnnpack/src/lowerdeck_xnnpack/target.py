@@ -8,7 +8,6 @@ from lowerdeck.pte import (
     RUNTIME_KERNELS,
     SEPARATE_WEIGHTS,
     Delegate,
-    control_flow_lowerings,
     pte_serializer,
 )
 from lowerdeck_xnnpack import rules, schema
@@ -36,7 +35,6 @@ SERIALIZER = pte_serializer(
 
 LOWERINGS = [
     *lowerings_in(elementwise, sqrt_and_log, layers, movement, spatial, quantized, kv_cache),
-    *control_flow_lowerings(exempt_from=rules.GENERAL),
 ]
 
 TARGET = Target(

@@ -235,30 +235,3 @@ def scaled_softmax(out: Emitter, node: Node) -> None:
         out.copy(row, replace(source, step_stride=length), length)
         row_result = replace(result, step_stride=length * result.dtype.itemsize)
         out.call(function, row_result, row, *rest, scratch=memory)
-
-
-@lowering(ops.scan, note="A loop in the C.")
-def scan(out: Emitter, node: Node) -> None:
-    """Lower a `scan` as a loop around its body's calls, with carried values in fixed buffers."""
-    (sequence, *initial), body = node.inputs, node.attrs.body
-    count = sequence.type.max_shape[0]
-
-    def at_step(whole: Pointer, size: int) -> Pointer:
-        if node.attrs.reverse:
-            return replace(whole, offset=whole.offset + (count - 1) * size, step_stride=-size)
-        return replace(whole, step_stride=size)
-
-    history, carried = out.result(node), list(map(out.copy_of, initial))
-    sizes = [x.type.max_bytes for x in body.inputs]
-    with out.repeating(count, outer=[out.at(sequence), history, *carried]):
-        # The step's input is copied, since a slice of the sequence may be unaligned.
-        current = out.allocate(body.inputs[0])
-        out.bind(body.inputs[0], out.copy(current, at_step(out.at(sequence), sizes[0]), sizes[0]))
-        for value, place in zip(body.inputs[1:], carried, strict=True):
-            out.bind(value, place, is_read_only=True)
-        out.lower(body)
-        for value, place, size in zip(body.outputs, carried, sizes[1:], strict=True):
-            out.copy(place, out.at(value), size)
-        out.copy(at_step(history, sizes[1]), carried[0], sizes[1])
-    for value, place in zip(node.outputs[1:], carried[1:], strict=True):
-        out.bind(value, place)

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 
 from lowerdeck import UnsupportedError
-from lowerdeck.backend import Buffer, LoweringTable, Region, align, plan_arena
+from lowerdeck.backend import Buffer, LoweringTable, Region, align, in_safe_order, plan_arena
 from lowerdeck.c_folder.plan import (
     FIRST_CHECK_STATUS,
     Argument,
     Call,
     Constant,
+    If,
     Plan,
     Pointer,
     Repeat,
     Scratch,
+    Statement,
+    While,
     calls_with_steps,
 )
 from lowerdeck.c_folder.types import check_io_types
@@ -42,7 +45,7 @@ class Emitter:
         self, lowerings: LoweringTable, alignment: int = 16, copy_function: str = "COPY"
     ) -> None:
         self._lowerings, self._alignment, self._copy_function = lowerings, alignment, copy_function
-        self._statements: list[Call | Repeat] = []
+        self._statements: list[Statement] = []
         # The number of calls so far. Buffers' lifetimes are measured in it.
         self._clock = 0
         self._origin = Origin()
@@ -56,6 +59,8 @@ class Emitter:
         self._read_only: set[Buffer | Constant] = set()
         self._kernels_of: dict[Node, list[str]] = {}
         self._updated: set[Buffer | Constant] = set()
+        # The buffers that a nested graph reads or writes, and that more than one path may need.
+        self._pinned: set[Buffer | Constant] = set()
 
     def plan(self, method: Method) -> Plan:
         """Lower every node of a method, and give each of its tensors an offset in the arena."""
@@ -90,12 +95,12 @@ class Emitter:
         return plan
 
     def lower(self, nodes: Iterable[Node]) -> None:
-        """Run the lowering of each node. A loop's lowering calls this on the loop's body."""
+        """Run the lowering of each node of a method's graph, or of a nested one."""
         for node in nodes:
             self._origin, start = node.origin, len(self._statements)
             self._lowerings.emit(self, node)
             calls = calls_with_steps(self._statements[start:])
-            self._kernels_of[node] = [call.function for call, _ in calls]
+            self._kernels_of[node] = [] if node.subgraphs else [call.function for call, _ in calls]
             self._unread.subtract(self.at(x).storage for x in set(node.inputs) if not x.is_constant)
 
     def at(self, value: Value) -> Pointer:
@@ -182,16 +187,97 @@ class Emitter:
         return self.copy(self.allocate(value), self.at(value), value.type.max_bytes)
 
     @contextmanager
-    def repeating(self, count: int, outer: Sequence[Pointer]) -> Iterator[None]:
+    def repeating(self, count: int, outer: Sequence[Pointer] = ()) -> Iterator[None]:
         """Put the calls that the block makes in a loop of `count` steps.
 
-        `outer` lists the memory that must stay intact until the last step.
+        Earlier memory that they point into stays intact until the last step, and so does `outer`.
         """
-        start, origin = len(self._statements), self._origin
-        yield
-        body = [call for call, _ in calls_with_steps(self._statements[start:])]
-        self._statements[start:], self._origin = [Repeat(count, body)], origin
+        with self._loop_body() as body:
+            yield
+        self._statements.append(Repeat(count, body))
         self._keep_alive(outer)
+
+    @contextmanager
+    def repeating_while(self, condition: Pointer) -> Iterator[None]:
+        """Repeat the calls that the block makes for as long as a boolean is true."""
+        with self._loop_body() as body:
+            self._test(condition)
+            yield
+        self._statements.append(While(condition, body))
+
+    def branch(
+        self, condition: Pointer, if_true: Callable[[], None], if_false: Callable[[], None]
+    ) -> None:
+        """Append the calls that two functions make, as the two sides of an `if` on a boolean."""
+        self._test(condition)
+        with self._block() as first:
+            if_true()
+        with self._block() as second:
+            if_false()
+        self._statements.append(If(condition, first, second))
+
+    def is_last_read(self, x: Value, node: Node) -> bool:
+        """Return whether a node may overwrite one of its operands, which it alone still reads."""
+        storage = self.at(x).storage
+        return (
+            isinstance(storage, Buffer)
+            and storage.size == x.type.max_bytes
+            and storage not in self._read_only
+            and self._unread[storage] == node.inputs.count(x) == 1
+        )
+
+    def run_nested(
+        self,
+        graph: Graph,
+        inputs: Sequence[Pointer],
+        outputs: Sequence[Pointer],
+        writable: Sequence[Pointer],
+    ) -> None:
+        """Lower a nested graph that reads `inputs`, and leave its results at `outputs`.
+
+        Of the inputs, only the `writable` ones may be overwritten, or be outputs too.
+        """
+        origin, free = self._origin, {each.storage for each in writable}
+        unread = {each.storage: self._unread[each.storage] for each in inputs}
+        self._pinned.update(unread)
+        for storage in unread:
+            self._unread[storage] = int(storage not in free)
+        for value, address in zip(graph.inputs, inputs, strict=True):
+            self.bind(value, address)
+        self.lower(graph)
+        self._origin = origin
+        pairs = zip(graph.outputs, outputs, strict=True)
+        copies = [((self.at(y), y), (to, y)) for y, to in pairs if self.at(y) != to.cast(y.dtype)]
+        for (source, y), (destination, _) in in_safe_order(
+            copies,
+            lambda one, other: one[0].storage is other[0].storage,
+            lambda source: (self.copy_of(source[1]), source[1]),
+        ):
+            self.copy(destination, source, y.type.max_bytes)
+        for storage, count in unread.items():
+            self._unread[storage] = count
+
+    @contextmanager
+    def _block(self) -> Iterator[list[Statement]]:
+        """Yield a list that gets the block's statements, in place of the enclosing list."""
+        enclosing, origin, self._statements = self._statements, self._origin, []
+        yield self._statements
+        self._statements, self._origin = enclosing, origin
+
+    @contextmanager
+    def _loop_body(self) -> Iterator[list[Statement]]:
+        """Collect a loop's statements, and keep the earlier buffers that they use to its end."""
+        start, earlier = self._clock, list(self._buffers)
+        with self._block() as body:
+            yield body
+        for buffer in earlier:
+            if buffer.last >= start:
+                buffer.last = max(buffer.last, self._clock - 1)
+
+    def _test(self, condition: Pointer) -> None:
+        """Count the reading of a condition as a step in the lifetimes of buffers."""
+        self._keep_alive([condition])
+        self._clock += 1
 
     def working_memory(
         self, region: Region, size: int, inputs: Sequence[int], outputs: Sequence[int]
@@ -230,7 +316,7 @@ class Emitter:
             isinstance(storage, Buffer)
             and storage.size == x.type.max_bytes
             and not (self._unread[storage] or storage.anchor or storage.is_persistent)
-            and storage not in self._read_only | self._updated
+            and storage not in self._read_only | self._updated | self._pinned
         )
 
     def _write_outputs_and_updates(self, graph: Graph) -> list[Pointer]:

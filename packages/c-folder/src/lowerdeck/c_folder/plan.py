@@ -41,7 +41,7 @@ class Pointer:
     strides: tuple[int, ...] = ()
     """The bytes by which each of the call's own loops advances the pointer."""
     step_stride: int = 0
-    """The bytes by which each step of `Emitter.repeating` advances the pointer."""
+    """The bytes by which each step of the innermost `Emitter.repeating` advances the pointer."""
     drops_const: bool = False
     """Whether to cast `const` away, for a function that only reads but does not declare so."""
 
@@ -106,23 +106,51 @@ class Repeat:
     """A loop around several calls, such as the steps of a recurrent layer."""
 
     count: int
-    body: Sequence[Call]
+    body: Sequence[Statement]
 
 
-def calls_with_steps(statements: Sequence[Call | Repeat]) -> Iterator[tuple[Call, int]]:
-    """Yield each call in source order, with the count of the `Repeat` around it, or else 1."""
+@dataclass(frozen=True)
+class While:
+    """A loop that runs for as long as the boolean at `condition` is true."""
+
+    condition: Pointer
+    body: Sequence[Statement]
+
+
+@dataclass(frozen=True)
+class If:
+    """A choice between two blocks, by the boolean at `condition`."""
+
+    condition: Pointer
+    if_true: Sequence[Statement]
+    if_false: Sequence[Statement]
+
+
+Statement = Call | Repeat | While | If
+
+
+def calls_with_steps(statements: Sequence[Statement], steps: int = 1) -> Iterator[tuple[Call, int]]:
+    """Yield each call in source order, with the product of the counts of the `Repeat`s around it.
+
+    Both sides of an `If` count, and one step of a `While`.
+    """
     for each in statements:
-        if isinstance(each, Repeat):
-            yield from ((call, each.count) for call in each.body)
-        else:
-            yield each, 1
+        match each:
+            case Call():
+                yield each, steps
+            case Repeat():
+                yield from calls_with_steps(each.body, steps * each.count)
+            case While():
+                yield from calls_with_steps(each.body, steps)
+            case If():
+                yield from calls_with_steps([*each.if_true, *each.if_false], steps)
 
 
 @dataclass(frozen=True)
 class Plan:
     """A model as calls. Its arena holds the state, then all other tensors, then the scratch."""
 
-    statements: Sequence[Call | Repeat]
+    statements: Sequence[Statement]
     inputs: Sequence[Pointer]
     outputs: Sequence[Pointer]
     state: Sequence[tuple[Pointer, Constant]]

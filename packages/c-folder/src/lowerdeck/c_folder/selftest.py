@@ -36,7 +36,12 @@ def tolerance_for(graph: Graph, quantize: Op) -> Tolerance:
     `quantize` is the operator with which the graph quantizes floats.
     """
     inexact: set[Value] = set()
-    for node in graph:
+    for node in graph.all_nodes():
+        if node.subgraphs:
+            # Floats are not traced across the boundary of a branch or a loop, but assumed inexact.
+            inner = (x for nested in node.subgraphs for x in nested.inputs)
+            inexact.update(x for x in (*inner, *node.outputs) if x.dtype.is_floating_point)
+            continue
         is_exact = Trait.MOVEMENT in node.op.traits or node.op in (ops.dequantize, ops.clamp)
         if not inexact.isdisjoint(node.inputs):
             if node.op is quantize:

@@ -6,7 +6,17 @@ from collections.abc import Iterator, Sequence
 from lowerdeck.backend import Buffer
 from lowerdeck.c_folder.constants import ConstantTable
 from lowerdeck.c_folder.library import Library
-from lowerdeck.c_folder.plan import FIRST_CHECK_STATUS, Argument, Call, Plan, Pointer, Repeat
+from lowerdeck.c_folder.plan import (
+    FIRST_CHECK_STATUS,
+    Argument,
+    Call,
+    If,
+    Plan,
+    Pointer,
+    Repeat,
+    Statement,
+    While,
+)
 from lowerdeck.c_folder.syntax import comment, fill, layer_label, number, string, wrapped
 from lowerdeck.c_folder.types import C_TYPES
 from lowerdeck.ir import Origin, raw_bytes
@@ -35,6 +45,7 @@ class _SourceWriter:
 
     def __init__(self, plan: Plan, constants: ConstantTable) -> None:
         self._plan, self._constants = plan, constants
+        self._counters: list[str] = []
 
     def scratch_checks(self) -> str:
         """Return a size check for each distinct `Scratch`, with its first call's number."""
@@ -71,15 +82,13 @@ class _SourceWriter:
         return "".join(f"{line}\n" for line in lines)
 
     def _block(
-        self, statements: Sequence[Call | Repeat], numbers: Iterator[int], indent: int
+        self, statements: Sequence[Statement], numbers: Iterator[int], indent: int
     ) -> Iterator[str]:
         origin: Origin | None = None
         margin = " " * indent
         for each in statements:
-            if isinstance(each, Repeat):
-                yield f"{margin}for (int step = 0; step < {each.count}; step++) {{"
-                yield from self._block(each.body, numbers, indent + _INDENT)
-                yield f"{margin}}}"
+            if not isinstance(each, Call):
+                yield from self._compound(each, numbers, indent)
                 continue
             if not origin or origin.identity is not each.origin.identity:
                 origin = each.origin
@@ -92,6 +101,27 @@ class _SourceWriter:
             position = next(numbers)
             status = each.failure_status or position
             yield self._statement("CALL", status, each.function, each.arguments, inner, each.loops)
+
+    def _compound(
+        self, statement: Repeat | While | If, numbers: Iterator[int], indent: int
+    ) -> Iterator[str]:
+        margin, inner = " " * indent, indent + _INDENT
+        match statement:
+            case Repeat():
+                step = f"step{len(self._counters) or ''}"
+                yield f"{margin}for (int {step} = 0; {step} < {statement.count}; {step}++) {{"
+                self._counters.append(step)
+                yield from self._block(statement.body, numbers, inner)
+                self._counters.pop()
+            case While():
+                yield f"{margin}while (*{self._argument(statement.condition)}) {{"
+                yield from self._block(statement.body, numbers, inner)
+            case If():
+                yield f"{margin}if (*{self._argument(statement.condition)}) {{"
+                yield from self._block(statement.if_true, numbers, inner)
+                yield f"{margin}}} else {{"
+                yield from self._block(statement.if_false, numbers, inner)
+        yield f"{margin}}}"
 
     def _statement(
         self,
@@ -127,7 +157,7 @@ class _SourceWriter:
         storage, type = pointer.storage, C_TYPES[pointer.dtype]
         strides = enumerate(zip(pointer.strides, loops, strict=False))
         moves = [(f"i{level}", stride) for level, (stride, count) in strides if count > 1]
-        moves.append(("step", pointer.step_stride))
+        moves += [(step, pointer.step_stride) for step in self._counters[-1:]]
         motion = "".join(
             f" {'+' if stride > 0 else '-'} {abs(stride)} * {name}"
             for name, stride in moves

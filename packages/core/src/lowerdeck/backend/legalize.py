@@ -85,7 +85,7 @@ class _Legalizer:
         """
         graphs = (_Legalizer(self._compilation, each, self._policy) for each in node.subgraphs)
         cost = sum(each.run() for each in graphs)
-        if self._lowerings.find(node):
+        if self.can_run(node):
             return cost * max(ops.most_runs(node), 1)
         for decomposition in self._decompositions(node.op):
             b, last_before = Builder(self._graph, node), node.previous

@@ -1,6 +1,6 @@
 """The memory planner: places buffers in one arena, so that live buffers never overlap."""
 
-from collections.abc import Callable, Iterator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 

@@ -6,7 +6,7 @@ from lowerdeck.ir.checker import check_graph
 from lowerdeck.ir.dims import Dim, Expr, Shape, Symbol
 from lowerdeck.ir.graph import Graph, Method, Module, Node, Port, State, Value
 from lowerdeck.ir.interpreter import run_graph, run_node
-from lowerdeck.ir.nesting import close, inline, passed_operands
+from lowerdeck.ir.nesting import close, inline, passed_operands, updated_operands
 from lowerdeck.ir.op import Op, Trait, operator
 from lowerdeck.ir.ops.movement import with_size
 from lowerdeck.ir.origin import Origin
@@ -46,5 +46,6 @@ __all__ = [
     "raw_bytes",
     "run_graph",
     "run_node",
+    "updated_operands",
     "with_size",
 ]

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from lowerdeck.ir import ops
 from lowerdeck.ir.builder import SMALL_CONSTANT_BYTES, Builder, fold
 from lowerdeck.ir.graph import Graph, Node, Value
 from lowerdeck.ir.op import Attrs, Trait
@@ -13,6 +14,21 @@ from lowerdeck.ir.traversal import ancestors
 def passed_operands(node: Node) -> Sequence[Value]:
     """Return the operands of a branch or a loop that become its graphs' inputs, in their order."""
     return node.inputs[len(node.inputs) - len(node.subgraphs[0].inputs) :]
+
+
+def updated_operands(cond: Node, position: int) -> list[Value]:
+    """Return the operands that a `cond` returns at a position, as they are or after some `put`.
+
+    If that result is stored in such an operand's memory, the branch need not copy it.
+    """
+    operands = []
+    for branch in cond.subgraphs:
+        source = branch.outputs[position]
+        while step := source.made_by(ops.put, ops.reinterpret):
+            source = step.inputs[0]
+        if source in branch.inputs:
+            operands.append(passed_operands(cond)[branch.inputs.index(source)])
+    return operands
 
 
 def inner_inputs(value: Value) -> list[Value]:

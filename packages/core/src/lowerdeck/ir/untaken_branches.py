@@ -128,7 +128,9 @@ class _Constants:
         self._graph = graph
         self._varying = {*graph.inputs, *graph.states}
         for node in graph:
-            is_static = node.op is not ops.size_value and all(y.type.is_static for y in node.outputs)
+            is_static = node.op is not ops.size_value and all(
+                y.type.is_static for y in node.outputs
+            )
             if not is_static or node.subgraphs or not self._varying.isdisjoint(node.inputs):
                 self._varying.update(node.outputs)
         self._folded: dict[Value, Value] = {}

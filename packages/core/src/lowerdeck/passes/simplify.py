@@ -8,7 +8,14 @@ from lowerdeck.passes.duplicates import merge_duplicates
 from lowerdeck.passes.layout import choose_layouts
 from lowerdeck.passes.permutations import moves_data
 from lowerdeck.passes.rewriting import Replacement, Rewrite, apply_rewrites, rewrite, rewrites_in
-from lowerdeck.passes.simplifications import algebra, attention, checks, control_flow, layers, movement
+from lowerdeck.passes.simplifications import (
+    algebra,
+    attention,
+    checks,
+    control_flow,
+    layers,
+    movement,
+)
 
 _SIMPLIFICATIONS = rewrites_in(movement, algebra, layers, attention, checks, control_flow)
 

@@ -137,7 +137,9 @@ class Assertions:
             for x, tensor in zip(node.inputs, operands, strict=True):
                 if x in read:
                     read[x][id(tensor)] = tensor
-            return [torch.tensor(True)] if node.op is ops.check else run_node(node, operands, bindings)
+            return (
+                [torch.tensor(True)] if node.op is ops.check else run_node(node, operands, bindings)
+            )
 
         state: dict[State, torch.Tensor] = {}
         seen = []
@@ -145,7 +147,9 @@ class Assertions:
         with contextlib.suppress(IndexError, RuntimeError):
             for call in calls:
                 read = {x: {} for x in variables}
-                inputs = [to_stored(x.type, t.clone()) for x, t in zip(graph.inputs, call, strict=True)]
+                inputs = [
+                    to_stored(x.type, t.clone()) for x, t in zip(graph.inputs, call, strict=True)
+                ]
                 run_graph(graph, inputs, state, evaluate=evaluate)
                 seen.append([[to_real(x.type, t) for t in read[x].values()] for x in variables])
         return variables, seen
@@ -178,9 +182,7 @@ class Assertions:
         for node in nodes:
             if node.op is ops.check:
                 (condition,) = node.inputs
-                graph.replace_uses(
-                    condition, copies.get((condition, True), condition), [node]
-                )
+                graph.replace_uses(condition, copies.get((condition, True), condition), [node])
             for should_hold in sorted(wanted_outcomes.get(node.output, ())):
                 b = Builder.at(graph, node)
                 operands = tuple(

@@ -126,7 +126,9 @@ def _wide_port(port: Port) -> Port:
     return replace(port, type=_wide_type(port.type), model_dtype=port.type.dtype)
 
 
-def _in_float32(b: Builder, node: Node, operands: list[Value], copies: dict[MemoryKey, torch.Tensor]) -> list[Value]:
+def _in_float32(
+    b: Builder, node: Node, operands: list[Value], copies: dict[MemoryKey, torch.Tensor]
+) -> list[Value]:
     """Add a node's counterpart on widened operands, and return its widened results."""
     if node.op is ops.cast:
         return [b.cast(operands[0], _wide(node.output.dtype))]

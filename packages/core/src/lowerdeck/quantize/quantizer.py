@@ -24,7 +24,11 @@ from lowerdeck.quantize.calibration.held_out import Limits
 from lowerdeck.quantize.calibration.masks import subtracted_mask_by_sum
 from lowerdeck.quantize.calibration.observations import calibrate
 from lowerdeck.quantize.calibration.ranges import Ranges
-from lowerdeck.quantize.control_flow import keep_open_ended_loops_in_float, keep_unseen_graphs_in_float, select_with_nested
+from lowerdeck.quantize.control_flow import (
+    keep_open_ended_loops_in_float,
+    keep_unseen_graphs_in_float,
+    select_with_nested,
+)
 from lowerdeck.quantize.dynamic import (
     RoundedWeights,
     attention_value_weights,
@@ -122,7 +126,8 @@ class Quantizer:
         preparations = list(map(self._only_if_quantized, self.scheme.policy.preparations))
         preparations += [subtracted_mask_by_sum] if self.scheme.activations else []
         for method in () if self._is_prequantized else compilation.module.methods.values():
-            self._mends += filter(None, [keep_open_ended_loops_in_float(method.graph, self.schemes)])
+            if mend := keep_open_ended_loops_in_float(method.graph, self.schemes):
+                self._mends.append(mend)
         for graph in compilation.module.graphs:
             _refuse_other_float_types(graph)
             apply_rewrites(graph, preparations)

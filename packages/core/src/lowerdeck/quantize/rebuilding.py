@@ -129,7 +129,9 @@ class Rebuilder:
         counterpart = self._counterpart(x)
         is_passed_on = any(user.op is HOLD or user.subgraphs for user in readers)
         is_integer = not counterpart.dtype.is_floating_point
-        return counterpart if is_integer and (scheme or is_passed_on) else self._converted_to(x, None)
+        return (
+            counterpart if is_integer and (scheme or is_passed_on) else self._converted_to(x, None)
+        )
 
     def _nested(
         self,

@@ -49,8 +49,8 @@ def nodes_off_target(compilation: Compilation) -> list[Node]:
     """Return the nodes that the target refuses.
 
     Of those that the runtime's kernels can run, two kinds are omitted: nodes that cost nothing,
-    such as reshapes, and nodes that only feed checks, and so compute no part of the model's
-    results.
+    such as reshapes and the jumps of branches and loops, and nodes that only feed checks, and so
+    compute no part of the model's results.
     """
     fallback = compilation.target.fallback
     refused = []
@@ -60,7 +60,8 @@ def nodes_off_target(compilation: Compilation) -> list[Node]:
             if compilation.lowerings.find(node):
                 continue
             has_kernel = fallback and fallback.kernels.find(node)
-            if not (fallback and has_kernel and (node in for_checks or fallback.cost(node) == 0)):
+            is_exempt = node in for_checks or node.subgraphs
+            if not (fallback and has_kernel and (is_exempt or fallback.cost(node) == 0)):
                 refused.append(node)
     return refused
 

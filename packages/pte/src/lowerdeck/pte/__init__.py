@@ -1,7 +1,6 @@
 """ExecuTorch's `.pte` container and its fallback kernels, for every backend that emits one."""
 
 from lowerdeck.pte.build import PteBuild, pte_serializer
-from lowerdeck.pte.control_flow import control_flow_lowerings
 from lowerdeck.pte.data import DataSegments
 from lowerdeck.pte.delegate import Delegate, Payload, region_of
 from lowerdeck.pte.emitter import BodyEmitter, KernelEmitter
@@ -26,7 +25,6 @@ __all__ = [
     "PteBuild",
     "PteFile",
     "PteSession",
-    "control_flow_lowerings",
     "describe",
     "pte_runner",
     "pte_serializer",

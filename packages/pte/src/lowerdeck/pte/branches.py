@@ -1,14 +1,14 @@
 """Lowers a `cond` to jumps, so that only the branch that is taken runs."""
 
 from lowerdeck.backend import lowering
-from lowerdeck.ir import Node, Value, ops
+from lowerdeck.ir import Node, ops, updated_operands
 from lowerdeck.pte.emitter import KernelEmitter
-from lowerdeck.pte.kernel_rules import storable_types
+from lowerdeck.pte.kernel_rules import not_quantized
 from lowerdeck.pte.plan import Label, TensorSlot
 from lowerdeck.pte.steps import NestedEmitter
 
 
-@lowering(ops.cond, rules=[storable_types], note="Jumps. Only the branch that is taken runs.")
+@lowering(ops.cond, exempt_from=[not_quantized], note="Jumps. Only the branch that is taken runs.")
 def cond_by_jumps(nested: NestedEmitter, node: Node) -> None:
     """Emit one branch after the other. Both write their outputs to the same slots."""
     out, plan = nested.tensors, nested.tensors.plan
@@ -33,21 +33,9 @@ def _result_slots(out: KernelEmitter, node: Node) -> list[TensorSlot]:
     """
     slots: list[TensorSlot] = []
     for position, y in enumerate(node.outputs):
-        candidates = [out.destinations.get(y), *map(out.slot, _updated_operands(node, position))]
+        candidates = [out.destinations.get(y), *map(out.slot, updated_operands(node, position))]
         taken = {slot.place for slot in slots}
         free = (slot for slot in candidates if slot and out.is_free(slot))
         slot = next((slot for slot in free if slot.place not in taken), None)
         slots.append(out.bind(y, slot or out.plan.new_tensor(y.type)))
     return slots
-
-
-def _updated_operands(node: Node, position: int) -> list[Value]:
-    """Return the operands that a branch returns at a position, unchanged or after some `put`."""
-    operands = []
-    for branch in node.subgraphs:
-        source = branch.outputs[position]
-        while put := source.made_by(ops.put):
-            source = put.inputs[0]
-        if source in branch.inputs:
-            operands.append(node.inputs[1 + branch.inputs.index(source)])
-    return operands

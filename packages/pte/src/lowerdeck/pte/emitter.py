@@ -83,9 +83,7 @@ class KernelEmitter:
             return self.bind(result, wanted)
         return self.bind(result, self.plan.new_tensor(result.type))
 
-    def call(
-        self, kernel: str, *arguments: Any, into: Result | Sequence[Result]
-    ) -> TensorSlot:
+    def call(self, kernel: str, *arguments: Any, into: Result | Sequence[Result]) -> TensorSlot:
         """Call a kernel's out variant with the arguments of its schema. Return its first result.
 
         `into` lists the results. A kernel name without a namespace is in `aten`.

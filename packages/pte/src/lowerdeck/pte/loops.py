@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from lowerdeck.backend import lowering
 from lowerdeck.ir import Dim, Node, Symbol, TensorType, dims, ops
 from lowerdeck.pte.emitter import KernelEmitter
-from lowerdeck.pte.kernel_rules import storable_types
+from lowerdeck.pte.kernel_rules import not_quantized
 from lowerdeck.pte.plan import Label, Slot, TensorSlot
 from lowerdeck.pte.steps import NestedEmitter
 
@@ -15,7 +15,7 @@ _LARGEST_BLOCK_BYTES = 1 << 18
 """The most memory for the rows of one block. Steps with larger rows dwarf that cost anyway."""
 
 
-@lowering(ops.while_loop, rules=[storable_types], note="Jumps.")
+@lowering(ops.while_loop, exempt_from=[not_quantized], note="Jumps.")
 def while_loop_by_jumps(nested: NestedEmitter, node: Node) -> None:
     """Emit the body once, with the carried values in slots that each step overwrites."""
     out = nested.tensors
@@ -25,7 +25,7 @@ def while_loop_by_jumps(nested: NestedEmitter, node: Node) -> None:
         nested.run(node.attrs.body, [*carried, *invariant], carried, writable=carried)
 
 
-@lowering(ops.scan, rules=[storable_types], note="Jumps, for any number of steps.")
+@lowering(ops.scan, exempt_from=[not_quantized], note="Jumps, for any number of steps.")
 def scan_by_repeated_calls(nested: NestedEmitter, node: Node) -> None:
     """Lower a `scan` to a counted loop, which calls the body's delegates again for each step."""
     _Scan(nested, node).emit()

@@ -36,7 +36,7 @@ class StepEmitter:
                 if isinstance(step, Region):
                     self._call_delegate(step, self._caller(out, encoded))
                 elif Trait.CONTROL_FLOW in step.op.traits:
-                    self.compilation.lowerings.emit(NestedEmitter(out, self), step)
+                    self._control_flow(out, step)
                 elif step.body:
                     self.compilation.lowerings.emit(self._caller(out, encoded), step)
                 else:
@@ -60,6 +60,12 @@ class StepEmitter:
         segment = self.plan.data.payload(payload.data, payload.weight_bytes)
         self.plan.compile_specs[segment] = self.delegate.compile_specs(region)
         return BodyEmitter(out, self.delegate.id, segment, payload.constants)
+
+    def _control_flow(self, out: KernelEmitter, node: Node) -> None:
+        table, fallback = self.compilation.lowerings, self.compilation.target.fallback
+        if fallback and not table.find(node):
+            table = fallback.kernels
+        table.emit(NestedEmitter(out, self), node)
 
     def _kernel(self, out: KernelEmitter, node: Node) -> None:
         fallback = self.compilation.target.fallback

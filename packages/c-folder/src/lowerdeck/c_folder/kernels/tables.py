@@ -4,6 +4,7 @@ from lowerdeck.backend import LoweringTable, lowerings_in, shapes_are_static, si
 from lowerdeck.c_folder.kernels import (
     arithmetic,
     aten_calls,
+    control_flow,
     elementwise,
     indexing,
     layers,
@@ -15,7 +16,7 @@ from lowerdeck.c_folder.kernels import (
 from lowerdeck.c_folder.types import types_exist_in_c
 from lowerdeck.passes import rewrites_in
 
-SUPPLEMENTS = lowerings_in(elementwise, indexing, reductions)
+SUPPLEMENTS = lowerings_in(elementwise, indexing, reductions, control_flow)
 """The lowerings of what a vendor's kernel library usually lacks, to list after the library's own.
 """
 

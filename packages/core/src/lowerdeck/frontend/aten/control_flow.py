@@ -64,7 +64,9 @@ class ControlFlowImporter:
             outputs += [each.writes.get(root) or root.read(b) for root in written]
             each.b.graph.set_results(outputs or [b.constant(True)])
         graphs = first.b.graph, second.b.graph
-        self._require_same_shapes(graphs[0].outputs, graphs[1].outputs, "The branches of `torch.cond`")
+        self._require_same_shapes(
+            graphs[0].outputs, graphs[1].outputs, "The branches of `torch.cond`"
+        )
         results = b.emit(
             ops.cond, [condition, *_closed(*graphs)], if_true=graphs[0], if_false=graphs[1]
         )
@@ -242,7 +244,9 @@ def _predicate(b: Builder, truth: Any) -> Value:
 
 def _wrap(value: Value, fake: Any) -> Tensor | Scalar:
     """Return a value as a tensor of the exported graph, or as the number that it holds."""
-    return Tensor(value, fake) if isinstance(fake, torch.Tensor) else Scalar.from_tensor(fake, value)
+    return (
+        Tensor(value, fake) if isinstance(fake, torch.Tensor) else Scalar.from_tensor(fake, value)
+    )
 
 
 def _same_number(number: Any, fake: Any) -> Any:

@@ -2,7 +2,14 @@
 
 from lowerdeck.ir.ops.aten_call import aten, fill_operands
 from lowerdeck.ir.ops.checks import CheckFailedError, check
-from lowerdeck.ir.ops.control_flow import EndlessLoopError, cond, most_runs, nodes_with_runs, scan, while_loop
+from lowerdeck.ir.ops.control_flow import (
+    EndlessLoopError,
+    cond,
+    most_runs,
+    nodes_with_runs,
+    scan,
+    while_loop,
+)
 from lowerdeck.ir.ops.conversions import dequantize, fake_quantize, quantize, reinterpret
 from lowerdeck.ir.ops.elementwise import (
     abs,
@@ -84,7 +91,16 @@ from lowerdeck.ir.ops.movement import (
     transpose,
 )
 from lowerdeck.ir.ops.recurrent import gru, lstm, rnn
-from lowerdeck.ir.ops.reductions import amax, amin, argmax, argmin, cumsum, identity_of_extreme, mean, sum
+from lowerdeck.ir.ops.reductions import (
+    amax,
+    amin,
+    argmax,
+    argmin,
+    cumsum,
+    identity_of_extreme,
+    mean,
+    sum,
+)
 from lowerdeck.ir.ops.resampling import resample
 from lowerdeck.ir.ops.selection import define_size, nonzero
 from lowerdeck.ir.ops.spatial import (

@@ -1,6 +1,6 @@
 """Branches and loops, the operators that run nested graphs.
 
-Each passes its last operands to its graphs, one for each input, and has one result for each of their
+Each passes its last operands to its graphs as their inputs, and has one result for each of their
 outputs. A loop's first operands are *carried*: each step's first outputs replace them for the next
 step. Operands that are neither carried nor sliced are *invariant*, and are the same in every run.
 Quantized tensors enter and leave a nested graph as they are stored.

@@ -121,7 +121,7 @@ def _observe_call(
     branches: Branches,
     observations: Observations,
 ) -> set[Graph]:
-    """Run one call and record its values, noting those that only an untaken side of a `where` reads.
+    """Run one call and record its values, noting those that a `where` then discards.
 
     The nested graphs that ran are returned.
     """

@@ -330,6 +330,8 @@ def _is_read_unevenly(value: Value) -> bool:
     """Return whether a convolution with a window or a stride reads a value."""
     convolutions = (user for user in value.users if user.op is ops.conv)
     return any({*x.inputs[1].shape[1:-1], *x.attrs.stride} != {1} for x in convolutions)
+
+
 def _in_running_order(graph: Graph) -> Iterator[Value]:
     """Yield the inputs and the computed values of a graph and of its nested graphs."""
     yield from (*graph.inputs, *graph.states)
