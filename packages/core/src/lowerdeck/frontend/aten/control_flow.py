@@ -239,7 +239,9 @@ def _closed(*graphs: Graph) -> list[Value]:
 
 
 def _predicate(b: Builder, truth: Any) -> Value:
-    return b.reshape(as_boolean(b, truth), ())
+    """Compute a condition as a boolean of rank 0. Reports name its nodes by their own operators."""
+    part = Builder(b.graph, origin=b.origin.as_part())
+    return part.reshape(as_boolean(part, truth), ())
 
 
 def _wrap(value: Value, fake: Any) -> Tensor | Scalar:

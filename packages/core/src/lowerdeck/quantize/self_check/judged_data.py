@@ -110,7 +110,7 @@ class JudgedData:
 
 def _steps(node: Node) -> int:
     """Return how many small nodes the interpreter runs for one: a few for each time step."""
-    if node.body:
-        return node.inputs[0].type.max_shape[0] * sum(map(_steps, node.body))
+    if node.subgraphs:
+        return ops.most_runs(node) * sum(_steps(x) for graph in node.subgraphs for x in graph)
     is_recurrent = node.op in (ops.lstm, ops.gru, ops.rnn)
     return 4 * node.output.type.max_shape[0] if is_recurrent else 1
