@@ -25,7 +25,7 @@ def imported():
 
     def imported(model, *inputs, **export_options):
         program = torch.export.export(as_module(model), inputs, **export_options)
-        (graph,) = import_program(program).graphs
+        graph = import_program(program).methods["forward"].graph
         check_graph(graph)
         return graph
 

@@ -1,4 +1,7 @@
-"""The branch of `torch.cond` that is not taken writes nothing, and cannot fail."""
+"""The branch of `torch.cond` that is not taken writes nothing, and cannot fail.
+
+That holds for the nested graphs, and after predication for a target that has no branches.
+"""
 
 import copy
 
@@ -10,16 +13,27 @@ from torch.export import Dim
 
 from lowerdeck.ir import ops, run_graph
 from lowerdeck.ir.ops.checks import CheckFailedError
-from lowerdeck.passes import simplify
+from lowerdeck.passes import apply_rewrites, simplify
+from lowerdeck.passes.decompositions.control_flow import cond_by_predication
 from lowerdeck.testing import assert_close
 
 
-def assert_matches(graph, model, calls):
+def in_both_forms(graph):
+    """Yield a graph with its branches, and then predicated."""
     simplify(graph, 0)
-    reference, state = copy.deepcopy(model), {}
-    for call in calls:
-        ours, theirs = ([x.clone() for x in call] for _ in range(2))
-        assert_close((run_graph(graph, ours, state), ours), (reference(*theirs), theirs))
+    yield graph
+    apply_rewrites(graph, [cond_by_predication])
+    simplify(graph, 0)
+    assert not any(node.subgraphs for node in graph)
+    yield graph
+
+
+def assert_matches(graph, model, calls):
+    for form in in_both_forms(graph):
+        reference, state = copy.deepcopy(model), {}
+        for call in calls:
+            ours, theirs = ([x.clone() for x in call] for _ in range(2))
+            assert_close((run_graph(form, ours, state), ours), (reference(*theirs), theirs))
 
 
 @pytest.fixture(autouse=True)
@@ -105,11 +119,11 @@ def test_the_branch_taken_still_fails(imported):
     def model(x, i):
         return cond(x[0] > 0, look_up, lambda x, i: x[:1] + 1, (x, i))
 
-    graph = imported(model, torch.ones(4), tensor([1]))
-    with pytest.raises(CheckFailedError, match="two"):
-        run_graph(graph, [torch.ones(4), tensor([2])])
-    with pytest.raises((IndexError, RuntimeError), match="out of"):
-        run_graph(graph, [torch.ones(4), tensor([4])])
+    for graph in in_both_forms(imported(model, torch.ones(4), tensor([1]))):
+        with pytest.raises(CheckFailedError, match="two"):
+            run_graph(graph, [torch.ones(4), tensor([2])])
+        with pytest.raises((IndexError, RuntimeError), match="out of"):
+            run_graph(graph, [torch.ones(4), tensor([4])])
 
 
 def test_a_predicate_on_sizes_guards_a_lookup(imported):
@@ -146,8 +160,7 @@ def test_a_constant_predicate_leaves_one_branch(imported, is_on, indices):
 def test_constant_indices_in_range_need_no_guard(imported):
     model = Switched(True, [2, 0])
     model.forward = lambda x: cond(x[0] > 0, lambda x: x[model.indices], lambda x: -x[:2], (x,))
-    graph = imported(model, torch.ones(4))
-    simplify(graph, 0)
+    *_, graph = in_both_forms(imported(model, torch.ones(4)))
     assert sum(node.op is ops.where for node in graph) == 1
 
 
