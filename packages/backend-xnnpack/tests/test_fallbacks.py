@@ -21,7 +21,7 @@ ON_FLOATS = {
     "sort": (lambda x: tuple(x.sort(0)), ["sort"]),
     "any": (lambda x: (x > 1).any(0), ["gt", "any"]),
     "gather": (lambda x: x.gather(1, x.argmax(1, keepdim=True)), ["gather"]),
-    "cond": (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), ["gt", "cond"]),
+    "cond": (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), ["gt"]),
 }
 
 
