@@ -16,9 +16,9 @@ TENS = (10 ** torch.arange(-37, 38).double()).float()
 INPUTS = WHOLE, WHOLE**2, WHOLE**3, 2**EXPONENTS, TENS, EXPONENTS
 
 
-@pytest.fixture(params=["x86_64", "cortex-a76", "tosa", "hifi4"])
+@pytest.fixture(params=["x86_64", "cortex-a76", "tosa", "hifi4", "litert", "tflite-micro"])
 def target(request, phone_with):
-    if request.param in ("tosa", "hifi4"):
+    if request.param in ("tosa", "hifi4", "litert", "tflite-micro"):
         yield request.param
     else:
         with running_on(phone_with(Settings(request.param))):

@@ -131,7 +131,7 @@ def test_in_other_float_types(check_xnnpack, dtype):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("target", ["tosa", "hifi4"])
+@pytest.mark.parametrize("target", ["tosa", "hifi4", "litert", "tflite-micro"])
 @pytest.mark.parametrize("model", [*DELEGATED, lookups])
 def test_on_other_targets(model, target):
     check(model, target=target)
@@ -192,6 +192,6 @@ def test_winograd_takes_the_later_layers(model, direct):
     assert direct < report.arithmetic / (28 * 28 * 64 * 64 * 9) < direct + 0.55 * (3 - direct)
 
 
-@pytest.mark.parametrize("target", ["xnnpack", "tosa", "hifi4"])
+@pytest.mark.parametrize("target", ["xnnpack", "tosa", "hifi4", "litert", "tflite-micro"])
 def test_a_clamp_to_nan_gives_nan(target):
     check(lambda x: (x.clamp(min=nan), x.clamp(-1, nan), x.clamp_max(nan)), target=target)

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from lowerdeck import tflite
 from lowerdeck.backend import Backend, Compilation, Lowering, Serializer, Target
 from lowerdeck.ir import Graph
-from lowerdeck.passes import Pass
+from lowerdeck.passes import Pass, Pipeline
 from lowerdeck_tflite.schemes import LITERT_SCHEMES, MICRO_SCHEMES
+from lowerdeck_tflite.special_values import keep_special_values
 
 
 def _serialize(runtime: tflite.Runtime, compilation: Compilation) -> None:
@@ -17,6 +18,14 @@ def _serialize(runtime: tflite.Runtime, compilation: Compilation) -> None:
 
     model = tflite.emit_module(compilation.module, runtime, emit_graph)
     compilation.artifact = tflite.to_artifact(model)
+
+
+def _keep_special_values(compilation: Compilation) -> None:
+    keep_special_values(compilation, saturates=_is_micro(compilation.target))
+
+
+def _edit_pipeline(pipeline: Pipeline[Compilation]) -> None:
+    pipeline.insert_after("legalize", Pass("special-values", _keep_special_values))
 
 
 def _serializer(name: str, runtime: tflite.Runtime) -> Serializer:
@@ -51,9 +60,12 @@ MICRO = Target(
 )
 
 
+def _is_micro(target: Target) -> bool:
+    return target.serializer == MICRO.serializer
+
+
 def _lowerings(target: Target) -> Sequence[Lowering]:
-    is_micro = target.serializer == MICRO.serializer
-    return (tflite.MICRO_KERNELS if is_micro else tflite.LITERT_KERNELS).lowerings
+    return (tflite.MICRO_KERNELS if _is_micro(target) else tflite.LITERT_KERNELS).lowerings
 
 
 BACKEND = Backend(
@@ -64,4 +76,5 @@ BACKEND = Backend(
         tflite.tflite_runner(MICRO.runner, tflite.MICRO, tflite.MicroInterpreter),
     ],
     _lowerings,
+    _edit_pipeline,
 )

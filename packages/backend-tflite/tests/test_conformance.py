@@ -1,0 +1,9 @@
+from lowerdeck.testing import Conformance
+
+
+class TestLiteRt(Conformance):
+    target = "litert"
+
+
+class TestMicro(Conformance):
+    target = "tflite-micro"
