@@ -19,6 +19,8 @@ FLOWS = [
     ("tosa", "int8", None),
     ("tosa", "int8", "float"),
     ("ethos-u55-128", "int8", None),
+    ("litert", None, None),
+    ("tflite-micro", "int8", None),
     *(
         pytest.param(*flow, marks=pytest.mark.long)
         for flow in [
@@ -26,6 +28,8 @@ FLOWS = [
             ("xnnpack", "int8", "int8"),
             ("xnnpack", "dynamic-int8", None),
             ("tosa", "int16x8", None),
+            ("litert", "int8", None),
+            ("tflite-micro", "int8", "int8"),
             ("hifi4", None, None),
             ("hifi4", "int8", None),
             ("hifi5", "int8", "int8"),

@@ -64,11 +64,12 @@ def files(scorer, tmp_path, monkeypatch):
     model, inputs, _ = scorer
     ld.compile(model, inputs, "xnnpack").save("good.pte")
     ld.compile(model, inputs, "tosa").save("good.tosa")
+    ld.compile(model, inputs, "litert").save("good.tflite")
     np.savez("good.npz", *(x.numpy() for x in inputs))
     np.savez_compressed("packed.npz", *(x.numpy() for x in inputs))
 
 
-@pytest.mark.parametrize("suffix", [".pte", ".tosa"])
+@pytest.mark.parametrize("suffix", [".pte", ".tosa", ".tflite"])
 def test_our_own_files_never_give_a_wrong_answer(files, suffix):
     right, path = outcome("run", f"good{suffix}", "good.npz"), Path(f"bad{suffix}")
     assert right
@@ -77,7 +78,7 @@ def test_our_own_files_never_give_a_wrong_answer(files, suffix):
         assert outcome("run", path, "good.npz") in (None, right)
 
 
-@pytest.mark.parametrize("suffix", [".pte", ".tosa"])
+@pytest.mark.parametrize("suffix", [".pte", ".tosa", ".tflite"])
 def test_files_without_our_checksum_are_read_safely(files, suffix):
     path, without_checksum = (
         Path(f"bad{suffix}"),

@@ -76,6 +76,8 @@ def test_a_checkpoint_can_be_quantized(dtype, scheme):
         ("tosa", None),
         ("ethos-u55-128", None),
         ("hifi4", None),
+        ("litert", None),
+        ("tflite-micro", "int8"),
     ],
 )
 def test_static_quantization_takes_and_gives_the_models_type(target, io):

@@ -10,7 +10,12 @@ from lowerdeck.testing import as_module, assert_close, check
 
 on_narrow_floats = pytest.mark.parametrize(
     ("target", "dtype"),
-    [("xnnpack", torch.float16), ("xnnpack", torch.bfloat16), ("tosa", torch.float16)],
+    [
+        ("xnnpack", torch.float16),
+        ("xnnpack", torch.bfloat16),
+        ("tosa", torch.float16),
+        ("litert", torch.float16),
+    ],
     ids=str,
 )
 

@@ -15,7 +15,7 @@ from lowerdeck_tosa import api
 from tests.ethosu_reference import beside_reference_model
 
 U55, U85 = "ethos-u55-128", "ethos-u85-256"
-TARGETS = ["xnnpack", "tosa", U55, U85]
+TARGETS = ["xnnpack", "tosa", U55, U85, "litert", "tflite-micro"]
 SHAPE = (6, 8)
 DIVISORS = torch.tensor([3, 1021, 65537, 10**9 + 7, 2**31 - 1, -5, 16, -64])
 
@@ -80,7 +80,7 @@ def large_constants(x, y):
 
 
 @pytest.mark.parametrize(
-    "target", ["xnnpack", "tosa", U85, pytest.param(U55, marks=pytest.mark.long)]
+    "target", ["xnnpack", "tosa", U85, "litert", pytest.param(U55, marks=pytest.mark.long)]
 )
 @pytest.mark.parametrize("function", [sums_and_products, quotients, comparisons, large_constants])
 def test_int64(function, target):
@@ -109,7 +109,7 @@ def test_under_strict_an_npu_multiplies_and_divides_too():
     check_exact(lambda x, y: (x * y, x % 101, x.sum(1)), U55, fallbacks=(), strict=True)
 
 
-@pytest.mark.parametrize("target", ["xnnpack", "tosa"])
+@pytest.mark.parametrize("target", ["xnnpack", "tosa", "litert"])
 def test_casts_between_floats_and_large_integers(target):
     def function(x, y):
         return (x + y).float(), *digest(((x % 10_007 - 5000).float() * 2.0**40).long())

@@ -13,7 +13,9 @@ from torch.export import Dim
 import lowerdeck as ld
 from lowerdeck.testing import as_module, assert_close, check
 
-on_float_targets = pytest.mark.parametrize("target", ["xnnpack", "tosa", "hifi4", "litert", "tflite-micro"])
+on_float_targets = pytest.mark.parametrize(
+    "target", ["xnnpack", "tosa", "hifi4", "litert", "tflite-micro"]
+)
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,7 @@ from lowerdeck.passes import largest_magnitude, may_hold_nan, may_receive_infini
 
 _LARGEST = torch.finfo(torch.float32).max
 _BARRIERS = (ops.linear, ops.conv, ops.conv_transpose, ops.quantize)
-_SELECTIONS = (ops.maximum, ops.minimum, ops.clamp, ops.amax, ops.amin, ops.max_pool)
+_SELECTIONS = (ops.maximum, ops.minimum, ops.clamp, ops.amax, ops.amin, ops.max_pool, ops.avg_pool)
 _POSITIONS = (ops.argmax, ops.argmin)
 _SATURATING = (ops.add, ops.sub, ops.mul, ops.div, ops.amax, ops.amin, ops.max_pool, ops.avg_pool)
 
@@ -70,10 +70,22 @@ def _with_nan(b: Builder, node: Node, result: Value, operands: list[Value]) -> V
     is_nan = functools.reduce(b.logical_or, (b.not_equal(x, x) for x in operands))
     if Trait.ELEMENTWISE in node.op.traits:
         return b.where(is_nan, math.nan, result)
-    marks = b.cast(is_nan, torch.float32)
-    found = b.like(node, marks) if node.op is ops.max_pool else b.amax(marks, axes=node.attrs.axes)
-    has_nan = b.less(0.0, found)
+    has_nan = _reads_any(b, node, is_nan)
+    if node.op is ops.avg_pool:
+        # A sum of infinities of both signs is NaN too.
+        signs = (_reads_any(b, node, b.equal(operands[0], each)) for each in (math.inf, -math.inf))
+        has_nan = b.logical_or(has_nan, b.logical_and(*signs))
     if node.op not in _POSITIONS:
         return b.where(has_nan, math.nan, result)
     # The position of the first NaN counts as that of the maximum, and of the minimum too.
-    return b.like(node, b.where(has_nan, marks if node.op is ops.argmax else b.neg(marks), operands[0]))
+    marks = b.cast(is_nan, torch.float32)
+    return b.like(
+        node, b.where(has_nan, marks if node.op is ops.argmax else b.neg(marks), operands[0])
+    )
+
+
+def _reads_any(b: Builder, node: Node, condition: Value) -> Value:
+    """Return, for each result of a pool or a reduction, whether it reads a marked element."""
+    marks = b.cast(condition, torch.float32)
+    is_pool = node.op in (ops.max_pool, ops.avg_pool)
+    return b.less(0.0, b.like(node, marks) if is_pool else b.amax(marks, axes=node.attrs.axes))

@@ -7,6 +7,7 @@ from lowerdeck import tflite
 from lowerdeck.backend import Backend, Compilation, Lowering, Serializer, Target
 from lowerdeck.ir import Graph
 from lowerdeck.passes import Pass, Pipeline
+from lowerdeck_tflite.exact_means import divide_by_counts
 from lowerdeck_tflite.schemes import LITERT_SCHEMES, MICRO_SCHEMES
 from lowerdeck_tflite.special_values import keep_special_values
 
@@ -20,12 +21,17 @@ def _serialize(runtime: tflite.Runtime, compilation: Compilation) -> None:
     compilation.artifact = tflite.to_artifact(model)
 
 
+def _divide_by_counts(compilation: Compilation) -> None:
+    divide_by_counts(compilation, uses_reciprocals=not _is_micro(compilation.target))
+
+
 def _keep_special_values(compilation: Compilation) -> None:
     keep_special_values(compilation, saturates=_is_micro(compilation.target))
 
 
 def _edit_pipeline(pipeline: Pipeline[Compilation]) -> None:
-    pipeline.insert_after("legalize", Pass("special-values", _keep_special_values))
+    pipeline.insert_before("legalize", Pass("exact-means", _divide_by_counts))
+    pipeline.insert_after("split-sums", Pass("special-values", _keep_special_values))
 
 
 def _serializer(name: str, runtime: tflite.Runtime) -> Serializer:

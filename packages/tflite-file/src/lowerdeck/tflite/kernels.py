@@ -8,6 +8,7 @@ from lowerdeck.ir import ops
 from lowerdeck.passes import (
     ELEMENTARY_DECOMPOSITIONS,
     Rewrite,
+    avg_pool_by_sums,
     elementwise_fewer_axes,
     erf_by_tanh,
     rewrites_in,
@@ -51,6 +52,7 @@ _DECOMPOSITIONS = [
     elementwise_fewer_axes,
     transpose_fewer_axes,
     *rewrites_in(shapes, types),
+    replace(avg_pool_by_sums, needs_floats=True),
     *map(_after_quantization, (erf_by_tanh, *ELEMENTARY_DECOMPOSITIONS)),
 ]
 

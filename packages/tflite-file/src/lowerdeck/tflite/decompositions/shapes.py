@@ -104,19 +104,6 @@ def transpose_in_steps(b: Builder, node: Node) -> Replacement:
     return b.reshape(x, node.output.shape)
 
 
-@rewrite(ops.avg_pool)
-def avg_pool_after_padding(b: Builder, node: Node) -> Replacement:
-    """Pad an average pool's input with zeros, and divide by each window's unpadded share."""
-    (x,), padding = node.inputs, [(0, 0), *node.attrs.padding, (0, 0)]
-    if not any(map(any, padding)) or x.quant:
-        return None
-    ones = b.full((1, *x.shape[1:3], 1), 1.0, x.dtype)
-    means, shares = (b.like(node, b.pad(each, padding), padding=[(0, 0)] * 2) for each in (x, ones))
-    return (
-        b.div(means, shares) if shares.data is None else b.mul(means, b.constant(1 / shares.data))
-    )
-
-
 @rewrite(ops.put)
 def put_by_lookup(b: Builder, node: Node) -> Replacement:
     """Write several slices by looking up each position's last new value, or else its old one."""

@@ -23,6 +23,8 @@ from lowerdeck.tflite.rules import few_axes_broadcast, gain_below
 _ARITHMETIC = {ops.add: "ADD", ops.sub: "SUB", ops.mul: "MUL"}
 _SAFE_MAGNITUDE = 2.0**31 - 1024
 """A number whose float32 estimate is smaller than this fits in int32."""
+_REFINEMENTS = 3
+"""Each estimate of a quotient adds at least 21 correct bits, and int64 has 63."""
 _EXPONENTS_OF_PRODUCTS = (-2, -1, -0.5, 0.5, 2, 3, 4)
 
 
@@ -103,13 +105,26 @@ def pow_(out: Emitter, node: Node) -> None:
 def floored_division(out: Emitter, node: Node) -> None:
     if node.op is ops.remainder:
         out.emit("FLOOR_MOD", node)
-        return
-    # The kernel for the quotient takes no int64.
-    for x in node.inputs:
-        if not fits(x, torch.int32):
-            require_int32(out, node, out.cast(out.tensor(x), torch.float32))
-    quotient = out.elementwise("FLOOR_DIV", *(out.cast(x, torch.int32) for x in out.operands(node)))
-    out.bind(node.output, out.cast(quotient, node.output.dtype))
+    elif all(fits(x, torch.int32) for x in node.inputs):
+        narrow = (out.cast(x, torch.int32) for x in out.operands(node))
+        out.bind(node.output, out.cast(out.elementwise("FLOOR_DIV", *narrow), node.output.dtype))
+    else:
+        out.bind(node.output, _int64_quotient(out, *out.operands(node)))
+
+
+def _int64_quotient(out: Emitter, x: Tensor, divisor: Tensor) -> Tensor:
+    """Divide int64s, which no kernel does, by adding up float32 estimates of what is left."""
+    apply, real_divisor = out.elementwise, out.cast(divisor, torch.float32)
+
+    def estimate(dividend: Tensor) -> Tensor:
+        ratio = apply("DIV", out.cast(dividend, torch.float32), real_divisor)
+        return out.cast(apply("ROUND", ratio), torch.int64)
+
+    remainder, quotient = apply("FLOOR_MOD", x, divisor), estimate(x)
+    for _ in range(_REFINEMENTS):
+        left = apply("SUB", apply("SUB", x, apply("MUL", quotient, divisor)), remainder)
+        quotient = apply("ADD", quotient, estimate(left))
+    return quotient
 
 
 @builtin(ops.floor_div, ops.remainder, micro=INTEGERS, rules=[few_axes_broadcast])

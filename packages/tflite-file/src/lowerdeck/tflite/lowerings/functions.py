@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from lowerdeck.backend import rank_at_most, support_rule
-from lowerdeck.ir import Node, Op, Quantization, TensorType, ops
+from lowerdeck.ir import Node, Op, Precision, Quantization, TensorType, ops
+from lowerdeck.passes import may_receive_infinity, must_be_exact, value_range
 from lowerdeck.tflite.emitter import Emitter
 from lowerdeck.tflite.lowerings.table import (
     FLOAT,
@@ -28,6 +29,7 @@ _INT8_RESULTS = {
     ops.softmax: _PROBABILITY,
     ops.tanh: Quantization(torch.int8, 1 / 128),
 }
+_AXES_BEYOND_XNNPACK = 7
 _MOST_COARSENING = 2.5
 """A kernel's own scale is used only if it is at most this many times the calibrated one."""
 _LONGEST_INT8_SOFTMAX = 511
@@ -58,15 +60,36 @@ UNARY = [
     _unary(ops.cos, "COS"),
     _unary(ops.exp, "EXP"),
     _unary(ops.floor, "FLOOR"),
-    _unary(ops.log, "LOG"),
-    _unary(ops.log_softmax, "LOG_SOFTMAX", litert=Data.NONE),
+    _unary(ops.log_softmax, "LOG_SOFTMAX"),
     _unary(ops.logical_not, "LOGICAL_NOT", Data.BOOL, Data.BOOL),
     _unary(ops.neg, "NEG", litert=FLOAT | INTEGERS),
     _unary(ops.round, "ROUND"),
-    _unary(ops.rsqrt, "RSQRT"),
     _unary(ops.sin, "SIN"),
-    _unary(ops.sqrt, "SQRT"),
 ]
+
+
+def _needs_exact_kernel(node: Node) -> bool:
+    """Return whether XNNPACK's approximation of a root or a logarithm could change a result.
+
+    It misses the last bit, and is wrong for infinity, the largest numbers and 1 / sqrt(0).
+    """
+    (x,) = node.inputs
+    if node.op is ops.rsqrt and value_range(x)[0] <= 0:
+        return True
+    if Precision.NORMALIZATION in node.precision:
+        return False
+    return must_be_exact(node.output) or may_receive_infinity(x, layers=1)
+
+
+@builtin(ops.sqrt, ops.rsqrt, ops.log, litert=FLOAT, micro=FLOAT)
+def root_or_logarithm(out: Emitter, node: Node) -> None:
+    x, name = out.tensor(node.inputs[0]), node.op.name.upper()
+    if out.runtime.is_micro or not _needs_exact_kernel(node):
+        out.emit(name, node)
+        return
+    # XNNPACK leaves a tensor of this many axes to the builtin kernel, which is exact.
+    tall = out.reshape(x, (1,) * (_AXES_BEYOND_XNNPACK - x.type.rank) + x.type.shape)
+    out.bind(node.output, out.reshape(out.apply(name, [tall], tall.type), x.type.shape))
 
 
 def _emit_in_one_width(out: Emitter, name: str, node: Node, **options: Any) -> None:

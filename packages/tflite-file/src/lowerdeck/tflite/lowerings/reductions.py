@@ -12,6 +12,8 @@ from lowerdeck.tflite.lowerings.table import FLOAT, INTEGERS, REAL_8, REAL_16, D
 from lowerdeck.tflite.lowerings.widths import emit_in_int16, has_mixed_widths
 from lowerdeck.tflite.rules import gain_below
 
+_MOST_TERMS = 256
+
 
 @support_rule
 def quantized_sum_fits(node: Node) -> str | None:
@@ -71,6 +73,14 @@ def extreme_position(out: Emitter, node: Node) -> None:
     out.bind(node.output, out.reshape(positions, node.output.shape))
 
 
-@builtin(ops.cumsum, litert=FLOAT | INTEGERS, micro=FLOAT)
+@support_rule
+def short_float_sums(node: Node) -> str | None:
+    """A running sum of floats, on a static shape, has at most 256 terms."""
+    length = node.output.type.max_shape[node.attrs.axis]
+    is_static_float = node.output.dtype == torch.float32 and node.output.type.is_static
+    return f"it has {length}" if is_static_float and length > _MOST_TERMS else None
+
+
+@builtin(ops.cumsum, litert=FLOAT | INTEGERS, micro=FLOAT, rules=[short_float_sums])
 def cumsum(out: Emitter, node: Node) -> None:
     out.emit("CUMSUM", node, [out.tensor(node.inputs[0]), out.constant(node.attrs.axis)])
