@@ -8,6 +8,7 @@ from lowerdeck.backend import Backend, Compilation, Lowering, Serializer, Target
 from lowerdeck.ir import Graph
 from lowerdeck.passes import Pass, Pipeline
 from lowerdeck_tflite.exact_means import divide_by_counts
+from lowerdeck_tflite.options import OPTIONS, apply_options
 from lowerdeck_tflite.schemes import LITERT_SCHEMES, MICRO_SCHEMES
 from lowerdeck_tflite.special_values import keep_special_values
 
@@ -30,6 +31,7 @@ def _keep_special_values(compilation: Compilation) -> None:
 
 
 def _edit_pipeline(pipeline: Pipeline[Compilation]) -> None:
+    pipeline.insert_after("split", Pass("speed-up", apply_options))
     pipeline.insert_before("legalize", Pass("exact-means", _divide_by_counts))
     pipeline.insert_after("split-sums", Pass("special-values", _keep_special_values))
 
@@ -54,6 +56,7 @@ LITERT = Target(
     rules=tflite.LITERT_KERNELS.rules,
     decompositions=tflite.LITERT_KERNELS.decompositions,
     schemes=LITERT_SCHEMES,
+    options=OPTIONS,
 )
 MICRO = Target(
     name="tflite-micro",
@@ -63,6 +66,7 @@ MICRO = Target(
     rules=tflite.MICRO_KERNELS.rules,
     decompositions=tflite.MICRO_KERNELS.decompositions,
     schemes=MICRO_SCHEMES,
+    options=OPTIONS,
 )
 
 

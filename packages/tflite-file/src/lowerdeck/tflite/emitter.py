@@ -58,7 +58,7 @@ class Emitter:
         return Emitter(self.file, f"{role}_{len(self.file.model.subgraphs)}")
 
     def add_input(self, type: TensorType, name: str = "") -> Tensor:
-        """Add an input to the subgraph. The dynamic sizes in its shape become known."""
+        """Add an input to the subgraph, and return it."""
         tensor = Tensor(self.runtime.stored(type), name)
         self.subgraph.inputs.append(tensor)
         return tensor

@@ -18,6 +18,7 @@ from lowerdeck.tflite import rules
 from lowerdeck.tflite.decompositions import shapes, types
 from lowerdeck.tflite.lowerings import (
     arithmetic,
+    control_flow,
     conversions,
     functions,
     layers,
@@ -28,7 +29,7 @@ from lowerdeck.tflite.lowerings import (
 from lowerdeck.tflite.lowerings.table import lowerings_for
 from lowerdeck.tflite.runtimes import LITERT, MICRO, Runtime
 
-_MODULES = (layers, windows, arithmetic, functions, reductions, movement, conversions)
+_MODULES = (layers, windows, arithmetic, functions, reductions, movement, conversions, control_flow)
 _TABLE_FUNCTIONS = (ops.gelu, ops.elu, ops.erf)
 
 

@@ -29,6 +29,8 @@ class Sizes:
 
     def __init__(self, out: Emitter) -> None:
         self._out = out
+        self._symbols: dict[Symbol, None] = {}
+        """The symbols that the method's inputs give, which every nested subgraph is passed."""
 
     def of(self, size: Dim) -> Tensor:
         """Return a vector of one element that holds a size."""
@@ -55,9 +57,19 @@ class Sizes:
             shape = [size if isinstance(size, int) else _INFERRED for size in shape]
         return self.vector(shape)
 
+    def of_symbols(self) -> list[Tensor]:
+        """Return the value of each symbol, as the last operands of a call of a subgraph."""
+        return [self.of(dims.of(symbol)) for symbol in self._symbols]
+
+    def inherit(self, caller: Sizes) -> None:
+        """Add the last inputs of a nested subgraph, which take its caller's `of_symbols`."""
+        self._symbols = caller._symbols
+        for symbol in self._symbols:
+            self._out.once(symbol, lambda: self._out.add_input(_vector_type(1)))
+
     def require_input_shapes(self) -> None:
         """Check each input that has a dynamic shape, since the runtime accepts any size for it."""
-        out, bounded = self._out, set[Symbol]()
+        out = self._out
         for x in out.subgraph.inputs:
             conditions = []
             for axis, size in enumerate(x.type.shape):
@@ -66,8 +78,8 @@ class Sizes:
                 if (expected := self.of(size)) is not (actual := self._actual(x, axis)):
                     conditions.append(out.elementwise("EQUAL", actual, expected))
                 for symbol in dict.fromkeys(dims.symbols(size)):
-                    if symbol not in bounded:
-                        bounded.add(symbol)
+                    if symbol not in self._symbols:
+                        self._symbols[symbol] = None
                         value = self.of(dims.of(symbol))
                         conditions.append(out.elementwise("LESS_EQUAL", symbol.low, value))
                         conditions.append(out.elementwise("LESS_EQUAL", value, symbol.high))

@@ -115,14 +115,15 @@ def floored_division(out: Emitter, node: Node) -> None:
 def _int64_quotient(out: Emitter, x: Tensor, divisor: Tensor) -> Tensor:
     """Divide int64s, which no kernel does, by adding up float32 estimates of what is left."""
     apply, real_divisor = out.elementwise, out.cast(divisor, torch.float32)
+    remainder = out.cast(apply("FLOOR_MOD", x, divisor), torch.float32)
 
     def estimate(dividend: Tensor) -> Tensor:
-        ratio = apply("DIV", out.cast(dividend, torch.float32), real_divisor)
-        return out.cast(apply("ROUND", ratio), torch.int64)
+        multiple = apply("SUB", out.cast(dividend, torch.float32), remainder)
+        return out.cast(apply("ROUND", apply("DIV", multiple, real_divisor)), torch.int64)
 
-    remainder, quotient = apply("FLOOR_MOD", x, divisor), estimate(x)
+    quotient = estimate(x)
     for _ in range(_REFINEMENTS):
-        left = apply("SUB", apply("SUB", x, apply("MUL", quotient, divisor)), remainder)
+        left = apply("SUB", x, apply("MUL", quotient, divisor))
         quotient = apply("ADD", quotient, estimate(left))
     return quotient
 
