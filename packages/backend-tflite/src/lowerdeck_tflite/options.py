@@ -5,6 +5,7 @@ import click
 from lowerdeck.backend import Compilation, Option
 from lowerdeck.passes import (
     apply_rewrites,
+    into_table,
     recurrence_by_unrolling,
     slice_early,
     split_attention_heads,
@@ -31,11 +32,19 @@ _LOOP_STEPS = Option(
     default=True,
 )
 
-OPTIONS = [_SLICE_EARLY, _SPLIT_ATTENTION, _LOOP_STEPS]
+_FOLD_LOOKUPS = Option(
+    "fold_lookups",
+    click.BOOL,
+    "In float, apply the layers after an embedding to its table, if that adds at most 4 MB.",
+    default=True,
+)
+
+MICRO_OPTIONS = [_SLICE_EARLY, _SPLIT_ATTENTION, _LOOP_STEPS]
+LITERT_OPTIONS = [*MICRO_OPTIONS, _FOLD_LOOKUPS]
 
 
 def apply_options(compilation: Compilation) -> None:
-    """Apply the rewrites that the options ask for."""
+    """Apply the rewrites that the options ask for, before operators are decomposed."""
     options = compilation.options
     rewrites = [split_attention_heads(_MOST_SCORES)] if options[_SPLIT_ATTENTION.name] else []
     rewrites += [] if options[_LOOP_STEPS.name] else [recurrence_by_unrolling]
@@ -43,3 +52,14 @@ def apply_options(compilation: Compilation) -> None:
         if options[_SLICE_EARLY.name]:
             slice_early(graph)
         apply_rewrites(graph, rewrites)
+    fold_lookups(compilation)
+
+
+def fold_lookups(compilation: Compilation) -> None:
+    """Apply the layers that follow an embedding to its table, if the option asks for that."""
+    may_grow = compilation.optimize == "speed" and not compilation.scheme
+    # Several methods share their weights, which must stay stored once.
+    is_alone = len(compilation.module.methods) == 1
+    if compilation.options.get(_FOLD_LOOKUPS.name) and may_grow and is_alone:
+        for graph in compilation.module.graphs:
+            apply_rewrites(graph, [into_table])

@@ -11,7 +11,7 @@ import math
 import torch
 
 from lowerdeck.backend import Compilation, legalize
-from lowerdeck.ir import Builder, Graph, Node, Trait, Value, ops
+from lowerdeck.ir import Builder, Graph, Node, Precision, Trait, Value, ops
 from lowerdeck.passes import largest_magnitude, may_hold_nan, may_receive_infinity
 
 _LARGEST = torch.finfo(torch.float32).max
@@ -55,7 +55,8 @@ def _visible_nodes(graph: Graph) -> list[Node]:
     visible = {graph.end}
     for node in reversed(list(graph)):
         is_read = any(not visible.isdisjoint(y.users) for y in node.outputs)
-        if (is_read and node.op not in _BARRIERS) or Trait.EFFECT in node.op.traits:
+        is_layer = node.op in _BARRIERS or node.precision & (Precision.SEQUENCE | Precision.GATED)
+        if (is_read and not is_layer) or Trait.EFFECT in node.op.traits:
             visible.add(node)
     return [node for node in graph if node in visible]
 

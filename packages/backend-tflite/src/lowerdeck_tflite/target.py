@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from lowerdeck import tflite
 from lowerdeck.backend import Backend, Compilation, Lowering, Serializer, Target
 from lowerdeck.ir import Graph
-from lowerdeck.passes import Pass, Pipeline
+from lowerdeck.passes import Pass, Pipeline, apply_rewrites, share_sigmoids
 from lowerdeck_tflite.exact_means import divide_by_counts
-from lowerdeck_tflite.options import OPTIONS, apply_options
+from lowerdeck_tflite.loops import project_rows_in_loop
+from lowerdeck_tflite.options import LITERT_OPTIONS, MICRO_OPTIONS, apply_options, fold_lookups
 from lowerdeck_tflite.schemes import LITERT_SCHEMES, MICRO_SCHEMES
 from lowerdeck_tflite.special_values import keep_special_values
 
@@ -22,6 +23,16 @@ def _serialize(runtime: tflite.Runtime, compilation: Compilation) -> None:
     compilation.artifact = tflite.to_artifact(model)
 
 
+def _tune_recurrent_steps(compilation: Compilation) -> None:
+    """Apply the rewrites that need recurrent layers to be decomposed."""
+    fold_lookups(compilation)
+    for graph in compilation.module.graphs:
+        if _is_micro(compilation.target):
+            apply_rewrites(graph, [project_rows_in_loop])
+        elif not (compilation.scheme and compilation.scheme.activations):
+            share_sigmoids(graph)
+
+
 def _divide_by_counts(compilation: Compilation) -> None:
     divide_by_counts(compilation, uses_reciprocals=not _is_micro(compilation.target))
 
@@ -32,6 +43,7 @@ def _keep_special_values(compilation: Compilation) -> None:
 
 def _edit_pipeline(pipeline: Pipeline[Compilation]) -> None:
     pipeline.insert_after("split", Pass("speed-up", apply_options))
+    pipeline.insert_after("tidy", Pass("tune-steps", _tune_recurrent_steps))
     pipeline.insert_before("legalize", Pass("exact-means", _divide_by_counts))
     pipeline.insert_after("split-sums", Pass("special-values", _keep_special_values))
 
@@ -56,7 +68,7 @@ LITERT = Target(
     rules=tflite.LITERT_KERNELS.rules,
     decompositions=tflite.LITERT_KERNELS.decompositions,
     schemes=LITERT_SCHEMES,
-    options=OPTIONS,
+    options=LITERT_OPTIONS,
 )
 MICRO = Target(
     name="tflite-micro",
@@ -66,7 +78,7 @@ MICRO = Target(
     rules=tflite.MICRO_KERNELS.rules,
     decompositions=tflite.MICRO_KERNELS.decompositions,
     schemes=MICRO_SCHEMES,
-    options=OPTIONS,
+    options=MICRO_OPTIONS,
 )
 
 

@@ -12,11 +12,13 @@ from lowerdeck.passes import (
     Pipeline,
     Rewrite,
     apply_rewrites,
+    into_table,
     recurrence_by_unrolling,
+    share_sigmoids,
     slice_early,
     split_attention_heads,
 )
-from lowerdeck_xnnpack.speed import gates, kv_cache, lookups, patches, stem, winograd
+from lowerdeck_xnnpack.speed import kv_cache, patches, stem, winograd
 from lowerdeck_xnnpack.speed.cost import WINDOW_COSTS
 
 
@@ -93,7 +95,7 @@ _OPTIMIZATIONS = [
     _Optimization(
         "fold_lookups",
         "In float, apply the layers after an embedding to its table, if that adds at most 4 MB.",
-        _applying(lookups.into_table),
+        _applying(into_table),
         # Norms exist only before `decompose`, and a recurrent layer's product only after it.
         after=("split", "tidy"),
         grows_file=True,
@@ -119,7 +121,7 @@ _OPTIMIZATIONS = [
     _Optimization(
         "share_gates",
         "Compute one sigmoid for all the gates of a small recurrent step.",
-        lambda graph, _: gates.share_sigmoids(graph),
+        lambda graph, _: share_sigmoids(graph),
         after=("quantize",),
     ),
 ]

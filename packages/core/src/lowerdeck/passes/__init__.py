@@ -24,6 +24,8 @@ from lowerdeck.passes.decompositions.recurrent import recurrence_by_unrolling
 from lowerdeck.passes.decompositions.resampling import sum_weighted_taps
 from lowerdeck.passes.duplicates import merge_duplicates
 from lowerdeck.passes.exactness import is_rounded, must_be_exact
+from lowerdeck.passes.folded_lookups import into_table
+from lowerdeck.passes.gates import share_sigmoids
 from lowerdeck.passes.manager import Pass, Pipeline
 from lowerdeck.passes.ranges import fits, forget_ranges, may_overflow, value_range
 from lowerdeck.passes.reductions import reduce_single_elements
@@ -70,6 +72,7 @@ __all__ = [
     "fold_columns_into_channels",
     "forget_ranges",
     "integer_pow_by_squaring",
+    "into_table",
     "is_long_sum",
     "is_plain_float32",
     "is_rounded",
@@ -93,6 +96,7 @@ __all__ = [
     "rewrites_in",
     "scan_by_while_loop",
     "scatter_into_vector",
+    "share_sigmoids",
     "simplify",
     "slice_early",
     "split_attention_heads",

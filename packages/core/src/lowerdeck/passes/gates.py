@@ -1,13 +1,14 @@
 """Shares one sigmoid among a small recurrent step's gates, to save each node's fixed cost."""
 
 from lowerdeck.ir import Builder, Graph, Node, Value, ops
-from lowerdeck.passes import Replacement, apply_rewrites, rewrite
+from lowerdeck.passes.rewriting import Replacement, apply_rewrites, rewrite
 
 _NODE_OVERHEAD_ELEMENTS = 256
 """A node's fixed cost, as the number of elements that a sigmoid computes in that time."""
 
 
 def share_sigmoids(graph: Graph) -> None:
+    """Compute one sigmoid for the gates that are slices of one small tensor."""
     apply_rewrites(graph, [_slice_of_sigmoid])
 
 

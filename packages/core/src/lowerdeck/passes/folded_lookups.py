@@ -3,7 +3,7 @@
 import torch
 
 from lowerdeck.ir import Builder, Node, Value, ops
-from lowerdeck.passes import Replacement, rewrite
+from lowerdeck.passes.rewriting import Replacement, rewrite
 
 _MOST_GROWTH_BYTES = 4 << 20
 _LARGEST_PRODUCT = 1 << 32
