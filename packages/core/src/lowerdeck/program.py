@@ -14,6 +14,7 @@ from lowerdeck.backend import Compilation, Session
 from lowerdeck.backend.destination import replacing
 from lowerdeck.dataset import Dataset, Evaluation
 from lowerdeck.errors import LowerdeckError
+from lowerdeck.frontend.float32_reference import Float32Reference
 from lowerdeck.frontend.inputs import flatten_inputs
 from lowerdeck.frontend.reference import Reference
 from lowerdeck.frontend.sources import Sources
@@ -87,7 +88,8 @@ class CompiledMethod:
             with self._fresh_comparison() as comparison:
                 replayed = self._replay_calibration(comparison)
         with self._fresh_comparison() as comparison:
-            return self._verify(comparison, inputs, per_layer, replayed)
+            result = self._verify(comparison, inputs, per_layer, replayed)
+        return result if result.ok else self._verify_in_float32(inputs, per_layer) or result
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """Return the cost of each layer of this method, on these inputs or else on the examples."""
@@ -134,6 +136,17 @@ class CompiledMethod:
         return (
             replace(result, layers=self._simulated().layer_noise(inputs)) if per_layer else result
         )
+
+    def _verify_in_float32(self, inputs: list[Any], per_layer: bool) -> Verification | None:
+        """Compare the file of a 16-bit model with PyTorch when that computes in float32 too."""
+        if not self._loader.compilation.module.widened_from or self._simulation:
+            return None
+        # An operator may refuse the wider operands, and then the first comparison stands.
+        with contextlib.suppress(LowerdeckError), self._fresh_comparison() as comparison:
+            reference = Float32Reference(comparison.reference, self._outputs)
+            result = self._verify(replace(comparison, reference=reference), inputs, per_layer, None)
+            return replace(result, is_against_float32=True)
+        return None
 
     def _needs_more_calls(self) -> bool:
         """Return whether one input may hide a fault: state that drifts, or a small output's."""

@@ -124,6 +124,8 @@ class Verification:
     """With `per_layer=True`, the layers that add quantization noise, worst first."""
     metrics: Sequence[Metric] = ()
     """On a data set with labels or a metric, the task's measures for PyTorch and for the file."""
+    is_against_float32: bool = False
+    """Whether PyTorch computed a 16-bit model in float32, since its own rounding was too large."""
 
     @property
     def ok(self) -> bool:
@@ -142,6 +144,7 @@ class Verification:
 
     def __str__(self) -> str:
         verdict = "Matches PyTorch" if self.ok else "DOES NOT match PyTorch"
+        verdict += " in float32" if self.is_against_float32 else ""
         lines = [verdict + (f" over {self.calls} calls:" if self.calls > 1 else ":")]
         lines += [f"  {each}" for each in self.outputs]
         return "\n".join([*lines, *self._metric_table(), *self._layer_table()])

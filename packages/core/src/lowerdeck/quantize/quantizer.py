@@ -21,8 +21,9 @@ from lowerdeck.quantize.calibration.batches import (
     graph_inputs,
 )
 from lowerdeck.quantize.calibration.held_out import Limits
+from lowerdeck.quantize.calibration.interleaving import CallInState, alternating_calls
 from lowerdeck.quantize.calibration.masks import subtracted_mask_by_sum
-from lowerdeck.quantize.calibration.observations import calibrate
+from lowerdeck.quantize.calibration.observations import Observations, calibrate
 from lowerdeck.quantize.calibration.ranges import Ranges
 from lowerdeck.quantize.control_flow import (
     keep_open_ended_loops_in_float,
@@ -98,6 +99,7 @@ class Quantizer:
         self.simulations: dict[str, Simulation] = {}
         self._calibrated_state: dict[State, torch.Tensor] = {}
         self._batches: dict[str, Batches] = {}
+        self._alternating_calls: Mapping[str, Sequence[CallInState]] = {}
         self._rounded: RoundedWeights = {}
         self._earlier: Quantizer | None = None
         self._has_moved_limits = False
@@ -142,6 +144,8 @@ class Quantizer:
             self.options = replace(self.options, calibration=self._batches)
         if self.scheme.is_dynamic and not self._is_prequantized:
             self._round_dynamic_layers(compilation)
+        if self.scheme.activations:
+            self._alternating_calls = alternating_calls(compilation.module, self._batches)
         outliers = Outliers(compilation, self.schemes, self.options)
         for name, method in compilation.module.methods.items():
             method.graph = graph = self._quantize_method(compilation, name, outliers)
@@ -182,19 +186,25 @@ class Quantizer:
             if name not in self._batches:
                 raise LowerdeckError(f"`calibration` has no batches for the method `{name}`.")
             batches, state_before = self._batches[name], dict(self._calibrated_state)
-            entered = calibrate(method, batches, ranges.observations, self._calibrated_state)
+            further = self._alternating_calls.get(name, ())
+
+            def observe(watched: Observations) -> object:
+                return calibrate(method, batches, watched, dict(state_before), further)
+
+            state = self._calibrated_state
+            entered = calibrate(method, batches, ranges.observations, state, further)
             if mend := keep_unseen_graphs_in_float(graph, entered, selection):
                 self._mends.append(mend)
                 selection = self._select(compilation, graph, boundary, kept_float)
                 ranges = Ranges(graph, selection, self.options)
-                calibrate(method, batches, ranges.observations, dict(state_before))
+                observe(ranges.observations)
             # A model that was quantized elsewhere keeps its numbers.
             if self.scheme.activations and not self._is_prequantized:
                 selection, ranges = outliers.mend(
                     graph,
                     Calibrated(selection, ranges),
                     lambda: self._select(compilation, graph, boundary, kept_float),
-                    lambda watched: calibrate(method, batches, watched, dict(state_before)),
+                    observe,
                 )
         self._widen_ranges(ranges)
         if assertions and assertions.compares_floats:

@@ -13,6 +13,7 @@ from lowerdeck.quantize.calibration.batches import Batches, checked_batch, graph
 from lowerdeck.quantize.calibration.branches import Branches
 from lowerdeck.quantize.calibration.held_out import HeldOut
 from lowerdeck.quantize.calibration.histogram import Histogram
+from lowerdeck.quantize.calibration.interleaving import CallInState
 
 
 class ChannelMeans:
@@ -87,10 +88,12 @@ def calibrate(
     batches: Batches,
     observations: Observations,
     state: dict[State, torch.Tensor],
+    further: Sequence[CallInState] = (),
 ) -> set[Graph]:
     """Run a method on each batch, and fill in `observations`. Return the nested graphs that ran.
 
-    `state` carries over from batch to batch, and on to the next method.
+    `state` carries over from batch to batch, and on to the next method. The `further` calls
+    each start from a state of their own.
     """
     graph, branches, number = method.graph, Branches(method.graph), 0
     entered: set[Graph] = set()
@@ -98,6 +101,10 @@ def calibrate(
     for target, value in graph.updates.items():
         if value.data is not None:
             observations.record([target], [value.data])
+    for inputs, start in further:
+        _observe_call(
+            graph, [x.clone() for x in inputs], dict(start), branches, observations, entered
+        )
     progress = tqdm(batches, "Calibrating", batches.count, leave=False, disable=None)
     for number, batch in enumerate(progress, 1):
         try:
@@ -147,6 +154,12 @@ def _observe_call(
         entered.update(node.subgraphs if node.op is HOLD else ())
         see(node.outputs, results)
 
+    for value, held in graph.states.items():
+        # State that is stored quantized shares the histogram of its next value, which has seen it.
+        update = observations.histograms.get(graph.updates.get(value, value))
+        is_seen = value in graph.updates and update and update is observations.histograms.get(value)
+        if held in state and not is_seen:
+            observations.record([value], [state[held]])
     see(graph.inputs, inputs)
     run_graph(graph, inputs, state, observe)
     needed = branches.needed(outcomes) if undecided else set()

@@ -23,6 +23,8 @@ _SCALE_GAP = 8
 """Channels whose spans differ by this factor, with none in between, belong to different parts."""
 _SHORT_AXIS = 16
 """An axis up to this size may list separate quantities, such as a pressure and a temperature."""
+_LONGEST_RECORD = 128
+"""An axis up to this size may hold the fields of a detection: box, key points and score."""
 _UNITS = 4.0
 """Normalized features and scores stay below this level. Above it, an offset comes from a unit."""
 
@@ -119,12 +121,11 @@ class _Channels:
         parts = list(map(self._part, groups))
         for group, part in zip(groups, parts, strict=True):
             is_steady = float(self._spans[group].max()) < 0.5 * rms(part.expected)
-            are_scores = self._lows[group].min() >= 0 and 0 < self._highs[group].max() <= 1
             if is_first_widest and part is parts[0]:
                 yield replace(part, is_level=is_steady)
             elif _is_dead(part.expected, parts[0].expected):
                 continue
-            elif are_scores and has_units:
+            elif has_units and self._are_scores(group):
                 # These are scores beside a quantity with a unit, however few or steady they are.
                 yield replace(part, is_level=is_steady)
             elif is_steady:
@@ -132,10 +133,17 @@ class _Channels:
             elif len(group) * _SCALE_GAP >= self._count or (has_units and self._is_appended(group)):
                 yield part
 
+    def _are_scores(self, group: Tensor) -> bool:
+        """Return whether channels lie between 0 and 1, and not as a few of many logits may."""
+        is_stray = self._count > _LONGEST_RECORD and len(group) * _SCALE_GAP < self._count
+        is_in_range = self._lows[group].min() >= 0 and self._highs[group].max() <= 1
+        return bool(is_in_range and self._spans[group].any() and not is_stray)
+
     def _is_appended(self, group: Tensor) -> bool:
         """Return whether channels are the first or the last few, and of an ordinary size."""
         is_at_an_end = group.max() < len(group) or group.min() >= self._count - len(group)
-        return bool(is_at_an_end and self._spans[group].min() > 1 / _UNITS)
+        is_ordinary = self._spans[group].min() > 1 / _UNITS
+        return bool(is_at_an_end and is_ordinary and self._count <= _LONGEST_RECORD)
 
     def _part(self, channels: Tensor) -> Part:
         name = f"{_listed(sorted(channels.tolist()))} of axis {self._number}"

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from lowerdeck.ir import Value, ops
+from lowerdeck.ir import Node, Trait, Value, ops
 from lowerdeck.quantize.calibration.held_out import Limits
 from lowerdeck.quantize.calibration.histogram import HUGE
 from lowerdeck.quantize.quality.allowances import masked_elements
 from lowerdeck.quantize.quality.measures import FEWEST_SAMPLES, Verdict
 from lowerdeck.quantize.quality.replay import Call, Results, head, replay
 from lowerdeck.quantize.quality.verdict import judge, judge_stream
-from lowerdeck.quantize.selection import is_float32
+from lowerdeck.quantize.selection import is_float32, is_layer
 from lowerdeck.quantize.self_check.examples import is_in_other_units
 from lowerdeck.quantize.trials import Trial
 
@@ -176,8 +176,16 @@ def _paired(trial: Trial, ours: Results, theirs: Results) -> Iterator[_Output]:
 def _clips_logits(trial: Trial, key: tuple[str, int]) -> bool:
     """Return whether the last layer before an output leaves out the numbers that a ReLU drops."""
     simulation = trial.simulations[key[0]]
-    recipes = (simulation.recipes.get(node) for node in head(simulation.graph.outputs[key[1]]))
+    nodes = head(simulation.graph.outputs[key[1]])
+    sources = (
+        x.producer for node in nodes if not is_layer(node) and not _moves(node) for x in node.inputs
+    )
+    recipes = (simulation.recipes.get(node) for node in sources if node)
     return any(recipe.is_measured_at_user for recipe in recipes if recipe)
+
+
+def _moves(node: Node) -> bool:
+    return Trait.MOVEMENT in node.op.traits
 
 
 def _representable(actual: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
