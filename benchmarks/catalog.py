@@ -15,6 +15,7 @@ from benchmarks import (
     quantized,
     rivals,
     scaling,
+    self_check,
     tosa,
     trained,
     xnnpack,
@@ -49,6 +50,7 @@ SUITES = {
         trained.language_model, measure_for_page=trained.language_model_for_page
     ),
     "encoder-decoders": Suite(encoder_decoders.run),
+    "check": Suite(self_check.run, (*_TINY_CNNS, "mobilenet_v2", "rnnt", "minilm")),
     "memory": Suite(memory.run, memory.MODELS),
     "scaling": Suite(scaling.run),
     "long-graphs": Suite(

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn, rand, randn
 
 import lowerdeck as ld
+from lowerdeck.quantize import quantizer
 from lowerdeck.testing import as_module
 from lowerdeck.verification import relative_error
 
@@ -255,6 +257,168 @@ def test_ranges_that_fail_on_held_out_batches_get_headroom(target):
     assert relative_error(*results(program, model, louder)) < 0.03
     unchecked = int8(model, batches[0], batches, target, check=False)
     assert relative_error(*results(unchecked, model, louder)) > 0.06
+
+
+def mlp(inputs, outputs):
+    return nn.Sequential(nn.Linear(inputs, 32), nn.ReLU(), nn.Linear(32, outputs))
+
+
+def rows(count, size=8, factor=1):
+    return [(randn(size, 8) * factor,) for _ in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("offsets", "gain"),
+    [([0.5], 0.005), ([20.0], 1), ([-20_000.0], 10), (range(1000, 1240, 10), 1)],
+    ids=["below 1", "working but coarse", "as low as a mask", "many channels"],
+)
+def test_any_offset_leaves_a_regression_its_variation(offsets, gain):
+    model, batches = mlp(8, len(offsets)), rows(8)
+    model[2].weight.mul_(gain)
+    model[2].bias.copy_(torch.tensor(offsets))
+    program = int8(model, batches[0], batches, "xnnpack")
+    ours, theirs = results(program, model, rows(4))
+    assert (ours - theirs).norm() < 0.05 * (theirs - theirs.mean((0, 1))).norm()
+    assert program.report.quantization.mends[0].layers == ["linear  2"]
+
+
+def test_a_probability_that_hardly_moves_is_left_alone():
+    model, batches = nn.Sequential(mlp(8, 1), nn.Sigmoid()), rows(8)
+    model[0][2].weight.mul_(0.01)
+    program = int8(model, batches[0], batches, "tosa")
+    assert not mends(program)
+    assert program.verify().ok
+
+
+def test_one_huge_batch_does_not_hide_what_it_does_to_the_others():
+    model, batches = mlp(8, 4), rows(12)
+    batches[-1][0][0, 0] = 3000
+    program = int8(model, batches[0], batches, "tosa")
+    assert relative_error(*results(program, model, rows(2))) < 0.08
+    with pytest.raises(ld.LowerdeckError, match="batch 12 is far larger than the others"):
+        int8(model, batches[0], batches, "tosa", io="int8")
+
+
+@pytest.mark.parametrize("factor", [1 / 4, 20])
+def test_an_example_that_calibration_serves_poorly_is_mended(factor):
+    model = mlp(8, 4)
+    program = int8(model, rows(1)[0], rows(8, factor=factor), "xnnpack")
+    assert relative_error(*results(program, model, rows(4))) < 0.08
+
+
+def test_other_units_are_refused_for_a_model_that_returns_only_its_top_class():
+    class TopClass(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).argmax(-1)
+
+    with pytest.raises(ld.LowerdeckError, match="cannot stand for the example"):
+        int8(TopClass(*mlp(8, 10)), rows(1, 1)[0], rows(8, 1, factor=255), "xnnpack")
+
+
+def test_a_mask_ahead_of_a_maximum_still_masks():
+    def call(length):
+        return randn(1, 16, 8), (torch.arange(16) < length).float()[None, :, None]
+
+    model = as_module(lambda x, keep: (x + (1 - keep) * -1e4).amax(1))
+    program = int8(model, call(16), [call(16) for _ in range(16)], "tosa")
+    assert relative_error(*results(program, model, [call(4), call(8)])) < 0.05
+
+
+def test_state_that_is_passed_in_as_zeros_is_calibrated_on_what_the_model_returns():
+    model = nn.RNNCell(8, 16)
+    batches = [(randn(2, 8), torch.zeros(2, 16)) for _ in range(16)]
+    program = int8(model, batches[0], batches, "xnnpack")
+    assert "results back as `hx`" in mends(program)
+    assert relative_error(*results(program, model, [(randn(2, 8), model(*batches[0]))])) < 0.04
+
+
+class GatedAverage(nn.Module):
+    """An average whose rate is computed, so that the graph does not show how slow it is."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, x):
+        rate = (x / 10 - 5).sigmoid()
+        return x - self.mean.copy_(self.mean * (1 - rate) + rate * x)
+
+
+def test_a_stream_is_replayed_whole_only_if_its_state_has_a_long_memory():
+    stream = [(randn(4) * 0.1 + 1,) for _ in range(160)]
+    quick = int8(DcBlocker(0.5), stream[0], stream, "tosa")
+    assert quick.report.quantization.check.calls < len(stream) / 4
+    slow = int8(GatedAverage(), stream[0], stream, "tosa")
+    assert slow.report.quantization.check.calls == len(stream)
+    assert slow.verify().ok
+
+
+def test_a_running_sum_is_kept_in_16_bits():
+    class RunningMean(DcBlocker):
+        def __init__(self):
+            super().__init__(keep=1)
+            self.register_buffer("count", torch.zeros(1))
+
+        def forward(self, x):
+            return x - self.mean.add_((x - self.mean) / self.count.add_(1))
+
+    model, stream = RunningMean(), [(randn(4) * 0.3 + 1,) for _ in range(100)]
+    program = int8(model, stream[0], stream, "tosa")
+    assert "`mean` and its update are kept in 16 bits" in mends(program)
+    assert relative_error(*results(program, model, stream)) < 0.05
+
+
+class Memory(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encode, self.decode = nn.Linear(8, 8), nn.Linear(8, 4)
+        self.register_buffer("held", torch.zeros(2, 8))
+
+    def write(self, x):
+        return self.held.copy_(self.encode(x)).sum()
+
+    def read(self, gain):
+        return self.decode(self.held) * gain
+
+
+@pytest.mark.parametrize("names", [("write", "read"), ("read", "write")])
+def test_a_method_is_calibrated_on_the_state_that_another_writes(names):
+    model = Memory().eval()
+    batches = {"write": rows(24, 2), "read": [(1 + rand(1),)]}
+    program = ld.compile(
+        {name: getattr(model, name) for name in names},
+        {name: batches[name][0] for name in names},
+        "xnnpack",
+        quantize=ld.Quantize("int8", batches),
+    )
+    assert program.verify().ok
+    ours, theirs = [], []
+    for (x,) in rows(8, 2):
+        program.methods["write"].run(x)
+        model.write(x)
+        ours.append(program.methods["read"].run(torch.ones(1)))
+        theirs.append(model.read(torch.ones(1)))
+    assert relative_error(torch.stack(ours), torch.stack(theirs)) < 0.05
+
+
+def test_a_dynamic_scheme_is_mended_on_made_up_inputs_and_rounds_its_weights_once(monkeypatch):
+    model = nn.Sequential(nn.Linear(8, 32), nn.RMSNorm(32), nn.Linear(32, 8)).eval()
+    model[1].weight[[1, 9]] *= 500
+    model[2].weight[:, [1, 9]] /= 500
+    rounding = mock.Mock(wraps=quantizer.round_dynamic_layers)
+    monkeypatch.setattr(quantizer, "round_dynamic_layers", rounding)
+    zeros = (torch.zeros(8, 8),)
+    program = ld.compile(model, zeros, "xnnpack", quantize=ld.Quantize("dynamic-int8"))
+    assert relative_error(*results(program, model, rows(2))) < 0.03
+    assert program.report.quantization.mends[0].layers == ["linear  2"]
+    assert rounding.call_count == 1
+
+
+def test_the_dumps_of_a_mended_compile_show_the_mended_graph(tmp_path):
+    model, batches = mlp(8, 1).eval(), rows(8)
+    model[2].bias.fill_(1013.0)
+    ld.compile(model, batches[0], "tosa", quantize=ld.Quantize("int8", batches), dump_to=tmp_path)
+    assert "int16" in next(tmp_path.glob("*-quantize.txt")).read_text()
 
 
 def test_the_command_refuses_unless_told_not_to_check(cli):

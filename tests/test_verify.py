@@ -66,6 +66,34 @@ def test_one_number_is_judged_over_the_calibration_batches():
     assert "calibration data" in output.reason
 
 
+def test_one_number_that_lies_near_zero_by_chance_passes():
+    model = nn.Linear(8, 1, bias=False)
+    program, x = int8(model, [(randn(1, 8),) for _ in range(16)]), randn(1, 8)
+    weight = model.weight.detach()
+    x -= (x @ weight.T - 1e-3) * weight / weight.square().sum()
+    (output,) = program.verify(x).outputs
+    assert output.error > 0.5
+    assert output.ok
+
+
+def test_the_noise_table_counts_numbers_that_are_as_low_as_a_mask():
+    model = nn.Linear(8, 4)
+    model.bias.data.fill_(-20_000.0)
+    program = unchecked(model, [(randn(8, 8) * 1000,) for _ in range(4)], "xnnpack")
+    result = program.verify(per_layer=True)
+    assert result.layers[0].snr_db == pytest.approx(result.outputs[0].snr_db, abs=1)
+
+
+def test_a_deep_bfloat16_model_is_compared_in_float32():
+    layers = [nn.Linear(32, 32) for _ in range(24)]
+    for layer in layers:
+        nn.init.normal_(layer.weight, std=0.4)
+    model = nn.Sequential(*(each for layer in layers for each in (layer, nn.Tanh())))
+    result = ld.compile(model.bfloat16().eval(), (randn(4, 32).bfloat16(),), "xnnpack").verify()
+    assert result.ok
+    assert str(result).startswith("Matches PyTorch in float32")
+
+
 class DcBlocker(nn.Module):
     def __init__(self, rate=0.01):
         super().__init__()

@@ -50,6 +50,27 @@ def test_a_regression_is_judged_by_its_variation(offsets, rows, calls):
     assert judge([x + 0.001 * torch.randn_like(x) for x in outputs], outputs).ok
 
 
+def test_small_values_must_follow_their_movement_unless_they_are_scores():
+    values = [0.5 + 0.0005 * randn(32, 1)]
+    assert not in_int8(values).ok
+    assert judge(rounded(values), values, is_score=True).ok
+    assert judge([values[0] + 0.002], values).ok
+
+
+def test_a_mask_hides_no_error_and_need_only_stay_low():
+    logits = randn(16, 10)
+    is_forbidden = torch.arange(10) > 7
+    expected = [logits.masked_fill(is_forbidden, -1e9)]
+    assert not in_int8(expected).ok
+    assert judge([logits.masked_fill(is_forbidden, -30)], expected).ok
+    assert not judge([logits], expected).ok
+
+
+def test_one_small_channel_is_a_part_of_a_record_but_not_of_a_vocabulary():
+    assert not in_int8([torch.cat([300 * randn(16, 19), randn(16, 1) / 2], 1)]).ok
+    assert in_int8([torch.cat([torch.full((16, 1), 0.02), 10 * randn(16, 499)], 1)]).ok
+
+
 def test_one_number_is_judged_by_its_size_however_often_it_is_repeated():
     number = torch.tensor(1013.0)
     assert judge([number + 2] * 5, [number] * 5).ok

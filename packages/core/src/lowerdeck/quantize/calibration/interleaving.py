@@ -49,4 +49,5 @@ def alternating_calls(
 
 
 def _writes_state(method: Method) -> bool:
-    return not method.graph.states.keys().isdisjoint(method.graph.updates)
+    updates = method.graph.updates
+    return any(updates.get(value, value) is not value for value in method.graph.states)

@@ -156,8 +156,8 @@ def _observe_call(
 
     for value, held in graph.states.items():
         # State that is stored quantized shares the histogram of its next value, which has seen it.
-        update = observations.histograms.get(graph.updates.get(value, value))
-        is_seen = value in graph.updates and update and update is observations.histograms.get(value)
+        written, seen = graph.updates.get(value, value), observations.histograms.get(value)
+        is_seen = seen and written is not value and observations.histograms.get(written) is seen
         if held in state and not is_seen:
             observations.record([value], [state[held]])
     see(graph.inputs, inputs)
