@@ -1,7 +1,7 @@
 """The passes `split` and `quantize`, which drive the quantization of a module."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch

@@ -102,9 +102,8 @@ def calibrate(
         if value.data is not None:
             observations.record([target], [value.data])
     for inputs, start in further:
-        _observe_call(
-            graph, [x.clone() for x in inputs], dict(start), branches, observations, entered
-        )
+        copies = [x.clone() for x in inputs]
+        entered |= _observe_call(graph, copies, dict(start), branches, observations)
     progress = tqdm(batches, "Calibrating", batches.count, leave=False, disable=None)
     for number, batch in enumerate(progress, 1):
         try:
