@@ -55,6 +55,13 @@ def not_by_comparison(b: Builder, node: Node) -> Replacement:
     return b.equal(node.inputs[0], 0)
 
 
+@rewrite(ops.floor, ops.ceil, ops.round)
+def integers_are_whole(b: Builder, node: Node) -> Replacement:
+    """Remove the rounding of integers."""
+    (x,) = node.inputs
+    return None if x.type.real.dtype.is_floating_point else x
+
+
 def _conversion(node: Node) -> Quantization | None:
     """Return the quantization of a conversion between float32 and integers with one scale."""
     real, stored = sorted((node.inputs[0], node.output), key=lambda x: bool(x.quant))
