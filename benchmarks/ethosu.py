@@ -67,7 +67,7 @@ def _headline(pairs: Sequence[Pair]) -> str:
         return ""
     return (
         f"On Ethos-U, int8 models take {span(cycles)} of the cycles of ExecuTorch's files, in "
-        f"{span(sram)} of the SRAM, by Vela's estimate."
+        f"{span(sram)} of the NPU's scratch, by Vela's estimate."
     )
 
 

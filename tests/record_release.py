@@ -74,6 +74,8 @@ def store_files(folder):
         ("int8.tosa", "tosa", {"quantize": int8}),
         ("int8.hifi", "hifi4", {"quantize": int8}),
         ("int8-u55.pte", "ethos-u55-128", {"quantize": int8}),
+        ("int8-u55.tflite", "ethos-u55-128", {"quantize": int8, "options": {"format": "tflite"}}),
+        ("int8-u55.ethosu", "ethos-u55-128", {"quantize": int8, "options": {"format": "c"}}),
         ("int8-u85.pte", "ethos-u85-256", {"quantize": int8}),
     ]:
         program = ld.compile(model, (images[0],), target, **settings)

@@ -45,7 +45,11 @@ static uint8_t fast_scratch[{NAME}_FAST_SCRATCH_BYTES] __attribute__((aligned({N
 _CMAKE = """
 # The model calls Arm's Ethos-U driver. If your project has it as a CMake target, name that here.
 set(ETHOSU_DRIVER "" CACHE STRING "Arm's Ethos-U driver: a library file or a CMake target")
-target_link_libraries(${PROJECT_NAME} PUBLIC ${ETHOSU_DRIVER})
+if(ETHOSU_DRIVER)
+    target_link_libraries(${PROJECT_NAME} PUBLIC ${ETHOSU_DRIVER})
+else()
+    set(CAN_LINK_PROGRAMS OFF)
+endif()
 """
 
 _SOURCES = Sources()

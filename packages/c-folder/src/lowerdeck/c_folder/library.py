@@ -21,4 +21,7 @@ class Library:
     setup: str = ""
     """Statements that `NAME_init` runs first."""
     cmake: str = ""
-    """Additions to `CMakeLists.txt`, where the model's library is `${PROJECT_NAME}`."""
+    """Additions to `CMakeLists.txt`, where the model's library is `${PROJECT_NAME}`.
+
+    They may turn `CAN_LINK_PROGRAMS` off, if the self-test lacks a library that it needs.
+    """

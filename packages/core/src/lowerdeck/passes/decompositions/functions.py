@@ -99,6 +99,8 @@ def _is_odd(b: Builder, x: Value) -> Value:
 def round_by_floor(b: Builder, node: Node) -> Replacement:
     """Compute `round` as the floor, plus 1 for a fraction above 0.5 or a tie at an odd floor."""
     (x,) = node.inputs
+    if not x.type.real.dtype.is_floating_point:
+        return x
     floor = b.floor(x)
     rest = b.sub(x, floor)
     goes_up = b.logical_or(b.less(0.5, rest), b.logical_and(b.equal(rest, 0.5), _is_odd(b, floor)))
