@@ -42,7 +42,7 @@ class HostDriver:
             if len(self._machines) == _MOST_MACHINES:
                 self._machines.clear()
             arrays = [
-                np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+                np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)
                 for address, size in regions
             ]
             self._machines[key] = Machine(ctypes.string_at(*commands), arrays)
