@@ -165,6 +165,15 @@ def test_dynamic_shapes(saved):
         Stepper(path, {}).run([randn(10, 2)])
 
 
+def test_sizes_that_depend_on_data(saved):
+    def model(x):
+        rows = x[x[:, 0] > 0]
+        return rows.softmax(0), rows.sum(0), x[: (x > 0).sum().item()], x[:, 0].nonzero()
+
+    calls = [[x] for x in (randn(5, 2), -torch.rand(5, 2), torch.rand(5, 2), torch.eye(5, 2))]
+    assert "aten::nonzero.out" in assert_same_as_stock(saved(model, randn(5, 2)), *calls)
+
+
 def test_a_delegate_is_loaded_once_and_called_on_planned_memory(saved):
     path, counts = saved(lambda x: x.relu().cumsum(0), randn(3), target="xnnpack"), Counter()
 

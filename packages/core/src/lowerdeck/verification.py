@@ -19,6 +19,7 @@ from lowerdeck.quantize import LayerNoise, Summary, decibels
 from lowerdeck.quantize.calibration.batches import copied
 from lowerdeck.quantize.quality.agreement import Agreement
 from lowerdeck.quantize.quality.measures import FEWEST_SAMPLES, LIMIT, Verdict
+from lowerdeck.quantize.quality.selected_rows import RowCount, SharedRows, match_rows
 from lowerdeck.quantize.quality.verdict import judge, judge_beside_usual, judge_stream
 
 __all__ = ["TOLERANCE", "relative_error"]
@@ -82,13 +83,15 @@ class OutputCheck:
     variation_error: float | None = None
     """For a quantized float output, its worst part's error, relative to the part's variation."""
     reason: str = ""
-    """What is wrong with a quantized output that fails."""
+    """What is wrong with an output that fails, where its error does not say."""
     top1_agreement: float | None = None
     """On a data set, the share of rows whose top class is PyTorch's, or of integers that are."""
     cosine: float | None = None
     """On a data set, the mean cosine similarity of a row with PyTorch's."""
     kl_divergence: float | None = None
     """On a data set, the mean KL divergence of a row's probabilities from PyTorch's, in nats."""
+    unmatched_rows: int = 0
+    """How many rows only the quantized model or only PyTorch selected. Those are not compared."""
 
     def __str__(self) -> str:
         if not math.isfinite(self.error):
@@ -99,6 +102,8 @@ class OutputCheck:
                 found.insert(0, f"signal to noise {self.snr_db:.1f} dB")
             if self.variation_error is not None:
                 found.append(f"{self.variation_error:.1e} of its variation")
+        if self.unmatched_rows:
+            found.append(f"rows that only one side selects: {self.unmatched_rows}")
         limit = f"limit {self.tolerance:.0e}" if self.tolerance else "must be exact"
         failure = "" if self.ok else "  FAILED" + (self.reason and f": {self.reason}")
         measures = [
@@ -209,9 +214,9 @@ class Comparison:
         """
         checks: dict[str, OutputCheck] = {}
         for _ in range(calls):
-            for port, actual, expected in self._call(inputs, repeats):
+            for port, _, _, shared in self._call(inputs, repeats):
                 tally = self._tally(port)
-                tally.add(actual, expected)
+                tally.add(*shared)
                 check = tally.check()
                 checks[port.name] = max(
                     checks.get(port.name, check), check, key=lambda each: (not each.ok, each.error)
@@ -250,24 +255,35 @@ class Comparison:
     def _add(self, tallies: dict[str, "_Tally"], batch: Batch) -> list[tuple[Any, Any]]:
         """Run one call, add its results to their tallies, and return them, the file's first."""
         results = []
-        for port, actual, expected in self._call(batch.inputs):
-            results.append((batch.without_filling(actual), batch.without_filling(expected)))
+        for port, actual, expected, shared in self._call(batch.inputs):
+            if not (port.type and port.type.depends_on_data):
+                actual, expected = batch.without_filling(actual), batch.without_filling(expected)
+                shared = SharedRows(actual, expected)
+            results.append((actual, expected))
             if port.name not in tallies:
                 tallies[port.name] = self._tally(port)
-            tallies[port.name].add(*results[-1])
+            tallies[port.name].add(*shared)
         return results
 
-    def _call(self, inputs: Sequence[Any], repeats: int = 1) -> Iterator[tuple[Port, Any, Any]]:
-        """Yield each output, and each input that either side writes, with both sides' values."""
+    def _call(
+        self, inputs: Sequence[Any], repeats: int = 1
+    ) -> Iterator[tuple[Port, Any, Any, SharedRows]]:
+        """Yield each output, and each input that either side writes, with both sides' values.
+
+        Last comes what is compared of those: a model that rounds may select a few other rows.
+        """
+        types = [port.type for port in self.output_ports]
+        rounds = self.noise or any(type and type.dtype in _TOLERANCES for type in types)
         ours = copied(list(inputs))
         outputs = self.session.run(ours)
         for _ in range(repeats):
             theirs = copied(list(inputs))
             expected = _run(self.reference, theirs, outputs)
-            yield from zip(self.output_ports, outputs, expected, strict=True)
+            shared = match_rows(types if rounds else [None] * len(types), outputs, expected)
+            yield from zip(self.output_ports, outputs, expected, shared, strict=True)
             for port, given, *written in zip(self.input_ports, inputs, ours, theirs, strict=True):
                 if any(relative_error(x, given) for x in written):
-                    yield port, written[0], written[1]
+                    yield port, written[0], written[1], SharedRows(*written)
 
 
 def with_calibration(result: Verification, further: Verification) -> Verification:
@@ -314,12 +330,17 @@ class _Tally:
         self._held = self._elements = self._unequal = 0
         self._squared_error = self._squared_size = 0.0
         self._verdict = Verdict(0.0, True)
+        self._rows, self._other_shape = RowCount(), ""
 
-    def add(self, actual: Any, expected: Any) -> None:
-        """Add one call's results."""
+    def add(self, actual: Any, expected: Any, rows: RowCount) -> None:
+        """Add one call's results, and the count of the selected rows that were left out of them."""
         error = relative_error(actual, expected)
+        self._rows += rows
         if error == math.inf:
             self._squared_error = math.inf
+            shapes = [list(y.shape) for y in (actual, expected) if isinstance(y, torch.Tensor)]
+            if len(shapes) == 2 and shapes[0] != shapes[1]:
+                self._other_shape = f"its shape is {shapes[0]}, and PyTorch's is {shapes[1]}"
         elif isinstance(expected, torch.Tensor):
             size = float(expected.detach().double().nan_to_num(0, 0, 0).norm())
             self._squared_error += (error * (size or 1.0)) ** 2
@@ -353,7 +374,9 @@ class _Tally:
     def check(self) -> OutputCheck:
         """Return the result of all calls together."""
         self._judge_held()
-        check = self._without_agreement()
+        check = replace(self._without_agreement(), unmatched_rows=self._rows.unmatched)
+        if problem := self._other_shape or self._rows.problem:
+            check = replace(check, ok=False, reason=problem)
         if not (agreement := self._agreement):
             return check
         return replace(

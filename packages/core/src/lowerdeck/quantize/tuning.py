@@ -13,7 +13,7 @@ from lowerdeck.errors import LowerdeckError
 from lowerdeck.quantize.calibration.batches import batches_by_method
 from lowerdeck.quantize.layer_schemes import call_key
 from lowerdeck.quantize.quality.layer_noise import Simulation, signal_to_noise
-from lowerdeck.quantize.quality.replay import Call, replay, to_calls
+from lowerdeck.quantize.quality.replay import Call, replay, to_calls, with_shared_rows
 from lowerdeck.quantize.search import Outcome, fewest, worst_first
 from lowerdeck.quantize.trials import Attempt, Plan, Trial
 
@@ -35,9 +35,11 @@ def reach_goal(first: Trial, attempt: Attempt) -> tuple[Trial, float]:
 
     def measure(count: int, trial: Trial) -> Outcome:
         """Return the outcome whose error is the worst output's noise, in decibels."""
+        found = replay(trial.quantized_graphs, calls).outputs
+        actual, expected, _ = with_shared_rows(first.float_graphs, found, exact)
         ratios = [
-            signal_to_noise(_joined(ours), _joined(exact[key]))
-            for key, ours in replay(trial.quantized_graphs, calls).outputs.items()
+            signal_to_noise(_joined(ours), _joined(expected[key]))
+            for key, ours in actual.items()
             if ours[0].is_floating_point()
         ]
         return Outcome(count, trial, -min(ratios, default=math.inf))

@@ -11,11 +11,14 @@ import torch
 from lowerdeck.ir import Graph, Node, Port, Quantization, Value, ops
 from lowerdeck.ir.dims import Bindings
 from lowerdeck.ir.inference import selects
-from lowerdeck.ir.interpreter import apply, bind_symbols
+from lowerdeck.ir.interpreter import apply, bind_defined_size, bind_symbols
 from lowerdeck.ir.op import Attrs
 from lowerdeck.quantize.calibration.batches import graph_inputs
 from lowerdeck.quantize.calibration.histogram import HUGE
 from lowerdeck.quantize.quality.allowances import masked_elements
+
+_SELECTING = (ops.define_size, ops.nonzero)
+"""A simulation keeps the float run's selections, so that its tensors can be compared with those."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,8 @@ class Simulation:
 
         simulate = functools.partial(self._simulate, bindings=bindings)
         for node in self.graph:
+            if node.op in _SELECTING:
+                continue
             noisy.update(
                 zip(node.outputs, simulate(node, [noisy[x] for x in node.inputs]), strict=True)
             )
@@ -110,8 +115,12 @@ class Simulation:
         noises = []
         for group in groups:
             changed: dict[Value, torch.Tensor] = {}
+            other_rows = 0.0
             for node in self.graph:
                 given = [changed.get(x, exact[x]) for x in node.inputs]
+                if node.op in _SELECTING:
+                    other_rows += _share_of_other_rows(node, given[0], exact)
+                    continue
                 if node in group or node.op is ops.check:
                     results = self._simulate(node, given, bindings)
                 elif any(x in changed for x in node.inputs):
@@ -120,7 +129,7 @@ class Simulation:
                     continue
                 changed.update(zip(node.outputs, results, strict=True))
             outputs = (y for y in self.graph.outputs if y in changed)
-            noises.append(sum(noise(changed[y], exact[y]) for y in outputs))
+            noises.append(other_rows + sum(noise(changed[y], exact[y]) for y in outputs))
         return noises
 
     def _run_exactly(
@@ -135,6 +144,7 @@ class Simulation:
         for node in graph:
             results = apply(node.op, [known[x] for x in node.inputs], node.attrs, bindings)
             known.update(zip(node.outputs, results, strict=True))
+            bind_defined_size(node, results, bindings)
         return known, bindings
 
     def _simulate(
@@ -166,6 +176,15 @@ def _is_score(value: Value) -> bool:
         pending += operands - seen
         seen |= operands
     return True
+
+
+def _share_of_other_rows(
+    node: Node, operand: torch.Tensor, exact: Mapping[Value, torch.Tensor]
+) -> float:
+    """Return the share of a selection that noise in its mask would have changed."""
+    if node.op is not ops.nonzero:
+        return 0.0
+    return int((operand != exact[node.inputs[0]]).sum()) / max(len(exact[node.output]), 1)
 
 
 def _rounded(tensor: torch.Tensor, quant: Quantization | None) -> torch.Tensor:

@@ -10,6 +10,7 @@ from lowerdeck.errors import LowerdeckError
 from lowerdeck.ir import Graph, Node, Port, State, Value, ops, run_graph
 from lowerdeck.ir.interpreter import to_real, to_stored
 from lowerdeck.quantize.calibration.batches import checked_batch, graph_inputs
+from lowerdeck.quantize.quality.selected_rows import RowCount, match_rows
 from lowerdeck.quantize.selection import is_layer
 
 Call = Sequence[Tensor]
@@ -85,6 +86,28 @@ def _replay_method(
             return
         for position, (y, stored) in enumerate(zip(graph.outputs, outputs, strict=True)):
             results.outputs.setdefault((name, position), []).append(to_real(y.type, stored))
+
+
+def with_shared_rows(
+    graphs: Mapping[str, Graph], actual: ByOutput, expected: ByOutput
+) -> tuple[ByOutput, ByOutput, dict[tuple[str, int], RowCount]]:
+    """Drop from two series of results the selected rows that only one has, and count those."""
+    ours, theirs, counts = dict(actual), dict(expected), {}
+    for name, graph in graphs.items():
+        types = [y.type for y in graph.outputs]
+        keys = [(name, position) for position in range(len(types))]
+        if not any(type.depends_on_data for type in types):
+            continue
+        sides = [
+            list(zip(*(side.get(key, ()) for key in keys), strict=True)) for side in (ours, theirs)
+        ]
+        if len(sides[0]) != len(sides[1]):
+            continue
+        calls = [match_rows(types, *call) for call in zip(*sides, strict=True)]
+        for key, shared in zip(keys, zip(*calls, strict=True), strict=False):
+            ours[key], theirs[key] = [x.actual for x in shared], [x.expected for x in shared]
+            counts[key] = sum((x.rows for x in shared), RowCount())
+    return ours, theirs, counts
 
 
 def head(output: Value) -> list[Node]:

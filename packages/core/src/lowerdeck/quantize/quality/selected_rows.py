@@ -8,7 +8,7 @@ diff. Those that only one side has are counted, and the others are compared as u
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -37,6 +37,11 @@ class RowCount:
         return RowCount(self.expected + other.expected, self.unmatched + other.unmatched)
 
     @property
+    def unmatched_share(self) -> float:
+        """The rows that only one model selected, relative to those of the float model."""
+        return self.unmatched / max(self.expected, 1)
+
+    @property
     def problem(self) -> str:
         """Why the selections differ too much, or an empty text if they do not."""
         if self.unmatched <= _FREE_ROWS + _UNMATCHED_SHARE * self.expected:
@@ -47,9 +52,17 @@ class RowCount:
         )
 
 
+class SharedRows(NamedTuple):
+    """Both sides of one output of one call, without the rows that only one of them has."""
+
+    actual: Any
+    expected: Any
+    rows: RowCount = RowCount()
+
+
 def match_rows(
     types: Sequence[TensorType | None], actual: Sequence[Any], expected: Sequence[Any]
-) -> list[tuple[Any, Any, RowCount]]:
+) -> list[SharedRows]:
     """Return both sides of each output of one call, cut down to the rows that they share.
 
     `types` says which axes have sizes that depend on data. Outputs with the same such size, such as
@@ -73,7 +86,7 @@ def match_rows(
             ours[position] = ours[position].index_select(axis, kept_ours)
             theirs[position] = theirs[position].index_select(axis, kept_theirs)
             counts[position] += RowCount(lengths[1], sum(lengths) - 2 * len(kept_ours))
-    return list(zip(ours, theirs, counts, strict=True))
+    return list(map(SharedRows, ours, theirs, counts))
 
 
 def _features(pairs: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:

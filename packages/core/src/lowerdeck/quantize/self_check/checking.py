@@ -12,7 +12,8 @@ from lowerdeck.quantize.calibration.held_out import Limits
 from lowerdeck.quantize.calibration.histogram import HUGE
 from lowerdeck.quantize.quality.allowances import masked_elements
 from lowerdeck.quantize.quality.measures import FEWEST_SAMPLES, Verdict
-from lowerdeck.quantize.quality.replay import Call, Results, head, replay
+from lowerdeck.quantize.quality.replay import Call, Results, head, replay, with_shared_rows
+from lowerdeck.quantize.quality.selected_rows import RowCount
 from lowerdeck.quantize.quality.verdict import judge, judge_stream
 from lowerdeck.quantize.selection import is_float32, is_layer
 from lowerdeck.quantize.self_check.examples import is_in_other_units
@@ -60,12 +61,16 @@ class _Output:
     name: str
     actual: Sequence[Tensor]
     expected: Sequence[Tensor]
+    rows: RowCount
+    """The selected rows that only one graph gave, which are left out of those tensors."""
 
     def finding(self, trial: Trial, is_on_example: bool) -> Finding:
         simulation = trial.simulations[self.method]
         rule = judge_stream if simulation.graph.states else judge
         is_score = self.name in simulation.scores
         verdict = rule(self.actual, self.expected, is_score)
+        if problem := self.rows.problem:
+            verdict = Verdict(max(verdict.error, self.rows.unmatched_share), False, problem)
         is_poor = verdict.error > GOOD_ENOUGH and self.expected[0].is_floating_point()
         if is_poor and not is_on_example:
             error, size = self.error_and_size()
@@ -155,8 +160,10 @@ def _saturate(limits: Limits, value: Value, stored: Tensor) -> None:
 
 def _paired(trial: Trial, ours: Results, theirs: Results) -> Iterator[_Output]:
     """Yield each output that can be judged, with the results of both graphs."""
-    for key, actual in ours.outputs.items():
-        (method, position), expected = key, theirs.outputs.get(key, [])
+    found, exact, counts = with_shared_rows(trial.float_graphs, ours.outputs, theirs.outputs)
+    for key, actual in found.items():
+        (method, position), expected = key, exact.get(key, [])
+        rows = counts.get(key, RowCount())
         port = [port for port in trial.simulations[method].outputs if port.type][position]
         if len(actual) != len(expected):
             continue
@@ -165,12 +172,13 @@ def _paired(trial: Trial, ours: Results, theirs: Results) -> Iterator[_Output]:
             actual, expected = (
                 [y.movedim(-1, 1) if port.channels_last else y for y in side] for side in sides
             )
-        elif sum(y.numel() for y in expected) < _FEWEST_INTEGERS:
+        elif sum(y.numel() for y in expected) < _FEWEST_INTEGERS and not rows.problem:
             # The logits behind a few indices show what those cannot.
             actual, expected = ours.logits.get(key, []), theirs.logits.get(key, [])
-            if not actual or len(actual) != len(expected) or _clips_logits(trial, key):
+            are_alike = [y.shape for y in actual] == [y.shape for y in expected]
+            if not actual or not are_alike or _clips_logits(trial, key):
                 continue
-        yield _Output(method, port.name, actual, expected)
+        yield _Output(method, port.name, actual, expected, rows)
 
 
 def _clips_logits(trial: Trial, key: tuple[str, int]) -> bool:
