@@ -175,6 +175,49 @@ def test_layers_on_a_selection_are_quantized(name, scheme):
     check_all_counts(SELECTIONS[name], quantize=scheme)
 
 
+def test_layers_for_which_calibration_selects_nothing_stay_in_float():
+    model = Selecting(lambda m, x, mask: (m.experts[0](x), m.linear(x[mask])))
+    quantize = ld.Quantize("int8", [inputs(0) for _ in range(8)])
+    program = ld.compile(model, inputs(0), "xnnpack", quantize=quantize)
+    assert "select fewer than 8 rows" in str(program.report)
+    testing.assert_close(program.run(*(x := inputs(5)))[1], model(*x)[1])
+
+
+def selected_in_a_branch(m, x, mask):
+    def rewrite(x, mask):
+        return torch.zeros_like(x).index_put([mask], m.linear(x[mask]))
+
+    return torch.cond(x[:, 1].max() > 0, rewrite, lambda x, mask: x * 2, (x, mask))
+
+
+def branch_on_a_selection(m, x, mask):
+    rows = x[mask]
+    return torch.cond(rows.shape[0] > 1, m.linear, lambda rows: rows.tanh(), (rows,))
+
+
+def selected_in_a_loop(m, x, mask):
+    def step(count, rows):
+        return count + 1, rows + m.linear(rows[rows[:, 0] > 0]).sum(0).tanh()
+
+    return torch.while_loop(lambda count, rows: count < 3, step, (torch.tensor(0), x))[1]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [selected_in_a_branch, branch_on_a_selection, selected_in_a_loop],
+)
+def test_selections_with_branches_and_loops(function):
+    check_all_counts(function)
+
+
+def test_a_branch_that_returns_its_own_selection_is_refused():
+    def either(m, x, mask):
+        return torch.cond(x.sum() > 0, lambda: x[mask], lambda: x[~mask])
+
+    with pytest.raises(ld.UnsupportedError, match="Return the mask or the count"):
+        ld.compile(Selecting(either), inputs(3), "xnnpack")
+
+
 def test_memory_is_planned_at_the_bound_that_the_model_states():
     def at_most_two(m, x, mask):
         kept = x[mask]

@@ -43,8 +43,10 @@ def test_a_layer_takes_any_number_of_steps(name):
     check_lengths(LAYERS[name](), lambda steps: (torch.randn(steps, 2, 6),), ({0: STEPS},))
 
 
-def test_an_unbatched_sequence():
+def test_the_gates_of_a_small_gru_share_one_sum_and_one_sigmoid(emitted_nodes):
     check_lengths(nn.GRU(6, 8), lambda steps: (torch.randn(steps, 6),), ({0: STEPS},))
+    kinds = [kind for kind, _ in emitted_nodes]
+    assert (kinds.count("sigmoid"), kinds.count("add")) == (1, 3)
 
 
 def test_a_given_state_and_a_dynamic_batch():

@@ -57,8 +57,8 @@ def _shared_passes(
     def check_support(compilation: Compilation) -> None:
         restore_half_types(compilation)
         refuse_unsupported(compilation)
-        for graph in compilation.module.graphs:
-            refuse_undefined_sizes(graph)
+        for method in compilation.module.methods.values():
+            refuse_undefined_sizes(method.graph)
 
     def own_constants_(compilation: Compilation) -> None:
         own_constants(compilation.module.graphs)

@@ -23,6 +23,11 @@ def data_sizes_of(node: Node) -> set[Symbol]:
     return set(_symbols_in((*vars(node.attrs).values(), *(y.type for y in node.outputs))))
 
 
+def data_sizes_in(type: TensorType) -> set[Symbol]:
+    """Return the sizes from data that a type's shape names."""
+    return set(_symbols_in(type))
+
+
 def _symbols_in(item: Any) -> Iterator[Symbol]:
     match item:
         case Expr():

@@ -1,13 +1,13 @@
 """Finds the bounds of the sizes that depend on data, at which their memory is planned."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import replace
 
 from lowerdeck import limits
 from lowerdeck.errors import UnsupportedError
 from lowerdeck.ir import Builder, Dim, Graph, Method, Node, Symbol, Value, dims, ops
-from lowerdeck.ir.data_sizes import data_sizes_of, size_definitions, with_sizes
+from lowerdeck.ir.data_sizes import data_sizes_of, with_sizes
 from lowerdeck.ir.op import Attrs
 from lowerdeck.passes.constants import folding
 from lowerdeck.passes.duplicates import merge_duplicates
@@ -22,17 +22,20 @@ def bound_data_sizes(method: Method) -> None:
     value becomes static. A size that is left without a bound is an error.
     """
     graph = method.graph
-    if not size_definitions(graph):
+    if all(node.op is not ops.define_size for node in graph.all_nodes()):
         return
-    apply_rewrites(graph, [folding(limit_bytes=0)])
-    merge_duplicates(graph)
+    for each in graph.all_graphs():
+        apply_rewrites(each, [folding(limit_bytes=0, may_not_run=each is not graph)])
+        merge_duplicates(each)
     sizes = _SizeNarrower().narrow(graph, {})
     method.outputs = [
         replace(port, type=with_sizes(port.type, sizes), literal=with_sizes(port.literal, sizes))
         for port in method.outputs
     ]
-    merge_duplicates(graph)
-    _erase_unused_sizes(graph, returned_sizes(method))
+    # An unused size inside a nested graph must not keep one outside it, so those come first.
+    for each in reversed(list(graph.all_graphs())):
+        merge_duplicates(each)
+        _erase_unused_sizes(each, returned_sizes(method))
     _refuse_unbounded(graph)
 
 
@@ -52,10 +55,14 @@ class _SizeNarrower:
         """Rewrite a graph in running order, and return what has replaced each symbol."""
         sizes = dict(outer)
         taken_from: dict[Value, Dim] = {}
+        for value in graph.inputs:
+            value.type = with_sizes(value.type, sizes)
         for node in graph:
             node.attrs = Attrs({k: with_sizes(v, sizes) for k, v in vars(node.attrs).items()})
             for value in node.outputs:
                 value.type = with_sizes(value.type, sizes)
+            for nested in node.subgraphs:
+                self.narrow(nested, sizes)
             if node.op is ops.define_size:
                 symbol, number = node.attrs.symbol, node.inputs[0]
                 sizes[symbol] = taken_from[number] = self._define(graph, node, taken_from)
@@ -65,7 +72,7 @@ class _SizeNarrower:
         """Return the size that a `define_size` gives. Erase the node if that size exists."""
         symbol, (number,) = node.attrs.symbol, node.inputs
         copied = number.made_by(ops.size_value)
-        known = copied.attrs.size if copied else taken_from.get(number)
+        known: Dim | None = copied.attrs.size if copied else taken_from.get(number)
         least, most = value_range(number) if known is None else dims.bounds(known)
         low, high = int(max(least, symbol.low)), int(min(most, symbol.high))
         is_proved = (low, high) == (least, most)
@@ -80,7 +87,7 @@ class _SizeNarrower:
         return dims.of(narrowed)
 
 
-def _erase_unused_sizes(graph: Graph, returned: set[Symbol]) -> None:
+def _erase_unused_sizes(graph: Graph, returned: Set[Symbol]) -> None:
     """Erase each `define_size` whose size is neither named by a node nor among the `returned`."""
     used = set(returned)
     for node in reversed(list(graph)):
@@ -102,7 +109,7 @@ def _replace_by_check(graph: Graph, node: Node) -> None:
 
 
 def _refuse_unbounded(graph: Graph) -> None:
-    for node in graph:
+    for node in graph.all_nodes():
         for value in node.outputs:
             if value.type.depends_on_data and value.type.max_elements >= limits.TENSOR_ELEMENTS:
                 raise UnsupportedError(
@@ -115,9 +122,10 @@ def _refuse_unbounded(graph: Graph) -> None:
 
 def refuse_undefined_sizes(graph: Graph) -> None:
     """Raise if a node names a size that neither an input's shape nor a `define_size` gives."""
-    defined = size_definitions(graph)
-    for node in graph:
-        if undefined := sorted(data_sizes_of(node) - defined.keys(), key=str):
+    nodes = list(graph.all_nodes())
+    defined = {node.attrs.symbol for node in nodes if node.op is ops.define_size}
+    for node in nodes:
+        if undefined := sorted(data_sizes_of(node) - defined, key=str):
             raise UnsupportedError(
                 f"A compiled model cannot compute the size {undefined[0]}.\n  {node.origin}\n"
                 "  Compute it in the model with integer arithmetic and pass it as a size, or make "

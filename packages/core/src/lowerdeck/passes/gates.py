@@ -1,15 +1,35 @@
-"""Shares one sigmoid among a small recurrent step's gates, to save each node's fixed cost."""
+"""Computes a small recurrent step's gates together, to save each node's fixed cost."""
 
 from lowerdeck.ir import Builder, Graph, Node, Value, ops
+from lowerdeck.passes.duplicates import merge_duplicates
 from lowerdeck.passes.rewriting import Replacement, apply_rewrites, rewrite
 
 _NODE_OVERHEAD_ELEMENTS = 256
 """A node's fixed cost, as the number of elements that a sigmoid computes in that time."""
+_SHARED_NODES = 3
+"""How many nodes a GRU's step saves by one sum for both of its gates."""
 
 
 def share_sigmoids(graph: Graph) -> None:
-    """Compute one sigmoid for the gates that are slices of one small tensor."""
+    """Compute one sigmoid for the gates that are slices of one small tensor, or of two summed."""
+    if apply_rewrites(graph, [_slice_of_sum]):
+        merge_duplicates(graph)
     apply_rewrites(graph, [_slice_of_sigmoid])
+
+
+@rewrite(ops.add)
+def _slice_of_sum(b: Builder, node: Node) -> Replacement:
+    """Rewrite a GRU's gate, which adds the same slice of two tensors, as a slice of their sum."""
+    left, right = (x.made_by(ops.slice) for x in node.inputs)
+    gate = node.output.only_user
+    if not (left and right and gate and gate.op is ops.sigmoid):
+        return None
+    first, second = left.inputs[0], right.inputs[0]
+    is_alike = first.type == second.type and left.attrs.key() == right.attrs.key()
+    is_small = first.type.max_elements <= _SHARED_NODES * _NODE_OVERHEAD_ELEMENTS
+    if not is_alike or not is_small or any(x.quant for x in (first, node.output, gate.output)):
+        return None
+    return b.like(left, b.add(first, second))
 
 
 @rewrite(ops.sigmoid)

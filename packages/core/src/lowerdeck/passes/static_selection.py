@@ -7,7 +7,7 @@ instead, and the mask applies where the rows are written back or added up.
 import torch
 
 from lowerdeck.ir import Builder, Graph, Method, Node, Symbol, Trait, Value, dims, ops, with_size
-from lowerdeck.ir.data_sizes import data_sizes_of, size_definitions, with_sizes
+from lowerdeck.ir.data_sizes import data_sizes_in, data_sizes_of, size_definitions, with_sizes
 from lowerdeck.ir.ops.aten_call import aten_name, fill_operands
 from lowerdeck.passes.constants import integers
 from lowerdeck.passes.data_sizes import returned_sizes
@@ -28,15 +28,16 @@ def _require(condition: object) -> None:
 
 def make_selections_static(method: Method) -> None:
     """Rewrite each selection whose size reaches no result, if its rows are computed one by one."""
-    graph = method.graph
-    returned = returned_sizes(method).union(*map(_symbols_of, graph.end.inputs))
+    for graph in method.graph.all_graphs():
+        _make_static(graph, returned_sizes(method).union(*_sizes_read_by(graph.end)))
+
+
+def _make_static(graph: Graph, returned: set[Symbol]) -> None:
     for symbol, definition in size_definitions(graph).items():
         if symbol in returned or not (mask := _counted_mask(definition)):
             continue
         nodes = [
-            node
-            for node in graph
-            if symbol in data_sizes_of(node).union(*map(_symbols_of, node.inputs))
+            node for node in graph if symbol in data_sizes_of(node).union(*_sizes_read_by(node))
         ]
         selection = _Selection(graph, definition, mask)
         try:
@@ -45,7 +46,7 @@ def make_selections_static(method: Method) -> None:
             discard_unused(graph, reversed(selection.created))
             continue
         for node, result in results.items():
-            if symbol not in _symbols_of(node.output):
+            if symbol not in data_sizes_in(node.output.type):
                 graph.replace_uses(node.output, result)
             if node.op is ops.check:
                 graph.erase(node)
@@ -53,8 +54,8 @@ def make_selections_static(method: Method) -> None:
         graph.erase_unused()
 
 
-def _symbols_of(value: Value) -> set[Symbol]:
-    return {symbol for size in value.shape for symbol in dims.symbols(size)}
+def _sizes_read_by(node: Node) -> list[set[Symbol]]:
+    return [data_sizes_in(x.type) for x in node.inputs]
 
 
 def _counted_mask(definition: Node) -> Value | None:

@@ -44,6 +44,7 @@ from lowerdeck.quantize.prequantized.scales import (
     select_prequantized,
 )
 from lowerdeck.quantize.quality.layer_noise import Simulation
+from lowerdeck.quantize.rare_selections import keep_rare_selections_in_float
 from lowerdeck.quantize.rebuilding import Rebuilder
 from lowerdeck.quantize.selection import Selection, is_float32, select
 from lowerdeck.quantize.self_check.raising import Raised, node_keys, widened_boundary
@@ -193,8 +194,12 @@ class Quantizer:
 
             state = self._calibrated_state
             entered = calibrate(method, batches, ranges.observations, state, further)
-            if mend := keep_unseen_graphs_in_float(graph, entered, selection):
-                self._mends.append(mend)
+            mends = (
+                keep_unseen_graphs_in_float(graph, entered, selection),
+                keep_rare_selections_in_float(graph, ranges.observations.selected_rows, selection),
+            )
+            if any(mends):
+                self._mends += filter(None, mends)
                 selection = self._select(compilation, graph, boundary, kept_float)
                 ranges = Ranges(graph, selection, self.options)
                 observe(ranges.observations)

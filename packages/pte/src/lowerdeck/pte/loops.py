@@ -11,6 +11,8 @@ from lowerdeck.pte.steps import NestedEmitter
 
 _BLOCK_STEPS = 16
 """How many small steps run between two jumps, to share the cost of counting and copying."""
+_SHORT_BLOCK_STEPS = 4
+"""The same for the rows that a dynamic number of steps leaves after the last whole block."""
 _LARGEST_BLOCK_BYTES = 1 << 18
 """The most memory for the rows of one block. Steps with larger rows dwarf that cost anyway."""
 
@@ -89,8 +91,14 @@ class _Scan:
         """Emit the steps for the rows after the last whole block."""
         if isinstance(start, int) and isinstance(self._steps, int):
             self._run_on_views(carried, carried, self._xs, self._ys, range(start, self._steps))
-        else:
-            self._loop(carried, start, self._steps, block=None)
+            return
+        blocks = self._steps // _SHORT_BLOCK_STEPS
+        loops = [
+            (start // _SHORT_BLOCK_STEPS, blocks, _SHORT_BLOCK_STEPS),
+            (blocks * _SHORT_BLOCK_STEPS, self._steps, None),
+        ]
+        for first, stop, block in reversed(loops) if self._node.attrs.reverse else loops:
+            self._loop(carried, first, stop, block)
 
     def _loop(
         self, carried: Sequence[TensorSlot], start: Dim, stop: Dim, block: int | None

@@ -85,7 +85,7 @@ class CallImporter:
         b = CallBuilder(self._graph, origin, [self._sizes.type_of(item) for item in _tensors(fake)])
         b.precision = precision | precision_of(op)
         self._sizes.from_data.define_offered(b, (type.shape for type in b.results))
-        return self._with_exported_sizes(b, self._import(b, op, arguments, fake))
+        return self.with_exported_sizes(b, self._import(b, op, arguments, fake), fake)
 
     def _import(self, b: CallBuilder, op: OpOverload, arguments: Arguments, fake: Any) -> Any:
         if schemas.written_arguments(op):
@@ -110,21 +110,18 @@ class CallImporter:
         parts = [result] if isinstance(result, Tensor) else [part for part in result if part]
         return _fresh([part.read(b) for part in parts], fake)
 
-    def _with_exported_sizes(self, b: CallBuilder, imported: Any) -> Any:
+    def with_exported_sizes(self, b: Builder, imported: Any, fake: Any) -> Any:
         """Give a call's results the shapes that export gave them, where those depend on data."""
-        if isinstance(imported, Tensor):
-            return self._with_exported_sizes(b, [imported])[0]
-        if not isinstance(imported, list | tuple) or len(imported) != len(b.results):
-            return imported
-        results = list(imported)
-        for position, (result, expected) in enumerate(zip(imported, b.results, strict=True)):
-            computed = result.read(b).type if isinstance(result, Tensor) else expected
-            if computed.shape != expected.shape and (
-                computed.depends_on_data or expected.depends_on_data
-            ):
-                self._sizes.from_data.reconcile(b, computed.shape, expected.shape)
-                results[position] = result.viewed(b, reshaped(expected.shape), result.fake)
-        return results
+        if isinstance(imported, Tensor) and isinstance(fake, torch.Tensor):
+            computed, exported = imported.read(b).type, self._sizes.type_of(fake)
+            is_from_data = computed.depends_on_data or exported.depends_on_data
+            if is_from_data and computed.shape != exported.shape:
+                self._sizes.from_data.reconcile(b, computed.shape, exported.shape)
+                return imported.viewed(b, reshaped(exported.shape), imported.fake)
+        are_lists = isinstance(imported, list | tuple) and isinstance(fake, list | tuple)
+        if are_lists and len(imported) == len(fake):
+            return [self.with_exported_sizes(b, *pair) for pair in zip(imported, fake, strict=True)]
+        return imported
 
     def _find_converter(self, op: OpOverload) -> Converter | None:
         name = schemas.name_as_view(op)

@@ -18,6 +18,7 @@ from lowerdeck.frontend.symbolic.conditions import as_boolean
 from lowerdeck.frontend.symbolic.scalars import Scalar, value_of
 from lowerdeck.ir import Builder, Graph, TensorType, Value, close, ops
 from lowerdeck.ir.checker import types_agree
+from lowerdeck.ir.data_sizes import data_sizes_in, size_definitions
 
 RunGraph = Callable[[Graph, fx.GraphModule, Sequence[Any]], Sequence[Any]]
 """Imports an FX graph into an IR graph, given an operand for each placeholder."""
@@ -235,7 +236,19 @@ def _closed(*graphs: Graph) -> list[Value]:
     # Any earlier, this would also erase the outer nodes that have no other reader yet.
     for graph in graphs:
         graph.erase_unused()
+        _refuse_own_sizes_in_results(graph)
     return outer
+
+
+def _refuse_own_sizes_in_results(graph: Graph) -> None:
+    """Raise if a result has a size that is defined inside the graph, and so unknown outside."""
+    own = size_definitions(graph)
+    for y in graph.outputs:
+        if y.producer and not own.keys().isdisjoint(data_sizes_in(y.type)):
+            raise UnsupportedError(
+                "A branch or a loop returns a tensor whose size it has taken from data.\n"
+                f"  {y.producer.origin}\n  Return the mask or the count, and select afterwards."
+            )
 
 
 def _predicate(b: Builder, truth: Any) -> Value:

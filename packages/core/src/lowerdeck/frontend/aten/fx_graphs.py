@@ -64,7 +64,11 @@ class GraphImporter:
 
     def _run_in(self, graph: Graph, module: fx.GraphModule, operands: Sequence[Any]) -> Any:
         """Import a branch or a loop's function into its own graph."""
-        return GraphImporter(graph, self._sizes, self._calls.into(graph)).run(module, operands)
+        importer = GraphImporter(graph, self._sizes, self._calls.into(graph))
+        if graph is self._graph:
+            return importer.run(module, operands)
+        with self._sizes.from_data.nested():
+            return importer.run(module, operands)
 
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         target: Any = node.target
@@ -85,7 +89,8 @@ class GraphImporter:
             position = next(i for i, arg in enumerate(args) if isinstance(arg, fx.GraphModule))
             return self.run(args[position], args[position + 1 :])
         if origin.op in IMPORTERS:
-            return IMPORTERS[origin.op](ControlFlowImporter(b, self._run_in, fake), *args)
+            results = IMPORTERS[origin.op](ControlFlowImporter(b, self._run_in, fake), *args)
+            return self._calls.with_exported_sizes(b, results, fake)
         raise UnsupportedError(
             f"The model uses `{origin.op}`, which cannot be compiled.\n  {origin}\n"
             "  Write it with `torch.cond`, `torch.while_loop`, `scan`, `map` or a Python loop."

@@ -4,8 +4,9 @@ Export names such a size by a new symbol, and says nothing about how to compute 
 number that the model computed, as by `.item()`, or a converter computes it, as for a mask.
 """
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -63,6 +64,13 @@ class ExportedSizes:
     def is_defined(self, size: Dim) -> bool:
         """Return whether every symbol of a size has a value at this point of the graph."""
         return not self._undefined(size)
+
+    @contextlib.contextmanager
+    def nested(self) -> Iterator[None]:
+        """Enclose the import of a branch or a loop's body, whose definitions hold only inside."""
+        outer = set(self._defined), dict(self._numbers)
+        yield
+        self._defined, self._numbers = outer
 
     def offer(self, size: Dim, read: Callable[[Builder], Value]) -> None:
         """Note how to compute a number of the model, in case a later shape depends on it."""

@@ -1,5 +1,7 @@
 """Runs the float graph over the user's batches, on torch's kernels, and records its values."""
 
+import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -7,7 +9,7 @@ import torch
 from tqdm import tqdm
 
 from lowerdeck.errors import LowerdeckError
-from lowerdeck.ir import Graph, Method, Node, State, Value, run_graph
+from lowerdeck.ir import Graph, Method, Node, State, Value, dims, run_graph
 from lowerdeck.ir.graph import HOLD
 from lowerdeck.quantize.calibration.batches import Batches, checked_batch, graph_inputs
 from lowerdeck.quantize.calibration.branches import Branches
@@ -63,6 +65,8 @@ class Observations:
     histograms: dict[Value, Histogram] = field(default_factory=dict)
     means: dict[Value, ChannelMeans] = field(default_factory=dict)
     held_out: HeldOut = field(default_factory=HeldOut)
+    selected_rows: Counter[Value] = field(default_factory=Counter)
+    """For each value whose size depends on data, how many rows it has had in all calls together."""
     _have_seen_used_data: set[Observer] = field(default_factory=set)
 
     def record(
@@ -74,6 +78,11 @@ class Observations:
         Those are recorded only provisionally, and are forgotten once a call uses the value.
         """
         for value, tensor in zip(values, tensors, strict=True):
+            if value.type.depends_on_data:
+                sizes = zip(value.shape, tensor.shape, strict=True)
+                self.selected_rows[value] += math.prod(
+                    n for size, n in sizes if dims.depends_on_data(size)
+                )
             observers: list[Observer | None] = [self.histograms.get(value), self.means.get(value)]
             for observer in filter(None, observers):
                 if is_used and observer not in self._have_seen_used_data:
