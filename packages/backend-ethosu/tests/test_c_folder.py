@@ -58,7 +58,7 @@ def test_the_reports_chart_is_of_the_folders_own_plan(tmp_path):
     end = max(each.offset + each.size for each in buffers)
     assert 0 <= program.report.memory.arena_bytes - end < 32
     program.save_report(tmp_path / "report.html")
-    assert "working memory" in (tmp_path / "report.html").read_text()
+    assert "the file's own memory plan" in (tmp_path / "report.html").read_text()
 
 
 def test_a_name_that_the_driver_uses_is_refused():

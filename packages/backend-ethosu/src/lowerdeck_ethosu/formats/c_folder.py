@@ -1,6 +1,5 @@
 """The format `c`: a folder of C that calls Arm's driver, and portable kernels for the rest."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -82,12 +81,14 @@ class FolderContainer(SteppedContainer):
         )
         library = self._library(compilation, plan)
         artifact = FORMAT.write(compilation, plan, library, tolerance, self._details)
-        kernel_calls = Counter(artifact.kernel_calls)
+        kernel_calls = {
+            name: count for name, count in artifact.kernel_calls.items() if name != _RUN_ON_NPU
+        }
         compilation.artifact = replace(
             artifact,
             memory=replace(artifact.memory, scratch_bytes=self.fast_scratch_bytes),
-            delegate_calls=kernel_calls.pop(_RUN_ON_NPU, 0),
-            kernel_calls=dict(kernel_calls),
+            delegate_calls=len(self.regions),
+            kernel_calls=kernel_calls,
             settings={"name": compilation.options["name"]},
         )
 
