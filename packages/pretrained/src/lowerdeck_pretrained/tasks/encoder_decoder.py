@@ -34,7 +34,7 @@ from lowerdeck_pretrained.tasks.task import (
 )
 
 _MOST_RECORDINGS, _MOST_SENTENCES = 16, 32
-_DECODED_TOKENS = 16
+_FEWEST_TOKENS, _MOST_TOKENS = 8, 16
 _UTTERANCE_SECONDS = 30
 
 
@@ -125,12 +125,15 @@ class _EncoderDecoder(Task):
     def _greedy(self, encoded: Tensor) -> Iterator[tuple[Call, Tensor]]:
         """Decode with the library's own cache. Yield each step as a call, with its logits."""
         token, cache = torch.tensor([[self._start]]), None
-        for position in range(min(_DECODED_TOKENS, self._context)):
+        for position in range(min(_MOST_TOKENS, self._context)):
             result = _decode(self._model, token, encoded, cache)
             yield (token, encoded, torch.tensor([position])), result.logits[0]
-            token, cache = result.logits.argmax(-1), result.cache
-            # Some models put their last token first, and one step would not test the cache.
-            if int(token) in self._eos_ids and position > 0:
+            scores = result.logits.clone()
+            # A text may end at once, as that of silence does, and would then not test the cache.
+            if position < _FEWEST_TOKENS:
+                scores[..., self._eos_ids] = -torch.inf
+            token, cache = scores.argmax(-1), result.cache
+            if int(token) in self._eos_ids:
                 return
 
     def calibration(self) -> Mapping[str, Sequence[Call]]:
