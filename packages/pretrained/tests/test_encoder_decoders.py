@@ -63,7 +63,7 @@ def test_a_second_utterance_leaves_nothing_of_the_first(saved, pretrained, outpu
     }
 
 
-@pytest.mark.parametrize("family", ["T5", "Bart"])
+@pytest.mark.parametrize("family", ["T5", pytest.param("Bart", marks=pytest.mark.long)])
 def test_sentences_of_every_length_follow_each_other(family, saved, pretrained, output, phone):
     model = saved(f"{family}ForConditionalGeneration")
     pretrained("--context", 40)
@@ -73,7 +73,10 @@ def test_sentences_of_every_length_follow_each_other(family, saved, pretrained, 
 
 def test_the_encoders_output_is_read_only_at_position_0(saved, folder):
     saved("WhisperForConditionalGeneration")
-    methods = compile_pretrained(folder, "xnnpack").program.methods
+    program = compile_pretrained(folder, "xnnpack").program
+    # Selecting between the two branches' results would cost a projection for every token.
+    assert "aten::where.self_out" not in program.report.kernel_calls
+    methods = program.methods
     encoded, token = methods["encoder"].run(torch.randn(1, 16, 100)), torch.tensor([[5]])
     methods["text_decoder"].run(token, encoded, torch.tensor([0]))
     with_it, without = (

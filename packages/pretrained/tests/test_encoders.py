@@ -115,7 +115,7 @@ def test_an_image_classifier(saved, folder, output, family):
     assert json.loads(description.read_text())["labels"] == list(model.config.id2label.values())
 
 
-@pytest.mark.parametrize("target", ["xnnpack", "ethos-u55-128", "hifi4"])
+@pytest.mark.parametrize("target", ["xnnpack", "ethos-u55-128", "hifi4", "litert"])
 def test_images_are_calibrated_on_pictures_and_arrays(saved, pretrained, tmp_path, target):
     saved("ResNetForImageClassification")
     (photos := tmp_path / "photos" / "cats").mkdir(parents=True)

@@ -12,8 +12,18 @@ from lowerdeck_pretrained import compile_pretrained
 from models.checkpoints import PROSE, VOCABULARY, tokenizer
 
 CHUNK = 128
-QUICK_FAMILIES = ["Qwen2", "Qwen3", "Gemma2", "Gemma3", "Phi", "Phi3"]
-OTHER_FAMILIES = ["Qwen3Moe", "Mistral", "Olmo2", "Granite", "GPTNeoX", "OPT", "Falcon"]
+QUICK_FAMILIES = ["Qwen2", "Gemma2", "Gemma3", "Phi"]
+OTHER_FAMILIES = [
+    "Qwen3",
+    "Qwen3Moe",
+    "Phi3",
+    "Mistral",
+    "Olmo2",
+    "Granite",
+    "GPTNeoX",
+    "OPT",
+    "Falcon",
+]
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
 
 

@@ -60,3 +60,4 @@ def test_samples_for_verifying_are_not_calibrated_on():
     kept, unseen = samples.held_out(range(40))
     assert sorted(kept + unseen) == list(range(40))
     assert len(unseen) == 5
+    assert samples.held_out("abcd") == (list("abc"), list("abcd"))

@@ -30,9 +30,12 @@ def spread(items: Sequence[Item], most: int) -> list[Item]:
 
 
 def held_out(items: Sequence[Item]) -> tuple[list[Item], list[Item]]:
-    """Split samples into those to calibrate on and those to verify on. A few serve as both."""
+    """Split samples into those to calibrate on and those to verify on.
+
+    If there are few, all are verified on, and the last quarter is not calibrated on.
+    """
     if len(items) < 2 * _HELD_OUT_SHARE:
-        return list(items), list(items)
+        return list(items[: len(items) - len(items) // 4]), list(items)
     kept = [item for index, item in enumerate(items, 1) if index % _HELD_OUT_SHARE]
     return kept, list(items[_HELD_OUT_SHARE - 1 :: _HELD_OUT_SHARE])
 
