@@ -1,9 +1,4 @@
-"""Moves the scale of a dynamic layer's loud input channels into its weights.
-
-A row of the input has one scale, so a few loud channels leave the others few levels. Dividing those
-channels by a factor, and multiplying their columns of the weights by it, keeps the result. It makes
-the weights coarser, so the factors are chosen for the least noise from both roundings together.
-"""
+"""Chooses and applies channel factors for dynamic layers, where each input row has one scale."""
 
 import math
 from collections.abc import Sequence
@@ -14,10 +9,11 @@ from lowerdeck.ir import Builder, Node, Value
 from lowerdeck.quantize.dynamic.moments import Moments
 from lowerdeck.quantize.dynamic.sharing import Group, Matrix, Use
 from lowerdeck.quantize.outliers.channel_groups import find_group
+from lowerdeck.quantize.outliers.factors import candidate_factors, least_noisy
 from lowerdeck.quantize.selection import is_layer
 
 _STRENGTHS = (0.25, 0.4, 0.55, 0.7, 0.85)
-_LEAST_GAIN = 0.85
+_MOST_NOISE_LEFT = 0.85
 """An input is smoothed only if that leaves at most this share of the noise's power."""
 LEAST_ROWS = 32
 """With fewer rows of calibration data, a channel may be loud or off center by chance."""
@@ -31,15 +27,18 @@ def choose_factors(matrices: Sequence[Matrix], moments: Moments) -> torch.Tensor
     """Return the factor to divide each input channel by, or None if none would help enough."""
     if moments.count < LEAST_ROWS:
         return None
-    loudness = (moments.squares / moments.squares[moments.squares > 0].median()).sqrt()
+
+    def noise(factors: torch.Tensor) -> torch.Tensor:
+        ones = torch.ones_like(factors)
+        for table in (matrix for matrix in matrices if matrix.lookups):
+            most_error = _MOST_LOOKUP_ERROR_GROWTH * _lookup_error(table, ones)
+            if _lookup_error(table, factors) > most_error:
+                return torch.tensor(torch.inf)
+        return estimate_noise(matrices, moments.sample, factors)
+
+    candidates = candidate_factors(moments.squares.sqrt(), _STRENGTHS)
     # A quiet channel is never amplified, since it may be loud on other data.
-    candidates = [(loudness**power).clamp(1, _LARGEST_FACTOR) for power in (0, *_STRENGTHS)]
-    noises = torch.stack([estimate_noise(matrices, moments.sample, each) for each in candidates])
-    for matrix in (each for each in matrices if each.lookups):
-        errors = torch.stack([_lookup_error(matrix, factors) for factors in candidates])
-        noises[errors > _MOST_LOOKUP_ERROR_GROWTH * errors[0]] = torch.inf
-    best = int(noises.argmin())
-    return candidates[best] if noises[best] < _LEAST_GAIN * noises[0] else None
+    return least_noisy([x.clamp(1, _LARGEST_FACTOR) for x in candidates], noise, _MOST_NOISE_LEFT)
 
 
 def estimate_noise(

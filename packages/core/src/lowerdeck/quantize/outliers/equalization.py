@@ -1,9 +1,4 @@
-"""Chooses factors that move the scale of outlier channels from activations into weights.
-
-One scale serves all the channels of an activation, so a few large channels leave the others few
-steps. Dividing those channels, and multiplying the weights that read them, trades that rounding
-error for a larger one of the weights. The factors tried are those of SmoothQuant (Xiao et al.).
-"""
+"""Chooses channel factors for static layers, where one scale serves a whole activation."""
 
 from collections.abc import Mapping
 
@@ -12,12 +7,11 @@ import torch
 from lowerdeck.ir import Node, Quantization, Value
 from lowerdeck.quantize.calibration.observations import ChannelMeans
 from lowerdeck.quantize.outliers.channel_groups import ChannelGroup, group_count
+from lowerdeck.quantize.outliers.factors import candidate_factors, least_noisy
 
 _STRENGTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
-"""Exponents that share the scale out: 0 makes the weights' columns level, and 1 the channels."""
-_LEAST_GAIN = 2.0
-"""Rescaling must divide the noise power by this, to be more than a fit to the samples."""
-_LARGEST_FACTOR = 2.0**12
+_MOST_NOISE_LEFT = 0.5
+"""Rescaling must halve the noise power, to be more than a fit to the samples."""
 _SAMPLES_FOR_A_SIZE = 16
 _UNUSUAL_CREST = 1.5
 """A channel's peak over its RMS is unusual beyond this multiple of the median channel's."""
@@ -74,20 +68,11 @@ def best_factors(
     columns = torch.stack([each.column_peaks for each in readers]).amax(0)
     if not (sizes.isfinite().all() and sizes.any() and columns.any()):
         return None
-    sizes, columns = _relative(sizes), _relative(columns)
-    candidates = [sizes**strength / columns ** (1 - strength) for strength in _STRENGTHS]
-    before = torch.stack([each.noise(torch.ones_like(sizes)) for each in readers])
-    after = torch.stack([torch.stack([each.noise(s) for each in readers]) for s in candidates])
-    # The mean of ratios rejects factors that help one reader at a great cost to another.
-    ratios = (after / before).mean(1).nan_to_num(torch.inf)
-    best = int(ratios.argmin())
-    return candidates[best] if ratios[best] * _LEAST_GAIN < 1 else None
-
-
-def _relative(magnitudes: torch.Tensor) -> torch.Tensor:
-    """Return magnitudes over their median, within limits that keep the factors finite."""
-    relative = magnitudes / magnitudes[magnitudes > 0].median()
-    return relative.clamp(1 / _LARGEST_FACTOR, _LARGEST_FACTOR)
+    return least_noisy(
+        candidate_factors(sizes, _STRENGTHS, columns),
+        lambda factors: torch.stack([each.noise(factors) for each in readers]),
+        _MOST_NOISE_LEFT,
+    )
 
 
 class _Reader:
