@@ -46,9 +46,7 @@ SUITES = {
     "tosa": Suite(tosa.run, (*_TINY_CNNS, "autoencoder")),
     "encoders": Suite(encoders.run),
     "digits": Suite(trained.digits),
-    "language-model": Suite(
-        trained.language_model, measure_for_page=trained.language_model_for_page
-    ),
+    "language-model": Suite(trained.language_model),
     "encoder-decoders": Suite(encoder_decoders.run),
     "check": Suite(self_check.run, (*_TINY_CNNS, "mobilenet_v2", "rnnt", "minilm")),
     "memory": Suite(memory.run, memory.MODELS),

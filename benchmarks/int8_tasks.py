@@ -134,8 +134,11 @@ class Pair:
         return self.ours[figure] / theirs if theirs else None
 
     def common_cells(self) -> Row:
-        """Return the cells that every suite has: error, compile time, and any remark."""
-        cells = {"Error": self.cell("error", ".4f"), "Compile, s": self.cell("seconds", ".2f")}
+        """Return the cells that every suite has: compile time, and any remark.
+
+        The error is only judged beside the peer's, since on random weights its size says little.
+        """
+        cells = {"Compile, s": self.cell("seconds", ".2f")}
         return cells | {"ExecuTorch": self.peer.remark} if self.peer.remark else cells
 
     def targets(self, label: str, **max_ratios: float) -> list[Row]:

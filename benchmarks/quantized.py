@@ -52,7 +52,6 @@ def run(settings: Settings) -> Results:
                 "Model": label,
                 "Latency, ms": f"{our_timing.milliseconds} / {peer_timing.milliseconds}",
                 "Speed-up": f"{speed_up:.2f}",
-                "Error": f"{ours.error:.4f} / {peer.error:.4f}",
                 "Compile, s": f"{our_seconds:.2f} / {peer_seconds:.1f}",
                 "File, MB": " / ".join(megabytes(x.build.path.stat().st_size) for x in files[job]),
             }

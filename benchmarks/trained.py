@@ -26,22 +26,15 @@ def digits(settings: Settings) -> Results:
 
 
 def language_model(settings: Settings) -> Results:
-    return in_fresh_process(_language_model, for_page=False)
+    return in_fresh_process(_language_model)
 
 
-def language_model_for_page(settings: Settings) -> Results:
-    """Measure what the example does: a shorter text, and only one calibrated file."""
-    return in_fresh_process(_language_model, for_page=True)
-
-
-def _language_model(for_page: bool) -> Results:
+def _language_model() -> Results:
     from examples.language_model import EAGER, MODEL, VARIANTS, measure, table_rows
 
     # The runtime uses all cores, so eager PyTorch gets them too.
     torch.set_num_threads(os.cpu_count() or 1)
-    if for_page:
-        return Results([Table(MODEL, table_rows(measure()))])
-    found = measure(sorted({*VARIANTS, *_LANGUAGE_MODEL_TARGETS}), _SCORED_TOKENS)
+    found = measure(list(dict.fromkeys([*VARIANTS, *_LANGUAGE_MODEL_TARGETS])), _SCORED_TOKENS)
     targets = []
     for name, (ratio, size, seconds) in _LANGUAGE_MODEL_TARGETS.items():
         each, title = found[name], f"SmolLM2, {name}"

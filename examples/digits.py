@@ -53,14 +53,22 @@ def compile_int8(model: nn.Module, data: Digits, target: str) -> ld.Program:
     return ld.compile(model, batches[0], target, quantize=ld.Quantize("int8", calibration=batches))
 
 
-def count_right(classify: Callable[[Tensor], Tensor], data: Digits) -> int:
-    scores = torch.cat([classify(image) for image in data.images.split(1)])
+@torch.no_grad()
+def scores_of(classify: Callable[[Tensor], Tensor], data: Digits) -> Tensor:
+    return torch.cat([classify(image) for image in data.images.split(1)])
+
+
+def count_right(scores: Tensor, data: Digits) -> int:
     return int((scores.argmax(1) == data.labels).sum())
 
 
-def accuracy(classify: Callable[[Tensor], Tensor], data: Digits) -> str:
-    right, count = count_right(classify, data), len(data.labels)
-    return f"{right / count:.2%} ({right} of {count})"
+def quality(scores: Tensor, exact: Tensor, data: Digits) -> dict[str, str]:
+    """Return the accuracy of some scores, and their relative L2 error against the exact ones."""
+    right, count = count_right(scores, data), len(data.labels)
+    return {
+        "Accuracy": f"{right / count:.2%} ({right} of {count})",
+        "Error": f"{(scores - exact).norm() / exact.norm():.4f}",
+    }
 
 
 def measure(targets: Sequence[str]) -> list[dict[str, str]]:
@@ -70,14 +78,15 @@ def measure(targets: Sequence[str]) -> list[dict[str, str]]:
     training, test = load_data()
     model = train(training)
     weights = naturalsize(sum(parameter.nbytes for parameter in model.parameters()))
-    rows = [{"Target": "PyTorch, float32", "Accuracy": accuracy(model, test), "Size": weights}]
+    exact = scores_of(model, test)
+    rows = [{"Target": "PyTorch, float32", **quality(exact, exact, test), "Size": weights}]
     for target in targets:
         program = compile_int8(model, training, target)
         report = program.report
         rows.append(
             {
                 "Target": f"{target}, int8",
-                "Accuracy": accuracy(program.run, test),
+                **quality(scores_of(program.run, test), exact, test),
                 "Size": naturalsize(report.file_bytes),
                 "Memory": naturalsize(report.memory.arena_bytes + report.memory.scratch_bytes),
                 "Fallbacks": str(len(report.fallbacks)),

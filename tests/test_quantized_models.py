@@ -53,7 +53,7 @@ def test_digits_lose_at_most_half_a_point_in_int8():
     program = digits.compile_int8(model, training, "xnnpack")
     assert program.report.quantization.arithmetic_share == 1
     exact, quantized = (
-        100 * digits.count_right(classify, test) / len(test.labels)
+        100 * digits.count_right(digits.scores_of(classify, test), test) / len(test.labels)
         for classify in (model, program.run)
     )
     assert exact > 97
