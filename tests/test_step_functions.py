@@ -1,4 +1,4 @@
-"""Functions with jumps on the targets that compute with integers."""
+"""Functions with jumps or steep slopes, on the targets that compute with integers."""
 
 import pytest
 import torch
@@ -19,9 +19,11 @@ STEP_FUNCTIONS = {
     "hardshrink": F.hardshrink,
     "branches": lambda x: torch.where(x < -1.1, x.sin(), 2 - x),
     "through_an_integer": lambda x: (x * 3).int().float(),
+    "steep_sigmoid": lambda x: (x * 900 - 700).sigmoid(),
+    "narrow_bump": lambda x: (-((x * 100 - 30) ** 2)).exp(),
     "more_jumps_than_pieces": lambda x: x % 0.001,
 }
-QUICK = list(STEP_FUNCTIONS)[:4]
+QUICK = ("floor_div", "remainder", "sign", "several_jumps_between_entries", "steep_sigmoid")
 
 
 def compile_for_every_input(function, target):

@@ -20,6 +20,10 @@ _NEAR_ZERO = torch.arange(-256.0, 257.0, dtype=torch.float64)
 """The int16 inputs that a second table gives an entry each. The first has only five among them."""
 _MOST_INTERPOLATION_ERROR = 0.01
 """The share of the result's range by which interpolation may miss."""
+_NOTICEABLE_ERROR = 1e-4
+"""A table that misses by more than this share is narrowed to the inputs where the result varies."""
+_LEAST_MAGNIFICATION = 4
+"""Narrowing a table takes three more operators, which a smaller factor would not repay."""
 
 
 @dataclass
@@ -101,28 +105,56 @@ def _from_16_bit_tables(chain: _Chain, x: Fixed, step: float, result: Quantizati
         return _saturated(chain.evaluate(_snapped(indices * step, source)), result)
 
     low, high = _limits(result)
-    if x.value.dtype != torch.int8 and chain.has(*_MAY_JUMP):
-        steps = outputs_at(ALL_INPUTS) / result.scale
-        jumps = find_jumps(steps)
+    if x.value.dtype == torch.int8:
+        return interpolated(index, outputs_at(KNOTS), low, high)
+    steps, span = outputs_at(ALL_INPUTS) / result.scale, (high - low) / result.scale
+
+    def by_pieces() -> Fixed:
+        found = look_up_by_pieces(index, steps, find_jumps(steps), _MOST_INTERPOLATION_ERROR * span)
+        return Fixed(x.b, found, result.scale, 2 * ONE)
+
+    if chain.has(*_MAY_JUMP) and (jumps := find_jumps(steps)).any():
         if jumps[ALL_INPUTS.abs() >= _NEAR_ZERO[-1]].any():
-            tolerance = _MOST_INTERPOLATION_ERROR * (high - low) / result.scale
-            found = look_up_by_pieces(index, steps, jumps, tolerance)
-            return Fixed(x.b, found, result.scale, 2 * ONE)
-        if jumps.any():
-            return _from_two_tables(index, outputs_at(KNOTS), outputs_at(_NEAR_ZERO))
+            return by_pieces()
+        return _from_two_tables(index, outputs_at(KNOTS), outputs_at(_NEAR_ZERO))
     if x.value.dtype == torch.int16 and chain.has(*_STEEP_NEAR_ZERO):
         near_zero = outputs_at(_NEAR_ZERO)
-        if _needs_second_table(near_zero, result):
+        if _interpolation_error(near_zero) > _MOST_INTERPOLATION_ERROR * (high - low):
             return _from_two_tables(index, outputs_at(KNOTS), near_zero)
+    # What is cast from integers never lies between them, where a mask's table has its jump.
+    error = 0.0 if _is_cast(source) else _interpolation_error(steps)
+    if error > max(_NOTICEABLE_ERROR * span, 1):
+        center, gain = _varying_part(steps)
+        if gain >= _LEAST_MAGNIFICATION:
+            offsets = x.b.sub(index.in_int32().value, center)
+            magnified = Fixed(x.b, offsets, gain, 2 * ONE + 1).at(1.0, torch.int16)
+            return interpolated(magnified, outputs_at(center + KNOTS / gain), low, high)
+        if error > _MOST_INTERPOLATION_ERROR * span:
+            return by_pieces()
     return interpolated(index, outputs_at(KNOTS), low, high)
+
+
+def _varying_part(steps: torch.Tensor) -> tuple[int, int]:
+    """Return the middle of the inputs outside which a function is flat, and a factor to magnify by.
+
+    `steps` has its results at `ALL_INPUTS`. The factor stretches those inputs over a whole table.
+    """
+    first = ALL_INPUTS[(steps - steps[0]).abs() > 0.5][0] - 1
+    last = ALL_INPUTS[(steps - steps[-1]).abs() > 0.5][-1] + 1
+    return int(first + last) // 2, min(2 * ONE // int(last - first + 2), SPACING)
+
+
+def _is_cast(source: Value) -> bool:
+    """Return whether a value was cast from integers or booleans, and since then only moved."""
+    while moved := source.made_by(ops.reshape, ops.transpose, ops.slice, ops.broadcast):
+        source = moved.inputs[0]
+    return source.made_by(ops.cast) is not None
 
 
 def _snapped(inputs: torch.Tensor, source: Value) -> torch.Tensor:
     """Round a table's inputs that should be integers, as `(1 - mask) * -1e30` needs them exact."""
-    while moved := source.made_by(ops.reshape, ops.transpose, ops.slice, ops.broadcast):
-        source = moved.inputs[0]
     whole = inputs.round()
-    if source.made_by(ops.cast) and inputs[1] - inputs[0] < 0.25:
+    if _is_cast(source) and inputs[1] - inputs[0] < 0.25:
         return whole
     return torch.where(torch.isclose(inputs, whole, rtol=1e-6, atol=0), whole, inputs)
 
@@ -144,12 +176,12 @@ def _saturated(outputs: torch.Tensor, result: Quantization) -> torch.Tensor:
     return outputs.nan_to_num(0.0).clamp(*_limits(result))
 
 
-def _needs_second_table(near_zero: torch.Tensor, result: Quantization) -> bool:
-    """Return whether interpolation would miss a function's outputs at `_NEAR_ZERO`."""
-    knots = near_zero[None, None, ::SPACING]
-    lines = F.interpolate(knots, len(near_zero), mode="linear", align_corners=True).flatten()
-    low, high = _limits(result)
-    return bool((lines - near_zero).abs().max() > _MOST_INTERPOLATION_ERROR * (high - low))
+def _interpolation_error(outputs: torch.Tensor) -> float:
+    """Return how far a table would miss a function's outputs at some successive int16 inputs."""
+    knots = outputs[None, None, ::SPACING]
+    covered = (knots.numel() - 1) * SPACING + 1
+    lines = F.interpolate(knots, covered, mode="linear", align_corners=True).flatten()
+    return float((lines - outputs[:covered]).abs().max())
 
 
 def _from_two_tables(x: Fixed, outputs: torch.Tensor, near_zero: torch.Tensor) -> Fixed:
