@@ -144,6 +144,15 @@ def test_outliers_that_cannot_be_moved_get_a_finer_scheme(target, scheme):
     assert f"{scheme} was chosen for first, second." in str(program.report)
 
 
+def test_one_glitch_in_calibration_moves_no_scale_into_the_weights():
+    model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4)).eval()
+    *batches, inputs = [(x,) for x in torch.randn(13, 8, 8)]
+    batches[-1][0][0, 0] = 3000
+    program = ld.compile(model, inputs, "xnnpack", quantize=ld.Quantize("int8", batches))
+    assert "rescaled" not in program.report.quantization.outliers
+    assert relative_error(program.run(*inputs), model(*inputs)) < 0.03
+
+
 def test_a_layer_that_the_user_names_keeps_its_scheme():
     program, _ = compile_int8(with_one_loud_row(), (24, 16), "xnnpack", precision={"*": "int8"})
     assert program.report.quantization.operators["int8"]["linear"] == 2

@@ -1,5 +1,6 @@
 """Chooses channel factors for static layers, where one scale serves a whole activation."""
 
+import statistics
 from collections.abc import Mapping
 
 import torch
@@ -15,6 +16,8 @@ _MOST_NOISE_LEFT = 0.5
 _SAMPLES_FOR_A_SIZE = 16
 _UNUSUAL_CREST = 1.5
 """A channel's peak over its RMS is unusual beyond this multiple of the median channel's."""
+_LOUDEST_ROW = 32.0
+"""A row with over this multiple of a typical norm is left out. It says nothing about channels."""
 
 
 class ChannelStatistics(ChannelMeans):
@@ -23,12 +26,19 @@ class ChannelStatistics(ChannelMeans):
     def clear(self) -> None:
         super().clear()
         self.rows = 0
+        self._typical_norms: list[float] = []
         self.low = self.high = self.squares = self.nonzero = torch.zeros(())
 
     def add(self, tensor: torch.Tensor) -> None:
         if not tensor.numel():
             return
         rows = tensor.reshape(-1, tensor.shape[-1])
+        norms = rows.norm(dim=1)
+        if (norms > 0).any():
+            self._typical_norms.append(float(norms[norms > 0].median()))
+            rows = rows[norms <= _LOUDEST_ROW * statistics.median(self._typical_norms)]
+        if not len(rows):
+            return
         self.rows += len(rows)
         self.low, self.high = self.low.minimum(rows.amin(0)), self.high.maximum(rows.amax(0))
         self.squares = self.squares + rows.square().sum(0)

@@ -10,8 +10,6 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
-import torch
-
 from lowerdeck.backend import Compilation, Scheme
 from lowerdeck.ir import Graph, Node, Value, ops
 from lowerdeck.quantize.calibration.observations import Observations
@@ -44,7 +42,7 @@ class Outliers:
 
     def __init__(self, compilation: Compilation, schemes: LayerSchemes, options: Quantize) -> None:
         self._schemes, self._lowerings, self._options = schemes, compilation.lowerings, options
-        self._finer = _finer_scheme(schemes.available)
+        self._finer = next(iter(schemes.finer), None)
         methods = Counter(
             storage
             for graph in compilation.module.graphs
@@ -161,14 +159,6 @@ def _worth_making_dynamic(
     amounts = [noise[layer] for layer in chosen]
     is_needed = max(amounts, default=0) > _HARMFUL or math.hypot(*amounts) > _HARMFUL_IN_ALL
     return list(chosen) if is_needed else []
-
-
-def _finer_scheme(schemes: Sequence[Scheme]) -> Scheme | None:
-    """Return a scheme with 8-bit weights, and dynamic activations or failing that 16-bit ones."""
-    eight_bit = [scheme for scheme in schemes if scheme.weights[0].width == 8]
-    dynamic = [scheme for scheme in eight_bit if scheme.is_dynamic]
-    wide = [scheme for scheme in eight_bit if scheme.activations == torch.int16]
-    return next(iter([*dynamic, *wide]), None)
 
 
 def _static_sources(layer: Node, selection: Selection) -> list[Node]:
