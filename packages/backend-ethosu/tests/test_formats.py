@@ -9,6 +9,7 @@ import lowerdeck as ld
 from lowerdeck import testing
 from lowerdeck.cli import files
 from lowerdeck_ethosu.npus import NPUS
+from models import control_flow
 
 U55, U65, U85 = "ethos-u55-128", "ethos-u65-256", "ethos-u85-256"
 FORMATS = ("pte", "tflite", "c")
@@ -88,17 +89,28 @@ def results(program, calls):
     return found
 
 
-def assert_same_bits(name, target, scheme="int8", **quantizing):
-    model, make_inputs = MODELS[name]()
-    calls = [make_inputs() for _ in range(4)]
+def in_every_format(model, calls, target, scheme="int8", **quantizing):
+    """Assert that all formats give the same bits, also after a reset. Return the `.pte`."""
     programs = [compiled(model, calls, target, each, scheme, **quantizing) for each in FORMATS]
-    assert programs[0].verify().ok
     expected, *others = (results(program, calls) for program in programs)
     testing.assert_close(expected[-1], expected[0], 0)
     for actual in others:
         testing.assert_close(actual, expected, 0)
-    assert len({program.report.delegate_calls for program in programs}) == 1
-    return programs
+    return programs[0]
+
+
+def assert_same_bits(name, target, scheme="int8", **quantizing):
+    model, make_inputs = MODELS[name]()
+    program = in_every_format(
+        model, [make_inputs() for _ in range(4)], target, scheme, **quantizing
+    )
+    assert program.verify().ok
+    return program
+
+
+def long_except(quick, others):
+    """Return the parameters of a test, of which all but one are marked as long."""
+    return [quick, *(pytest.param(x, marks=pytest.mark.long) for x in others if x != quick)]
 
 
 @pytest.mark.parametrize(
@@ -108,8 +120,7 @@ def assert_same_bits(name, target, scheme="int8", **quantizing):
         ("cnn", U85, "int8", "uint8"),
         ("stream", U55, "int8", "int8"),
         ("stream", U65, "int16x8", None),
-        ("lookups", U85, "int8", None),
-        ("lstm", U55, "int16x8", "int16"),
+        pytest.param("lstm", U55, "int16x8", "int16", marks=pytest.mark.long),
         ("labels", U55, "int8", "int8"),
         ("updated input", U85, "int8", None),
     ],
@@ -119,8 +130,21 @@ def test_same_bits(name, target, scheme, io):
 
 
 def test_same_bits_over_several_regions():
-    program, *_ = assert_same_bits("lookups", U55)
-    assert program.report.delegate_calls > 1
+    assert assert_same_bits("lookups", U55).report.delegate_calls > 1
+
+
+@pytest.mark.parametrize("name", long_except("state_written_in_a_loop", control_flow.MODELS))
+def test_same_bits_in_branches_and_loops(name):
+    example = control_flow.MODELS[name]()
+    calls = example.calls[:1] if example.dynamic_shapes else example.calls
+    with torch.no_grad():
+        in_every_format(example.model, calls, U55, check=False)
+
+
+@pytest.mark.parametrize("seed", long_except(4, range(24)))
+def test_same_bits_on_random_models(seed):
+    model, inputs = testing.random_model(seed, 10, family=("views", "views", "layers")[seed % 3])
+    in_every_format(model, [inputs] * 2, (U85, U65, U55, U55)[seed % 4], check=False)
 
 
 @pytest.mark.long

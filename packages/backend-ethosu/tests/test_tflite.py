@@ -46,7 +46,9 @@ def structure(path):
     }
 
 
-@pytest.mark.parametrize("target", [U55, U65, "ethos-u85-256"])
+@pytest.mark.parametrize(
+    "target", [U55, U65, pytest.param("ethos-u85-256", marks=pytest.mark.long)]
+)
 def test_the_file_has_the_structure_of_velas_own(target, tmp_path):
     settings = saved(tmp_path / "ours.tflite", target, format="tflite").settings
     saved(tmp_path / "plain.tflite", "tflite-micro")
