@@ -10,6 +10,7 @@ import lowerdeck as ld
 from benchmarks.processes import in_parallel
 from benchmarks.suite import Results, Row, Settings, Table, at_most
 from models import zoo
+from models.inputs import ModelAndInputs
 
 ADDED_SHARE_TARGET = 0.5
 
@@ -27,13 +28,15 @@ def run(settings: Settings) -> Results:
     return Results([table], [target for _, target in measured])
 
 
+def _tiny_lstm() -> ModelAndInputs:
+    """Return a model that is quick to compile, and that takes the interpreter many small steps."""
+    torch.manual_seed(0)
+    return nn.LSTM(16, 16).eval(), lambda: (torch.randn(32, 1, 16),)
+
+
 def _measure(job: tuple[str, str]) -> tuple[Row, Row]:
     name, scheme = job
-    torch.manual_seed(0)
-    if name == _TINY_LSTM:
-        model, make_inputs = nn.LSTM(16, 16).eval(), lambda: (torch.randn(32, 1, 16),)
-    else:
-        model, make_inputs = zoo.load(name)
+    model, make_inputs = _tiny_lstm() if name == _TINY_LSTM else zoo.load(name)
     example = make_inputs()
     batches = [make_inputs() for _ in range(_CALIBRATION_BATCHES)] if scheme == "int8" else None
     seconds: dict[bool, list[float]] = {False: [], True: []}

@@ -124,6 +124,13 @@ def test_rows_of_a_ranked_table_may_swap_in_a_near_tie():
     assert not judge([swapped], [table]).ok
 
 
+def test_the_best_detections_may_all_be_of_one_size():
+    scores = torch.linspace(0.9, 0.3, 8)[:, None]
+    table = torch.cat([rand(8, 2) * 320, 96 + randn(8, 2), scores], 1)[None]
+    assert judge([table + torch.tensor([1, 1, 1, 1, 0.002])], [table]).ok
+    assert not judge([table * torch.tensor([1, 1, 1, 1, 0])], [table]).ok
+
+
 def test_drift_is_judged_at_the_end_of_a_stream():
     stream = list(randn(400, 16))
     drifting = [x + 0.45 * i / 400 for i, x in enumerate(stream)]

@@ -10,6 +10,10 @@ from lowerdeck.quantize.quality.measures import rms
 
 _MASK_GAP = 8
 """A mask is at least this many times as negative as the numbers among which it stands."""
+_TIE = 6
+"""Two rows tie if their scores differ by at most this many times the error of the sorted scores."""
+_FEWEST_FOUND = 0.25
+"""The share of a table's rows that must match listed ones, however many of them tie."""
 
 
 def masked_elements(values: Tensor) -> Tensor | None:
@@ -48,14 +52,15 @@ def in_the_order_of(actual: Tensor, expected: Tensor) -> Tensor | None:
         return None
     column = int(is_ranked.nonzero()[0])
     scores = theirs[..., column]
-    tie = 4 * rms(ours[..., column] - scores)
+    # Sorting evens out the errors of the scores, so each row's own is larger than these.
+    tie = _TIE * rms(ours[..., column] - scores)
     units = theirs.std((0, 1)).clamp(min=1e-12)
     distances = torch.cdist(ours / units, theirs / units)
     distances[(scores[:, :, None] - scores[:, None]).abs() > tie] = math.inf
     distance, nearest = distances.min(2)
     matched = theirs.gather(1, nearest[..., None].expand_as(theirs))
-    # A row that ties with the last may give way to one that is not listed. Most must be found.
-    is_new = (scores - scores[:, -1:] <= tie) & (distance > distance.quantile(0.5))
+    # A row that ties with the last may give way to one that is not listed. Some must be found.
+    is_new = (scores - scores[:, -1:] <= tie) & (distance > distance.quantile(_FEWEST_FOUND))
     matched[is_new] = ours[is_new]
     matched[..., column] = scores
     return matched.reshape(expected.shape)

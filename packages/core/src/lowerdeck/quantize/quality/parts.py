@@ -56,15 +56,17 @@ class Part:
         return Verdict(error, False, f"{subject} {verb} off by {error:.0%} of {whose} {measure}")
 
 
-def find_parts(actual: Tensor, expected: Tensor, axis: int, number: int) -> list[Part]:
+def find_parts(
+    actual: Tensor, expected: Tensor, axis: int, number: int, by_offset: bool = True
+) -> list[Part]:
     """Return the parts along one axis, or none if its channels are all alike.
 
-    `number` is what the user calls that axis.
+    `number` is what the user calls that axis. Without `by_offset`, only spans set parts apart.
     """
     count = expected.size(axis)
     if count < 2 or expected.numel() < count * FEWEST_SAMPLES:
         return []
-    return list(_Channels(actual, expected, axis, number).parts())
+    return list(_Channels(actual, expected, axis, number).parts(by_offset))
 
 
 class _Channels:
@@ -76,8 +78,8 @@ class _Channels:
         self._lows, self._highs = expected.amin(self._others), expected.amax(self._others)
         self._spans, self._count = self._highs - self._lows, expected.size(axis)
 
-    def parts(self) -> Iterator[Part]:
-        has_offset = self._has_offset()
+    def parts(self, by_offset: bool) -> Iterator[Part]:
+        has_offset = self._has_offset() & by_offset
         if self._count <= _SHORT_AXIS:
             yield from map(self._part, has_offset.nonzero())
         elif has_offset.any():

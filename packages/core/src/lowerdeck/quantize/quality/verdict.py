@@ -63,7 +63,8 @@ def judge(actual: Sequence[Tensor], expected: Sequence[Tensor], is_score: bool =
     if verdict.ok:
         return verdict
     if (reordered := in_the_order_of(ours, theirs)) is not None:
-        return _judge_floats(ours, reordered, axes, is_score)
+        # The best detections may all be of much the same size, which makes that size no offset.
+        return _judge_floats(ours, reordered, axes, is_score, by_offset=False)
     return classes.as_working_language_model(ours, theirs) or verdict
 
 
@@ -122,13 +123,15 @@ def _judge_integers(actual: Tensor, expected: Tensor) -> Verdict:
     return Verdict(share, False, f"{share:.0%} of its elements differ")
 
 
-def _judge_floats(actual: Tensor, expected: Tensor, axes: Sequence[int], is_score: bool) -> Verdict:
+def _judge_floats(
+    actual: Tensor, expected: Tensor, axes: Sequence[int], is_score: bool, by_offset: bool = True
+) -> Verdict:
     """Judge joined calls. `axes` has the output's own number for each axis after the first."""
     for axis in range(1, expected.dim()):
         if (theirs := classes.probabilities(expected, axis)) is not None:
             ours = actual if expected.min() >= 0 else actual.exp()
             return classes.judge_probabilities(*(classes.as_rows(x, axis) for x in (ours, theirs)))
-    by_axis = [find_parts(actual, expected, *each) for each in enumerate(axes, 1)]
+    by_axis = [find_parts(actual, expected, *each, by_offset) for each in enumerate(axes, 1)]
     parts = [Part(actual, expected), *(part for found in by_axis for part in found)]
     as_numbers = max((part.judge(is_score) for part in parts), key=lambda verdict: verdict.error)
     # One part is only what remains beside dead channels, and may still be a classifier's.
