@@ -77,6 +77,7 @@ class _Channels:
         self._others = [i for i in range(expected.dim()) if i != axis]
         self._lows, self._highs = expected.amin(self._others), expected.amax(self._others)
         self._spans, self._count = self._highs - self._lows, expected.size(axis)
+        self._has_units = float(torch.maximum(self._highs, -self._lows).max()) > 2 * _UNITS
 
     def parts(self, by_offset: bool) -> Iterator[Part]:
         has_offset = self._has_offset() & by_offset
@@ -114,12 +115,14 @@ class _Channels:
         # Scores share the scale from 0 to 1, so a class that never occurs is not a part of its own.
         is_score = ((self._lows >= 0) & (self._highs <= 1))[channels]
         only_scores_follow = is_score.flip(0).cumprod(0).flip(0).bool()
+        if self._has_units and self._count <= _SHORT_AXIS:
+            # In a short record, scores are a part even if the next field's span is not far off.
+            is_cut |= only_scores_follow[1:]
         is_cut &= ~only_scores_follow[:-1]
         return list(channels.tensor_split((is_cut.nonzero()[:, 0] + 1).tolist()))
 
     def _parts_by_span(self, groups: Sequence[Tensor], is_first_widest: bool) -> Iterator[Part]:
         """Yield the groups that mean something, as against those that are small by accident."""
-        has_units = float(torch.maximum(self._highs, -self._lows).max()) > 2 * _UNITS
         parts = list(map(self._part, groups))
         for group, part in zip(groups, parts, strict=True):
             is_steady = float(self._spans[group].max()) < 0.5 * rms(part.expected)
@@ -127,12 +130,14 @@ class _Channels:
                 yield replace(part, is_level=is_steady)
             elif _is_dead(part.expected, parts[0].expected):
                 continue
-            elif has_units and self._are_scores(group):
+            elif self._has_units and self._are_scores(group):
                 # These are scores beside a quantity with a unit, however few or steady they are.
                 yield replace(part, is_level=is_steady)
             elif is_steady:
                 continue
-            elif len(group) * _SCALE_GAP >= self._count or (has_units and self._is_appended(group)):
+            elif len(group) * _SCALE_GAP >= self._count or (
+                self._has_units and self._is_appended(group)
+            ):
                 yield part
 
     def _are_scores(self, group: Tensor) -> bool:
