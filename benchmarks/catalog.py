@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from benchmarks import (
+    any_length,
     coverage,
     encoder_decoders,
     encoders,
@@ -50,6 +51,7 @@ SUITES = {
     "encoder-decoders": Suite(encoder_decoders.run),
     "check": Suite(self_check.run, (*_TINY_CNNS, "mobilenet_v2", "rnnt", "minilm")),
     "memory": Suite(memory.run, memory.MODELS),
+    "any-length": Suite(any_length.run),
     "scaling": Suite(scaling.run),
     "long-graphs": Suite(
         long_graphs.run, measure_for_page=functools.partial(long_graphs.run, lengths=(50, 150))
