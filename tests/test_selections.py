@@ -30,7 +30,7 @@ def test_verify_states_both_shapes_if_a_float_model_selects_other_rows():
     assert "FAILED: its shape is [4], and PyTorch's is [3]" in str(result)
 
 
-@pytest.mark.parametrize("scheme", ["int8", "dynamic-int8"])
+@pytest.mark.parametrize("scheme", ["int8", pytest.param("dynamic-int8", marks=pytest.mark.long)])
 def test_a_quantized_model_may_select_a_few_other_rows(scheme):
     model, batches = detector()
     program = ld.compile(model, batches[0], "xnnpack", quantize=ld.Quantize(scheme, batches))

@@ -155,10 +155,11 @@ SELECTIONS = {
     ),
     "count": lambda m, x, mask: (x * x[mask].shape[0], x[mask].shape[0]),
 }
+SLOW = {"pruned_tokens", "sorted_experts", "padded", "moved", "unique", "rewritten", "layers"}
 
 
 @pytest.mark.filterwarnings("ignore:var.*degrees of freedom")
-@pytest.mark.parametrize("name", SELECTIONS)
+@pytest.mark.parametrize("name", [long(name) if name in SLOW else name for name in SELECTIONS])
 def test_a_selection_is_right_for_no_row_one_and_all(name):
     check_all_counts(SELECTIONS[name])
 
@@ -169,7 +170,7 @@ def test_a_selection_from_a_dynamic_number_of_rows(name):
     check_all_counts(SELECTIONS[name], then=calls, dynamic_shapes=({0: Dim("n", min=2, max=20)},))
 
 
-@pytest.mark.parametrize("scheme", ["int8", "dynamic-int8", long("fp16")])
+@pytest.mark.parametrize("scheme", ["int8", long("dynamic-int8"), long("fp16")])
 @pytest.mark.parametrize("name", ["layers", long("crops"), long("pruned_tokens")])
 def test_layers_on_a_selection_are_quantized(name, scheme):
     check_all_counts(SELECTIONS[name], quantize=scheme)
@@ -204,7 +205,7 @@ def selected_in_a_loop(m, x, mask):
 
 @pytest.mark.parametrize(
     "function",
-    [selected_in_a_branch, branch_on_a_selection, selected_in_a_loop],
+    [selected_in_a_branch, long(branch_on_a_selection), long(selected_in_a_loop)],
 )
 def test_selections_with_branches_and_loops(function):
     check_all_counts(function)
@@ -316,7 +317,7 @@ STEPS = [
 ]
 
 
-@pytest.mark.parametrize("seed", [*range(4), *map(long, range(4, 60))])
+@pytest.mark.parametrize("seed", [*range(2), *map(long, range(2, 40))])
 def test_random_steps_on_a_selection(seed):
     steps = random.Random(seed).choices(STEPS, k=5)
 

@@ -71,7 +71,7 @@ class Streaming(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "scheme", [None, "int8", "dynamic-int8", long("dynamic-int4"), long("fp16")]
+    "scheme", [None, long("int8"), "dynamic-int8", long("dynamic-int4"), long("fp16")]
 )
 def test_state_is_kept_across_calls_of_different_lengths(scheme):
     check_lengths(
@@ -96,6 +96,7 @@ def test_steps_that_a_mask_selects():
         program.run(*make_inputs(0))
 
 
+@pytest.mark.long
 def test_a_program_that_was_exported_in_torchs_own_context(tmp_path):
     model, shapes = nn.LSTM(6, 8).eval(), ({0: Dim("steps", min=2, max=MOST_STEPS)},)
     with register_lstm_while_loop_decomposition():

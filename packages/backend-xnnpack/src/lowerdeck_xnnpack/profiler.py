@@ -119,7 +119,7 @@ def _typical_run(dump: bytes) -> list[tuple[int, str, float]]:
     # The last event is the whole call.
     faster = sorted(runs, key=lambda run: run[-1][2])[: (len(runs) + 1) // 2]
     return [
-        (*alike[0][:2], statistics.fmean(seconds for *_, seconds in alike))
+        (alike[0][0], alike[0][1], statistics.fmean(seconds for *_, seconds in alike))
         for alike in zip(*faster, strict=True)
     ]
 

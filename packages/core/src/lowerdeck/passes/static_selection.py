@@ -142,7 +142,7 @@ class _Selection:
             is_whole = (node.attrs.starts[axis], node.attrs.steps[axis]) == (0, 1)
             return is_whole and self._axis(x) == axis
         if op is ops.take:
-            return self._axis(x) != node.attrs.axis
+            return bool(self._axis(x) != node.attrs.axis)
         if op is ops.matmul:
             return self._axis(x) != x.rank - 1
         if op in (ops.transpose, ops.broadcast) or Trait.REDUCTION in op.traits:

@@ -28,7 +28,7 @@ SELECTIONS: Mapping[str, Callable[[Tensor, Tensor, Tensor], Any]] = {
     "returned": lambda x, mask, weight: (_layer(x[mask], weight), mask.nonzero()),
     "rewritten": _rewritten,
     "summed": lambda x, mask, weight: _layer(x[mask], weight).sum(0),
-    "counted": lambda x, mask, weight: _layer(x, weight)[: mask.sum().item()],  # type: ignore[misc]
+    "counted": lambda x, mask, weight: _layer(x, weight)[: mask.sum().item()],
 }
 """Functions of some rows, a mask over those, and a layer's weight."""
 

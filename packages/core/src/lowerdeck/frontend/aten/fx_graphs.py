@@ -72,7 +72,8 @@ class GraphImporter:
 
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         target: Any = node.target
-        fake, origin = node.meta.get("val"), origin_of(node)
+        fake: Any = node.meta.get("val")
+        origin = origin_of(node)
         b = Builder(self._graph, origin=origin)
         if target is operator.getitem:
             item = args[0][args[1]]

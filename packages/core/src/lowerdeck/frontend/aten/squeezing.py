@@ -3,6 +3,8 @@
 PyTorch drops that axis when exactly one element is selected, but a compiled tensor has one rank.
 """
 
+from typing import Any
+
 import torch
 from torch import fx
 
@@ -18,7 +20,7 @@ def require_same_rank(b: Builder, squeeze: fx.Node, x: Value) -> None:
     """Fail the call if PyTorch would drop an axis of `x` that export kept, and that matters."""
     if not x.type.depends_on_data or all(_ignores_rank(user, squeeze) for user in squeeze.users):
         return
-    given = squeeze.args[1] if len(squeeze.args) > 1 else squeeze.kwargs.get("dim")
+    given: Any = squeeze.args[1] if len(squeeze.args) > 1 else squeeze.kwargs.get("dim")
     axes = range(x.rank) if given is None else given if isinstance(given, list) else [given]
     problem = (
         "`squeeze` would drop an axis because exactly one element is selected, and a compiled "

@@ -80,9 +80,10 @@ def _assuming_no_empty_operands() -> Callable[..., bool]:
     guard_bool = SymNode.guard_bool
 
     def answer(node: SymNode, *location: Any) -> bool:
-        condition = node.expr
+        condition, shape_env = node.expr, node.shape_env
+        assert shape_env
         tests_for_zero = getattr(condition, "rel_op", None) in ("==", "!=") and condition.rhs == 0
-        is_from_data = any(map(node.shape_env.is_unbacked_symint, condition.free_symbols))
+        is_from_data = any(map(shape_env.is_unbacked_symint, condition.free_symbols))
         if tests_for_zero and is_from_data and _is_in_operator(traceback.walk_stack(None)):
             return bool(condition.rel_op == "!=")
         return bool(guard_bool(node, *location))

@@ -44,7 +44,7 @@ def identity_of_extreme(dtype: torch.dtype, is_maximum: bool) -> float:
 def _extreme(is_maximum: bool) -> Callable[..., torch.Tensor]:
     """Return torch's `amax` or `amin`, extended to axes that are empty."""
 
-    def reduce(x: torch.Tensor, axes: Sequence[int], keepdim: bool) -> torch.Tensor:
+    def reduce(x: torch.Tensor, axes: tuple[int, ...], keepdim: bool) -> torch.Tensor:
         if x.numel():
             return (torch.amax if is_maximum else torch.amin)(x, axes, keepdim)
         shape = x.sum(axes, keepdim).shape
