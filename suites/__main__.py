@@ -23,7 +23,7 @@ class _Suite:
 _SUITES = {
     "opinfo": _Suite(opinfo.cases, opinfo.FLOWS),
     "executorch-operators": _Suite(executorch_operators.cases, ("xnnpack",)),
-    "architectures": _Suite(architectures.cases, ("xnnpack", "tosa")),
+    "architectures": _Suite(architectures.cases, ("xnnpack", "tosa", "litert", "tflite-micro")),
 }
 
 

@@ -23,6 +23,9 @@ _TARGETS = (
     "hifi5:int8",
     "ethos-u55-128:int8",
     "ethos-u85-256:int8",
+    "litert",
+    "tflite-micro",
+    "tflite-micro:int8",
 )
 _OUTCOMES = ("right", "refused", "failed")
 

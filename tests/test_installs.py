@@ -22,6 +22,7 @@ BACKENDS = {
     "backend-xnnpack": ["-t", "xnnpack"],
     "backend-tosa": ["-t", "tosa"],
     "backend-ethosu": ["-t", "ethos-u85-256", "--quantize", "int8", "--calibration", "inputs.npz"],
+    "backend-tflite": ["-t", "litert"],
     "backend-hifi": ["-t", "hifi4"],
 }
 INT8_TOLERANCE = 0.03  # About four quantization steps of an output between -1 and 1.

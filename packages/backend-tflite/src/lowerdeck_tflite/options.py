@@ -1,17 +1,23 @@
 """The targets' options, and the pass that applies the rewrites which they switch on."""
 
+from dataclasses import replace
+
 import click
 
 from lowerdeck.backend import Compilation, Option
+from lowerdeck.ir import Builder, Node, ops
 from lowerdeck.passes import (
+    Replacement,
     apply_rewrites,
     into_table,
     recurrence_by_unrolling,
+    rewrite,
     slice_early,
     split_attention_heads,
 )
 
 _MOST_SCORES = 1 << 20
+_MOST_UNROLLED_STEPS = 100
 
 _SLICE_EARLY = Option(
     "slice_early",
@@ -31,6 +37,12 @@ _LOOP_STEPS = Option(
     "Run a recurrent layer as a WHILE loop. Unroll it for an accelerator that takes no loops.",
     default=True,
 )
+_MICRO_LOOP_STEPS = replace(
+    _LOOP_STEPS,
+    help="Run a recurrent layer as a WHILE loop, which takes less memory, but which Vela rejects. "
+    f"By default only a layer of more than {_MOST_UNROLLED_STEPS} steps does.",
+    default=None,
+)
 
 _FOLD_LOOKUPS = Option(
     "fold_lookups",
@@ -39,15 +51,25 @@ _FOLD_LOOKUPS = Option(
     default=True,
 )
 
-MICRO_OPTIONS = [_SLICE_EARLY, _SPLIT_ATTENTION, _LOOP_STEPS]
-LITERT_OPTIONS = [*MICRO_OPTIONS, _FOLD_LOOKUPS]
+MICRO_OPTIONS = [_SLICE_EARLY, _SPLIT_ATTENTION, _MICRO_LOOP_STEPS]
+LITERT_OPTIONS = [_SLICE_EARLY, _SPLIT_ATTENTION, _LOOP_STEPS, _FOLD_LOOKUPS]
+
+
+@rewrite(ops.lstm, ops.gru, ops.rnn)
+def _unroll_short_layers(b: Builder, node: Node) -> Replacement:
+    """Unroll a recurrent layer that has few steps."""
+    is_short = node.inputs[0].type.max_shape[0] <= _MOST_UNROLLED_STEPS
+    return recurrence_by_unrolling.function(b, node) if is_short else None
+
+
+_UNROLLING = {True: [], False: [recurrence_by_unrolling], None: [_unroll_short_layers]}
 
 
 def apply_options(compilation: Compilation) -> None:
     """Apply the rewrites that the options ask for, before operators are decomposed."""
     options = compilation.options
     rewrites = [split_attention_heads(_MOST_SCORES)] if options[_SPLIT_ATTENTION.name] else []
-    rewrites += [] if options[_LOOP_STEPS.name] else [recurrence_by_unrolling]
+    rewrites += _UNROLLING[options[_LOOP_STEPS.name]]
     for graph in compilation.module.graphs:
         if options[_SLICE_EARLY.name]:
             slice_early(graph)

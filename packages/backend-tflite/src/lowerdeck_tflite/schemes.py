@@ -4,14 +4,27 @@ from dataclasses import replace
 
 import torch
 
-from lowerdeck.backend import Floats, Policy, Scheme
+from lowerdeck.backend import Floats, Policy, Scheme, support_rule
 from lowerdeck.ir import Node, Precision, Quantization, ops
 from lowerdeck.passes import recurrence_by_unrolling
-from lowerdeck.passes.integer import needs_16_bits
+from lowerdeck.passes.integer import POLICY, needs_16_bits
 from lowerdeck.tflite import kernel_scale
 
 _INT8 = Quantization(torch.int8, axis=0)
+_MICRO_WEIGHTS = [_INT8, Quantization(torch.int8)]
 _INT4_BLOCKS = Quantization(torch.int8, axis=0, block=32, bits=4)
+
+
+@support_rule
+def steps_have_one_scale(node: Node) -> str | None:
+    """The quantized weights of a recurrent layer's step have one scale.
+
+    Each unrolled step would otherwise keep a multiplier for every channel in the arena.
+    """
+    x, weight, _ = node.inputs
+    is_step = Precision.SEQUENCE in node.precision and x.rank == 2
+    has_many = weight.quant and not weight.quant.is_per_tensor
+    return "they have one for each channel" if is_step and has_many else None
 
 
 def _is_delicate(node: Node) -> bool:
@@ -38,12 +51,16 @@ def _result_type_in_integers(node: Node) -> torch.dtype | None:
     return torch.int16 if needs_16_bits(node) else None
 
 
-_WITH_FLOATS = Policy(result_type=_result_type_with_floats, result_scale=kernel_scale)
+# No kernel divides quantized tensors, so a division by a constant becomes a product.
+_DIVISIONS = [each for each in POLICY.preparations if each.applies_to(ops.div)]
+_WITH_FLOATS = Policy(
+    result_type=_result_type_with_floats, preparations=_DIVISIONS, result_scale=kernel_scale
+)
 # Integer inputs and outputs suggest a core without an FPU, where every float operator is slow.
 _IN_INTEGERS = Policy(
     floats=Floats.FALLBACK,
     result_type=_result_type_in_integers,
-    preparations=[recurrence_by_unrolling],
+    preparations=[*_DIVISIONS, recurrence_by_unrolling],
     result_scale=kernel_scale,
 )
 _MICRO = replace(_WITH_FLOATS, for_integer_io=_IN_INTEGERS)
@@ -55,6 +72,6 @@ LITERT_SCHEMES = [
     Scheme("fp16", weights=[Quantization(torch.float16)]),
 ]
 MICRO_SCHEMES = [
-    Scheme("int8", torch.int8, policy=_MICRO),
-    Scheme("int16x8", torch.int16, policy=_MICRO),
+    Scheme("int8", torch.int8, weights=_MICRO_WEIGHTS, policy=_MICRO),
+    Scheme("int16x8", torch.int16, weights=_MICRO_WEIGHTS, policy=_MICRO),
 ]

@@ -2,15 +2,17 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from lowerdeck import tflite
-from lowerdeck.backend import Backend, Compilation, Lowering, Serializer, Target
-from lowerdeck.ir import Graph
+from lowerdeck.backend import Backend, Compilation, Floats, Lowering, Serializer, Target, legalize
+from lowerdeck.ir import Graph, ops
 from lowerdeck.passes import Pass, Pipeline, apply_rewrites, share_sigmoids
 from lowerdeck_tflite.exact_means import divide_by_counts
 from lowerdeck_tflite.loops import project_rows_in_loop
 from lowerdeck_tflite.options import LITERT_OPTIONS, MICRO_OPTIONS, apply_options, fold_lookups
-from lowerdeck_tflite.schemes import LITERT_SCHEMES, MICRO_SCHEMES
+from lowerdeck_tflite.positions import position_without_float_kernel
+from lowerdeck_tflite.schemes import LITERT_SCHEMES, MICRO_SCHEMES, steps_have_one_scale
 from lowerdeck_tflite.special_values import keep_special_values
 
 
@@ -29,7 +31,7 @@ def _tune_recurrent_steps(compilation: Compilation) -> None:
     for graph in compilation.module.graphs:
         if _is_micro(compilation.target):
             apply_rewrites(graph, [project_rows_in_loop])
-        elif not (compilation.scheme and compilation.scheme.activations):
+        if not compilation.scheme or compilation.scheme.policy.floats is Floats.NATIVE:
             share_sigmoids(graph)
 
 
@@ -38,7 +40,13 @@ def _divide_by_counts(compilation: Compilation) -> None:
 
 
 def _keep_special_values(compilation: Compilation) -> None:
-    keep_special_values(compilation, saturates=_is_micro(compilation.target))
+    keep_special_values(compilation, arithmetic_saturates=_is_micro(compilation.target))
+
+
+def _avoid_float_positions(compilation: Compilation) -> None:
+    graphs = compilation.module.graphs if _is_micro(compilation.target) else []
+    if sum(apply_rewrites(graph, [position_without_float_kernel]) for graph in graphs):
+        legalize(compilation)
 
 
 def _edit_pipeline(pipeline: Pipeline[Compilation]) -> None:
@@ -46,6 +54,7 @@ def _edit_pipeline(pipeline: Pipeline[Compilation]) -> None:
     pipeline.insert_after("tidy", Pass("tune-steps", _tune_recurrent_steps))
     pipeline.insert_before("legalize", Pass("exact-means", _divide_by_counts))
     pipeline.insert_after("split-sums", Pass("special-values", _keep_special_values))
+    pipeline.insert_after("special-values", Pass("positions", _avoid_float_positions))
 
 
 def _serializer(name: str, runtime: tflite.Runtime) -> Serializer:
@@ -87,7 +96,12 @@ def _is_micro(target: Target) -> bool:
 
 
 def _lowerings(target: Target) -> Sequence[Lowering]:
-    return (tflite.MICRO_KERNELS if _is_micro(target) else tflite.LITERT_KERNELS).lowerings
+    if not _is_micro(target):
+        return tflite.LITERT_KERNELS.lowerings
+    return [
+        replace(each, rules=[*each.rules, steps_have_one_scale]) if ops.linear in each.ops else each
+        for each in tflite.MICRO_KERNELS.lowerings
+    ]
 
 
 BACKEND = Backend(

@@ -41,7 +41,7 @@ _KERNEL_BYTES = {
     "ARG_MIN": (4, 0),
     "ASSIGN_VARIABLE": (0, 16),
     "AVERAGE_POOL_2D": (40, 32),
-    "BATCH_MATMUL": (4, 32),
+    "BATCH_MATMUL": (3, 32),
     "CALL_ONCE": (4, 16),
     "CAST": (8, 0),
     "CONCATENATION": (8, 80),
@@ -87,6 +87,7 @@ _KERNEL_BYTES = {
     "VAR_HANDLE": (16, 16),
     "WHILE": (8, 16),
 }
+_OPTIONS_WITH_POINTERS = ("FULLY_CONNECTED", "VAR_HANDLE")
 _CUSTOM_KERNEL_BYTES = 64
 _REDUCTIONS = ("MEAN", "SUM", "REDUCE_ALL", "REDUCE_MAX", "REDUCE_MIN")
 _CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
@@ -213,12 +214,17 @@ def _scratch_sizes(operator: Operator) -> Iterator[int]:
         yield 4 * result.max_bytes
 
 
+def _has_channel_scales(layer: Operator) -> bool:
+    quant = _operand(layer, 1).type.quant
+    return bool(quant and len(quant.scales) > 1)
+
+
 def _prepared_sizes(operator: Operator) -> Iterator[int]:
     """Yield the sizes of the tables that a kernel prepares, which depend on its operands."""
     if not operator.outputs:
         return
     name, result = operator.name, operator.outputs[0].type
-    if name in _CONVOLUTIONS or (name == "FULLY_CONNECTED" and result.quant):
+    if name in _CONVOLUTIONS or (name == "FULLY_CONNECTED" and _has_channel_scales(operator)):
         # Each channel has a multiplier and a shift.
         yield from [_INT_BYTES * result.max_shape[-1]] * 2
     if name in ("BATCH_MATMUL", "EMBEDDING_LOOKUP", "GATHER"):
@@ -232,15 +238,23 @@ def _prepared_sizes(operator: Operator) -> Iterator[int]:
 def _record_bytes(model: Model) -> int:
     """Return the bytes that the runtime keeps for itself, for the kernels and for variables."""
     total = _INTERPRETER_BYTES + _SUBGRAPH_BYTES * len(model.subgraphs)
+    all_options = 0
     for operator in model.operators():
         default = 0, 0 if operator.custom_options is None else _CUSTOM_KERNEL_BYTES
         options, data = _KERNEL_BYTES.get(operator.name, default)
-        total += _OPERATOR_BYTES + align(options, _INT_BYTES) + data
+        all_options = align(all_options + options, _options_alignment(operator.name, options))
+        total += _OPERATOR_BYTES + data
         total += sum(align(size, ALIGNMENT) for size in _prepared_sizes(operator))
+    total += align(all_options, ALIGNMENT)
     if sizes := _variable_sizes(model):
         table = ALIGNMENT + align(_VARIABLE_BYTES * len(sizes), ALIGNMENT)
         total += table + sum(align(size, ALIGNMENT) for size in sizes)
     return total
+
+
+def _options_alignment(name: str, size: int) -> int:
+    """Return the alignment of a kernel's options. The smallest ones hold only booleans."""
+    return _POINTER_BYTES if name in _OPTIONS_WITH_POINTERS else 1 if size < 4 else _INT_BYTES
 
 
 def _variable_sizes(model: Model) -> list[int]:

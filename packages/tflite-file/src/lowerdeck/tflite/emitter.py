@@ -66,7 +66,10 @@ class Emitter:
     def add_output(self, tensor: Tensor, name: str = "") -> None:
         """Add an output to the subgraph. A tensor that has another role already is copied."""
         subgraph = self.subgraph
-        if tensor.data is not None or tensor in subgraph.inputs or tensor in subgraph.outputs:
+        if 0 in tensor.type.shape and tensor.type.is_static:
+            # An empty tensor needs no operator, and Micro lets none read or write it.
+            tensor = Tensor(tensor.type)
+        elif tensor.data is not None or tensor in subgraph.inputs or tensor in subgraph.outputs:
             tensor = self.copy(tensor, tensor.type)
         tensor.name = name
         subgraph.outputs.append(tensor)

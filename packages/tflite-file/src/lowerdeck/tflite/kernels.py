@@ -60,7 +60,8 @@ _DECOMPOSITIONS = [
 
 def _kernels(runtime: Runtime, *own_rules: SupportRule) -> Kernels:
     general = [*own_rules, sizes_fit_int32, rules.RANK_FITS]
-    return Kernels(general, lowerings_for(runtime, *_MODULES), _DECOMPOSITIONS)
+    rewrites = [x for x in _DECOMPOSITIONS if runtime.is_micro or x is not types.move_in_halves]
+    return Kernels(general, lowerings_for(runtime, *_MODULES), rewrites)
 
 
 LITERT_KERNELS = _kernels(LITERT, rules.sizes_come_from_inputs)

@@ -64,14 +64,17 @@ def integers_in_float32(b: Builder, node: Node) -> Replacement:
 
 @rewrite(ops.transpose, ops.take)
 def move_in_halves(b: Builder, node: Node) -> Replacement:
-    """Move the upper and the lower 16 bits of integers separately, as floats."""
+    """Move the upper and the lower 16 bits of integers separately, as floats.
+
+    This is only for Micro, which holds int64 in 32 bits.
+    """
     if not _has_plain_data(node, _INTEGERS):
         return None
-    x, *indices = node.inputs
+    x, indices = b.cast(node.inputs[0], torch.int32), node.inputs[1:]
     upper = b.floor_div(x, _HALF_WORD)
     halves = (b.cast(each, torch.float32) for each in (upper, b.sub(x, b.mul(upper, _HALF_WORD))))
     upper, lower = (b.cast(b.like(node, each, *indices), torch.int32) for each in halves)
-    return b.cast(b.add(b.mul(upper, _HALF_WORD), lower), x.dtype)
+    return b.cast(b.add(b.mul(upper, _HALF_WORD), lower), node.output.dtype)
 
 
 @rewrite(ops.where)

@@ -7,7 +7,7 @@ import torch
 
 from lowerdeck.backend import rank_at_most, support_rule
 from lowerdeck.ir import Node, Op, Precision, Quantization, TensorType, ops
-from lowerdeck.passes import may_receive_infinity, must_be_exact, value_range
+from lowerdeck.passes import largest_magnitude, may_receive_infinity, must_be_exact, value_range
 from lowerdeck.tflite.emitter import Emitter
 from lowerdeck.tflite.lowerings.table import (
     FLOAT,
@@ -30,6 +30,7 @@ _INT8_RESULTS = {
     ops.tanh: Quantization(torch.int8, 1 / 128),
 }
 _AXES_BEYOND_XNNPACK = 7
+_LARGE_ANGLE = 256
 _MOST_COARSENING = 2.5
 """A kernel's own scale is used only if it is at most this many times the calibrated one."""
 _LONGEST_INT8_SOFTMAX = 511
@@ -57,32 +58,35 @@ def _unary(op: Op, name: str, litert: Data = FLOAT, micro: Data = FLOAT) -> Buil
 
 UNARY = [
     _unary(ops.ceil, "CEIL"),
-    _unary(ops.cos, "COS"),
     _unary(ops.exp, "EXP"),
     _unary(ops.floor, "FLOOR"),
     _unary(ops.log_softmax, "LOG_SOFTMAX"),
     _unary(ops.logical_not, "LOGICAL_NOT", Data.BOOL, Data.BOOL),
     _unary(ops.neg, "NEG", litert=FLOAT | INTEGERS),
     _unary(ops.round, "ROUND"),
-    _unary(ops.sin, "SIN"),
 ]
 
 
 def _needs_exact_kernel(node: Node) -> bool:
-    """Return whether XNNPACK's approximation of a root or a logarithm could change a result.
+    """Return whether XNNPACK's approximation of a function could change a result.
 
-    It misses the last bit, and is wrong for infinity, the largest numbers and 1 / sqrt(0).
+    It misses the last bit, and is wrong for infinity, the largest numbers and 1 / sqrt(0). Its
+    sines lose digits near their zeros, and on large angles.
     """
     (x,) = node.inputs
     if node.op is ops.rsqrt and value_range(x)[0] <= 0:
+        return True
+    if node.op in (ops.sin, ops.cos) and (
+        Precision.INTERMEDIATE in node.precision or _LARGE_ANGLE < largest_magnitude(x) < math.inf
+    ):
         return True
     if Precision.NORMALIZATION in node.precision:
         return False
     return must_be_exact(node.output) or may_receive_infinity(x, layers=1)
 
 
-@builtin(ops.sqrt, ops.rsqrt, ops.log, litert=FLOAT, micro=FLOAT)
-def root_or_logarithm(out: Emitter, node: Node) -> None:
+@builtin(ops.sqrt, ops.rsqrt, ops.log, ops.sin, ops.cos, litert=FLOAT, micro=FLOAT)
+def approximated_by_xnnpack(out: Emitter, node: Node) -> None:
     x, name = out.tensor(node.inputs[0]), node.op.name.upper()
     if out.runtime.is_micro or not _needs_exact_kernel(node):
         out.emit(name, node)
