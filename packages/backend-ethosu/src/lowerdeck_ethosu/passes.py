@@ -11,12 +11,18 @@ from lowerdeck_ethosu import int64
 from lowerdeck_ethosu.families import family_of
 from lowerdeck_ethosu.npus import NPUS
 from lowerdeck_ethosu.options import system_of
-from lowerdeck_ethosu.rewrites import batches, speed, sram, tables
+from lowerdeck_ethosu.rewrites import batches, copies, speed, sram, tables
 
 _LEFT_TO_THE_CPU = Rewrite(
     (Trait.ELEMENTWISE, Trait.REDUCTION, ops.conv, ops.conv_transpose, ops.linear, ops.matmul),
     through_floats,
 )
+_SPEEDUPS = [
+    speed.extreme_over_many_channels,
+    speed.rescale_by_product,
+    speed.table_after_product,
+    tables.widen_for_each_reader,
+]
 
 
 def add_passes(pipeline: Pipeline[Compilation]) -> None:
@@ -48,18 +54,19 @@ def _save_sram(compilation: Compilation) -> None:
 
 
 def _lower_to_integers(compilation: Compilation) -> None:
-    own = family_of(NPUS[compilation.target.name]).integer_rewrites
+    family = family_of(NPUS[compilation.target.name])
     for graph in compilation.module.graphs if compilation.scheme else ():
-        lower_to_integers(graph, [*own, *INTEGER_REWRITES, _LEFT_TO_THE_CPU])
-        apply_rewrites(graph, rewrites_in(batches))
+        lower_to_integers(graph, [*family.integer_rewrites, *INTEGER_REWRITES, _LEFT_TO_THE_CPU])
+        apply_rewrites(graph, [*rewrites_in(batches), family.depth_to_space])
 
 
 def _speed_up(compilation: Compilation) -> None:
     wants_little_sram = (
         compilation.optimize == "size" or compilation.options["sram_budget"] is not None
     )
-    left_out = [*family_of(NPUS[compilation.target.name]).skipped_speedups]
-    left_out += [] if wants_little_sram else [speed.fold_stem]
+    stem = speed.fold_stem if wants_little_sram else speed.fold_untransposed_stem
+    own = family_of(NPUS[compilation.target.name]).speedups
+    for_cache = [copies.stage_shallow_input] if system_of(compilation).has_cache else []
     for graph in compilation.module.graphs:
-        for stage in (speed, tables):
-            apply_rewrites(graph, [each for each in rewrites_in(stage) if each not in left_out])
+        apply_rewrites(graph, [*for_cache, *own])
+        apply_rewrites(graph, [stem, *_SPEEDUPS])

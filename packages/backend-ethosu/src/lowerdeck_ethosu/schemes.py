@@ -4,6 +4,7 @@ The pass `integers` rewrites each of those with the NPU's integer operators. Any
 decomposed, or else stays float on the CPU.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,10 +13,12 @@ import torch
 from lowerdeck.backend import (
     DataRule,
     Floats,
+    Policy,
     Quantizable,
     Route,
     Scheme,
     SupportRule,
+    align,
     constant_bias,
     constant_weights,
     shapes_are_static,
@@ -25,6 +28,7 @@ from lowerdeck.ir import Node, Op, Precision, Trait, dtype_name, ops
 from lowerdeck.passes import integer
 from lowerdeck_ethosu import rules
 from lowerdeck_ethosu.lowerings.native import tosa_lowering
+from lowerdeck_ethosu.rewrites.upsampling import u85_interpolates
 from lowerdeck_tosa import api as tosa
 
 _ARITHMETIC = (ops.add, ops.sub, ops.mul, ops.div, ops.maximum, ops.minimum, ops.prelu, ops.where)
@@ -36,6 +40,8 @@ _FUNCTIONS = (
     *(ops.exp, ops.log, ops.sqrt, ops.rsqrt, ops.sin, ops.cos, ops.erf, ops.tanh, ops.sigmoid),
     *(ops.elu, ops.gelu, ops.hardswish, ops.leaky_relu),
 )
+_PRODUCTS_PER_RESCALE = 256
+"""The products that a U85 of middle size computes in the time that it rescales one sum."""
 
 
 @support_rule
@@ -60,6 +66,19 @@ def plain_or_depthwise_2d(node: Node) -> str | None:
 def global_or_strides_fit(node: Node) -> str | None:
     """Strides are at most 3, unless one window covers the input."""
     return None if rules.covers_input(node) else rules.strides_fit.check(node)
+
+
+@support_rule
+def phases_would_idle(node: Node) -> str | None:
+    """The layer is deep, and its window is no multiple of its stride.
+
+    Any other is faster as plain convolutions, one for each phase of the stride: those multiply the
+    zeros that fill the window, but Vela runs the rescale of a transposed convolution on its own.
+    """
+    (_, *window, depth), stride = node.inputs[1].type.max_shape, node.attrs.stride
+    zeros = math.prod(map(align, window, stride)) - math.prod(window)
+    is_wasteful = zeros * depth > _PRODUCTS_PER_RESCALE * math.prod(stride)
+    return None if is_wasteful else f"it has {depth} channels and a window of {window}"
 
 
 def _geometry_rules(integer_op: Op) -> list[SupportRule]:
@@ -91,7 +110,10 @@ _TABLE = [
     _row([ops.avg_pool], *_geometry_rules(ops.max_pool), global_or_strides_fit),
 ]
 _TRANSPOSED_CONV = _row(
-    [ops.conv_transpose], *_CONSTANT_PARAMETERS, *_geometry_rules(ops.integer_conv_transpose)
+    [ops.conv_transpose],
+    *_CONSTANT_PARAMETERS,
+    *_geometry_rules(ops.integer_conv_transpose),
+    phases_would_idle,
 )
 
 
@@ -112,10 +134,12 @@ def _is_last_cell_state(node: Node) -> bool:
     )
 
 
-def _schemes(table: Sequence[Quantizable]) -> list[Scheme]:
-    policy = replace(integer.POLICY, table=table, floats=Floats.FALLBACK, result_type=_result_type)
+def _schemes(policy: Policy) -> list[Scheme]:
     return [replace(scheme, policy=policy) for scheme in tosa.SCHEMES]
 
 
-U55 = _schemes(_TABLE)
-U85 = _schemes([*_TABLE, _TRANSPOSED_CONV])
+_POLICY = replace(integer.POLICY, table=_TABLE, floats=Floats.FALLBACK, result_type=_result_type)
+U55 = _schemes(_POLICY)
+U85 = _schemes(
+    replace(_POLICY, table=[*_TABLE, _TRANSPOSED_CONV], prefers_one_scale=u85_interpolates)
+)

@@ -9,7 +9,7 @@ from lowerdeck_tosa.emitter import Encoded, GraphEmitter, Operand, Tensor, encod
 from lowerdeck_tosa.reader import Contents, read
 from lowerdeck_tosa.reference_model import ReferenceModel
 from lowerdeck_tosa.rules import not_quantized
-from lowerdeck_tosa.schema import TYPES, Type
+from lowerdeck_tosa.schema import NEAREST, TYPES, Type
 from lowerdeck_tosa.schemes import SCHEMES
 from lowerdeck_tosa.target import INTEGERS, LOWERINGS, TARGET
 
@@ -22,6 +22,7 @@ __all__ = [
     "DECOMPOSITIONS",
     "INTEGERS",
     "LOWERINGS",
+    "NEAREST",
     "RULES",
     "SCHEMES",
     "TYPES",

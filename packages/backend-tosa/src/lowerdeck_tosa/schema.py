@@ -21,7 +21,7 @@ WITH_NAN_MODE = {"ARGMAX", "CLAMP", "MAX_POOL2D", "MAXIMUM", "MINIMUM", "REDUCE_
 """The operators with the attribute `nan_mode`. Each is written to propagate NaN, as in PyTorch."""
 PROPAGATE_NAN = 1
 SINGLE_ROUND = 1
-BILINEAR = 2
+NEAREST, BILINEAR = 1, 2
 
 
 class Type(enum.IntEnum):

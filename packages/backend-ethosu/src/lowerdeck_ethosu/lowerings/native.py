@@ -16,7 +16,7 @@ from lowerdeck.backend import (
 from lowerdeck.ir import Node, Op, ops
 from lowerdeck_ethosu import rules
 from lowerdeck_ethosu.emitter import NpuEmitter
-from lowerdeck_ethosu.lowerings import reductions
+from lowerdeck_ethosu.lowerings import reductions, resizing
 from lowerdeck_tosa import api as tosa
 from lowerdeck_tosa.api import TYPES, Operand, Type
 
@@ -83,6 +83,7 @@ _SHARED = [
     *(_as_tosa(op, int32_or_int64) for op in (ops.abs, ops.neg, ops.sub, ops.maximum, ops.minimum)),
     add,
     mul,
+    resizing.repeat_pixels,
     reductions.sums(int32_or_int64),
     _as_tosa(ops.broadcast, rules.few_repeats),
     _as_tosa(ops.mul_shift, rules.shift_fits),
@@ -116,5 +117,6 @@ U85 = [
     *(_as_tosa(op, int32_or_int64) for op in (ops.equal, ops.less, ops.less_equal)),
     reductions.extremes(data_is(*_INT8_AND_INT16, *_INT32_AND_INT64, torch.bool)),
     reductions.argmax_along_width(int8_or_int16, rules.depth_fits),
+    _as_tosa(ops.integer_resize),
     _as_tosa(ops.integer_conv_transpose, constant_weights, constant_bias),
 ]

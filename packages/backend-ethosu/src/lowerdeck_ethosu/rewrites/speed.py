@@ -3,10 +3,12 @@
 import math
 
 import torch
+import torch.nn.functional as F
 
 from lowerdeck.ir import Builder, Node, Trait, Value, ops
 from lowerdeck.passes import Replacement, fold_columns_into_channels, rewrite
 from lowerdeck.passes.integer import rescale
+from lowerdeck_ethosu.rewrites.copies import by_product
 from lowerdeck_ethosu.rules import BRICK, LONGEST_AXIS, LONGEST_SHIFT, can_transpose
 
 _LONG_ROW = 64
@@ -20,11 +22,9 @@ def fold_stem(b: Builder, node: Node) -> Replacement:
 
     That is a reshape, so it costs nothing.
     """
-    (x, weight, _), attrs = node.inputs, node.attrs
-    _, _, width, depth = x.type.max_shape
-    is_plain = attrs.groups == 1 and set(attrs.dilation) == {1} and weight.is_constant
-    if not is_plain or attrs.stride[1] != 2 or depth > _SHALLOW_INPUT or width % 2:
+    if not _is_stem(node):
         return None
+    attrs = node.attrs
     return fold_columns_into_channels(b, node, attrs.zero_point, attrs.weight_zero_point)
 
 
@@ -36,6 +36,61 @@ def fold_untransposed_stem(b: Builder, node: Node) -> Replacement:
     padded to 16 channels, so `fold_stem` itself applies if the user asks for little SRAM.
     """
     return None if node.inputs[0].made_by(ops.transpose) else fold_stem.function(b, node)
+
+
+@rewrite(ops.rescale)
+def pair_pixels_of_stem(b: Builder, node: Node) -> Replacement:
+    """Compute two pixels at once, in a stride-2 convolution from a few channels to at most 8.
+
+    Vela pads each pixel to 16 channels, so the result then takes half the SRAM.
+    """
+    sums, *scales = node.inputs
+    conv = sums.made_by(ops.integer_conv)
+    if not conv or not _is_stem(conv) or 2 * sums.type.max_shape[3] > BRICK:
+        return None
+    (x, weight, bias), attrs = conv.inputs, conv.attrs
+    if x.type.max_shape[2] != 2 * sums.type.max_shape[2] or x.type.max_shape[2] % 4:
+        return None
+    assert weight.data is not None
+    # The second pixel's window lies one stride to the right of the first one's.
+    filters = [
+        F.pad(weight.data, (0, 0, start, 2 - start), value=attrs.weight_zero_point)
+        for start in (0, 2)
+    ]
+
+    def twice(each: Value) -> Value:
+        return each if each.shape == (1,) and each is not bias else b.concat(each, each, axis=0)
+
+    wide = b.like(conv, x, b.constant(torch.cat(filters)), twice(bias), stride=(attrs.stride[0], 4))
+    assert wide.producer
+    pairs = fold_columns_into_channels(b, wide.producer, attrs.zero_point, attrs.weight_zero_point)
+    return b.reshape(b.like(node, pairs, *map(twice, scales)), node.output.shape)
+
+
+def _is_stem(conv: Node) -> bool:
+    """Return whether a convolution takes an image of a few channels, with a stride of 2."""
+    (x, weight, _), attrs = conv.inputs, conv.attrs
+    _, _, width, depth = x.type.max_shape
+    is_plain = attrs.groups == 1 and set(attrs.dilation) == {1} and weight.is_constant
+    return is_plain and attrs.stride[1] == 2 and depth <= _SHALLOW_INPUT and width % 2 == 0
+
+
+@rewrite(ops.integer_conv)
+def read_last_column(b: Builder, node: Node) -> Replacement:
+    """Give a shallow pointwise convolution of stride 2 a second tap, of zeros.
+
+    TOSA would have it slice off the column that it skips, and Vela keeps a sliced image in a layout
+    that slows down all of its readers. With few channels, the extra products take no time.
+    """
+    (x, weight, bias), attrs = node.inputs, node.attrs
+    _, _, width, depth = x.type.max_shape
+    is_pointwise = weight.shape[1:3] == (1, 1) and attrs.groups == 1 and not any(attrs.padding[1])
+    if not is_pointwise or attrs.stride[1] != 2 or width % 2 or depth > 2 * BRICK:
+        return None
+    if weight.data is None or x.dtype != torch.int8:
+        return None
+    taps = F.pad(weight.data, (0, 0, 0, 1), value=attrs.weight_zero_point)
+    return b.like(node, x, b.constant(taps), bias, dilation=(1, 1))
 
 
 @rewrite(ops.transpose)
@@ -89,7 +144,7 @@ def rescale_by_product(b: Builder, node: Node) -> Replacement:
     if not _has_few_positions(x) or multipliers.shape != (1,):
         return None
     if x.dtype in ops.SUM_TYPES and attrs.dtype in ops.SUM_TYPES:
-        product = _times_one(b, x, attrs.input_zero_point)
+        product = by_product(b, x, attrs.input_zero_point)
         return b.like(node, product, multipliers, shifts, input_zero_point=0)
     assert multipliers.data is not None
     assert shifts.data is not None
@@ -113,16 +168,12 @@ def table_after_product(b: Builder, node: Node) -> Replacement:
     is_fused = x.only_user and x.made_by(ops.rescale, ops.clamp)
     if is_fused or not _has_few_positions(x):
         return None
-    return b.table(rescale(b, _times_one(b, x, 0), 1.0, x.dtype), entries)
+    return b.table(rescale(b, by_product(b, x, 0), 1.0, x.dtype), entries)
 
 
 def _has_few_positions(x: Value) -> bool:
     shape = x.type.max_shape
     return math.prod(shape[:-1]) < _FEW_POSITIONS and math.prod(shape) >= _LONG_ROW
-
-
-def _times_one(b: Builder, x: Value, zero_point: int) -> Value:
-    return b.mul(rescale(b, x, 1.0, torch.int32, zero_point), 1)
 
 
 def _fuses_rescale(x: Value) -> bool:

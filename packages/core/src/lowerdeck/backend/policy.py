@@ -96,6 +96,10 @@ class Policy:
     """Returns the quantization of a node's result, given the calibrated one. It is for kernels
     whose results have a fixed scale.
     """
+    prefers_one_scale: Callable[[Node], bool] = lambda node: False
+    """Says which nodes of one operand run faster if it has the scale of their result. Where that
+    clips neither, the quantizer gives both one range, chosen from the values of both.
+    """
 
     def route(self, node: Node) -> Route | None:
         """Return how a float node would reach the target quantized, or None if it cannot."""

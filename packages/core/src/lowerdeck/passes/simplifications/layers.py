@@ -88,15 +88,24 @@ def empty_linear_as_bias(b: Builder, node: Node) -> Replacement:
 def fold_padding(b: Builder, node: Node) -> Replacement:
     """Fold a spatial `pad` with zeros into the padding of the convolution that reads it."""
     x, weight, bias = node.inputs
-    padded = x.made_by(ops.pad)
-    if not padded or padded.attrs.value != 0:
+    # The transpose of an image of one channel is a reshape.
+    view = x.made_by(ops.reshape)
+    source = view.inputs[0] if view else x
+    padded = source.made_by(ops.pad)
+    if not padded or padded.attrs.value != 0 or 0 in padded.inputs[0].shape:
         return None
-    batch, *space, channels = padded.attrs.padding
+    if [size for size in x.shape if size != 1] != [size for size in source.shape if size != 1]:
+        return None
+    sides = zip(source.shape, padded.attrs.padding, strict=True)
+    long_axes = iter([pair for size, pair in sides if size != 1])
+    batch, *space, channels = (next(long_axes) if size != 1 else (0, 0) for size in x.shape)
     is_static = all(isinstance(side, int) for pair in space for side in pair)
     if not is_static or batch != (0, 0) or channels != (0, 0):
         return None
     padding = [(a + c, z + d) for (a, z), (c, d) in zip(space, node.attrs.padding, strict=True)]
-    return b.like(node, padded.inputs[0], weight, bias, padding=padding)
+    sizes = (size - sum(pair) for size, pair in zip(x.shape[1:-1], space, strict=True))
+    image = b.reshape(padded.inputs[0], (x.shape[0], *sizes, x.shape[-1]))
+    return b.like(node, image, weight, bias, padding=padding)
 
 
 @rewrite(ops.linear)

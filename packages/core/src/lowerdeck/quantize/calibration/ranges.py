@@ -62,6 +62,8 @@ class Ranges:
     def __init__(self, graph: Graph, selection: Selection, options: Quantize) -> None:
         self._graph, self._selection, self._options = graph, selection, options
         self._owners: dict[Value, Value] = {}
+        self._pooled: list[Value] = []
+        """The values that are observed together with their owner."""
         self._needs_16_bits: set[Value] = set()
         self._masked: set[Value] = set()
         self._needs_extremes: set[Value] = set()
@@ -183,7 +185,24 @@ class Ranges:
             and not (value.made_by(ops.fake_quantize) or is_nested_result)
         ):
             owner = self._owners[reader.output]
+        elif reader and self._can_pool_ranges(reader) and not value.made_by(ops.fake_quantize):
+            owner = self._owners[reader.output]
+            self._pooled.append(value)
         self._owners[value] = owner
+
+    def _can_pool_ranges(self, node: Node) -> bool:
+        """Return whether the target wants one range for a node's operand and result, and no reader
+        of the result narrows that range, which would clip the operand too.
+        """
+        scheme, value = self._selection.static.get(node), node.outputs[0] if node.outputs else None
+        if not scheme or not value or not scheme.policy.prefers_one_scale(node):
+            return False
+        while value is not self._owners[value]:
+            reader = value.only_user
+            if not reader or Trait.MOVEMENT not in reader.op.traits or reader.op is ops.slice:
+                return False
+            value = reader.output
+        return not any(user.op in _USEFUL_INPUTS for user in value.users)
 
     def _shares_range_with_operand(self, node: Node) -> bool:
         """Return whether a node's operand may take the range of the node's result."""
@@ -212,6 +231,8 @@ class Ranges:
             owner = self._owners.get(value)
             if owner and value not in selection.inside_chains and not self._given(value):
                 watched.histograms[owner] = self._histogram(owner)
+        for value in self._pooled:
+            watched.histograms[value] = watched.histograms[self._owners[value]]
         self._tie_unrolled_steps(watched)
         # State and its next value are stored in one place, so they need one range.
         for target, value in self._graph.updates.items():

@@ -69,8 +69,9 @@ def _reciprocal(b: Builder, mantissa: Value, numerator: float) -> Fixed:
         # The estimate grows at each step, so it gives up two fraction bits.
         estimate = b.mul_shift(estimate, factor, shift=fraction_bits + 2)
         least, greatest, fraction_bits = least * greatest, (total / 2) ** 2, fraction_bits - 2
-    scale = 2.0**-fraction_bits * numerator * 2 / (least + greatest)
-    return Fixed(b, estimate, scale, greatest * 2**fraction_bits).at(1 / ONE, torch.int16)
+    gain = ONE * numerator * 2 / (least + greatest) * 2.0 ** (_LONGEST_SHIFT - fraction_bits)
+    result = b.mul_shift(estimate, round(gain), shift=_LONGEST_SHIFT)
+    return Fixed(b, rescale(b, result, 1.0, torch.int16), 1 / ONE, ONE)
 
 
 def exponential(x: Fixed) -> Fixed:
