@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 
 import torch
@@ -13,6 +14,7 @@ from benchmarks.int8_tasks import Figures, Pair, PeerOutcome, Task, measure_peer
 from benchmarks.processes import in_parallel
 from benchmarks.suite import Results, Settings, Table, at_most, span
 from models import library, zoo
+from models.unets import UNETS
 
 _U55, _U85 = "ethos-u55-128", "ethos-u85-256"
 _MEMORY_MODES = {_U55: "Shared_Sram", _U85: "Sram_Only"}
@@ -22,6 +24,8 @@ _ONE_LAYER_VIT = "vit_tiny_1_layer"
 _TOO_LARGE = {"llama_50m", "resnet18", "minilm", "whisper_encoder"}
 _TOO_SLOW_FOR_PEER = {"lstm", "vit_tiny"}
 """ExecuTorch reaches its time limit on these models, so it is tried for one NPU only."""
+_PARTLY_ON_PEERS_CPU = {("unet_bilinear", _U55)}
+"""Vela's estimate for ExecuTorch's file would leave out some of these models' layers."""
 
 _CYCLE_RATIO_TARGETS = {(_ONE_LAYER_VIT, _U55): 0.35, (_ONE_LAYER_VIT, _U85): 0.2}
 _SRAM_RATIO_TARGETS = {
@@ -37,6 +41,15 @@ def run(settings: Settings) -> Results:
     names = [name for name in settings.models if name not in _TOO_LARGE]
     if "vit_tiny" in names:
         names.append(_ONE_LAYER_VIT)
+    return _compare(settings, names, "Ethos-U in int8")
+
+
+def run_unets(settings: Settings) -> Results:
+    """Measure encoder-decoder CNNs. The README's headline is the zoo's alone."""
+    return replace(_compare(settings, list(UNETS), "U-Nets on Ethos-U in int8"), headline="")
+
+
+def _compare(settings: Settings, names: Sequence[str], title: str) -> Results:
     jobs = [(name, target) for name in names for target in (_U55, _U85)]
     pairs = in_parallel(functools.partial(_measure, settings), jobs, "Compiling for Ethos-U")
     rows, targets = [], []
@@ -52,12 +65,12 @@ def run(settings: Settings) -> Results:
             }
         )
         label = f"{name} on {target}"
-        cycles, sram = _CYCLE_RATIO_TARGETS.get(job, 1.01), _SRAM_RATIO_TARGETS.get(job, 1)
+        cycles, sram = _CYCLE_RATIO_TARGETS.get(job, 1), _SRAM_RATIO_TARGETS.get(job, 1)
         targets += pair.targets(label, cycles=cycles, sram=sram)
         if pair.peer.remark:
             seconds = pair.ours["seconds"]
             targets.append(at_most(f"{label}: compile, s", seconds, _COMPILE_SECONDS_TARGET))
-    table = Table("Ethos-U in int8 (Lowerdeck / ExecuTorch)", rows)
+    table = Table(f"{title} (Lowerdeck / ExecuTorch)", rows)
     return Results([table], targets, _headline(list(pairs.values())))
 
 
@@ -80,12 +93,16 @@ def _measure(settings: Settings, job: tuple[str, str]) -> Pair:
     ours |= {"cycles": estimate["npu_cycles"], "sram": estimate["npu_scratch_bytes"]}
     if name in _TOO_SLOW_FOR_PEER and target != _U55:
         return Pair(ours, PeerOutcome({}, "not tried"))
+    if job in _PARTLY_ON_PEERS_CPU:
+        return Pair(ours, PeerOutcome({}, "resizes on the CPU"))
     versions = f"{EXECUTORCH.name}.vela-{version('ethos-u-vela')}"
     record = settings.peer_folder / f"{name}.{target}.{versions}.json"
     return Pair(ours, measure_peer(record, _peer_stages(task, target)))
 
 
 def _task(name: str) -> Task:
+    if name in UNETS:
+        return Task.of(*zoo.build(UNETS[name]))
     if name != _ONE_LAYER_VIT:
         return Task.of(*zoo.load(name))
     torch.manual_seed(0)

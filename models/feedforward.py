@@ -1,4 +1,4 @@
-"""MLPerf Tiny's four models, and image classifiers for phones.
+"""MLPerf Tiny's five models, and image classifiers for phones.
 
 Layers draw their weights as they are built, so the order of construction is part of each model.
 """
@@ -32,6 +32,16 @@ def wake_words() -> ModelAndInputs:
     stem = conv(3, 8, 3, 2)
     blocks = map(separable, widths, widths[1:], strides)
     return nn.Sequential(stem, *blocks, classifier(256, 2)), floats((1, 3, 96, 96))
+
+
+def streaming_wake_word() -> ModelAndInputs:
+    """Build the network that reads 30 frames of 40 features, as an image one pixel wide."""
+    widths, windows = [40, 128, 128, 128, 32], [3, 5, 10, 15]
+    layers = [
+        nn.Sequential(nn.Conv2d(width, width, (window, 1), groups=width), conv(width, out_width, 1))
+        for (width, out_width), window in zip(pairwise(widths), windows, strict=True)
+    ]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32, 3)), floats((1, 40, 30, 1))
 
 
 def autoencoder() -> ModelAndInputs:

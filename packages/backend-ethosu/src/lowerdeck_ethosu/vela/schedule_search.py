@@ -12,6 +12,8 @@ from lowerdeck_ethosu.vela.region_graph import SMALLEST, RegionGraph
 
 TOLERATED_SLOWDOWN = 1.01
 
+_LEAST_SAVING = 4096
+"""A slower schedule must save this many bytes of SRAM to be chosen."""
 _FINEST_STEP = 0.02
 _MOST_ATTEMPTS = 8
 _SEARCH_BUDGET_BYTES = 8 << 20
@@ -112,8 +114,9 @@ def choose(regions: Sequence[Sequence[Compiled]], goal: Goal) -> list[Compiled]:
     if goal.optimize == "size":
         allowed = [min(allowed, key=goal.total_sram)]
     if budget is None:
-        tolerated = TOLERATED_SLOWDOWN * _cycles(allowed[0])
-        return min((each for each in allowed if _cycles(each) <= tolerated), key=_working_sram)
+        fastest, tolerated = allowed[0], TOLERATED_SLOWDOWN * _cycles(allowed[0])
+        small = min((each for each in allowed if _cycles(each) <= tolerated), key=_working_sram)
+        return small if _working_sram(fastest) - _working_sram(small) >= _LEAST_SAVING else fastest
     totals = []
     for choice in allowed:
         totals.append(goal.total_sram(choice))
