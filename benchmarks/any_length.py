@@ -21,10 +21,7 @@ _LAYERS: dict[str, Callable[[], nn.RNNBase]] = {
 }
 _LENGTHS = (9, 23, 200)
 _RATIO_TARGET = 1.02
-"""A step should take no longer than in a file of fixed length, within the noise of the timing.
-
-The longest sequence shows that, as it hides what a call spends once on checking its input's shape.
-"""
+"""A step should take no longer than in a file of fixed length, within the noise of the timing."""
 
 
 def run(settings: Settings) -> Results:
@@ -46,8 +43,8 @@ def run(settings: Settings) -> Results:
                 "Ratio": f"{ratio:.2f}",
             }
         )
-        if steps == max(_LENGTHS):
-            targets.append(at_most(f"{name}: any length over fixed", ratio, _RATIO_TARGET))
+        label = f"{name}, {steps} steps: any length over fixed"
+        targets.append(at_most(label, ratio, _RATIO_TARGET))
     return Results([Table("Time for each step of a recurrent layer, one thread", rows)], targets)
 
 
