@@ -35,7 +35,8 @@ def _with_softmax(build: Callable[[], ModelAndInputs]) -> Callable[[], ModelAndI
         model, make_inputs = build()
         # A trained classifier is confident. For probabilities that are all small, `tflite-micro`
         # writes a softmax in 16 bits, which no usual file has.
-        [*model.modules()][-1].weight.data *= _CONFIDENCE
+        *_, last_weight, _ = model.parameters()
+        last_weight.data *= _CONFIDENCE
         return nn.Sequential(model, nn.Softmax(1)), make_inputs
 
     return classifier
