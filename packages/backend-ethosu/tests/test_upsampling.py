@@ -53,6 +53,23 @@ def test_random_repeats_are_exact(check, target, seed):
     check(model, int8s(*shape).to(draw.choice([torch.int8, torch.int16])), target=target)
 
 
+def test_repeating_runs_longer_than_an_axis_of_the_npu(check, target):
+    check(lambda x: x.repeat_interleave(2, 0), int8s(2, 70_000), target=target)
+
+
+@pytest.mark.parametrize(
+    "npu", ["ethos-u55-32", "ethos-u65-512", "ethos-u85-128", "ethos-u85-2048"]
+)
+def test_upsampling_on_the_smallest_and_largest_npus(check, npu):
+    def model(x, signal):
+        enlarged = (
+            F.interpolate(x.tanh(), scale_factor=2, mode=m) for m in ("nearest", "bilinear")
+        )
+        return torch.cat([*enlarged], 1), F.interpolate(signal, scale_factor=4, mode="linear")
+
+    check(model, image(1, 24, 7, 9), torch.randn(1, 16, 10), target=npu, quantize="int8")
+
+
 def test_nearest_upsampling_of_a_signal_is_a_resize(check, target):
     model = nn.Sequential(nn.Conv1d(1, 16, 3), nn.Upsample(scale_factor=2), nn.Conv1d(16, 1, 3))
     program = check(model.eval(), torch.randn(1, 1, 40), target=target, quantize="int8")

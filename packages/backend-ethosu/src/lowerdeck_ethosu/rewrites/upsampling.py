@@ -18,7 +18,7 @@ from lowerdeck.passes.integer import (
     stored_integers,
 )
 from lowerdeck_ethosu import operators
-from lowerdeck_ethosu.rules import BRICK
+from lowerdeck_ethosu.rules import BRICK, LONGEST_AXIS
 
 _LONGEST_RESIZED_SIDE = (1 << 14) - 1
 _LARGEST_FACTOR = 16
@@ -52,7 +52,9 @@ def nearest_by_resize(can_repeat: Callable[[int, tuple[int, int]], bool]) -> Rew
             return None
         x, (height, width, depth), factors = found
         is_small = max(height * factors[0], width * factors[1]) <= _LONGEST_RESIZED_SIDE
-        if height * width == 1 or not is_small or not can_repeat(height, factors):
+        if height * width == 1 or depth > LONGEST_AXIS:
+            return None
+        if not is_small or not can_repeat(height, factors):
             return None
         image = b.reshape(x, (1, height, width, depth))
         repeated = b.apply(operators.repeat_pixels, image, factors=factors)
@@ -106,7 +108,12 @@ def u85_interpolates(node: Node) -> bool:
     if node.op is not ops.resize_bilinear:
         return False
     (batch, *old, depth), new = node.inputs[0].type.max_shape, node.output.type.max_shape[1:3]
-    if batch != 1 or math.prod(old) == 1 or max(new) > _LONGEST_RESIZED_SIDE:
+    if (
+        batch != 1
+        or math.prod(old) == 1
+        or max(new) > _LONGEST_RESIZED_SIDE
+        or depth > LONGEST_AXIS
+    ):
         return False
     if depth < _HALF_BRICK and any(user.op is ops.transpose for user in node.output.users):
         return False
