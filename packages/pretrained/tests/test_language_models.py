@@ -69,9 +69,7 @@ def test_greedy_text_of_small_models(
 ):
     model = ascii_only(saved(f"{family}ForCausalLM"), folder)
     assert "Matches transformers" in pretrained()
-    check_conversation(
-        stock_runner(output), model, AutoTokenizer.from_pretrained(folder), greedy, 20
-    )
+    check_conversation(stock_runner(output), model, tokenizer(), greedy, 20)
 
 
 @pytest.mark.parametrize(

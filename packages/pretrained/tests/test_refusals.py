@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from lowerdeck_pretrained import comparison
-from lowerdeck_pretrained.tasks.image_classifier import ImageClassifier
+from lowerdeck_pretrained.checkpoint import Checkpoint
+from lowerdeck_pretrained.tasks import ImageClassifier, LanguageModel, find_task
 
 
 @pytest.fixture
@@ -39,6 +40,13 @@ def test_a_task_that_is_not_supported(saved, refused):
     assert "is a BertForQuestionAnswering, whose task" in refused()
 
 
+@pytest.mark.parametrize("architectures", [None, ["LLaMAForCausalLM"]])
+def test_an_unknown_class_is_judged_by_the_type_of_model(saved, folder, architectures):
+    saved("LlamaForCausalLM")
+    edit_config(folder, architectures=architectures)
+    assert find_task(Checkpoint(folder)) is LanguageModel
+
+
 def test_a_model_whose_state_is_no_attention_cache(saved, refused):
     saved("MambaForCausalLM")
     assert "keeps other state between tokens" in refused()
@@ -59,6 +67,11 @@ def test_a_missing_part(saved, folder, refused, class_name, files, part):
     for path in folder.glob(files):
         path.unlink()
     assert f"Cannot load the {part} of {folder}" in refused()
+
+
+def test_a_model_that_does_not_take_its_preprocessors_results(saved, refused):
+    saved("WhisperForConditionalGeneration", num_mel_bins=8)
+    assert "does not run as other models of its task do" in refused()
 
 
 def test_weights_that_would_be_random(saved, folder, refused):

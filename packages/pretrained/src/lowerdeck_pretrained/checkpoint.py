@@ -90,10 +90,11 @@ class Checkpoint:
             if tokenizer.vocab_files_names and not any(map(self.file, sorted(names))):
                 raise OSError("It has no tokenizer.json.")
         self._add_side_files(tokenizer)
-        # ExecuTorch reads a SentencePiece vocabulary only from this file, not from tokenizer.json.
-        own_name = tokenizer.vocab_files_names.get("vocab_file", "")
-        if own_name.endswith(".model") and (vocabulary := self.file(own_name)):
-            self.side_files[own_name] = vocabulary.read_bytes()
+        # ExecuTorch reads the files as they were published. The library rewrites tokenizer.json
+        # with steps that ExecuTorch may lack, and does not save a SentencePiece vocabulary.
+        for name in sorted(names):
+            if name.endswith(("tokenizer.json", ".model")) and (published := self.file(name)):
+                self.side_files[name] = published.read_bytes()
         return tokenizer
 
     def preprocessor(self, auto_class: Any) -> Any:

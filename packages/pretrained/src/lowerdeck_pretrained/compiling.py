@@ -92,9 +92,9 @@ def compile_pretrained(
 
     progress(f"Loading {model}")
     checkpoint = Checkpoint(model)
+    task = _load_task(checkpoint, request)
+    progress(f"Compiling {task.interface.summary}")
     with torch.no_grad():
-        task = find_task(checkpoint)(checkpoint, request)
-        progress(f"Compiling {task.interface.summary}")
         calls = task.calibration() if paths else None
     program = _compile(task, chosen, quantize, calls, options)
     comparison = None
@@ -124,6 +124,19 @@ def _check_quantization(target: Target, name: str | None, has_calibration: bool)
         )
 
 
+@torch.no_grad()
+def _load_task(checkpoint: Checkpoint, request: Request) -> Task:
+    try:
+        return find_task(checkpoint)(checkpoint, request)
+    # These come from the model's own code, if it takes other inputs than the rest of its task.
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise UnsupportedError(
+            f"{checkpoint.name} does not run as other models of its task do.\n"
+            f"  {type(error).__name__}: {error}\n"
+            "Wrap the model in a module of your own, and give that to `lowerdeck.compile`."
+        ) from error
+
+
 def _compile(
     task: Task,
     target: Target,
@@ -149,14 +162,19 @@ def _compile(
 
 
 def _verify(task: Task, program: Program, is_calibrated: bool) -> Comparison:
-    with torch.no_grad():
-        results = task.results({name: method.run for name, method in program.methods.items()})
+    try:
+        with torch.no_grad():
+            results = task.results({name: method.run for name, method in program.methods.items()})
+    except LowerdeckError as error:
+        raise LowerdeckError(
+            f"Cannot verify the compiled model. {error}\nWith --no-verify, it is not run."
+        ) from error
     program.reset()
     is_quantized = program.report.quantization is not None
     comparison = task.measure(*results) if is_quantized else by_rounding_error(*results)
     if comparison.ok:
         return comparison
-    advice = "The model may keep state that its cache does not show. Please report this model."
+    advice = "To look into the difference, compile with --no-verify and run the file."
     if is_quantized:
         data = "more typical data" if is_calibrated else "typical data"
         advice = f"Choose a scheme with more bits, or give --calibration {data}."

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import transformers
 from transformers.models.auto import modeling_auto as auto
 
 from lowerdeck import UnsupportedError
@@ -15,6 +16,7 @@ from lowerdeck_pretrained.tasks.text_encoder import SentenceEncoder, TextClassif
 
 TaskClass = Callable[[Checkpoint, Request], Task]
 
+_ALL_CLASSES = frozenset(dir(transformers))
 _TASKS: list[tuple[Mapping[str, Any], TaskClass]] = [
     (auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES, SpeechToText),
     (auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, TextToText),
@@ -28,26 +30,36 @@ _TASKS: list[tuple[Mapping[str, Any], TaskClass]] = [
 
 def find_task(checkpoint: Checkpoint) -> TaskClass:
     """Return the task of the class that a model was saved from."""
-    config = checkpoint.config
-    kind, saved_as = config.model_type, set(config.architectures or ())
-    for names, task in _TASKS:
-        classes = names.get(kind, ())
-        classes = {classes} if isinstance(classes, str) else set(classes)
-        if classes & saved_as or (classes and not saved_as):
-            is_embedder = task is LanguageModel and checkpoint.file("modules.json")
-            return SentenceEncoder if is_embedder else task
-    is_headless = auto.MODEL_MAPPING_NAMES.get(kind) in saved_as or (
-        auto.MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES.get(kind) in saved_as
-    )
-    is_text_encoder = (
-        kind in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.is_encoder_decoder
-    )
-    reads_text = is_text_encoder or kind in auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
-    if is_headless and (is_text_encoder or (reads_text and checkpoint.file("modules.json"))):
+    kind = checkpoint.config.model_type
+    # An old checkpoint may name a class that the library no longer has, or none.
+    saved_as = {name for name in checkpoint.config.architectures or () if name in _ALL_CLASSES}
+    tasks = (task for names, task in _TASKS if _is_listed(names, kind, saved_as))
+    found = next(tasks, None)
+    if found in (None, LanguageModel) and _embeds_text(checkpoint, saved_as):
         return SentenceEncoder
+    if found:
+        return found
     raise UnsupportedError(
         f"{checkpoint.name} is a {' or '.join(sorted(saved_as)) or kind}, whose task `lowerdeck "
         "pretrained` does not support. It takes causal language models, encoder-decoders for "
         "speech or text, sentence encoders, and classifiers of texts or images. Load any other "
         "model in Python, and give it to `lowerdeck.compile`."
     )
+
+
+def _is_listed(names: Mapping[str, Any], kind: str, saved_as: set[str]) -> bool:
+    """Return whether a list has the saved class, or if that is unknown, any class of this kind."""
+    classes = names.get(kind, ())
+    classes = {classes} if isinstance(classes, str) else set(classes)
+    return bool(classes & saved_as if saved_as else classes)
+
+
+def _embeds_text(checkpoint: Checkpoint, saved_as: set[str]) -> bool:
+    """Return whether a model is a text encoder without a head, or is set up to embed sentences."""
+    kind = checkpoint.config.model_type
+    is_encoder = kind in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    is_headless = _is_listed(auto.MODEL_MAPPING_NAMES, kind, saved_as)
+    if is_encoder and is_headless and not checkpoint.config.is_encoder_decoder:
+        return True
+    reads_text = is_encoder or kind in auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+    return reads_text and checkpoint.file("modules.json") is not None
