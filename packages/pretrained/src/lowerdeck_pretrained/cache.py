@@ -96,7 +96,7 @@ class PositionedLayer(cache_utils.CacheLayerMixin):
         return self.length
 
     def get_max_length(self) -> int:
-        return self.keys.shape[2]
+        return int(self.keys.size(2))
 
 
 def _attention_layers(cache: Any, model: Any) -> Sequence[Any]:

@@ -84,11 +84,15 @@ class CrossAttentionCache(nn.Module):
         # Rows beyond this output's length are left from a longer one.
         rows = encoded.shape[1]
         layers: list[Any] = [
-            PositionedLayer(*(each.get_buffer("stored")[:, :, :rows] for each in pair), rows)
-            for pair in zip(self.keys, self.values, strict=True)
+            PositionedLayer(
+                keys.get_buffer("stored")[:, :, :rows],
+                values.get_buffer("stored")[:, :, :rows],
+                rows,
+            )
+            for keys, values in zip(self.keys, self.values, strict=True)
         ]
         return cache_utils.Cache(layers)
 
 
 def _split_heads(x: Tensor, heads: int) -> Tensor:
-    return x.unflatten(2, (heads, -1)).transpose(1, 2)
+    return torch.unflatten(x, 2, (heads, -1)).transpose(1, 2)

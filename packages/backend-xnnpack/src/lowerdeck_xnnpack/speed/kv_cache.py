@@ -100,7 +100,8 @@ def _attend(
     b: Builder, attention: MaskedAttention, guard: CacheGuard | None, shape: Sequence[Dim]
 ) -> Value:
     caches = attention.keys, attention.values
-    heads, (query_heads, rows, depth) = attention.keys.shape[-3], attention.query.shape[-3:]
+    heads, query_heads = (x.type.max_shape[-3] for x in (attention.keys, attention.query))
+    rows, depth = attention.query.shape[-2:]
     bias, sees_a_key = attention.bias(b)
     bias = b.reshape(bias, bias.shape[-3:])
     # The queries of all heads that share a key head become the rows of one product.
@@ -120,13 +121,13 @@ def _attend(
     return b.mul(result, sees_a_key) if sees_a_key else result
 
 
-def _stacked_bias(b: Builder, bias: Value, heads: Dim, query_heads: Dim, rows: Dim) -> Value:
+def _stacked_bias(b: Builder, bias: Value, heads: int, query_heads: int, rows: Dim) -> Value:
     """Lay a bias out as the stacked queries are: for each key head, or once for all of them."""
     own_heads, own_rows, positions = bias.shape
     if own_heads == own_rows == 1:
         return bias
     if own_heads == 1:
-        return b.concat(*[bias] * int(query_heads // heads), axis=1)
+        return b.concat(*[bias] * (query_heads // heads), axis=1)
     whole = b.broadcast(bias, (query_heads, rows, positions))
     return b.reshape(whole, (heads, query_heads // heads * rows, positions))
 

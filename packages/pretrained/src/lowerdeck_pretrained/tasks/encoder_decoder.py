@@ -58,7 +58,7 @@ class Decoder(nn.Module):
         self.model = model
 
         def fill_own_cache() -> Any:
-            return _decode(model, *example[:2], cache=None).cache
+            return _decode(model, example[0], example[1], cache=None).cache
 
         self.cross_attention = CrossAttentionCache(model, fill_own_cache, encoded_rows)
         self.self_attention = KeyValueCache(fill_own_cache().self_attention_cache, context, model)
