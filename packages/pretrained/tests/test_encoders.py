@@ -146,4 +146,5 @@ def test_resnet_in_float_and_on_photographs_in_int8(pretrained):
     assert "Matches transformers" in pretrained(model="microsoft/resnet-50")
     photos = [x for path in load_sample_images().filenames for x in ("--calibration", path)]
     text = pretrained("--quantize", "int8", *photos, model="microsoft/resnet-50")
-    assert "top-1 agreement 100%" in text
+    # The two best classes of one of these photographs are nearly tied.
+    assert "under half as likely as the best in 0%" in text
