@@ -66,6 +66,8 @@ def compiled_nodes(target, scheme, erases_origins):
         ("tosa", None),
         ("tosa", "int8"),
         ("hifi4", "int8"),
+        ("litert", None),
+        ("tflite-micro", "int8"),
         ("ethos-u55-128", "int8"),
     ],
 )

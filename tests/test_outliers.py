@@ -12,7 +12,7 @@ from benchmarks import encoders
 from lowerdeck.verification import relative_error
 
 OUTLIERS = [3, 17]
-TARGETS = ["xnnpack", "tosa", "hifi4", "ethos-u55-128"]
+TARGETS = ["xnnpack", "tosa", "hifi4", "ethos-u55-128", "litert", "tflite-micro"]
 
 
 @pytest.fixture(autouse=True)

@@ -51,6 +51,8 @@ def assert_same_steps(actual, expected, scale):
         ("xnnpack", False, True),
         ("tosa", True, False),
         ("hifi4", False, False),
+        ("litert", False, False),
+        ("tflite-micro", True, False),
         ("ethos-u55-128", False, True),
     ],
 )

@@ -76,14 +76,14 @@ def _is_test(node: Node) -> bool:
 
 
 def _unsaturated(b: Builder, node: Node) -> Value:
-    """Return arithmetic's result with infinity for the largest number, unless it read that one.
+    """Return arithmetic's result with infinity for the largest number, unless that was passed on.
 
     Masks are often filled with the least finite number, which must stay finite.
     """
     is_saturated = b.equal(b.abs(node.output), _LARGEST)
-    for x in () if node.op is ops.avg_pool else dict.fromkeys(node.inputs):
-        if largest_magnitude(x) >= _LARGEST:
-            is_saturated = b.logical_and(is_saturated, b.not_equal(b.abs(x), _LARGEST))
+    if node.op is not ops.avg_pool:
+        peak = functools.reduce(b.maximum, map(b.abs, dict.fromkeys(node.inputs)))
+        is_saturated = b.logical_and(is_saturated, b.not_equal(peak, _LARGEST))
     infinity = b.where(b.less(node.output, 0.0), -math.inf, b.tensor(math.inf, torch.float32))
     return b.where(is_saturated, infinity, node.output)
 

@@ -91,9 +91,8 @@ class _Writer:
         sample = bytes(data[:: max(1, len(data) // _SAMPLE_BYTES) | 1])
         candidates = self._similar_buffers.setdefault((len(data), sample), [])
         for index in candidates:
-            if np.array_equal(
-                *(np.frombuffer(x, "u1") for x in (data, self.buffers[index]["data"]))
-            ):
+            known = np.frombuffer(self.buffers[index]["data"], np.uint8)
+            if np.array_equal(known, np.frombuffer(data, np.uint8)):
                 return index
         candidates.append(len(self.buffers))
         self.buffers.append({"data": data})

@@ -44,7 +44,7 @@ def one_axis_at_a_time(b: Builder, node: Node) -> Replacement:
         if node.op is ops.slice:
             folded = b.narrow(folded, 1, attrs.starts[axis], size, attrs.steps[axis])
         elif node.op is ops.pad:
-            folded = b.pad_axis(folded, 1, *attrs.padding[axis], attrs.value)
+            folded = b.pad(folded, [(0, 0), attrs.padding[axis], (0, 0)], attrs.value)
         elif node.op is ops.broadcast:
             folded = b.broadcast(folded, with_size(folded.shape, 1, size))
         else:
