@@ -11,12 +11,10 @@ from lowerdeck_tosa.reference_model import ReferenceModel
 from lowerdeck_tosa.rules import not_quantized
 from lowerdeck_tosa.schema import NEAREST, TYPES, Type
 from lowerdeck_tosa.schemes import SCHEMES
-from lowerdeck_tosa.target import INTEGERS, LOWERINGS, TARGET
+from lowerdeck_tosa.target import DECOMPOSITIONS, INTEGERS, LOWERINGS, TARGET
 
 RULES = TARGET.rules
 """The general support rules of the `tosa` target."""
-DECOMPOSITIONS = TARGET.decompositions
-"""The `tosa` target's own decompositions, in the order in which they are tried."""
 
 __all__ = [
     "DECOMPOSITIONS",

@@ -1,10 +1,11 @@
-"""Builds one TOSA block, and encodes it as a file."""
+"""Builds TOSA blocks, and encodes them as a file."""
 
 from __future__ import annotations
 
+import itertools
 import math
 import struct
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 
 from lowerdeck import UnsupportedError
 from lowerdeck.backend import Buffer, LoweringTable, flatbuffer, plan_arena
-from lowerdeck.ir import Node, Origin, Value, raw_bytes
+from lowerdeck.ir import Graph, Node, Origin, Value, raw_bytes
 from lowerdeck_tosa import schema
 from lowerdeck_tosa.schema import Type
 
@@ -32,6 +33,8 @@ class Tensor:
     data: bytes | memoryview | None = None
     origin: Origin | None = None
     name: str = ""
+    further_results: Sequence[Tensor] = ()
+    """The other results of a branch or a loop, which have no operator and read this tensor."""
 
     @property
     def size(self) -> int:
@@ -42,6 +45,27 @@ class Tensor:
 
 Operand = Value | Tensor
 """An operand of a TOSA operator: a value of the IR, or a tensor that a lowering has made."""
+
+
+@dataclass(eq=False)
+class Block:
+    """The operators of the main graph, of a branch, or of a loop's condition or body."""
+
+    inputs: Sequence[Tensor]
+    made: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    name: str = "main"
+
+    def all_blocks(self) -> Iterator[Block]:
+        """Yield this block, and then those that its operators run, at any depth."""
+        yield self
+        for tensor in self.made:
+            for nested in _blocks_of(tensor):
+                yield from nested.all_blocks()
+
+
+def _blocks_of(tensor: Tensor) -> list[Block]:
+    return [each for each in tensor.attributes.values() if isinstance(each, Block)]
 
 
 @dataclass(frozen=True)
@@ -73,6 +97,7 @@ class GraphEmitter:
         self._tensors: dict[Value, Tensor] = {}
         self._high_words: dict[Value, Tensor] = {}
         self._shared: dict[Hashable, Tensor] = {}
+        self._lowerings = LoweringTable()
         self.node: Node | None = None
         """The node that is being lowered."""
 
@@ -154,6 +179,24 @@ class GraphEmitter:
         shape, type = node.output.type.max_shape, schema.TYPES[node.output.dtype]
         self.bind(node.output, self.operator(name, operands, shape, type, **attributes))
 
+    def block(self, graph: Graph, passes_on: int = 0) -> Block:
+        """Lower a nested graph to a block, whose last `passes_on` inputs are further outputs."""
+        nested = GraphEmitter()
+        results = (*graph.outputs, *graph.inputs[len(graph.inputs) - passes_on :])
+        ports = ([("", x) for x in side] for side in (graph.inputs, results))
+        return nested._lower(graph, *ports, self._lowerings)
+
+    def run_blocks(
+        self, name: str, operands: Iterable[Operand], results: Sequence[Value], **blocks: Block
+    ) -> list[Tensor]:
+        """Add an operator that runs blocks, and return a tensor of each type in `results`."""
+        first, *others = [Tensor(y.type.max_shape, schema.TYPES[y.dtype]) for y in results]
+        first.operator, first.operands = name, list(map(self.tensor, operands))
+        first.attributes, first.further_results = blocks, others
+        for each in others:
+            each.operands = [first]
+        return list(map(self.add, (first, *others)))
+
     def constant(self, data: torch.Tensor, type: Type) -> Tensor:
         """Add a constant. Small equal constants are stored once."""
         content, shape = element_bytes(data, type), tuple(data.shape)
@@ -213,18 +256,9 @@ class GraphEmitter:
         header: bytes = b"",
     ) -> Encoded:
         """Lower the nodes and encode the block, as the function `encode` does."""
-        input_tensors = [self.input(name, value) for name, value in inputs]
-        for node in nodes:
-            self.node = node
-            lowerings.emit(self, node)
-        self.node = None
-        output_tensors = [
-            self._as_output(name, self.named_output(name, value)) for name, value in outputs
-        ]
-        made = self._with_tied_tables(_needed(self._made, output_tensors))
-        for number, tensor in enumerate(made):
-            layer = f"{tensor.origin.module}/" if tensor.origin and tensor.origin.module else ""
-            tensor.name = tensor.name or f"{layer}{tensor.operator.lower()}:{number}"
+        main = self._lower(nodes, inputs, outputs, lowerings)
+        _give_names(main)
+        made = [tensor for block in main.all_blocks() for tensor in block.made]
         constant_bytes = sum(tensor.size for tensor in made if tensor.operator == "CONST")
         if constant_bytes > schema.MAX_FILE_BYTES:
             raise UnsupportedError(
@@ -232,12 +266,36 @@ class GraphEmitter:
                 "Quantize the model, or split it."
             )
         return Encoded(
-            _write(input_tensors, made, output_tensors, header),
+            _write(main, header),
             {tensor.name: tensor.origin for tensor in made if tensor.origin},
-            [tensor.name for tensor in made],
-            _arena_bytes(input_tensors, made, output_tensors),
+            [tensor.name for tensor in made if tensor.operator],
+            _arena_bytes(main),
             constant_bytes,
         )
+
+    def _lower(
+        self,
+        nodes: Iterable[Node],
+        inputs: Sequence[tuple[str, Value]],
+        outputs: Sequence[tuple[str, Value]],
+        lowerings: LoweringTable,
+    ) -> Block:
+        self._lowerings = lowerings
+        input_tensors = [self.input(name, value) for name, value in inputs]
+        for node in nodes:
+            self.node = node
+            lowerings.emit(self, node)
+        self.node = None
+        output_tensors: list[Tensor] = []
+        for name, value in outputs:
+            tensor = self.named_output(name, value)
+            # An input, a constant or an earlier output must be copied to be an output.
+            if tensor in (*input_tensors, *output_tensors) or tensor.data is not None:
+                tensor = self.operator("IDENTITY", [tensor], tensor.shape)
+            tensor.name = name
+            output_tensors.append(tensor)
+        made = self._with_tied_tables(_needed(self._made, output_tensors))
+        return Block(input_tensors, made, output_tensors)
 
     def _with_tied_tables(self, made: Sequence[Tensor]) -> list[Tensor]:
         """Turn each GATHER's table into a RESHAPE of a layer's weights, if it has their bytes."""
@@ -252,13 +310,6 @@ class GraphEmitter:
                 table.operands = twin, self.shape(table.shape)
                 moved += table.operands
         return list(dict.fromkeys([*moved, *made]))
-
-    def _as_output(self, name: str, tensor: Tensor) -> Tensor:
-        """Name an output tensor. An input, a constant or an earlier output is copied first."""
-        if tensor.name or tensor.data is not None:
-            tensor = self.operator("IDENTITY", [tensor], tensor.shape)
-        tensor.name = name
-        return tensor
 
 
 def encode(
@@ -279,15 +330,26 @@ def _needed(made: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
     needed = set(outputs)
     for tensor in reversed(made):
         if tensor in needed:
-            needed.update(tensor.operands)
+            needed.update(tensor.operands, tensor.further_results)
     return [tensor for tensor in made if tensor in needed]
 
 
-def _arena_bytes(
-    inputs: Sequence[Tensor], made: Sequence[Tensor], outputs: Sequence[Tensor]
-) -> int:
-    buffers = {tensor: Buffer(tensor.size, 0, 0) for tensor in inputs}
-    for step, tensor in enumerate(made):
+def _give_names(main: Block) -> None:
+    """Give each nested block, and each tensor that has no name, one that is unique in the file."""
+    numbers = itertools.count()
+    for position, block in enumerate(main.all_blocks()):
+        for tensor, number in zip((*block.made, *block.inputs), numbers, strict=False):
+            layer = f"{tensor.origin.module}/" if tensor.origin and tensor.origin.module else ""
+            tensor.name = tensor.name or f"{layer}{tensor.operator.lower() or 'value'}:{number}"
+        block.name = f"block:{position}" if position else block.name
+
+
+def _arena_bytes(block: Block) -> int:
+    buffers = {tensor: Buffer(tensor.size, 0, 0) for tensor in block.inputs}
+    workspaces = []
+    for step, tensor in enumerate(block.made):
+        if nested := _blocks_of(tensor):
+            workspaces.append(Buffer(max(map(_arena_bytes, nested)), step, step))
         for operand in tensor.operands:
             if operand in buffers:
                 buffers[operand].last = step
@@ -297,30 +359,30 @@ def _arena_bytes(
                 buffers[tensor] = buffers[tensor.operands[0]]
         elif tensor.data is None:
             buffers[tensor] = Buffer(tensor.size, step, step)
-    for tensor in outputs:
-        buffers[tensor].last = len(made)
-    return plan_arena(dict.fromkeys(buffers.values()), _ARENA_ALIGNMENT)
+    for tensor in block.outputs:
+        buffers[tensor].last = len(block.made)
+    return plan_arena([*dict.fromkeys(buffers.values()), *workspaces], _ARENA_ALIGNMENT)
 
 
 def _attributes(tensor: Tensor) -> Mapping[str, Any]:
     if tensor.operator in schema.WITH_NAN_MODE:
         return {**tensor.attributes, "nan_mode": schema.PROPAGATE_NAN}
-    return tensor.attributes
+    return {key: x.name if isinstance(x, Block) else x for key, x in tensor.attributes.items()}
 
 
-def _write(
-    inputs: Sequence[Tensor], made: Sequence[Tensor], outputs: Sequence[Tensor], header: bytes
-) -> bytearray:
-    block = {
-        "name": "main",
+def _as_table(block: Block) -> dict[str, Any]:
+    inputs, made, outputs = block.inputs, block.made, block.outputs
+    return {
+        "name": block.name,
         "operators": [
             {
                 "code": schema.CODES[tensor.operator],
                 "attributes": (tensor.operator, _attributes(tensor)),
                 "inputs": [operand.name for operand in tensor.operands],
-                "outputs": [tensor.name],
+                "outputs": [each.name for each in (tensor, *tensor.further_results)],
             }
             for tensor in made
+            if tensor.operator
         ],
         "tensors": [
             {"name": tensor.name, "shape": tensor.shape, "type": tensor.type}
@@ -336,7 +398,11 @@ def _write(
             if not tensor.type
         ],
     }
-    graph = {"version": schema.VERSION, "regions": [{"name": "main", "blocks": [block]}]}
+
+
+def _write(main: Block, header: bytes) -> bytearray:
+    regions = [{"name": block.name, "blocks": [_as_table(block)]} for block in main.all_blocks()]
+    graph = {"version": schema.VERSION, "regions": regions}
     data = flatbuffer.write(schema.GRAPH, graph, schema.IDENTIFIER, len(header))
     data[schema.HEADER_OFFSET : schema.HEADER_OFFSET + len(header)] = header
     return data

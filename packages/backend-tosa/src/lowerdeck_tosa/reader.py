@@ -42,8 +42,8 @@ def read(data: bytes) -> Contents:
         messages, header = checks.from_header(
             memoryview(data)[schema.HEADER_OFFSET + CHECKSUM_BYTES :]
         )
-        block = graph["regions"][0]["blocks"][0]
-        return _contents(version, block, Signature.from_bytes(header), messages)
+        blocks = [block for region in graph["regions"] for block in region["blocks"]]
+        return _contents(version, blocks, Signature.from_bytes(header), messages)
     except (LookupError, TypeError, ValueError) as error:
         raise FormatError(
             "it is corrupt, or uses types or operators that Lowerdeck does not read"
@@ -51,27 +51,31 @@ def read(data: bytes) -> Contents:
 
 
 def _contents(
-    version: str, block: dict[str, Any], signature: Signature | None, messages: Sequence[str]
+    version: str, blocks: list[dict[str, Any]], signature: Signature | None, messages: Sequence[str]
 ) -> Contents:
-    tensors = {tensor["name"]: tensor for tensor in block["tensors"]}
+    tensors = {tensor["name"]: tensor for tensor in blocks[0]["tensors"]}
     inputs, outputs = (
         [
             Port(
                 name,
                 TensorType(schema.DTYPES[tensors[name]["type"]], tuple(tensors[name]["shape"])),
             )
-            for name in block[side]
+            for name in blocks[0][side]
         ]
         for side in ("inputs", "outputs")
     )
-    names = (_OPERATORS[operator["code"]] for operator in block["operators"])
+    names = (_OPERATORS[operator["code"]] for block in blocks for operator in block["operators"])
     return Contents(
         version,
         signature or Signature(inputs, outputs),
         inputs,
         outputs,
         Counter(name for name in names if not name.startswith("CONST")),
-        {schema.Type(tensor["type"]).name.lower() for tensor in tensors.values()},
+        {
+            schema.Type(tensor["type"]).name.lower()
+            for block in blocks
+            for tensor in block["tensors"]
+        },
         messages,
     )
 

@@ -15,6 +15,9 @@ MAX_RANK = 6
 MAX_WINDOW = 8192
 """The largest window size, stride and padding."""
 MAX_CONCAT_PARTS = 64
+MAX_TENSOR_LIST = 64
+"""The most operands or results of a branch or a loop."""
+MAX_NESTING = 6
 MAX_FILE_BYTES = 2**31 - 1
 
 WITH_NAN_MODE = {"ARGMAX", "CLAMP", "MAX_POOL2D", "MAXIMUM", "MINIMUM", "REDUCE_MAX", "REDUCE_MIN"}
@@ -92,6 +95,8 @@ _ATTRIBUTES = {
     "REVERSE": _AXIS,
     "TRANSPOSE": Table(order=_INTS),
     "RESIZE": Table(mode=U32),
+    "COND_IF": Table(if_true=STRING, if_false=STRING),
+    "WHILE_LOOP": Table(condition=STRING, body=STRING),
     "RESCALE": Table(
         is_32_bit=BOOL, rounding=U32, per_channel=BOOL, input_unsigned=BOOL, output_unsigned=BOOL
     ),

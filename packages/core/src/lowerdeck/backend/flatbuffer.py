@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 
 import flatbuffers
 import numpy as np
+import xxhash
 from flatbuffers import number_types
 
 from lowerdeck import limits
@@ -219,10 +220,14 @@ class _Writer:
         return int(builder.EndObject())
 
     def _bytes(self, data: bytes | memoryview, alignment: int) -> int:
-        # `CreateByteVector` takes no memoryview, and would make temporary copies of the data.
-        self.builder.StartVector(1, len(data), alignment)
-        self.reserve(len(data))[:] = data
-        return int(self.builder.EndVector())
+        """Write a byte vector. Equal ones, as the weights that two blocks share, are stored once."""
+        key = xxhash.xxh3_128_digest(data), alignment
+        if key not in self._shared:
+            # `CreateByteVector` takes no memoryview, and would make temporary copies of the data.
+            self.builder.StartVector(1, len(data), alignment)
+            self.reserve(len(data))[:] = data
+            self._shared[key] = int(self.builder.EndVector())
+        return self._shared[key]
 
     def _references(self, offsets: list[int]) -> int:
         position = self.builder.StartVector(_OFFSET_BYTES, len(offsets), _OFFSET_BYTES)

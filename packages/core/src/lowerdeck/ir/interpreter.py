@@ -142,11 +142,6 @@ def run_graph(
         return _run_graph(graph, inputs, {} if state is None else state, call)
 
 
-def evaluating_nested(evaluate: Evaluator) -> contextlib.AbstractContextManager[None]:
-    """Return a context in which `apply` computes the nodes of branches and loops by `evaluate`."""
-    return _within(_Call(evaluate=evaluate))
-
-
 def size_in_call(size: dims.Dim) -> int:
     """Return the value that a size has in the call that a branch or a loop is part of."""
     return dims.evaluate(size, (_CALL.get() or _Call()).bindings)

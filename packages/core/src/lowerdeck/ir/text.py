@@ -30,6 +30,7 @@ def format_graph(graph: Graph, name: str = "graph") -> str:
     def declare(values: Iterable[Value]) -> str:
         return ", ".join(f"{use(value)}: {value.type}" for value in values)
 
+    heading = f"{name}({declare(graph.inputs)}):\n"
     lines = [f"state {declare([value])}" for value in graph.states]
     for node in graph:
         attrs = [f"{key}={_format_attribute(value)}" for key, value in vars(node.attrs).items()]
@@ -38,7 +39,7 @@ def format_graph(graph: Graph, name: str = "graph") -> str:
         lines.append(f"{results} = {node.op}({arguments}){comment}")
     lines += [f"update {use(target)} <- {use(value)}" for target, value in graph.updates.items()]
     lines.append(f"return {', '.join(map(use, graph.outputs))}")
-    return f"{name}({declare(graph.inputs)}):\n" + textwrap.indent("\n".join(lines), "  ")
+    return heading + textwrap.indent("\n".join(lines), "  ")
 
 
 def _format_attribute(attribute: Any) -> str:

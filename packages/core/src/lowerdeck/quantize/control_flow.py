@@ -87,15 +87,17 @@ def keep_open_ended_loops_in_float(graph: Graph, schemes: LayerSchemes) -> Mend 
 
 
 def _nodes_that_may_prevent_the_end(body: Graph) -> Iterator[Node]:
-    """Yield the float nodes on which a loop's condition depends, if all of its terms have some."""
+    """Yield the float nodes on which a loop's condition depends, unless a term of it counts."""
+
+    def carried_sources(value: Value) -> list[Value]:
+        return [body.outputs[i] for i in deciding_inputs(body, value) if i < len(body.outputs)]
 
     def float_sources(value: Value) -> set[Node]:
-        carried = (i for i in deciding_inputs(body, value) if i < len(body.outputs))
-        nodes = ancestors([value, *(body.outputs[i] for i in carried)])
+        nodes = ancestors([value, *carried_sources(value)])
         return {node for node in nodes if any(map(is_float32, (*node.inputs, *node.outputs)))}
 
     goes_on = body.outputs[0]
-    if all(map(float_sources, _terms(goes_on))):
+    if not any(carried_sources(term) and not float_sources(term) for term in _terms(goes_on)):
         for node in filter(float_sources(goes_on).__contains__, body):
             yield node
             yield from (inner for nested in node.subgraphs for inner in nested.all_nodes())

@@ -87,7 +87,7 @@ def _worst_keys(simulation: Simulation, call: Call) -> list[str]:
 
     The key is the module's path if the module holds nothing else, or else `module:operator`.
     """
-    names = {call_key(node) for node in simulation.graph}
+    names = {call_key(node) for node in simulation.graph.all_nodes()}
 
     def key(name: str) -> str:
         path = name.rpartition(":")[0]

@@ -18,7 +18,7 @@ _KEEP_WHOLE = (
 def whole_values(graph: Graph) -> set[Value]:
     """Return the results of rounding, and all that is computed from those and stays whole."""
     whole: set[Value] = set()
-    for node in graph:
+    for node in graph.all_nodes():
         if node.op in _ROUNDING or (not whole.isdisjoint(node.inputs) and _keeps(node, whole)):
             whole.update(node.outputs)
     return whole

@@ -130,6 +130,8 @@ def _describe(compilation: Compilation, nodes: Sequence[Node], most_bookkeeping:
 def _reasons(compilation: Compilation, node: Node) -> list[str]:
     """Return sentences that say why the target, and any fallback, refuses a node."""
     target, lowerings = compilation.target, compilation.lowerings
+    if node.subgraphs and target.fallback and node.op in target.fallback.kernels.by_op:
+        return [f"{target.name} requires that {x}" for x in target.fallback.kernels.refusals(node)]
     # Without a lowering, a general rule is the cause only if it stopped a decomposition's parts.
     rewrites = (*target.decompositions, *DECOMPOSITIONS)
     has_rewrite = any(node.op in each.roots and each.is_for(node) for each in rewrites)

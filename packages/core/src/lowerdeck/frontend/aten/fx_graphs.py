@@ -2,12 +2,14 @@
 
 import operator
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
 from torch._ops import OpOverload
 from torch.types import py_sym_types
+from torch.utils import _pytree as pytree
 
 from lowerdeck.errors import UnsupportedError
 from lowerdeck.frontend.aliasing import Tensor
@@ -38,11 +40,25 @@ def origin_of(node: fx.Node) -> Origin:
     return Origin(name, path, node.meta.get("stack_trace") or "")
 
 
+def _in_module_of_weights(b: Builder, origin: Origin, args: Any) -> Origin:
+    """Attribute a call in a branch or a loop to the submodule whose stored tensor it reads, if any.
+
+    Export gives all of those calls the module path of the `cond` or the loop itself.
+    """
+    names = (x.root.read(b).name for x in pytree.tree_leaves(args) if isinstance(x, Tensor))
+    modules = (name.rpartition(".")[0] for name in names)
+    inner = (path for path in modules if path and path.startswith(origin.module))
+    return replace(origin, module=next(inner, origin.module))
+
+
 class GraphImporter:
     """Imports FX graphs into one IR graph."""
 
-    def __init__(self, graph: Graph, sizes: SizeReader, calls: CallImporter) -> None:
+    def __init__(
+        self, graph: Graph, sizes: SizeReader, calls: CallImporter, is_nested: bool = False
+    ) -> None:
         self._graph, self._sizes, self._calls = graph, sizes, calls
+        self._is_nested = is_nested
 
     def run(self, module: fx.GraphModule, operands: Sequence[Any]) -> Sequence[Any]:
         """Import a graph, given an operand for each placeholder, and return its results."""
@@ -64,7 +80,7 @@ class GraphImporter:
 
     def _run_in(self, graph: Graph, module: fx.GraphModule, operands: Sequence[Any]) -> Any:
         """Import a branch or a loop's function into its own graph."""
-        importer = GraphImporter(graph, self._sizes, self._calls.into(graph))
+        importer = GraphImporter(graph, self._sizes, self._calls.into(graph), is_nested=True)
         if graph is self._graph:
             return importer.run(module, operands)
         with self._sizes.from_data.nested():
@@ -74,6 +90,8 @@ class GraphImporter:
         target: Any = node.target
         fake: Any = node.meta.get("val")
         origin = origin_of(node)
+        if self._is_nested and isinstance(target, OpOverload):
+            origin = _in_module_of_weights(Builder(self._graph), origin, args)
         b = Builder(self._graph, origin=origin)
         if target is operator.getitem:
             item = args[0][args[1]]

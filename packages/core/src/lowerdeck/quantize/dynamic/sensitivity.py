@@ -56,7 +56,8 @@ def noise_saved(
     state: dict[State, torch.Tensor] = {}
     generator, rows = torch.Generator().manual_seed(0), 0
     for call in tqdm(calls[:_MOST_CALLS], "Ranking layers", leave=False, disable=None):
-        layers = [(m, use.node) for m in wider for use in m.layers if use.graph is call.graph]
+        graphs = set(call.graph.all_graphs())
+        layers = [(m, use.node) for m in wider for use in m.layers if use.graph in graphs]
         inputs, results = [x.inputs[0] for _, x in layers], [x.output for _, x in layers]
         seen, gradients = _trace(call, state, inputs, results, generator)
         for (matrix, _), x, gradient in zip(layers, inputs, gradients, strict=True):
@@ -75,23 +76,26 @@ def _trace(
     results: Sequence[Value],
     generator: torch.Generator,
 ) -> tuple[dict[Value, torch.Tensor], Sequence[torch.Tensor | None]]:
-    """Run a call, and return the layers' inputs and the gradient at each layer's result."""
+    """Run a call, and return the layers' inputs and the gradient at each layer's result.
+
+    A layer in a loop is judged by its last step, and one that does not run has no gradient.
+    """
     seen: dict[Value, torch.Tensor] = {}
     differentiated = set(results)
 
     def see(value: Value, tensor: torch.Tensor) -> None:
         seen[value] = tensor.requires_grad_() if value in differentiated else tensor
 
-    gradients: Sequence[torch.Tensor | None] = [None] * len(results)
+    gradients: dict[Value, torch.Tensor | None] = {}
     # Some operators cannot be differentiated. The batches themselves have run before.
     with recording_gradients(), contextlib.suppress(LowerdeckError, RuntimeError):
         outputs = [y for y in call.run(state, {*inputs, *results}, see) if y.requires_grad]
         probes = [_probe(y.detach(), generator) for y in outputs]
-        if outputs:
-            at = [seen[y] for y in results]
-            gradients = torch.autograd.grad(outputs, at, probes, allow_unused=True)
+        if outputs and (at := {y: seen[y] for y in results if y in seen}):
+            found = torch.autograd.grad(outputs, list(at.values()), probes, allow_unused=True)
+            gradients = dict(zip(at, found, strict=True))
     state.update({held: tensor.detach() for held, tensor in state.items()})
-    return {x: seen[x].detach() for x in inputs if x in seen}, gradients
+    return {x: seen[x].detach() for x in inputs if x in seen}, list(map(gradients.get, results))
 
 
 def _probe(output: torch.Tensor, generator: torch.Generator) -> torch.Tensor:

@@ -80,7 +80,11 @@ def _replay_method(
         see(graph.inputs, inputs)
         try:
             outputs = run_graph(graph, inputs, state, lambda node, ys: see(node.outputs, ys))
-        except (LowerdeckError, IndexError, RuntimeError):
+        except (LowerdeckError, IndexError, RuntimeError) as error:
+            if isinstance(error, ops.EndlessLoopError) and _is_quantized(graph):
+                raise LowerdeckError(
+                    f"{error} Limit it with an integer counter, or keep it in float by `precision`."
+                ) from None
             # An example need not meet the model's assertions, and a plugin's operator need not
             # run on this host. Neither is a fault of quantization.
             return
@@ -108,6 +112,10 @@ def with_shared_rows(
             ours[key], theirs[key] = [x.actual for x in shared], [x.expected for x in shared]
             counts[key] = sum((x.rows for x in shared), RowCount())
     return ours, theirs, counts
+
+
+def _is_quantized(graph: Graph) -> bool:
+    return any(x.quant for node in graph.all_nodes() for x in node.inputs)
 
 
 def head(output: Value) -> list[Node]:

@@ -107,7 +107,8 @@ class Check:
         self.peaks: dict[Value, float] = {}
         """The greatest magnitude of each operand of a concatenation in the float graph."""
         graphs = first.float_graphs
-        concats = (node for graph in graphs.values() for node in graph if node.op is ops.concat)
+        nodes = (node for graph in graphs.values() for node in graph.all_nodes())
+        concats = (node for node in nodes if node.op is ops.concat)
         self._joined = {x for node in concats for x in filter(is_float32, node.inputs)}
         self._unlike = {
             name

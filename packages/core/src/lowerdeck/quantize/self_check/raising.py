@@ -20,7 +20,7 @@ def node_keys(method: str, graph: Graph) -> dict[Node, NodeKey]:
     """Return the key of each node of a method's float graph."""
     counts: Counter[tuple[str, str]] = Counter()
     keys = {}
-    for node in graph:
+    for node in graph.all_nodes():
         kind = call_key(node), node.op.name
         keys[node] = method, *kind, counts[kind]
         counts[kind] += 1

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lowerdeck.ir import Graph, Precision, Trait, Value, ops
+from lowerdeck.ir.nesting import inner_inputs
 from lowerdeck.quantize.quality.replay import Call, replay
 from lowerdeck.quantize.self_check.examples import is_constant
 
@@ -42,7 +43,7 @@ def stand_in(graph: Graph, example: Call) -> Call:
 
 def _table_rows(indices: Value) -> int | None:
     """Return the size of the smallest embedding table that an input is looked up in, if any."""
-    sizes = []
+    sizes = [_table_rows(inner) or 0 for inner in inner_inputs(indices)]
     for node in indices.users:
         if node.op is ops.take and Precision.EMBEDDING in node.precision:
             sizes.append(node.inputs[0].type.max_shape[node.attrs.axis])

@@ -44,7 +44,7 @@ class SlowState:
 
 def unlike_concats(graph: Graph, peaks: Mapping[Value, float]) -> Iterator[UnlikeConcat]:
     """Yield the unlike concatenations, given the greatest magnitude of each of their operands."""
-    for node in graph:
+    for node in graph.all_nodes():
         if node.op is not ops.concat:
             continue
         sizes = [peak for x in node.inputs if (peak := peaks.get(x))]
