@@ -220,7 +220,7 @@ class _Writer:
         return int(builder.EndObject())
 
     def _bytes(self, data: bytes | memoryview, alignment: int) -> int:
-        """Write a byte vector. Equal ones, as the weights that two blocks share, are stored once."""
+        """Write a byte vector. Equal ones, such as shared weights, are stored once."""
         key = xxhash.xxh3_128_digest(data), alignment
         if key not in self._shared:
             # `CreateByteVector` takes no memoryview, and would make temporary copies of the data.

@@ -12,13 +12,14 @@ from lowerdeck import plugins
 from lowerdeck.backend import Compilation, FunctionSession, Session, Signature, Target
 from lowerdeck.backend.options import resolve_options
 from lowerdeck.frontend.aten.importer import import_program
-from lowerdeck.ir import Graph, Module, run_graph
+from lowerdeck.ir import Graph, Module, State, run_graph
 from lowerdeck.loading import Loader
 from lowerdeck.passes import Pass
 from lowerdeck.pipeline import prepare
 from lowerdeck.quantize import ConvertingSession, Quantize, Quantizer
 from lowerdeck.report import Report, build_report
 from lowerdeck.testing.checks import SCHEME_TOLERANCES, assert_close
+from lowerdeck.testing.random_control_flow import RandomControlFlow
 from lowerdeck.testing.random_models import random_model
 from lowerdeck.verification import relative_error
 
@@ -110,6 +111,21 @@ def check_random_graph(
     PassByPassCheck(calls, expected, scheme).run(
         lambda: import_program(exported), plugins.find_target(target), options or {}
     )
+
+
+def check_random_control_flow(
+    seed: int, target: str, scheme: str | None = None, options: Mapping[str, Any] | None = None
+) -> Report:
+    """Check random nested branches and loops after each pass and as a file, and return the report.
+
+    The right results are the interpreter's, before any pass. A refusal raises `UnsupportedError`.
+    """
+    case = RandomControlFlow(seed)
+    graph, calls = case.module().methods["forward"].graph, case.calls
+    state: dict[State, torch.Tensor] = {}
+    expected = [y for call in calls for y in (*run_graph(graph, call, state), *call)]
+    check = PassByPassCheck(calls, expected, scheme)
+    return check.run(case.module, plugins.find_target(target), options or {})
 
 
 @functools.lru_cache(maxsize=_GRAPHS_TO_KEEP)
