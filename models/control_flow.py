@@ -177,6 +177,12 @@ def predicate_on_a_size(self: Layers, x: Tensor) -> Any:
     return self.second(cond(x.shape[0] <= 8, short, lambda x: self.first(x) / x.shape[0], (x,)))
 
 
+@_model(_STEPS)
+def branches_of_different_shapes(self: Layers, x: Tensor) -> Any:
+    rows = cond(x[0, 0] > 0, lambda x: self.first(x[:2]), lambda x: x * 2, (x,))
+    return self.second(rows).tanh()
+
+
 @_model(_with_integers(3, 0, 1, 6, -2))
 def steps_from_an_input(self: Layers, x: Tensor, count: Tensor) -> Any:
     def step(done: Tensor, h: Tensor) -> Any:

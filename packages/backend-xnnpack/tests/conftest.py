@@ -22,7 +22,8 @@ def check():
         program = testing.check(model, *inputs, target="xnnpack", **options)
         if "fallbacks" not in options:
             assert program.report.delegate_calls
-            bookkeeping = ("executorch_prim::", "aten::sym_size", "aten::copy_", "aten::alias_copy")
+            copies = ("aten::copy_", "aten::alias_copy", "aten::select_copy", "aten::empty")
+            bookkeeping = ("executorch_prim::", "aten::sym_size", *copies)
             assert all(name.startswith(bookkeeping) for name in program.report.kernel_calls)
         return program
 

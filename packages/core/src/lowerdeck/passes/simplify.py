@@ -6,6 +6,7 @@ from lowerdeck.passes.complex_numbers import split_complex
 from lowerdeck.passes.constants import folding
 from lowerdeck.passes.duplicates import merge_duplicates
 from lowerdeck.passes.layout import choose_layouts
+from lowerdeck.passes.nested_layout import reorder_operands, reorder_results
 from lowerdeck.passes.permutations import moves_data
 from lowerdeck.passes.rewriting import Replacement, Rewrite, apply_rewrites, rewrite, rewrites_in
 from lowerdeck.passes.simplifications import (
@@ -38,10 +39,23 @@ def _simplify_nest(graph: Graph, fold: Rewrite, fold_inside: Rewrite) -> None:
     if not any(node.subgraphs for node in graph):
         return
     trim_operands(graph)
-    for node in graph:
+
+    def simplify_inside(node: Node) -> None:
         for nested in node.subgraphs:
             _simplify_nest(nested, fold_inside, fold_inside)
-    _simplify_own_nodes(graph, fold)
+
+    for node in graph:
+        simplify_inside(node)
+    for _ in range(_MOST_LAYOUT_ROUNDS):
+        has_changed = False
+        for node in graph:
+            for reorder in (reorder_operands, reorder_results):
+                if node.subgraphs and reorder(graph, node):
+                    simplify_inside(node)
+                    has_changed = True
+        _simplify_own_nodes(graph, fold)
+        if not has_changed:
+            break
     trim_operands(graph)
 
 

@@ -11,7 +11,11 @@ from lowerdeck.ir import dtype_name
 from lowerdeck.ir.op import REGISTRY
 from lowerdeck.testing.cases import Case, choose_cases, operators_to_test, rules_of
 from lowerdeck.testing.coverage import Outcome, format_coverage
-from lowerdeck.testing.every_pass import PassByPassCheck, check_random_graph
+from lowerdeck.testing.every_pass import (
+    PassByPassCheck,
+    check_random_control_flow,
+    check_random_graph,
+)
 from lowerdeck.testing.random_models import FAMILIES
 from lowerdeck.testing.refusals import Refusal, assert_declared_by_target, assert_listed
 from lowerdeck.testing.selections import SELECTIONS, check_selection
@@ -61,6 +65,10 @@ class Conformance:
     """The number of random models of each family."""
     takes_data_sizes: ClassVar[bool] = False
     """Whether sizes that depend on data must compile. If not, a support rule may refuse them."""
+    takes_loops: ClassVar[bool] = False
+    """Whether every random graph with branches and loops must compile. If not, one may be refused
+    for an operator that the target lacks, or by a support rule.
+    """
     seed: ClassVar[int] = 0
     """The seed from which the cases and the random models are drawn."""
 
@@ -73,6 +81,8 @@ class Conformance:
             metafunc.parametrize("scheme", schemes)
         if "selection" in metafunc.fixturenames:
             metafunc.parametrize("selection", SELECTIONS)
+        if "nesting" in metafunc.fixturenames:
+            metafunc.parametrize("nesting", range(self.seed, self.seed + self.random_graphs))
         if "graph" in metafunc.fixturenames:
             metafunc.parametrize("graph", self._graphs())
 
@@ -101,6 +111,19 @@ class Conformance:
             )
         except UnsupportedError as refusal:
             if self.takes_data_sizes:
+                raise
+            assert_declared_by_target([refusal], self.target, self._lowerings())
+
+    def test_control_flow(self, nesting: int) -> None:
+        """A random graph of nested branches and loops gives the right results, or is refused."""
+        schemes = self._schemes()
+        scheme = schemes[nesting % len(schemes)]
+        try:
+            check_random_control_flow(
+                nesting, self.target, None if scheme == _FLOAT else scheme, self.options
+            )
+        except UnsupportedError as refusal:
+            if self.takes_loops:
                 raise
             assert_declared_by_target([refusal], self.target, self._lowerings())
 

@@ -5,18 +5,20 @@ the graph then turns those into operands. An outer tensor that the function writ
 one more result of a branch, or one more carried value of a loop.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from lowerdeck.errors import UnsupportedError
 from lowerdeck.frontend.aliasing import Tensor
 from lowerdeck.frontend.symbolic.conditions import as_boolean
+from lowerdeck.frontend.symbolic.data_sizes import size_from
 from lowerdeck.frontend.symbolic.scalars import Scalar, value_of
-from lowerdeck.ir import Builder, Graph, TensorType, Value, close, ops
+from lowerdeck.ir import Builder, Graph, TensorType, Value, close, dims, ops
 from lowerdeck.ir.checker import types_agree
 from lowerdeck.ir.data_sizes import data_sizes_in, size_definitions
 
@@ -60,9 +62,12 @@ class ControlFlowImporter:
         choices = list(zip(first.results, second.results, strict=True))
         varying = [i for i, (x, y) in enumerate(choices) if isinstance(x, Value) or x != y]
         written = list(first.writes | second.writes)
+        bounds = {i: _bounds_of_unequal_axes(*choices[i], self._fakes[i]) for i in varying}
         for each in branches:
-            outputs = [each.b.tensor(each.results[i], torch.int64) for i in varying]
+            outputs = [_padded(each.b, each.results[i], bounds[i]) for i in varying]
             outputs += [each.writes.get(root) or root.read(b) for root in written]
+            sizes = (each.results[i].shape[axis] for i in varying for axis in bounds[i])
+            outputs += [each.b.tensor(size, torch.int64) for size in sizes]
             each.b.graph.set_results(outputs or [b.constant(True)])
         graphs = first.b.graph, second.b.graph
         self._require_same_shapes(
@@ -74,6 +79,10 @@ class ControlFlowImporter:
         for root, value in zip(written, results[len(varying) :], strict=False):
             root.write(b, value)
         computed = dict(zip(varying, results, strict=False))
+        lengths = iter(results[len(varying) + len(written) :])
+        for i in varying:
+            for axis, bound in bounds[i].items():
+                computed[i] = b.narrow(computed[i], axis, 0, size_from(b, next(lengths), bound))
         return [
             _wrap(computed[i], fake) if i in computed else _same_number(first.results[i], fake)
             for i, fake in enumerate(self._fakes)
@@ -249,6 +258,28 @@ def _refuse_own_sizes_in_results(graph: Graph) -> None:
                 "A branch or a loop returns a tensor whose size it has taken from data.\n"
                 f"  {y.producer.origin}\n  Return the mask or the count, and select afterwards."
             )
+
+
+def _bounds_of_unequal_axes(first: Any, second: Any, fake: Any) -> dict[int, int]:
+    """Return the largest size of each axis on which two branches' results differ.
+
+    Both branches pad their result to that, and return its real size too.
+    """
+    if not isinstance(fake, torch.Tensor):
+        return {}
+    bounds = {
+        axis: max(map(dims.upper, sizes))
+        for axis, sizes in enumerate(zip(first.shape, second.shape, strict=True))
+        if sizes[0] != sizes[1] and free_unbacked_symbols(fake.shape[axis])
+    }
+    return {axis: bound for axis, bound in bounds.items() if bound < dims.UNBOUNDED}
+
+
+def _padded(b: Builder, result: Any, bounds: Mapping[int, int]) -> Value:
+    """Return a branch's tensor with some axes padded to their bounds, or its number as a tensor."""
+    value = b.tensor(result, torch.int64)
+    padding: Any = [(0, bounds.get(axis, size) - size) for axis, size in enumerate(value.shape)]
+    return b.pad(value, padding)
 
 
 def _predicate(b: Builder, truth: Any) -> Value:

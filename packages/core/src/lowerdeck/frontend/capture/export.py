@@ -19,6 +19,7 @@ from lowerdeck.errors import LowerdeckError
 from lowerdeck.frontend.capture.lost_assertions import export_with_assertions
 from lowerdeck.frontend.capture.pt2_files import load_program
 from lowerdeck.frontend.capture.symbolic_shapes import export_with_symbolic_shapes
+from lowerdeck.frontend.capture.vmap import without_vmap
 from lowerdeck.ir.origin import user_frame
 
 Model = torch.nn.Module | ExportedProgram | str | os.PathLike[str]
@@ -64,6 +65,8 @@ def load_exported(
         )
     program = model if isinstance(model, ExportedProgram) else load_program(Path(model))
     stored = program.example_inputs
+    with TORCH_LOCK:
+        program = without_vmap(program)
     return program, examples or (_as_examples(*stored) if stored else None)
 
 
@@ -96,7 +99,7 @@ def export_module(
 
     @_stderr_unless_failing()
     def export() -> ExportedProgram:
-        return torch.export.export(model, *examples, dynamic_shapes=dynamic_shapes)
+        return without_vmap(torch.export.export(model, *examples, dynamic_shapes=dynamic_shapes))
 
     with TORCH_LOCK:
         try:

@@ -106,7 +106,9 @@ class Simulation:
                 found.append(LayerNoise(name, origin.module, origin.source, code, own, total))
         return sorted(found, key=lambda layer: layer.snr_db)
 
-    def _own_noise(self, tensors: Sequence[torch.Tensor]) -> tuple[dict[Node, _Measured], dict[Node, list[torch.Tensor]]]:
+    def _own_noise(
+        self, tensors: Sequence[torch.Tensor]
+    ) -> tuple[dict[Node, _Measured], dict[Node, list[torch.Tensor]]]:
         """Run the float graph, and round each quantized node alone on its exact operands.
 
         The results of the method's selections are returned too.
@@ -213,7 +215,10 @@ def _is_score(value: Value) -> bool:
 
 
 def _share_of_other_rows(
-    node: Node, operand: torch.Tensor, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]
+    node: Node,
+    operand: torch.Tensor,
+    operands: Sequence[torch.Tensor],
+    results: Sequence[torch.Tensor],
 ) -> float:
     """Return the share of a selection that noise in its mask would have changed.
 
