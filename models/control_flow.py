@@ -126,13 +126,13 @@ def nested_branches(self: Layers, x: Tensor) -> Any:
 @_model(_ROWS)
 def weights_inside_and_outside(self: Layers, x: Tensor) -> Any:
     def twice(y: Tensor) -> Any:
-        return {"y": self.first(y), "mean": y.mean(1)}
+        return {"y": self.first(y), "most": y.amax(1)}
 
     def never(y: Tensor) -> Any:
-        return {"y": y.clone(), "mean": self.first(-y).mean(1)}
+        return {"y": y.clone(), "most": self.first(-y).amax(1)}
 
     results = cond(x[0, 0] > 0, twice, never, (self.first(x),))
-    return self.first(results["y"]), results["mean"]
+    return self.first(results["y"]), results["most"]
 
 
 @_model(_with_integers(3, 12, 0, -4, 9))

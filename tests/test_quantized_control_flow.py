@@ -75,7 +75,7 @@ def test_precision_names_a_layer_in_a_branch(by_loudness):
 def test_layer_noise_lists_the_layers_of_the_branch_taken(by_loudness):
     program = quantized(by_loudness[1], "xnnpack", at_levels(*[2.0, 0.02] * 8))
     for level, module in ((2.0, "first"), (0.02, "second")):
-        (layer,) = program.layer_noise(*at_levels(level)[0])
+        (layer,) = program.verify(*at_levels(level)[0], per_layer=True).layers
         assert layer.module == module
         assert 25 < layer.snr_db < 60
 

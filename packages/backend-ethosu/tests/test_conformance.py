@@ -18,6 +18,7 @@ ON_EVERY_NPU = """
 
 class TestU55(Conformance):
     target = "ethos-u55-128"
+    takes_loops = True
     runs_floats = False
     operators = dict.fromkeys(["int8", "int16x8"], ON_EVERY_NPU)
     refusals = ()
@@ -25,6 +26,7 @@ class TestU55(Conformance):
 
 class TestU85(Conformance):
     target = "ethos-u85-256"
+    takes_loops = True
     quantize = "int8"
     operators = dict.fromkeys(["int8", "int16x8"], f"{ON_EVERY_NPU} put")
     refusals = ()

@@ -18,6 +18,7 @@ COVERED = """
 
 class TestHifi5(Conformance):
     target = "hifi5"
+    takes_loops = True
     operators = dict.fromkeys(["float32", "int8", "uint8", "int16x8"], COVERED)
     refusals = (Refusal("the data is float32", "ceil floor round"),)
 
@@ -25,3 +26,4 @@ class TestHifi5(Conformance):
 @pytest.mark.long
 class TestHifi4(TestHifi5):
     target = "hifi4"
+    takes_loops = True

@@ -20,6 +20,7 @@ WITH_A_CASE_OF_SEVEN_AXES = """
 
 class TestTosa(Conformance):
     target = "tosa"
+    takes_loops = True
     operators = dict.fromkeys(["float32", "int8", "int16x8"], COVERED)
     refusals = (
         Refusal("tensors have at most 6 axes", WITH_A_CASE_OF_SEVEN_AXES),

@@ -26,6 +26,7 @@ COVERED = {
 
 class TestXnnpack(Conformance):
     target = "xnnpack"
+    takes_loops = True
     operators = COVERED
     # Any other case that the delegate does not take runs on the runtime's kernels.
     refusals = (Refusal("tensors are float32", OWN_OPERATORS),)

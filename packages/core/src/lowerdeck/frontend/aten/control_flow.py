@@ -41,7 +41,9 @@ class ControlFlowImporter:
     """Imports one call of a higher-order operator, whose results have these `fakes`."""
 
     def __init__(self, b: Builder, run: RunGraph, fakes: Sequence[Any]) -> None:
-        self._b, self._run, self._fakes = b, run, fakes
+        # Reports name the nodes that compute a predicate or a size by their own operators.
+        self._b = Builder(b.graph, origin=b.origin.as_part())
+        self._run, self._fakes = run, fakes
 
     def cond(
         self,
@@ -283,9 +285,7 @@ def _padded(b: Builder, result: Any, bounds: Mapping[int, int]) -> Value:
 
 
 def _predicate(b: Builder, truth: Any) -> Value:
-    """Compute a condition as a boolean of rank 0. Reports name its nodes by their own operators."""
-    part = Builder(b.graph, origin=b.origin.as_part())
-    return part.reshape(as_boolean(part, truth), ())
+    return b.reshape(as_boolean(b, truth), ())
 
 
 def _wrap(value: Value, fake: Any) -> Tensor | Scalar:
