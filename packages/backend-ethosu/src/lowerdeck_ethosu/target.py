@@ -6,7 +6,12 @@ from lowerdeck import tflite
 from lowerdeck.backend import Backend, Lowering, OutputFormat, Serializer, Target
 from lowerdeck.c_folder.kernels import ALL_DECOMPOSITIONS
 from lowerdeck.ir import ops
-from lowerdeck.passes import conv_transpose_by_phases, reduce_single_elements, rewrites_in
+from lowerdeck.passes import (
+    conv_transpose_by_phases,
+    recurrence_by_unrolling,
+    reduce_single_elements,
+    rewrites_in,
+)
 from lowerdeck.pte import KERNEL_ADVICE, describe
 from lowerdeck_ethosu import rules
 from lowerdeck_ethosu.build import Build
@@ -50,6 +55,8 @@ _FORMATS = {
 }
 
 _DECOMPOSITIONS = [
+    # As a loop, each step of a recurrent layer would cost a call of the driver.
+    recurrence_by_unrolling,
     conv_transpose_by_phases,
     reduce_single_elements,
     *rewrites_in(layers, windows, shapes, extremes, indexing),

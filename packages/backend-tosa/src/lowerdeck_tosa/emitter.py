@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import xxhash
 
 from lowerdeck import UnsupportedError
 from lowerdeck.backend import Buffer, LoweringTable, flatbuffer, plan_arena
@@ -259,7 +260,9 @@ class GraphEmitter:
         main = self._lower(nodes, inputs, outputs, lowerings)
         _give_names(main)
         made = [tensor for block in main.all_blocks() for tensor in block.made]
-        constant_bytes = sum(tensor.size for tensor in made if tensor.operator == "CONST")
+        # The file stores equal constants once, even those of different blocks.
+        constants = (x.data for x in made if x.operator == "CONST" and x.data is not None)
+        constant_bytes = sum({xxhash.xxh3_128_digest(x): len(x) for x in constants}.values())
         if constant_bytes > schema.MAX_FILE_BYTES:
             raise UnsupportedError(
                 f"The weights take {constant_bytes} bytes, and a .tosa file holds at most 2 GiB. "
