@@ -90,6 +90,13 @@ def test_large_buffers_are_copied_once():
     assert 9 << 20 < len(data) <= peak < 1.05 * len(data)
 
 
+def test_equal_shared_bytes_are_stored_once():
+    table, blobs = Table(blobs=Vector(flatbuffer.SHARED_BYTES)), [b"same", b"other", b"same"]
+    data = flatbuffer.write(table, {"blobs": blobs}, b"TEST")
+    assert list(map(bytes, flatbuffer.read(table, data)["blobs"])) == blobs
+    assert data.count(b"same") == 1
+
+
 def test_equal_shapes_are_stored_once_and_the_sign_of_zero_is_kept():
     table = Table(shapes=Vector(Vector(I32)), left=Vector(F64), right=Vector(F64))
     value = {"shapes": [list(range(32))] * 100, "left": [0.0], "right": [-0.0]}

@@ -4,7 +4,17 @@ import enum
 
 import torch
 
-from lowerdeck.backend.flatbuffer import BOOL, BYTES, I32, STRING, U32, Table, Union, Vector
+from lowerdeck.backend.flatbuffer import (
+    BOOL,
+    BYTES,
+    I32,
+    SHARED_BYTES,
+    STRING,
+    U32,
+    Table,
+    Union,
+    Vector,
+)
 
 IDENTIFIER = b"TOSA"
 HEADER_OFFSET = 8
@@ -111,7 +121,7 @@ _OPERATOR = Table(
 _BLOCK = Table(
     name=STRING,
     operators=Vector(_OPERATOR),
-    tensors=Vector(Table(name=STRING, shape=_INTS, type=U32, data=BYTES)),
+    tensors=Vector(Table(name=STRING, shape=_INTS, type=U32, data=SHARED_BYTES)),
     inputs=_NAMES,
     outputs=_NAMES,
     shapes=Vector(Table(name=STRING, rank=U32, data=BYTES)),

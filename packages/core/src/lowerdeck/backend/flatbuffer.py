@@ -31,6 +31,7 @@ __all__ = [
     "I16",
     "I32",
     "I64",
+    "SHARED_BYTES",
     "STRING",
     "U8",
     "U16",
@@ -61,6 +62,8 @@ BYTES = "bytes"
 """The kind of a field that holds raw bytes, on an 8-byte boundary. Its value is a buffer."""
 ALIGNED_BYTES = "aligned bytes"
 """The kind of a field that holds raw bytes on a 16-byte boundary, as vector instructions need."""
+SHARED_BYTES = "shared bytes"
+"""Like BYTES, but fields with equal contents refer to one copy of them."""
 
 _SCALARS = {
     kind: number_types.to_numpy_type(kind)
@@ -68,7 +71,11 @@ _SCALARS = {
 }
 _OFFSET_BYTES = 4
 _ALIGNMENT = 8
-_BYTES_ALIGNMENTS: Mapping[Any, int] = {BYTES: _ALIGNMENT, ALIGNED_BYTES: 16}
+_BYTES_ALIGNMENTS: Mapping[Any, int] = {
+    BYTES: _ALIGNMENT,
+    SHARED_BYTES: _ALIGNMENT,
+    ALIGNED_BYTES: 16,
+}
 _FIELD_BYTES = 12
 """The most that the fields of a table take on average, with their padding and union tags."""
 _LONGEST_SHARED = 32
@@ -173,6 +180,8 @@ class _Writer:
             return self._table(kind, value) if value else self._empty_table
         if isinstance(kind, Union):
             return self.add(kind.members[value[0]], value[1])
+        if kind == SHARED_BYTES:
+            return self._shared_bytes(value)
         if kind in _BYTES_ALIGNMENTS:
             return self._bytes(value, _BYTES_ALIGNMENTS[kind])
         if kind.element in _SCALARS:
@@ -220,13 +229,15 @@ class _Writer:
         return int(builder.EndObject())
 
     def _bytes(self, data: bytes | memoryview, alignment: int) -> int:
-        """Write a byte vector. Equal ones, such as shared weights, are stored once."""
-        key = xxhash.xxh3_128_digest(data), alignment
+        # `CreateByteVector` takes no memoryview, and would make temporary copies of the data.
+        self.builder.StartVector(1, len(data), alignment)
+        self.reserve(len(data))[:] = data
+        return int(self.builder.EndVector())
+
+    def _shared_bytes(self, data: bytes | memoryview) -> int:
+        key = SHARED_BYTES, xxhash.xxh3_128_digest(data)
         if key not in self._shared:
-            # `CreateByteVector` takes no memoryview, and would make temporary copies of the data.
-            self.builder.StartVector(1, len(data), alignment)
-            self.reserve(len(data))[:] = data
-            self._shared[key] = int(self.builder.EndVector())
+            self._shared[key] = self._bytes(data, _ALIGNMENT)
         return self._shared[key]
 
     def _references(self, offsets: list[int]) -> int:

@@ -69,7 +69,7 @@ def while_loop_by_unrolling(b: Builder, node: Node) -> Replacement:
 def scan_by_while_loop(b: Builder, node: Node) -> Replacement:
     """Count the steps in a `while_loop`, which reads each row by `take` and writes it by `put`."""
     initial, xs, invariant = _scan_operands(node)
-    steps, count = xs[0].shape[0], len(initial)
+    steps, count = xs[0].type.max_shape[0], len(initial)
     if not all(x.type.is_static for x in (*xs, *node.outputs)) or not steps:
         return None
     first, stop, stride = (steps - 1, -1, -1) if node.attrs.reverse else (0, steps, 1)
