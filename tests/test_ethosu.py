@@ -102,6 +102,20 @@ def test_the_command_line_writes_and_runs_each_format(cli, scorer, scorer_pt2):
     assert_close(torch.tensor(outputs[0]["output_0"]), scorer[2], 0.04)
 
 
+@pytest.mark.parametrize("format", ["pte", "tflite", "c"])
+def test_run_takes_and_returns_stored_integers(cli, format):
+    model, x = torch.nn.Linear(4, 3).eval(), torch.linspace(-1, 1, 32).reshape(8, 4)
+    quantize = ld.Quantize("int8", [(x,)], io="int8")
+    program = ld.compile(model, (x,), U55, quantize=quantize, options={"format": format})
+    program.save("saved")
+    given, result = (side[0].type.quant for side in program.report.methods["forward"])
+    np.save("x.npy", given.quantize(x).numpy())
+    cli("run", "saved", "x.npy", "-o", "y.npz")
+    stored = torch.from_numpy(np.load("y.npz")["output_0"])
+    assert stored.dtype == torch.int8
+    assert torch.equal(result.dequantize(stored), program.run(x))
+
+
 @pytest.mark.parametrize(
     ("output", "options", "advice"),
     [

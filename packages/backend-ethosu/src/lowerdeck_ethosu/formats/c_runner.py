@@ -33,6 +33,9 @@ def connect_simulator(library: ctypes.CDLL) -> object:
 
 
 FORMAT = FolderFormat(
-    "ethos-u-c", connect_simulator, (C_FILES / "host_driver.c").read_text(encoding="ascii")
+    "ethos-u-c",
+    connect_simulator,
+    (C_FILES / "host_driver.c").read_text(encoding="ascii"),
+    takes_stored_integers=True,
 )
 RUNNER = Runner("ethos-u-c-host", FORMAT.open, FORMAT.accepts)

@@ -32,6 +32,8 @@ class FolderFormat:
     """
     host_source: str = ""
     """C that only the host's build has, such as a definition of the functions of a driver."""
+    takes_stored_integers: bool = False
+    """The value of `Description.takes_stored_integers` for such a folder."""
 
     def write(
         self,
@@ -92,7 +94,13 @@ class FolderFormat:
         if contents is None:
             return None
         signature, details = contents.signature, {"name": contents.name, **contents.details}
-        return Description(self.name, signature.inputs, signature.outputs, details)
+        return Description(
+            self.name,
+            signature.inputs,
+            signature.outputs,
+            details,
+            takes_stored_integers=self.takes_stored_integers,
+        )
 
     def accepts(self, description: Description) -> bool:
         """Return whether a description is that of a folder in this format."""

@@ -103,6 +103,10 @@ class Description:
     """
     companions: Sequence[str] = ()
     """The suffixes of the files that the file needs beside it, such as its weights."""
+    takes_stored_integers: bool = False
+    """Whether `lowerdeck run`, given only integers, passes them to quantized inputs as they are and
+    returns stored integers. If not, it reads them as real values, as it reads floats.
+    """
 
 
 class Session(Protocol):

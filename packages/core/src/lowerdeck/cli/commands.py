@@ -74,7 +74,8 @@ def run(
     read = [*files.parts_of(file, description), *samples.sample_files(inputs)]
     refuse_overwriting(read, [("-o", output)])
     ports, result_ports = files.ports_of(description, method)
-    # If the file records the scales of quantized inputs and outputs, it is run on floats.
+    if description.takes_stored_integers and samples.hold_only_integers(inputs):
+        ports, result_ports = ([port.stored for port in side] for side in (ports, result_ports))
     calls = samples.load_calls(inputs, [port.real for port in ports])
     runner = files.find_runner(file, description)
     opened = runner.sessions(file)[method] if method else runner.open(file)

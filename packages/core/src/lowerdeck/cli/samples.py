@@ -47,6 +47,11 @@ def load_calls(
     ]
 
 
+def hold_only_integers(paths: Sequence[Path]) -> bool:
+    """Return whether none of the files' arrays holds floating-point numbers."""
+    return all(array.dtype.kind != "f" for path in sample_files(paths) for _, array in read(path))
+
+
 def _call(found: dict[str, Found], ports: Sequence[Port], check: bool) -> list[Any]:
     try:
         inputs = [

@@ -328,6 +328,13 @@ class Port:
             return replace(self, type=TensorType(self.model_dtype, self.type.shape))
         return replace(self, type=self.type.real) if self.type else self
 
+    @property
+    def stored(self) -> Port:
+        """This port with plain integers, in place of the file's quantized ones."""
+        if self.type and self.type.quant:
+            return replace(self, type=TensorType(self.type.dtype, self.type.shape))
+        return self
+
 
 @dataclass
 class Method:

@@ -186,7 +186,10 @@ def _describe(program: dict[str, Any], recorded: metadata.Metadata, size: int) -
     if checks:
         details |= {"checks": checks, "kernel_for_checks": schema.FAILING_KERNEL}
     companions = [schema.WEIGHTS_SUFFIX] if details["separate_weights"] else []
-    return Description(FORMAT, *ports[main_method(program)["name"]], details, ports, companions)
+    inputs, outputs = ports[main_method(program)["name"]]
+    return Description(
+        FORMAT, inputs, outputs, details, ports, companions, takes_stored_integers=True
+    )
 
 
 def _failure_message(method: dict[str, Any], call: dict[str, Any]) -> str | None:

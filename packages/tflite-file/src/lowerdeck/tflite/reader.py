@@ -139,4 +139,4 @@ def describe(path: Path) -> Description | None:
     details |= {name: found for name, found in further.items() if found}
     methods = {name: (each.inputs, each.outputs) for name, each in interface.methods.items()}
     inputs, outputs = methods.get("forward") or next(iter(methods.values()))
-    return Description(FORMAT, inputs, outputs, details, methods)
+    return Description(FORMAT, inputs, outputs, details, methods, takes_stored_integers=True)
