@@ -42,7 +42,7 @@ def scan(step: Function, carried: Any, xs: Any, reverse: bool = False) -> Any:
     return carried, pytree.tree_map(lambda *ys: torch.stack(ys), *map(rows.get, range(count)))
 
 
-def map_rows(function: Function, xs: Any, *others: Tensor) -> Any:
+def map_rows(function: Function, xs: Any, *others: Any) -> Any:
     if torch.compiler.is_exporting():
         return torch_map(function, xs, *others)
     return scan(lambda none, row: (none, function(row, *others)), (), xs)[1]
@@ -137,7 +137,7 @@ def weights_inside_and_outside(self: Layers, x: Tensor) -> Any:
 
 @_model(_with_integers(3, 12, 0, -4, 9))
 def guarded_lookup(self: Layers, x: Tensor, index: Tensor) -> Any:
-    def known(x: Tensor, index: Tensor) -> Tensor:
+    def known(x: Tensor, index: Tensor) -> Any:
         torch._assert_async((index < 10).all(), "unknown id")
         return x + self.table(index)
 
@@ -171,7 +171,7 @@ def states_swapped_in_a_branch(self: Layers, x: Tensor) -> Any:
 
 @_model(_of_lengths(5, 2, 9, 40, 4), _ANY_LENGTH)
 def predicate_on_a_size(self: Layers, x: Tensor) -> Any:
-    def short(x: Tensor) -> Tensor:
+    def short(x: Tensor) -> Any:
         return x + self.table(torch.arange(x.shape[0]))
 
     return self.second(cond(x.shape[0] <= 8, short, lambda x: self.first(x) / x.shape[0], (x,)))

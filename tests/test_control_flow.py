@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch import nn, randn, tensor
 from torch._higher_order_ops.associative_scan import associative_scan
+from torch._higher_order_ops.map import map as torch_map
+from torch._higher_order_ops.scan import scan as torch_scan
 from torch.utils import _pytree as pytree
 
 import lowerdeck as ld
@@ -275,6 +277,64 @@ def test_a_loop_may_not_write_to_its_carried_argument():
 
     with pytest.raises(ld.LowerdeckError, match=r"writes in place|mutat"):
         ld.compile(as_module(forward), (torch.ones(3),), "xnnpack")
+
+
+def scan_of_trees(x):
+    def step(carried, row):
+        total, most = carried["total"] + row[0], torch.maximum(carried["most"], row[1])
+        return {"total": total, "most": most}, (total * 2, [most - 1])
+
+    initial = {"total": torch.zeros(4), "most": torch.zeros(4)}
+    last, (doubled, [lower]) = torch_scan(step, initial, (x, -x), reverse=True)
+    return last["most"], doubled - lower
+
+
+def while_loop_of_trees(x):
+    def step(count, pair):
+        return count + 1, {"a": pair["b"] * 2, "b": pair["a"] + 1}
+
+    initial = tensor(0), {"a": x + 1, "b": x - 1}
+    count, pair = torch.while_loop(lambda i, _: (i < 3) & (x[0, 0] > 0), step, initial)
+    return count, pair["a"] - pair["b"]
+
+
+def trees_in_a_mapped_branch(x):
+    def summed(row):
+        (a, b), _ = torch_scan(
+            lambda c, x: ((c[0] + x, c[1] * x), x.clone()), (row[0] * 0, row[0] + 1), row
+        )
+        return {"a": a, "b": b}
+
+    def each(rows):
+        return torch.cond(rows[0][0] > 0, summed, lambda x: {"a": x.sum(), "b": -x.sum()}, rows[1:])
+
+    results = torch_map(each, (x, x * 2))
+    return results["a"] - results["b"]
+
+
+def associative_scan_of_trees(x):
+    def combine(earlier, later):
+        return {"a": earlier["a"] * later["a"], "b": earlier["b"] + later["b"]}
+
+    results = associative_scan(combine, {"a": x, "b": -x}, 0, combine_mode="generic")
+    return results["a"] - results["b"]
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [scan_of_trees, while_loop_of_trees, trees_in_a_mapped_branch, associative_scan_of_trees],
+)
+def test_verify_runs_pytorchs_own_operators_on_tuples_and_dicts(forward):
+    x = randn(3, 4)
+    program = ld.compile(as_module(forward), (x,), "xnnpack")
+    assert program.verify().ok
+    assert program.verify(-x).ok
+
+
+def test_verify_runs_the_loops_of_a_module_that_was_exported_before():
+    x = randn(3, 4)
+    module = torch.export.export(as_module(scan_of_trees), (x,)).module()
+    assert ld.compile(module, (x,), "xnnpack").verify().ok
 
 
 def test_associative_scan():

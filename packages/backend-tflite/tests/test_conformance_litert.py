@@ -27,6 +27,7 @@ COVERED = {
 
 class TestFloat32(Conformance):
     target = "litert"
+    takes_loops = True
     operators = COVERED
     refusals = ()
     quantize = "float32"

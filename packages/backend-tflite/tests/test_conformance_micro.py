@@ -31,6 +31,7 @@ COVERED = {
 
 class TestInt8(Conformance):
     target = "tflite-micro"
+    takes_loops = True
     operators = COVERED
     refusals = ()
     quantize = "int8"

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.overrides import BaseTorchFunctionMode
 
 from lowerdeck.frontend.capture.export import TORCH_LOCK
 from lowerdeck.frontend.integer_weights import IntegerWeight, read_integer_weight
 from lowerdeck.frontend.python_state import objects
+from lowerdeck.frontend.python_state.eager_control_flow import EagerControlFlow
 from lowerdeck.frontend.python_state.fake_quantizers import freeze_fake_quantizers
 from lowerdeck.frontend.python_state.snapshot import Snapshot
 from lowerdeck.frontend.python_state.user_code import UserCode
@@ -111,7 +111,7 @@ class ModelCopy:
     def call(self, name: str, args: Any, kwargs: Any) -> Any:
         """Run a method eagerly."""
         # Under a function mode, `nn.TransformerEncoder` computes padded positions as export does.
-        with torch.no_grad(), BaseTorchFunctionMode(), torch.compiler.set_stance("force_eager"):
+        with torch.no_grad(), EagerControlFlow(), torch.compiler.set_stance("force_eager"):
             return self.methods[name](*args, **kwargs)
 
 
