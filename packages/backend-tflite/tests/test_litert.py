@@ -75,8 +75,8 @@ def test_xnnpack_takes_a_whole_cnn(saved, scheme):
 @pytest.mark.parametrize(
     ("scheme", "expected"),
     [
-        (None, {"CONV_2D": 1, "DEPTHWISE_CONV_2D": 1, "FULLY_CONNECTED": 1, "PAD": 1}),
-        ("int8", {"CONV_2D": 3, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 4, "PAD": 2}),
+        (None, {"CONV_2D": 1, "DEPTHWISE_CONV_2D": 1, "FULLY_CONNECTED": 5, "PAD": 1}),
+        ("int8", {"CONV_2D": 3, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 5, "PAD": 2}),
         ("dynamic-int8", {"CONV_2D": 5, "DEPTHWISE_CONV_2D": 1, "FULLY_CONNECTED": 12}),
         ("fp16", {"CONV_2D": 1, "DEQUANTIZE": 3}),
     ],

@@ -118,7 +118,9 @@ def _weights(out: Emitter, weight: Value) -> Tensor:
 )
 def linear(out: Emitter, node: Node) -> None:
     x, weight, bias = node.inputs
-    options = {"keep_rank": x.rank != 2, "asymmetric_inputs": bool(x.quant and x.quant.is_dynamic)}
+    # Unless the rank is kept, XNNPACK reshapes even a matrix, in a step of its own.
+    keeps_rank = x.rank != 2 or not out.runtime.is_micro
+    options = {"keep_rank": keeps_rank, "asymmetric_inputs": bool(x.quant and x.quant.is_dynamic)}
     if not (weight.quant and weight.quant.block):
         operands = [out.tensor(x), _weights(out, weight), out.tensor(bias)]
         out.emit_fused("FULLY_CONNECTED", node, operands, **options)
