@@ -9,7 +9,6 @@ from torch import nn, randn
 
 import lowerdeck as ld
 from lowerdeck import testing
-from lowerdeck_xnnpack.speed import patches
 
 AVX2 = {"tune_for": "avx2"}
 
@@ -72,8 +71,8 @@ def test_other_convolutions_keep_their_windows(count_windowed, conv, shape):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_any_window_stride_and_padding(count_windowed, monkeypatch, seed):
-    monkeypatch.setattr(patches, "_time_of_patches", lambda *_: 0)
+def test_any_window_stride_and_padding(count_windowed, force_forms, seed):
+    force_forms(lambda site: "patches")
     pick = random.Random(seed)
     layers = [
         (

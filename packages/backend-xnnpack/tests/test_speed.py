@@ -9,7 +9,6 @@ from torch import nn, randn
 
 import lowerdeck as ld
 from lowerdeck import testing
-from lowerdeck_xnnpack.speed import winograd
 
 
 def report_of(model, *inputs, **settings):
@@ -52,15 +51,9 @@ def test_winograd_leaves_small_strided_and_grouped_convolutions(conv):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_winograd_at_any_size_padding_and_tile(seed, monkeypatch):
+def test_winograd_at_any_size_padding_and_tile(seed, force_forms):
     pick = random.Random(seed)
-
-    def any_tiles(conv, _window_cost):
-        axes = [axis for axis in (1, 2) if conv.inputs[1].shape[axis] == 3]
-        is_dense = conv.attrs.groups == 1
-        return [(axis, pick.choice([2, 4])) for axis in axes if is_dense]
-
-    monkeypatch.setattr(winograd, "_cheapest_tiles", any_tiles)
+    force_forms(lambda site: pick.choice([form for form in site.forms if "winograd" in form]))
     weights = [randn(3, 2, *pick.choice([(3, 3), (3, 3), (1, 3), (3, 2)])) for _ in range(4)]
     sides = [[pick.randint(0, 3) for _ in range(4)] for _ in weights]
     bias = randn(3)

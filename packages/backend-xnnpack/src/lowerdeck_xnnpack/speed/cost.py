@@ -1,31 +1,46 @@
-"""A rough cost model for choosing between equivalent implementations, fitted on one x86 core.
+"""A rough cost model for choosing between the equal forms of a layer.
 
-Its unit is the time of one multiply-accumulate in a large matrix product.
+Its unit is the time of one multiply-accumulate in a large float matrix product.
 """
 
-_PER_MOVED_ELEMENT = 8
-_PER_WEIGHT = 8
-"""The cost of reading a weight. Weights outgrow the cache, so each call reads them from memory."""
-_PER_NODE = 40_000
-"""The fixed cost of a node, which is mostly waking and joining threads."""
-_COPYING_IN_CACHE, _COPYING_IN_MEMORY = (5, 200), (16, 600)
-"""The costs of a copy: for each element, and for each contiguous run of elements."""
-_CACHED_ELEMENTS = 200_000
-
-WINDOW_COSTS = {"any": 1.0, "avx2": 2.5}
-"""For each `tune_for`, the cost of a float product in a convolution that is not pointwise.
-
-The stock runtime's AVX2 convolution kernel is slow because it spills an accumulator to memory.
-"""
+from dataclasses import dataclass
 
 
-def time_of(products: float = 0, moved: float = 0, weights: float = 0, nodes: int = 1) -> float:
-    """Estimate a time. `moved` counts the elements read or written outside a matrix product."""
-    return products + _PER_MOVED_ELEMENT * moved + _PER_WEIGHT * weights + _PER_NODE * nodes
+@dataclass(frozen=True)
+class Processor:
+    """The cost figures of a family of processors. The defaults were fitted on one x86 core."""
+
+    per_window_product: float = 1.05
+    """The cost of a float product in a convolution that is not pointwise."""
+    per_moved_element: float = 8
+    """The cost of reading or writing an element outside a matrix product."""
+    per_weight: float = 8
+    """The cost of reading a weight. Weights outgrow the cache, so each call reads from memory."""
+    per_node: float = 40_000
+    """The fixed cost of a node, which is mostly waking and joining threads."""
+    copying_in_cache: tuple[float, float] = (5, 200)
+    """The costs of a small copy: for each element, and for each contiguous run of elements."""
+    copying_in_memory: tuple[float, float] = (16, 600)
+    """The same costs for a copy of more than `cached_elements`."""
+    cached_elements: int = 200_000
+
+    def time_of(
+        self, products: float = 0, moved: float = 0, weights: float = 0, nodes: int = 1
+    ) -> float:
+        """Estimate a time. `moved` counts the elements read or written outside a matrix product."""
+        reading = self.per_moved_element * moved + self.per_weight * weights
+        return products + reading + self.per_node * nodes
+
+    def time_of_copies(self, elements: int, runs: int, parts: int = 1) -> float:
+        """Estimate the time to fill a tensor. With several parts, each is sliced, then joined."""
+        is_cached = elements <= self.cached_elements
+        per_element, per_run = self.copying_in_cache if is_cached else self.copying_in_memory
+        joins = int(parts > 1)
+        copying = (1 + joins) * per_element * elements + per_run * runs
+        return copying + self.per_node * (parts + joins)
 
 
-def time_of_copies(elements: int, runs: int, parts: int = 1) -> float:
-    """Estimate the time to fill a tensor. With several parts, each is sliced and then joined."""
-    per_element, per_run = _COPYING_IN_CACHE if elements <= _CACHED_ELEMENTS else _COPYING_IN_MEMORY
-    joins = int(parts > 1)
-    return (1 + joins) * per_element * elements + per_run * runs + _PER_NODE * (parts + joins)
+ANY = Processor()
+
+AVX2 = Processor(per_window_product=2.5)
+"""The stock runtime's AVX2 convolution kernel is slow, as it spills an accumulator to memory."""

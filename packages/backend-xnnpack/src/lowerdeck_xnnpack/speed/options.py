@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import click
 
 from lowerdeck.backend import Compilation, Option
-from lowerdeck.ir import Graph, ops
+from lowerdeck.ir import Graph
 from lowerdeck.passes import (
     Pass,
     Pipeline,
@@ -18,8 +18,8 @@ from lowerdeck.passes import (
     slice_early,
     split_attention_heads,
 )
-from lowerdeck_xnnpack.speed import kv_cache, patches, stem, winograd
-from lowerdeck_xnnpack.speed.cost import WINDOW_COSTS
+from lowerdeck_xnnpack.speed import convolutions, kv_cache, stem
+from lowerdeck_xnnpack.speed.processors import TUNE_FOR
 
 
 @dataclass(frozen=True)
@@ -45,28 +45,18 @@ def _applying(*rewrites: Rewrite) -> Callable[[Graph, Compilation], object]:
     return lambda graph, _: apply_rewrites(graph, rewrites)
 
 
-def _window_cost(compilation: Compilation) -> float:
-    return WINDOW_COSTS[compilation.options.get(_TUNE_FOR.name, _TUNE_FOR.default)]
-
-
 def _assumes_finite(compilation: Compilation) -> bool:
     return bool(compilation.options.get(_ASSUME_FINITE.name, _ASSUME_FINITE.default))
 
 
-def _apply_winograd(graph: Graph, compilation: Compilation) -> None:
-    others = (each for each in compilation.module.graphs if each is not graph)
-    convs = {node for node in graph if node.op is ops.conv and patches.is_plain_float(node)}
-    if not _assumes_finite(compilation):
-        convs = set(filter(winograd.spreads_no_infinity, convs))
-    apply_rewrites(graph, [winograd.by_winograd(_window_cost(compilation), others, convs)])
+def _apply_convolution_forms(graph: Graph, compilation: Compilation) -> None:
+    winograd, patches = (compilation.options.get(each.name, True) for each in (_WINOGRAD, _PATCHES))
+    allowed = convolutions.Allowed(winograd, patches, _assumes_finite(compilation))
+    convolutions.choose_forms(graph, compilation, allowed)
 
 
 def _apply_filled_cache(graph: Graph, compilation: Compilation) -> None:
     kv_cache.shorten_reads(graph, compilation.module, _assumes_finite(compilation))
-
-
-def _apply_patches(graph: Graph, compilation: Compilation) -> None:
-    apply_rewrites(graph, [patches.by_patches(_window_cost(compilation))])
 
 
 _OPTIMIZATIONS = [
@@ -105,16 +95,9 @@ _OPTIMIZATIONS = [
         ),
     ),
     _Optimization(
-        "winograd",
-        "Run float convolutions with 3 taps at stride 1 by Winograd's method, if that is faster.",
-        _apply_winograd,
-        after=("quantize",),
-        grows_file=True,
-    ),
-    _Optimization(
-        "patches",
-        "Run a float convolution as a matrix product of copied patches, if that is faster.",
-        _apply_patches,
+        "convolution_forms",
+        "Choose a form for each dense float convolution: direct, `winograd` or `patches`.",
+        _apply_convolution_forms,
         after=("quantize",),
         grows_file=True,
     ),
@@ -133,12 +116,18 @@ _LOOP_STEPS = Option(
     default=True,
 )
 
-_TUNE_FOR = Option(
-    "tune_for",
-    click.Choice(list(WINDOW_COSTS)),
-    "The processor that rewrites are chosen for: `any`, or `avx2` for x86 without AVX-512. "
-    "The file runs on all of them.",
-    default="any",
+_WINOGRAD = Option(
+    "winograd",
+    click.BOOL,
+    "Run float convolutions with 3 taps at stride 1 by Winograd's method, if that is faster.",
+    default=True,
+)
+
+_PATCHES = Option(
+    "patches",
+    click.BOOL,
+    "Run a float convolution as a matrix product of copied patches, if that is faster.",
+    default=True,
 )
 
 _ASSUME_FINITE = Option(
@@ -151,8 +140,10 @@ _ASSUME_FINITE = Option(
 
 OPTIONS = [
     *(Option(each.name, click.BOOL, each.help, True) for each in _OPTIMIZATIONS),
+    _WINOGRAD,
+    _PATCHES,
     _LOOP_STEPS,
-    _TUNE_FOR,
+    TUNE_FOR,
     _ASSUME_FINITE,
 ]
 

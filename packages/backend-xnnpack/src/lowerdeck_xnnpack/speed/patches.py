@@ -8,24 +8,13 @@ from collections.abc import Sequence
 
 import torch
 
-from lowerdeck.ir import Builder, Node, Value, dims, ops
-from lowerdeck.passes import Replacement, Rewrite, rewrite
-from lowerdeck_xnnpack.speed.cost import time_of_copies
+from lowerdeck.ir import Builder, Node, Value
+from lowerdeck_xnnpack.speed.cost import Processor
 
 _MOST_PATCH_ELEMENTS = 1 << 22
 """The most elements in a layer's patches: 16 MB, which bounds the memory that they add."""
-_LEAST_WINDOW_COST = 1.05
-"""The file may run on any processor, so copies that add under 5% are always worth making."""
 
-
-def by_patches(window_cost: float) -> Rewrite:
-    """Return the rewrite for a processor with this entry of `WINDOW_COSTS`."""
-
-    @rewrite(ops.conv)
-    def conv_by_patches(b: Builder, node: Node) -> Replacement:
-        return _multiply_patches(b, node) if _pays(node, window_cost) else None
-
-    return conv_by_patches
+Padding = tuple[tuple[int, int], ...]
 
 
 def is_plain_float(conv: Node) -> bool:
@@ -37,51 +26,69 @@ def is_plain_float(conv: Node) -> bool:
     return is_float and is_dense and is_fixed and all(isinstance(n, int) for n in x.shape[1:])
 
 
-def _pays(conv: Node, window_cost: float) -> bool:
-    if not is_plain_float(conv):
-        return False
-    shape, filters = conv.output.type.max_shape, conv.inputs[1].type.max_shape
-    if math.prod(shape[:3]) * math.prod(filters[1:]) > _MOST_PATCH_ELEMENTS:
-        return False
-    least = (dims.lower(conv.output.shape[0]), *shape[1:])
-    cost = max(window_cost, _LEAST_WINDOW_COST)
-    by_windows, by_copies = extra_times(least, filters, conv.attrs.stride, cost)
-    return by_copies < by_windows
+def can_copy(shape: Sequence[int], filters: Sequence[int], stride: Sequence[int]) -> bool:
+    """Return whether a convolution with this result shape has patches, and they fit the limit."""
+    elements = math.prod(shape[:3]) * math.prod(filters[1:])
+    return _has_window(filters, stride) and 0 < elements <= _MOST_PATCH_ELEMENTS
 
 
-def extra_times(
-    shape: Sequence[int], filters: Sequence[int], stride: Sequence[int], window_cost: float
-) -> tuple[float, float]:
-    """Estimate what the convolution kernel, and what copying patches, add to a matrix product."""
-    if {*filters[1:3], *stride} == {1}:
-        return 0, 0
-    by_windows = (window_cost - 1) * math.prod(shape[:3]) * math.prod(filters)
-    return by_windows, _time_of_patches(shape, filters, stride)
+def _has_window(filters: Sequence[int], stride: Sequence[int]) -> bool:
+    return {*filters[1:3], *stride} != {1}
 
 
-def _time_of_patches(shape: Sequence[int], filters: Sequence[int], stride: Sequence[int]) -> float:
+def time_of(
+    shape: Sequence[int],
+    filters: Sequence[int],
+    stride: Sequence[int],
+    by_patches: bool,
+    processor: Processor,
+) -> float:
+    """Estimate the time of a convolution with this result shape, directly or by patches."""
+    weights = math.prod(filters)
+    products = math.prod(shape[:3]) * weights
+    time = processor.time_of(products, math.prod(shape), weights)
+    if by_patches:
+        return time + _time_of_copying(shape, filters, stride, processor)
+    return time + _has_window(filters, stride) * (processor.per_window_product - 1) * products
+
+
+def _time_of_copying(
+    shape: Sequence[int], filters: Sequence[int], stride: Sequence[int], processor: Processor
+) -> float:
     _, height, width, channels = filters
     pixels, rows = math.prod(shape[:3]), shape[0] * shape[1] * stride[0]
     patches, columns = pixels * height * width * channels, rows * shape[2]
     if (height, width) == tuple(stride):
-        return time_of_copies(patches, pixels * height)
+        return processor.time_of_copies(patches, pixels * height)
     parts = math.ceil(width / stride[1])
-    padding = time_of_copies(columns * stride[1] * channels, rows)
-    across = time_of_copies(columns * width * channels, columns * parts, parts)
-    down = time_of_copies(patches, pixels * height, height)
+    padding = processor.time_of_copies(columns * stride[1] * channels, rows)
+    across = processor.time_of_copies(columns * width * channels, columns * parts, parts)
+    down = processor.time_of_copies(patches, pixels * height, height)
     return padding + across * (width != stride[1]) + down * (height > 1 or stride[0] > 1)
 
 
-def _multiply_patches(b: Builder, conv: Node) -> Value:
-    (x, weight, bias), attrs = conv.inputs, conv.attrs
-    assert weight.data is not None
-    b.inherit(conv)
-    window, counts = weight.type.max_shape[1:3], conv.output.type.max_shape[1:3]
-    x = _pad_to_whole_strides(b, x, attrs.padding, window, attrs.stride, counts)
-    x = _join_columns(b, x, window[1], attrs.stride[1], counts[1])
-    x = _join_rows(b, x, window[0], attrs.stride[0], counts[0])
-    filters = b.constant(weight.data.reshape(len(weight.data), 1, 1, -1))
-    return b.like(conv, x, filters, bias, stride=(1, 1), padding=((0, 0), (0, 0)))
+def multiply_patches(
+    b: Builder,
+    x: Value,
+    filters: torch.Tensor,
+    bias: Value,
+    stride: Sequence[int],
+    padding: Padding,
+) -> Value:
+    """Build a convolution as copies of its patches, and a pointwise convolution of those."""
+    window = filters.shape[1:3]
+    counts = [
+        (length + sum(sides) - taps) // step + 1
+        for length, sides, taps, step in zip(
+            x.type.max_shape[1:3], padding, window, stride, strict=True
+        )
+    ]
+    x = _pad_to_whole_strides(b, x, padding, window, stride, counts)
+    x = _join_columns(b, x, window[1], stride[1], counts[1])
+    x = _join_rows(b, x, window[0], stride[0], counts[0])
+    weight = b.constant(filters.reshape(len(filters), 1, 1, -1))
+    plain = {"stride": (1, 1), "dilation": (1, 1), "groups": 1}
+    return b.conv(x, weight, bias, padding=((0, 0), (0, 0)), **plain)
 
 
 def _pad_to_whole_strides(

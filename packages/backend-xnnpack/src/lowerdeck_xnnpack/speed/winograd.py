@@ -7,15 +7,15 @@ additions compute the output transform.
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from lowerdeck.ir import Builder, Graph, Node, Trait, Value, dims, ops, with_size
-from lowerdeck.passes import Replacement, Rewrite, may_receive_infinity, rewrite
-from lowerdeck_xnnpack.speed import patches
-from lowerdeck_xnnpack.speed.cost import time_of
+from lowerdeck.ir import Builder, Node, Trait, Value, ops, with_size
+from lowerdeck.passes import may_receive_infinity
+from lowerdeck_xnnpack.speed.cost import Processor
+from lowerdeck_xnnpack.speed.patches import Padding
 
 _TAPS = 3
 _WORTHWHILE = 0.9
@@ -24,8 +24,6 @@ _MOST_ADDED_WEIGHTS = 1 << 20
 """The most weights added to one layer: 4 MB. More would double a ResNet's file for little gain."""
 _BIASED_PRODUCT = 1
 """The index of the product that carries the bias, since every output row adds it exactly once."""
-
-Padding = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
@@ -84,26 +82,8 @@ _TRANSFORMS = {
     ),
 }
 
-Tiles = Sequence[tuple[int, int]]
+Tiles = tuple[tuple[int, int], ...]
 """The axes to transform, each with its tile size."""
-
-
-def by_winograd(
-    window_cost: float, other_methods: Iterable[Graph], convs: Collection[Node]
-) -> Rewrite:
-    """Return the rewrite that applies Winograd's method to those of `convs` that gain by it.
-
-    Filters that another method reads stay as they are, so that the file holds them once.
-    """
-    others = (node for graph in other_methods for node in graph if node.op is ops.conv)
-    shared = [data for conv in others if (data := conv.inputs[1].data) is not None]
-
-    @rewrite(ops.conv, ops.clamp)
-    def conv_by_winograd(b: Builder, node: Node) -> Replacement:
-        conv = node if node.op is ops.conv else node.inputs[0].producer
-        return _replace(b, node, conv, window_cost, shared) if conv and conv in convs else None
-
-    return conv_by_winograd
 
 
 def spreads_no_infinity(conv: Node) -> bool:
@@ -137,44 +117,17 @@ def _is_globally_pooled(image: Value) -> bool:
     return True
 
 
-def _replace(
-    b: Builder, node: Node, conv: Node, window_cost: float, shared: Sequence[torch.Tensor]
-) -> Replacement:
-    """Rewrite a convolution together with a clamp after it, which fuses into the last additions."""
-    user = conv.output.only_user
-    if node is not (user if user and user.op is ops.clamp else conv):
-        return None
-    if not (tiles := _cheapest_tiles(conv, window_cost)):
-        return None
-    x, weight, bias = conv.inputs
-    assert weight.data is not None
-    if any(map(weight.data.equal, shared)):
-        return None
-
-    def finish(rows: Value) -> Value:
-        return rows if node is conv else b.like(node, rows)
-
-    b.inherit(conv)
-    return _convolve(b, x, weight.data, bias, conv.attrs.padding, tiles, finish)
-
-
-def _cheapest_tiles(conv: Node, window_cost: float) -> Tiles:
-    x, weight, _ = conv.inputs
-    if not patches.is_plain_float(conv) or set(conv.attrs.stride) != {1}:
-        return ()
-    shape = (dims.lower(x.shape[0]), *conv.output.type.max_shape[1:])
-    filters = weight.type.max_shape
+def tilings(conv: Node) -> list[Tiles]:
+    """Return each way to apply Winograd's method to a dense float convolution."""
+    filters = conv.inputs[1].type.max_shape
+    if set(conv.attrs.stride) != {1} or not conv.output.type.max_elements:
+        return []
     choices = (
         [(), *(((axis, size),) for size in _TRANSFORMS if filters[axis] == _TAPS)]
         for axis in (1, 2)
     )
-    times = {
-        rows + columns: _time(shape, filters, rows + columns, window_cost)
-        for rows, columns in itertools.product(*choices)
-        if _added_weights(filters, rows + columns) <= _MOST_ADDED_WEIGHTS
-    }
-    best = min(times, key=times.__getitem__)
-    return best if times[best] < _WORTHWHILE * times[()] else ()
+    every = (rows + columns for rows, columns in itertools.product(*choices))
+    return [each for each in every if each and _added_weights(filters, each) <= _MOST_ADDED_WEIGHTS]
 
 
 def _added_weights(filters: Sequence[int], tiles: Tiles) -> float:
@@ -182,49 +135,73 @@ def _added_weights(filters: Sequence[int], tiles: Tiles) -> float:
     return math.prod(filters) * (growth - 1)
 
 
-def _time(shape: Sequence[int], filters: Sequence[int], tiles: Tiles, window_cost: float) -> float:
+def inner_shapes(
+    shape: Sequence[int], filters: Sequence[int], tiles: Tiles
+) -> tuple[Sequence[int], Sequence[int]]:
+    """Return the result shape and the filter shape of each convolution that a tiling leaves."""
+    shape, filters = list(shape), list(filters)
+    for axis, size in tiles:
+        shape[axis], filters[axis] = math.ceil(shape[axis] / size), 1
+    return shape, filters
+
+
+def time_of(
+    shape: Sequence[int],
+    filters: Sequence[int],
+    tiles: Tiles,
+    inner_time: Callable[[Sequence[int], Sequence[int]], float],
+    processor: Processor,
+) -> float:
     """Estimate the time of the convolution with this result shape, filter shape and tiling."""
-    if not tiles:
-        weights = math.prod(filters)
-        extra = min(patches.extra_times(shape, filters, (1, 1), window_cost))
-        return time_of(math.prod(shape[:3]) * weights, math.prod(shape), weights) + extra
-    (axis, size), *others = tiles
-    transform, length = _TRANSFORMS[size], shape[axis]
-    part = [*shape[:axis], math.ceil(length / size), *shape[axis + 1 :]]
-    results, inputs = math.prod(part), math.prod(part[:3]) * filters[3]
-    inner = _time(part, [*filters[:axis], 1, *filters[axis + 1 :]], others, window_cost)
-    input_time = time_of(moved=(size + 1) * inputs)
-    copies = size * (1 + bool(length % size))
-    sums = time_of(moved=(3 * transform.sums + 2 * copies) * results, nodes=transform.sums + copies)
-    return len(transform.input_matrix) * (input_time + inner) + sums
+
+    def time(shape: Sequence[int], filters: Sequence[int], tiles: Tiles) -> float:
+        if not tiles:
+            return inner_time(shape, filters)
+        axis, size = tiles[0]
+        transform = _TRANSFORMS[size]
+        part, part_filters = inner_shapes(shape, filters, tiles[:1])
+        results, inputs = math.prod(part), math.prod(part[:3]) * filters[3]
+        input_time = processor.time_of(moved=(size + 1) * inputs)
+        copies = size * (1 + bool(shape[axis] % size))
+        moved = (3 * transform.sums + 2 * copies) * results
+        sums = processor.time_of(moved=moved, nodes=transform.sums + copies)
+        inner = time(part, part_filters, tiles[1:])
+        return len(transform.input_matrix) * (input_time + inner) + sums
+
+    return time(shape, filters, tiles) / (_WORTHWHILE if tiles else 1)
 
 
-def _convolve(
+def convolve(
     b: Builder,
     x: Value,
     filters: torch.Tensor,
     bias: Value,
     padding: Padding,
     tiles: Tiles,
+    inner: Callable[[Value, torch.Tensor, Value, Padding], Value],
     finish: Callable[[Value], Value] = lambda rows: rows,
 ) -> Value:
+    """Build a convolution with a tiling, and apply the elementwise `finish` to its results.
+
+    `inner` builds each convolution that remains, from its input, filters, bias and padding.
+    """
     if not tiles:
-        plain = {"stride": (1, 1), "dilation": (1, 1), "groups": 1}
-        return b.conv(x, b.constant(filters), bias, padding=padding, **plain)
-    (axis, size), *others = tiles
+        return finish(inner(x, filters, bias, padding))
+    axis, size = tiles[0]
     transform, before = _TRANSFORMS[size], padding[axis - 1][0]
     length = x.type.max_shape[axis] + sum(padding[axis - 1]) - _TAPS + 1
     count = math.ceil(length / size)
     rest = tuple((0, 0) if each == axis else padding[each - 1] for each in (1, 2))
     taps, no_bias = filters.split(1, axis), b.constant(torch.zeros(len(filters)))
     products = [
-        _convolve(
+        convolve(
             b,
             _transformed_input(b, x, axis, input_row, size, before, count),
             taps[0] * filter_row[0] + taps[1] * filter_row[1] + taps[2] * filter_row[2],
             bias if index == _BIASED_PRODUCT else no_bias,
             rest,
-            others,
+            tiles[1:],
+            inner,
         )
         for index, (input_row, filter_row) in enumerate(
             zip(transform.input_matrix, transform.filter_matrix, strict=True)

@@ -3,6 +3,7 @@
 from lowerdeck.backend import flatbuffer
 from lowerdeck.backend.artifact import Artifact, Description, Memory, Session
 from lowerdeck.backend.checksum import CHECKSUM_BYTES, seal, verify_checksum
+from lowerdeck.backend.choices import Choice, Choices, Site
 from lowerdeck.backend.definition import Backend
 from lowerdeck.backend.destination import replacing
 from lowerdeck.backend.estimate import Estimate, LayerEstimate, LayerTime
@@ -49,6 +50,8 @@ __all__ = [
     "Artifact",
     "Backend",
     "Buffer",
+    "Choice",
+    "Choices",
     "Compilation",
     "DataRule",
     "Description",
@@ -74,6 +77,7 @@ __all__ = [
     "Serializer",
     "Session",
     "Signature",
+    "Site",
     "Step",
     "SupportRule",
     "Target",

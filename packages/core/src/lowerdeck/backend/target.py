@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lowerdeck.backend.artifact import Artifact, Description, Session
+from lowerdeck.backend.choices import Choices
 from lowerdeck.backend.constant_methods import ConstantMethods
 from lowerdeck.backend.estimate import LayerTime
 from lowerdeck.backend.options import Option
@@ -103,6 +104,8 @@ class Compilation:
     """The model's quantization scheme. The user may have chosen others for single layers."""
     constant_methods: ConstantMethods = field(default_factory=dict)
     """The results of each further method, which takes no input and computes nothing."""
+    choices: Choices = field(default_factory=Choices)
+    """Chooses between the equal forms that rewrites offer, and records what it chose."""
 
 
 @dataclass(frozen=True)
