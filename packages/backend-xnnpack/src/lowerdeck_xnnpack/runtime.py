@@ -7,13 +7,20 @@ from lowerdeck import LowerdeckError
 from lowerdeck.pte import PteFile
 
 
-def require_installed() -> None:
+def require_installed(purpose: str = "Running a .pte", alternative: str = "") -> None:
     """Raise an error that names the extra to install, unless ExecuTorch can be imported."""
     if not importlib.util.find_spec("executorch"):
         raise LowerdeckError(
-            "Running a .pte needs the ExecuTorch runtime, which is not installed; compiling does "
-            "not. Install the extra `lowerdeck-xnnpack[run]`."
+            f"{purpose} needs the ExecuTorch runtime, which is not installed; compiling does "
+            f"not. Install the extra `lowerdeck-xnnpack[run]`. {alternative}".rstrip()
         )
+
+
+def set_threads(count: int) -> None:
+    """Set the number of threads, which must be done before any program is loaded."""
+    from executorch.extension.pybindings import portable_lib
+
+    portable_lib._unsafe_reset_threadpool(count)
 
 
 def load(file: PteFile, enable_etdump: bool = False) -> tuple[Any, dict[str, Any]]:

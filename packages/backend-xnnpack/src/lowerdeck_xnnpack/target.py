@@ -27,6 +27,7 @@ from lowerdeck_xnnpack.payload import encode
 from lowerdeck_xnnpack.runner import RUNNER
 from lowerdeck_xnnpack.schemes import SCHEMES
 from lowerdeck_xnnpack.speed import kv_cache, options
+from lowerdeck_xnnpack.tuning import passes as tuning
 
 SERIALIZER = pte_serializer(
     "xnnpack-pte",
@@ -46,7 +47,7 @@ TARGET = Target(
     decompositions=DECOMPOSITIONS,
     fallback=RUNTIME_KERNELS,
     schemes=SCHEMES,
-    options=[SEPARATE_WEIGHTS, *options.OPTIONS],
+    options=[SEPARATE_WEIGHTS, *options.OPTIONS, *tuning.OPTIONS],
     advice={
         **KERNEL_ADVICE,
         ops.where: "If both sides are finite, multiply by a float mask instead.",
@@ -59,6 +60,7 @@ def _edit_pipeline(pipeline: Pipeline[Compilation]) -> None:
     pipeline.insert_after("decompose", MAX_POOL_NAN)
     pipeline.insert_before("legalize", EXACT_MEANS)
     pipeline.insert_before("check-support", HALF_WEIGHTS)
+    tuning.add_passes(pipeline)
 
 
 BACKEND = Backend([TARGET], [SERIALIZER], [RUNNER], LOWERINGS, _edit_pipeline)

@@ -185,6 +185,7 @@ class _Compiler:
         self._examples.update(examples)
         if self._needs_adoption:
             self._adopt(compilation.module)
+        compilation.examples_by_method = examples
         compilation.examples = examples.get(compilation.module.main_name)
 
     def _adopt(self, module: Module) -> Prequantized | None:

@@ -29,7 +29,7 @@ def prepare(
     compilation = Compilation(target, plugins.lowerings(target), **settings)
     serializer = plugins.find_serializer(target.in_format(compilation.options.get("format")))
     pipeline = Pipeline([*_shared_passes(import_, quantizer), *serializer.passes()])
-    pipeline = plugins.edit_pipeline(target, pipeline)
+    pipeline = compilation.pipeline = plugins.edit_pipeline(target, pipeline)
     # This raises if the target's own plugin failed in one of those hooks, and is now disabled.
     plugins.find_target(target.name)
     return compilation, pipeline

@@ -3,6 +3,8 @@
 Its unit is the time of one multiply-accumulate in a large float matrix product.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -30,6 +32,16 @@ class Processor:
         """Estimate a time. `moved` counts the elements read or written outside a matrix product."""
         reading = self.per_moved_element * moved + self.per_weight * weights
         return products + reading + self.per_node * nodes
+
+    def time_of_convolution(self, pixels: int, filters: Sequence[int], has_window: bool) -> float:
+        """Estimate the time of a dense float convolution. Without a window, it is pointwise."""
+        weights = math.prod(filters)
+        products = pixels * weights * (self.per_window_product if has_window else 1)
+        return self.time_of(products, pixels * filters[0], weights)
+
+    def time_of_depthwise(self, pixels: int, channels: int, taps: int) -> float:
+        """Estimate the time of a float depthwise convolution."""
+        return self.time_of(moved=(taps + 1) * pixels * channels)
 
     def time_of_copies(self, elements: int, runs: int, parts: int = 1) -> float:
         """Estimate the time to fill a tensor. With several parts, each is sliced, then joined."""

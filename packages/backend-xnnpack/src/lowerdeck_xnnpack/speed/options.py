@@ -14,11 +14,9 @@ from lowerdeck.passes import (
     apply_rewrites,
     into_table,
     recurrence_by_unrolling,
-    share_sigmoids,
     slice_early,
-    split_attention_heads,
 )
-from lowerdeck_xnnpack.speed import convolutions, kv_cache, stem
+from lowerdeck_xnnpack.speed import convolutions, kv_cache, shared_forms, stem
 from lowerdeck_xnnpack.speed.processors import TUNE_FOR
 
 
@@ -72,8 +70,8 @@ _OPTIMIZATIONS = [
     ),
     _Optimization(
         "split_attention",
-        "Run attention one head at a time where all heads' scores would take over 4 MB.",
-        _applying(split_attention_heads(most_scores=1 << 20)),
+        "Run attention one head at a time if that is faster, or saves much memory.",
+        shared_forms.choose_attention,
     ),
     _Optimization(
         "fold_stem",
@@ -104,7 +102,7 @@ _OPTIMIZATIONS = [
     _Optimization(
         "share_gates",
         "Compute one sigmoid for all the gates of a small recurrent step.",
-        lambda graph, _: share_sigmoids(graph),
+        shared_forms.choose_gates,
         after=("quantize",),
     ),
 ]
@@ -112,8 +110,8 @@ _OPTIMIZATIONS = [
 _LOOP_STEPS = Option(
     "loop_steps",
     click.BOOL,
-    "Call one small delegate for each step of a recurrent layer, instead of unrolling it.",
-    default=True,
+    "Call one small delegate for each step of a recurrent layer, instead of unrolling it. If this "
+    "is not given, only `tune_for=host` unrolls a layer.",
 )
 
 _WINOGRAD = Option(
@@ -169,6 +167,9 @@ def _optimizations_after(earlier: str) -> Callable[[Compilation], None]:
 
 
 def _unroll_on_request(compilation: Compilation) -> None:
-    if not compilation.options.get(_LOOP_STEPS.name, True):
-        for graph in compilation.module.graphs:
+    loops = compilation.options.get(_LOOP_STEPS.name)
+    for graph in compilation.module.graphs:
+        if loops is False:
             apply_rewrites(graph, [recurrence_by_unrolling])
+        elif loops is None and compilation.optimize != "size":
+            shared_forms.choose_recurrence(graph, compilation)

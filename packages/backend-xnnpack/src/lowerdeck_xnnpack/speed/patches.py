@@ -44,12 +44,9 @@ def time_of(
     processor: Processor,
 ) -> float:
     """Estimate the time of a convolution with this result shape, directly or by patches."""
-    weights = math.prod(filters)
-    products = math.prod(shape[:3]) * weights
-    time = processor.time_of(products, math.prod(shape), weights)
-    if by_patches:
-        return time + _time_of_copying(shape, filters, stride, processor)
-    return time + _has_window(filters, stride) * (processor.per_window_product - 1) * products
+    has_window = _has_window(filters, stride) and not by_patches
+    time = processor.time_of_convolution(math.prod(shape[:3]), filters, has_window)
+    return time + (_time_of_copying(shape, filters, stride, processor) if by_patches else 0)
 
 
 def _time_of_copying(

@@ -5,13 +5,16 @@ import click
 from lowerdeck.backend import Compilation, Option
 from lowerdeck_xnnpack.speed import cost
 
-_PROCESSORS = {"any": cost.ANY, "avx2": cost.AVX2}
+HOST = "host"
+"""The value that times the forms. The search starts from those of `any`."""
+
+_PROCESSORS = {"any": cost.ANY, "avx2": cost.AVX2, HOST: cost.ANY}
 
 TUNE_FOR = Option(
     "tune_for",
     click.Choice(list(_PROCESSORS)),
-    "The processor that rewrites are chosen for: `any`, or `avx2` for x86 without AVX-512. "
-    "The file runs on all of them.",
+    "The processor that the forms of layers are chosen for: `any`, `avx2` for x86 without AVX-512, "
+    "or `host` to time them on this machine. The file runs on all of them.",
     default="any",
 )
 

@@ -160,8 +160,8 @@ def time_of(
         axis, size = tiles[0]
         transform = _TRANSFORMS[size]
         part, part_filters = inner_shapes(shape, filters, tiles[:1])
-        results, inputs = math.prod(part), math.prod(part[:3]) * filters[3]
-        input_time = processor.time_of(moved=(size + 1) * inputs)
+        results = math.prod(part)
+        input_time = processor.time_of_depthwise(math.prod(part[:3]), filters[3], taps=size)
         copies = size * (1 + bool(shape[axis] % size))
         moved = (3 * transform.sums + 2 * copies) * results
         sums = processor.time_of(moved=moved, nodes=transform.sums + copies)

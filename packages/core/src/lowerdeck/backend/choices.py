@@ -26,6 +26,10 @@ class Site:
         """The form with the lowest estimate, or the first of several such."""
         return min(self.forms, key=self.costs.__getitem__)
 
+    def is_same_layer(self, other: "Site") -> bool:
+        """Return whether another site differs from this one at most in its forms."""
+        return (self.kind, self.layer) == (other.kind, other.layer)
+
 
 @dataclass
 class Choice:
@@ -44,7 +48,7 @@ class Choices:
     made: dict[Site, Choice] = field(default_factory=dict)
     """The choice at each site so far, in the order in which the rewrites asked."""
     basis: str = ""
-    """A sentence for the report on how the forms were chosen. Empty for the default cost model."""
+    """How the forms were chosen, as a phrase for the report. Empty if by their estimates."""
 
     def choose(self, kind: str, nodes: Sequence[Node], costs: Mapping[str, float]) -> str:
         """Return the name of the form that a rewrite should give `nodes`.
@@ -61,8 +65,10 @@ class Choices:
         site = Site(kind, "; ".join(map(_describe, nodes)), costs, tuple(costs))
         if site not in self.made:
             self.made[site] = Choice(self.decide(site, nodes))
-        self.made[site].origins.append(nodes[0].origin)
-        return self.made[site].form
+        choice, origin = self.made[site], nodes[0].origin
+        if all(origin.identity is not each.identity for each in choice.origins):
+            choice.origins.append(origin)
+        return choice.form
 
 
 def _describe(node: Node) -> str:

@@ -31,10 +31,15 @@ class Remote:
     results are copied. An exception or a crash in the worker is raised as a `LowerdeckError`.
     """
 
-    def __init__(self, factory: Callable[..., object], *args: Any) -> None:
-        self._worker, self._handle = Worker.shared("The runtime"), next(_handles)
+    def __init__(
+        self, factory: Callable[..., object], *args: Any, worker: Worker | None = None
+    ) -> None:
+        """Create the object in the worker that all runners share, or in `worker` for its life."""
+        self._worker, self._handle = worker or Worker.shared("The runtime"), next(_handles)
+        self._is_shared = worker is None
         self._request(factory, args)
-        weakref.finalize(self, _released.append, self._handle)
+        if self._is_shared:
+            weakref.finalize(self, _released.append, self._handle)
 
     @property
     def is_alive(self) -> bool:
@@ -50,7 +55,7 @@ class Remote:
     def _request(self, action: Callable[..., object] | str, args: tuple[Any, ...]) -> Any:
         released = []
         with contextlib.suppress(IndexError):
-            while True:
+            while self._is_shared:
                 released.append(_released.popleft())
         result = self._worker.call(
             _perform, released, self._handle, action, args, pickler=_TensorPickler

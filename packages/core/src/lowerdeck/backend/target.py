@@ -15,7 +15,7 @@ from lowerdeck.backend.options import Option
 from lowerdeck.backend.scheme import Scheme
 from lowerdeck.backend.support import LoweringTable, SupportRule
 from lowerdeck.ir import Module, Node, Op
-from lowerdeck.passes import Pass, Rewrite
+from lowerdeck.passes import Pass, Pipeline, Rewrite
 
 
 @dataclass(frozen=True)
@@ -104,6 +104,10 @@ class Compilation:
     """The model's quantization scheme. The user may have chosen others for single layers."""
     constant_methods: ConstantMethods = field(default_factory=dict)
     """The results of each further method, which takes no input and computes nothing."""
+    examples_by_method: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """The example inputs of each method that has some."""
+    pipeline: Pipeline[Compilation] = field(default_factory=lambda: Pipeline(()))
+    """All passes as the plugins left them, for a pass that tries the later ones on a copy."""
     choices: Choices = field(default_factory=Choices)
     """Chooses between the equal forms that rewrites offer, and records what it chose."""
 

@@ -3,6 +3,7 @@
 from lowerdeck.ir import dims, ops
 from lowerdeck.ir.builder import Builder
 from lowerdeck.ir.checker import check_graph
+from lowerdeck.ir.copying import copy_module, copy_nodes
 from lowerdeck.ir.dims import Dim, Expr, Shape, Symbol
 from lowerdeck.ir.graph import Graph, Method, Module, Node, Port, State, Value
 from lowerdeck.ir.interpreter import run_graph, run_node
@@ -36,6 +37,8 @@ __all__ = [
     "Value",
     "check_graph",
     "close",
+    "copy_module",
+    "copy_nodes",
     "dims",
     "dtype_name",
     "format_graph",

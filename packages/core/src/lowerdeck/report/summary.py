@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from lowerdeck.backend import Compilation, Estimate, FileTensor, Memory
+from lowerdeck.backend import Choices, Compilation, Estimate, FileTensor, Memory
 from lowerdeck.backend.constant_methods import ConstantMethods
 from lowerdeck.ir import Module, Port
 from lowerdeck.quantize import Summary
@@ -17,6 +17,7 @@ from lowerdeck.report.fallbacks import (
     own_arithmetic,
     summarize_bookkeeping,
 )
+from lowerdeck.report.forms import choices_to_dict, format_choices
 from lowerdeck.report.ports import (
     format_bytes,
     format_port,
@@ -70,6 +71,8 @@ class Report:
     """The lines of code that an application needs for this very file, such as a list of kernels."""
     constant_methods: ConstantMethods
     """The results of each constant method."""
+    choices: Choices
+    """The form that each layer got, where the target has several."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as a dict that JSON can hold."""
@@ -96,6 +99,7 @@ class Report:
             "settings": dict(self.settings),
             "minimum_runtime": self.minimum_runtime,
             "setup_code": list(self.setup_code),
+            "choices": choices_to_dict(self.choices),
         }
 
     def __str__(self) -> str:
@@ -132,6 +136,7 @@ class Report:
             lines.append(f"Settings: {', '.join(pairs)}")
         if self.setup_code:
             lines += ["The application needs:", *(f"  {line}" for line in self.setup_code)]
+        lines += format_choices(self.choices)
         lines += format_estimate(self.estimate) if self.estimate else []
         lines += [str(self.quantization)] if self.quantization else []
         if self.assumptions:
@@ -203,4 +208,5 @@ def build_report(
         minimum_runtime=artifact.minimum_runtime,
         setup_code=artifact.setup_code,
         constant_methods=compilation.constant_methods,
+        choices=Choices(made=compilation.choices.made, basis=compilation.choices.basis),
     )

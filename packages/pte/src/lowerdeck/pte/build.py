@@ -92,6 +92,7 @@ class PteBuild:
         ]
 
     def _partition(self, compilation: Compilation) -> None:
+        self._steps, self._state_arena = {}, None
         for method in compilation.module.methods.values():
             for port in (*method.inputs, *method.outputs):
                 if port.type and port.type.dtype not in schema.SCALAR_TYPES:

@@ -1,0 +1,196 @@
+"""Searches for the fastest form of each site, within a time budget.
+
+Each site's forms first race on its excerpt, which is quick and shows small differences. A form that
+wins there may still lose in the whole model, where caches are shared and neighbours fuse. So the
+whole model then tries the winners together, and the close runners-up one by one. A last race
+against the default file decides whether any of it is kept.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from time import monotonic
+
+import numpy as np
+from tqdm import tqdm
+
+from lowerdeck import LowerdeckError, UnsupportedError
+from lowerdeck.backend import Site, WorkerCrashError
+from lowerdeck_xnnpack.tuning.calls import Call
+from lowerdeck_xnnpack.tuning.timer import LEAST_ROUNDS, Loaded, Timer, Times
+from lowerdeck_xnnpack.tuning.variants import Forms, Variant, Variants
+from lowerdeck_xnnpack.tuning.verdicts import Ratio, agree
+
+_EXCERPT_SHARE = 0.6
+"""The part of the budget that the excerpts may take."""
+_SECONDS_PER_EXCERPT, _SECONDS_PER_TRIAL, _SECONDS_TO_CONFIRM = 0.03, 0.4, 1.5
+_RUNNERS_UP, _CLOSE = 2, 1.15
+"""The whole model tries this many more forms of a site, if they were this close on the excerpt."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The forms that a search settled on."""
+
+    forms: Forms
+    speed_up: float | None
+    """The speed over that of the default file, or None if the default forms were kept."""
+    is_complete: bool
+    """Whether the budget sufficed for every trial."""
+
+
+@dataclass(frozen=True)
+class _Contender:
+    variant: Variant
+    file: Loaded
+
+    @property
+    def forms(self) -> dict[Site, str]:
+        return {site: choice.form for site, choice in self.variant.choices.made.items()}
+
+
+class Search:
+    """One search, which ends by `deadline` on the clock `time.monotonic`."""
+
+    def __init__(self, variants: Variants, default: Variant, timer: Timer, deadline: float) -> None:
+        self._variants, self._timer, self._deadline = variants, timer, deadline
+        self._is_complete = True
+        self._ranked: dict[Site, list[str]] = {}
+        self._calls = [
+            call for call in default.calls if call.is_example or self._runs(default, call)
+        ]
+        began = monotonic()
+        self._default = self._best = _Contender(default, timer.load(default.artifact, self._calls))
+        self._load_seconds = monotonic() - began
+        round_seconds = 2 * timer.race([self._default.file], 0, 0).sum()
+        self._race_seconds = float((LEAST_ROUNDS + 1) * round_seconds)
+        # A trial compiles, loads and races. The estimate grows to the longest trial so far.
+        self._trial_seconds = default.seconds + self._load_seconds + self._race_seconds
+
+    def run(self) -> Outcome:
+        """Search, and return the default forms unless others are confirmed to be faster."""
+        sites = self._sites()
+        until = monotonic() + _EXCERPT_SHARE * (self._spare_seconds() - self._trial_seconds)
+        for site in tqdm(sites, "Timing layers", leave=False, disable=None):
+            self._rank(site, until)
+        self._try({site: forms[0] for site, forms in self._ranked.items()}, needs_win=False)
+        tried: set[tuple[Site, str]] = set()
+        with tqdm(desc="Timing the model", leave=False, disable=None) as progress:
+            # The list is made anew each time, since a new form may bring new sites with it.
+            while pending := [trial for trial in self._trials() if trial not in tried]:
+                progress.total = len(tried) + len(pending)
+                tried.add(pending[0])
+                self._try(dict(pending[:1]), needs_win=True)
+                progress.update()
+        return self._confirm()
+
+    def _trials(self) -> list[tuple[Site, str]]:
+        """Return the forms for the whole model to try: each site's best first, then its second."""
+        forms = {site: self._ranked.get(site) or _by_estimate(site) for site in self._sites()}
+        trials = [(site, form) for site, each in forms.items() for form in each]
+        return sorted(trials, key=lambda trial: forms[trial[0]].index(trial[1]))
+
+    def _sites(self) -> list[Site]:
+        """Return the sites of the best file so far, those with the most arithmetic first."""
+        made, excerpts = self._best.variant.choices.made, self._variants.excerpts
+        return sorted(made, key=lambda site: -excerpts[site].arithmetic * len(made[site].origins))
+
+    def _runs(self, variant: Variant, call: Call) -> bool:
+        """Return whether a call succeeds. One that was made up may break the model's assertions."""
+        with _unless_refused():
+            self._timer.unload(self._timer.load(variant.artifact, [call]))
+            return True
+        return False
+
+    def _spare_seconds(self) -> float:
+        """Return the time that is left, after setting aside that of the last race."""
+        left = self._deadline - monotonic()
+        racing = max(self._race_seconds, min(_SECONDS_TO_CONFIRM, left / 4))
+        return left - 2 * self._load_seconds - racing
+
+    def _rank(self, site: Site, until: float) -> None:
+        """Race a site's forms on its excerpt, and note the best few. The default wins a tie."""
+        if not self._variants.excerpts[site].module:
+            return
+        files: dict[str, Loaded] = {}
+        with _unless_refused():
+            for form in _by_estimate(site):
+                if monotonic() > until:
+                    self._is_complete = False
+                    break
+                if not (variant := self._variants.of_excerpt(site, form)):
+                    break
+                files[form] = self._timer.load(variant.artifact, variant.calls)
+            else:
+                self._ranked[site] = self._race_excerpts(files, until)
+        self._timer.unload(*files.values())
+
+    def _race_excerpts(self, files: dict[str, Loaded], until: float) -> list[str]:
+        seconds = _SECONDS_PER_EXCERPT * len(files)
+        times = self._timer.race(list(files.values()), seconds, until - monotonic()).sum(axis=2)
+        ratios = {form: Ratio.of(each, times[0]) for form, each in zip(files, times, strict=True)}
+        order = sorted(ratios, key=lambda form: ratios[form].median)
+        close = [form for form in order if ratios[form].median <= _CLOSE * ratios[order[0]].median]
+        first = order[0] if ratios[order[0]].is_faster else next(iter(files))
+        return list(dict.fromkeys([first, *close]))[: 1 + _RUNNERS_UP]
+
+    def _try(self, changes: Forms, needs_win: bool) -> None:
+        """Change some forms of the best file so far, unless that loses, or fails a needed win."""
+        best, began = self._best, monotonic()
+        if all(best.forms.get(site, form) == form for site, form in changes.items()):
+            return
+        if self._spare_seconds() < self._trial_seconds:
+            self._is_complete = False
+            return
+        try:
+            variant = self._variants.of_model({**best.forms, **changes})
+        except UnsupportedError:
+            return
+        loser = new = _Contender(variant, self._timer.load(variant.artifact, self._calls))
+        self._trial_seconds = max(self._trial_seconds, monotonic() - began + self._race_seconds)
+        if agree(new.file.outputs, self._default.file.outputs):
+            times = self._timer.race(
+                [new.file, best.file], _SECONDS_PER_TRIAL, self._spare_seconds()
+            )
+            if (ratio := self._compare(times)) and (ratio.is_faster or not needs_win):
+                self._best, loser = new, best
+        if loser is not self._default:
+            self._timer.unload(loser.file)
+
+    def _compare(self, times: Times) -> Ratio | None:
+        """Return the first file's time over the second's, or None if any call is slower in it."""
+        new, old = times
+        if any(Ratio.of(*pair).is_slower for pair in zip(new.T, old.T, strict=True)):
+            return None
+        examples = np.array([call.is_example for call in self._calls])
+        return Ratio.of(new[:, examples].sum(axis=1), old[:, examples].sum(axis=1))
+
+    def _confirm(self) -> Outcome:
+        """Race the best file against the default, both loaded anew so that no luck carries over."""
+        best, default = self._best, self._default
+        if best.forms != default.forms:
+            self._timer.unload(best.file, default.file)
+            files = [self._timer.load(x.variant.artifact, self._calls) for x in (best, default)]
+            times = self._timer.race(files, _SECONDS_TO_CONFIRM, self._deadline - monotonic())
+            if (ratio := self._compare(times)) and ratio.is_faster:
+                return Outcome(best.forms, 1 / ratio.median, self._is_complete)
+        return Outcome({}, None, self._is_complete)
+
+
+def _by_estimate(site: Site) -> list[str]:
+    """Return a site's forms, from the default to the one that is estimated to be slowest."""
+    return sorted(
+        site.forms, key=lambda form: -math.inf if form == site.default else site.costs[form]
+    )
+
+
+@contextlib.contextmanager
+def _unless_refused() -> Iterator[None]:
+    """Leave a block if the compiler or the runtime refuses something. A crash stays an error."""
+    try:
+        yield
+    except WorkerCrashError:
+        raise
+    except LowerdeckError:
+        pass
