@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from packaging.version import Version
 
 _FOLDER = Path(sys.prefix, "share", "executorch-releases")
 _SOURCE = Path(__file__).with_name("runner.cpp")
+_COUNTER = Path(__file__).with_name("counter.c")
 _FLAGS = ["-std=c++17", "-DC10_USING_CUSTOM_GENERATED_MACROS", "-DET_EVENT_TRACER_ENABLED"]
 # Nothing refers to the last two libraries by name: they register themselves when loaded.
 _LIBRARIES = [
@@ -48,7 +50,7 @@ def wheel_folder(release: str, architecture: str) -> Path:
 def build_runner(release: str, architecture: str) -> Path:
     """Build `runner.cpp` against a release's libraries, once, and return the executable."""
     package = wheel_folder(release, architecture)
-    runner = package.with_name(f"runner-{hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:12]}")
+    runner = package.with_name(f"runner-{_digest(_SOURCE)}")
     with FileLock(f"{runner}.lock"):
         if not runner.exists():
             headers, libraries = package / "include", package / "lib"
@@ -63,6 +65,23 @@ def build_runner(release: str, architecture: str) -> Path:
                 [compiler, *_FLAGS, *paths, _SOURCE, "-o", runner, *_LIBRARIES], check=True
             )
     return runner
+
+
+def build_counter() -> Path:
+    """Build `counter.c` for the installed QEMU, once, and return the plugin."""
+    banner = subprocess.check_output(["qemu-aarch64", "--version"], text=True)
+    # QEMU 9 raised the oldest version of the plugin interface that it takes.
+    interface = 2 if int(re.findall(r"\d+(?=\.)", banner)[0]) >= 9 else 1
+    plugin = _FOLDER / f"counter-{interface}-{_digest(_COUNTER)}.so"
+    with FileLock(f"{plugin}.lock"):
+        if not plugin.exists():
+            flags = ["-O2", "-shared", "-fPIC", f"-DINTERFACE_VERSION={interface}"]
+            subprocess.run(["cc", *flags, _COUNTER, "-o", plugin], check=True)
+    return plugin
+
+
+def _digest(source: Path) -> str:
+    return hashlib.sha256(source.read_bytes()).hexdigest()[:12]
 
 
 def _install_release(release: str, architecture: str) -> Path:

@@ -17,6 +17,7 @@ from phone import builds, protocol
 
 Source = Literal["file", "mapping", "buffer"]
 SOURCES: tuple[Source, ...] = ("file", "mapping", "buffer")
+ARM_LIBRARIES = Path("/usr/aarch64-linux-gnu")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Settings:
     weight_cache: bool = True
     shared_workspace: bool = True
     thread_pool: bool = False
+    qemu_options: tuple[str, ...] = ("-L", str(ARM_LIBRARIES))
 
     def __str__(self) -> str:
         switches = ("weight_cache", "shared_workspace", "thread_pool")
@@ -41,7 +43,7 @@ class Settings:
     @property
     def emulator(self) -> list[str]:
         """The words that go before a command to run it on this processor."""
-        qemu = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", self.cpu]
+        qemu = ["qemu-aarch64", *self.qemu_options, "-cpu", self.cpu]
         return [] if self.cpu == "x86_64" else qemu
 
     def command(self) -> list[str]:
@@ -58,6 +60,9 @@ class Phone:
 
     A request that fails, or that crashes the process, raises `RuntimeError` with the runtime's log.
     """
+
+    tunables = "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0"
+    """Makes glibc fill freed memory with junk, so that reading it gives a wrong result."""
 
     def __init__(self, settings: Settings, launcher: Sequence[str] = ()) -> None:
         self.settings = settings
@@ -102,14 +107,12 @@ class Phone:
 
     def _start(self) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  (open for the process's life)
-        # glibc then fills freed memory with junk, so that reading it gives a wrong result.
-        tunables = "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0"
         self._process = subprocess.Popen(
             self._command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=os.environ | {"GLIBC_TUNABLES": tunables},
+            env=os.environ | {"GLIBC_TUNABLES": self.tunables},
         )
 
     def _read_log(self) -> str:

@@ -12,6 +12,7 @@
 #include <executorch/extension/threadpool/threadpool_guard.h>
 #include <executorch/runtime/backend/interface.h>
 #include <executorch/runtime/platform/runtime.h>
+#include <unistd.h>
 
 #include <cstdint>
 #include <cstdlib>
@@ -183,7 +184,10 @@ void run_method(Module& module) {
   for (int64_t done = 1; done < repeats; ++done) {
     (void)module.execute(method, arguments.values);
   }
+  // counter.c counts the instructions between these two system calls.
+  getppid();
   const auto outputs = module.execute(method, arguments.values);
+  getppid();
   write_status(outputs.error());
   if (outputs.ok()) {
     write_values(*outputs);
