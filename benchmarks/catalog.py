@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from benchmarks import (
     any_length,
+    arm,
     coverage,
     encoder_decoders,
     encoders,
@@ -43,6 +44,7 @@ class Suite:
 SUITES = {
     "xnnpack": Suite(xnnpack.run, tuple(ZOO)),
     "quantized": Suite(quantized.run, (*_TINY_CNNS, "resnet18", "mobilenet_v2", "minilm")),
+    "arm": Suite(arm.run, arm.PAGE_MODELS),
     "ethosu": Suite(ethosu.run, (*_TINY_CNNS, "autoencoder", "mobilenet_v2")),
     "ethosu-tflite": Suite(ethosu_tflite.run),
     "ethosu-unets": Suite(ethosu.run_unets),

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from benchmarks.builds import COMPILE_RATIO_TARGET, Build, build
 from benchmarks.latency import Comparison, load_pte, time_files
 from benchmarks.processes import in_parallel
-from benchmarks.quantized_flows import quantized_flows
+from benchmarks.quantized_flows import calibration_batches, quantized_flows
 from benchmarks.suite import Results, Settings, Table, at_least, at_most, megabytes
 from benchmarks.workloads import saved_workload
 from lowerdeck.verification import relative_error
@@ -23,7 +23,6 @@ _SPEED_UP_TARGETS = {
     **{(name, "int8"): 1.0 for name in ("ds_cnn", "resnet8", "wake_words")},
     **{(name, "int8"): 1.05 for name in ("resnet18", "mobilenet_v2", "mobilenet_v3_small")},
 }
-_CALIBRATION_BATCHES = 8
 # The error is measured on new inputs, until there are this many output elements or calls.
 _TEST_ELEMENTS, _MAX_TEST_CALLS = 200_000, 256
 
@@ -69,9 +68,7 @@ def run(settings: Settings) -> Results:
 def _build_both(settings: Settings, job: tuple[str, str]) -> list[_File]:
     """Return Lowerdeck's file and ExecuTorch's for a model and a scheme."""
     name, scheme = job
-    make_inputs = zoo.load(name)[1]
-    torch.manual_seed(1)
-    ours, peer = quantized_flows(scheme, [make_inputs() for _ in range(_CALIBRATION_BATCHES)])
+    ours, peer = quantized_flows(scheme, calibration_batches(zoo.load(name)[1]))
     builds = build(ours, name, settings.folder), build(peer, name, settings.peer_folder)
     return list(map(_File, builds, _errors(name, [each.path for each in builds])))
 

@@ -12,8 +12,17 @@ from torch.export import ExportedProgram
 import lowerdeck as ld
 from benchmarks.builds import Flow
 from benchmarks.flows import EXECUTORCH, LOWERDECK
+from models.inputs import InputMaker
 
 Batches = Sequence[tuple[Tensor, ...]]
+
+_CALIBRATION_BATCHES = 8
+
+
+def calibration_batches(make_inputs: InputMaker) -> Batches:
+    """Draw the same batches on each call, so that suites can share a peer's cached files."""
+    torch.manual_seed(1)
+    return [make_inputs() for _ in range(_CALIBRATION_BATCHES)]
 
 
 def _write_with_lowerdeck(
