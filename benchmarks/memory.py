@@ -1,22 +1,30 @@
 """How much memory it takes to compile a large model, and to load and run it."""
 
 import gc
+import shutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
+import lowerdeck as ld
 from benchmarks.builds import build
 from benchmarks.flows import EXECUTORCH, LOWERDECK
 from benchmarks.processes import in_fresh_process
 from benchmarks.suite import Results, Settings, Table, at_most, megabytes
 from models import zoo
+from models.inputs import ModelAndInputs
 
 MODELS = ("llama_50m", "minilm", "whisper_encoder")
 _COMPILE_GROWTH_TARGETS = {"llama_50m": 1.5, "minilm": 1.5}
 """The limit on the memory that compiling takes, as a multiple of the weights' size."""
 _RUN_RATIO_TARGETS = {"whisper_encoder": 0.333}
+_HIFI_GROWTH_TARGET = 2.0
+_HIFI_SCHEMES = (None, "int8", "int16x8")
+_CALIBRATION_BATCHES = 8
 
 
 def run(settings: Settings) -> Results:
@@ -44,7 +52,70 @@ def run(settings: Settings) -> Results:
             targets.append(at_most(f"{name}: to compile, over weights", compiling / weights, limit))
         if limit := _RUN_RATIO_TARGETS.get(name):
             targets.append(at_most(f"{name}: to run, over ExecuTorch's", ours / peer, limit))
-    return Results([Table("Growth of peak resident memory, MB", rows)], targets)
+    hifi = _on_hifi(settings.folder / "large.hifi")
+    tables = [Table("Growth of peak resident memory, MB", rows), *hifi.tables]
+    return Results(tables, [*targets, *hifi.targets])
+
+
+def _linear_layers() -> ModelAndInputs:
+    return _stack(lambda: [nn.Linear(1024, 1024), nn.ReLU()], 30, (1, 1024))
+
+
+def _one_linear_layer() -> ModelAndInputs:
+    return _stack(lambda: [nn.Linear(5600, 5600)], 1, (1, 5600))
+
+
+def _convolutions() -> ModelAndInputs:
+    def block() -> list[nn.Module]:
+        return [nn.Conv2d(512, 512, 3, padding=1), nn.BatchNorm2d(512), nn.ReLU()]
+
+    return _stack(block, 13, (1, 512, 4, 4))
+
+
+def _stack(
+    block: Callable[[], list[nn.Module]], count: int, shape: tuple[int, ...]
+) -> ModelAndInputs:
+    """Repeat a block of layers, with weights that keep the signal's size."""
+    model = nn.Sequential(*(layer for _ in range(count) for layer in block()))
+    for weight in (each for each in model.parameters() if each.dim() > 1):
+        nn.init.kaiming_normal_(weight)
+    return model.eval(), lambda: (torch.randn(shape),)
+
+
+_HIFI_MODELS = {
+    "30 linear layers": _linear_layers,
+    "One linear layer": _one_linear_layer,
+    "13 convolutions with batch norms": _convolutions,
+}
+
+
+def _on_hifi(path: Path) -> Results:
+    rows, targets = [], []
+    for name in _HIFI_MODELS:
+        row = {"Model": name}
+        for scheme in _HIFI_SCHEMES:
+            weights, growth = in_fresh_process(_growth_on_hifi, name, scheme, path)
+            label = scheme or "float32"
+            row |= {"Weights": megabytes(weights), label: megabytes(growth)}
+            title = f"{name}: to compile for HiFi in {label}, over weights"
+            targets.append(at_most(title, growth / weights, _HIFI_GROWTH_TARGET))
+        rows.append(row)
+    return Results([Table("To compile and save for HiFi, MB", rows)], targets)
+
+
+def _growth_on_hifi(name: str, scheme: str | None, path: Path) -> tuple[int, int]:
+    """Return the size of a model's weights, and the memory that compiling and saving it adds."""
+    torch.manual_seed(0)
+    model, make_inputs = _HIFI_MODELS[name]()
+    batches = [make_inputs() for _ in range(_CALIBRATION_BATCHES)]
+    quantize = ld.Quantize(scheme, calibration=batches) if scheme else None
+    exported = torch.export.export(model, batches[0])
+    gc.collect()
+    before = _reset_peak()
+    ld.compile(exported, target="hifi4", quantize=quantize).save(path)
+    growth = _peak_resident_bytes() - before
+    shutil.rmtree(path)
+    return sum(parameter.nbytes for parameter in model.parameters()), growth
 
 
 def _growth_when_running(path: Path, inputs: list[Any]) -> int:

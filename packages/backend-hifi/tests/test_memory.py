@@ -1,5 +1,7 @@
 """Memory planning: state, inputs written in place, and results that reuse an operand's buffer."""
 
+import tracemalloc
+
 import pytest
 import torch
 from torch import nn, randn
@@ -97,3 +99,29 @@ def test_a_scatter_out_of_range_fails(index):
     program = ld.compile(model, (x, torch.tensor([[0], [1]])), "hifi4")
     with pytest.raises(ld.LowerdeckError, match="range"):
         program.run(x, torch.tensor([[0], [index]]))
+
+
+def test_the_text_of_the_weights_is_never_held_whole(tmp_path):
+    model = nn.Linear(1000, 2001)
+    exported = torch.export.export(model, (randn(1, 1000),))
+    ld.compile(nn.Linear(2, 2), (randn(1, 2),), "hifi4")
+    tracemalloc.start()
+    program = ld.compile(exported, target="hifi4")
+    for _ in range(2):
+        program.save(tmp_path / "model")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < model.weight.nbytes
+    saved = [path for path in (tmp_path / "model").rglob("*.*") if path.suffix != ".sha256"]
+    assert program.report.file_bytes == sum(path.stat().st_size for path in saved)
+
+
+@pytest.mark.parametrize("scheme", [None, "int8"])
+def test_changing_the_model_after_compiling_does_not_change_the_folder(scheme):
+    """The text is written only when saving, so it must come from a copy of the weights."""
+    model, x = nn.Sequential(nn.Linear(300, 301), nn.LayerNorm(301)), randn(64, 300)
+    program = ld.compile(model, (x,), "hifi4", quantize=scheme and ld.Quantize(scheme, [(x,)]))
+    expected = model(x).detach()
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    testing.assert_close(program.run(x), expected, 0.05 if scheme else 1e-5)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from lowerdeck import LowerdeckError
-from lowerdeck.backend import Artifact, Memory
+from lowerdeck.backend import Artifact, Memory, StreamedFiles
 
 FIRST = {"model.c": b"one\n", "kernels/a.h": b"a\n"}
 SECOND = {"model.c": b"two\n", "kernels/b.h": b"b\n"}
@@ -52,18 +52,34 @@ def test_paths_that_cannot_hold_a_folder_are_refused(tmp_path, monkeypatch):
     assert contents(tmp_path) == {"file": b"mine"}
 
 
-@pytest.mark.parametrize("method", ["write_bytes", "rename"])
+@pytest.mark.parametrize("method", ["open", "write_bytes", "rename"])
 def test_a_failed_save_keeps_the_earlier_folder(tmp_path, monkeypatch, method):
     save(FIRST, tmp_path / "out")
     before, original = contents(tmp_path), getattr(Path, method)
 
-    def fail_on_new_files(self, argument):
+    def fail_on_new_files(self, *arguments, **options):
         if ".partial" in str(self):
             raise OSError(28, "No space left on device")
-        return original(self, argument)
+        return original(self, *arguments, **options)
 
     monkeypatch.setattr(Path, method, fail_on_new_files)
     with pytest.raises(LowerdeckError, match="No space left"):
         save(SECOND, tmp_path / "out")
     assert contents(tmp_path) == before
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_streamed_files_are_saved_as_their_joined_parts(tmp_path):
+    class Lines:
+        def __len__(self):
+            return 6
+
+        def __iter__(self):
+            return iter([b"a\n", b"b\n", b"c\n"])
+
+    files = StreamedFiles({"big.h": [b"first\n", Lines(), b"last\n"], "model.c": [b"one\n"]})
+    assert files == {"big.h": b"first\na\nb\nc\nlast\n", "model.c": b"one\n"}
+    assert Artifact([], Memory(0, 0, 0), files=files).size == 21
+    save(files, tmp_path / "streamed")
+    save(dict(files), tmp_path / "whole")
+    assert contents(tmp_path / "streamed") == contents(tmp_path / "whole")

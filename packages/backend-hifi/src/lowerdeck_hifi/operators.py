@@ -20,6 +20,7 @@ from lowerdeck_hifi.fixed_point import Scale
 ADDITION_SHIFTS = {torch.int8: 20, torch.int16: 15}
 """The bits by which `scaled_add` shifts each term up before scaling it, to keep its fraction."""
 
+_WEIGHTS_AT_ONCE = 1 << 18
 _GEOMETRY = ("stride", "padding", "dilation", "groups", "transpose_b", "axes")
 
 
@@ -66,9 +67,20 @@ def _layer(
     **geometry: Any,
 ) -> Tensor:
     """Compute a quantized `conv` or `linear`, which `float_op` names, as nnlib does."""
-    # Float64 holds every sum exactly.
-    operands = x.double() - zero_points[0], weight.double() - zero_points[1], bias.double()
-    steps = _scaled_sums(float_op.reference(*operands, **geometry), x.dtype, scales, rounds_once)
+    # Float64 holds every sum exactly. It takes eight times a weight's memory, so a large layer is
+    # computed a few channels at a time.
+    data, is_grouped = x.double() - zero_points[0], geometry.get("groups", 1) > 1
+    count = len(weight) if is_grouped else max(_WEIGHTS_AT_ONCE // weight[0].numel(), 1)
+    sums = None
+    for start in range(0, len(weight), count):
+        part = slice(start, start + count)
+        rows = weight[part].double().sub_(zero_points[1])
+        block = float_op.reference(data, rows, bias[part].double(), **geometry)
+        # Keeping each block instead would pin the freed rows around it in the heap.
+        sums = block.new_empty(*block.shape[:-1], len(weight)) if sums is None else sums
+        sums[..., part] = block
+    assert sums is not None
+    steps = _scaled_sums(sums, x.dtype, scales, rounds_once)
     return (steps + zero_points[2]).clamp(low, high).to(x.dtype)
 
 

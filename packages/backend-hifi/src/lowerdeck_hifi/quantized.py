@@ -76,7 +76,8 @@ def _largest_sum(weight: Value, x: Quantization, offsets: torch.Tensor) -> float
     rough = weight.data[0].numel() * 255 * _largest_magnitude(x) + float(offsets.abs().max())
     if rough <= _LARGEST_SUM[x.dtype]:
         return rough
-    sizes = (weight.data.int() - quant_of(weight).zero_point).abs().flatten(1).sum(1)
+    zero = quant_of(weight).zero_point
+    sizes = torch.stack([(row.int() - zero).abs().sum() for row in weight.data])
     return float((sizes * _largest_magnitude(x) + offsets.abs()).max())
 
 

@@ -8,7 +8,7 @@ from lowerdeck.backend import Compilation, Target, shapes_are_static
 from lowerdeck.backend.legalize import decompose, legalize
 from lowerdeck.backend.long_sums import split_sums
 from lowerdeck.passes import Pass, Pipeline, simplify
-from lowerdeck.passes.constants import own_constants
+from lowerdeck.passes.constants import constant_storages, own_constants
 from lowerdeck.passes.data_sizes import bound_data_sizes, refuse_undefined_sizes
 from lowerdeck.passes.static_selection import make_selections_static
 from lowerdeck.quantize import Quantizer
@@ -38,8 +38,11 @@ def prepare(
 def _shared_passes(
     import_: Callable[[Compilation], None], quantizer: Quantizer | None
 ) -> list[Pass[Compilation]]:
+    borrowed: set[int] = set()
+
     def import_in_float32(compilation: Compilation) -> None:
         import_(compilation)
+        borrowed.update(constant_storages(compilation.module.graphs))
         widen_half_model(compilation, is_quantized=quantizer is not None)
         for method in compilation.module.methods.values():
             bound_data_sizes(method)
@@ -61,7 +64,7 @@ def _shared_passes(
             refuse_undefined_sizes(method.graph)
 
     def own_constants_(compilation: Compilation) -> None:
-        own_constants(compilation.module.graphs)
+        own_constants(compilation.module.graphs, borrowed)
 
     return [
         Pass("import", import_in_float32),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -116,7 +117,9 @@ class Emitter:
         Tensors with the same type, bytes and section are stored once.
         """
         new = Constant(name or self._origin.module, data, section)
-        stored = self._constants.setdefault((data.dtype, bytes(raw_bytes(data)), section), new)
+        # A hash stands for the bytes, since a key that held them would be a copy of every weight.
+        key = data.dtype, hashlib.sha256(raw_bytes(data)).digest(), section
+        stored = self._constants.setdefault(key, new)
         return Pointer(stored, data.dtype)
 
     def allocate(self, value: Value, is_persistent: bool = False) -> Pointer:

@@ -6,10 +6,19 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from lowerdeck.backend import Artifact, Buffer, Compilation, Description, Memory, Session, Signature
+from lowerdeck.backend import (
+    Artifact,
+    Buffer,
+    Compilation,
+    Description,
+    Memory,
+    Session,
+    Signature,
+    StreamedFiles,
+)
 from lowerdeck.c_folder import manifest
 from lowerdeck.c_folder.accessors import Accessor, accessors_of
-from lowerdeck.c_folder.constants import ConstantTable
+from lowerdeck.c_folder.constants import ConstantTable, Escaped, Text
 from lowerdeck.c_folder.library import Library
 from lowerdeck.c_folder.plan import FIRST_CHECK_STATUS, Plan
 from lowerdeck.c_folder.runner import Host, open_session
@@ -69,7 +78,7 @@ class FolderFormat:
             check_messages=plan.check_messages,
         )
         self_test = write_self_test(compilation, accessors, plan.alignment, tolerance)
-        files = {
+        files: dict[str, str | Text] = {
             **library.files,
             f"{name}.h": _write_header(compilation, plan, library, accessors),
             f"{name}.c": source,
@@ -85,7 +94,7 @@ class FolderFormat:
             file_io=[each.for_report() for each in accessors],
             settings=compilation.options,
             buffers=_with_scratch(plan),
-            files={path: text.encode("ascii") for path, text in files.items()},
+            files=StreamedFiles({path: _encoded(text) for path, text in files.items()}),
         )
 
     def describe(self, folder: Path) -> Description | None:
@@ -112,6 +121,11 @@ class FolderFormat:
         if contents is None:
             raise FormatError(f"{folder} has no {manifest.FILE_NAME}. Compile or copy it again.")
         return open_session(folder, contents, Host(self.host_source, self.on_load))
+
+
+def _encoded(text: str | Text) -> list[bytes | Escaped]:
+    parts: Text = [text] if isinstance(text, str) else text
+    return [part.encode("ascii") if isinstance(part, str) else part for part in parts]
 
 
 def _with_scratch(plan: Plan) -> list[Buffer]:

@@ -8,7 +8,7 @@ import torch
 from lowerdeck import LowerdeckError
 from lowerdeck.backend import Compilation, stored_inputs
 from lowerdeck.c_folder.accessors import Accessor
-from lowerdeck.c_folder.constants import ConstantTable
+from lowerdeck.c_folder.constants import ConstantTable, Text
 from lowerdeck.c_folder.plan import Constant
 from lowerdeck.c_folder.syntax import comment, fill, number
 from lowerdeck.ir import Graph, Method, Op, Trait, Value, ops, run_graph
@@ -24,6 +24,9 @@ class Tolerance(NamedTuple):
     reason: str
     """A sentence that explains the bound, which becomes a comment in the self-test."""
 
+
+_PLACEHOLDER = "\0"
+"""Marks the place of the constants in the filled template. No C text contains it."""
 
 _EXACT = Tolerance(0.0, "Integer kernels give the same bits on every core that rounds as compiled.")
 _FLOAT = Tolerance(1e-4, "A sum of floats depends a little on the order of its terms.")
@@ -54,7 +57,7 @@ def tolerance_for(graph: Graph, quantize: Op) -> Tolerance:
 
 def write_self_test(
     compilation: Compilation, accessors: Sequence[Accessor], alignment: int, tolerance: Tolerance
-) -> str:
+) -> Text:
     """Return the text of `NAME_self_test.c`."""
     method, name = compilation.module.methods["forward"], compilation.options["name"]
     inputs, outputs = _reference_run(method, compilation.examples)
@@ -67,16 +70,18 @@ def write_self_test(
             copies.append(f"    memcpy({each.function}(arena), {array}, {macro}_BYTES);\n")
         else:
             comparisons.append(f"    COMPARE({each.function}(arena), {array}, {macro}_COUNT);\n")
-    return fill(
+    text = fill(
         "model_self_test.c",
         name=name,
         NAME=name.upper(),
-        constants=constants.to_text(),
+        constants=_PLACEHOLDER,
         tolerance=number(float(tolerance.error)),
         tolerance_reason=comment(tolerance.reason),
         inputs="".join(copies),
         comparisons="".join(comparisons),
     )
+    before, _, after = text.partition(_PLACEHOLDER)
+    return [before, *constants.to_text(), after]
 
 
 def _reference_run(

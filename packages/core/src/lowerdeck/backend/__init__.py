@@ -34,6 +34,7 @@ from lowerdeck.backend.signature import (
     port_to_json,
     stored_inputs,
 )
+from lowerdeck.backend.streamed_files import StreamedFiles
 from lowerdeck.backend.support import (
     Lowering,
     LoweringTable,
@@ -79,6 +80,7 @@ __all__ = [
     "Signature",
     "Site",
     "Step",
+    "StreamedFiles",
     "SupportRule",
     "Target",
     "Worker",

@@ -13,6 +13,7 @@ from lowerdeck.backend.file_io import FileTensor
 from lowerdeck.backend.folder import save_folder
 from lowerdeck.backend.memory import Buffer
 from lowerdeck.backend.partition import Step
+from lowerdeck.backend.streamed_files import StreamedFiles
 from lowerdeck.errors import LowerdeckError
 from lowerdeck.ir import Port
 
@@ -48,7 +49,7 @@ class Artifact:
     """The build settings that a user needs in order to deploy or reproduce the file."""
     files: Mapping[str, bytes] = field(default_factory=dict)
     """For an artifact that is a folder, each file's contents by relative path, in place of
-    `chunks`.
+    `chunks`. Large files can be `StreamedFiles`.
     """
     companions: Mapping[str, Sequence[bytes | memoryview]] = field(default_factory=dict)
     """The chunks of further files, by suffix. Each is saved beside the main file, with its stem."""
@@ -64,7 +65,8 @@ class Artifact:
     @property
     def size(self) -> int:
         """The total size of all files, in bytes."""
-        return sum(map(len, chain(self.chunks, self.files.values(), *self.companions.values())))
+        chunks = chain(self.chunks, *self.companions.values())
+        return sum(map(len, chunks)) + StreamedFiles.of(self.files).size
 
     def paths(self, path: Path) -> list[Path]:
         """Return the paths that saving to `path` writes: `path`, and then each companion file."""
@@ -77,7 +79,7 @@ class Artifact:
     def save(self, path: Path) -> None:
         """Write the artifact to `path`. If writing fails, existing files are kept."""
         if self.files:
-            save_folder(path, self.files)
+            save_folder(path, StreamedFiles.of(self.files))
             return
         contents = zip(self.paths(path), (self.chunks, *self.companions.values()), strict=True)
         # No existing file is replaced until all the new ones are written.

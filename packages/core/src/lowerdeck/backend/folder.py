@@ -3,10 +3,11 @@
 import hashlib
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 from lowerdeck.backend.destination import writing
+from lowerdeck.backend.streamed_files import StreamedFiles
 from lowerdeck.errors import LowerdeckError
 
 LISTING = "lowerdeck.sha256"
@@ -15,7 +16,7 @@ LISTING = "lowerdeck.sha256"
 _NAMES_TO_SHOW = 5
 
 
-def save_folder(path: Path, files: Mapping[str, bytes]) -> None:
+def save_folder(path: Path, files: StreamedFiles) -> None:
     """Write `files`, the contents by relative path. On failure an existing folder is kept."""
     token = secrets.token_hex(8)
     with writing(path) as destination:
@@ -23,13 +24,24 @@ def save_folder(path: Path, files: Mapping[str, bytes]) -> None:
         partial, earlier = (destination.with_name(f".{token}.{n}") for n in ("partial", "earlier"))
         partial.mkdir()
         try:
-            listing = "".join(f"{_digest(files[name])}  {name}\n" for name in sorted(files))
-            for name, content in {**files, LISTING: listing.encode()}.items():
-                (partial / name).parent.mkdir(parents=True, exist_ok=True)
-                (partial / name).write_bytes(content)
+            listing = [
+                f"{_write(partial / name, files.pieces(name))}  {name}\n" for name in sorted(files)
+            ]
+            (partial / LISTING).write_bytes("".join(listing).encode())
             _swap(partial, destination, earlier)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
+
+
+def _write(path: Path, pieces: Iterable[bytes]) -> str:
+    """Write a file, and return its hash."""
+    digest = hashlib.sha256()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        for piece in pieces:
+            digest.update(piece)
+            file.write(piece)
+    return digest.hexdigest()
 
 
 def _swap(partial: Path, destination: Path, earlier: Path) -> None:
@@ -82,15 +94,22 @@ def _foreign_files(folder: Path) -> list[str]:
             return False
         if entry.is_dir() or entry == listing:
             return True
-        if name not in digests:
-            return False
-        content = entry.read_bytes()
-        # Version control may have changed the line endings, which is no edit.
-        return digests[name] in (_digest(content), _digest(content.replace(b"\r\n", b"\n")))
+        return name in digests and _has_digest(entry, digests[name])
 
     entries = {entry.relative_to(folder).as_posix(): entry for entry in folder.rglob("*")}
     return sorted(name for name, entry in entries.items() if not is_ours(name, entry))
 
 
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+def _has_digest(path: Path, expected: str) -> bool:
+    """Return whether a file has a hash, as it is or with its line endings changed back to LF.
+
+    Version control may have changed the line endings, which is no edit.
+    """
+    with path.open("rb") as file:
+        if hashlib.file_digest(file, "sha256").hexdigest() == expected:
+            return True
+        file.seek(0)
+        digest = hashlib.sha256()
+        for line in file:
+            digest.update(line.replace(b"\r\n", b"\n"))
+    return digest.hexdigest() == expected

@@ -83,8 +83,9 @@ class Quantization:
         """Return the float32 numbers that stored numbers represent."""
         if self.dtype.is_floating_point or self.is_dynamic:
             return stored.float()
-        steps = self._grouped(stored.float() - self.zero_point)
-        return (steps * self._scales_for(stored)).reshape(stored.shape)
+        # Working in place keeps a large weight to one float copy.
+        steps = self._grouped(stored.to(torch.float32, copy=True).sub_(self.zero_point))
+        return steps.mul_(self._scales_for(stored)).reshape(stored.shape)
 
     def _grouped(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.reshape(-1, self.block) if self.block else tensor

@@ -1,6 +1,6 @@
 """Folding, inspecting and copying constants."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import torch
 
@@ -48,10 +48,17 @@ def integers(value: Value) -> list[int] | None:
     return None if value.data is None else value.data.flatten().tolist()
 
 
-def own_constants(graphs: Iterable[Graph]) -> None:
-    """Copy each constant to dense memory of its own, so the model may change after compiling.
+def constant_storages(graphs: Iterable[Graph]) -> set[int]:
+    """Return the address of the memory that holds each constant of some graphs."""
+    constants = (value.data for graph in graphs for value in graph.constants())
+    return {data.untyped_storage().data_ptr() for data in constants if data is not None}
 
-    Before this pass, constants are views of the model's tensors. Each copy frees what it replaces,
+
+def own_constants(graphs: Iterable[Graph], borrowed: Collection[int]) -> None:
+    """Give each constant dense memory of its own, so the model may change after compiling.
+
+    `borrowed` are the `constant_storages` of the imported graphs, which are the model's tensors.
+    A dense tensor that a pass has computed since is not copied. Each copy frees what it replaces,
     and graphs that share a tensor share its copy, so memory grows by at most one set of weights.
     """
     sharers: dict[int, list[Value]] = {}
@@ -59,7 +66,12 @@ def own_constants(graphs: Iterable[Graph]) -> None:
         for value in graph.constants():
             sharers.setdefault(id(value.data), []).append(value)
     for values in sharers.values():
-        assert values[0].data is not None
-        copy = values[0].data.clone(memory_format=torch.contiguous_format)
+        data = values[0].data
+        assert data is not None
+        storage = data.untyped_storage()
+        is_dense = data.is_contiguous() and data.nbytes == storage.nbytes()
+        if is_dense and storage.data_ptr() not in borrowed:
+            continue
+        copy = data.clone(memory_format=torch.contiguous_format)
         for value in values:
             value.data = copy

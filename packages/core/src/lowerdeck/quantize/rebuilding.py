@@ -12,6 +12,7 @@ from lowerdeck.ir.graph import HOLD
 from lowerdeck.ir.inference import selects
 from lowerdeck.ir.nesting import copy_node, inner_inputs, passed_operands
 from lowerdeck.passes import uniform
+from lowerdeck.passes.heap import release_temporaries
 from lowerdeck.quantize import weights
 from lowerdeck.quantize.calibration.ranges import Ranges
 from lowerdeck.quantize.prequantized.scales import (
@@ -97,6 +98,7 @@ class Rebuilder:
         for node in source:
             self._b.inherit(node)
             self._counterparts.update(zip(node.outputs, self._rebuild(node), strict=True))
+            release_temporaries(node)
 
     def _rebuild_with_graphs(self, node: Node) -> Sequence[Value]:
         """Add the counterpart of a node that has nested graphs, and return its results."""

@@ -29,8 +29,12 @@ def weight_scales(
     rows = weight.reshape(1 if format.axis is None else len(weight), -1)
     groups = rows.unflatten(1, (-1, format.block or rows.shape[1]))
     costs = None if importance is None else (importance / importance.max()).view(groups.shape[1:])
-    chunks = groups.split(max(1, _ELEMENTS_IN_CACHE // rows.shape[1]))
-    return torch.cat([_best_scales(chunk, format, search, costs).flatten() for chunk in chunks])
+    count = max(1, _ELEMENTS_IN_CACHE // rows.shape[1])
+    # A list of small results would pin the freed temporaries between them in the heap.
+    scales = torch.empty(groups.shape[:2])
+    for chunk, result in zip(groups.split(count), scales.split(count), strict=True):
+        result.copy_(_best_scales(chunk, format, search, costs))
+    return scales.flatten()
 
 
 def step_limits(format: Quantization) -> tuple[int, int]:
@@ -114,13 +118,17 @@ def mean_rounding_error(layer: Node, weight: Value, means: torch.Tensor) -> torc
     exact, rounded = layer.inputs[1].data, weight.real_data
     assert exact is not None
     assert rounded is not None
+    assert rounded is not weight.data
+    moves = rounded.sub_(exact)
     if means.dim() > 1 and layer.op is ops.conv:
         errors = layer.op.reference(
-            means[None], rounded - exact, torch.zeros(len(exact)), **vars(layer.attrs)
+            means[None], moves, torch.zeros(len(exact)), **vars(layer.attrs)
         )
         return torch.mean(errors.flatten(0, -2), 0)
     groups = 1 if layer.op is ops.linear else layer.attrs.groups
-    per_input = (rounded - exact).reshape(groups, len(exact) // groups, -1, exact.shape[-1]).sum(2)
+    per_tap = moves.reshape(groups, len(exact) // groups, -1, exact.shape[-1])
+    # Summing a single tap would copy the whole weight.
+    per_input = per_tap.sum(2) if per_tap.shape[2] > 1 else per_tap.squeeze(2)
     by_channel = means.reshape(-1, means.shape[-1]).mean(0)
     return (per_input @ by_channel.reshape(groups, -1, 1)).flatten()
 

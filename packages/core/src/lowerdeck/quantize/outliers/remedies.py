@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from lowerdeck.backend import Compilation, Scheme
 from lowerdeck.ir import Graph, Node, Value, ops
+from lowerdeck.passes.heap import release_temporaries
 from lowerdeck.quantize.calibration.observations import Observations
 from lowerdeck.quantize.calibration.ranges import Ranges
 from lowerdeck.quantize.layer_schemes import LayerSchemes
@@ -184,6 +185,7 @@ def _predict_noise(calibrated: Calibrated) -> dict[Node, float]:
             continue
         assert weight.data is not None
         gains = weight.data.flatten(1).norm(dim=1).square()
+        release_temporaries(layer)
         gain = float(gains.clamp(max=gains.quantile(_TYPICAL_SHARE)).mean())
         power = ranges.quantization(x, scheme.activations).scale ** 2 * inputs.nonzero_share * gain
         if y not in selection.boundary and not _is_read_only_by(y, selection.weights):
