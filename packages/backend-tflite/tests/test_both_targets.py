@@ -71,6 +71,27 @@ def test_outputs_may_be_inputs_constants_literals_or_empty(target):
     check(lambda x: (x, x, torch.arange(3), None, 2.5, x[:0], x.sum()), randn(4), target=target)
 
 
+def test_a_branch_or_a_loop_may_return_constants(target):
+    def constants(x):
+        return torch.ones(4), torch.arange(3), torch.tensor(2.5), torch.tensor([True, False])
+
+    def computed(x):
+        return x * 2, x[:3].long(), x.sum(), x[:2] > 0
+
+    def model(x):
+        _, last = torch.while_loop(
+            lambda count, _: count < x[0], lambda count, _: (count + 1, torch.ones(4)), (x[1], x)
+        )
+        return *torch.cond(x[0] > 0, computed, constants, (x,)), last
+
+    calls = [(torch.tensor([sign, 0.5, -2.0, 3.0]),) for sign in (-1.0, 2.0, -1.0, -1.0)]
+    program = check(model, *calls[0], then=calls[1:], target=target)
+    # An interpreter that has mixed up its memory crashes only when it is deleted.
+    for call in calls:
+        program.reset()
+        assert_close(program.run(*call), model(*call))
+
+
 def test_a_failed_assertion_fails_the_call_with_its_message(target):
     def model(x):
         torch._assert_async((x > -9).all(), "too low")

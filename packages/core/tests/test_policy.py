@@ -156,7 +156,9 @@ class Accumulator(nn.Module):
     ],
 )
 def test_floats_say_how_much_is_quantized(compile_with, floats, io, state, last_operator):
-    _, graph = compile_with(replace(ANY_OPERATOR, floats=floats), Accumulator(), randn(4, 8))
+    # The compile's own check would widen a sum that grows without bound.
+    policy = replace(ANY_OPERATOR, floats=floats)
+    _, graph = compile_with(policy, Accumulator(), randn(4, 8), check=False)
     assert {value.dtype for value in (*graph.inputs, *graph.outputs)} == {io}
     assert [value.dtype for value in graph.states] == [state]
     assert result_types(graph, ops.linear, ops.sin) == [torch.int8, last_operator]

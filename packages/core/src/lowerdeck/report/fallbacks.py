@@ -112,7 +112,7 @@ def _describe(compilation: Compilation, nodes: Sequence[Node], most_bookkeeping:
     origin, label, work = nodes[0].origin, _label(nodes[0]), sum(map(_work, nodes))
     reasons = (reason for node in nodes for reason in _reasons(compilation, node))
     kernels = (name for node in nodes for name in compilation.kernels_of.get(node, ()))
-    advice = (compilation.target.advice.get(node.op) for node in nodes)
+    advice = (_advice(compilation, node) for node in nodes)
     return Fallback(
         op=label,
         source=origin.source,
@@ -125,6 +125,13 @@ def _describe(compilation: Compilation, nodes: Sequence[Node], most_bookkeeping:
         work=work,
         is_bookkeeping=work <= most_bookkeeping and all(map(_is_integer_step, nodes)),
     )
+
+
+def _advice(compilation: Compilation, node: Node) -> str | None:
+    """Return what the user can change so that the target takes a node."""
+    if node.op in (ops.lstm, ops.gru, ops.rnn) and not isinstance(node.inputs[0].shape[0], int):
+        return "Compile one step, or a fixed chunk, with the hidden state as inputs and outputs."
+    return compilation.target.advice.get(node.op)
 
 
 def _reasons(compilation: Compilation, node: Node) -> list[str]:

@@ -27,6 +27,22 @@ class _Nested:
         self.out.file.emit_graph(self.out, graph)
         return list(map(self.out.tensor, graph.outputs))
 
+    def written_by_each_call(self, result: Tensor) -> Tensor:
+        """Return a result, or a copy of it if LiteRT could compute it once, while loading.
+
+        An IF points a branch's outputs at its own memory. A kernel that has computed its result
+        from constants would leave that memory unwritten, and the interpreter would later free it.
+        BROADCAST_TO is a copy that always runs.
+        """
+        varying: set[Tensor | None] = set(self.inputs)
+        for operator in self.out.subgraph.operators:
+            if not varying.isdisjoint(operator.inputs):
+                varying.update(operator.outputs)
+        if result in varying or self.out.runtime.is_micro or not result.type.max_elements:
+            return result
+        shape = self.out.sizes.vector(result.type.shape)
+        return self.out.apply("BROADCAST_TO", [result, shape], result.type)
+
 
 def _varying(out: Emitter, values: Sequence[Value]) -> list[Tensor]:
     """Return the tensors of the values that are not constant, which a call must copy."""
@@ -53,7 +69,7 @@ def cond(out: Emitter, node: Node) -> None:
     for role, graph in (("then", node.attrs.if_true), ("else", node.attrs.if_false)):
         branch = _Nested(out, role, operands)
         for result in branch.emit(graph, _arguments(branch, values, branch.inputs)):
-            branch.out.add_output(result)
+            branch.out.add_output(branch.written_by_each_call(result))
         positions[f"{role}_subgraph"] = branch.out.position
     results = [Tensor(out.runtime.stored(y.type)) for y in node.outputs]
     inputs = [out.tensor(predicate), *operands, *out.sizes.of_symbols()]
