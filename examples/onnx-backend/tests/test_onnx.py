@@ -20,7 +20,7 @@ LACKING = """
 # The operators with a case on integers or booleans.
 WITH_INTEGERS = """
     add amax amin argmax argmin broadcast clamp concat cumsum floor_div maximum minimum mul
-    not_equal pow put remainder reshape round slice sub sum take transpose
+    not_equal pow put remainder reshape slice sub sum take transpose
 """
 
 
