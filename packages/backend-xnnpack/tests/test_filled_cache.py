@@ -49,7 +49,7 @@ def check(model, calls, **settings):
 @pytest.mark.parametrize(("key_heads", "rows"), [(1, 1), (2, 1), (6, 1), (2, 5), (6, 5)])
 def test_lengths_that_grow_and_shrink(key_heads, rows):
     calls = [causal_call(start, rows) for start in (0, 1, 77, CONTEXT - rows, 3)]
-    assert check(Cached(key_heads), calls).report.kernel_calls[VIEW] == 2 * key_heads + 1
+    assert check(Cached(key_heads), calls).report.kernel_calls[VIEW] == 2 * key_heads + 3
 
 
 def test_a_dynamic_number_of_queries():
@@ -178,4 +178,81 @@ def test_attention_that_is_spelled_out(returns_weights):
         fallbacks=None,
         dynamic_shapes=({2: rows}, {0: rows}, {0: rows}),
     )
-    assert program.report.kernel_calls.get(VIEW) == (None if returns_weights else 5)
+    assert program.report.kernel_calls.get(VIEW) == (None if returns_weights else 7)
+
+
+LOWEST = torch.finfo(torch.float32).min
+BANDS = {
+    "causal": lambda keys, at: keys <= at,
+    "strict": lambda keys, at: keys + 3 < at,
+    "window": lambda keys, at: (keys <= at) & (keys > at - 20),
+    "negated": lambda keys, at: ~((keys > at) | (keys <= at - 20)),
+    "from the first query on": lambda keys, at: (keys >= at[:1]) & (keys < at + 2),
+}
+FILLS = {
+    "boolean": lambda visible: visible,
+    "infinite": lambda visible: torch.where(visible, 0.0, -math.inf),
+    "finite": lambda visible: torch.where(~visible, LOWEST, 0.0),
+}
+
+
+class Banded(nn.Module):
+    """A model that makes its own mask, by comparing the keys' indices with its queries' ones."""
+
+    def __init__(self, inner, band, fill):
+        super().__init__()
+        self.inner, self.band, self.fill = inner, band, fill
+
+    def forward(self, query, positions, at):
+        return self.inner(
+            query, positions, self.fill(self.band(torch.arange(CONTEXT), at[:, None]))
+        )
+
+
+def check_band(model):
+    """Check queries in and beyond the cache, of which some see no key, and return the program."""
+    rows = torch.export.Dim("rows", max=8)
+    places = [[0, 1, 2, 3], [300], [CONTEXT - 1, 7, 40], [-1, 5], [2**40, 9], [-(2**40)], [8, 9]]
+    calls = [(*causal_call(0, len(at))[:2], torch.tensor(at)) for at in places]
+    shapes = {2: rows}, {0: rows}, {0: rows}
+    return testing.check(
+        model, *calls[0], target="xnnpack", then=calls[1:], fallbacks=None, dynamic_shapes=shapes
+    )
+
+
+@pytest.mark.parametrize(
+    ("band", "fill"),
+    [
+        ("negated", "boolean"),
+        ("window", "finite"),
+        ("causal", "infinite"),
+        *(
+            pytest.param(band, "boolean", marks=pytest.mark.long)
+            for band in BANDS
+            if band != "negated"
+        ),
+    ],
+)
+def test_causal_and_sliding_masks_are_never_computed_whole(band, fill):
+    calls = check_band(Banded(Cached(), BANDS[band], FILLS[fill])).report.kernel_calls
+    assert VIEW in calls
+    assert not {name for name in calls if name.startswith(("aten::le", "aten::lt", "aten::where"))}
+
+
+def test_a_query_that_sees_no_key_of_a_band_gives_nan_where_attention_is_spelled_out():
+    calls = check_band(Banded(Capped(), BANDS["window"], FILLS["boolean"])).report.kernel_calls
+    assert VIEW in calls
+    assert "aten::le.Tensor_out" not in calls
+
+
+@pytest.mark.parametrize(
+    ("band", "fill"),
+    [
+        (lambda keys, at: (keys <= at) | (keys == 400), FILLS["boolean"]),
+        (lambda keys, at: keys.flip(0) <= at, FILLS["boolean"]),
+        (BANDS["causal"], lambda visible: torch.where(visible, 0.0, -5.0)),
+    ],
+    ids=["union", "reversed", "weak"],
+)
+def test_masks_that_only_resemble_a_band(band, fill):
+    assert "aten::le.Tensor_out" in check_band(Banded(Cached(), band, fill)).report.kernel_calls

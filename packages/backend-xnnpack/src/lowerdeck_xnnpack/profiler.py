@@ -91,9 +91,14 @@ def profile(
     kinds = {id(step): _kinds_of(step, compilation) for step in {id(s): s for s in steps}.values()}
     return [
         entry
-        for instruction, inner, seconds in _calls(_typical_run(dump))
+        for instruction, inner, seconds in typical_calls(dump)
         for entry in _attribute(kinds[id(steps[instruction])], inner, seconds)
     ]
+
+
+def typical_calls(dump: bytes) -> list[Call]:
+    """Return each kernel or delegate call of a typical run, from the runtime's event dump."""
+    return list(_calls(_typical_run(dump)))
 
 
 def _typical_run(dump: bytes) -> list[tuple[int, str, float]]:

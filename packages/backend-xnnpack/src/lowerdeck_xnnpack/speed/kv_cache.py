@@ -4,8 +4,8 @@ XNNPACK repacks the keys and the values on every call, which takes most of atten
 start of one head's cache is contiguous, so a delegate with a dynamic length can be given just that.
 """
 
-import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Sequence
 
 import torch
 
@@ -16,26 +16,23 @@ from lowerdeck.ir import (
     Graph,
     Module,
     Node,
-    Symbol,
     TensorType,
     Value,
     dims,
     operator,
     ops,
     run_graph,
+    with_size,
 )
-from lowerdeck.passes import Replacement, apply_rewrites, may_hold_nan, rewrite
 from lowerdeck.pte import BodyEmitter
-from lowerdeck_xnnpack.operators import fill_or_negate, nan_indicator
+from lowerdeck_xnnpack.speed.kv_cache_bias import FilledBias, filled_bias, filled_size
 from lowerdeck_xnnpack.speed.kv_cache_guard import CacheGuard
 from lowerdeck_xnnpack.speed.masked_attention import MaskedAttention, find_masked_attention
 
 _LEAST_ELEMENTS = 1 << 15
 """The least size of one head's keys. Below it, the extra calls cost more than they save."""
 _MOST_HEADS = 64
-"""Each head takes up to four of a delegate's inputs and outputs, whose number is limited."""
-_MASKED_BIAS_GAP = 1e30
-"""A key whose bias is twice this far below its row's maximum has a weight of exactly zero."""
+"""Each head takes three of a delegate's inputs and outputs, whose number is limited."""
 
 
 def _result_types(*operands: TensorType, body: Graph) -> Sequence[TensorType]:
@@ -59,20 +56,25 @@ def attend_to_filled(
 ) -> Sequence[torch.Tensor]:
     """Attention over the first `count` positions of a cache, with a result for each key head.
 
-    `body` takes the query, then that many positions of the bias and of each head's keys and values.
+    `bias` is the result of a `packed_bias`. `body` takes the query, that bias, and then that many
+    positions of each head's keys and values.
     """
-    parts = (part for whole in (bias, keys, values) for part in whole[:, : int(count)].split(1))
-    return run_graph(body, [query, *parts])
+    shape = (*bias.shape[:2], int(count))
+    dense = bias.flatten()[: math.prod(shape)].view(shape)
+    parts = (part for whole in (keys, values) for part in whole[:, : int(count)].split(1))
+    return run_graph(body, [query, dense, *parts])
 
 
 @lowering(attend_to_filled)
 def call_on_short_views(emitter: BodyEmitter, node: Node) -> None:
-    out, (count, query, *wholes) = emitter.tensors, node.inputs
+    out, (count, query, bias, *caches) = emitter.tensors, node.inputs
     assert node.body
-    heads = [(whole, head) for whole in wholes for head in range(whole.type.max_shape[0])]
-    views = [
-        out.prefix_view(whole, part.type, head * part.type.max_bytes, count)
-        for (whole, head), part in zip(heads, node.body.inputs[1:], strict=True)
+    _, dense, *parts = (x.type for x in node.body.inputs)
+    heads = [(cache, head) for cache in caches for head in range(cache.type.max_shape[0])]
+    views = [out.prefix_view(bias, dense, 0, count, axis=2)]
+    views += [
+        out.prefix_view(cache, part, head * part.max_bytes, count)
+        for (cache, head), part in zip(heads, parts, strict=True)
     ]
     emitter.call_body([out.slot(query), *views, *map(out.result, node.outputs)])
 
@@ -80,56 +82,56 @@ def call_on_short_views(emitter: BodyEmitter, node: Node) -> None:
 def shorten_reads(graph: Graph, module: Module, assumes_finite: bool) -> None:
     """Rewrite each attention of the graph that reads a large cache."""
     guard = None if assumes_finite else CacheGuard(module)
+    biases: dict[Hashable, FilledBias] = {}
 
-    @rewrite(ops.attention, ops.matmul)
-    def up_to_last_visible_key(b: Builder, node: Node) -> Replacement:
+    def up_to_last_visible_key(b: Builder, node: Node) -> Value | None:
         attention = find_masked_attention(b, node)
         if not attention or not _reads_large_cache(attention, node.output):
             return None
         caches = attention.keys, attention.values
-        if guard and not all(guard.can_guard(b.graph, cache) for cache in caches):
+        if guard and not all(guard.can_guard(graph, cache) for cache in caches):
             return None
         b.inherit(node, as_part=True)
-        return _attend(b, attention, guard, node.output.shape)
+        written = dict.fromkeys(x for cache in caches if guard for x in guard.watch(graph, cache))
+        key = (
+            attention.mask,
+            attention.is_operator,
+            attention.query.shape,
+            attention.group,
+            *written,
+        )
+        if key not in biases:
+            positions = attention.keys.type.max_shape[-2]
+            least = guard.positions_to_read(b, written, positions) if guard else []
+            biases[key] = filled_bias(b, attention, least)
+        return _attend(b, attention, biases[key], node.output.shape)
 
-    if apply_rewrites(graph, [up_to_last_visible_key]) and guard:
+    # The nodes are visited in order, so that a shared bias is built before all of its readers.
+    for node in list(graph):
+        if node.op in (ops.attention, ops.matmul) and not node.is_erased:
+            b = Builder.at(graph, node)
+            if result := up_to_last_visible_key(b, node):
+                graph.replace_uses(node.output, result)
+            for each in (node, *b.created):
+                graph.erase_if_unused(each)
+    if biases and guard:
         guard.record_writes()
 
 
 def _attend(
-    b: Builder, attention: MaskedAttention, guard: CacheGuard | None, shape: Sequence[Dim]
+    b: Builder, attention: MaskedAttention, bias: FilledBias, shape: Sequence[Dim]
 ) -> Value:
-    caches = attention.keys, attention.values
-    heads, query_heads = (x.type.max_shape[-3] for x in (attention.keys, attention.query))
-    rows, depth = attention.query.shape[-2:]
-    bias, sees_a_key = attention.bias(b)
-    bias = b.reshape(bias, bias.shape[-3:])
+    heads, (rows, depth) = attention.keys.shape[-3], attention.query.shape[-2:]
     # The queries of all heads that share a key head become the rows of one product.
-    stacked = query_heads // heads * rows
     operands = [
-        b.reshape(attention.scaled_query(b), (heads, stacked, depth)),
-        b.transpose(_stacked_bias(b, bias, heads, query_heads, rows), (0, 2, 1)),
-        *(b.reshape(cache, cache.shape[-3:]) for cache in caches),
+        b.reshape(attention.scaled_query(b), (heads, attention.group * rows, depth)),
+        bias.packed,
+        *(b.reshape(cache, cache.shape[-3:]) for cache in (attention.keys, attention.values)),
     ]
     body = _body(b, attention, *(operand.type for operand in operands))
-    counts = [_visible_count(b, bias)]
-    if guard:
-        counts += [count for cache in caches for count in guard.positions_to_read(b, cache)]
-    count = b.amax(b.concat(*map(b.flatten, counts), axis=0), axes=[0])
-    results = b.emit(attend_to_filled, [count, *operands], body=body)
+    results = b.emit(attend_to_filled, [bias.count, *operands], body=body)
     result = b.reshape(b.concat(*results, axis=0), shape)
-    return b.mul(result, sees_a_key) if sees_a_key else result
-
-
-def _stacked_bias(b: Builder, bias: Value, heads: int, query_heads: int, rows: Dim) -> Value:
-    """Lay a bias out as the stacked queries are: for each key head, or once for all of them."""
-    own_heads, own_rows, positions = bias.shape
-    if own_heads == own_rows == 1:
-        return bias
-    if own_heads == 1:
-        return b.concat(*[bias] * (query_heads // heads), axis=1)
-    whole = b.broadcast(bias, (query_heads, rows, positions))
-    return b.reshape(whole, (heads, query_heads // heads * rows, positions))
+    return b.mul(result, bias.sees_a_key) if bias.sees_a_key else result
 
 
 def _reads_large_cache(attention: MaskedAttention, result: Value) -> bool:
@@ -149,39 +151,29 @@ def _reads_large_cache(attention: MaskedAttention, result: Value) -> bool:
     return bool(is_one_sequence and is_plain and has_usable_sizes and is_worthwhile)
 
 
-def _visible_count(b: Builder, bias: Value) -> Value:
-    """Compute the index after the last key that any query gives weight to."""
-    _, rows, positions = bias.type.max_shape
-    below_peak = b.sub(bias, b.amax(bias, axes=[2]))
-    counts = b.clamp(b.add(b.mul(below_peak, 1 / _MASKED_BIAS_GAP), 2.0), 0.0, 1.0)
-    # Use twice the sum, so that rounding cannot leave a visible key below 1.
-    is_visible = b.clamp(b.mul(b.mean(counts, axes=[1]), 2.0 * rows), high=1.0)
-    ordinals = b.constant(torch.arange(1.0, positions + 1))
-    if may_hold_nan(is_visible):
-        # A NaN in the mask counts as a visible key, so that it reaches the result.
-        is_nan = b.apply(nan_indicator, is_visible)
-        is_visible = b.apply(fill_or_negate, b.sub(b.mul(is_nan, 2.0), 1.0), b.neg(is_visible))
-    return b.clamp(b.amax(b.mul(is_visible, ordinals), axes=[2]), 1.0, float(positions))
-
-
 def _body(
-    outer: Builder, attention: MaskedAttention, query: TensorType, *wholes: TensorType
+    outer: Builder,
+    attention: MaskedAttention,
+    query: TensorType,
+    bias: TensorType,
+    *caches: TensorType,
 ) -> Graph:
-    """Build attention on the queries, and on each head of the bias, the keys and the values."""
-    filled = dims.of(Symbol("filled", 1, wholes[-1].max_shape[1]))
+    """Build attention on the queries and the bias, and on each head of the keys and the values."""
+    filled = filled_size(bias.max_shape[2])
 
-    def cut(whole: TensorType) -> list[Value]:
-        part = whole.with_shape((1, filled, whole.shape[2]))
-        return [Value(part) for _ in range(whole.max_shape[0])]
+    def heads_of(cache: TensorType) -> list[Value]:
+        part = cache.with_shape((1, filled, cache.shape[2]))
+        return [Value(part) for _ in range(cache.max_shape[0])]
 
-    queries, (biases, keys, values) = Value(query), map(cut, wholes)
-    body = Graph([queries, *biases, *keys, *values])
+    queries, biases = Value(query), Value(bias.with_shape(with_size(bias.shape, 2, filled)))
+    keys, values = map(heads_of, caches)
+    body = Graph([queries, biases, *keys, *values])
     b = Builder(body, origin=outer.origin)
-    addends = itertools.cycle([b.transpose(bias, (0, 2, 1)) for bias in biases])
     results = []
     for head, (key, value) in enumerate(zip(keys, values, strict=True)):
         scores = b.matmul(b.narrow(queries, 0, head, 1), key, transpose_b=True)
-        weights = b.softmax(b.add(attention.finish_scores(b, scores), next(addends)))
+        addend = b.narrow(biases, 0, head % bias.max_shape[0], 1)
+        weights = b.softmax(b.add(attention.finish_scores(b, scores), addend))
         results.append(b.matmul(weights, value))
     body.set_results(results)
     return body

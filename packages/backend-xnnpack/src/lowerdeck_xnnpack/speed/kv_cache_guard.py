@@ -4,6 +4,9 @@ In PyTorch such a number reaches attention's result even from a masked position.
 skip the masked positions only while no such number has ever been written.
 """
 
+import functools
+from collections.abc import Iterable
+
 import torch
 
 from lowerdeck.ir import Builder, Graph, Module, Node, State, TensorType, Value, ops
@@ -35,19 +38,22 @@ class CacheGuard:
         source, puts = writes_to(cache)
         return source in graph.states and all(put.attrs.axis == cache.rank - 2 for put in puts)
 
-    def positions_to_read(self, b: Builder, cache: Value) -> list[Value]:
+    def watch(self, graph: Graph, cache: Value) -> list[Value]:
+        """Start to guard a cache, and return the indices at which this call has written it."""
+        source, puts = writes_to(cache)
+        self._caches.add(graph.states[source])
+        return [put.inputs[1] for put in puts]
+
+    def positions_to_read(
+        self, b: Builder, indices: Iterable[Value], positions: int
+    ) -> list[Value]:
         """Return lower bounds on the positions to read, so that no infinity or NaN is skipped."""
-        (source, puts), positions = writes_to(cache), float(cache.type.max_shape[-2])
-        self._caches.add(b.graph.states[source])
-        counts = [b.mul(b.apply(nan_indicator, self._flag_in(b.graph)), positions)]
+        counts = [b.mul(b.apply(nan_indicator, self._flag_in(b.graph)), float(positions))]
         # The flag does not cover this call's writes yet, so every position written now is read.
-        previous = b.constant(torch.arange(positions) - 1)
-        for put in puts:
-            written = b.cast(put.inputs[1], torch.float32)
-            wrapped = b.sub(written, b.mul(b.floor(b.div(written, positions)), positions))
-            # A maximum over a dynamic axis would leave the delegate, so positions are counted.
-            reached = b.clamp(b.sub(b.unsqueeze(wrapped, 1), previous), 0.0, 1.0)
-            counts.append(b.sum(b.clamp(b.ceil(b.mean(reached, axes=[0])), high=1.0), axes=[1]))
+        for each in indices:
+            written = b.cast(each, torch.float32)
+            wrapped = b.sub(written, b.mul(b.clamp(written, -1.0, 0.0), float(positions)))
+            counts.append(b.add(wrapped, 1.0))
         return counts
 
     def record_writes(self) -> None:
@@ -62,7 +68,12 @@ class CacheGuard:
                     written += [put.inputs[2] for put in puts] if source is target else [update]
             if written:
                 b, flag = Builder(graph), self._flag_in(graph)
-                numbers = b.concat(*map(b.flatten, written), axis=0)
+                # Adding up the writes of one shape frees each early, and leaves a short mean.
+                sums = [
+                    functools.reduce(b.add, (x for x in written if x.shape == shape))
+                    for shape in dict.fromkeys(x.shape for x in written)
+                ]
+                numbers = b.concat(*map(b.flatten, sums), axis=0)
                 # Zero times the mean is NaN if any number is not finite.
                 update = b.add(flag, b.mul(b.mean(numbers, axes=[0]), 0.0))
                 graph.set_results(graph.outputs, graph.updates | {flag: update})

@@ -24,6 +24,16 @@ class MaskedAttention:
     score_steps: Sequence[Node] = ()
     """The elementwise operators on the scores before the mask, whose other operands are numbers."""
 
+    @property
+    def is_operator(self) -> bool:
+        """Whether this is the operator, which gives zeros for a query that sees no key."""
+        return self.scale is not None
+
+    @property
+    def group(self) -> int:
+        """The number of query heads that share a key head."""
+        return self.query.type.max_shape[-3] // self.keys.type.max_shape[-3]
+
     def scaled_query(self, b: Builder) -> Value:
         return self.query if self.scale is None else b.mul(self.query, self.scale)
 
@@ -39,8 +49,9 @@ class MaskedAttention:
 
     def bias(self, b: Builder) -> tuple[Value, Value | None]:
         """Return the addend for the scores, and any factor for each query's result."""
-        is_operator = self.scale is not None
-        return mask_as_bias(b, self.mask, self.query.dtype) if is_operator else (self.mask, None)
+        if self.is_operator:
+            return mask_as_bias(b, self.mask, self.query.dtype)
+        return self.mask, None
 
 
 def find_masked_attention(b: Builder, node: Node) -> MaskedAttention | None:

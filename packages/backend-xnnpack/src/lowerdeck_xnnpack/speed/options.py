@@ -16,7 +16,7 @@ from lowerdeck.passes import (
     recurrence_by_unrolling,
     slice_early,
 )
-from lowerdeck_xnnpack.speed import convolutions, kv_cache, shared_forms, stem
+from lowerdeck_xnnpack.speed import convolutions, kv_cache, rms_norm, rotary, shared_forms, stem
 from lowerdeck_xnnpack.speed.processors import TUNE_FOR
 
 
@@ -67,6 +67,16 @@ _OPTIMIZATIONS = [
         "filled_cache",
         "Read a large key-value cache only up to the last key that the mask leaves visible.",
         _apply_filled_cache,
+    ),
+    _Optimization(
+        "rotary",
+        "Move the sign and the scale of a rotary embedding into its tables, which layers share.",
+        lambda graph, _: rotary.fold_into_tables(graph),
+    ),
+    _Optimization(
+        "fast_rms_norm",
+        "Give an RMS norm that is spelled out the one-node inverse root that `nn.RMSNorm` gets.",
+        lambda graph, _: rms_norm.mark_spelled_out(graph),
     ),
     _Optimization(
         "split_attention",

@@ -281,7 +281,7 @@ def _shift_right(node: Node) -> Range:
 def _linear(node: Node) -> Range:
     # Weights come last among the operands, so they are scanned only if the input is non-negative.
     keeps_sign = _is_float(node) and all(value_range(x)[0] >= 0 for x in node.inputs)
-    return (0, math.inf) if keeps_sign else ANY
+    return (value_range(node.inputs[2])[0], math.inf) if keeps_sign else ANY
 
 
 def _position(node: Node) -> Range:

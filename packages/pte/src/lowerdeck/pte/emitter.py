@@ -135,18 +135,19 @@ class KernelEmitter:
         return view
 
     def prefix_view(
-        self, source: Value, type: TensorType, offset: int, length: Value
+        self, source: Value, type: TensorType, offset: int, length: Value, axis: int = 1
     ) -> TensorSlot:
-        """Return a view whose second axis has the size that the scalar `length` holds at run time.
+        """Return a view whose `axis` has the size that the scalar `length` holds at run time.
 
         No kernel makes a view of fewer elements, but `empty` resizes its result and writes nothing.
         """
         base = self.slot(source)
-        assert base.buffer
-        view = self.plan.tensor(type, base.buffer, base.offset + offset)
+        assert base.buffer or (base.data_index and not offset)
+        data_index = 0 if base.buffer else base.data_index
+        view = self.plan.tensor(type, base.buffer, base.offset + offset, data_index=data_index)
         sizes = [
-            self._as_size(length) if axis == 1 else self.plan.size(size)
-            for axis, size in enumerate(type.shape)
+            self._as_size(length) if index == axis else self.plan.size(size)
+            for index, size in enumerate(type.shape)
         ]
         shape = self.plan.sequence("int_list", sizes)
         self.plan.call_kernel("aten::empty.out", [shape, self.plan.literal(None), view, view])
