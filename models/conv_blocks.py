@@ -85,3 +85,23 @@ def inverted_residual(
         body.append(SqueezeExcite(mid_width))
     body.append(conv(mid_width, out_width, 1, activation=nn.Identity))
     return Residual(body) if stride == 1 and in_width == out_width else body
+
+
+class ChannelNorm(nn.LayerNorm):
+    """A layer norm over the channels of each pixel of an image."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+def convnext_block(width: int) -> Residual:
+    """Build ConvNeXt's block: a 7x7 depthwise filter, a norm, and two layers around a GELU."""
+    return Residual(
+        nn.Sequential(
+            nn.Conv2d(width, width, 7, padding=3, groups=width),
+            ChannelNorm(width, eps=1e-6),
+            nn.Conv2d(width, 4 * width, 1),
+            nn.GELU(),
+            nn.Conv2d(4 * width, width, 1),
+        )
+    )

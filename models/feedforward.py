@@ -7,7 +7,15 @@ from itertools import pairwise
 
 from torch import nn
 
-from models.conv_blocks import basic_block, classifier, conv, inverted_residual, separable
+from models.conv_blocks import (
+    ChannelNorm,
+    basic_block,
+    classifier,
+    conv,
+    convnext_block,
+    inverted_residual,
+    separable,
+)
 from models.inputs import ModelAndInputs, floats
 
 _IMAGENET_INPUT = floats((1, 3, 224, 224))
@@ -109,3 +117,18 @@ def mobilenet_v3_small() -> ModelAndInputs:
     stem = conv(3, 16, 3, 2, activation=swish)
     blocks = [inverted_residual(*row) for row in rows]
     return nn.Sequential(stem, *blocks, *head), _IMAGENET_INPUT
+
+
+def convnext() -> ModelAndInputs:
+    widths, depths = [48, 96, 192], [2, 2, 2]
+    layers: list[nn.Module] = [nn.Conv2d(3, widths[0], 4, 4), ChannelNorm(widths[0], eps=1e-6)]
+    for previous, width, depth in zip([None, *widths], widths, depths, strict=False):
+        if previous:
+            layers += [ChannelNorm(previous, eps=1e-6), nn.Conv2d(previous, width, 2, 2)]
+        layers += [convnext_block(width) for _ in range(depth)]
+    model = nn.Sequential(*layers, classifier(widths[-1], 1000))
+    # A trained norm's scales and shifts are not the ones and zeros that it starts with.
+    for norm in (each for each in model.modules() if isinstance(each, ChannelNorm)):
+        nn.init.uniform_(norm.weight, 0.5, 1.5)
+        nn.init.uniform_(norm.bias, -0.5, 0.5)
+    return model, _IMAGENET_INPUT
