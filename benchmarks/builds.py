@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
+from benchmarks import architectures
 from benchmarks.timing import timed
-from models import zoo
 
 COMPILE_RATIO_TARGET = 10
 """How many times faster than ExecuTorch every model should compile, for every target."""
@@ -50,7 +50,7 @@ def build(flow: Flow, name: str, folder: Path) -> Build:
 
 
 def _export_and_compile(flow: Flow, name: str, path: Path) -> dict[str, float]:
-    model, make_inputs = zoo.load(name)
+    model, make_inputs = architectures.load(name)
     flow.edit(model)
     inputs = make_inputs()
     exported, export_seconds = timed(lambda: torch.export.export(model, inputs))

@@ -15,7 +15,7 @@ import litert_torch  # type: ignore[import-not-found]
 import torch
 from torch import nn
 
-from models import zoo
+from benchmarks import architectures
 
 
 def _convert(model: nn.Module, inputs: tuple[Any, ...], path: Path) -> float:
@@ -33,7 +33,7 @@ def main(folder: str, suffix: str, *names: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         _convert(toy, (torch.ones(1, 2, 4, 4),), Path(scratch, "toy.tflite"))
     for name in names:
-        model, make_inputs = zoo.load(name)
+        model, make_inputs = architectures.load(name)
         path = Path(folder, name + suffix)
         seconds = _convert(model, make_inputs(), path)
         path.with_suffix(".json").write_text(json.dumps({"seconds": seconds}))

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import lowerdeck as ld
+from benchmarks import architectures
 from benchmarks.latency import Comparison
 from benchmarks.workloads import Workload
-from models import zoo
 
 _WIDTH, _PEAK_ROWS = 256, 1024
 PEAK_MULTIPLY_ACCUMULATES = _PEAK_ROWS * _WIDTH * _WIDTH
@@ -23,7 +23,7 @@ class Demand(NamedTuple):
 
 
 def demand_of(name: str) -> Demand:
-    model, make_inputs = zoo.load(name)
+    model, make_inputs = architectures.load(name)
     report = ld.compile(
         model, make_inputs(), "xnnpack", optimize="size", options={"slice_early": False}
     ).report

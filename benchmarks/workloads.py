@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from models import zoo
+from benchmarks import architectures
 from models.llama import Llama, decode_step
 
 
@@ -30,7 +30,7 @@ def saved_workload(name: str, folder: Path) -> Path:
     path = folder / f"{name}.workload"
     if path.exists():
         return path
-    model, make_inputs = zoo.load(name)
+    model, make_inputs = architectures.load(name)
     calls = [make_inputs()]
     if isinstance(model, Llama):
         middle = model.config.context // 2
