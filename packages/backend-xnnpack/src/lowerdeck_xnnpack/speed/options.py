@@ -16,7 +16,18 @@ from lowerdeck.passes import (
     recurrence_by_unrolling,
     slice_early,
 )
-from lowerdeck_xnnpack.speed import convolutions, kv_cache, rms_norm, rotary, shared_forms, stem
+from lowerdeck_xnnpack.speed import (
+    convolutions,
+    depthwise,
+    kv_cache,
+    linears,
+    norms,
+    rms_norm,
+    rotary,
+    shared_forms,
+    stem,
+    stripes,
+)
 from lowerdeck_xnnpack.speed.processors import TUNE_FOR
 
 
@@ -103,11 +114,41 @@ _OPTIMIZATIONS = [
         ),
     ),
     _Optimization(
+        "fold_norms",
+        "In float, fold a norm's scale, shift and mean into the weights of the layers around it.",
+        lambda graph, _: norms.fold_into_layers(graph),
+        # Edited weights could be neither shared between methods, nor stored in 16 bits again.
+        applies_to=lambda compilation: (
+            not compilation.scheme
+            and not compilation.module.widened_from
+            and len(compilation.module.methods) == 1
+        ),
+    ),
+    _Optimization(
+        "stripes",
+        "Let timing choose to run layers with large tensors between them a few rows at a time.",
+        stripes.choose_stripes,
+        after=("quantize",),
+        grows_file=True,
+    ),
+    _Optimization(
+        "linear_forms",
+        "Let timing choose the order in which large float linear layers read their weights.",
+        linears.choose_forms,
+        after=("quantize",),
+    ),
+    _Optimization(
         "convolution_forms",
         "Choose a form for each dense float convolution: direct, `winograd` or `patches`.",
         _apply_convolution_forms,
         after=("quantize",),
         grows_file=True,
+    ),
+    _Optimization(
+        "split_depthwise",
+        "Split a depthwise convolution with over 25 taps, or several outputs for each channel.",
+        lambda graph, each: depthwise.split_depthwise(graph, each, _assumes_finite(each)),
+        after=("quantize",),
     ),
     _Optimization(
         "share_gates",
@@ -141,8 +182,8 @@ _PATCHES = Option(
 _ASSUME_FINITE = Option(
     "assume_finite",
     click.BOOL,
-    "Apply `winograd` and `filled_cache` even where an infinity or NaN would then reach other "
-    "results than in PyTorch.",
+    "Apply `winograd`, `split_depthwise` and `filled_cache` in full, even where an infinity or NaN "
+    "would then reach other results than in PyTorch.",
     default=False,
 )
 
