@@ -48,7 +48,17 @@ SUITES = {
     "ethosu": Suite(ethosu.run, (*_TINY_CNNS, "autoencoder", "mobilenet_v2")),
     "ethosu-tflite": Suite(ethosu_tflite.run),
     "ethosu-unets": Suite(ethosu.run_unets),
-    "rivals": Suite(rivals.run, [name for name in ZOO if name != "llama_50m"]),
+    "rivals": Suite(
+        rivals.run,
+        [name for name in ZOO if name != "llama_50m"],
+        functools.partial(rivals.run, tune_seconds=rivals.PAGE_TUNE_SECONDS),
+    ),
+    "published": Suite(
+        rivals.run_published,
+        measure_for_page=functools.partial(
+            rivals.run_published, tune_seconds=rivals.PAGE_TUNE_SECONDS
+        ),
+    ),
     "litert": Suite(litert.run, litert.MODELS),
     "hifi": Suite(hifi.run, (*_TINY_CNNS, "autoencoder", "rnnt")),
     "tosa": Suite(tosa.run, (*_TINY_CNNS, "autoencoder")),

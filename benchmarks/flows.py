@@ -14,8 +14,14 @@ def _write_with_lowerdeck(exported: ExportedProgram, path: Path) -> None:
     ld.compile(exported, target="xnnpack").save(path)
 
 
-def _write_for_avx2(exported: ExportedProgram, path: Path) -> None:
-    ld.compile(exported, target="xnnpack", options={"tune_for": "avx2"}).save(path)
+def tuned_for_host(seconds: float) -> Flow:
+    """Return Lowerdeck's flow with `tune_for="host"`. It times, so nothing else may run."""
+
+    def write(exported: ExportedProgram, path: Path) -> None:
+        options = {"tune_for": "host", "tune_seconds": seconds}
+        ld.compile(exported, target="xnnpack", options=options).save(path)
+
+    return Flow(f"lowerdeck-host-{seconds:g}s", ".pte", write, warms_up_as=LOWERDECK)
 
 
 def _write_with_executorch(exported: ExportedProgram, path: Path) -> None:
@@ -36,6 +42,5 @@ def _write_onnx(exported: ExportedProgram, path: Path) -> None:
 
 
 LOWERDECK = Flow("lowerdeck", ".pte", _write_with_lowerdeck)
-LOWERDECK_FOR_AVX2 = Flow("lowerdeck-avx2", ".pte", _write_for_avx2)
 EXECUTORCH = Flow(f"executorch-{version('executorch')}", ".pte", _write_with_executorch)
 ONNX = Flow(f"torch-{version('torch')}", ".onnx", _write_onnx)

@@ -1,9 +1,9 @@
-"""Times files against each other: `.pte` on ExecuTorch's runtime, and `.onnx` on ONNX Runtime."""
+"""Times files against each other, on ExecuTorch's runtime or on a peer's."""
 
 import functools
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,8 +16,10 @@ from benchmarks.workloads import Workload
 from lowerdeck.verification import relative_error
 
 _Key = TypeVar("_Key")
-_Binder = Callable[..., Callable[[], Sequence[Any]]]
+Binder = Callable[..., Callable[[], Sequence[Any]]]
 """A function that takes inputs, and returns a call that does nothing but run a model on them."""
+Loader = Callable[[Path, int], Binder]
+"""A function that loads a file on a peer's runtime, with a number of threads."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Comparison:
     workload: Path
     prepare: Callable[[], None] | None = None
     """A function that the timing process calls before it loads the files."""
+    loaders: Mapping[int, Loader] = field(default_factory=dict)
+    """The loader of each file that is not a `.pte`, by the file's position."""
 
 
 @dataclass(frozen=True)
@@ -74,34 +78,23 @@ def _compare(comparison: Comparison, threads: int, seconds: float) -> list[Timin
         comparison.prepare()
     calls, expected = Workload.load(comparison.workload)
     binders = [
-        _load_onnx(path, threads) if path.suffix == ".onnx" else load_pte(path)
-        for path in comparison.files
+        load(path, threads) if (load := comparison.loaders.get(position)) else load_pte(path)
+        for position, path in enumerate(comparison.files)
     ]
     errors = []
     for bind in binders:
         outputs = list(map(torch.as_tensor, [bind(inputs)() for inputs in calls][-1]))
         # ExecuTorch's own files return their updated state ahead of the model's outputs.
         errors.append(max(map(relative_error, outputs[-len(expected) :], expected)))
-    samples = time_interleaved([bind(calls[-1]) for bind in binders], seconds)
+    # Of two files each follows the other. Of more, only some follow one on the same runtime.
+    samples = time_interleaved([bind(calls[-1]) for bind in binders], seconds, len(binders) > 2)
     return [Timing(times, error) for times, error in zip(samples, errors, strict=True)]
 
 
-def load_pte(path: Path) -> _Binder:
+def load_pte(path: Path) -> Binder:
     from executorch.extension.pybindings import portable_lib
 
     program = portable_lib._load_program(str(path))
     method = program.load_method("forward")
     # The method borrows memory from the program, so the default argument keeps the program alive.
     return lambda inputs, owner=program: functools.partial(method, list(inputs))
-
-
-def _load_onnx(path: Path, threads: int) -> _Binder:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(path, options)
-    names = [each.name for each in session.get_inputs()]
-    return lambda inputs: functools.partial(
-        session.run, None, {name: x.numpy() for name, x in zip(names, inputs, strict=True)}
-    )

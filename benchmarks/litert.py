@@ -6,17 +6,17 @@ import statistics
 import subprocess
 import sys
 import venv
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
 import lowerdeck as ld
+from benchmarks.peers import load_litert
 from benchmarks.processes import in_fresh_process
 from benchmarks.suite import Results, Settings, Table, at_least, at_most, span
 from benchmarks.timing import time_interleaved, timed
@@ -53,7 +53,7 @@ def run(settings: Settings) -> Results:
     names = [name for name in settings.models if name in MODELS]
     if not names:
         return Results([])
-    _convert_with_peer(names, settings.peer_folder)
+    convert_with_peer(names, settings.peer_folder)
     rows, targets, speed_ups, compile_ratios = [], [], [], []
     for name, (ours, peer) in in_fresh_process(_measure_all, names, settings).items():
         speed_up = statistics.median(b / a for a, b in zip(ours.times, peer.times, strict=True))
@@ -93,21 +93,24 @@ def _peer_python() -> Path:
         venv.create(_PEER_ENVIRONMENT, with_pip=True, symlinks=True)
     # The same torch and transformers build the same models. Torch goes first, so that pip does not
     # choose a later release for the converter.
-    pins = [f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "transformers")]
+    pins = [
+        f"{name}=={version(name).partition('+')[0]}" for name in ("torch", "transformers", "pillow")
+    ]
     for wanted in (pins[:1], [*pins, f"litert-torch=={PEER_RELEASE}"]):
         command: list[str | Path] = [python, "-m", "pip", "install", "--quiet", *wanted]
         subprocess.run(command, env=os.environ | {"PYTHONPATH": ""}, stdout=sys.stderr, check=True)
     return python
 
 
-def _convert_with_peer(names: Sequence[str], folder: Path) -> None:
-    """Convert the models that the folder does not have yet."""
+def convert_with_peer(names: Sequence[str], folder: Path) -> dict[str, Path]:
+    """Return litert-torch's file of each model, after converting those that the folder lacks."""
     paths = {name: folder / (name + _PEER_SUFFIX) for name in names}
     if missing := [name for name in names if not paths[name].with_suffix(".json").exists()]:
         module = ["-m", "benchmarks.litert_peer", str(folder.resolve()), _PEER_SUFFIX, *missing]
         environment = os.environ | {"PYTHONPATH": "", "OMP_NUM_THREADS": "1"}
         command = [str(_peer_python()), *module]
         subprocess.run(command, cwd=_ROOT, env=environment, stdout=sys.stderr, check=True)
+    return paths
 
 
 def _measure_all(names: Sequence[str], settings: Settings) -> dict[str, list[_Figures]]:
@@ -126,28 +129,14 @@ def _measure(name: str, settings: Settings) -> list[_Figures]:
     expected = pytree.tree_leaves(model(*inputs))
     # An interpreter's place in the order and in memory changes its time by about a percent, so
     # each file is loaded twice, and the order is symmetric.
-    loaded = [_load(path, inputs) for path in (*paths, *reversed(paths))]
-    samples = time_interleaved([invoke for invoke, _ in loaded], settings.seconds)
+    loaded = [load_litert(path, 1)(inputs) for path in (*paths, *reversed(paths))]
+    samples = time_interleaved(loaded, settings.seconds)
     return [
         _Figures(
             seconds,
             [(a + b) / 2 for a, b in zip(samples[side], samples[-1 - side], strict=True)],
-            max(map(relative_error, loaded[side][1], expected)),
+            max(map(relative_error, map(torch.as_tensor, loaded[side]()), expected)),
             sum(read_model(paths[side].read_bytes()).builtin_calls().values()),
         )
         for side, seconds in enumerate((our_seconds, peer_seconds))
     ]
-
-
-def _load(path: Path, inputs: Sequence[torch.Tensor]) -> tuple[Callable[[], Any], list[Any]]:
-    """Return a call that does nothing but run a file on these inputs, and the file's results."""
-    from ai_edge_litert.interpreter import Interpreter
-
-    interpreter = Interpreter(str(path), num_threads=1)
-    interpreter.allocate_tensors()
-    for details, x in zip(interpreter.get_input_details(), inputs, strict=True):
-        # litert-torch's files take int32 where the model takes int64.
-        interpreter.set_tensor(details["index"], x.numpy().astype(details["dtype"]))
-    interpreter.invoke()
-    outputs = (interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details())
-    return interpreter.invoke, list(map(torch.from_numpy, outputs))

@@ -6,7 +6,16 @@ from importlib.metadata import version
 import cpuinfo  # type: ignore[import-untyped]
 import psutil
 
-_PACKAGES = ("lowerdeck", "torch", "executorch", "onnxruntime", "ethos-u-vela", "tosa-tools")
+_PACKAGES = (
+    "lowerdeck",
+    "torch",
+    "executorch",
+    "onnxruntime",
+    "openvino",
+    "ai-edge-litert",
+    "ethos-u-vela",
+    "tosa-tools",
+)
 _VECTOR_EXTENSIONS = {"avx512f": "AVX-512", "avx2": "AVX2", "asimd": "Neon"}
 """Vector extensions by their flags, the widest first."""
 

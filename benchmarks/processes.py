@@ -22,7 +22,8 @@ _MAX_WORKERS = 4
 
 
 def prepare_process() -> None:
-    """Silence the libraries' notices, and keep torch on one thread."""
+    """Silence the libraries' notices and telemetry, and keep torch on one thread."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)

@@ -10,6 +10,7 @@ import psutil
 _Result = TypeVar("_Result")
 
 _MIN_ROUNDS = 10
+_LONGEST_WARMED_SECONDS = 0.1
 
 
 def timed(action: Callable[[], _Result]) -> tuple[_Result, float]:
@@ -28,12 +29,20 @@ def _cpu_clock() -> float:
     return time.process_time() + running + ended
 
 
-def time_interleaved(actions: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:
-    """Return each action's wall times. The actions take turns, so that noise slows all alike."""
+def time_interleaved(
+    actions: Sequence[Callable[[], object]], seconds: float, warms: bool = False
+) -> list[list[float]]:
+    """Return each action's wall times. The actions take turns, so that noise slows all alike.
+
+    With `warms`, a short action also runs just before it is timed, so that what it finds in the
+    caches does not depend on which action came before.
+    """
     samples: list[list[float]] = [[] for _ in actions]
     deadline = time.perf_counter() + seconds
     while len(samples[0]) < _MIN_ROUNDS or time.perf_counter() < deadline:
         for action, times in zip(actions, samples, strict=True):
+            if warms and (not times or times[-1] < _LONGEST_WARMED_SECONDS):
+                action()
             start = time.perf_counter()
             action()
             times.append(time.perf_counter() - start)
