@@ -16,6 +16,7 @@ from benchmarks import (
     litert,
     long_graphs,
     memory,
+    nodes,
     quantized,
     rivals,
     scaling,
@@ -52,6 +53,11 @@ SUITES = {
         rivals.run,
         [name for name in ZOO if name != "llama_50m"],
         functools.partial(rivals.run, tune_seconds=rivals.PAGE_TUNE_SECONDS),
+    ),
+    "nodes": Suite(
+        nodes.run,
+        nodes.MODELS,
+        functools.partial(nodes.run, tune_seconds=rivals.PAGE_TUNE_SECONDS, lists_layers=False),
     ),
     "published": Suite(
         rivals.run_published,

@@ -14,11 +14,16 @@ def _write_with_lowerdeck(exported: ExportedProgram, path: Path) -> None:
     ld.compile(exported, target="xnnpack").save(path)
 
 
+def choices_of(tuned: Path) -> Path:
+    """Return the file of the choices behind a file that was tuned for this machine."""
+    return tuned.with_suffix(".choices")
+
+
 def tuned_for_host(seconds: float) -> Flow:
     """Return Lowerdeck's flow with `tune_for="host"`. It times, so nothing else may run."""
 
     def write(exported: ExportedProgram, path: Path) -> None:
-        options = {"tune_for": "host", "tune_seconds": seconds}
+        options = {"tune_for": "host", "tune_seconds": seconds, "save_choices": choices_of(path)}
         ld.compile(exported, target="xnnpack", options=options).save(path)
 
     return Flow(f"lowerdeck-host-{seconds:g}s", ".pte", write, warms_up_as=LOWERDECK)

@@ -17,7 +17,7 @@ from benchmarks.workloads import saved_workload
 from lowerdeck.verification import TOLERANCE
 
 PAGE_TUNE_SECONDS = 12.0
-_TUNE_SECONDS = 60.0
+TUNE_SECONDS = 60.0
 
 _DEFAULT, _TUNED, _EXPERT = "default", "tuned", "expert"
 ONNX_RUNTIME, OPENVINO, _LITERT = "ONNX Runtime", "OpenVINO", "LiteRT"
@@ -40,7 +40,7 @@ _Race = Mapping[str, Timing]
 """The timing of each of one model's files, by contestant."""
 
 
-def run(settings: Settings, tune_seconds: float = _TUNE_SECONDS) -> Results:
+def run(settings: Settings, tune_seconds: float = TUNE_SECONDS) -> Results:
     races = _race(settings.models, settings, tune_seconds)
     beside_peers = _beside_peers(races, "float32 models")
     table, over_expert = _beside_expert_and_hardware(races, settings)
@@ -53,7 +53,7 @@ def run(settings: Settings, tune_seconds: float = _TUNE_SECONDS) -> Results:
     return Results([*beside_peers.tables, table], beside_peers.targets, headline.strip())
 
 
-def run_published(settings: Settings, tune_seconds: float = _TUNE_SECONDS) -> Results:
+def run_published(settings: Settings, tune_seconds: float = TUNE_SECONDS) -> Results:
     races = _race(list(PUBLISHED), settings, tune_seconds)
     return _beside_peers(races, "classifiers from torchvision and timm")
 
