@@ -211,12 +211,12 @@ def test_selections_with_branches_and_loops(function):
     check_all_counts(function)
 
 
-def test_a_branch_that_returns_its_own_selection_is_refused():
+def test_a_branch_may_return_its_own_selection():
     def either(m, x, mask):
-        return torch.cond(x.sum() > 0, lambda: x[mask], lambda: x[~mask])
+        return torch.cond((x[:, 1] > 0).any(), lambda: x[mask], lambda: x[~mask])
 
-    with pytest.raises(ld.UnsupportedError, match="Return the mask or the count"):
-        ld.compile(Selecting(either), inputs(3), "xnnpack")
+    first, *others = (inputs(*counts) for counts in COUNTS)
+    testing.check(Selecting(either), *first, then=others, target="xnnpack", fallbacks=None)
 
 
 def test_memory_is_planned_at_the_bound_that_the_model_states():

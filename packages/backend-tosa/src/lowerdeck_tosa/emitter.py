@@ -184,8 +184,8 @@ class GraphEmitter:
         """Lower a nested graph to a block, whose last `passes_on` inputs are further outputs."""
         nested = GraphEmitter()
         results = (*graph.outputs, *graph.inputs[len(graph.inputs) - passes_on :])
-        ports = ([("", x) for x in side] for side in (graph.inputs, results))
-        return nested._lower(graph, *ports, self._lowerings)
+        inputs, outputs = ([("", x) for x in side] for side in (graph.inputs, results))
+        return nested._lower(graph, inputs, outputs, self._lowerings)
 
     def run_blocks(
         self, name: str, operands: Iterable[Operand], results: Sequence[Value], **blocks: Block

@@ -101,7 +101,7 @@ class PositionedLayer(cache_utils.CacheLayerMixin):
 
 def _attention_layers(cache: Any, model: Any) -> Sequence[Any]:
     """Return the layers of a cache, and raise if they hold anything but keys and values."""
-    layers = getattr(cache, "layers", ())
+    layers: Sequence[Any] = getattr(cache, "layers", ())
     others = {type(layer) for layer in layers} - {*_ATTENTION_LAYERS, cache_utils.DummyLayer}
     if not layers or others:
         kinds = ", ".join(sorted(kind.__name__ for kind in others)) or "no key-value cache"

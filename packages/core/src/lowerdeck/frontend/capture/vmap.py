@@ -21,6 +21,6 @@ def without_vmap(program: ExportedProgram) -> ExportedProgram:
     with warnings.catch_warnings():
         # Torch warns of its own deprecated classes while it copies the program.
         warnings.simplefilter("ignore", FutureWarning)
-        traced = program.run_decompositions({})
+        traced: ExportedProgram = program.run_decompositions({})
     traced._guards_code = program._guards_code
     return traced
