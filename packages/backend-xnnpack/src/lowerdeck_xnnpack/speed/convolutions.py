@@ -1,6 +1,9 @@
-"""Gives each dense float convolution one of its forms: direct, patches, or Winograd's method."""
+"""Gives each dense float convolution one of its forms.
 
-from collections.abc import Iterator, Sequence
+A form is a tiling for Winograd's method or none, and a method for the convolutions that remain.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,31 +11,64 @@ import torch
 from lowerdeck.backend import Compilation
 from lowerdeck.ir import Builder, Graph, Node, Value, dims, ops
 from lowerdeck.passes import Replacement, apply_rewrites, rewrite
-from lowerdeck_xnnpack.speed import patches, winograd
+from lowerdeck_xnnpack.speed import blocks, patches, shifts, winograd
 from lowerdeck_xnnpack.speed.cost import Processor
 from lowerdeck_xnnpack.speed.processors import processor_of
+
+Sizes = Sequence[int]
+
+
+@dataclass(frozen=True)
+class _Method:
+    """A way to compute a convolution. Its name is also that of the option that allows it."""
+
+    name: str
+    suits: Callable[[Sizes, Sizes, Sizes], bool]
+    """Given the shapes of the result and the filters, and the stride, says whether to offer it."""
+    time_of: Callable[[Sizes, Sizes, Sizes, Processor], float]
+    build: Callable[[Builder, Value, torch.Tensor, Value, Sizes, patches.Padding], Value]
+
+
+def _convolve(
+    b: Builder,
+    x: Value,
+    filters: torch.Tensor,
+    bias: Value,
+    stride: Sizes,
+    padding: patches.Padding,
+) -> Value:
+    plain = {"dilation": (1, 1), "groups": 1}
+    return b.conv(x, b.constant(filters), bias, stride=stride, padding=padding, **plain)
+
+
+_DIRECT = _Method("direct", lambda *_: True, patches.time_without, _convolve)
+_METHODS = [
+    _Method("patches", patches.can_copy, patches.time_of, patches.multiply_patches),
+    _Method("shifts", shifts.can_shift, shifts.time_of, shifts.add_shifted_products),
+    _Method("blocks", blocks.can_split, blocks.time_of, blocks.convolve_by_blocks),
+]
 
 
 @dataclass(frozen=True)
 class Allowed:
-    """The kinds of form that the user's options allow."""
+    """What the user's options allow."""
 
-    winograd: bool
-    patches: bool
+    methods: Collection[str]
+    """Some of `winograd`, `patches`, `shifts` and `blocks`."""
     spreading_infinity: bool
 
 
 @dataclass(frozen=True)
 class _Form:
     tiles: winograd.Tiles
-    by_patches: bool
-    """Whether the convolution, or each one that Winograd's method leaves, multiplies patches."""
+    method: _Method
 
     @property
     def name(self) -> str:
-        sizes = dict(self.tiles)
-        method = [f"winograd-{sizes.get(1, 1)}x{sizes.get(2, 1)}"] if sizes else []
-        return "-".join(method + ["patches"] * self.by_patches) or "direct"
+        if not (sizes := dict(self.tiles)):
+            return self.method.name
+        tiling = f"winograd-{sizes.get(1, 1)}x{sizes.get(2, 1)}"
+        return tiling if self.method is _DIRECT else f"{tiling}-{self.method.name}"
 
 
 def choose_forms(graph: Graph, compilation: Compilation, allowed: Allowed) -> None:
@@ -48,7 +84,7 @@ def choose_forms(graph: Graph, compilation: Compilation, allowed: Allowed) -> No
         forms = {form.name: form for form in _forms(conv, allowed, shared)}
         costs = {name: _time(conv, form, processor) for name, form in forms.items()}
         form = forms[compilation.choices.choose("convolution", nodes, costs)]
-        if form.tiles or form.by_patches:
+        if form != _Form((), _DIRECT):
             chosen[nodes[-1]] = conv, form
 
     @rewrite(ops.conv, ops.clamp)
@@ -66,22 +102,18 @@ def _filters_of_other_graphs(graph: Graph, compilation: Compilation) -> list[tor
 
 
 def _forms(conv: Node, allowed: Allowed, shared: Sequence[torch.Tensor]) -> Iterator[_Form]:
-    tilings = winograd.tilings(conv) if allowed.winograd else []
-    if tilings and not _may_transform(conv, allowed, shared):
-        tilings = []
-    for tiles in [(), *tilings]:
-        yield _Form(tiles, by_patches=False)
-        shapes = winograd.inner_shapes(*_shapes(conv, at_most=True), tiles)
-        if allowed.patches and patches.can_copy(*shapes, conv.attrs.stride):
-            yield _Form(tiles, by_patches=True)
-
-
-def _may_transform(conv: Node, allowed: Allowed, shared: Sequence[torch.Tensor]) -> bool:
-    """Filters that another graph reads stay as they are, so that the file holds them once."""
-    filters = conv.inputs[1].data
+    filters, names = conv.inputs[1].data, set(allowed.methods)
     assert filters is not None
-    is_safe = allowed.spreading_infinity or winograd.spreads_no_infinity(conv)
-    return is_safe and not any(map(filters.equal, shared))
+    if any(map(filters.equal, shared)):
+        # Only patches keep the filters' bytes, which the file then holds once for all graphs.
+        names &= {"patches"}
+    tilings = winograd.tilings(conv) if "winograd" in names else []
+    if tilings and not (allowed.spreading_infinity or winograd.spreads_no_infinity(conv)):
+        tilings = []
+    methods = [_DIRECT, *(method for method in _METHODS if method.name in names)]
+    for tiles in [(), *tilings]:
+        sizes = *winograd.inner_shapes(*_shapes(conv, at_most=True), tiles), conv.attrs.stride
+        yield from (_Form(tiles, method) for method in methods if method.suits(*sizes))
 
 
 def _shapes(conv: Node, at_most: bool = False) -> tuple[Sequence[int], Sequence[int]]:
@@ -93,7 +125,7 @@ def _shapes(conv: Node, at_most: bool = False) -> tuple[Sequence[int], Sequence[
 
 def _time(conv: Node, form: _Form, processor: Processor) -> float:
     def inner_time(shape: Sequence[int], filters: Sequence[int]) -> float:
-        return patches.time_of(shape, filters, conv.attrs.stride, form.by_patches, processor)
+        return form.method.time_of(shape, filters, conv.attrs.stride, processor)
 
     return winograd.time_of(*_shapes(conv), form.tiles, inner_time, processor)
 
@@ -105,10 +137,7 @@ def _build(b: Builder, last: Node, conv: Node, form: _Form) -> Value:
     b.inherit(conv)
 
     def convolve(x: Value, filters: torch.Tensor, bias: Value, padding: patches.Padding) -> Value:
-        stride = conv.attrs.stride
-        if form.by_patches:
-            return patches.multiply_patches(b, x, filters, bias, stride, padding)
-        return b.like(conv, x, b.constant(filters), bias, padding=padding)
+        return form.method.build(b, x, filters, bias, conv.attrs.stride, padding)
 
     def finish(y: Value) -> Value:
         return y if last is conv else b.like(last, y)

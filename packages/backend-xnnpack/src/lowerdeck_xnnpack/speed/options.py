@@ -59,8 +59,8 @@ def _assumes_finite(compilation: Compilation) -> bool:
 
 
 def _apply_convolution_forms(graph: Graph, compilation: Compilation) -> None:
-    winograd, patches = (compilation.options.get(each.name, True) for each in (_WINOGRAD, _PATCHES))
-    allowed = convolutions.Allowed(winograd, patches, _assumes_finite(compilation))
+    methods = [each.name for each in _CONVOLUTIONS if compilation.options.get(each.name, True)]
+    allowed = convolutions.Allowed(methods, _assumes_finite(compilation))
     convolutions.choose_forms(graph, compilation, allowed)
 
 
@@ -139,7 +139,7 @@ _OPTIMIZATIONS = [
     ),
     _Optimization(
         "convolution_forms",
-        "Choose a form for each dense float convolution: direct, `winograd` or `patches`.",
+        "Allow `winograd`, `patches`, `shifts` and `blocks` for dense float convolutions.",
         _apply_convolution_forms,
         after=("quantize",),
         grows_file=True,
@@ -165,19 +165,15 @@ _LOOP_STEPS = Option(
     "is not given, only `tune_for=host` unrolls a layer.",
 )
 
-_WINOGRAD = Option(
-    "winograd",
-    click.BOOL,
-    "Run float convolutions with 3 taps at stride 1 by Winograd's method, if that is faster.",
-    default=True,
-)
-
-_PATCHES = Option(
-    "patches",
-    click.BOOL,
-    "Run a float convolution as a matrix product of copied patches, if that is faster.",
-    default=True,
-)
+_CONVOLUTIONS = [
+    Option(name, click.BOOL, f"{text}, if that is faster.", default=True)
+    for name, text in {
+        "winograd": "Run float convolutions with 3 taps at stride 1 by Winograd's method",
+        "patches": "Run a float convolution as a matrix product of copied patches",
+        "shifts": "Run a float convolution as a matrix product and sums of its shifted results",
+        "blocks": "Run a float convolution with many weights one block of channels at a time",
+    }.items()
+]
 
 _ASSUME_FINITE = Option(
     "assume_finite",
@@ -189,8 +185,7 @@ _ASSUME_FINITE = Option(
 
 OPTIONS = [
     *(Option(each.name, click.BOOL, each.help, True) for each in _OPTIMIZATIONS),
-    _WINOGRAD,
-    _PATCHES,
+    *_CONVOLUTIONS,
     _LOOP_STEPS,
     TUNE_FOR,
     _ASSUME_FINITE,

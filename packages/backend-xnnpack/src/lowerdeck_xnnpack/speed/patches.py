@@ -36,17 +36,21 @@ def _has_window(filters: Sequence[int], stride: Sequence[int]) -> bool:
     return {*filters[1:3], *stride} != {1}
 
 
-def time_of(
-    shape: Sequence[int],
-    filters: Sequence[int],
-    stride: Sequence[int],
-    by_patches: bool,
-    processor: Processor,
+def time_without(
+    shape: Sequence[int], filters: Sequence[int], stride: Sequence[int], processor: Processor
 ) -> float:
-    """Estimate the time of a convolution with this result shape, directly or by patches."""
-    has_window = _has_window(filters, stride) and not by_patches
-    time = processor.time_of_convolution(math.prod(shape[:3]), filters, has_window)
-    return time + (_time_of_copying(shape, filters, stride, processor) if by_patches else 0)
+    """Estimate the time of a convolution with this result shape on the runtime's own kernel."""
+    return processor.time_of_convolution(
+        math.prod(shape[:3]), filters, _has_window(filters, stride)
+    )
+
+
+def time_of(
+    shape: Sequence[int], filters: Sequence[int], stride: Sequence[int], processor: Processor
+) -> float:
+    """Estimate the time of a convolution with this result shape by patches."""
+    product = processor.time_of_convolution(math.prod(shape[:3]), filters, has_window=False)
+    return product + _time_of_copying(shape, filters, stride, processor)
 
 
 def _time_of_copying(

@@ -1,0 +1,64 @@
+"""Every form of a dense convolution gives PyTorch's result on the runtime."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import inf, nn, randn
+
+from lowerdeck import testing
+
+
+def test_every_form_of_a_3x3_layer(check_every_form):
+    model = nn.Sequential(nn.Conv2d(8, 3, 3, padding=1), nn.ReLU())
+    settings = {"options": {"assume_finite": True}, "tolerance": 1e-5}
+    reports = check_every_form("convolution", model, randn(1, 8, 7, 10), **settings)
+    assert {"patches", "shifts", "winograd-4x1-shifts", "winograd-4x4"} < reports.keys()
+    assert all((each.delegate_calls, each.kernel_calls) == (1, {}) for each in reports.values())
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_shifts_at_any_window_stride_and_padding(check, force_forms, seed):
+    force_forms(lambda site: "shifts")
+    pick, layers = random.Random(seed), []
+    for _ in range(6):
+        stride = pick.choice([(1, 1), (1, 1), (2, 2), (1, 2), (3, 1), (1, 4)])
+        window = [pick.randint(1, 5), pick.randint(1, 5)]
+        axis = pick.randrange(2)
+        window[axis] = max(window[axis], stride[axis] + 1)
+        sides = [pick.randint(0, 3) for _ in range(4)]
+        outputs = pick.randint(1, 3)
+        layers.append((randn(outputs, 8, *window), randn(outputs), stride, sides))
+
+    def model(x):
+        results = [F.conv2d(F.pad(x, sides), w, bias, stride) for w, bias, stride, sides in layers]
+        return results[0].relu(), *results[1:]
+
+    x = randn(2, 8, pick.randint(5, 9), pick.randint(5, 9))
+    shapes = ({0: torch.export.Dim("batch", min=1, max=3)},)
+    check(model, x, **({"dynamic_shapes": shapes, "then": [(x[:1],)]} if seed % 2 else {}))
+
+
+def test_shifts_where_some_taps_read_only_padding(check, force_forms):
+    force_forms(lambda site: "shifts")
+    weight = randn(2, 8, 1, 3)
+    check(lambda x: F.conv2d(F.pad(x, (2, 0, 1, 0)), weight, stride=2), randn(1, 8, 1, 1))
+    check(lambda x: F.conv2d(F.pad(x, (2, 0)), weight, stride=2), randn(1, 8, 1, 1))
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_shifts_spread_no_infinity(force_forms, stride):
+    force_forms(lambda site: "shifts")
+    conv, x = nn.Conv2d(8, 2, 3, stride, padding=1), randn(1, 8, 6, 6)
+    x[0, 3, 2, 5] = inf
+    program = testing.check(conv, randn(1, 8, 6, 6), target="xnnpack")
+    torch.testing.assert_close(program.run(x), conv(x))
+
+
+@pytest.mark.parametrize("form", ["blocks", "winograd-2x1-blocks"])
+def test_blocks_of_channels(check, force_forms, emitted_nodes, form):
+    force_forms(lambda site: form if form in site.forms else None)
+    model = nn.Sequential(nn.Conv2d(704, 100, 3, padding=1), nn.ReLU())
+    check(model, randn(1, 704, 6, 6), options={"assume_finite": True})
+    assert {fields["group_outputs"] for kind, fields in emitted_nodes if kind == "conv"} == {32, 4}
