@@ -62,3 +62,22 @@ def test_blocks_of_channels(check, force_forms, emitted_nodes, form):
     model = nn.Sequential(nn.Conv2d(704, 100, 3, padding=1), nn.ReLU())
     check(model, randn(1, 704, 6, 6), options={"assume_finite": True})
     assert {fields["group_outputs"] for kind, fields in emitted_nodes if kind == "conv"} == {32, 4}
+
+
+@pytest.mark.parametrize(
+    ("form", "conv"),
+    [
+        ("transposed", nn.Conv2d(512, 256, 1)),
+        ("transposed", nn.Conv2d(512, 32, 3, stride=2, padding=1)),
+        ("winograd-2x1-transposed", nn.Conv2d(512, 90, 3, padding=1)),
+    ],
+    ids=["pointwise", "strided", "winograd"],
+)
+def test_filters_as_the_left_operand(check, force_forms, emitted_nodes, form, conv):
+    force_forms(lambda site: form)
+    x, shapes = randn(2, 512, 7, 7), ({0: torch.export.Dim("batch", min=1, max=3)},)
+    settings = {"dynamic_shapes": shapes, "then": [(x[:1],)], "options": {"assume_finite": True}}
+    check(nn.Sequential(conv, nn.ReLU()), x, **settings)
+    kinds = [kind for kind, _ in emitted_nodes]
+    assert "conv" not in kinds
+    assert kinds.count("batch_matmul") == (4 if "winograd" in form else 1)

@@ -66,7 +66,7 @@ def machine(monkeypatch, tmp_path_factory):
             self.times[loaded.number] = fake.files[-1]
             return loaded
 
-        def race(self, files, seconds, limit):
+        def race(self, files, seconds, limit, warm=True):
             fake.now += max(min(seconds, limit), 0)
             times = np.array([[self.times[each.number]] * ROUNDS for each in files])
             return times * noise.lognormal(0, fake.noise, times.shape)

@@ -67,5 +67,6 @@ ARM = _Arm(
     per_moved_element=0.87 / PER_PRODUCT,
     # A product's instructions include those that load its weight.
     per_weight=0,
+    per_streamed_weight=0,
     per_node=850 / PER_PRODUCT,
 )

@@ -11,7 +11,7 @@ import torch
 
 from lowerdeck.ir import Builder, Value
 from lowerdeck_xnnpack.speed import patches
-from lowerdeck_xnnpack.speed.cost import Processor
+from lowerdeck_xnnpack.speed.cost import WORTHWHILE, Processor
 
 _WEIGHTS_PER_BLOCK = 1 << 17
 """512 kB, which the second-level cache of most processors holds."""
@@ -33,10 +33,14 @@ def can_split(shape: Sequence[int], filters: Sequence[int], stride: Sequence[int
 def time_of(
     shape: Sequence[int], filters: Sequence[int], stride: Sequence[int], processor: Processor
 ) -> float:
-    """Estimate the time of a convolution with this result shape. Caches are not modelled."""
-    count = math.ceil(filters[0] / _channels_per_block(filters))
-    joining = processor.time_of_copies(math.prod(shape), math.prod(shape[:3]) * count, count)
-    return patches.time_without(shape, filters, stride, processor) + joining
+    """Estimate the time of a convolution with this result shape."""
+    channels, pixels = _channels_per_block(filters), math.prod(shape[:3])
+    count = filters[0] / channels
+    block = patches.time_without(
+        (*shape[:3], channels), (channels, *filters[1:]), stride, processor
+    )
+    joining = processor.time_of_copies(math.prod(shape), pixels * math.ceil(count))
+    return (count * block + joining) / WORTHWHILE
 
 
 def convolve_by_blocks(

@@ -11,7 +11,7 @@ import torch
 from lowerdeck.backend import Compilation
 from lowerdeck.ir import Builder, Graph, Node, Value, dims, ops
 from lowerdeck.passes import Replacement, apply_rewrites, rewrite
-from lowerdeck_xnnpack.speed import blocks, patches, shifts, winograd
+from lowerdeck_xnnpack.speed import blocks, patches, shifts, transposed, winograd
 from lowerdeck_xnnpack.speed.cost import Processor
 from lowerdeck_xnnpack.speed.processors import processor_of
 
@@ -46,6 +46,9 @@ _METHODS = [
     _Method("patches", patches.can_copy, patches.time_of, patches.multiply_patches),
     _Method("shifts", shifts.can_shift, shifts.time_of, shifts.add_shifted_products),
     _Method("blocks", blocks.can_split, blocks.time_of, blocks.convolve_by_blocks),
+    _Method(
+        "transposed", transposed.can_transpose, transposed.time_of, transposed.multiply_transposed
+    ),
 ]
 
 
@@ -54,7 +57,7 @@ class Allowed:
     """What the user's options allow."""
 
     methods: Collection[str]
-    """Some of `winograd`, `patches`, `shifts` and `blocks`."""
+    """The names of the methods, and `winograd`."""
     spreading_infinity: bool
 
 

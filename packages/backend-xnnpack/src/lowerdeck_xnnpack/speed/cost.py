@@ -7,17 +7,29 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+_LARGE_LAYER, _CACHED_WEIGHTS = 1 << 16, 1 << 19
+_PIXELS_PER_TILE = 7
+
+WORTHWHILE = 0.9
+"""The estimates are rough, so a form of many nodes has to beat the direct one by this factor."""
+
 
 @dataclass(frozen=True)
 class Processor:
-    """The cost figures of a family of processors. The defaults were fitted on one x86 core."""
+    """The cost figures of a family of processors. The defaults were fitted with AVX-512."""
 
     per_window_product: float = 1.05
     """The cost of a float product in a convolution that is not pointwise."""
-    per_moved_element: float = 8
+    per_moved_element: float = 4
     """The cost of reading or writing an element outside a matrix product."""
     per_weight: float = 8
     """The cost of reading a weight. Weights outgrow the cache, so each call reads from memory."""
+    per_streamed_weight: float = 24
+    """What a weight of a large convolution costs in addition. A model with such layers outgrows
+    every cache, and the kernels do not prefetch.
+    """
+    per_reread_weight: float = 3
+    """The cost of reading a weight again, for each tile of pixels, if the cache has not kept it."""
     per_node: float = 40_000
     """The fixed cost of a node, which is mostly waking and joining threads."""
     copying_in_cache: tuple[float, float] = (5, 200)
@@ -37,7 +49,10 @@ class Processor:
         """Estimate the time of a dense float convolution. Without a window, it is pointwise."""
         weights = math.prod(filters)
         products = pixels * weights * (self.per_window_product if has_window else 1)
-        return self.time_of(products, pixels * filters[0], weights)
+        streaming = self.per_streamed_weight * weights * (weights >= _LARGE_LAYER)
+        rereads = max(weights - _CACHED_WEIGHTS, 0) * (math.ceil(pixels / _PIXELS_PER_TILE) - 1)
+        reading = streaming + self.per_reread_weight * rereads
+        return self.time_of(products, pixels * filters[0], weights) + reading
 
     def time_of_depthwise(self, pixels: int, channels: int, taps: int) -> float:
         """Estimate the time of a float depthwise convolution."""
@@ -54,5 +69,8 @@ class Processor:
 
 ANY = Processor()
 
-AVX2 = Processor(per_window_product=2.5)
-"""The stock runtime's AVX2 convolution kernel is slow, as it spills an accumulator to memory."""
+AVX2 = Processor(per_window_product=2, per_streamed_weight=16, per_node=20_000)
+"""The stock runtime's AVX2 convolution kernel is slow, as it spills an accumulator to memory.
+
+Products take twice as long as with AVX-512, so whatever else takes as long costs less in this unit.
+"""

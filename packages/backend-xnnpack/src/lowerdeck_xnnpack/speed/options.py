@@ -60,6 +60,9 @@ def _assumes_finite(compilation: Compilation) -> bool:
 
 def _apply_convolution_forms(graph: Graph, compilation: Compilation) -> None:
     methods = [each.name for each in _CONVOLUTIONS if compilation.options.get(each.name, True)]
+    if compilation.module.widened_from and "transposed" in methods:
+        # Only a layer's weights can be stored in 16 bits again.
+        methods.remove("transposed")
     allowed = convolutions.Allowed(methods, _assumes_finite(compilation))
     convolutions.choose_forms(graph, compilation, allowed)
 
@@ -139,7 +142,7 @@ _OPTIMIZATIONS = [
     ),
     _Optimization(
         "convolution_forms",
-        "Allow `winograd`, `patches`, `shifts` and `blocks` for dense float convolutions.",
+        "Choose a form for each dense float convolution. If false, every one is direct.",
         _apply_convolution_forms,
         after=("quantize",),
         grows_file=True,
@@ -172,6 +175,7 @@ _CONVOLUTIONS = [
         "patches": "Run a float convolution as a matrix product of copied patches",
         "shifts": "Run a float convolution as a matrix product and sums of its shifted results",
         "blocks": "Run a float convolution with many weights one block of channels at a time",
+        "transposed": "Run a float convolution with many weights as its filters times its patches",
     }.items()
 ]
 

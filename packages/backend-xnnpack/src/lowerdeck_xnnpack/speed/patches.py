@@ -50,12 +50,15 @@ def time_of(
 ) -> float:
     """Estimate the time of a convolution with this result shape by patches."""
     product = processor.time_of_convolution(math.prod(shape[:3]), filters, has_window=False)
-    return product + _time_of_copying(shape, filters, stride, processor)
+    return product + time_of_copying(shape, filters, stride, processor)
 
 
-def _time_of_copying(
+def time_of_copying(
     shape: Sequence[int], filters: Sequence[int], stride: Sequence[int], processor: Processor
 ) -> float:
+    """Estimate the time of `copy_patches` for a convolution with this result shape."""
+    if not _has_window(filters, stride):
+        return 0
     _, height, width, channels = filters
     pixels, rows = math.prod(shape[:3]), shape[0] * shape[1] * stride[0]
     patches, columns = pixels * height * width * channels, rows * shape[2]
@@ -77,7 +80,16 @@ def multiply_patches(
     padding: Padding,
 ) -> Value:
     """Build a convolution as copies of its patches, and a pointwise convolution of those."""
-    window = filters.shape[1:3]
+    x = copy_patches(b, x, filters.shape[1:3], stride, padding)
+    weight = b.constant(filters.reshape(len(filters), 1, 1, -1))
+    plain = {"stride": (1, 1), "dilation": (1, 1), "groups": 1}
+    return b.conv(x, weight, bias, padding=((0, 0), (0, 0)), **plain)
+
+
+def copy_patches(
+    b: Builder, x: Value, window: Sequence[int], stride: Sequence[int], padding: Padding
+) -> Value:
+    """Return an image that has, as the channels of each pixel, one window of `x`."""
     counts = [
         (length + sum(sides) - taps) // step + 1
         for length, sides, taps, step in zip(
@@ -86,10 +98,7 @@ def multiply_patches(
     ]
     x = _pad_to_whole_strides(b, x, padding, window, stride, counts)
     x = _join_columns(b, x, window[1], stride[1], counts[1])
-    x = _join_rows(b, x, window[0], stride[0], counts[0])
-    weight = b.constant(filters.reshape(len(filters), 1, 1, -1))
-    plain = {"stride": (1, 1), "dilation": (1, 1), "groups": 1}
-    return b.conv(x, weight, bias, padding=((0, 0), (0, 0)), **plain)
+    return _join_rows(b, x, window[0], stride[0], counts[0])
 
 
 def _pad_to_whole_strides(

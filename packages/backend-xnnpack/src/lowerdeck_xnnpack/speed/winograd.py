@@ -14,12 +14,10 @@ import torch
 
 from lowerdeck.ir import Builder, Node, Trait, Value, ops, with_size
 from lowerdeck.passes import may_receive_infinity
-from lowerdeck_xnnpack.speed.cost import Processor
+from lowerdeck_xnnpack.speed.cost import WORTHWHILE, Processor
 from lowerdeck_xnnpack.speed.patches import Padding
 
 _TAPS = 3
-_WORTHWHILE = 0.9
-"""The cost model is rough, so Winograd has to beat the direct convolution by this factor."""
 _MOST_ADDED_WEIGHTS = 1 << 20
 """The most weights added to one layer: 4 MB. More would double a ResNet's file for little gain."""
 _BIASED_PRODUCT = 1
@@ -124,9 +122,10 @@ def tilings(conv: Node) -> list[Tiles]:
         return []
     choices = (
         [(), *(((axis, size),) for size in _TRANSFORMS if filters[axis] == _TAPS)]
-        for axis in (1, 2)
+        for axis in (2, 1)
     )
-    every = (rows + columns for rows, columns in itertools.product(*choices))
+    # Rows come first, and so win a tie: their results are joined in longer runs.
+    every = (rows + columns for columns, rows in itertools.product(*choices))
     return [each for each in every if each and _added_weights(filters, each) <= _MOST_ADDED_WEIGHTS]
 
 
@@ -168,7 +167,7 @@ def time_of(
         inner = time(part, part_filters, tiles[1:])
         return len(transform.input_matrix) * (input_time + inner) + sums
 
-    return time(shape, filters, tiles) / (_WORTHWHILE if tiles else 1)
+    return time(shape, filters, tiles) / (WORTHWHILE if tiles else 1)
 
 
 def convolve(

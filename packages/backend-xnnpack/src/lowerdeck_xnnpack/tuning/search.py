@@ -8,7 +8,7 @@ against the default file decides whether any of it is kept.
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from time import monotonic
 
@@ -25,6 +25,9 @@ from lowerdeck_xnnpack.tuning.verdicts import Ratio, agree
 _EXCERPT_SHARE = 0.6
 """The part of the budget that the excerpts may take."""
 _SECONDS_PER_EXCERPT, _SECONDS_PER_TRIAL, _SECONDS_TO_CONFIRM = 0.03, 0.4, 1.5
+_MOST_EXTRA_HEATS = 3
+_CACHED_BYTES = 8 << 20
+"""In a larger model, a layer finds its weights gone from the cache, so its excerpt should too."""
 _RUNNERS_UP, _CLOSE = 2, 1.15
 """The whole model tries this many more forms of a site, if they were this close on the excerpt."""
 
@@ -126,10 +129,37 @@ class Search:
                 self._ranked[site] = self._race_excerpts(files, until)
         self._timer.unload(*files.values())
 
+    def _race(
+        self,
+        files: Sequence[Loaded],
+        seconds: float,
+        until: float,
+        judge: Callable[[Times], Ratio | None],
+        warm: bool = True,
+    ) -> Times:
+        """Race some files, and go on for a while if `judge` finds a lead that may yet be noise."""
+        began = monotonic()
+        times = self._timer.race(files, seconds, until - began, warm)
+        seconds_per_heat = monotonic() - began
+        for _ in range(_MOST_EXTRA_HEATS):
+            ratio = judge(times)
+            if not (ratio and ratio.is_undecided) or monotonic() + seconds_per_heat > until:
+                break
+            more = self._timer.race(files, seconds, until - monotonic(), warm)
+            times = np.concatenate([times, more], axis=1)
+        return times
+
     def _race_excerpts(self, files: dict[str, Loaded], until: float) -> list[str]:
+        def over_default(times: Times) -> list[Ratio]:
+            return [Ratio.of(each.sum(axis=1), times[0].sum(axis=1)) for each in times]
+
+        def leader(times: Times) -> Ratio:
+            return min(over_default(times), key=lambda ratio: ratio.median)
+
         seconds = _SECONDS_PER_EXCERPT * len(files)
-        times = self._timer.race(list(files.values()), seconds, until - monotonic()).sum(axis=2)
-        ratios = {form: Ratio.of(each, times[0]) for form, each in zip(files, times, strict=True)}
+        warm = self._default.variant.artifact.size <= _CACHED_BYTES
+        times = self._race([*files.values()], seconds, until, leader, warm)
+        ratios = dict(zip(files, over_default(times), strict=True))
         order = sorted(ratios, key=lambda form: ratios[form].median)
         close = [form for form in order if ratios[form].median <= _CLOSE * ratios[order[0]].median]
         first = order[0] if ratios[order[0]].is_faster else next(iter(files))
@@ -150,9 +180,8 @@ class Search:
         loser = new = _Contender(variant, self._timer.load(variant.artifact, self._calls))
         self._trial_seconds = max(self._trial_seconds, monotonic() - began + self._race_seconds)
         if agree(new.file.outputs, self._default.file.outputs):
-            times = self._timer.race(
-                [new.file, best.file], _SECONDS_PER_TRIAL, self._spare_seconds()
-            )
+            until = monotonic() + self._spare_seconds()
+            times = self._race([new.file, best.file], _SECONDS_PER_TRIAL, until, self._compare)
             if (ratio := self._compare(times)) and (ratio.is_faster or not needs_win):
                 self._best, loser = new, best
         if loser is not self._default:
@@ -172,7 +201,7 @@ class Search:
         if best.forms != default.forms:
             self._timer.unload(best.file, default.file)
             files = [self._timer.load(x.variant.artifact, self._calls) for x in (best, default)]
-            times = self._timer.race(files, _SECONDS_TO_CONFIRM, self._deadline - monotonic())
+            times = self._race(files, _SECONDS_TO_CONFIRM, self._deadline, self._compare)
             if (ratio := self._compare(times)) and ratio.is_faster:
                 return Outcome(best.forms, 1 / ratio.median, self._is_complete)
         return Outcome({}, None, self._is_complete)

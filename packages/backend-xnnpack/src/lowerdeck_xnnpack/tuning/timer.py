@@ -59,9 +59,14 @@ class Timer:
             for path in self._folder.glob(f"{each.number}.*"):
                 path.unlink()
 
-    def race(self, files: Sequence[Loaded], seconds: float, limit: float) -> Times:
-        """Time the files for about `seconds`, or up to `limit` if that gives too few rounds."""
-        return np.array(self._remote.call("race", [x.number for x in files], seconds, limit))
+    def race(
+        self, files: Sequence[Loaded], seconds: float, limit: float, warm: bool = True
+    ) -> Times:
+        """Time the files for about `seconds`, or up to `limit` if that gives too few rounds.
+
+        Unless `warm` is set, each file starts with the caches as the others have left them.
+        """
+        return np.array(self._remote.call("race", [x.number for x in files], seconds, limit, warm))
 
 
 @contextlib.contextmanager
@@ -91,21 +96,21 @@ class _Program:
         ]
         return [method(inputs) for method, inputs in self._calls]
 
-    def time(self) -> list[float]:
+    def time(self, warm: bool) -> list[float]:
         """Return the seconds of each call."""
         try:
-            return self._time(warms_up=True)
+            return self._time(warm)
         except RuntimeError:
             # State may allow only so many calls, as a key-value cache does that fills up.
             self._restart()
         try:
-            return self._time(warms_up=False)
+            return self._time(warm=False)
         except RuntimeError as error:
             raise LowerdeckError("the model's state lets it be called only once") from error
 
-    def _time(self, warms_up: bool) -> list[float]:
+    def _time(self, warm: bool) -> list[float]:
         for index, (method, inputs) in enumerate(self._calls):
-            for _ in range(1 + (warms_up and self._seconds[index] < _WARM_UP_SECONDS)):
+            for _ in range(1 + (warm and self._seconds[index] < _WARM_UP_SECONDS)):
                 start = time.perf_counter()
                 method(inputs)
                 self._seconds[index] = time.perf_counter() - start
@@ -126,13 +131,15 @@ class _Runtime:
     def unload(self, number: int) -> None:
         del self._programs[number]
 
-    def race(self, numbers: Sequence[int], seconds: float, limit: float) -> list[list[list[float]]]:
+    def race(
+        self, numbers: Sequence[int], seconds: float, limit: float, warm: bool
+    ) -> list[list[list[float]]]:
         times: dict[int, list[list[float]]] = {number: [] for number in numbers}
         start = time.perf_counter()
         for done in range(1, _MOST_ROUNDS + 1):
-            # The order alternates, so that no file always follows the same one.
-            for number in numbers[:: 1 if done % 2 else -1]:
-                times[number].append(self._programs[number].time())
+            # Alternating the order is fair, but lets a file follow itself, with warm caches.
+            for number in numbers[:: -1 if warm and done % 2 else 1]:
+                times[number].append(self._programs[number].time(warm))
             spent = time.perf_counter() - start
             if spent + spent / done > limit or (spent > seconds and done >= LEAST_ROUNDS):
                 break

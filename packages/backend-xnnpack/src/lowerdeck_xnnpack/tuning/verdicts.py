@@ -42,6 +42,11 @@ class Ratio:
         return self.high < 1 and self.median < 1 - _LEAST_GAIN
 
     @property
+    def is_undecided(self) -> bool:
+        """Whether the file leads, but more rounds must show that this is not noise."""
+        return self.median < 1 - _LEAST_GAIN and not self.is_faster
+
+    @property
     def is_slower(self) -> bool:
         """Whether the file loses by more than noise."""
         return self.low > 1 and self.median > 1 + _LEAST_GAIN

@@ -49,7 +49,7 @@ def _is_long(node: Node) -> bool:
     if depth <= MOST_TERMS_IN_LAYER or not is_plain_float32(node):
         return False
     # Trained weights and the values of attention have both signs.
-    is_trained = right.data is not None and bool(right.data.min() < 0 < right.data.max())
+    is_trained = any(x.data is not None and x.data.min() < 0 < x.data.max() for x in (left, right))
     is_attention = left.before_reshapes().made_by(ops.softmax) is not None
     # Blocks of a dynamic axis need padding that a delegate cannot do, so its limit is higher too.
     is_dynamic = not isinstance(left.shape[-1], int) and 1 not in node.output.shape[-2:]
