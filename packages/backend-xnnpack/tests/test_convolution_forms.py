@@ -81,3 +81,15 @@ def test_filters_as_the_left_operand(check, force_forms, emitted_nodes, form, co
     kinds = [kind for kind, _ in emitted_nodes]
     assert "conv" not in kinds
     assert kinds.count("batch_matmul") == (4 if "winograd" in form else 1)
+
+
+@pytest.mark.parametrize(("channels", "window", "stride"), [(3, 3, 2), (3, 9, 8)])
+def test_both_forms_of_an_int8_stem_give_the_same_result(force_forms, channels, window, stride):
+    conv, x = nn.Conv2d(channels, 4, window, stride, padding=1), randn(1, channels, 16, 16)
+    results = []
+    for form in ("direct", "folded"):
+        force_forms(lambda site, form=form: form)
+        program = testing.check(conv, x, target="xnnpack", quantize="int8")
+        assert [each.form for each in program.report.choices.made.values()] == [form]
+        results.append(program.run(x))
+    assert torch.equal(*results)

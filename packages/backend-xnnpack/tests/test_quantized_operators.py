@@ -256,5 +256,5 @@ def test_a_strided_stem_reads_several_columns_as_one_pixel(
 ):
     layer = nn.Conv2d(channels, 4, window, stride, padding)
     check(layer, randn(1, channels, 9, 12), quantize="int8", dump_to=tmp_path)
-    (dump,) = tmp_path.glob("*-quantize.txt")
+    (dump,) = tmp_path.glob("*-speed-up-late.txt")
     assert f"stride=[{stride}, 1]" in dump.read_text()

@@ -211,13 +211,13 @@ def test_state_several_methods_and_branches(machine):
 
 
 def test_a_quantized_model_keeps_its_scales(machine):
-    machine.times = {"patches": 0.5}
+    machine.times = {"patches": 0.5, "direct": 0.8}
     model, x = small_cnn()
     int8 = ld.Quantize("int8", [(x,)], precision={"2": "float"})
     tuned, plain = (
         ld.compile(model, (x,), "xnnpack", quantize=int8, options=o) for o in (HOST, {})
     )
-    assert "patches" in forms_of(tuned)
+    assert (forms_of(tuned, "stem"), forms_of(tuned)) == (["direct"], ["patches"])
     torch.testing.assert_close(tuned.run(x), plain.run(x))
 
 

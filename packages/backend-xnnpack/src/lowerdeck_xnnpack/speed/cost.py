@@ -20,7 +20,7 @@ class Processor:
 
     per_window_product: float = 1.05
     """The cost of a float product in a convolution that is not pointwise."""
-    per_moved_element: float = 4
+    per_moved_element: float = 7
     """The cost of reading or writing an element outside a matrix product."""
     per_weight: float = 8
     """The cost of reading a weight. Weights outgrow the cache, so each call reads from memory."""
@@ -69,7 +69,7 @@ class Processor:
 
 ANY = Processor()
 
-AVX2 = Processor(per_window_product=2, per_streamed_weight=16, per_node=20_000)
+AVX2 = Processor(per_window_product=2, per_moved_element=4, per_streamed_weight=16, per_node=20_000)
 """The stock runtime's AVX2 convolution kernel is slow, as it spills an accumulator to memory.
 
 Products take twice as long as with AVX-512, so whatever else takes as long costs less in this unit.

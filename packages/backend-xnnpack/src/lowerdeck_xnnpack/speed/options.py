@@ -100,7 +100,8 @@ _OPTIMIZATIONS = [
     _Optimization(
         "fold_stem",
         "In `int8`, fold the stride of a convolution with few input channels into the channels.",
-        _applying(stem.fold_stride_into_channels),
+        stem.choose_forms,
+        after=("quantize",),
         grows_file=True,
         applies_to=lambda compilation: bool(compilation.scheme and compilation.scheme.activations),
     ),

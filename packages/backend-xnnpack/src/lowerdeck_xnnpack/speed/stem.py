@@ -1,24 +1,52 @@
-"""Speeds up the first convolution of an int8 network, which reads few channels."""
+"""Speeds up the first convolution of an int8 network, which reads few channels.
 
-from lowerdeck.ir import Builder, Node, ops
-from lowerdeck.passes import Replacement, fold_columns_into_channels, rewrite
+The int8 kernels read several channels at a time, however few a pixel has. Folding the columns of
+one stride into the channels gives fewer taps of more channels, and changes no scale and no result.
+"""
+
+import math
+
+import torch
+
+from lowerdeck.backend import Compilation
+from lowerdeck.ir import Builder, Graph, Node, Value, ops
+from lowerdeck.passes import Replacement, apply_rewrites, fold_columns_into_channels, rewrite
 
 _CHANNELS_PER_STEP = 8
-"""The int8 kernels read this many channels at a time, however few a pixel has."""
+"""The channels that most int8 kernels read at a time."""
+_MOST_CHANNELS = 15
+"""Some kernels read more, so timing may find a gain with up to this many."""
 
 
-@rewrite(ops.conv)
-def fold_stride_into_channels(b: Builder, node: Node) -> Replacement:
-    """Fold the columns of one stride into the channels, giving fewer taps of more channels."""
-    (x, weight, _), attrs, axis = node.inputs, node.attrs, node.output.rank - 2
-    stride, (width, channels) = attrs.stride[-1], x.type.max_shape[axis:]
-    is_plain = attrs.groups == 1 and attrs.dilation[-1] == 1 and weight.is_constant
-    is_narrow = stride > 1 and channels * stride <= _CHANNELS_PER_STEP
-    if not (is_plain and is_narrow and isinstance(x.shape[axis], int)) or width % stride:
-        return None
-    folded = fold_columns_into_channels(b, node)
-    assert folded.producer
-    columns, taps = (value.type.max_shape[axis] for value in folded.producer.inputs[:2])
-    # Cropping the input would cost a copy.
-    is_cropped = columns * stride < width
-    return folded if taps < weight.type.max_shape[axis] and not is_cropped else None
+def choose_forms(graph: Graph, compilation: Compilation) -> None:
+    """Fold each narrow, strided int8 convolution of a graph, or leave it direct."""
+
+    @rewrite(ops.conv)
+    def fold_if_chosen(b: Builder, node: Node) -> Replacement:
+        if not (_is_narrow_int8(node) and _can_fold(node)):
+            return None
+        fits = node.inputs[0].type.max_shape[3] * node.attrs.stride[1] <= _CHANNELS_PER_STEP
+        costs = {"direct": 1, "folded": 0 if fits else math.inf}
+        form = compilation.choices.choose("stem", [node], costs)
+        return fold_columns_into_channels(b, node) if form == "folded" else None
+
+    apply_rewrites(graph, [fold_if_chosen])
+
+
+def _is_narrow_int8(node: Node) -> bool:
+    if node.op is not ops.conv or node.output.rank != 4 or node.attrs.groups != 1:
+        return False
+    x, weight, _ = node.inputs
+    is_int8 = all(each.quant and each.dtype == torch.int8 for each in (x, weight, node.output))
+    return is_int8 and weight.is_constant and x.type.max_shape[3] <= _MOST_CHANNELS
+
+
+def _can_fold(conv: Node) -> bool:
+    """Return whether folding gives fewer taps, and needs no copy to pad or crop the input."""
+    x, weight, _ = conv.inputs
+    width, stride, before = x.shape[2], conv.attrs.stride[1], conv.attrs.padding[1][0]
+    if not isinstance(width, int) or width % stride or conv.attrs.dilation[1] != 1:
+        return False
+    taps = weight.type.max_shape[2]
+    end = (conv.output.type.max_shape[2] - 1) * stride - before + taps
+    return math.ceil((-before % stride + taps) / stride) < taps and end > width - stride

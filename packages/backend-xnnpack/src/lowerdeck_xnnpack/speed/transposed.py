@@ -16,7 +16,7 @@ from lowerdeck_xnnpack.speed.cost import WORTHWHILE, Processor
 _LEAST_WEIGHTS = 1 << 17
 _LEAST_PIXELS, _MOST_PIXELS = 16, 256
 _PIXELS_PER_TILE = 32
-_MOVES = 20
+_MOVES = 13
 """Packing the patches and transposing the result each cost as much as this many plain copies."""
 
 

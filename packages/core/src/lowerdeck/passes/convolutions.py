@@ -62,7 +62,7 @@ def align_to_blocks(
         padding[axis - 1] = (before + lead) // block, (covered - length) // block
         dilation[axis - 1] = 1
     geometry = {"stride": stride, "padding": padding, "dilation": dilation}
-    return x, Value.constant(filters, weight.name), geometry
+    return x, Value.constant(filters, weight.name, weight.quant), geometry
 
 
 def _spread_taps(
