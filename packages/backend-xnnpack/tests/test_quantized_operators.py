@@ -249,7 +249,7 @@ def test_any_convolution(
 
 @pytest.mark.parametrize(
     ("channels", "window", "stride", "padding"),
-    [(3, 3, 2, 1), (3, 7, 2, 3), (1, 4, 2, 1), (2, 5, 4, 0)],
+    [(3, 3, 2, 1), (3, 7, 2, 3), (1, 4, 2, 1), (2, 5, 4, 0), (3, 4, 4, 0), (3, 7, 4, 3)],
 )
 def test_a_strided_stem_reads_several_columns_as_one_pixel(
     check, tmp_path, channels, window, stride, padding

@@ -11,7 +11,7 @@ import torch
 
 from lowerdeck.ir import Builder, Value
 from lowerdeck_xnnpack.speed import patches
-from lowerdeck_xnnpack.speed.cost import WORTHWHILE, Processor
+from lowerdeck_xnnpack.speed.cost import Processor
 
 _WEIGHTS_PER_BLOCK = 1 << 17
 """512 kB, which the second-level cache of most processors holds."""
@@ -40,7 +40,7 @@ def time_of(
         (*shape[:3], channels), (channels, *filters[1:]), stride, processor
     )
     joining = processor.time_of_copies(math.prod(shape), pixels * math.ceil(count))
-    return (count * block + joining) / WORTHWHILE
+    return count * block + joining
 
 
 def convolve_by_blocks(

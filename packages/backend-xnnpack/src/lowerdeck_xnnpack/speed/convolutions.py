@@ -15,6 +15,9 @@ from lowerdeck_xnnpack.speed import blocks, patches, shifts, transposed, winogra
 from lowerdeck_xnnpack.speed.cost import Processor
 from lowerdeck_xnnpack.speed.processors import processor_of
 
+_WORTHWHILE = 0.9
+"""The estimates are rough, so a form of many nodes has to beat the direct one by this factor."""
+
 Sizes = Sequence[int]
 
 
@@ -127,10 +130,14 @@ def _shapes(conv: Node, at_most: bool = False) -> tuple[Sequence[int], Sequence[
 
 
 def _time(conv: Node, form: _Form, processor: Processor) -> float:
+    processor = processor.for_layer(conv.inputs[1].type.max_elements)
+
     def inner_time(shape: Sequence[int], filters: Sequence[int]) -> float:
         return form.method.time_of(shape, filters, conv.attrs.stride, processor)
 
-    return winograd.time_of(*_shapes(conv), form.tiles, inner_time, processor)
+    time = winograd.time_of(*_shapes(conv), form.tiles, inner_time, processor)
+    # Patches leave the products as they are, and gain much where the convolution kernel is slow.
+    return time if form.name in ("direct", "patches") else time / _WORTHWHILE
 
 
 def _build(b: Builder, last: Node, conv: Node, form: _Form) -> Value:

@@ -5,13 +5,10 @@ Its unit is the time of one multiply-accumulate in a large float matrix product.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _LARGE_LAYER, _CACHED_WEIGHTS = 1 << 16, 1 << 19
 _PIXELS_PER_TILE = 7
-
-WORTHWHILE = 0.9
-"""The estimates are rough, so a form of many nodes has to beat the direct one by this factor."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +17,7 @@ class Processor:
 
     per_window_product: float = 1.05
     """The cost of a float product in a convolution that is not pointwise."""
-    per_moved_element: float = 7
+    per_moved_element: float = 6
     """The cost of reading or writing an element outside a matrix product."""
     per_weight: float = 8
     """The cost of reading a weight. Weights outgrow the cache, so each call reads from memory."""
@@ -38,6 +35,11 @@ class Processor:
     """The same costs for a copy of more than `cached_elements`."""
     cached_elements: int = 200_000
 
+    def for_layer(self, weights: int) -> "Processor":
+        """Return the figures for the parts of a convolution with this many weights."""
+        streaming = self.per_streamed_weight * (weights >= _LARGE_LAYER)
+        return replace(self, per_weight=self.per_weight + streaming)
+
     def time_of(
         self, products: float = 0, moved: float = 0, weights: float = 0, nodes: int = 1
     ) -> float:
@@ -49,10 +51,10 @@ class Processor:
         """Estimate the time of a dense float convolution. Without a window, it is pointwise."""
         weights = math.prod(filters)
         products = pixels * weights * (self.per_window_product if has_window else 1)
-        streaming = self.per_streamed_weight * weights * (weights >= _LARGE_LAYER)
         rereads = max(weights - _CACHED_WEIGHTS, 0) * (math.ceil(pixels / _PIXELS_PER_TILE) - 1)
-        reading = streaming + self.per_reread_weight * rereads
-        return self.time_of(products, pixels * filters[0], weights) + reading
+        return (
+            self.time_of(products, pixels * filters[0], weights) + self.per_reread_weight * rereads
+        )
 
     def time_of_depthwise(self, pixels: int, channels: int, taps: int) -> float:
         """Estimate the time of a float depthwise convolution."""

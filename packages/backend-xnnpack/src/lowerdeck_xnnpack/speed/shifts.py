@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import torch
 
 from lowerdeck.ir import Builder, Value
-from lowerdeck_xnnpack.speed.cost import WORTHWHILE, Processor
+from lowerdeck_xnnpack.speed.cost import Processor
 from lowerdeck_xnnpack.speed.patches import Padding
 
 _MOST_PRODUCTS = 1 << 22
@@ -54,7 +54,7 @@ def time_of(
     if (count := math.prod(stride)) > 1:
         time += processor.time_of_copies(count * pixels * inputs, count * pixels // 2, count)
         time += (len(phases) - 1) * processor.time_of(moved=3 * pixels * outputs)
-    return time / (WORTHWHILE if count > 1 else 1)
+    return time
 
 
 @dataclass(frozen=True)

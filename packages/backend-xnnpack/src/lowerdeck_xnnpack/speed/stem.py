@@ -9,7 +9,7 @@ import math
 import torch
 
 from lowerdeck.backend import Compilation
-from lowerdeck.ir import Builder, Graph, Node, Value, ops
+from lowerdeck.ir import Builder, Graph, Node, ops
 from lowerdeck.passes import Replacement, apply_rewrites, fold_columns_into_channels, rewrite
 
 _CHANNELS_PER_STEP = 8
@@ -25,8 +25,7 @@ def choose_forms(graph: Graph, compilation: Compilation) -> None:
     def fold_if_chosen(b: Builder, node: Node) -> Replacement:
         if not (_is_narrow_int8(node) and _can_fold(node)):
             return None
-        fits = node.inputs[0].type.max_shape[3] * node.attrs.stride[1] <= _CHANNELS_PER_STEP
-        costs = {"direct": 1, "folded": 0 if fits else math.inf}
+        costs = {"direct": 1, "folded": 0 if _saves_steps(node) else math.inf}
         form = compilation.choices.choose("stem", [node], costs)
         return fold_columns_into_channels(b, node) if form == "folded" else None
 
@@ -41,12 +40,24 @@ def _is_narrow_int8(node: Node) -> bool:
     return is_int8 and weight.is_constant and x.type.max_shape[3] <= _MOST_CHANNELS
 
 
+def _folded_taps(conv: Node) -> int:
+    """Return the folded filter's width. Its windows begin at a multiple of the stride."""
+    stride, before = conv.attrs.stride[1], conv.attrs.padding[1][0]
+    taps: int = -before % stride + conv.inputs[1].type.max_shape[2]
+    return math.ceil(taps / int(stride))
+
+
 def _can_fold(conv: Node) -> bool:
     """Return whether folding gives fewer taps, and needs no copy to pad or crop the input."""
-    x, weight, _ = conv.inputs
-    width, stride, before = x.shape[2], conv.attrs.stride[1], conv.attrs.padding[1][0]
+    width, stride, before = conv.inputs[0].shape[2], conv.attrs.stride[1], conv.attrs.padding[1][0]
     if not isinstance(width, int) or width % stride or conv.attrs.dilation[1] != 1:
         return False
-    taps = weight.type.max_shape[2]
+    taps = conv.inputs[1].type.max_shape[2]
     end = (conv.output.type.max_shape[2] - 1) * stride - before + taps
-    return math.ceil((-before % stride + taps) / stride) < taps and end > width - stride
+    return _folded_taps(conv) < taps and end > width - stride
+
+
+def _saves_steps(conv: Node) -> bool:
+    *_, taps, channels = conv.inputs[1].type.max_shape
+    steps = _folded_taps(conv) * math.ceil(channels * conv.attrs.stride[1] / _CHANNELS_PER_STEP)
+    return channels < _CHANNELS_PER_STEP and steps < taps

@@ -11,7 +11,7 @@ import torch
 
 from lowerdeck.ir import Builder, Value
 from lowerdeck_xnnpack.speed import patches
-from lowerdeck_xnnpack.speed.cost import WORTHWHILE, Processor
+from lowerdeck_xnnpack.speed.cost import Processor
 
 _LEAST_WEIGHTS = 1 << 17
 _LEAST_PIXELS, _MOST_PIXELS = 16, 256
@@ -33,10 +33,9 @@ def time_of(
     weights, pixels = math.prod(filters), math.prod(shape[:3])
     products = weights * math.ceil(pixels / _PIXELS_PER_TILE) * _PIXELS_PER_TILE
     moved = _MOVES * pixels * (weights // filters[0] + filters[0])
-    # The products hide about half of the wait for the weights.
-    waiting = weights * (processor.per_weight + processor.per_streamed_weight) / 2
     copying = patches.time_of_copying(shape, filters, stride, processor)
-    return (processor.time_of(products, moved, nodes=3) + waiting + copying) / WORTHWHILE
+    # The products hide about half of the wait for the weights.
+    return processor.time_of(products, moved, weights / 2, nodes=3) + copying
 
 
 def multiply_transposed(

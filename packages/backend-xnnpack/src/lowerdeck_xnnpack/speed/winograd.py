@@ -14,7 +14,7 @@ import torch
 
 from lowerdeck.ir import Builder, Node, Trait, Value, ops, with_size
 from lowerdeck.passes import may_receive_infinity
-from lowerdeck_xnnpack.speed.cost import WORTHWHILE, Processor
+from lowerdeck_xnnpack.speed.cost import Processor
 from lowerdeck_xnnpack.speed.patches import Padding
 
 _TAPS = 3
@@ -152,22 +152,17 @@ def time_of(
     processor: Processor,
 ) -> float:
     """Estimate the time of the convolution with this result shape, filter shape and tiling."""
-
-    def time(shape: Sequence[int], filters: Sequence[int], tiles: Tiles) -> float:
-        if not tiles:
-            return inner_time(shape, filters)
-        axis, size = tiles[0]
-        transform = _TRANSFORMS[size]
-        part, part_filters = inner_shapes(shape, filters, tiles[:1])
-        results = math.prod(part)
-        input_time = processor.time_of_depthwise(math.prod(part[:3]), filters[3], taps=size)
-        copies = size * (1 + bool(shape[axis] % size))
-        moved = (3 * transform.sums + 2 * copies) * results
-        sums = processor.time_of(moved=moved, nodes=transform.sums + copies)
-        inner = time(part, part_filters, tiles[1:])
-        return len(transform.input_matrix) * (input_time + inner) + sums
-
-    return time(shape, filters, tiles) / (WORTHWHILE if tiles else 1)
+    if not tiles:
+        return inner_time(shape, filters)
+    axis, size = tiles[0]
+    transform = _TRANSFORMS[size]
+    part, part_filters = inner_shapes(shape, filters, tiles[:1])
+    input_time = processor.time_of_depthwise(math.prod(part[:3]), filters[3], taps=size)
+    copies = size * (1 + bool(shape[axis] % size))
+    moved = (3 * transform.sums + 2 * copies) * math.prod(part)
+    sums = processor.time_of(moved=moved, nodes=transform.sums + copies)
+    inner = time_of(part, part_filters, tiles[1:], inner_time, processor)
+    return len(transform.input_matrix) * (input_time + inner) + sums
 
 
 def convolve(
