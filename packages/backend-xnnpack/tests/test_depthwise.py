@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import lowerdeck as ld
+from models.conv_blocks import classifier, convnext_block
 
 
 def depthwise(channels, window, multiplier=1, **geometry):
@@ -57,6 +58,17 @@ def test_infinity_reaches_the_same_results(check, emitted_nodes, window, multipl
     x[0, 1, 2, 13], x[0, 2, 8, 0] = math.inf, -math.inf
     check(depthwise(16, window, multiplier, padding="same"), x)
     assert set(taps_of(emitted_nodes)) <= {3, 4, 9, 25}
+
+
+def test_normalized_classifier_needs_no_overlap(emitted_nodes):
+    model = nn.Sequential(convnext_block(8), classifier(8, 3)).eval()
+    x = torch.randn(2, 8, 12, 12)
+    x[0, 1, 2, 9] = math.inf
+    program = ld.compile(model, (x,), "xnnpack")
+    assert taps_of(emitted_nodes) == [4, 21, 24]
+    result, expected = program.run(x), model(x)
+    assert torch.equal(result.isfinite(), expected.isfinite())
+    torch.testing.assert_close(result[1], expected[1])
 
 
 @pytest.mark.parametrize(("window", "padding", "shape"), [(31, 15, (40,)), ((7, 7), 3, (9, 12))])

@@ -1,4 +1,4 @@
-"""Norms that are folded into layers, chains that run in stripes, and transposed linear layers."""
+"""Norms folded into layers, chains in stripes, merged groups and transposed linear layers."""
 
 import math
 import random
@@ -49,7 +49,7 @@ class Stream(nn.Module):
     ("first", "ending", "subtractions"),
     [
         (lambda: nn.Linear(24, 24), lambda model, x: model.last(x), 0),
-        (lambda: nn.Linear(24, 24), lambda model, x: model.last(x[:, -1]), 0),
+        (lambda: nn.Linear(24, 24), lambda model, x: model.last(x[:, 1:]), 0),
         (nn.Identity, lambda model, x: model.last(x), 1),
         (lambda: nn.LayerNorm(24), lambda model, x: model.last(x), 2),
         (lambda: nn.Linear(24, 24), lambda model, x: (model.last(x), x), 4),
@@ -160,3 +160,17 @@ def test_transposed_linear(check_every_form):
         "plain",
         "transposed",
     ]
+
+
+def test_merged_groups(check_every_form):
+    grouped = nn.Conv2d(24, 32, (3, 2), 2, 1, groups=8)
+    model = nn.Sequential(nn.Conv2d(2, 16, 1), nn.ReLU(), nn.Conv2d(16, 24, 1), grouped, nn.ReLU())
+    reports = check_every_form("groups", model, torch.randn(2, 2, 7, 6))
+    assert list(reports) == ["apart", "merged-2", "merged-4"]
+
+
+def test_groups_that_may_read_infinity_stay_apart(check, force_forms):
+    force_forms(lambda site: site.forms[-1])
+    x = torch.randn(1, 16, 4, 4)
+    x[0, 0, 1, 1] = math.inf
+    check(nn.Conv2d(16, 16, 1, groups=4), x)

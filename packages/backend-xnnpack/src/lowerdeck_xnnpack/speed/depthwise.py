@@ -19,6 +19,7 @@ import torch
 from lowerdeck.backend import Compilation
 from lowerdeck.ir import Builder, Graph, Node, Precision, Value, ops
 from lowerdeck.passes import Replacement, apply_rewrites, may_receive_infinity, rewrite
+from lowerdeck_xnnpack.speed.winograd import is_globally_pooled
 
 _KERNEL_TAPS = (3, 4, 9, 25)
 """The sizes of the kernels. A filter takes as long as the smallest one that holds it."""
@@ -62,12 +63,11 @@ def split_depthwise(graph: Graph, compilation: Compilation, assumes_finite: bool
     for conv in convs:
         x, window = conv.inputs[0], conv.inputs[1].type.max_shape[1:3]
         may_be_infinite = x in unnormalized and may_receive_infinity(x)
+        ways = _covers if may_be_infinite and not _hides_nan(conv.output) else _divisions
         forms = {
             f"parts-of-{most}": parts
             for most in _KERNEL_TAPS[-2:]
-            if (
-                parts := _cheapest(conv, (_covers if may_be_infinite else _divisions)(window, most))
-            )
+            if (parts := _cheapest(conv, ways(window, most)))
         }
         costs = {"whole": math.inf} | {name: _time_in_taps(each) for name, each in forms.items()}
         if parts := forms.get(compilation.choices.choose("depthwise", [conv], costs), []):
@@ -91,6 +91,16 @@ def _unnormalized(graph: Graph) -> set[Value]:
         if makes_infinity or not reached.isdisjoint(node.inputs):
             reached.update(node.outputs)
     return reached
+
+
+def _hides_nan(image: Value) -> bool:
+    """Return whether one infinity in an image gives the same outputs as any number of NaN.
+
+    A norm makes the infinity NaN, and a global pool then spreads that over every pixel.
+    """
+    means = (user for user in image.users if user.op in (ops.linear, ops.mean))
+    is_normalized = any(Precision.NORMALIZATION in each.precision for each in means)
+    return is_normalized and is_globally_pooled(image)
 
 
 def _is_inverse_root(value: Value) -> bool:

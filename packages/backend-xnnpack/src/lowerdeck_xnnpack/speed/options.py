@@ -19,6 +19,7 @@ from lowerdeck.passes import (
 from lowerdeck_xnnpack.speed import (
     convolutions,
     depthwise,
+    groups,
     kv_cache,
     linears,
     norms,
@@ -145,6 +146,13 @@ _OPTIMIZATIONS = [
         "convolution_forms",
         "Choose a form for each dense float convolution. If false, every one is direct.",
         _apply_convolution_forms,
+        after=("quantize",),
+        grows_file=True,
+    ),
+    _Optimization(
+        "merge_groups",
+        "Let timing choose to merge the narrow groups of a float convolution into wider ones.",
+        lambda graph, each: groups.merge_groups(graph, each, _assumes_finite(each)),
         after=("quantize",),
         grows_file=True,
     ),

@@ -93,10 +93,10 @@ def spreads_no_infinity(conv: Node) -> bool:
     x = conv.inputs[0]
     if not may_receive_infinity(x):
         return True
-    return not may_receive_infinity(x, layers=1) and _is_globally_pooled(conv.output)
+    return not may_receive_infinity(x, layers=1) and is_globally_pooled(conv.output)
 
 
-def _is_globally_pooled(image: Value) -> bool:
+def is_globally_pooled(image: Value) -> bool:
     """Return whether an image reaches the outputs only through a mean over all of its pixels.
 
     It then makes no difference which of the pixels hold a NaN.
@@ -106,7 +106,7 @@ def _is_globally_pooled(image: Value) -> bool:
         node = pending.pop()
         if node.op in (ops.mean, ops.avg_pool) and node.output.shape[1:-1] == (1, 1):
             continue
-        keeps_pixels = node.op in (ops.conv, ops.max_pool, ops.avg_pool, ops.concat)
+        keeps_pixels = node.op in (ops.conv, ops.linear, ops.max_pool, ops.avg_pool, ops.concat)
         if not keeps_pixels and Trait.ELEMENTWISE not in node.op.traits:
             return False
         fresh = node.output.users.keys() - seen
