@@ -45,7 +45,8 @@ class Suite:
 SUITES = {
     "xnnpack": Suite(xnnpack.run, tuple(ZOO)),
     "quantized": Suite(quantized.run, (*_TINY_CNNS, "resnet18", "mobilenet_v2", "minilm")),
-    "arm": Suite(arm.run, arm.PAGE_MODELS),
+    "arm": Suite(arm.run, arm.PAGE_MODELS, arm.run_for_page),
+    "arm-published": Suite(arm.run_published),
     "ethosu": Suite(ethosu.run, (*_TINY_CNNS, "autoencoder", "mobilenet_v2")),
     "ethosu-tflite": Suite(ethosu_tflite.run),
     "ethosu-unets": Suite(ethosu.run_unets),
