@@ -8,7 +8,8 @@ from torch.export import Dim
 
 import lowerdeck as ld
 from lowerdeck.ir import check_graph, ops, run_graph
-from lowerdeck.passes import simplify
+from lowerdeck.passes import apply_rewrites, simplify
+from lowerdeck.passes.decompositions.fourier import fourier_by_linear
 from lowerdeck.testing import assert_close
 
 pairs = torch.view_as_real
@@ -20,6 +21,8 @@ def check(imported):
 
     def check(function, *inputs, then=(), calls=(), **options):
         graph = imported(function, *inputs, **options)
+        assert_close(run_graph(graph, inputs), function(*inputs), 1e-5)
+        apply_rewrites(graph, [fourier_by_linear])
         simplify(graph, 1 << 22)
         check_graph(graph)
         assert not any(x.dtype.is_complex for node in graph for x in (*node.inputs, *node.outputs))

@@ -5,7 +5,7 @@ from typing import Any
 
 from lowerdeck import plugins
 from lowerdeck.backend import Compilation, Target, shapes_are_static
-from lowerdeck.backend.legalize import decompose, legalize
+from lowerdeck.backend.legalize import decompose, expand_transforms, legalize
 from lowerdeck.backend.long_sums import split_sums
 from lowerdeck.passes import Pass, Pipeline, simplify
 from lowerdeck.passes.constants import constant_storages, own_constants
@@ -43,6 +43,7 @@ def _shared_passes(
     def import_in_float32(compilation: Compilation) -> None:
         import_(compilation)
         borrowed.update(constant_storages(compilation.module.graphs))
+        expand_transforms(compilation)
         widen_half_model(compilation, is_quantized=quantizer is not None)
         for method in compilation.module.methods.values():
             bound_data_sizes(method)

@@ -8,9 +8,22 @@ from lowerdeck.backend.target import Compilation
 from lowerdeck.ir import Builder, Graph, Node, Trait, Value, ops
 from lowerdeck.ir.graph import HOLD
 from lowerdeck.ir.op import Attrs
-from lowerdeck.passes import Rewrite
+from lowerdeck.passes import Rewrite, apply_rewrites
 from lowerdeck.passes.decompositions import DECOMPOSITIONS
+from lowerdeck.passes.decompositions.fourier import fourier_by_linear
 from lowerdeck.passes.rewriting import as_values, discard_unused, index_by_root, replace_node
+
+
+def expand_transforms(compilation: Compilation) -> None:
+    """Write Fourier transforms as linear layers, unless the target has its own way to run them.
+
+    This comes ahead of `simplify`, so that those layers are optimized and quantized as any others.
+    """
+    has_own = any(each.applies_to(ops.fourier) for each in compilation.target.decompositions)
+    if has_own or ops.fourier in compilation.lowerings.by_op:
+        return
+    for graph in compilation.module.graphs:
+        apply_rewrites(graph, [fourier_by_linear])
 
 
 def decompose(compilation: Compilation) -> None:

@@ -113,3 +113,4 @@ from lowerdeck.ir.ops.spatial import (
     resize_bilinear,
     sampling,
 )
+from lowerdeck.ir.ops.spectral import fourier

@@ -8,6 +8,7 @@ from lowerdeck.passes.decompositions import (
     attention,
     control_flow,
     convolution,
+    fourier,
     lookups,
     movement,
     powers,
@@ -24,7 +25,7 @@ from lowerdeck.passes.rewriting import rewrites_in
 DECOMPOSITIONS = [
     *rewrites_in(
         powers, arithmetic, attention, convolution, movement, recurrent, lookups, products,
-        topk_sort, resampling, sampling, rounding,
+        topk_sort, resampling, sampling, rounding, fourier,
     ),
     control_flow.cond_by_predication,
     control_flow.scan_by_unrolling,
