@@ -27,6 +27,7 @@ from lowerdeck.passes.exactness import is_rounded, must_be_exact
 from lowerdeck.passes.folded_lookups import into_table
 from lowerdeck.passes.gates import share_sigmoids
 from lowerdeck.passes.manager import Pass, Pipeline
+from lowerdeck.passes.narrowing import narrow_convolutions
 from lowerdeck.passes.ranges import fits, forget_ranges, may_overflow, value_range
 from lowerdeck.passes.reductions import reduce_single_elements
 from lowerdeck.passes.rewriting import Replacement, Rewrite, apply_rewrites, rewrite, rewrites_in
@@ -86,6 +87,7 @@ __all__ = [
     "mean_by_tree",
     "merge_duplicates",
     "must_be_exact",
+    "narrow_convolutions",
     "needs_division",
     "pad_before_conv",
     "polynomial",

@@ -5,7 +5,7 @@ The functions that take a node accept `conv`, and any operator with the same att
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,45 @@ def crop_or_pad(b: Builder, x: Value, axis: int, length: int, fill: int) -> Valu
     """Give a static axis a new length, by cropping or padding its end."""
     size = x.type.max_shape[axis]
     return b.pad_axis(b.narrow(x, axis, 0, min(size, length)), axis, 0, max(length - size, 0), fill)
+
+
+def sliced(b: Builder, x: Value, kept: Mapping[int, range]) -> Value:
+    """Slice a static value, to the given positions along some of its axes."""
+    axes = [kept.get(axis, range(size)) for axis, size in enumerate(x.type.max_shape)]
+    sizes, steps = tuple(map(len, axes)), [each.step if len(each) > 1 else 1 for each in axes]
+    if sizes == x.shape:
+        return x
+    return b.slice(x, starts=[each.start for each in axes], sizes=sizes, steps=steps)
+
+
+def conv_at(b: Builder, node: Node, kept: Sequence[range], skips_gaps: bool) -> Value | None:
+    """Compute a static convolution at these positions of each spatial axis, from the part of its
+    input that they read. Return None if that changes nothing, or if they read only padding.
+
+    With `skips_gaps`, a strided slice also drops the inputs that lie between all the windows' taps.
+    """
+    (x, weight, *_), attrs = node.inputs, node.attrs
+    stride, padding, dilation = list(attrs.stride), list(attrs.padding), list(attrs.dilation)
+    read = {}
+    for axis, outputs in enumerate(kept):
+        size, taps = x.type.max_shape[axis + 1], weight.type.max_shape[axis + 1]
+        step = stride[axis] * outputs.step if len(outputs) > 1 else 0
+        spacing = dilation[axis] if taps > 1 else 0
+        gap = max(math.gcd(step, spacing), 1) if skips_gaps else 1
+        if len(outputs) == node.output.shape[axis + 1] and (gap == 1 or taps == 1):
+            continue
+        first = outputs.start * stride[axis] - padding[axis][0]
+        covered = range(first, first + (len(outputs) - 1) * step + (taps - 1) * spacing + 1, gap)
+        before = len(range(first, 0, gap))
+        inside = read[axis + 1] = covered[before : len(range(first, size, gap))]
+        if not inside:
+            return None
+        padding[axis] = before, len(covered) - before - len(inside)
+        stride[axis], dilation[axis] = step // gap or 1, spacing // gap or 1
+    if not read:
+        return None
+    geometry = {"stride": stride, "padding": padding, "dilation": dilation}
+    return b.like(node, sliced(b, x, read), *node.inputs[1:], **geometry)
 
 
 def align_to_blocks(

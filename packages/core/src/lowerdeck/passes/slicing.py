@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 
 from lowerdeck.ir import Builder, Graph, Node, Trait, Value, ops, with_size
+from lowerdeck.passes.convolutions import conv_at
 from lowerdeck.passes.permutations import matching_groups
 from lowerdeck.passes.rewriting import replace_node
 
 _BY_ROWS = (ops.linear, ops.layer_norm, ops.rms_norm, ops.softmax, ops.log_softmax)
 
 # Each move may add a slice, which is a copy, so a slice may keep at most this share of its axis.
-_LARGEST_SHARE = 0.5
+LARGEST_SHARE = 0.5
 
 
 def slice_early(graph: Graph) -> None:
@@ -21,18 +22,25 @@ def slice_early(graph: Graph) -> None:
     for node in reversed(list(graph)):
         if node.is_erased or len(node.outputs) != 1 or not (found := _only_slice(node.output)):
             continue
-        axis, start, size = found
-        if not (axes := _operand_axes(node, axis)):
-            continue
-        b = Builder.at(graph, node)
-        operands = [
-            b.narrow(x, axes[index], start, size) if index in axes else x
-            for index, x in enumerate(node.inputs)
-        ]
-        shape = with_size(node.output.shape, axis, size)
-        kept = b.like(node, *operands, **{"shape": shape} if node.op is ops.reshape else {})
-        for user in list(dict.fromkeys(node.output.users)):
-            replace_node(graph, user, [kept], "slice_early")
+        if kept := _on_slice(Builder.at(graph, node), node, *found):
+            for user in list(dict.fromkeys(node.output.users)):
+                replace_node(graph, user, [kept], "slice_early")
+
+
+def _on_slice(b: Builder, node: Node, axis: int, start: int, size: int) -> Value | None:
+    """Compute a slice of a node's result from slices of its operands, if that is possible."""
+    if node.op is ops.conv and 0 < axis < node.output.rank - 1 and node.inputs[0].type.is_static:
+        kept = [range(each) for each in node.output.type.max_shape[1:-1]]
+        kept[axis - 1] = range(start, start + size)
+        return conv_at(b, node, kept, skips_gaps=False)
+    if not (axes := operand_axes(node, axis)):
+        return None
+    operands = [
+        b.narrow(x, axes[index], start, size) if index in axes else x
+        for index, x in enumerate(node.inputs)
+    ]
+    shape = with_size(node.output.shape, axis, size)
+    return b.like(node, *operands, **{"shape": shape} if node.op is ops.reshape else {})
 
 
 def _only_slice(value: Value) -> tuple[int, int, int] | None:
@@ -47,11 +55,11 @@ def _only_slice(value: Value) -> tuple[int, int, int] | None:
     if len(axes) != 1 or not all(isinstance(each[axes[0]], int) for each in (starts, sizes)):
         return None
     (axis,) = axes
-    is_small = 0 < sizes[axis] <= _LARGEST_SHARE * value.type.max_shape[axis]
+    is_small = 0 < sizes[axis] <= LARGEST_SHARE * value.type.max_shape[axis]
     return (axis, starts[axis], sizes[axis]) if is_small else None
 
 
-def _operand_axes(node: Node, axis: int) -> dict[int, int]:
+def operand_axes(node: Node, axis: int) -> dict[int, int]:
     """Map the index of each operand to its axis that becomes `axis` of the result.
 
     The map is empty if positions along that axis affect each other, so that no slice can move.
