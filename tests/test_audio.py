@@ -8,6 +8,7 @@ from torch import nn
 from torch.export import Dim
 
 from lowerdeck.testing import check
+from models.audio import mel_filters
 
 
 class LogMel(nn.Module):
@@ -15,11 +16,7 @@ class LogMel(nn.Module):
 
     def __init__(self, bands=20):
         super().__init__()
-        mels = torch.linspace(0, math.log1p(8000 / 700), bands + 2)
-        edges, hertz = 700 * mels.expm1()[:, None], torch.linspace(0, 8000, 201)
-        rising = (hertz - edges[:-2]) / (edges[1:-1] - edges[:-2])
-        falling = (edges[2:] - hertz) / (edges[2:] - edges[1:-1])
-        self.register_buffer("filters", rising.minimum(falling).clamp(min=0))
+        self.register_buffer("filters", mel_filters(bands, 400))
 
     def forward(self, audio):
         window = torch.hann_window(400)

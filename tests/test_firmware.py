@@ -10,7 +10,7 @@ from torch import nn, randn
 
 import lowerdeck as ld
 from lowerdeck.testing import as_module
-from models import zoo
+from models import audio, zoo
 from tests import cortex_m55
 
 U55, U65, U85 = "ethos-u55-128", "ethos-u65-256", "ethos-u85-256"
@@ -103,6 +103,14 @@ def test_zoo_models_on_ethos_u_and_on_hifis_portable_kernels(name, tmp_path):
 def test_a_float_hifi_folder_passes_its_self_test(tmp_path):
     model = nn.Sequential(nn.Conv1d(4, 6, 3), nn.GELU(), nn.LayerNorm(7), nn.Softmax(-1))
     program = compiled(model, [randn(1, 4, 9)], "hifi4", None)
+    with cortex_m55.running(cortex_m55.build(program, tmp_path), program) as device:
+        assert device.self_test().status == 0
+
+
+@pytest.mark.parametrize("io", [None, "int16"])
+def test_an_audio_front_end_for_hifi_passes_its_self_test(io, tmp_path):
+    model = nn.Sequential(audio.SpectralGate(480), audio.LogMel(400))
+    program = compiled(model, [randn(1, 800)], "hifi4", io and "int16x8", io=io)
     with cortex_m55.running(cortex_m55.build(program, tmp_path), program) as device:
         assert device.self_test().status == 0
 

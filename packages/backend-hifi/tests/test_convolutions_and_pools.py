@@ -60,7 +60,8 @@ def test_convolutions(check_layers, scheme):
         scheme,
     )
     assert {f"conv2d_{kind}_{CONV_TYPES[scheme]}" for kind in ("std", "depthwise")} <= kernels
-    assert not any(name.startswith("ld_") for name in kernels)
+    # Our own C only copies the taps of a dilated convolution.
+    assert {name for name in kernels if name.startswith("ld_")} <= {"ld_take_i32"}
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def test_softmax_of_any_row_length_and_scale(check, spread):
 
 
 def test_a_long_uint8_conv1d_gets_enough_scratch(self_test):
-    program = compiled(nn.Conv1d(10, 8, 15), randn(1, 10, 15), scheme="uint8")
+    program = compiled(nn.Conv1d(10, 8, 15), randn(1, 10, 16), scheme="uint8")
     assert program.report.memory.scratch_bytes >= 2184
     assert self_test(program, sanitized=True) == 0
 

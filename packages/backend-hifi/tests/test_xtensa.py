@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn, randn
 
 import lowerdeck as ld
+from models import audio
 
 COMPILER, EMULATOR = "xtensa-lx106-elf-gcc", "qemu-xtensa"
 FLAGS = ["-std=c99", "-O2", "-mlongcalls", "-Wall", "-Wextra", "-Werror"]
@@ -94,3 +95,13 @@ def test_floats_are_close_to_the_hosts(exported, tmp_path):
     status, output = on_xtensa(program, tmp_path, torch.float32)
     assert status == 0
     torch.testing.assert_close(output, program.run(*exported.example_inputs[0]).flatten())
+
+
+@pytest.mark.usefixtures("cc")
+@pytest.mark.parametrize("io", [None, "int16"])
+def test_transforms_and_a_streaming_step_pass_their_self_test(tmp_path, io):
+    model = nn.Sequential(audio.SpectralGate(480), audio.LogMel(400), audio.streaming_tcn(40, 5))
+    inputs = (randn(1, 320),)
+    quantize = io and ld.Quantize("int16x8", [inputs], io=io, check=False)
+    program = ld.compile(model.eval(), inputs, "hifi4", quantize=quantize)
+    assert on_xtensa(program, tmp_path, torch.int16)[0] == 0

@@ -54,7 +54,9 @@ def _serialize(compilation: Compilation) -> None:
 def _library(plan: Plan, rounds_once: bool) -> Library:
     """Return the kernels and stand-ins that a plan calls, and the switch to the real nnlib."""
     functions = [call.function for call in plan.calls]
-    size_functions = [call.scratch.size_function for call in plan.calls if call.scratch]
+    size_functions = [
+        f for call in plan.calls if (f := call.scratch and call.scratch.size_function)
+    ]
     headers = SOURCES.headers_for([*functions, *size_functions])
     # A compiler prints the line of an undeclared function, and with it the comment.
     in_nnlib = sorted({*filter(is_in_nnlib, functions), *size_functions})

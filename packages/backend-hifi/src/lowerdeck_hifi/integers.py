@@ -5,6 +5,7 @@ from lowerdeck.ir import Builder, Node, ops
 from lowerdeck.passes import Replacement, Rewrite, apply_rewrites, rewrite, rewrites_in
 from lowerdeck.passes.integer import INTEGER_REWRITES, lower_to_integers, through_floats
 from lowerdeck_hifi import conversions, operators, quantized
+from lowerdeck_hifi.audio import quantized as transforms
 
 # The shared rewrites of these operators keep sums in int32, which nnlib's kernels cannot return.
 _REWRITTEN_HERE = (ops.conv, ops.matmul, ops.sum, ops.avg_pool, ops.resize_bilinear, ops.quantize)
@@ -20,7 +21,7 @@ def _round_once(b: Builder, node: Node) -> Replacement:
 
 def lower_quantized(compilation: Compilation) -> None:
     for graph in compilation.module.graphs if compilation.scheme else ():
-        lower_to_integers(graph, [*rewrites_in(quantized, conversions), *_SHARED])
+        lower_to_integers(graph, [*rewrites_in(quantized, transforms, conversions), *_SHARED])
         leftovers = Rewrite(
             tuple({node.op for node in graph if not node.subgraphs}), through_floats
         )

@@ -33,13 +33,13 @@ def _kernel_quants(*values: Value, takes_uint8: bool = False) -> list[Quantizati
     """Return a quantization for each value, all in the one integer type that a kernel will use."""
     quants = list(map(quant_of, values))
     if any(quant.dtype == torch.int16 for quant in quants):
-        return list(map(_symmetric_int16, quants))
+        return list(map(symmetric_int16, quants))
     if takes_uint8 and all(quant.dtype == torch.uint8 for quant in quants):
         return quants
     return list(map(as_signed, quants))
 
 
-def _symmetric_int16(quant: Quantization) -> Quantization:
+def symmetric_int16(quant: Quantization) -> Quantization:
     """Return an int16 quantization with zero point 0 that covers the range of another."""
     if quant.dtype != torch.int16:
         return Quantization(torch.int16, quant.scale / 128)
@@ -63,7 +63,7 @@ def _with_int16_alternative(quants: Sequence[Quantization]) -> list[Sequence[Qua
     """Return the quantizations to try: these, then int16 ones, which allow far larger sums."""
     if quants[0].dtype == torch.int16:
         return [quants]
-    return [quants, list(map(_symmetric_int16, quants))]
+    return [quants, list(map(symmetric_int16, quants))]
 
 
 def _largest_magnitude(quant: Quantization) -> int:

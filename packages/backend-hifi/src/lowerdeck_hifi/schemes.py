@@ -12,6 +12,7 @@ from lowerdeck.backend import Floats, Policy, Quantizable, Route, Scheme
 from lowerdeck.c_folder.kernels import c_function
 from lowerdeck.ir import Node, Precision, Quantization, Trait, ops
 from lowerdeck.passes import integer, recurrence_by_unrolling
+from lowerdeck_hifi.audio.operators import fft, stft
 from lowerdeck_hifi.lowerings.windows import INTEGER_CONV_RULES
 
 _CHEAP_IN_INTEGERS = (
@@ -45,13 +46,13 @@ def _is_better_in_float(node: Node) -> bool:
 
 
 def _result_type_without_fpu(node: Node) -> torch.dtype | None:
-    """A power of two tensors, and a function of two from the C library, stay float. Masked scores,
-    squares, residual sums ahead of a norm, and the state of an LSTM or GRU take 16 bits.
+    """A power of two tensors, and a function of two from the C library, stay float. Spectra, masked
+    scores, squares, residual sums ahead of a norm, and the state of an LSTM or GRU take 16 bits.
     """
     is_function = node.op in (ops.pow, c_function)
     if is_function and integer.POLICY.route(node) is not Route.REWRITE:
         return torch.float32
-    return integer.POLICY.result_type(node)
+    return torch.int16 if node.op in (stft, fft) else integer.POLICY.result_type(node)
 
 
 _WITHOUT_FPU = replace(

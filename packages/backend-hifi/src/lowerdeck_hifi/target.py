@@ -16,11 +16,17 @@ from lowerdeck.passes import (
     staged_pool_by_sums,
 )
 from lowerdeck_hifi import folder, rules
+from lowerdeck_hifi.audio import lowerings as transforms
+from lowerdeck_hifi.audio.decompositions import fourier_by_fft
+from lowerdeck_hifi.audio.fusion import fuse_transforms
 from lowerdeck_hifi.decompositions import convolution, plain
 from lowerdeck_hifi.estimate import PEAK_RATES
 from lowerdeck_hifi.integers import lower_quantized
 from lowerdeck_hifi.lowerings import elementwise, layers, movement, reductions, scaled, windows
 from lowerdeck_hifi.schemes import SCHEMES
+from lowerdeck_hifi.streaming import delay_lines
+from lowerdeck_hifi.streaming.passes import insert_passes
+from lowerdeck_hifi.streaming.taps import dilated_by_gathering
 
 OPTIONS = [
     # The names of our own kernels begin with `ld_`, and those of nnlib with `xa_`.
@@ -39,6 +45,7 @@ RUNNER = Runner("hifi-host", folder.FORMAT.open, folder.FORMAT.accepts)
 
 LOWERINGS = [
     *lowerings_in(layers, windows, elementwise, scaled, reductions, movement),
+    *lowerings_in(transforms, delay_lines),
     *SUPPLEMENTS,
 ]
 
@@ -52,6 +59,8 @@ TARGETS = [
         runner=RUNNER.name,
         rules=rules.GENERAL,
         decompositions=[
+            fourier_by_fft,
+            dilated_by_gathering,
             conv_transpose_by_phases,
             *rewrites_in(convolution, plain),
             *SUPPLEMENT_DECOMPOSITIONS,
@@ -71,6 +80,8 @@ def _split_pools(compilation: Compilation) -> None:
 
 
 def _edit_pipeline(pipeline: Pipeline[Compilation]) -> None:
+    insert_passes(pipeline)
+    pipeline.insert_before("decompose", Pass("fuse-transforms", fuse_transforms))
     pipeline.insert_after("quantize", Pass("integers", lower_quantized))
     # The lowerings split long sums themselves, without the copies that the shared pass makes.
     # Only pools still need a pass.
