@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator
 
 import lowerdeck as ld
+from benchmarks import hifi_audio
 from benchmarks.flows import EXECUTORCH
 from benchmarks.int8_tasks import Figures, Pair, Task, measure_peer, timed_peer
 from benchmarks.processes import in_parallel
@@ -41,7 +42,8 @@ def run(settings: Settings) -> Results:
         Table("HiFi 4 in int8, with float inputs and outputs (Lowerdeck / ExecuTorch)", float_rows),
         Table("Lowerdeck's files with int8 inputs and outputs", integer_rows),
     ]
-    return Results(tables, targets)
+    audio = hifi_audio.run()
+    return Results([*tables, *audio.tables], [*targets, *audio.targets])
 
 
 def _measure(settings: Settings, name: str) -> tuple[Pair, int, Row]:
