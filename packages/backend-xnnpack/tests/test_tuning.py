@@ -72,7 +72,7 @@ def machine(monkeypatch, tmp_path_factory):
             return times * noise.lognormal(0, fake.noise, times.shape)
 
     @contextlib.contextmanager
-    def open_timer(threads):
+    def open_timer(threads, seconds):
         opened = FakeTimer(Remote(_SharedRuntime), tmp_path_factory.mktemp("files"))
         opened.times = {}
         yield opened
@@ -154,6 +154,25 @@ def test_the_search_ends_within_its_budget(machine, seconds):
     )
     assert machine.now <= max(seconds, 0.1) + 1e-9
     assert "`tune_seconds` ended the search early" in str(program.report)
+
+
+def test_a_runtime_that_outlasts_the_budget_is_stopped(monkeypatch):
+    # The third reading sets the watchdog, with no time left.
+    readings = iter([0, 0, 5 + passes._GRACE_SECONDS])
+    monkeypatch.setattr(passes, "monotonic", lambda: next(readings, 10))
+    program = compiled(*small_cnn(), **HOST, tune_seconds=5)
+    assert forms_of(program) == ["direct", "direct"]
+    assert "`tune_seconds` ended the search early" in str(program.report)
+
+
+def test_examples_on_which_the_file_fails_are_an_error(machine):
+    class Once(FillsUp):
+        def forward(self, x):
+            self.position.add_(5)
+            return super().forward(x)
+
+    with pytest.raises(ld.LowerdeckError, match="could not time the model on its example inputs"):
+        compiled(Once(), randn(1, 2, 4, 4), **HOST)
 
 
 def test_options_and_size_limit_the_forms(machine, tmp_path):

@@ -117,6 +117,11 @@ class Worker:
                 raise LowerdeckError(f"{self._name} failed: {failure}{_tail(self._read_log())}")
         return result  # type: ignore[no-any-return]
 
+    def interrupt(self) -> None:
+        """Kill the worker from another thread, so that a call in progress raises an error."""
+        if self._owner == os.getpid():
+            self._process.kill()
+
     def stop(self) -> None:
         """Kill the worker, and close its pipes."""
         if self._owner != os.getpid():

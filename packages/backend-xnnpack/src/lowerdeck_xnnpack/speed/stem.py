@@ -43,8 +43,7 @@ def _is_narrow_int8(node: Node) -> bool:
 def _folded_taps(conv: Node) -> int:
     """Return the folded filter's width. Its windows begin at a multiple of the stride."""
     stride, before = conv.attrs.stride[1], conv.attrs.padding[1][0]
-    taps: int = -before % stride + conv.inputs[1].type.max_shape[2]
-    return math.ceil(taps / int(stride))
+    return len(range(0, -before % stride + conv.inputs[1].type.max_shape[2], stride))
 
 
 def _can_fold(conv: Node) -> bool:

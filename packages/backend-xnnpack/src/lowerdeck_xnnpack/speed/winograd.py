@@ -5,6 +5,7 @@ compute the input transform, each transformed input is convolved with its transf
 additions compute the output transform.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -191,7 +192,7 @@ def convolve(
         convolve(
             b,
             _transformed_input(b, x, axis, input_row, size, before, count),
-            taps[0] * filter_row[0] + taps[1] * filter_row[1] + taps[2] * filter_row[2],
+            _combined(taps, filter_row),
             bias if index == _BIASED_PRODUCT else no_bias,
             rest,
             tiles[1:],
@@ -205,6 +206,12 @@ def convolve(
     joined = b.concat(*map(finish, transform.rows(b, products)), axis=axis + 1)
     whole = b.reshape(joined, with_size(products[0].shape, axis, count * size))
     return b.narrow(whole, axis, 0, length)
+
+
+def _combined(taps: Sequence[torch.Tensor], factors: Sequence[float]) -> torch.Tensor:
+    """Return a weighted sum of a filter's taps. It fuses no step, so every machine rounds alike."""
+    terms = (tap * factor for tap, factor in zip(taps, factors, strict=True) if factor)
+    return functools.reduce(torch.Tensor.add_, terms)
 
 
 def _transformed_input(

@@ -21,6 +21,8 @@ from lowerdeck_xnnpack.tuning.timer import open_timer
 from lowerdeck_xnnpack.tuning.variants import Variants
 
 _DEFAULT_SECONDS, _DEFAULT_THREADS, _MOST_THREADS = 60, 1, 1024
+_GRACE_SECONDS = 1
+"""How long the last race may overrun the budget, before the runtime is killed."""
 
 _SECONDS = Option(
     "tune_seconds",
@@ -101,13 +103,14 @@ def _tune(compilation: Compilation, remaining: Pipeline[Compilation]) -> None:
     outcome = Outcome({}, None, is_complete=not default.choices.made)
     if default.choices.made and monotonic() < deadline:
         try:
-            with open_timer(threads) as timer:
+            with open_timer(threads, deadline + _GRACE_SECONDS - monotonic()) as timer:
                 outcome = Search(variants, default, timer, deadline).run()
         except LowerdeckError as error:
-            raise LowerdeckError(
-                f"`tune_for=host` could not time the model on its example inputs. {error}\n"
-                "  Give examples on which the model can be called repeatedly, or do not tune."
-            ) from error
+            if monotonic() < deadline:
+                raise LowerdeckError(
+                    f"`tune_for=host` could not time the model on its example inputs. {error}\n"
+                    "  Give examples on which the model can be called repeatedly, or do not tune."
+                ) from error
     compilation.choices.decide = lambda site, nodes: outcome.forms.get(site, site.default)
     compilation.choices.basis = _describe(outcome, threads)
 

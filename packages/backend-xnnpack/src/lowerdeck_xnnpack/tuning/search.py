@@ -73,26 +73,31 @@ class Search:
 
     def run(self) -> Outcome:
         """Search, and return the default forms unless others are confirmed to be faster."""
-        sites = self._sites()
-        until = monotonic() + _EXCERPT_SHARE * (self._spare_seconds() - self._trial_seconds)
-        for site in tqdm(sites, "Timing layers", leave=False, disable=None):
-            self._rank(site, until)
-        self._try({site: forms[0] for site, forms in self._ranked.items()}, needs_win=False)
+        self._rank_new_sites()
         tried: set[tuple[Site, str]] = set()
         with tqdm(desc="Timing the model", leave=False, disable=None) as progress:
-            # The list is made anew each time, since a new form may bring new sites with it.
             while pending := [trial for trial in self._trials() if trial not in tried]:
                 progress.total = len(tried) + len(pending)
                 tried.add(pending[0])
                 self._try(dict(pending[:1]), needs_win=True)
+                # A new form may bring new sites with it.
+                self._rank_new_sites()
                 progress.update()
         return self._confirm()
 
+    def _rank_new_sites(self) -> None:
+        """Race the excerpts of the sites that have not raced yet, and try the winners together."""
+        if not (sites := [site for site in self._sites() if site not in self._ranked]):
+            return
+        until = monotonic() + _EXCERPT_SHARE * (self._spare_seconds() - self._trial_seconds)
+        for site in tqdm(sites, "Timing layers", leave=False, disable=None):
+            self._ranked[site] = self._rank(site, until) or _by_estimate(site)
+        self._try({site: self._ranked[site][0] for site in sites}, needs_win=False)
+
     def _trials(self) -> list[tuple[Site, str]]:
         """Return the forms for the whole model to try: each site's best first, then its second."""
-        forms = {site: self._ranked.get(site) or _by_estimate(site) for site in self._sites()}
-        trials = [(site, form) for site, each in forms.items() for form in each]
-        return sorted(trials, key=lambda trial: forms[trial[0]].index(trial[1]))
+        trials = [(site, form) for site in self._sites() for form in self._ranked[site]]
+        return sorted(trials, key=lambda trial: self._ranked[trial[0]].index(trial[1]))
 
     def _sites(self) -> list[Site]:
         """Return the sites of the best file so far, those with the most arithmetic first."""
@@ -112,11 +117,10 @@ class Search:
         racing = max(self._race_seconds, min(_SECONDS_TO_CONFIRM, left / 4))
         return left - 2 * self._load_seconds - racing
 
-    def _rank(self, site: Site, until: float) -> None:
-        """Race a site's forms on its excerpt, and note the best few. The default wins a tie."""
-        if not self._variants.excerpts[site].module:
-            return
+    def _rank(self, site: Site, until: float) -> list[str]:
+        """Return a site's best few forms on its excerpt, or none if the excerpt cannot be timed."""
         files: dict[str, Loaded] = {}
+        best: list[str] = []
         with _unless_refused():
             for form in _by_estimate(site):
                 if monotonic() > until:
@@ -126,8 +130,9 @@ class Search:
                     break
                 files[form] = self._timer.load(variant.artifact, variant.calls)
             else:
-                self._ranked[site] = self._race_excerpts(files, until)
+                best = self._race_excerpts(files, until)
         self._timer.unload(*files.values())
+        return best
 
     def _race(
         self,
@@ -150,6 +155,8 @@ class Search:
         return times
 
     def _race_excerpts(self, files: dict[str, Loaded], until: float) -> list[str]:
+        """Return the forms that are close to the best. The default leads, unless clearly beaten."""
+
         def over_default(times: Times) -> list[Ratio]:
             return [Ratio.of(each.sum(axis=1), times[0].sum(axis=1)) for each in times]
 

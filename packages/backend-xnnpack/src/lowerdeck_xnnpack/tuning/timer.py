@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -70,13 +71,19 @@ class Timer:
 
 
 @contextlib.contextmanager
-def open_timer(threads: int) -> Iterator[Timer]:
-    """Start a runtime for timing. The shared one will not do, since its threads must not change."""
-    worker = Worker("The runtime")
+def open_timer(threads: int, seconds: float) -> Iterator[Timer]:
+    """Start a runtime for timing, which is killed if it is still in use after `seconds`.
+
+    The runners' shared runtime will not do, since its number of threads must not change.
+    """
     with tempfile.TemporaryDirectory(prefix="lowerdeck-tuning-") as folder:
+        worker = Worker("The runtime")
+        watchdog = threading.Timer(min(seconds, threading.TIMEOUT_MAX), worker.interrupt)
         try:
+            watchdog.start()
             yield Timer(Remote(_Runtime, threads, worker=worker), Path(folder))
         finally:
+            watchdog.cancel()
             worker.stop()
 
 
