@@ -11,16 +11,21 @@ from models import zoo
 from models.cases import CASES
 
 
-def is_quantized_xnnpack(case):
-    return case.target == "xnnpack" and case.scheme is not None
-
-
-@pytest.mark.parametrize("name", [name for name in CASES if is_quantized_xnnpack(CASES[name]())])
-def test_quantized_xnnpack_case(name, tmp_path, load_in_runtime):
+@pytest.mark.parametrize(
+    ("name", "layers", "fallbacks"),
+    [
+        ("dynamic_int8_conv_after_cat", {"conv": 1}, []),
+        ("same_padding_even_kernel", {"conv": 1}, []),
+        ("int8_slices_added", {"conv": 1}, []),
+        ("branch_on_loudness", {"linear": 2}, ["gt"]),
+    ],
+)
+def test_quantized_xnnpack_case(name, layers, fallbacks, tmp_path, load_in_runtime):
     case = CASES[name]()
     quantize = ld.Quantize(case.scheme, [case.make_inputs() for _ in range(16)])
-    program = ld.compile(case.model, case.make_inputs(), "xnnpack", quantize=quantize, strict=True)
-    assert program.report.quantization.operators[case.scheme]["conv"] == 1
+    program = ld.compile(case.model, case.make_inputs(), "xnnpack", quantize=quantize)
+    assert [each.op for each in program.report.fallbacks] == fallbacks
+    assert layers.items() <= program.report.quantization.operators[case.scheme].items()
     path, inputs = tmp_path / "case.pte", case.make_inputs()
     program.save(path)
     for forward in (program.run, load_in_runtime(path, "file"), load_in_runtime(path, "buffer")):

@@ -1,5 +1,6 @@
 """Writes, describes and runs `.onnx` files."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -74,6 +75,8 @@ def _describe(path: Path) -> backend.Description | None:
 
 
 def _open(path: Path) -> backend.Session:
+    # ONNX Runtime would otherwise report its use over the network.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
     runtime, signature = onnxruntime.InferenceSession(path), _signature(path)
