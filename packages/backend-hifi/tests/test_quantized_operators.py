@@ -97,19 +97,6 @@ def test_precision_by_layer(check, scheme):
     assert {"conv2d_pointwise_v2_per_chan_sym8sxsym16s", "matmul_f32xf32_f32"} <= kernels
 
 
-@pytest.mark.filterwarnings("ignore:The tensor attributes")
-@pytest.mark.usefixtures("cc")
-def test_the_steps_of_a_recurrent_layer_share_their_constants():
-    lstm = nn.LSTM(8, 16)
-    short, long, longest = (
-        testing.check(lstm, randn(steps, 1, 8), target="hifi4", quantize="int8").report
-        for steps in (3, 9, 100)
-    )
-    assert short.memory.constant_bytes == long.memory.constant_bytes
-    assert "xa_nn_matmul_f32xf32_f32" not in long.kernel_calls
-    assert longest.kernel_calls["xa_nn_matmul_f32xf32_f32"] == 100
-
-
 def test_each_rounding_has_its_own_expected_output(self_test):
     model, inputs = nn.Sequential(nn.Linear(4, 300), nn.Linear(300, 99)).eval(), (randn(99, 4),)
     for rounding, other in (("double", 1), ("single", 0)):

@@ -31,6 +31,12 @@ MEAN = (
 POOL = "xa_nn_avgpool_8(c, a, 1, 300, 1, 1, {window}, 1, 1, 0, 0, 1, 1, 0, 0, scratch)"
 POOL_16 = "xa_nn_avgpool_16(H(c), H({input}), 1, 4, 1, 1, 2, 1, 1, 0, 0, 1, 1, 0, 0, scratch)"
 SOFTMAX = "xa_nn_vec_softmax_asym8s_16(H(c), {row}, {least_difference}, 1, 1, 5, scratch)"
+CURVE = "xa_nn_vec_tanh_sym16s_sym16s(H({out}), H(a), {multiplier}, {shift}, 4)"
+CELL = "xa_nn_lstm_cell_state_update_16(H(c), H({gate}), H(a), H(b), -15, {shift}, 0, 4)"
+GROUPS = (
+    "xa_nn_conv2d_per_chan_sym8sxasym8s(c, a, b, ones, 2, 2, 6, 1, 1, {depth}, {dilation}, 1, 2, "
+    "1, 1, 0, 0, 2, 2, 0, ones, ones, 0, 0, scratch)"
+)
 LOG = "xa_nn_elm_logn_f32_f32(F({out}), F(a), 4)"
 
 # For each argument, a value that nnlib takes and then those that it refuses.
@@ -52,6 +58,9 @@ CASES = {
     POOL_16: {"input": ["a", "a + 8"]},
     SOFTMAX: {"row": ["a + 8", "a + 5"], "least_difference": [-255, -40000]},
     LOG: {"out": ["c", "a"]},
+    CURVE: {"out": ["c", "a"], "multiplier": [0, 3], "shift": [13, 14, -1]},
+    CELL: {"gate": ["a", "c"], "shift": [-1, 0, -32]},
+    GROUPS: {"depth": [3, 4, 2, 1], "dilation": [1, 2]},
 }
 
 # The stand-ins reproduce nnlib's inexact results.

@@ -10,7 +10,9 @@ from dataclasses import dataclass, field
 import flatbuffers
 import numpy as np
 import pytest
+import torch
 
+from lowerdeck_hifi import curves
 from lowerdeck_hifi.c_sources import SOURCES
 
 if (sys.platform, platform.machine(), sys.version_info[:2]) != ("linux", "x86_64", (3, 11)):
@@ -169,6 +171,16 @@ def test_convolution(compare, dtype):
 
 
 @both_widths
+def test_grouped_convolution(compare, dtype):
+    x, y = random((1, 31, 20, 15), dtype, 0.05, 7), random((1, 16, 20, 12), dtype, 0.2, -30)
+    weight, bias, scaling = layer(x, y, (12, 3, 5, 5))
+    options = "Conv2DOptions", WINDOW | {"fusedActivationFunction": 0}
+    expected = in_tflite_micro("CONV_2D", options, [x, weight, bias], y)
+    arguments = (x, weight, bias, 31, 20, 15, 3, 5, 5, 1, 1, 12, *GEOMETRY, *scaling, 0, SCRATCH)
+    compare(expected, f"conv2d_per_chan_{LAYER_TYPES[dtype]}", *arguments)
+
+
+@both_widths
 def test_depthwise_convolution(compare, dtype):
     x, y = random((1, 31, 20, 21), dtype, 0.05, 7), random((1, 16, 20, 42), dtype, 0.1, -30)
     weight, bias, scaling = layer(x, y, (1, 3, 5, 42), axis=3)
@@ -199,9 +211,13 @@ def test_matmul(compare, dtype):
     y = random((1, 150, 90), dtype, 0.7, 4)
     expected = in_tflite_micro("BATCH_MATMUL", ("BatchMatMulOptions", {"adjY": True}), [a, b], y)
     scaling = (-b.zero, -a.zero, *split(a.scale * b.scale / y.scale), y.zero)
+    columns = np.append(b.data.mT, np.zeros(16, dtype))
+    tensors = ((1, 1, *y.data.shape), columns, (1, 1, 1, 9, 90), a, (1, 1, *a.data.shape))
+    name = "batch_matmul_{0}x{0}_{0}".format("sym16s" if dtype is np.int16 else "asym8s")
+    compare(expected, name, *tensors, 1, 0, *scaling, SCRATCH)
     if dtype is np.int16:
         tensors = ((1, 1, *y.data.shape), b, (1, 1, *b.data.shape), a, (1, 1, *a.data.shape))
-        compare(expected, "batch_matmul_sym16sxsym16s_sym16s", *tensors, 0, 0, *scaling, SCRATCH)
+        compare(expected, name, *tensors, 0, 0, *scaling, SCRATCH)
         return
     layout = (None, 90, 9, 9, 150, 9, 90, 1)
     compare(expected, "matmul_asym8sxasym8s_asym8s", b, a, *layout, *scaling)
@@ -209,6 +225,8 @@ def test_matmul(compare, dtype):
     moved = [x.view(np.uint8) ^ 128 for x in (expected, b.data, a.data)]
     scaling = (-b.zero - 128, -a.zero - 128, *scaling[2:4], y.zero + 128)
     compare(moved[0], "matmul_asym8uxasym8u_asym8u", *moved[1:], *layout, *scaling)
+    name, no_bias = "fully_connected_asym8uxasym8u_asym8u", [0] * 90
+    compare(moved[0][0, 0], name, *moved[1:], no_bias, 9, 90, *scaling[1::-1], *scaling[2:])
 
 
 @both_widths
@@ -263,6 +281,24 @@ def test_softmax(compare, scale):
     multiplier, shift = split(x.scale * 2**26)
     least_difference = -((31 << 26) >> shift)
     compare(expected, "vec_softmax_asym8s_16", x, least_difference, shift, multiplier, 300, SCRATCH)
+
+
+@pytest.mark.parametrize("scale", [0.02, 0.1])
+def test_int16_softmax(compare, scale):
+    x, y = random((1, 300), np.int16, scale), Tensor(np.zeros((1, 300), np.int16), [2.0**-15])
+    expected = in_tflite_micro("SOFTMAX", ("SoftmaxOptions", {"beta": 1.0}), [x], y)
+    factor = split(x.scale / curves.EXPONENT_SCALE)
+    compare(expected, "vec_softmax_sym16s_16", x, *factor[::-1], 300)
+    assert curves.softmax(torch.tensor(x.data).long(), factor, False).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+@pytest.mark.parametrize(("operator", "name"), [("LOGISTIC", "sigmoid"), ("TANH", "tanh")])
+def test_int16_curves_at_every_input(compare, operator, name, shift):
+    x = Tensor(np.arange(-32768, 32768).astype(np.int16), [2.0 ** (shift - 12)])
+    expected = in_tflite_micro(operator, None, [x], Tensor(x.data, [2.0**-15]))
+    compare(expected, f"vec_{name}_sym16s_sym16s", x, 0, shift, 65536)
+    assert getattr(curves, name)(torch.tensor(x.data).long(), shift).tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize(

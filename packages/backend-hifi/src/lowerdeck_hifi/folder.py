@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from lowerdeck.backend import Compilation
-from lowerdeck.c_folder import Emitter, FolderFormat, Library, Plan, tolerance_for
+from lowerdeck.c_folder import Emitter, FolderFormat, Library, Plan, Tolerance, tolerance_for
+from lowerdeck.ir import Graph
 from lowerdeck.passes import Pass
 from lowerdeck_hifi import operators
 from lowerdeck_hifi.c_sources import C_FOLDER, SOURCES
@@ -15,6 +16,10 @@ FORMAT = FolderFormat("hifi")
 
 _RELEASES = "Needs nnlib 5.1.0 (HiFi 4) or 4.1.0 (HiFi 5)."
 _RELEASE_CHECK = "requires_nnlib_5_1_0_on_hifi4_or_4_1_0_on_hifi5"
+
+_ON_ANY_CORE = Tolerance(
+    0.1, "A core with activation instructions computes a 16-bit sigmoid or tanh in its own way."
+)
 
 _PREAMBLE = """\
 #ifdef LOWERDECK_USE_NNLIB
@@ -46,9 +51,17 @@ def _serialize(compilation: Compilation) -> None:
     method, rounding = compilation.module.methods["forward"], compilation.options["rounding"]
     plan = Emitter(compilation.lowerings, ALIGNMENT, "xa_nn_memmove_8_8").plan(method)
     library = _library(plan, rounding == "single")
-    tolerance = tolerance_for(method.graph, operators.quantize_floats)
+    tolerance = _tolerance(method.graph)
     artifact = FORMAT.write(compilation, plan, library, tolerance, {"rounding": rounding})
     compilation.artifact = replace(artifact, estimate=estimate(plan, compilation.target.name))
+
+
+def _tolerance(graph: Graph) -> Tolerance:
+    tolerance = tolerance_for(graph, operators.quantize_floats)
+    curves = (operators.int16_sigmoid, operators.int16_tanh)
+    if any(node.op in curves for node in graph.all_nodes()):
+        return tolerance._replace(exception=("LOWERDECK_USE_NNLIB", _ON_ANY_CORE))
+    return tolerance
 
 
 def _library(plan: Plan, rounds_once: bool) -> Library:

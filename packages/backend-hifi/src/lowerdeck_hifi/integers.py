@@ -4,7 +4,7 @@ from lowerdeck.backend import Compilation
 from lowerdeck.ir import Builder, Node, ops
 from lowerdeck.passes import Replacement, Rewrite, apply_rewrites, rewrite, rewrites_in
 from lowerdeck.passes.integer import INTEGER_REWRITES, lower_to_integers, through_floats
-from lowerdeck_hifi import conversions, operators, quantized
+from lowerdeck_hifi import conversions, gates, operators, quantized, recurrence
 from lowerdeck_hifi.audio import quantized as transforms
 
 # The shared rewrites of these operators keep sums in int32, which nnlib's kernels cannot return.
@@ -21,6 +21,9 @@ def _round_once(b: Builder, node: Node) -> Replacement:
 
 def lower_quantized(compilation: Compilation) -> None:
     for graph in compilation.module.graphs if compilation.scheme else ():
+        # These go first, since tables would replace the gates. A cell needs its gates whole.
+        apply_rewrites(graph, [*rewrites_in(recurrence), gates.cell_by_kernel])
+        apply_rewrites(graph, [gates.curve_by_kernel])
         lower_to_integers(graph, [*rewrites_in(quantized, transforms, conversions), *_SHARED])
         leftovers = Rewrite(
             tuple({node.op for node in graph if not node.subgraphs}), through_floats

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lowerdeck.ir import Op, TensorType, Trait, operator, ops
-from lowerdeck_hifi import fixed_point
+from lowerdeck_hifi import curves, fixed_point
 from lowerdeck_hifi.fixed_point import Scale
 
 ADDITION_SHIFTS = {torch.int8: 20, torch.int16: 15}
@@ -171,6 +171,49 @@ def scaled_softmax(x: Tensor, *, parameters: Sequence[int]) -> Tensor:
     return _saturated(fixed_point.softmax(x.long(), *parameters) - 2**15, torch.int16)
 
 
+def _first_type(x: TensorType, *rest: TensorType, **attrs: Any) -> TensorType:
+    return x
+
+
+@operator(_first_type)
+def int16_softmax(x: Tensor, *, scale: Scale, rounds_once: bool = False) -> Tensor:
+    """`softmax` of int16, with a result in Q0.15."""
+    return curves.softmax(x.long(), scale, rounds_once).short()
+
+
+@operator(_first_type, Trait.ELEMENTWISE)
+def int16_sigmoid(x: Tensor, *, shift: int) -> Tensor:
+    """`sigmoid` of int16 whose scale is 2^(shift - 12), with a result in Q0.15."""
+    return curves.sigmoid(x.long(), shift).short()
+
+
+@operator(_first_type, Trait.ELEMENTWISE)
+def int16_tanh(x: Tensor, *, shift: int) -> Tensor:
+    """`tanh` of int16 whose scale is 2^(shift - 12), with a result in Q0.15."""
+    return curves.tanh(x.long(), shift).short()
+
+
+@operator(_first_type, Trait.ELEMENTWISE)
+def update_cell(
+    cell: Tensor,
+    forget_gate: Tensor,
+    candidate: Tensor,
+    input_gate: Tensor,
+    *,
+    shift: int,
+    rounds_once: bool = False,
+) -> Tensor:
+    """An LSTM's next cell state, `forget_gate * cell + input_gate * candidate`, in int16.
+
+    The other operands are in Q0.15, and 2^shift converts their product to the cell's scale.
+    """
+    kept, added = (
+        _saturated(fixed_point.scale(a.long() * b, 1 << 30, bits + 1, rounds_once), torch.int16)
+        for a, b, bits in ((cell, forget_gate, -15), (candidate, input_gate, shift))
+    )
+    return _saturated(kept.long() + added, torch.int16)
+
+
 @operator(_converted_type)
 def requantize(
     x: Tensor,
@@ -199,6 +242,8 @@ ROUNDING = (
     scaled_add,
     scaled_mul,
     scaled_sum,
+    int16_softmax,
+    update_cell,
     requantize,
 )
 """The operators that take `rounds_once`."""

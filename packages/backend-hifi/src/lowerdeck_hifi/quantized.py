@@ -8,10 +8,11 @@ import torch
 from lowerdeck.ir import Builder, Node, Quantization, Value, ops
 from lowerdeck.passes import Replacement, rewrite
 from lowerdeck.passes.integer import Fixed, as_quantized, as_signed, quant_of, quantized_rewrite
-from lowerdeck_hifi import fixed_point, operators
+from lowerdeck_hifi import curves, fixed_point, operators
 from lowerdeck_hifi.axes import reduction_for_nnlib
 from lowerdeck_hifi.conversions import stored_as
 from lowerdeck_hifi.fixed_point import split_scale, split_scales
+from lowerdeck_hifi.lowerings.windows import is_grouped
 
 # With more terms than these, an int32 could overflow inside nnlib's softmax or mean.
 _LONGEST_SOFTMAX = 4095
@@ -21,6 +22,10 @@ _LARGEST_SUM = {torch.int8: 2**31 - 1, torch.uint8: 2**31 - 1, torch.int16: 2**4
 """The largest sum that a matrix product or a convolution can accumulate, by its data's type."""
 
 _SOFTMAX_RESULT = Quantization(torch.int16, 2.0**-16, -(2**15))
+_LEAST_POWER = 2.0**-14
+"""What nnlib's 16-bit softmax gives a score that is 10 or more below the largest, in place of 0."""
+_HARMLESS_SHARE = 2.0**-10
+_FINEST_PROBABILITY = 2.0**-17
 _WITH_ACTIVATION = (
     operators.scaled_conv,
     operators.scaled_linear,
@@ -89,7 +94,8 @@ def layer_by_kernel(b: Builder, node: Node) -> Replacement:
     source, weight, bias = node.inputs
     if not (weight.is_constant and weight.quant and bias.data is not None and bias.quant):
         return None
-    quants = _kernel_quants(source, node.output, takes_uint8=weight.dtype == torch.uint8)
+    takes_uint8 = weight.dtype == torch.uint8 and not is_grouped(node)
+    quants = _kernel_quants(source, node.output, takes_uint8=takes_uint8)
     for x, y in _with_int16_alternative(quants):
         weight_quant = weight.quant if x.dtype == torch.uint8 else as_signed(weight.quant)
         if weight_quant.zero_point and x.dtype != torch.uint8:
@@ -208,6 +214,23 @@ def softmax_by_kernel(b: Builder, node: Node) -> Replacement:
     x = stored_as(b, node.inputs[0], quant)
     probabilities = b.apply(operators.scaled_softmax, x, parameters=parameters)
     return _result(b, node, probabilities, _SOFTMAX_RESULT)
+
+
+@quantized_rewrite(ops.softmax)
+def int16_softmax_by_kernel(b: Builder, node: Node) -> Replacement:
+    """Rewrite a 16-bit `softmax` as `int16_softmax`, unless the scores that its table is too short
+    for, such as masked ones, could together take a noticeable share.
+    """
+    x, y, length = quant_of(node.inputs[0]), quant_of(node.output), node.output.type.max_shape[-1]
+    factor = x.scale / curves.EXPONENT_SCALE
+    leak = length * _LEAST_POWER if factor > 1 else 0.0
+    is_exact = leak <= max(y.scale, _HARMLESS_SHARE) and y.scale >= _FINEST_PROBABILITY
+    # A scaled difference must fit in 32 bits.
+    if x.dtype != torch.int16 or not is_exact or length > _LONGEST_SOFTMAX or factor >= 2**14:
+        return None
+    scores = stored_as(b, node.inputs[0], x)
+    probabilities = b.apply(operators.int16_softmax, scores, scale=split_scale(factor))
+    return _result(b, node, probabilities, Quantization(torch.int16, curves.RESULT_SCALE))
 
 
 @quantized_rewrite(ops.max_pool, ops.maximum, ops.minimum, ops.clamp)

@@ -86,6 +86,16 @@ def convolution(w: Window, out_channels: int, dtype: torch.dtype) -> Scratch:
     return Scratch(256 + size, "xa_nn_conv2d_std_getsize", arguments)
 
 
+def grouped_convolution(w: Window, depth: int, out_channels: int, dtype: torch.dtype) -> Scratch:
+    """Return the scratch for groups of `depth` input channels, which nnlib convolves in turn."""
+    size = convolution(w._replace(channels=depth), out_channels, dtype).size
+    arguments = (
+        *w[:5], depth, 1, 1, w.y_stride, w.top, w.x_stride, w.left, w.out_height, w.out_width,
+        out_channels, _LAYER_DATA[dtype], _LAYER_WEIGHTS[dtype], CHANNELS_LAST,
+    )  # fmt: skip
+    return Scratch(size, "xa_nn_conv2d_getsize", arguments)
+
+
 def depthwise(w: Window, multiple: int, dtype: torch.dtype) -> Scratch:
     per_channel = max((w.padded_height + w.kernel_height) * w.kernel_width * dtype.itemsize, 48)
     size = 256 + align(w.channels * multiple, 16) * per_channel
@@ -118,7 +128,10 @@ def softmax(length: int) -> Scratch:
     return Scratch(4 * length + 16, "get_softmax_scratch_size", (_ASYM8S, 16, length))
 
 
-def int16_matmul(first: Sizes, second: Sizes) -> Scratch:
+def batch_matmul(
+    weight: Sizes, data: Sizes, transposes_weight: bool, dtype: torch.dtype
+) -> Scratch:
     """Return room to transpose both operands, which is the most that the kernel could need."""
-    size = 64 + 2 * (math.prod(first) + math.prod(second))
-    return Scratch(size, "xa_nn_batch_matmul_getsize", (first, second, 0, 0, _SYM16S, _SYM16S))
+    size, code = 64 + dtype.itemsize * (math.prod(weight) + math.prod(data)), _LAYER_DATA[dtype]
+    arguments = (weight, data, int(transposes_weight), 0, code, code)
+    return Scratch(size, "xa_nn_batch_matmul_getsize", arguments)

@@ -99,8 +99,12 @@ def clamp(out: Emitter, node: Node) -> None:
     if x.dtype != torch.float32:
         least, most = torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max
         limits = [int(min(max(limit, least), most)) for limit in limits]
+    call_clamp(out, out.result(node, over=[x]), x, *limits)
+
+
+def call_clamp(out: Emitter, result: Pointer, x: Value, low: float, high: float) -> None:
     function = f"xa_nn_vec_activation_min_max_{_CLAMP_TYPES.get(x.dtype, 'f32_f32')}"
-    out.call(function, out.result(node, over=[x]), out.at(x), *limits, x.type.max_elements)
+    out.call(function, result, out.at(x), low, high, x.type.max_elements)
 
 
 @lowering(*_BINARY, rules=[rules.floats], note="nnlib.")

@@ -1,4 +1,4 @@
-"""Lowerings of matrix products, softmax and recurrent loops."""
+"""Lowerings of matrix products and softmax."""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +26,17 @@ _LINEAR_KERNELS = {
     torch.int16: "xa_nn_conv2d_pointwise_v2_per_chan_sym8sxsym16s",
 }
 _MATMUL_KERNELS = _LINEAR_KERNELS | {torch.int8: "xa_nn_matmul_asym8sxasym8s_asym8s"}
-_INT16_MATMUL = "xa_nn_batch_matmul_sym16sxsym16s_sym16s"
+_BATCH_MATMUL_KERNELS = {
+    torch.int8: "xa_nn_batch_matmul_asym8sxasym8s_asym8s",
+    torch.int16: "xa_nn_batch_matmul_sym16sxsym16s_sym16s",
+}
+
+# For so few rows, HiFi 5's `batch_matmul` reads the second operand by columns, and copies nothing.
+# It loads whole vectors, which may reach past that operand.
+_MOST_ROWS_BY_COLUMNS = 12
+_VECTOR_BYTES = 16
+# At any other depth, the float `fully_connected` falls back to slower code than `matmul` has.
+_FLOAT_DEPTH_MULTIPLE = 4
 
 # A serial sum of floats is about as accurate as PyTorch's up to this many terms.
 _LONGEST_SERIAL_SUM = 4096
@@ -34,14 +44,23 @@ _BLOCK_DEPTH = 512
 _SOFTMAX_ROW_ALIGNMENT = 8
 
 
+def _reads_columns(node: Node) -> bool:
+    """Return whether nnlib's `batch_matmul` can read a product's second operand as it lies."""
+    *_, rows, _ = node.output.type.max_shape
+    has_kernel = node.op is operators.scaled_matmul and node.output.dtype in _BATCH_MATMUL_KERNELS
+    return has_kernel and not node.attrs.transpose_b and rows <= _MOST_ROWS_BY_COLUMNS
+
+
 @support_rule
 def depth_is_last(node: Node) -> str | None:
-    """The second operand has the summed axis last, or is a batch of matrices that is computed at
-    run time and has the first operand's batch shape.
+    """The second operand has the summed axis last, or is computed at run time and has the first
+    operand's batch shape. In that case it is a batch of matrices, or the first operand is signed
+    integers with at most 12 rows.
     """
     left, right = (x.type.max_shape for x in node.inputs)
-    is_like = left[:-2] == right[:-2] and math.prod(right[:-2]) > 1 and 1 not in right[-2:]
-    fits = node.attrs.transpose_b or (is_like and not node.inputs[1].is_constant)
+    is_like = left[:-2] == right[:-2] and 1 not in right[-2:] and not node.inputs[1].is_constant
+    saves_a_copy = math.prod(right[:-2]) > 1 or _reads_columns(node)
+    fits = node.attrs.transpose_b or (is_like and saves_a_copy)
     return None if fits else f"it is {right}"
 
 
@@ -99,11 +118,33 @@ def _multiply_floats(
     out.call("ld_sum_f32", result, parts, batches, whole + 1, count)
 
 
+def _has_vector_kernel(dtype: torch.dtype, depth: int) -> bool:
+    """Return whether to call `fully_connected`. Its signed forms have no scale for each channel."""
+    if dtype == torch.float32:
+        return depth % _FLOAT_DEPTH_MULTIPLE == 0 and depth <= _LONGEST_SERIAL_SUM
+    return dtype == torch.uint8
+
+
+def _multiply_vector(out: Emitter, node: Node, tensors: Sequence[Pointer]) -> None:
+    """Call nnlib's kernel for a layer of one row. `tensors` are as for `_multiply_floats`."""
+    sizes = _rows(node)[1], node.output.type.max_elements
+    if node.output.dtype == torch.float32:
+        out.call("xa_nn_fully_connected_f32", *tensors, *sizes, macs=node.arithmetic)
+        return
+    in_zero, weight_zero, out_zero = node.attrs.zero_points
+    scaling = (-in_zero, -weight_zero, *one_scale(node), out_zero)
+    function = "xa_nn_fully_connected_asym8uxasym8u_asym8u"
+    out.call(function, *tensors, *sizes, *scaling, macs=node.arithmetic)
+
+
 def multiply_rows(out: Emitter, node: Node) -> None:
     """Lower a linear layer, or a 1x1 convolution, which is the same on channels-last data."""
     (x, weight, bias, *scales), (rows, depth) = node.inputs, _rows(node)
     result, channels = out.result(node), weight.type.max_shape[0]
     operands, layout = list(map(out.at, (weight, x, bias))), _dense_layout(channels, depth, rows)
+    if rows == 1 and _has_vector_kernel(x.dtype, depth):
+        _multiply_vector(out, node, [result, *operands])
+        return
     if not scales:
         _multiply_floats(out, [result, *operands], (channels, depth, rows))
         return
@@ -122,13 +163,15 @@ def multiply_rows(out: Emitter, node: Node) -> None:
 
 
 linear = lowering(
-    ops.linear, rules=[rules.floats, constant_weights, constant_bias], note="nnlib's `matmul`."
+    ops.linear,
+    rules=[rules.floats, constant_weights, constant_bias],
+    note="nnlib's `matmul`, or for one row its `fully_connected`.",
 )(multiply_rows)
 
 scaled_linear = lowering(
     operators.scaled_linear,
     note="nnlib's `matmul`, or in 16 bits its `conv2d_pointwise`. Scales are per channel, except "
-    "in uint8.",
+    "in uint8, where one row takes `fully_connected`.",
 )(multiply_rows)
 
 
@@ -137,7 +180,8 @@ def _multiply_matrices(
 ) -> None:
     """Call the kernel for a `matmul` or `scaled_matmul` on one pair of matrices per loop step.
 
-    `tensors` are the result, the second operand with its summed axis last, and the first operand.
+    `tensors` are the result, the second operand and the first. The second has its summed axis last,
+    unless the kernel reads it by columns.
     """
     (result, weight, data), channels = tensors, node.output.type.max_shape[-1]
     depth = node.inputs[0].type.max_shape[-1]
@@ -149,11 +193,13 @@ def _multiply_matrices(
     left_zero, right_zero, out_zero = node.attrs.zero_points
     quantization = (-right_zero, -left_zero, *node.attrs.scale, out_zero)
     arguments: list[Argument]
-    if result.dtype == torch.int16:
-        sides = (rows, channels), (channels, depth), (rows, depth)
-        shapes = [(1, 1, 1, *each) for each in sides]
-        function, memory = _INT16_MATMUL, scratch.int16_matmul(*shapes[1:])
-        arguments = [result, shapes[0], weight, shapes[1], data, shapes[2], 0, 0]
+    if (by_columns := _reads_columns(node)) or result.dtype == torch.int16:
+        weight = out.with_margin(weight, _VECTOR_BYTES * by_columns)
+        weight_sides = (depth, channels) if by_columns else (channels, depth)
+        shapes = [(1, 1, 1, *each) for each in ((rows, channels), weight_sides, (rows, depth))]
+        function = _BATCH_MATMUL_KERNELS[result.dtype]
+        memory = scratch.batch_matmul(shapes[1], shapes[2], by_columns, result.dtype)
+        arguments = [result, shapes[0], weight, shapes[1], data, shapes[2], int(by_columns), 0]
         arguments += [*quantization, SCRATCH]
     else:
         function, memory = _MATMUL_KERNELS[result.dtype], None
@@ -181,7 +227,7 @@ def _transpose_and_multiply(out: Emitter, node: Node) -> None:
 
 
 def _multiply_batches(out: Emitter, node: Node) -> None:
-    if not node.attrs.transpose_b:
+    if not node.attrs.transpose_b and not _reads_columns(node):
         _transpose_and_multiply(out, node)
         return
     (left, right), rows = node.inputs, node.output.type.max_shape[-2]
@@ -218,6 +264,12 @@ def softmax(out: Emitter, node: Node) -> None:
     out.call("xa_nn_vec_softmax_f32_f32", result, x, length, loops=[rows])
     if length > _LONGEST_SERIAL_SUM:
         out.call("ld_divide_by_sum", result, length, loops=[rows])
+
+
+@lowering(operators.int16_softmax, note="nnlib, for each row.")
+def int16_softmax(out: Emitter, node: Node) -> None:
+    (rows, length), scale = _rows(node), reversed(node.attrs.scale)
+    out.call("xa_nn_vec_softmax_sym16s_16", *_row_by_row(out, node), *scale, length, loops=[rows])
 
 
 @lowering(operators.scaled_softmax, note="nnlib, for each row.")

@@ -60,3 +60,20 @@ def mul(out: Emitter, node: Node) -> None:
         type = "asym8s"
         arguments = (*result, out_zero, *scaling, *left, -left_zero, *right, -right_zero)
     out.call(f"xa_nn_elm_mul_broadcast_4D_{type}x{type}_{type}", *arguments, loops=loops)
+
+
+@lowering(operators.int16_sigmoid, operators.int16_tanh, note="nnlib.")
+def curve(out: Emitter, node: Node) -> None:
+    (x,), name = node.inputs, node.op.name.removeprefix("int16_")
+    # A multiplier of 0 tells the kernel that the input's scale is a power of two.
+    arguments = (out.result(node), out.at(x), 0, node.attrs.shift, x.type.max_elements)
+    out.call(f"xa_nn_vec_{name}_sym16s_sym16s", *arguments)
+
+
+@lowering(operators.update_cell, note="nnlib's `lstm_cell_state_update`, in place.")
+def update_cell(out: Emitter, node: Node) -> None:
+    cell, *gates = node.inputs
+    result = out.copy(out.result(node, over=[cell]), out.at(cell), cell.type.max_bytes)
+    no_clipping, count = 0, cell.type.max_elements
+    arguments = (result, *map(out.at, gates), -15, node.attrs.shift, no_clipping, count)
+    out.call("xa_nn_lstm_cell_state_update_16", *arguments)

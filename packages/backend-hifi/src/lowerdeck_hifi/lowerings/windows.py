@@ -17,6 +17,7 @@ from lowerdeck.ir import Node, ops
 from lowerdeck.passes import needs_division
 from lowerdeck_hifi import operators, rules, scratch
 from lowerdeck_hifi.kernels import ALIGNMENT, NULL
+from lowerdeck_hifi.lowerings.elementwise import call_clamp
 from lowerdeck_hifi.lowerings.layers import multiply_rows, one_scale
 from lowerdeck_hifi.scratch import CHANNELS_LAST, Window
 
@@ -48,13 +49,22 @@ def _is_standard(node: Node) -> bool:
     return node.attrs.groups == 1 and not _is_pointwise(node)
 
 
+def is_grouped(layer: Node) -> bool:
+    """Return whether a layer is a convolution with several groups of several channels each."""
+    return vars(layer.attrs).get("groups", 1) not in (1, layer.inputs[0].shape[-1])
+
+
+@support_rule
+def groups_have_constant_weights(node: Node) -> str | None:
+    """The convolution has one group, or a constant weight."""
+    is_fine = node.attrs.groups == 1 or node.inputs[1].is_constant
+    return None if is_fine else "the weight is computed at run time"
+
+
 @support_rule
 def plain_or_depthwise(node: Node) -> str | None:
-    """The convolution has one group, or is depthwise with a constant weight."""
-    (x, weight, *_), groups = node.inputs, node.attrs.groups
-    if groups not in (1, x.shape[-1]):
-        return f"it has {groups} groups"
-    return None if groups == 1 or weight.is_constant else "the weight is computed at run time"
+    """The convolution has one group, or is depthwise."""
+    return f"it has {node.attrs.groups} groups" if is_grouped(node) else None
 
 
 @support_rule
@@ -100,7 +110,7 @@ def images_align(node: Node) -> str | None:
     """Each image of a batch is a multiple of 16 bytes, unless the convolution is depthwise, 1x1 or
     8-bit.
     """
-    is_exempt = node.inputs[0].dtype.itemsize == 1 or not _is_standard(node)
+    is_exempt = node.inputs[0].dtype.itemsize == 1 or not (_is_standard(node) or is_grouped(node))
     return None if is_exempt else _misaligned_image(node)
 
 
@@ -133,7 +143,7 @@ def average_is_small(node: Node) -> str | None:
 
 _GEOMETRY = [
     two_dimensional,
-    plain_or_depthwise,
+    groups_have_constant_weights,
     constant_bias,
     undilated,
     window_fits,
@@ -141,8 +151,11 @@ _GEOMETRY = [
 ]
 
 
-INTEGER_CONV_RULES = (*rules.GENERAL, rules.floats, *_GEOMETRY)
-"""The rules that a float convolution must meet for an integer kernel to run it once quantized."""
+SIGNED_CONV_RULES = (*rules.GENERAL, rules.floats, *_GEOMETRY)
+"""The rules that a float convolution must meet for a signed kernel to run it once quantized."""
+
+INTEGER_CONV_RULES = (*SIGNED_CONV_RULES, plain_or_depthwise)
+"""The same for the kernels of any type. Only the signed ones take groups."""
 
 
 def _window(node: Node) -> Window:
@@ -162,7 +175,32 @@ def _quantization(out: Emitter, node: Node) -> tuple[Sequence[Argument], Sequenc
     return (-in_zero, *scales, out_zero), (node.attrs.low, node.attrs.high, NULL)
 
 
+def _convolve_groups(out: Emitter, node: Node) -> None:
+    """Call the kernel that reads each group's channels where they lie. It has no activation."""
+    (_, weight, bias, *scales), attrs, y = node.inputs, node.attrs, node.output
+    window, (filters, *_, depth) = _window(node), weight.type.max_shape
+    out.call(
+        f"xa_nn_conv2d_{_CONV_TYPES[y.dtype].removeprefix('v2_')}",
+        *image_pointers(out, node),
+        *map(out.at, (weight, bias)),
+        *(*window[:5], depth, 1, 1, filters, *window[5:]),
+        -attrs.zero_points[0],
+        *(replace(out.at(x), drops_const=True) for x in scales),
+        attrs.zero_points[2],
+        CHANNELS_LAST,
+        SCRATCH,
+        loops=y.type.max_shape[:1],
+        scratch=scratch.grouped_convolution(window, depth, filters, y.dtype),
+        macs=node.arithmetic,
+    )
+    if (attrs.low, attrs.high) != (torch.iinfo(y.dtype).min, torch.iinfo(y.dtype).max):
+        call_clamp(out, out.at(y), y, attrs.low, attrs.high)
+
+
 def _convolve(out: Emitter, node: Node) -> None:
+    if is_grouped(node):
+        _convolve_groups(out, node)
+        return
     if _is_pointwise(node):
         multiply_rows(out, node)
         return
@@ -196,12 +234,16 @@ def _convolve(out: Emitter, node: Node) -> None:
 _CONV_NOTE = "nnlib's `conv2d_std` or `conv2d_depthwise`, or for 1x1 its `matmul`."
 
 conv = lowering(
-    ops.conv, rules=[rules.floats, *_GEOMETRY, even_channels, images_align], note=_CONV_NOTE
+    ops.conv,
+    rules=[rules.floats, *_GEOMETRY, plain_or_depthwise, even_channels, images_align],
+    note=_CONV_NOTE,
 )(_convolve)
 
-scaled_conv = lowering(operators.scaled_conv, rules=[*_GEOMETRY, images_align], note=_CONV_NOTE)(
-    _convolve
-)
+scaled_conv = lowering(
+    operators.scaled_conv,
+    rules=[*_GEOMETRY, images_align],
+    note=f"{_CONV_NOTE} With groups, its `conv2d`.",
+)(_convolve)
 
 
 def _pool(out: Emitter, node: Node) -> None:

@@ -23,6 +23,8 @@ class Tolerance(NamedTuple):
     """
     reason: str
     """A sentence that explains the bound, which becomes a comment in the self-test."""
+    exception: "tuple[str, Tolerance] | None" = None
+    """A macro, and the tolerance that applies instead in a build that defines it."""
 
 
 _PLACEHOLDER = "\0"
@@ -75,13 +77,21 @@ def write_self_test(
         name=name,
         NAME=name.upper(),
         constants=_PLACEHOLDER,
-        tolerance=number(float(tolerance.error)),
-        tolerance_reason=comment(tolerance.reason),
+        tolerance=_definition(tolerance),
         inputs="".join(copies),
         comparisons="".join(comparisons),
     )
     before, _, after = text.partition(_PLACEHOLDER)
     return [before, *constants.to_text(), after]
+
+
+def _definition(tolerance: Tolerance) -> str:
+    """Return the C that defines the macro `TOLERANCE`."""
+    usual = f"{comment(tolerance.reason)}\n#define TOLERANCE {number(float(tolerance.error))}"
+    if not tolerance.exception:
+        return usual
+    macro, other = tolerance.exception
+    return f"#ifdef {macro}\n{_definition(other)}\n#else\n{usual}\n#endif"
 
 
 def _reference_run(

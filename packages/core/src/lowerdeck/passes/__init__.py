@@ -9,6 +9,7 @@ from lowerdeck.passes.convolutions import (
     conv_transpose_by_phases,
     crop_or_pad,
     fold_columns_into_channels,
+    grouped_conv_transpose_by_phases,
     pad_before_conv,
 )
 from lowerdeck.passes.decompositions.approximations import erf_by_tanh, polynomial
@@ -72,6 +73,7 @@ __all__ = [
     "fits",
     "fold_columns_into_channels",
     "forget_ranges",
+    "grouped_conv_transpose_by_phases",
     "integer_pow_by_squaring",
     "into_table",
     "is_long_sum",

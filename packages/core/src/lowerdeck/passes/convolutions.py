@@ -140,15 +140,27 @@ def conv_transpose_by_phases(b: Builder, node: Node) -> Replacement:
 
     Unlike `conv_transpose_by_conv`, this multiplies no inserted zeros.
     """
-    (x, weight, bias), attrs = node.inputs, node.attrs
+    return _by_phases(b, node) if node.attrs.groups == 1 else None
+
+
+@rewrite(ops.conv_transpose)
+def grouped_conv_transpose_by_phases(b: Builder, node: Node) -> Replacement:
+    """Rewrite a strided transposed convolution with groups as one grouped `conv` whose channels
+    hold every phase of the stride, and a transpose that interleaves those phases.
+    """
+    return _by_phases(b, node) if node.attrs.groups > 1 else None
+
+
+def _by_phases(b: Builder, node: Node) -> Replacement:
+    (x, weight, bias), attrs, groups = node.inputs, node.attrs, node.attrs.groups
     is_static_image = x.rank == 4 and x.dtype == torch.float32 and x.type.is_static
-    is_plain = attrs.groups == 1 and set(attrs.dilation) == {1} and max(attrs.stride) > 1
+    is_plain = set(attrs.dilation) == {1} and max(attrs.stride) > 1
     if not is_static_image or not is_plain or weight.data is None or bias.data is None:
         return None
     (rows, columns), (outputs, height, width, _) = attrs.stride, weight.data.shape
     filters = F.pad(weight.data, (0, 0, 0, -width % columns, 0, -height % rows))
     filters = filters.unflatten(2, (-1, columns)).unflatten(1, (-1, rows)).flip(1, 3)
-    filters = filters.permute(2, 4, 0, 1, 3, 5).flatten(0, 2)
+    filters = filters.unflatten(0, (groups, -1)).permute(0, 3, 5, 1, 2, 4, 6).flatten(0, 3)
 
     # Each pixel of the `conv` gives one block of the uncropped result. The padding makes the
     # blocks reach the end of the part that is kept.
@@ -161,13 +173,20 @@ def conv_transpose_by_phases(b: Builder, node: Node) -> Replacement:
     phases = b.conv(
         x,
         Value.constant(filters, weight.name),
-        Value.constant(bias.data.repeat(rows * columns), bias.name),
+        Value.constant(
+            bias.data.reshape(groups, -1).repeat(1, rows * columns).flatten(), bias.name
+        ),
         stride=(1, 1),
         padding=padding,
         dilation=(1, 1),
-        groups=1,
+        groups=groups,
     )
     batch, height, width, _ = phases.type.max_shape
+    if groups > 1:
+        split = b.reshape(
+            phases, (batch * height * width, groups, rows * columns, outputs // groups)
+        )
+        phases = b.swap_axes(split, 1, 2)
     strips = b.reshape(phases, (batch * height, width, rows, columns * outputs))
     strips = strips if rows == 1 else b.swap_axes(strips, 1, 2)
     whole = b.reshape(strips, (batch, height * rows, width * columns, outputs))

@@ -102,10 +102,7 @@ class Rebuilder:
 
     def _rebuild_with_graphs(self, node: Node) -> Sequence[Value]:
         """Add the counterpart of a node that has nested graphs, and return its results."""
-        results = [
-            self._ranges.quantization(y, dtype) if dtype else None
-            for y, dtype in ((y, self._selection.nested_results.get(y)) for y in node.outputs)
-        ]
+        results = [self._nested_result(node, position) for position in range(len(node.outputs))]
         if Trait.CONTROL_FLOW in node.op.traits:
             count = vars(node.attrs).get("carried", 0)
             operands = [*map(self._converted_to, node.inputs[:count], results)]
@@ -118,6 +115,21 @@ class Rebuilder:
             for name, each in vars(node.attrs).items()
         }
         return self._b.emit(node.op, operands, **attrs)
+
+    def _nested_result(self, node: Node, position: int) -> Quantization | None:
+        """Return how a branch or a loop stores one of its results. None means float.
+
+        A loop keeps a scale that the target gives the step's own result, if that clips nothing.
+        """
+        y = node.outputs[position]
+        if not (dtype := self._selection.nested_results.get(y)):
+            return None
+        quant, (body, *others) = self._ranges.quantization(y, dtype), node.subgraphs
+        last = body.outputs[position].producer
+        if others or not last or not (scheme := self._selection.static.get(last)):
+            return quant
+        own = scheme.policy.result_scale(last, quant)
+        return own if own.zero_point == quant.zero_point and own.scale >= quant.scale else quant
 
     def _passed(self, x: Value) -> Value:
         """Return an operand of a branch or a loop. It stays quantized if that saves a conversion.

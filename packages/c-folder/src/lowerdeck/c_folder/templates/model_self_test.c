@@ -7,8 +7,7 @@
 #include <string.h>
 
 @constants@
-@tolerance_reason@
-#define TOLERANCE @tolerance@
+@tolerance@
 
 /* Sets `is_right` to 0 unless the error is within the tolerance, relative to the L2 norm. */
 #define COMPARE(actual, expected, count) \
