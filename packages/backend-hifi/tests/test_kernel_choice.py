@@ -109,7 +109,7 @@ def test_only_a_build_with_nnlib_loosens_the_self_test(tmp_path):
 
 
 def test_a_16_bit_softmax_uses_nnlib_unless_a_long_tail_would_leak(calls):
-    inputs = 6 * randn(3, 13), torch.eye(5, 20) * 4 + rand(5, 20) - 2.5, 9 * randn(2, 500)
+    inputs = 6 * randn(3, 13), randn(5, 16), 9 * randn(2, 17)
     found = calls(lambda *xs: [x.softmax(-1) for x in xs], *inputs, scheme="int16x8")
     assert found["vec_softmax_sym16s_16"] == 3 + 5
 

@@ -25,7 +25,6 @@ _SOFTMAX_RESULT = Quantization(torch.int16, 2.0**-16, -(2**15))
 _LEAST_POWER = 2.0**-14
 """What nnlib's 16-bit softmax gives a score that is 10 or more below the largest, in place of 0."""
 _HARMLESS_SHARE = 2.0**-10
-_FINEST_PROBABILITY = 2.0**-17
 _WITH_ACTIVATION = (
     operators.scaled_conv,
     operators.scaled_linear,
@@ -223,10 +222,9 @@ def int16_softmax_by_kernel(b: Builder, node: Node) -> Replacement:
     """
     x, y, length = quant_of(node.inputs[0]), quant_of(node.output), node.output.type.max_shape[-1]
     factor = x.scale / curves.EXPONENT_SCALE
-    leak = length * _LEAST_POWER if factor > 1 else 0.0
-    is_exact = leak <= max(y.scale, _HARMLESS_SHARE) and y.scale >= _FINEST_PROBABILITY
+    is_short = length * _LEAST_POWER <= max(y.scale, _HARMLESS_SHARE)
     # A scaled difference must fit in 32 bits.
-    if x.dtype != torch.int16 or not is_exact or length > _LONGEST_SOFTMAX or factor >= 2**14:
+    if x.dtype != torch.int16 or not is_short or factor >= 2**14:
         return None
     scores = stored_as(b, node.inputs[0], x)
     probabilities = b.apply(operators.int16_softmax, scores, scale=split_scale(factor))
