@@ -88,6 +88,9 @@ class _Operators:
                 continue
             *_, module, call = ast.literal_eval(scopes)
             operator = re.sub(r"_\d+$", "", call)
+            if node.op_type == "Conv":
+                # A convolution takes the place of a batch norm that was folded into it.
+                module, operator = node.input[1].rpartition(".")[0], "conv2d"
             kind = _kind(operator, model.get_submodule(module))
             if kind in (_DENSE, _DEPTHWISE):
                 layer = module

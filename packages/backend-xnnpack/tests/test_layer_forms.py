@@ -1,4 +1,4 @@
-"""Norms folded into layers, chains in stripes, merged groups and transposed linear layers."""
+"""Norms folded into layers, chains in stripes, merged groups and large linear layers."""
 
 import math
 import random
@@ -154,10 +154,11 @@ def test_sequence_in_stripes(check_every_form, small_caches):
     assert len(check_every_form("stripes", nn.Sequential(*layers), torch.randn(1, 53, 8))) > 1
 
 
-def test_transposed_linear(check_every_form):
-    model = nn.Sequential(nn.Linear(300, 500), nn.ReLU(), nn.Linear(500, 300, bias=False))
+def test_large_linear(check_every_form):
+    model = nn.Sequential(nn.Linear(300, 1300), nn.ReLU(), nn.Linear(1300, 300, bias=False))
     assert list(check_every_form("linear", model, torch.randn(2, 9, 300))) == [
         "plain",
+        "blocks",
         "transposed",
     ]
 

@@ -1,59 +1,61 @@
-"""Offers to compute a large linear layer transposed, with its weights as the left operand.
+"""Offers large linear layers the forms of a pointwise convolution that has many weights.
 
-XNNPACK reads a layer's weights from memory all at once, for its first few rows, and computes little
-meanwhile. As the left operand they are read a few rows at a time, between products, which hides the
-wait. That costs a transpose and depends on the caches, so only timing picks this form.
+Those forms read the weights in another order. Which order is best depends on the caches, so only
+timing picks one.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
 
 import torch
 
 from lowerdeck.backend import Compilation
 from lowerdeck.ir import Builder, Graph, Node, ops
 from lowerdeck.passes import Replacement, apply_rewrites, rewrite
+from lowerdeck_xnnpack.speed import blocks, transposed
 
-_LEAST_WEIGHTS = 1 << 17
-_LEAST_ROWS = 16
+_FORMS = {
+    "blocks": (blocks.can_split, blocks.convolve_by_blocks),
+    "transposed": (transposed.can_transpose, transposed.multiply_transposed),
+}
+"""For each form, the function that says which shapes it suits, and the one that builds it."""
+_STRIDE, _PADDING = (1, 1), ((0, 0), (0, 0))
 
 
 def choose_forms(graph: Graph, compilation: Compilation) -> None:
-    """Choose a form for the large float linear layers of each shape.
+    """Choose a form for the float linear layers of each shape.
 
     Layers of one shape are timed together, since one layer alone would keep its weights cached.
     """
-    alike: dict[Hashable, list[Node]] = defaultdict(list)
-    for node in filter(_is_large_layer, graph):
-        alike[node.inputs[0].shape, node.inputs[1].shape].append(node)
-    costs = {"plain": 0.0, "transposed": math.inf}
-    chosen = {
-        layer
-        for layers in alike.values()
-        if compilation.choices.choose("linear", layers, costs) == "transposed"
-        for layer in layers
-    }
+    alike: dict[tuple[int, ...], list[Node]] = defaultdict(list)
+    for node in filter(_is_plain_layer, graph):
+        rows = math.prod(node.output.type.max_shape[:-1])
+        alike[rows, *node.inputs[1].type.max_shape].append(node)
+    chosen: dict[Node, str] = {}
+    for (rows, outputs, inputs), layers in alike.items():
+        sizes = (1, 1, rows, outputs), (outputs, 1, 1, inputs), _STRIDE
+        costs = {name: math.inf for name, (suits, _) in _FORMS.items() if suits(*sizes)}
+        if (form := compilation.choices.choose("linear", layers, {"plain": 0, **costs})) in _FORMS:
+            chosen |= dict.fromkeys(layers, form)
 
     @rewrite(ops.linear)
-    def linear_transposed(b: Builder, node: Node) -> Replacement:
+    def linear_in_chosen_form(b: Builder, node: Node) -> Replacement:
         if node not in chosen:
             return None
-        x, weight, bias = node.inputs
-        columns = b.matmul(weight, b.flatten(x, 0, x.rank - 1), transpose_b=True)
-        return b.add(b.reshape(b.swap_axes(columns, 0, 1), node.output.shape), bias)
+        (x, weight, bias), (_, build) = node.inputs, _FORMS[chosen[node]]
+        assert weight.data is not None
+        image = b.with_rank(b.flatten(x, 0, x.rank - 1), 4)
+        y = build(b, image, weight.data[:, None, None], bias, _STRIDE, _PADDING)
+        return b.reshape(y, node.output.shape)
 
     if chosen:
-        apply_rewrites(graph, [linear_transposed])
+        apply_rewrites(graph, [linear_in_chosen_form])
 
 
-def _is_large_layer(node: Node) -> bool:
+def _is_plain_layer(node: Node) -> bool:
+    """Return whether a node is a static float32 linear layer with weights of its own."""
     if node.op is not ops.linear or not node.output.type.is_static:
         return False
-    (x, weight, bias), values = node.inputs, (*node.inputs, node.output)
+    (_, weight, bias), values = node.inputs, (*node.inputs, node.output)
     is_float = all(each.dtype == torch.float32 and not each.quant for each in values)
-    has_own_weights = weight.is_constant and weight.only_user and bias.is_constant
-    is_large = weight.type.max_elements >= _LEAST_WEIGHTS
-    return bool(
-        is_float and has_own_weights and is_large and math.prod(x.shape[:-1]) >= _LEAST_ROWS
-    )
+    return is_float and weight.is_constant and weight.only_user is node and bias.is_constant
