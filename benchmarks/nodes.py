@@ -23,6 +23,8 @@ from benchmarks.peer_nodes import PeerNode
 from benchmarks.processes import in_fresh_process
 from benchmarks.suite import Results, Row, Settings, Table
 from benchmarks.workloads import Workload, saved_workload
+from lowerdeck.backend import Remote
+from lowerdeck_xnnpack import runtime
 
 MODELS = (
     "wake_words",
@@ -132,6 +134,8 @@ def _profile_all(
         )
         for name in names
     }
+    # Profiles are taken in the runtime's shared worker, which would otherwise use every core.
+    Remote(runtime.set_threads, 1)
     sides = {}
     for name, (ours, *theirs) in time_files(comparisons, 1, settings.seconds).items():
         speed_up, peer = min(zip(map(ours.speed_up_over, theirs), _PEERS, strict=True))
