@@ -234,3 +234,24 @@ def test_without_calibration_attentions_values_get_eight_bits_first():
     assert linear_layers(program) == {"dynamic-int4": 3, "dynamic-int8": 1}
     noise = {layer.module: layer.snr_db for layer in program.verify(per_layer=True).layers}
     assert noise["value"] > noise["key"] + 10
+
+
+@pytest.mark.parametrize("scheme", ["dynamic-int8", "dynamic-int4"])
+@pytest.mark.parametrize(
+    ("width", "window", "side", "is_named", "is_quantized"),
+    [
+        (16, 1, 24, False, False),
+        (16, 1, 24, True, True),
+        (16, 1, 8, False, True),
+        (64, 1, 24, False, True),
+        (8, 3, 24, False, True),
+    ],
+)
+def test_a_narrow_pointwise_layer_on_many_pixels_stays_float(
+    scheme, width, window, side, is_named, is_quantized
+):
+    model, x = nn.Conv2d(width, width, window), randn(1, width, side, side)
+    program = compiled(model, x, scheme, precision={"conv": scheme} if is_named else {})
+    assert not program.report.kernel_calls
+    low, high = (1e-3, 0.02) if is_quantized else (0, 1e-6)
+    assert low <= error(program, model, x) < high
