@@ -30,7 +30,10 @@ def _cpu_clock() -> float:
 
 
 def time_interleaved(
-    actions: Sequence[Callable[[], object]], seconds: float, warms: bool = False
+    actions: Sequence[Callable[[], object]],
+    seconds: float,
+    warms: bool = False,
+    least_rounds: int = _MIN_ROUNDS,
 ) -> list[list[float]]:
     """Return each action's wall times. The actions take turns, so that noise slows all alike.
 
@@ -39,7 +42,7 @@ def time_interleaved(
     """
     samples: list[list[float]] = [[] for _ in actions]
     deadline = time.perf_counter() + seconds
-    while len(samples[0]) < _MIN_ROUNDS or time.perf_counter() < deadline:
+    while len(samples[0]) < least_rounds or time.perf_counter() < deadline:
         for action, times in zip(actions, samples, strict=True):
             if warms and (not times or times[-1] < _LONGEST_WARMED_SECONDS):
                 action()

@@ -141,14 +141,15 @@ def test_the_context_ends_where_the_positions_would_be_rescaled(saved, folder, r
     assert report.constant_methods["get_max_context_len"] == (limit,)
 
 
-@pytest.mark.parametrize("family", ["Llama", "Gemma2"])
-def test_a_token_costs_only_what_it_must(saved, folder, family):
-    """The cache is written in place, and each key head's filled part is read once."""
+@pytest.mark.parametrize(("family", "masks"), [("Llama", 1), ("Gemma2", 2)])
+def test_a_token_costs_only_what_it_must(saved, folder, family, masks):
+    """The cache is written in place. Only its filled part is masked, and that is read once."""
     saved(f"{family}ForCausalLM", head_dim=64, tie_word_embeddings=True)
     report = compile_pretrained(folder, "xnnpack").program.report
     layers, key_heads = 2, 2
     assert report.kernel_calls["aten::index_put_"] == 2 * layers
-    assert report.kernel_calls["aten::empty.out"] == layers * (2 * key_heads + 1)
+    assert report.kernel_calls["aten::empty.out"] == layers * (2 * key_heads + 1) + 2 * masks
+    assert not {each.op for each in report.fallbacks} & {"le", "gt", "where"}
     left = {each.op for each in report.fallbacks if not each.is_bookkeeping}
     assert left == {"embedding", "index_copy_", "slice"}
 
