@@ -21,7 +21,7 @@ _MEMORY_MODES = {_U55: "Shared_Sram", _U85: "Sram_Only"}
 """ExecuTorch's default modes, in which both sides are compiled."""
 _ONE_LAYER_VIT = "vit_tiny_1_layer"
 
-_TOO_LARGE = {"llama_50m", "resnet18", "minilm", "whisper_encoder"}
+_TOO_LARGE = {"llama_50m", "convnext", "resnet18", "minilm", "whisper_encoder"}
 _TOO_SLOW_FOR_PEER = {"lstm", "vit_tiny"}
 """ExecuTorch reaches its time limit on these models, so it is tried for one NPU only."""
 _PARTLY_ON_PEERS_CPU = {("unet_bilinear", _U55)}

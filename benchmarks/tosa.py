@@ -9,7 +9,7 @@ from benchmarks.processes import in_parallel
 from benchmarks.suite import Results, Settings, Table
 from models import zoo
 
-_TOO_LARGE = {"llama_50m", "minilm", "whisper_encoder"}
+_TOO_LARGE = {"llama_50m", "convnext", "minilm", "whisper_encoder"}
 """The reference model takes minutes for each call of these models."""
 
 

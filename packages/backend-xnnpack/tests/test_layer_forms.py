@@ -175,3 +175,24 @@ def test_groups_that_may_read_infinity_stay_apart(check, force_forms):
     x = torch.randn(1, 16, 4, 4)
     x[0, 0, 1, 1] = math.inf
     check(nn.Conv2d(16, 16, 1, groups=4), x)
+
+
+class Fire(nn.Module):
+    """Joins two branches by channels, and narrows the result."""
+
+    def __init__(self, between):
+        super().__init__()
+        self.point, self.near = nn.Conv2d(3, 48, 1), nn.Conv2d(3, 32, 3, padding=1)
+        self.rest = nn.Sequential(between, nn.Conv2d(80, 4, 1), nn.ReLU())
+
+    def forward(self, x):
+        return self.rest(torch.cat([self.point(x), self.near(x).relu()], 1))
+
+
+@pytest.mark.parametrize("between", [nn.Identity(), nn.MaxPool2d(3, 2, 1)])
+def test_readers_take_the_parts_of_a_large_concatenation(check, emitted_nodes, between):
+    options = {"convolution_forms": False}
+    check(Fire(between), torch.randn(1, 3, 60, 50), options=options)
+    assert not count(emitted_nodes, "concat2")
+    check(Fire(between), torch.randn(1, 3, 4, 4), options=options)
+    assert count(emitted_nodes, "concat2")

@@ -17,6 +17,7 @@ from lowerdeck.passes import (
     slice_early,
 )
 from lowerdeck_xnnpack.speed import (
+    concats,
     convolutions,
     depthwise,
     groups,
@@ -128,6 +129,12 @@ _OPTIMIZATIONS = [
             and not compilation.module.widened_from
             and len(compilation.module.methods) == 1
         ),
+    ),
+    _Optimization(
+        "skip_concats",
+        "In float, apply a max pool or a narrowing 1x1 layer to each part of a concatenation.",
+        concats.distribute,
+        after=("quantize",),
     ),
     _Optimization(
         "stripes",

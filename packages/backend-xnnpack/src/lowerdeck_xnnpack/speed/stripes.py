@@ -41,20 +41,31 @@ def choose_stripes(graph: Graph, compilation: Compilation) -> None:
 
 
 def _chains(graph: Graph) -> Iterator[list[Node]]:
-    """Yield runs of consecutive nodes that work row by row, while a large result is in use."""
+    """Yield runs of consecutive nodes that work row by row, while a large result is in use.
+
+    A chain also takes in the nodes just before it, from the last window whose result is half large.
+    """
     chain: list[Node] = []
+    lead: list[Node] = []
     readers: set[Node] = set()
     for node in (*graph, graph.end):
         fits = _works_by_rows(node)
         windows = sum(map(_reads_neighbours, (*chain, node))) if fits else 0
-        if not (fits and readers and windows <= _MOST_WINDOWS):
+        if chain and not (fits and readers and windows <= _MOST_WINDOWS):
             if any(_is_large(x) for x in {each.output for each in chain} - set(_results(chain))):
                 yield chain
             chain, readers = [], set()
-        if fits and (chain or _is_large(node.output)):
-            chain.append(node)
+        if not fits:
+            lead = []
+        elif chain or _is_large(node.output):
+            chain += [*([] if _reads_neighbours(node) else lead), node]
+            lead = []
             readers.discard(node)
             readers.update(node.output.users if _is_large(node.output) else ())
+        elif _reads_neighbours(node):
+            lead = [node] if 2 * node.output.type.max_bytes >= _LARGE_BYTES else []
+        elif lead:
+            lead.append(node)
 
 
 def _is_large(value: Value) -> bool:
