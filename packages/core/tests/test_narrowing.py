@@ -40,6 +40,7 @@ def test_random_slices_of_convolutions_keep_their_values(narrow, most_slices):
         graph = Graph([Value(TensorType.of(x))])
         b = Builder(graph)
         y = random_conv(b, b.tanh(random_conv(b, graph.inputs[0], draw)), draw)
+        y = random_slice(b, y, draw) if draw.random() < 0.3 else y
         graph.set_results([random_slice(b, y, draw) for _ in range(draw.randint(1, most_slices))])
         expected, before = run_graph(graph, [x]), products(graph)
         narrow(graph)

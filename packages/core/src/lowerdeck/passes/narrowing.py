@@ -29,7 +29,7 @@ def narrow_convolutions(graph: Graph) -> None:
 
 
 def _passes_slices_on(node: Node) -> bool:
-    return Trait.ELEMENTWISE in node.op.traits or node.op in (
+    return Trait.ELEMENTWISE in node.op.traits or _is_static_slice(node) or node.op in (
         ops.reshape, ops.transpose, ops.linear, ops.layer_norm, ops.rms_norm
     )  # fmt: skip
 
@@ -62,6 +62,11 @@ def _narrow(graph: Graph, node: Node) -> None:
         replace_node(graph, user, [new], "narrow_convolutions")
 
 
+def _is_static_slice(node: Node) -> bool:
+    numbers = (*node.attrs.starts, *node.attrs.sizes) if node.op is ops.slice else [None]
+    return all(isinstance(each, int) for each in numbers) and 0 not in node.attrs.sizes
+
+
 def _positions_of(slice_: Node) -> list[range]:
     axes = zip(slice_.attrs.starts, slice_.attrs.sizes, slice_.attrs.steps, strict=True)
     return [range(start, start + size * step, step) for start, size, step in axes]
@@ -69,12 +74,7 @@ def _positions_of(slice_: Node) -> list[range]:
 
 def _read_positions(value: Value) -> list[range]:
     """Return, for each axis, the fewest evenly spaced positions that hold all that is read."""
-
-    def is_static_slice(user: Node) -> bool:
-        numbers = (*user.attrs.starts, *user.attrs.sizes) if user.op is ops.slice else [None]
-        return all(isinstance(each, int) for each in numbers) and 0 not in user.attrs.sizes
-
-    if not value.users or not all(map(is_static_slice, value.users)):
+    if not value.users or not all(map(_is_static_slice, value.users)):
         return [range(size) for size in value.type.max_shape]
     return list(map(_hull, zip(*map(_positions_of, value.users), strict=True)))
 
@@ -87,6 +87,10 @@ def _hull(ranges: Sequence[range]) -> range:
 
 def _on_slices(b: Builder, node: Node, cuts: dict[int, range]) -> Value | None:
     """Apply a node to slices of its operands, so that it gives these positions of its result."""
+    if node.op is ops.slice:
+        read = dict(enumerate(_positions_of(node)))
+        read |= {axis: read[axis][cut.start : cut.stop : cut.step] for axis, cut in cuts.items()}
+        return sliced(b, node.inputs[0], read)
     shape = node.output.type.max_shape
     sizes = [len(cuts[axis]) if axis in cuts else size for axis, size in enumerate(shape)]
     # With several operands, one slice would become several.
