@@ -107,6 +107,7 @@ def test_a_float_hifi_folder_passes_its_self_test(tmp_path):
         assert device.self_test().status == 0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("io", [None, "int16"])
 def test_an_audio_front_end_for_hifi_passes_its_self_test(io, tmp_path):
     model = nn.Sequential(audio.SpectralGate(480), audio.LogMel(400))

@@ -16,7 +16,10 @@ from models.audio import LogMel, SpectralGate, Stft, mel_filters
 pytestmark = pytest.mark.usefixtures("cc")
 
 pairs = torch.view_as_real
-INTEGER_SCHEMES = [("int8", "int8"), ("uint8", "uint8"), ("int16x8", "int16")]
+
+
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
 
 
 def run(model, *inputs, **options):
@@ -53,8 +56,8 @@ def check_lengths(lengths, is_integer, self_test):
 
 
 @pytest.mark.parametrize("is_integer", [False, True])
-def test_lengths_of_every_radix(is_integer, self_test):
-    check_lengths([21, 240], is_integer, self_test)
+def test_a_length_with_every_radix(is_integer, self_test):
+    check_lengths([1680], is_integer, self_test)
 
 
 @pytest.mark.long
@@ -88,9 +91,7 @@ def test_real_bins_have_the_phase_of_pytorch():
     run(lambda x: (fft.rfft(x).angle(), fft.rfft(x, 9).angle()), randn(8, 12))
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.long) for n in range(1, 8))]
-)
+@pytest.mark.parametrize("seed", [0, *map(long, range(1, 8))])
 def test_random_stft_options(seed, self_test):
     draw = random.Random(seed)
 
@@ -146,7 +147,7 @@ FRONT_ENDS = {
 }
 
 
-@pytest.mark.parametrize("name", FRONT_ENDS)
+@pytest.mark.parametrize("name", [x if x == "whisper" else long(x) for x in FRONT_ENDS])
 @pytest.mark.parametrize("is_integer", [False, True])
 def test_a_front_end_is_one_kernel_however_it_is_written(name, is_integer, self_test):
     x = randn(2, 200)
@@ -159,6 +160,7 @@ def test_a_front_end_is_one_kernel_however_it_is_written(name, is_integer, self_
     assert not is_integer or self_test(program) == 0
 
 
+@pytest.mark.long
 def test_what_cannot_be_fused_is_still_right():
     dense, gains = randn(5, 33), torch.rand(13, 1)
 
@@ -203,7 +205,16 @@ def test_an_integer_log_mel_keeps_quiet_bands_and_survives_any_input(self_test):
         torch.testing.assert_close(ours, theirs, atol=0.02 * math.log(10), rtol=0)
 
 
-@pytest.mark.parametrize(("scheme", "io"), [*INTEGER_SCHEMES, ("int8", None), ("int16x8", None)])
+@pytest.mark.parametrize(
+    ("scheme", "io"),
+    [
+        ("int8", "int8"),
+        ("int8", None),
+        long("uint8", "uint8"),
+        long("int16x8", "int16"),
+        long("int16x8", None),
+    ],
+)
 def test_a_quantized_model_with_its_front_end(scheme, io, self_test):
     model = nn.Sequential(
         LogMel(320, 16), nn.Conv1d(16, 8, 3), nn.ReLU(), nn.Conv1d(8, 4, 1)
@@ -216,7 +227,7 @@ def test_a_quantized_model_with_its_front_end(scheme, io, self_test):
     assert self_test(program) == 0
 
 
-@pytest.mark.parametrize(("scheme", "io"), INTEGER_SCHEMES[::2])
+@pytest.mark.parametrize(("scheme", "io"), [long("int8", "int8"), ("int16x8", "int16")])
 def test_an_integer_model_returns_to_samples(scheme, io, self_test):
     model, x = SpectralGate(320), randn(1, 3200) / 8
     program = ld.compile(model, (x,), "hifi4", quantize=in_integers(x, scheme=scheme, io=io))

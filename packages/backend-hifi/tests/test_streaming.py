@@ -54,7 +54,10 @@ class Streamed(nn.Module):
         return self.layer(history)
 
 
-@pytest.mark.parametrize(("scheme", "io"), [(None, None), ("int8", None), ("int8", "int8")])
+@pytest.mark.parametrize(
+    ("scheme", "io"),
+    [("int8", "int8"), *(pytest.param(x, None, marks=pytest.mark.long) for x in (None, "int8"))],
+)
 def test_a_stack_does_the_least_arithmetic_and_copies_nothing(scheme, io, self_test):
     steps = [(randn(1, 32, 1),) for _ in range(40)]
     quantize = scheme and ld.Quantize(scheme, steps, io=io)
@@ -73,7 +76,7 @@ def test_a_stack_does_the_least_arithmetic_and_copies_nothing(scheme, io, self_t
 
 
 @pytest.mark.parametrize("idiom", ["window", "roll", "assign"])
-@pytest.mark.parametrize("dilation", [1, 8])
+@pytest.mark.parametrize("dilation", [pytest.param(1, marks=pytest.mark.long), 8])
 def test_every_way_to_keep_a_history(idiom, dilation):
     conv = nn.Conv1d(16, 4, 3, dilation=dilation)
     program = stream(Streamed(conv, (1, 16, 2 * dilation + 1), 2, idiom), (1, 16, 1), 20)
@@ -82,7 +85,7 @@ def test_every_way_to_keep_a_history(idiom, dilation):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.long) for n in range(6, 60))]
+    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.long) for n in range(3, 60))]
 )
 def test_random_streaming_convolutions(seed):
     draw = random.Random(seed)
@@ -131,6 +134,11 @@ def test_the_last_output_of_a_stack_needs_only_a_tree_of_outputs():
     convs = [nn.Conv1d(4, 4, 2, dilation=2**i) for i in range(4)]
     layers = nn.Sequential(*(each for conv in convs for each in (conv, nn.Tanh())))
     assert macs(stream(Sliced(layers, [-1]), (1, 4, 40), 1)) == (8 + 4 + 2 + 1) * 4 * 2 * 4
+
+
+def test_a_slice_moves_through_a_gate():
+    layers = nn.Sequential(nn.Conv1d(4, 8, 3, dilation=2), nn.GLU(1), nn.Conv1d(4, 2, 1))
+    assert macs(stream(Sliced(layers, [-1]), (1, 4, 20), 1)) == 8 * 3 * 4 + 2 * 4
 
 
 def test_several_slices_of_an_image_share_one_convolution():

@@ -98,7 +98,7 @@ def test_floats_are_close_to_the_hosts(exported, tmp_path):
 
 
 @pytest.mark.usefixtures("cc")
-@pytest.mark.parametrize("io", [None, "int16"])
+@pytest.mark.parametrize("io", [pytest.param(None, marks=pytest.mark.long), "int16"])
 def test_transforms_and_a_streaming_step_pass_their_self_test(tmp_path, io):
     model = nn.Sequential(audio.SpectralGate(480), audio.LogMel(400), audio.streaming_tcn(40, 5))
     inputs = (randn(1, 320),)
