@@ -68,7 +68,9 @@ SUITES = {
         ),
     ),
     "litert": Suite(litert.run, litert.MODELS),
-    "llama-cpp": Suite(llama_cpp.run),
+    "llama-cpp": Suite(
+        llama_cpp.run, measure_for_page=functools.partial(llama_cpp.run, times_capacity=False)
+    ),
     "hifi": Suite(hifi.run, (*_TINY_CNNS, "autoencoder", "rnnt")),
     "tosa": Suite(tosa.run, (*_TINY_CNNS, "autoencoder")),
     "encoders": Suite(encoders.run),

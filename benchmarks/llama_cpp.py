@@ -66,11 +66,12 @@ class _Race:
         }
 
 
-def run(settings: Settings) -> Results:
-    return in_fresh_process(_measure, [peer.conda_build(), peer.native_build()], settings)
+def run(settings: Settings, times_capacity: bool = True) -> Results:
+    builds = [peer.conda_build(), peer.native_build()]
+    return in_fresh_process(_measure, builds, settings, times_capacity)
 
 
-def _measure(builds: Sequence[peer.Build], settings: Settings) -> Results:
+def _measure(builds: Sequence[peer.Build], settings: Settings, times_capacity: bool) -> Results:
     # These take seconds to load, so only the timing process imports them.
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -95,7 +96,7 @@ def _measure(builds: Sequence[peer.Build], settings: Settings) -> Results:
             for depth in _DEPTHS:
                 races += _races(scheme, path, sessions, text, depth, settings.seconds)
                 node_rows += _node_rows(scheme, path, sessions[builds[-1].name], text, depth)
-    capacity = _cost_of_capacity(files["dynamic-int8"], text, settings)
+    capacity = _cost_of_capacity(files["dynamic-int8"], text, settings) if times_capacity else {}
     return _results(builds, races, node_rows, capacity)
 
 
@@ -196,10 +197,6 @@ def _results(
     tables = [
         Table(f"{_MODEL} (Lowerdeck / {conda} / {native})", [race.row() for race in races]),
         Table(f"Milliseconds in a call on 1 thread (Lowerdeck / {native})", node_rows),
-        Table(
-            "An unused part of the cache, in dynamic-int8 on 1 thread",
-            [{"Task": task, larger.capitalize(): f"{x:.2f}"} for task, x in capacity.items()],
-        ),
     ]
     targets = [
         at_least(f"{x.scheme}, threads: {x.threads}. {x.task}: over {name}", speed_up, 1)
