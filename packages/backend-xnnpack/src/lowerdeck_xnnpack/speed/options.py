@@ -198,8 +198,8 @@ _CONVOLUTIONS = [
 _ASSUME_FINITE = Option(
     "assume_finite",
     click.BOOL,
-    "Apply `winograd`, `split_depthwise` and `filled_cache` in full, even where an infinity or NaN "
-    "would then reach other results than in PyTorch.",
+    "Apply `winograd`, `split_depthwise`, `merge_groups` and `filled_cache` in full, even where an "
+    "infinity or NaN would then reach other results than in PyTorch.",
     default=False,
 )
 

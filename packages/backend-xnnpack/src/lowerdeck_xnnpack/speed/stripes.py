@@ -7,6 +7,7 @@ stripes share are computed twice. So only timing ever picks this form.
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -191,7 +192,8 @@ class _Stripe:
 
     def compute(self, node: Node) -> None:
         rows = self._needs[node.output]
-        read, changes = _rows_read(node, rows), {}
+        read = _rows_read(node, rows)
+        changes: dict[str, Any] = {}
         if node.op in _WINDOWED:
             covered = _window_rows(node, rows)
             sides = read[0].start - covered.start, covered.stop - read[0].stop
