@@ -55,7 +55,9 @@ def _tensor(fields: dict[str, Any], buffers: list[memoryview | None]) -> Tensor:
     shape = fields["shape"]
     for axis, size in enumerate(fields["shape_signature"]):
         if size < 0:
-            shape[axis] = dims.of(Symbol(f"{fields['name']}_{axis}", 0, _LARGEST_SIZE))
+            # Lowerdeck stores a dynamic size's upper bound, and other tools store 1.
+            most = shape[axis] if shape[axis] > 1 else _LARGEST_SIZE
+            shape[axis] = dims.of(Symbol(f"{fields['name']}_{axis}", 0, most))
     is_handle = fields["type"] == schema.RESOURCE_TYPE
     # A type that torch lacks, such as int4, is shown as bytes.
     dtype = torch.int32 if is_handle else schema.DTYPES.get(fields["type"], torch.uint8)
