@@ -22,11 +22,14 @@ DECODER_KERNELS = LOOKUPS | CACHE_WRITES | MASKS | NEGATIVE_INDICES
 CACHE_VIEWS = {"aten::_local_scalar_dense", "aten::empty.out"}
 # This kernel stores the flag that says whether the cache holds infinity or NaN.
 CACHE_WATCH = {"aten::copy_"}
+# These count a loop's steps, and copy its rows and its state between blocks of steps.
+LOOPS = {"executorch_prim::add.Scalar", "executorch_prim::eq.Scalar", "aten::alias_copy.out"}
+LOOPS |= {"aten::select_copy.int_out", "executorch_prim::et_copy_index.tensor"}
 
 # Every model that is not listed must be a single delegate call and nothing else.
 ALLOWED_KERNELS = {
     "rnnt": LOOKUPS,
-    "lstm": set(),
+    "lstm": LOOPS,
     "minilm": LOOKUPS | MASKS,
     "baby_llama": DECODER_KERNELS,
     "llama_50m": DECODER_KERNELS | CACHE_VIEWS | CACHE_WATCH,

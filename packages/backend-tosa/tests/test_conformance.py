@@ -11,7 +11,7 @@ COVERED = """
     sub sum take tanh transpose where
 """
 WITH_A_CASE_OF_SEVEN_AXES = """
-    abs add amax amin broadcast cast ceil clamp concat cos cumsum elu equal erf exp floor
+    abs add amax amin argmin broadcast cast ceil clamp concat cos cumsum elu equal erf exp floor
     floor_div gelu hardswish layer_norm less_equal linear log_softmax logical_and logical_not
     logical_or maximum mean minimum mul neg pad prelu put remainder reshape rms_norm round
     sigmoid sin slice softmax sqrt sub sum take transpose where
@@ -24,9 +24,6 @@ class TestTosa(Conformance):
     operators = dict.fromkeys(["float32", "int8", "int16x8"], COVERED)
     refusals = (
         Refusal("tensors have at most 6 axes", WITH_A_CASE_OF_SEVEN_AXES),
-        Refusal("tensors have at most 6 axes", "argmin", schemes="int8 int16x8"),
-        Refusal("tosa has no `argmin`", "argmin", schemes="float32"),
         # These cases round integers.
         Refusal("the data is float32 or float16", "ceil floor"),
-        Refusal("tosa has no `round`", "round"),
     )
