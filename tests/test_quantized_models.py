@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import lowerdeck as ld
 from examples import digits
-from lowerdeck.testing import assert_close
+from lowerdeck.testing import assert_close, check
 from models import zoo
 from models.cases import CASES
 
@@ -113,3 +113,24 @@ def test_a_pooled_result_that_hardly_varies_gets_a_tight_range():
     program = ld.compile(Model(), inputs, "tosa", quantize=ld.Quantize("int8", batches))
     assert program.report.to_dict()["outputs"][0]["scale"] < 1.1 * 3 / 255
     assert_close(program.run(*inputs), Model()(*inputs), tolerance=0.01)
+
+
+@pytest.mark.parametrize("target", ["xnnpack", "litert"])
+@pytest.mark.parametrize(
+    "reduce",
+    [lambda x: x.mean((2, 3)), lambda x: x.sum((2, 3)), lambda x: F.avg_pool2d(x, (6, 5))],
+    ids=["mean", "sum", "pool"],
+)
+def test_a_quantized_reduction_takes_a_batch_larger_than_its_first(reduce, target):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.head = torch.nn.Conv2d(3, 32, 1), torch.nn.Linear(32, 10)
+
+        def forward(self, x):
+            return self.head(reduce(self.stem(x)).flatten(1))
+
+    first, *others = [(torch.randn(batch, 3, 6, 5),) for batch in (2, 1, 4, 40, 3)]
+    shapes = [{0: torch.export.Dim("batch", max=40)}]
+    options = {"dynamic_shapes": shapes, "quantize": "int8", "fallbacks": None}
+    check(Model().eval(), *first, then=others, target=target, **options)

@@ -75,6 +75,10 @@ def check_calls(model, calls, target, dynamic_shapes):
 @pytest.mark.parametrize("name", [name for name in CASES if CASES[name]().scheme is None])
 def test_hard_cases(name, target):
     case = CASES[name]()
+    if name == "boxes_above_threshold":
+        with pytest.raises(ld.UnsupportedError, match="a tensor's values decide one"):
+            ld.compile(case.model, case.make_inputs(), target)
+        return
     calls = [case.make_inputs() for _ in range(case.calls)]
     calls += [case.other_inputs(), case.make_inputs()] if case.other_inputs else []
     check_calls(case.model, calls, target, case.dynamic_shapes)

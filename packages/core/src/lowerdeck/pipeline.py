@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from lowerdeck import plugins
-from lowerdeck.backend import Compilation, Target, shapes_are_static
+from lowerdeck.backend import Compilation, Target
 from lowerdeck.backend.legalize import decompose, expand_transforms, legalize
 from lowerdeck.backend.long_sums import split_sums
+from lowerdeck.backend.rules import refuses_data_sizes
 from lowerdeck.passes import Pass, Pipeline, simplify
 from lowerdeck.passes.constants import constant_storages, own_constants
 from lowerdeck.passes.data_sizes import bound_data_sizes, refuse_undefined_sizes
@@ -47,7 +48,7 @@ def _shared_passes(
         widen_half_model(compilation, is_quantized=quantizer is not None)
         for method in compilation.module.methods.values():
             bound_data_sizes(method)
-            if shapes_are_static in compilation.target.rules:
+            if refuses_data_sizes(compilation.target.rules):
                 make_selections_static(method)
 
     def simplify_(compilation: Compilation) -> None:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from lowerdeck.backend import Lowering, SupportRule, lowering, support_rule
+from lowerdeck.backend import Lowering, SupportRule, lowering, quantized_sum_is_static, support_rule
 from lowerdeck.ir import Node, Op, Value, ops
 from lowerdeck_xnnpack.accumulators import may_overflow
 from lowerdeck_xnnpack.emitter import GraphEmitter
@@ -174,7 +174,9 @@ conv_transpose = _quantized_variant(spatial.conv_transpose, *_CONVOLUTION_RULES)
 arithmetic = _quantized_variant(
     elementwise.clamping_binary, all_int8, comparable_scales, only=(ops.add, ops.sub, ops.mul)
 )
-mean = _quantized_variant(spatial.mean, all_int8, comparable_scales, sum_fits_int32)
+mean = _quantized_variant(
+    spatial.mean, all_int8, comparable_scales, sum_fits_int32, quantized_sum_is_static
+)
 activation = _quantized_variant(
     elementwise.unary, all_int8, only=(ops.hardswish, ops.sigmoid, ops.tanh)
 )

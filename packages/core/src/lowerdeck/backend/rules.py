@@ -1,5 +1,7 @@
 """Support rules that many targets share."""
 
+from collections.abc import Collection
+
 import torch
 
 from lowerdeck.backend.support import SupportRule, support_rule
@@ -24,8 +26,8 @@ def data_is(*allowed: torch.dtype) -> SupportRule:
 
 
 @support_rule
-def shapes_are_static(node: Node) -> str | None:
-    """Shapes are static."""
+def sizes_come_from_inputs(node: Node) -> str | None:
+    """Sizes follow from the shapes of the model's inputs."""
     if node.op is ops.define_size or any(
         value.type.depends_on_data for value in (*node.inputs, *node.outputs)
     ):
@@ -33,10 +35,33 @@ def shapes_are_static(node: Node) -> str | None:
             "a tensor's values decide one; keep every row, and return the mask or apply it with "
             "`torch.where`, or keep a fixed number with `topk`"
         )
+    return None
+
+
+@support_rule
+def shapes_are_static(node: Node) -> str | None:
+    """Shapes are static."""
+    if finding := sizes_come_from_inputs.check(node):
+        return finding
     for value in (*node.inputs, *node.outputs):
         if not value.type.is_static:
             return f"one is {value.type.with_ranges()}; compile without `dynamic_shapes`"
     return None
+
+
+@support_rule
+def quantized_sum_is_static(node: Node) -> str | None:
+    """A sum of quantized data has a result of a static shape.
+
+    A kernel may keep the first call's room for its 32-bit sums, which a larger result overruns.
+    """
+    is_dynamic = node.output.quant and not node.output.type.is_static
+    return f"it is {node.output.type.real.with_ranges()}" if is_dynamic else None
+
+
+def refuses_data_sizes(rules: Collection[SupportRule]) -> bool:
+    """Return whether a target's general rules exclude sizes that a tensor's values decide."""
+    return shapes_are_static in rules or sizes_come_from_inputs in rules
 
 
 def rank_at_most(most: int) -> SupportRule:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from lowerdeck.backend import Compilation, Floats, shapes_are_static
+from lowerdeck.backend import Compilation, Floats
+from lowerdeck.backend.rules import refuses_data_sizes
 from lowerdeck.errors import UnsupportedError
 from lowerdeck.ir import Node, Trait, ops
 from lowerdeck.passes.checks import nodes_for_checks
@@ -144,7 +145,7 @@ def _reasons(compilation: Compilation, node: Node) -> list[str]:
     has_rewrite = any(node.op in each.roots and each.is_for(node) for each in rewrites)
     is_of_one_type = all(value.dtype == node.output.dtype for value in node.inputs)
     has_one_data_type = is_of_one_type or Trait.REDUCTION in node.op.traits
-    is_selection = node.op in (ops.define_size, ops.nonzero) and shapes_are_static in target.rules
+    is_selection = node.op in (ops.define_size, ops.nonzero) and refuses_data_sizes(target.rules)
     has_rules = is_selection or node.op in lowerings.by_op or (has_rewrite and has_one_data_type)
     broken = _why_not_quantized(compilation, node)
     broken = broken or (lowerings.refusals(node) if has_rules else [])

@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from lowerdeck.backend import Lowering, SupportRule, shapes_are_static, sizes_fit_int32
+from lowerdeck.backend import (
+    Lowering,
+    SupportRule,
+    shapes_are_static,
+    sizes_come_from_inputs,
+    sizes_fit_int32,
+)
 from lowerdeck.ir import ops
 from lowerdeck.passes import (
     ELEMENTARY_DECOMPOSITIONS,
@@ -64,7 +70,7 @@ def _kernels(runtime: Runtime, *own_rules: SupportRule) -> Kernels:
     return Kernels(general, lowerings_for(runtime, *_MODULES), rewrites)
 
 
-LITERT_KERNELS = _kernels(LITERT, rules.sizes_come_from_inputs)
+LITERT_KERNELS = _kernels(LITERT, sizes_come_from_inputs)
 """The builtin operators that LiteRT runs, both with its XNNPACK delegate and without."""
 MICRO_KERNELS = _kernels(MICRO, shapes_are_static, rules.constants_fit_int32)
 """The builtin operators that TensorFlow Lite Micro's reference kernels run."""

@@ -11,13 +11,6 @@ _INT32 = torch.iinfo(torch.int32)
 
 
 @support_rule
-def sizes_come_from_inputs(node: Node) -> str | None:
-    """No size depends on a tensor's values."""
-    depends = any(x.type.depends_on_data for x in (*node.inputs, *node.outputs))
-    return "one does" if depends else None
-
-
-@support_rule
 def constants_fit_int32(node: Node) -> str | None:
     """Int64 constants fit in int32."""
     if any(map(is_beyond_int32, node.inputs)):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from lowerdeck.backend import support_rule
+from lowerdeck.backend import quantized_sum_is_static, support_rule
 from lowerdeck.ir import Node, TensorType, ops, with_size
 from lowerdeck.tflite import schema
 from lowerdeck.tflite.emitter import Emitter
@@ -25,6 +25,9 @@ def quantized_sum_fits(node: Node) -> str | None:
     return None if terms < 1 << 30 - bits else f"it has {terms} terms"
 
 
+_SUM_RULES = [quantized_sum_fits, gain_below(128), quantized_sum_is_static]
+
+
 def emit_reduction(out: Emitter, name: str, node: Node, axes: Sequence[int]) -> None:
     """Compute a node as a reduction of its one operand, which keeps the reduced axes."""
     if has_mixed_widths(node):
@@ -33,14 +36,12 @@ def emit_reduction(out: Emitter, name: str, node: Node, axes: Sequence[int]) -> 
         out.emit(name, node, [out.tensor(node.inputs[0]), out.constant(list(axes))], keep_rank=True)
 
 
-@builtin(ops.mean, litert=REAL_8, micro=REAL_16, rules=[quantized_sum_fits, gain_below(128)])
+@builtin(ops.mean, litert=REAL_8, micro=REAL_16, rules=_SUM_RULES)
 def mean(out: Emitter, node: Node) -> None:
     emit_reduction(out, "MEAN", node, node.attrs.axes)
 
 
-@builtin(
-    ops.sum, litert=REAL_8 | INTEGERS, micro=REAL_16, rules=[quantized_sum_fits, gain_below(128)]
-)
+@builtin(ops.sum, litert=REAL_8 | INTEGERS, micro=REAL_16, rules=_SUM_RULES)
 def sum_(out: Emitter, node: Node) -> None:
     emit_reduction(out, "SUM", node, node.attrs.axes)
 

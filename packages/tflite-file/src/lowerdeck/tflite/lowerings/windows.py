@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lowerdeck.backend import finite_input, support_rule
+from lowerdeck.backend import finite_input, quantized_sum_is_static, support_rule
 from lowerdeck.ir import Dim, Node, Quantization, Value, ops
 from lowerdeck.passes import value_range
 from lowerdeck.tflite.emitter import Emitter
@@ -91,7 +91,7 @@ def avg_pool(out: Emitter, node: Node) -> None:
     (source,), window, quant = node.inputs, node.attrs.window, node.output.quant
     x, options = padded_input(out, node, window, (1, 1))
     is_padded = options["padding"] is Padding.SAME
-    if not is_padded and window == source.shape[1:3]:
+    if not is_padded and window == source.shape[1:3] and not quantized_sum_is_static.check(node):
         emit_reduction(out, "MEAN", node, [1, 2])
     elif not is_padded and quant and quant != source.quant:
         _pool_by_depthwise(out, node, options)
