@@ -17,6 +17,7 @@ import lowerdeck as ld
 from lowerdeck import testing
 from lowerdeck.backend import Remote
 from lowerdeck.cli.commands import main
+from lowerdeck_xnnpack.speed import stripes
 from lowerdeck_xnnpack.tuning import passes, search, timer, variants, verdicts
 
 HOST = {"tune_for": "host"}
@@ -102,6 +103,16 @@ def forms_of(program, kind="convolution"):
 def bytes_of(program, folder):
     program.save(folder / "model.pte")
     return (folder / "model.pte").read_bytes()
+
+
+def test_a_winner_may_bring_sites_of_its_own(machine, monkeypatch):
+    monkeypatch.setattr(stripes, "_LARGE_BYTES", 1 << 13)
+    monkeypatch.setattr(stripes, "_STRIPE_BYTES", 1 << 13)
+    machine.times = {"whole": 100}
+    layers = nn.Conv2d(2, 16, 1), nn.Tanh(), nn.Conv2d(16, 2, 2)
+    model, x = nn.Sequential(*layers), randn(1, 2, 40, 8)
+    program = testing.check(model, x, target="xnnpack", options=HOST)
+    assert forms_of(program, "stripes")[0].startswith("stripes-")
 
 
 def test_each_layer_gets_its_fastest_form_and_the_report_says_so(machine):

@@ -87,12 +87,12 @@ class Search:
 
     def _rank_new_sites(self) -> None:
         """Race the excerpts of the sites that have not raced yet, and try the winners together."""
-        if not (sites := [site for site in self._sites() if site not in self._ranked]):
-            return
-        until = monotonic() + _EXCERPT_SHARE * (self._spare_seconds() - self._trial_seconds)
-        for site in tqdm(sites, "Timing layers", leave=False, disable=None):
-            self._ranked[site] = self._rank(site, until) or _by_estimate(site)
-        self._try({site: self._ranked[site][0] for site in sites}, needs_win=False)
+        # The winners may bring further sites, as the layers of each stripe are.
+        while sites := [site for site in self._sites() if site not in self._ranked]:
+            until = monotonic() + _EXCERPT_SHARE * (self._spare_seconds() - self._trial_seconds)
+            for site in tqdm(sites, "Timing layers", leave=False, disable=None):
+                self._ranked[site] = self._rank(site, until) or _by_estimate(site)
+            self._try({site: self._ranked[site][0] for site in sites}, needs_win=False)
 
     def _trials(self) -> list[tuple[Site, str]]:
         """Return the forms for the whole model to try: each site's best first, then its second."""
