@@ -20,7 +20,7 @@ class TestHifi5(Conformance):
     target = "hifi5"
     takes_loops = True
     operators = dict.fromkeys(["float32", "int8", "uint8", "int16x8"], COVERED)
-    refusals = (Refusal("the data is float32", "ceil floor round"),)
+    refusals = (Refusal("the data is float32", "ceil floor"),)
 
 
 @pytest.mark.long

@@ -215,4 +215,5 @@ class Linears(nn.Module):
 )
 def test_quantized_linear(check, scheme, kernel):
     inputs = [randn(*rows, 19) + 1 for rows in ((), (1,), (7,), (2, 3), (2, 1, 2, 3))]
-    assert check(Linears(), *inputs, quantize=integer_io(scheme, inputs)) == {"linear": {kernel}}
+    kernels = {kernel, "fully_connected_asym8uxasym8u_asym8u"} if scheme == "uint8" else {kernel}
+    assert check(Linears(), *inputs, quantize=integer_io(scheme, inputs)) == {"linear": kernels}
