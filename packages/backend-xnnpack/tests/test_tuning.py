@@ -108,7 +108,7 @@ def bytes_of(program, folder):
 def test_a_winner_may_bring_sites_of_its_own(machine, monkeypatch):
     monkeypatch.setattr(stripes, "_LARGE_BYTES", 1 << 13)
     monkeypatch.setattr(stripes, "_STRIPE_BYTES", 1 << 13)
-    machine.times = {"whole": 100}
+    machine.times = {"whole": 12}
     layers = nn.Conv2d(2, 16, 1), nn.Tanh(), nn.Conv2d(16, 2, 2)
     model, x = nn.Sequential(*layers), randn(1, 2, 40, 8)
     program = testing.check(model, x, target="xnnpack", options=HOST)
