@@ -67,7 +67,7 @@ class _Race:
 
 
 def run(settings: Settings, times_capacity: bool = True) -> Results:
-    builds = [peer.conda_build(), peer.native_build()]
+    builds = list(filter(None, [peer.conda_build(), peer.native_build()]))
     return in_fresh_process(_measure, builds, settings, times_capacity)
 
 
@@ -192,11 +192,11 @@ def _results(
     node_rows: Sequence[Row],
     capacity: Mapping[str, float],
 ) -> Results:
-    conda, native = (build.name for build in builds)
+    conda, *native = names = [build.name for build in builds]
     larger = f"time with a context of {_LARGE_CONTEXT:,} over that with {_CONTEXT:,}"
     tables = [
-        Table(f"{_MODEL} (Lowerdeck / {conda} / {native})", [race.row() for race in races]),
-        Table(f"Milliseconds in a call on 1 thread (Lowerdeck / {native})", node_rows),
+        Table(f"{_MODEL} ({' / '.join(['Lowerdeck', *names])})", [race.row() for race in races]),
+        Table(f"Milliseconds in a call on 1 thread (Lowerdeck / {names[-1]})", node_rows),
     ]
     targets = [
         at_least(f"{x.scheme}, threads: {x.threads}. {x.task}: over {name}", speed_up, 1)
@@ -207,16 +207,19 @@ def _results(
         at_most(f"{task}: {larger}", x, _MOST_COST_OF_CAPACITY) for task, x in capacity.items()
     ]
 
-    def spans(build: str) -> Iterator[str]:
-        for verb in ("Read", "Write"):
-            yield span(x.speed_ups[build] for x in races if x.task.startswith(verb))
+    def beside(build: str) -> str:
+        reads, writes = (
+            span(x.speed_ups[build] for x in races if x.task.startswith(verb))
+            for verb in ("Read", "Write")
+        )
+        return f"reads a prompt {reads} and writes {writes} times as fast"
 
-    (reads, writes), (conda_reads, conda_writes) = spans(native), spans(conda)
     threads = " and ".join(map(str, sorted({race.threads for race in races})))
+    clauses = [
+        *(f"{beside(name)} as in llama.cpp built for this processor" for name in native),
+        f"{beside(conda)} as in conda-forge's llama.cpp, which has no AVX kernels of its own",
+    ]
     headline = (
-        f"With 8-bit and 4-bit weights, on {threads} threads, SmolLM2-135M reads a prompt {reads} "
-        f"times as fast as in llama.cpp built for this processor, and writes {writes} times as "
-        f"fast. Beside conda-forge's build, which has no AVX kernels of its own, the figures are "
-        f"{conda_reads} and {conda_writes}."
+        f"With 8-bit and 4-bit weights, on {threads} threads, SmolLM2-135M {'. It '.join(clauses)}."
     )
     return Results(tables, targets, headline)

@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,17 +15,7 @@ import torch
 from torch import Tensor
 
 _CONDA_RELEASE = "9222"
-_SOURCE_RELEASE = "0.3.38"
-"""The release of llama-cpp-python, whose source package on PyPI holds all of llama.cpp."""
-_UNUSED_PARTS = ("APP", "COMMON", "EXAMPLES", "SERVER", "TESTS", "TOOLS")
-_CMAKE_SETTINGS = [
-    "-DCMAKE_BUILD_TYPE=Release",
-    "-DCMAKE_CXX_FLAGS=-w",
-    "-DCMAKE_INSTALL_LIBDIR=lib",
-    "-DCMAKE_INSTALL_RPATH=$ORIGIN",
-    "-DGGML_NATIVE=ON",
-    *(f"-DLLAMA_BUILD_{part}=OFF" for part in _UNUSED_PARTS),
-]
+_NATIVE_VARIABLE = "LLAMA_CPP_NATIVE"
 _ENVIRONMENTS = Path(__file__).parents[1] / ".nox"
 _SERVER = Path(__file__).with_name("llama_cpp_server.cpp")
 
@@ -63,28 +52,13 @@ def conda_build() -> Build:
     return Build("conda-forge", prefix)
 
 
-def native_build() -> Build:
-    """Return a build for this processor, which takes some minutes to compile on first use."""
-    prefix = _ENVIRONMENTS / f"llama-cpp-native-{_SOURCE_RELEASE}"
-    if not (prefix / "lib" / "libllama.so").exists():
-        with tempfile.TemporaryDirectory() as folder:
-            pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps"]
-            wanted = ["--no-binary=llama-cpp-python", f"llama-cpp-python=={_SOURCE_RELEASE}"]
-            _run(*pip, f"--dest={folder}", *wanted)
-            _run("tar", "-xf", *Path(folder).glob("*.tar.gz"), "-C", folder)
-            (source,), build = Path(folder).glob("*/vendor/llama.cpp"), Path(folder, "build")
-            _keep_tile_configuration(source)
-            _run("cmake", "-S", source, "-B", build, *_CMAKE_SETTINGS)
-            _run("cmake", "--build", build, f"--parallel={os.cpu_count()}")
-            _run("cmake", "--install", build, "--prefix", prefix)
-    return Build("native", prefix)
-
-
-def _keep_tile_configuration(source: Path) -> None:
-    """Mark AMX's tile configuration as read. GCC 12 drops most of it, and the kernels crash."""
-    path, call = source / "ggml/src/ggml-cpu/amx/mmq.cpp", "_tile_loadconfig(&tc);"
-    code = path.read_text(encoding="utf-8")
-    path.write_text(code.replace(call, f'asm volatile("" : : "m"(tc)); {call}'), encoding="utf-8")
+def native_build() -> Build | None:
+    """Return the build for this processor whose prefix `LLAMA_CPP_NATIVE` names, if it is set."""
+    if not (prefix := os.environ.get(_NATIVE_VARIABLE)):
+        return None
+    if not Path(prefix, "include", "llama.h").exists():
+        raise RuntimeError(f"{_NATIVE_VARIABLE} is {prefix}, which has no include/llama.h.")
+    return Build("native", Path(prefix).resolve())
 
 
 def write_gguf(model: Any, path: Path) -> None:
