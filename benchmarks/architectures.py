@@ -47,7 +47,7 @@ def _as_if_trained(model: nn.Module) -> nn.Module:
     """Randomize the parameters that start as one constant, which a compiler could remove."""
     for parameter in model.requires_grad_(False).parameters():
         if parameter.min() == parameter.max():
-            parameter += torch.empty_like(parameter).uniform_(0.0, 0.2)
+            parameter.add_(torch.empty_like(parameter).uniform_(0.0, 0.2))
     return model
 
 

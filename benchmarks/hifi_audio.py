@@ -1,5 +1,7 @@
 """What audio front ends and a streaming step cost on HiFi, in constants and in arithmetic."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -22,7 +24,7 @@ def run() -> Results:
 
 
 def _measure(
-    model: nn.Module, calls: list[tuple[torch.Tensor]], scheme: str | None, io: str | None
+    model: nn.Module, calls: list[tuple[torch.Tensor]], scheme: str | None, io: Any
 ) -> tuple[int, int, Row]:
     """Return a model's bytes of constants, its multiply-accumulates, and its cells in a table."""
     quantize = ld.Quantize(scheme, calls, io=io) if scheme else None

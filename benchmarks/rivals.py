@@ -58,7 +58,7 @@ def run_published(settings: Settings, tune_seconds: float = TUNE_SECONDS) -> Res
     return _beside_peers(races, "classifiers from torchvision and timm")
 
 
-def _race(names: Sequence[str], settings: Settings, tune_seconds: float) -> dict[str, _Race]:
+def _race(names: Sequence[str], settings: Settings, tune_seconds: float) -> Mapping[str, _Race]:
     """Build every contestant's file of each model, and time each model's files in turns."""
     stateless = [name for name in names if name not in _STATEFUL_MODELS]
     with ThreadPoolExecutor(1) as beside:

@@ -5,6 +5,7 @@ makes midway to the next entry, which halves the largest error.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -20,7 +21,7 @@ RESULT_SCALE = 2.0**-15
 EXPONENT_SCALE = 10 / 65535
 """The scale to which a softmax converts differences. Its table spans exponents from -10 to 0."""
 
-_Floats = npt.NDArray[np.floating]
+_Floats = npt.NDArray[np.floating[Any]]
 
 
 def _sigmoid_table() -> Tensor:

@@ -34,7 +34,9 @@ WITH_NAN_MODE = {"ARGMAX", "CLAMP", "MAX_POOL2D", "MAXIMUM", "MINIMUM", "REDUCE_
 """The operators with the attribute `nan_mode`. Each is written to propagate NaN, as in PyTorch."""
 PROPAGATE_NAN = 1
 SINGLE_ROUND = 1
-NEAREST, BILINEAR = 1, 2
+NEAREST = 1
+"""The mode of a RESIZE that takes the nearest pixel."""
+BILINEAR = 2
 
 
 class Type(enum.IntEnum):

@@ -47,7 +47,7 @@ def fourier_by_fft(b: Builder, node: Node) -> Replacement:
         parts = [b.flatten(b.swap_axes(x, attrs.axis, last), 0, last) for x in node.inputs]
         if len(parts) == 1:
             parts.append(b.full(parts[0].shape, 0, parts[0].dtype))
-        length = attrs.size if attrs.to_real else parts[0].shape[1]
+        length = attrs.size if attrs.to_real else parts[0].type.max_shape[1]
         if attrs.to_real:
             parts = [crop_or_pad(b, part, 1, length // 2 + 1, 0) for part in parts]
             parts[1] = parts[1] if attrs.inverse else b.neg(parts[1])

@@ -65,11 +65,13 @@ def _call_stft(out: Emitter, node: Node) -> None:
 
 def _call_fft(out: Emitter, node: Node) -> None:
     attrs, rows = node.attrs, node.inputs[0].type.max_shape[0]
+    arguments: list[Argument] = [out.result(node), *map(out.at, node.inputs)]
+    arguments += [rows, attrs.length, attrs.gain]
+    arguments += [] if attrs.to_real else [int(attrs.inverse)]
+    arguments += [*_tables(out, node, attrs.length, attrs.to_real), SCRATCH]
     out.call(
         _kernel("irfft" if attrs.to_real else "fft", node),
-        *(out.result(node), *map(out.at, node.inputs), rows, attrs.length, attrs.gain),
-        *([] if attrs.to_real else [int(attrs.inverse)]),
-        *(*_tables(out, node, attrs.length, attrs.to_real), SCRATCH),
+        *arguments,
         scratch=Scratch(_transform_bytes(attrs.length, attrs.to_real)),
         macs=operators.multiplications(node),
     )

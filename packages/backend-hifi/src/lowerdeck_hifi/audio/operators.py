@@ -96,7 +96,7 @@ def stft(
     z = torch.fft.fft(cutter.cut(signals, len(window)) * window, cutter.length)[:, :bins]
     if result == "complex":
         return torch.stack([z.real, z.imag])
-    levels = z.abs() if result == "magnitude" else z.real * z.real + z.imag * z.imag
+    levels: Tensor = z.abs() if result == "magnitude" else z.real * z.real + z.imag * z.imag
     levels = levels @ _dense(bands[0], bands[1], bins) if bands else levels
     return log[2] * (levels.clamp(min=log[0]) + log[1]).log() if log else levels
 
@@ -139,7 +139,8 @@ def fft(
     """The transform of complex rows, times `gain`, or with `to_real`, their `irfft`."""
     z = torch.complex(real, imag) * gain
     if to_real:
-        return torch.fft.irfft(z, length, norm="forward")
+        signal: Tensor = torch.fft.irfft(z, length, norm="forward")
+        return signal
     z = torch.fft.ifft(z, norm="forward") if inverse else torch.fft.fft(z)
     return torch.stack([z.real, z.imag])
 

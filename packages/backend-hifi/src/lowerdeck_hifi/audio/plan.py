@@ -37,7 +37,7 @@ def roots(length: int, is_float: bool) -> torch.Tensor:
     exact = torch.stack([angles.cos(), angles.sin()], 1)
     if is_float:
         return torch.where(exact.abs() < 1e-14, 0, exact).float()
-    return (exact * 2**ROOT_BITS).round().int()
+    return (exact * (1 << ROOT_BITS)).round().int()
 
 
 def multiplications(length: int, is_real: bool) -> int:

@@ -75,5 +75,5 @@ def update_cell(out: Emitter, node: Node) -> None:
     cell, *gates = node.inputs
     result = out.copy(out.result(node, over=[cell]), out.at(cell), cell.type.max_bytes)
     no_clipping, count = 0, cell.type.max_elements
-    arguments = (result, *map(out.at, gates), -15, node.attrs.shift, no_clipping, count)
-    out.call("xa_nn_lstm_cell_state_update_16", *arguments)
+    arguments: list[Argument] = [result, *map(out.at, gates), -15, node.attrs.shift]
+    out.call("xa_nn_lstm_cell_state_update_16", *arguments, no_clipping, count)

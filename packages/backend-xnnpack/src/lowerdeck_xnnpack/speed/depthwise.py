@@ -138,7 +138,8 @@ def _cheapest(conv: Node, ways: Iterable[_Rectangles]) -> list[_Part]:
         return all(isinstance(n, int) or not x.cropped for n, x in zip(sizes, part, strict=True))
 
     def reads_input(part: _Part) -> bool:
-        return all(not x.cropped or x.cropped < n for n, x in zip(sizes, part, strict=True))
+        spans = zip(conv.inputs[0].type.max_shape[1:3], part, strict=True)
+        return all(not x.cropped or x.cropped < size for size, x in spans)
 
     plans = ([(span(0, rows), span(1, cols)) for rows, cols in each] for each in ways)
     possible = (list(filter(reads_input, each)) for each in plans if all(map(can_crop, each)))

@@ -100,7 +100,7 @@ def add_shifted_products(
     x = b.reshape(x, (batch, down, stride[0], across, stride[1], channels))
     # One transpose moves the short runs of every phase, and is far quicker at that than slices.
     x = b.transpose(x, (0, 2, 4, 1, 3, 5))
-    terms = []
+    terms: list[Value] = []
     for rows, columns in itertools.product(*axes):
         image = rows.length, columns.length, channels
         starts = 0, rows.start, columns.start, 0, 0, 0
