@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch import nn, randn
 from torch.export import Dim
+from torch.fx import _symbolic_trace
 
 import lowerdeck as ld
 from lowerdeck.frontend.methods import to_sources
@@ -425,6 +426,24 @@ def first_size_is_kept(self, x):
 def test_state_of_a_dynamic_shape_is_refused(make):
     with pytest.raises(ld.UnsupportedError, match=r"`self\.\w+` has a shape or a value that is"):
         ld.compile(make(), (randn(4, 3),), "toy", dynamic_shapes=ROWS)
+
+
+def fx_leaf(x):
+    return 2 * x
+
+
+def test_globals_that_the_tracer_wraps_are_not_state(monkeypatch):
+    # `torch.fx.wrap` adds to this table, and must otherwise be called at the top of a module.
+    for name in ("fx_leaf", "len"):
+        monkeypatch.setitem(_symbolic_trace._wrapped_fns_to_patch, (0, name), globals())
+
+    def step(self, x):
+        self.total = self.total + fx_leaf(x) * len(x)
+        return self.total
+
+    model, leaf = Stateful(step, total=zeros()), fx_leaf
+    assert_same_calls(ld.compile(model, (randn(1, 3),), "toy"), model)
+    assert (fx_leaf, "len" in globals()) == (leaf, False)
 
 
 def test_state_in_closures_and_classes_is_carried_and_left_alone():

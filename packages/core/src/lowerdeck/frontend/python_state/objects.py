@@ -6,6 +6,7 @@ bound method or a closure. Everything else is a *leaf*, which is never taken apa
 """
 
 import argparse
+import builtins
 import contextlib
 import copy
 import enum
@@ -41,6 +42,28 @@ class Scope:
 
     owner: dict[str, Any] | type
     names: Collection[str]
+
+    def variables(self) -> dict[str, Any]:
+        """Return those of the variables that exist, as they are when no tracer is at work.
+
+        During each trace, `torch.fx` sets every global that `torch.fx.wrap` names to a new wrapper.
+        If that is the name of a built-in function, it adds the global.
+        """
+        owner = self.owner if isinstance(self.owner, dict) else vars(self.owner)
+        found = {}
+        for name in filter(owner.__contains__, self.names):
+            found[name] = owner[name]
+            while _is_tracers_wrapper(found[name]):
+                found[name] = found[name].__wrapped__
+            if found[name] is not owner[name] and found[name] is vars(builtins).get(name):
+                del found[name]
+        return found
+
+
+def _is_tracers_wrapper(item: Any) -> bool:
+    if type(item) is not types.FunctionType or not hasattr(item, "__wrapped__"):
+        return False
+    return item.__code__.co_filename == torch.fx.wrap.__code__.co_filename
 
 
 class Kind(enum.Enum):
@@ -105,8 +128,7 @@ def parts_of(item: Any) -> Parts:
     if kind_of(cls) is Kind.COMPOUND:
         return _compound_parts(item)
     if cls is Scope:
-        variables = item.owner if isinstance(item.owner, dict) else vars(item.owner)
-        return {Key(True, name): variables[name] for name in item.names if name in variables}
+        return {Key(True, name): part for name, part in item.variables().items()}
     parts: Parts = {}
     if cls is types.CellType:
         with contextlib.suppress(ValueError):
