@@ -64,6 +64,21 @@ def test_blocks_of_channels(check, force_forms, emitted_nodes, form):
     assert {fields["group_outputs"] for kind, fields in emitted_nodes if kind == "conv"} == {32, 4}
 
 
+@pytest.mark.parametrize("window", [1, 3])
+def test_tail_of_channels(check, force_forms, emitted_nodes, window):
+    force_forms(lambda site: "tail")
+    check(nn.Sequential(nn.Conv2d(64, 72, window), nn.ReLU()), randn(2, 64, 5, 4))
+    assert [fields["group_outputs"] for kind, fields in emitted_nodes if kind == "conv"] == [64, 8]
+    assert "clamp" not in dict(emitted_nodes)
+
+
+@pytest.mark.parametrize(("tune_for", "layers"), [("any", 2), ("avx2", 1), ("arm", 1)])
+def test_only_a_deep_layer_for_avx512_has_a_tail(check, emitted_nodes, tune_for, layers):
+    check(nn.Conv2d(512, 208, 1), randn(1, 512, 14, 14), options={"tune_for": tune_for})
+    check(nn.Conv2d(64, 208, 1), randn(1, 64, 14, 14), options={"tune_for": tune_for})
+    assert sum(kind == "conv" for kind, _ in emitted_nodes) == layers + 1
+
+
 @pytest.mark.parametrize(
     ("form", "conv"),
     [

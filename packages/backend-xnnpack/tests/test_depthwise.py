@@ -100,3 +100,22 @@ def test_quantized_layer_gives_the_same_results_in_parts(emitted_nodes, scheme):
     assert max(taps_of(emitted_nodes)) <= 25
     error(optimize="size")
     assert taps_of(emitted_nodes) == [49]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_whole_rows(check_every_form, seed):
+    draw = random.Random(seed)
+    channels, height = draw.randint(2, 16), draw.choice([1, 3])
+    vertical = {"stride": draw.randint(1, 2), "dilation": draw.randint(1, 2), "padding": seed % 3}
+    layer = depthwise(channels, (height, 3), **{key: (x, 1) for key, x in vertical.items()})
+    model = nn.Sequential(layer, nn.ReLU6() if seed % 2 else nn.Identity())
+    x = 4 * torch.randn(draw.randint(1, 2), channels, draw.randint(5, 9), draw.randint(8, 13))
+    assert list(check_every_form("narrow depthwise", model, x)) == ["pixels", "rows"]
+
+
+def test_large_image_of_few_channels_runs_by_rows_and_spreads_no_infinity(check, emitted_nodes):
+    layer, x = depthwise(8, (3, 3), padding=1), torch.randn(1, 8, 48, 48)
+    program = check(layer, x)
+    assert [fields["groups"] for kind, fields in emitted_nodes if "conv" in kind] == [49 * 8]
+    x[0, 1, 5, 0], x[0, 2, 9, -1] = math.inf, -math.inf
+    torch.testing.assert_close(program.run(x), layer(x))

@@ -26,7 +26,7 @@ from lowerdeck_xnnpack.max_pool_nan import MAX_POOL_NAN
 from lowerdeck_xnnpack.payload import encode
 from lowerdeck_xnnpack.runner import RUNNER
 from lowerdeck_xnnpack.schemes import SCHEMES
-from lowerdeck_xnnpack.speed import kv_cache, kv_cache_bias, options
+from lowerdeck_xnnpack.speed import gate_views, kv_cache, kv_cache_bias, options
 from lowerdeck_xnnpack.tuning import passes as tuning
 
 SERIALIZER = pte_serializer(
@@ -36,7 +36,7 @@ SERIALIZER = pte_serializer(
 
 LOWERINGS = [
     *lowerings_in(elementwise, sqrt_and_log, layers, movement, spatial, quantized),
-    *lowerings_in(kv_cache, kv_cache_bias),
+    *lowerings_in(kv_cache, kv_cache_bias, gate_views),
 ]
 
 TARGET = Target(

@@ -11,17 +11,15 @@ import torch
 
 from lowerdeck.ir import Builder, Value
 from lowerdeck_xnnpack.speed import patches
-from lowerdeck_xnnpack.speed.cost import Processor
+from lowerdeck_xnnpack.speed.cost import WIDE_TILE, Processor
 
 _WEIGHTS_PER_BLOCK = 1 << 17
 """512 kB, which the second-level cache of most processors holds."""
-_CHANNEL_STEP = 32
-"""A block has a multiple of this many channels, which the widest kernels compute at once."""
 _LEAST_BLOCKS, _LEAST_PIXELS = 3, 16
 
 
 def _channels_per_block(filters: Sequence[int]) -> int:
-    return max(_WEIGHTS_PER_BLOCK // math.prod(filters[1:]) // _CHANNEL_STEP, 1) * _CHANNEL_STEP
+    return max(_WEIGHTS_PER_BLOCK // math.prod(filters[1:]) // WIDE_TILE, 1) * WIDE_TILE
 
 
 def can_split(shape: Sequence[int], filters: Sequence[int], stride: Sequence[int]) -> bool:
@@ -30,17 +28,32 @@ def can_split(shape: Sequence[int], filters: Sequence[int], stride: Sequence[int
     return bool(is_large) and math.prod(shape[:3]) >= _LEAST_PIXELS
 
 
+def _sizes(filters: Sequence[int]) -> list[int]:
+    size = _channels_per_block(filters)
+    return [min(size, filters[0] - first) for first in range(0, filters[0], size)]
+
+
 def time_of(
     shape: Sequence[int], filters: Sequence[int], stride: Sequence[int], processor: Processor
 ) -> float:
     """Estimate the time of a convolution with this result shape."""
-    channels, pixels = _channels_per_block(filters), math.prod(shape[:3])
-    count = filters[0] / channels
-    block = patches.time_without(
-        (*shape[:3], channels), (channels, *filters[1:]), stride, processor
+    return time_in_parts(shape, filters, stride, processor, _sizes(filters))
+
+
+def time_in_parts(
+    shape: Sequence[int],
+    filters: Sequence[int],
+    stride: Sequence[int],
+    processor: Processor,
+    sizes: Sequence[int],
+) -> float:
+    """Estimate the time of `convolve_in_parts` for a convolution with this result shape."""
+    parts = (
+        patches.time_without((*shape[:3], size), (size, *filters[1:]), stride, processor)
+        for size in sizes
     )
-    joining = processor.time_of_copies(math.prod(shape), pixels * math.ceil(count))
-    return count * block + joining
+    runs = math.prod(shape[:3]) * len(sizes)
+    return sum(parts) + processor.time_of_copies(math.prod(shape), runs)
 
 
 def convolve_by_blocks(
@@ -52,8 +65,20 @@ def convolve_by_blocks(
     padding: patches.Padding,
 ) -> Value:
     """Build a convolution as the concatenation of one for each block of output channels."""
+    return convolve_in_parts(b, x, filters, bias, stride, padding, _sizes(filters.shape))
+
+
+def convolve_in_parts(
+    b: Builder,
+    x: Value,
+    filters: torch.Tensor,
+    bias: Value,
+    stride: Sequence[int],
+    padding: patches.Padding,
+    sizes: list[int],
+) -> Value:
+    """Build a convolution as the concatenation of ones with these numbers of output channels."""
     assert bias.data is not None
-    size = _channels_per_block(filters.shape)
     geometry = {"stride": stride, "padding": padding, "dilation": (1, 1), "groups": 1}
-    blocks = zip(filters.split(size), bias.data.split(size), strict=True)
-    return b.concat(*(b.conv(x, *map(b.constant, each), **geometry) for each in blocks), axis=3)
+    parts = zip(filters.split(sizes), bias.data.split(sizes), strict=True)
+    return b.concat(*(b.conv(x, *map(b.constant, each), **geometry) for each in parts), axis=3)

@@ -11,7 +11,7 @@ import torch
 from lowerdeck.backend import Compilation
 from lowerdeck.ir import Builder, Graph, Node, Value, dims, ops
 from lowerdeck.passes import Replacement, apply_rewrites, rewrite
-from lowerdeck_xnnpack.speed import blocks, patches, shifts, transposed, winograd
+from lowerdeck_xnnpack.speed import blocks, patches, shifts, tail, transposed, winograd
 from lowerdeck_xnnpack.speed.cost import Processor
 from lowerdeck_xnnpack.speed.processors import processor_of
 
@@ -49,6 +49,7 @@ _METHODS = [
     _Method("patches", patches.can_copy, patches.time_of, patches.multiply_patches),
     _Method("shifts", shifts.can_shift, shifts.time_of, shifts.add_shifted_products),
     _Method("blocks", blocks.can_split, blocks.time_of, blocks.convolve_by_blocks),
+    _Method("tail", tail.has_tail, tail.time_of, tail.convolve_with_tail),
     _Method(
         "transposed", transposed.can_transpose, transposed.time_of, transposed.multiply_transposed
     ),
@@ -150,7 +151,12 @@ def _build(b: Builder, last: Node, conv: Node, form: _Form) -> Value:
         return form.method.build(b, x, filters, bias, conv.attrs.stride, padding)
 
     def finish(y: Value) -> Value:
-        return y if last is conv else b.like(last, y)
+        if last is conv:
+            return y
+        if joined := y.made_by(ops.concat):
+            # A concatenation cannot fuse the clamp, but the layers before it can.
+            return b.like(joined, *(b.like(last, part) for part in joined.inputs))
+        return b.like(last, y)
 
     padding = conv.attrs.padding
     return winograd.convolve(b, x, weight.data, bias, padding, form.tiles, convolve, finish)

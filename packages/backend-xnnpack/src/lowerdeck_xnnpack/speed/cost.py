@@ -9,6 +9,11 @@ from dataclasses import dataclass, replace
 
 _LARGE_LAYER, _CACHED_WEIGHTS = 1 << 16, 1 << 19
 _PIXELS_PER_TILE = 7
+WIDE_TILE, NARROW_TILE = 32, 16
+"""The output channels that each of the two AVX-512 matrix kernels computes at once."""
+_NEARLY_FULL = 1.01
+_DEPTHWISE_LANES = 16
+"""A pixel of a depthwise convolution takes at least as long as this many channels."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,8 @@ class Processor:
     copying_in_memory: tuple[float, float] = (16, 600)
     """The same costs for a copy of more than `cached_elements`."""
     cached_elements: int = 200_000
+    per_narrow_product: float = 1.2
+    """The cost of a product in the kernel for 16 output channels, or 0 if there is no such."""
 
     def for_layer(self, weights: int) -> "Processor":
         """Return the figures for the parts of a convolution with this many weights."""
@@ -50,15 +57,26 @@ class Processor:
     def time_of_convolution(self, pixels: int, filters: Sequence[int], has_window: bool) -> float:
         """Estimate the time of a dense float convolution. Without a window, it is pointwise."""
         weights = math.prod(filters)
-        products = pixels * weights * (self.per_window_product if has_window else 1)
+        products = pixels * math.prod(filters[1:]) * self._lanes(filters[0], has_window)
+        products *= self.per_window_product if has_window else 1
         rereads = max(weights - _CACHED_WEIGHTS, 0) * (math.ceil(pixels / _PIXELS_PER_TILE) - 1)
         return (
             self.time_of(products, pixels * filters[0], weights) + self.per_reread_weight * rereads
         )
 
+    def _lanes(self, outputs: int, has_window: bool) -> float:
+        """Return the cost of one product for each output channel, with the tiles' empty lanes."""
+        if not self.per_narrow_product:
+            return outputs
+        wide, narrow = (math.ceil(outputs / tile) * tile for tile in (WIDE_TILE, NARROW_TILE))
+        # A pointwise layer takes the narrow kernel as soon as that leaves fewer lanes empty.
+        saves_lanes = narrow < wide and wide > _NEARLY_FULL * outputs
+        is_narrow = outputs < WIDE_TILE or (saves_lanes and not has_window)
+        return narrow * self.per_narrow_product if is_narrow else wide
+
     def time_of_depthwise(self, pixels: int, channels: int, taps: int) -> float:
         """Estimate the time of a float depthwise convolution."""
-        return self.time_of(moved=(taps + 1) * pixels * channels)
+        return self.time_of(moved=(taps + 1) * pixels * max(channels, _DEPTHWISE_LANES))
 
     def time_of_copies(self, elements: int, runs: int, parts: int = 1) -> float:
         """Estimate the time to fill a tensor. With several parts, each is sliced, then joined."""
@@ -71,7 +89,13 @@ class Processor:
 
 ANY = Processor()
 
-AVX2 = Processor(per_window_product=2, per_moved_element=4, per_streamed_weight=16, per_node=20_000)
+AVX2 = Processor(
+    per_window_product=2,
+    per_moved_element=4,
+    per_streamed_weight=16,
+    per_node=20_000,
+    per_narrow_product=0,
+)
 """The stock runtime's AVX2 convolution kernel is slow, as it spills an accumulator to memory.
 
 Products take twice as long as with AVX-512, so whatever else takes as long costs less in this unit.

@@ -1,7 +1,7 @@
 """Offers large linear layers the forms of a pointwise convolution that has many weights.
 
-Those forms read the weights in another order. Which order is best depends on the caches, so only
-timing picks one.
+Those forms read the weights in another order, or with another kernel. Which is best depends on the
+caches and the vectors of a processor, so only timing picks one.
 """
 
 import math
@@ -12,10 +12,11 @@ import torch
 from lowerdeck.backend import Compilation
 from lowerdeck.ir import Builder, Graph, Node, ops
 from lowerdeck.passes import Replacement, apply_rewrites, rewrite
-from lowerdeck_xnnpack.speed import blocks, transposed
+from lowerdeck_xnnpack.speed import blocks, tail, transposed
 
 _FORMS = {
     "blocks": (blocks.can_split, blocks.convolve_by_blocks),
+    "tail": (tail.has_tail, tail.convolve_with_tail),
     "transposed": (transposed.can_transpose, transposed.multiply_transposed),
 }
 """For each form, the function that says which shapes it suits, and the one that builds it."""

@@ -20,6 +20,7 @@ from lowerdeck_xnnpack.speed import (
     concats,
     convolutions,
     depthwise,
+    gate_views,
     groups,
     kv_cache,
     linears,
@@ -29,6 +30,7 @@ from lowerdeck_xnnpack.speed import (
     shared_forms,
     stem,
     stripes,
+    whole_rows,
 )
 from lowerdeck_xnnpack.speed.processors import TUNE_FOR
 
@@ -145,7 +147,7 @@ _OPTIMIZATIONS = [
     ),
     _Optimization(
         "linear_forms",
-        "Let timing choose the order in which large float linear layers read their weights.",
+        "Let timing choose how large float linear layers read their weights.",
         linears.choose_forms,
         after=("quantize",),
     ),
@@ -170,10 +172,23 @@ _OPTIMIZATIONS = [
         after=("quantize",),
     ),
     _Optimization(
+        "whole_rows",
+        "Run a float depthwise convolution of few channels with each whole row as one pixel.",
+        whole_rows.choose_forms,
+        after=("quantize",),
+        grows_file=True,
+    ),
+    _Optimization(
         "share_gates",
         "Compute one sigmoid for all the gates of a small recurrent step.",
         shared_forms.choose_gates,
         after=("quantize",),
+    ),
+    _Optimization(
+        "gate_views",
+        "Take the gates of a recurrent step as views between two calls, instead of copying them.",
+        gate_views.cut_steps,
+        after=("check-support",),
     ),
 ]
 
@@ -191,6 +206,7 @@ _CONVOLUTIONS = [
         "patches": "Run a float convolution as a matrix product of copied patches",
         "shifts": "Run a float convolution as a matrix product and sums of its shifted results",
         "blocks": "Run a float convolution with many weights one block of channels at a time",
+        "tail": "Run the last few output channels of a float convolution as another layer",
         "transposed": "Run a float convolution with many weights as its filters times its patches",
     }.items()
 ]
@@ -217,6 +233,7 @@ def add_passes(pipeline: Pipeline[Compilation]) -> None:
         ("split", "speed-up"),
         ("tidy", "fold-lookups"),
         ("quantize", "speed-up-late"),
+        ("check-support", "cut-steps"),
     ):
         pipeline.insert_after(earlier, Pass(name, _optimizations_after(earlier)))
     pipeline.insert_before("decompose", Pass("unroll", _unroll_on_request))

@@ -85,7 +85,7 @@ class _Scan:
         rows = list(map(_row_type, (*self._xs, *self._ys)))
         is_small = _BLOCK_STEPS * sum(row.max_bytes for row in rows) <= _LARGEST_BLOCK_BYTES
         are_static = all(row.is_static for row in rows)
-        return is_small and are_static and self._nested.is_one_call(self._node.attrs.body)
+        return is_small and are_static and self._nested.is_few_calls(self._node.attrs.body)
 
     def _remaining_steps(self, carried: Sequence[TensorSlot], start: Dim) -> None:
         """Emit the steps for the rows after the last whole block."""

@@ -86,10 +86,10 @@ class NestedEmitter:
     """The emitter of the graph that holds the node."""
     _steps: StepEmitter
 
-    def is_one_call(self, graph: Graph) -> bool:
-        """Return whether a nested graph is a single call of the delegate."""
+    def is_few_calls(self, graph: Graph) -> bool:
+        """Return whether a nested graph is only one or two calls of the delegate."""
         steps = self._steps.steps[graph]
-        return len(steps) == 1 and isinstance(steps[0].step, Region)
+        return len(steps) in (1, 2) and all(each.payload for each in steps)
 
     def run(
         self,
