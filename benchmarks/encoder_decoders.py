@@ -1,6 +1,5 @@
 """The time for each token of Whisper and T5, as `lowerdeck pretrained` compiles them."""
 
-import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 
 from benchmarks.processes import in_fresh_process
 from benchmarks.suite import Results, Settings, Table, at_least
-from benchmarks.timing import time_interleaved
+from benchmarks.timing import median_ratio, time_interleaved
 
 _WHISPER = "openai/whisper-tiny"
 _MODELS = {_WHISPER: "AutoModelForSpeechSeq2Seq", "google-t5/t5-small": "AutoModelForSeq2SeqLM"}
@@ -22,10 +21,7 @@ def run(settings: Settings) -> Results:
     for name in _MODELS:
         for scheme in (None, "dynamic-int8"):
             first, later, eager = in_fresh_process(_token_seconds, name, scheme, settings)
-            gain, over_eager = (
-                statistics.median(x / y for x, y in zip(other, later, strict=True))
-                for other in (first, eager)
-            )
+            gain, over_eager = median_ratio(first, later), median_ratio(eager, later)
             rows.append(
                 {
                     "Model": name,

@@ -1,7 +1,6 @@
 """Times files against each other, on ExecuTorch's runtime or on a peer's."""
 
 import functools
-import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 from tqdm import tqdm
 
 from benchmarks.processes import in_fresh_process
-from benchmarks.timing import time_interleaved
+from benchmarks.timing import median_ratio, time_interleaved
 from benchmarks.workloads import Workload
 from lowerdeck.verification import relative_error
 
@@ -51,9 +50,7 @@ class Timing:
         return f"{self.best_seconds * 1000:.3f}"
 
     def speed_up_over(self, other: "Timing") -> float:
-        """Return the median of the rounds' ratios, since a machine drifts little within a round."""
-        pairs = zip(self.seconds, other.seconds, strict=True)
-        return statistics.median(theirs / ours for ours, theirs in pairs)
+        return median_ratio(other.seconds, self.seconds)
 
 
 def time_files(

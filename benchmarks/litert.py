@@ -2,7 +2,6 @@
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import venv
@@ -19,7 +18,7 @@ import lowerdeck as ld
 from benchmarks.peers import load_litert
 from benchmarks.processes import in_fresh_process
 from benchmarks.suite import Results, Settings, Table, at_least, at_most, span
-from benchmarks.timing import time_interleaved, timed
+from benchmarks.timing import median_ratio, time_interleaved, timed
 from lowerdeck.tflite import read_model
 from lowerdeck.verification import TOLERANCE, relative_error
 from models import zoo
@@ -56,7 +55,7 @@ def run(settings: Settings) -> Results:
     convert_with_peer(names, settings.peer_folder)
     rows, targets, speed_ups, compile_ratios = [], [], [], []
     for name, (ours, peer) in in_fresh_process(_measure_all, names, settings).items():
-        speed_up = statistics.median(b / a for a, b in zip(ours.times, peer.times, strict=True))
+        speed_up = median_ratio(peer.times, ours.times)
         compile_ratio = peer.compile_seconds / ours.compile_seconds
         rows.append(
             {

@@ -15,7 +15,7 @@ from benchmarks import llama_cpp_nodes as nodes
 from benchmarks import llama_cpp_peer as peer
 from benchmarks.processes import in_fresh_process
 from benchmarks.suite import Results, Row, Settings, Table, at_least, at_most, span
-from benchmarks.timing import time_interleaved
+from benchmarks.timing import median_ratio, time_interleaved
 from lowerdeck_xnnpack.runtime import set_threads
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -156,7 +156,9 @@ def _races(
                 raise RuntimeError(f"{task.name}: the logits correlate by only {agreement:.2f}.")
             ours, *others = times = time_interleaved(turns, seconds, least_rounds=_LEAST_ROUNDS)
             rates = [sum(count for _, count in task.calls) / statistics.median(x) for x in times]
-            speed_ups = {name: _ratio(x, ours) for name, x in zip(sessions, others, strict=True)}
+            speed_ups = {
+                name: median_ratio(x, ours) for name, x in zip(sessions, others, strict=True)
+            }
             yield _Race(scheme, task.name, threads, rates, speed_ups)
 
 
@@ -178,12 +180,8 @@ def _cost_of_capacity(path: Path, text: Sequence[int], settings: Settings) -> di
     feeds, costs = [_load(large), _load(path)], {}
     for task in _tasks(_PROMPT):
         turns = [functools.partial(task.run, feed, text) for feed in feeds]
-        costs[task.name] = _ratio(*time_interleaved(turns, settings.seconds))
+        costs[task.name] = median_ratio(*time_interleaved(turns, settings.seconds))
     return costs
-
-
-def _ratio(times: Sequence[float], others: Sequence[float]) -> float:
-    return statistics.median(x / y for x, y in zip(times, others, strict=True))
 
 
 def _results(

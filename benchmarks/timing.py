@@ -1,6 +1,7 @@
 """Clocks: processor time for compilers, and interleaved wall time for compiled models."""
 
 import gc
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -50,3 +51,8 @@ def time_interleaved(
             action()
             times.append(time.perf_counter() - start)
     return samples
+
+
+def median_ratio(times: Sequence[float], others: Sequence[float]) -> float:
+    """Return the median of the rounds' ratios, since a machine drifts little within a round."""
+    return statistics.median(x / y for x, y in zip(times, others, strict=True))
