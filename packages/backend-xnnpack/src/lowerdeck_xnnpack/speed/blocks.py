@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from lowerdeck.ir import Builder, Value
-from lowerdeck_xnnpack.speed import patches
+from lowerdeck_xnnpack.speed import direct
 from lowerdeck_xnnpack.speed.cost import WIDE_TILE, Processor
 
 _WEIGHTS_PER_BLOCK = 1 << 17
@@ -49,7 +49,7 @@ def time_in_parts(
 ) -> float:
     """Estimate the time of `convolve_in_parts` for a convolution with this result shape."""
     parts = (
-        patches.time_without((*shape[:3], size), (size, *filters[1:]), stride, processor)
+        direct.time_of((*shape[:3], size), (size, *filters[1:]), stride, processor)
         for size in sizes
     )
     runs = math.prod(shape[:3]) * len(sizes)
@@ -62,7 +62,7 @@ def convolve_by_blocks(
     filters: torch.Tensor,
     bias: Value,
     stride: Sequence[int],
-    padding: patches.Padding,
+    padding: direct.Padding,
 ) -> Value:
     """Build a convolution as the concatenation of one for each block of output channels."""
     return convolve_in_parts(b, x, filters, bias, stride, padding, _sizes(filters.shape))
@@ -74,11 +74,11 @@ def convolve_in_parts(
     filters: torch.Tensor,
     bias: Value,
     stride: Sequence[int],
-    padding: patches.Padding,
+    padding: direct.Padding,
     sizes: list[int],
 ) -> Value:
     """Build a convolution as the concatenation of ones with these numbers of output channels."""
     assert bias.data is not None
-    geometry = {"stride": stride, "padding": padding, "dilation": (1, 1), "groups": 1}
     parts = zip(filters.split(sizes), bias.data.split(sizes), strict=True)
-    return b.concat(*(b.conv(x, *map(b.constant, each), **geometry) for each in parts), axis=3)
+    results = (direct.convolve(b, x, own, b.constant(each), stride, padding) for own, each in parts)
+    return b.concat(*results, axis=3)

@@ -48,7 +48,7 @@ def distribute(graph: Graph, compilation: Compilation) -> None:
 
 def _can_distribute(reader: Node, concat: Node) -> bool:
     values = (*concat.inputs, *reader.inputs, reader.output)
-    if not all(x.dtype == torch.float32 and x.type.is_static and not x.quant for x in values):
+    if not all(x.dtype == torch.float32 and x.type.is_static for x in values):
         return False
     if concat.output.rank != 4 or concat.attrs.axis != 3 or concat.output.only_user is not reader:
         return False

@@ -11,7 +11,7 @@ import torch
 from lowerdeck.backend import Compilation
 from lowerdeck.ir import Builder, Graph, Node, Value, dims, ops
 from lowerdeck.passes import Replacement, apply_rewrites, rewrite
-from lowerdeck_xnnpack.speed import blocks, patches, shifts, tail, transposed, winograd
+from lowerdeck_xnnpack.speed import blocks, direct, patches, shifts, tail, transposed, winograd
 from lowerdeck_xnnpack.speed.cost import Processor
 from lowerdeck_xnnpack.speed.processors import processor_of
 
@@ -29,22 +29,10 @@ class _Method:
     suits: Callable[[Sizes, Sizes, Sizes], bool]
     """Given the shapes of the result and the filters, and the stride, says whether to offer it."""
     time_of: Callable[[Sizes, Sizes, Sizes, Processor], float]
-    build: Callable[[Builder, Value, torch.Tensor, Value, Sizes, patches.Padding], Value]
+    build: Callable[[Builder, Value, torch.Tensor, Value, Sizes, direct.Padding], Value]
 
 
-def _convolve(
-    b: Builder,
-    x: Value,
-    filters: torch.Tensor,
-    bias: Value,
-    stride: Sizes,
-    padding: patches.Padding,
-) -> Value:
-    plain = {"dilation": (1, 1), "groups": 1}
-    return b.conv(x, b.constant(filters), bias, stride=stride, padding=padding, **plain)
-
-
-_DIRECT = _Method("direct", lambda *_: True, patches.time_without, _convolve)
+_DIRECT = _Method("direct", lambda *_: True, direct.time_of, direct.convolve)
 _METHODS = [
     _Method("patches", patches.can_copy, patches.time_of, patches.multiply_patches),
     _Method("shifts", shifts.can_shift, shifts.time_of, shifts.add_shifted_products),
@@ -147,7 +135,7 @@ def _build(b: Builder, last: Node, conv: Node, form: _Form) -> Value:
     assert weight.data is not None
     b.inherit(conv)
 
-    def convolve(x: Value, filters: torch.Tensor, bias: Value, padding: patches.Padding) -> Value:
+    def convolve(x: Value, filters: torch.Tensor, bias: Value, padding: direct.Padding) -> Value:
         return form.method.build(b, x, filters, bias, conv.attrs.stride, padding)
 
     def finish(y: Value) -> Value:

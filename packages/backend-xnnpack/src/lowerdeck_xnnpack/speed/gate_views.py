@@ -100,8 +100,7 @@ def _offset_if_contiguous(slice_: Node) -> int | None:
 def _can_cross(value: Value) -> bool:
     """Return whether a value can pass between the two calls as a view of a fixed size."""
     type = value.type
-    is_float = type.dtype == torch.float32 and not type.quant
-    return is_float and type.is_static and type.max_elements > 0
+    return type.dtype == torch.float32 and type.is_static and type.max_elements > 0
 
 
 def _cut(step: Graph, offsets: Mapping[Value, int], rest: Region) -> None:

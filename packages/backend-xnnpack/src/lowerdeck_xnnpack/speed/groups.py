@@ -11,7 +11,13 @@ import torch
 
 from lowerdeck.backend import Compilation
 from lowerdeck.ir import Builder, Graph, Node, ops
-from lowerdeck.passes import Replacement, apply_rewrites, may_receive_infinity, rewrite
+from lowerdeck.passes import (
+    Replacement,
+    apply_rewrites,
+    is_plain_float32,
+    may_receive_infinity,
+    rewrite,
+)
 
 _WIDTHS = (8, 16)
 
@@ -48,8 +54,7 @@ def _is_grouped(node: Node) -> bool:
     """Return whether a node is a float convolution whose groups each read several channels."""
     if node.op is not ops.conv or node.attrs.groups == 1 or node.inputs[1].shape[-1] == 1:
         return False
-    is_float = all(x.dtype == torch.float32 and not x.quant for x in (*node.inputs, node.output))
-    return is_float and node.inputs[1].is_constant and node.output.type.max_elements > 0
+    return is_plain_float32(node) and node.inputs[1].is_constant
 
 
 def _block_diagonal(filters: torch.Tensor, groups: int, count: int) -> torch.Tensor:

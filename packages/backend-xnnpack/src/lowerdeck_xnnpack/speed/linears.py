@@ -7,11 +7,9 @@ caches and the vectors of a processor, so only timing picks one.
 import math
 from collections import defaultdict
 
-import torch
-
 from lowerdeck.backend import Compilation
 from lowerdeck.ir import Builder, Graph, Node, ops
-from lowerdeck.passes import Replacement, apply_rewrites, rewrite
+from lowerdeck.passes import Replacement, apply_rewrites, is_plain_float32, rewrite
 from lowerdeck_xnnpack.speed import blocks, tail, transposed
 
 _FORMS = {
@@ -55,8 +53,7 @@ def choose_forms(graph: Graph, compilation: Compilation) -> None:
 
 def _is_plain_layer(node: Node) -> bool:
     """Return whether a node is a static float32 linear layer with weights of its own."""
-    if node.op is not ops.linear or not node.output.type.is_static:
+    if node.op is not ops.linear or not node.output.type.is_static or not is_plain_float32(node):
         return False
-    (_, weight, bias), values = node.inputs, (*node.inputs, node.output)
-    is_float = all(each.dtype == torch.float32 and not each.quant for each in values)
-    return is_float and weight.is_constant and weight.only_user is node and bias.is_constant
+    _, weight, bias = node.inputs
+    return weight.is_constant and weight.only_user is node and bias.is_constant

@@ -9,12 +9,11 @@ from collections.abc import Sequence
 import torch
 
 from lowerdeck.ir import Builder, Node, Value
+from lowerdeck_xnnpack.speed import direct
 from lowerdeck_xnnpack.speed.cost import Processor
 
 _MOST_PATCH_ELEMENTS = 1 << 22
 """The most elements in a layer's patches: 16 MB, which bounds the memory that they add."""
-
-Padding = tuple[tuple[int, int], ...]
 
 
 def is_plain_float(conv: Node) -> bool:
@@ -29,20 +28,7 @@ def is_plain_float(conv: Node) -> bool:
 def can_copy(shape: Sequence[int], filters: Sequence[int], stride: Sequence[int]) -> bool:
     """Return whether a convolution with this result shape has patches, and they fit the limit."""
     elements = math.prod(shape[:3]) * math.prod(filters[1:])
-    return _has_window(filters, stride) and 0 < elements <= _MOST_PATCH_ELEMENTS
-
-
-def _has_window(filters: Sequence[int], stride: Sequence[int]) -> bool:
-    return {*filters[1:3], *stride} != {1}
-
-
-def time_without(
-    shape: Sequence[int], filters: Sequence[int], stride: Sequence[int], processor: Processor
-) -> float:
-    """Estimate the time of a convolution with this result shape on the runtime's own kernel."""
-    return processor.time_of_convolution(
-        math.prod(shape[:3]), filters, _has_window(filters, stride)
-    )
+    return direct.has_window(filters, stride) and 0 < elements <= _MOST_PATCH_ELEMENTS
 
 
 def time_of(
@@ -57,7 +43,7 @@ def time_of_copying(
     shape: Sequence[int], filters: Sequence[int], stride: Sequence[int], processor: Processor
 ) -> float:
     """Estimate the time of `copy_patches` for a convolution with this result shape."""
-    if not _has_window(filters, stride):
+    if not direct.has_window(filters, stride):
         return 0
     _, height, width, channels = filters
     pixels, rows = math.prod(shape[:3]), shape[0] * shape[1] * stride[0]
@@ -77,17 +63,15 @@ def multiply_patches(
     filters: torch.Tensor,
     bias: Value,
     stride: Sequence[int],
-    padding: Padding,
+    padding: direct.Padding,
 ) -> Value:
     """Build a convolution as copies of its patches, and a pointwise convolution of those."""
     x = copy_patches(b, x, filters.shape[1:3], stride, padding)
-    weight = b.constant(filters.reshape(len(filters), 1, 1, -1))
-    plain = {"stride": (1, 1), "dilation": (1, 1), "groups": 1}
-    return b.conv(x, weight, bias, padding=((0, 0), (0, 0)), **plain)
+    return direct.convolve(b, x, filters.reshape(len(filters), 1, 1, -1), bias)
 
 
 def copy_patches(
-    b: Builder, x: Value, window: Sequence[int], stride: Sequence[int], padding: Padding
+    b: Builder, x: Value, window: Sequence[int], stride: Sequence[int], padding: direct.Padding
 ) -> Value:
     """Return an image that has, as the channels of each pixel, one window of `x`."""
     counts = [

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 import torch
 
 from lowerdeck.ir import Builder, Value
+from lowerdeck_xnnpack.speed import direct
 from lowerdeck_xnnpack.speed.cost import Processor
-from lowerdeck_xnnpack.speed.patches import Padding
 
 _MOST_PRODUCTS = 1 << 22
 """The most results of the matrix product: 16 MB, which bounds the memory that they add."""
@@ -23,7 +23,6 @@ _MOST_TAPS = 9
 """The most taps along one axis. More would take a depthwise kernel that is far slower."""
 _LEAST_CHANNELS, _MOST_PHASES = 8, 4
 """With fewer input channels or more phases, the matrix products are too small to pay."""
-_PLAIN = {"dilation": (1, 1), "groups": 1}
 
 
 def can_shift(shape: Sequence[int], filters: Sequence[int], stride: Sequence[int]) -> bool:
@@ -86,7 +85,7 @@ def add_shifted_products(
     filters: torch.Tensor,
     bias: Value,
     stride: Sequence[int],
-    padding: Padding,
+    padding: direct.Padding,
 ) -> Value:
     """Build a convolution from pointwise convolutions, and sums of their shifted results."""
     if set(stride) == {1}:
@@ -94,7 +93,7 @@ def add_shifted_products(
     batch, (height, width, channels) = x.shape[0], x.type.max_shape[1:]
     axes = list(map(_phases, (height, width), filters.shape[1:3], stride, padding))
     if not all(axes):
-        return b.conv(x, b.constant(filters), bias, stride=stride, padding=padding, **_PLAIN)
+        return direct.convolve(b, x, filters, bias, stride, padding)
     x = b.pad(x, [(0, 0), (0, -height % stride[0]), (0, -width % stride[1]), (0, 0)])
     down, across = x.shape[1] // stride[0], x.shape[2] // stride[1]
     x = b.reshape(x, (batch, down, stride[0], across, stride[1], channels))
@@ -111,15 +110,16 @@ def add_shifted_products(
 
 
 def _at_stride_one(
-    b: Builder, x: Value, filters: torch.Tensor, bias: Value | None, padding: Padding
+    b: Builder, x: Value, filters: torch.Tensor, bias: Value | None, padding: direct.Padding
 ) -> Value:
     outputs, rows, columns, inputs = filters.shape
     batch, (height, width) = x.shape[0], x.type.max_shape[1:3]
     sums_rows, sums_columns = rows > 1 or any(padding[0]), columns > 1 or any(padding[1])
-    weight = b.constant(filters.permute(2, 1, 0, 3).reshape(-1, 1, 1, inputs))
+    by_tap = filters.permute(2, 1, 0, 3).reshape(-1, 1, 1, inputs)
     # The last step adds the bias, since padding must not take it away.
-    early_bias = bias if bias and not (sums_rows or sums_columns) else b.zero_bias(weight)
-    y = b.conv(x, weight, early_bias, stride=(1, 1), padding=((0, 0), (0, 0)), **_PLAIN)
+    is_last = not (sums_rows or sums_columns)
+    early_bias = bias if bias and is_last else b.constant(torch.zeros(len(by_tap)))
+    y = direct.convolve(b, x, by_tap, early_bias)
     if sums_columns:
         y = b.reshape(y, (batch, height, width * columns, rows * outputs))
         y = _sum_taps(b, y, columns, 1, padding[1], None if sums_rows else bias)

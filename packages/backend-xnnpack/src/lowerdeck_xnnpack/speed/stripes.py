@@ -83,7 +83,7 @@ def _works_by_rows(node: Node) -> bool:
     values = (*node.inputs, *node.outputs)
     if len(node.outputs) != 1 or node.output.rank < 3:
         return False
-    if not all(x.dtype == torch.float32 and x.type.is_static and not x.quant for x in values):
+    if not all(x.dtype == torch.float32 and x.type.is_static for x in values):
         return False
     if node.op in (*_WINDOWED, ops.linear):
         # Under padding as high as the window, a stripe could read no row at all.

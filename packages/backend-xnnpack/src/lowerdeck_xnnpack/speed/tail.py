@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 
 from lowerdeck.ir import Builder, Value
-from lowerdeck_xnnpack.speed import blocks, patches
+from lowerdeck_xnnpack.speed import blocks, direct
 from lowerdeck_xnnpack.speed.cost import NARROW_TILE, WIDE_TILE, Processor
 
 _LEAST_WEIGHTS_PER_OUTPUT = 64
@@ -43,7 +43,7 @@ def convolve_with_tail(
     filters: torch.Tensor,
     bias: Value,
     stride: Sequence[int],
-    padding: patches.Padding,
+    padding: direct.Padding,
 ) -> Value:
     """Build a convolution as the concatenation of its whole tiles of channels, and the rest."""
     return blocks.convolve_in_parts(b, x, filters, bias, stride, padding, _sizes(filters.shape))

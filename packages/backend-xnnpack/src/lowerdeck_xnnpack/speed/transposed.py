@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from lowerdeck.ir import Builder, Value
-from lowerdeck_xnnpack.speed import patches
+from lowerdeck_xnnpack.speed import direct, patches
 from lowerdeck_xnnpack.speed.cost import Processor
 
 _LEAST_WEIGHTS = 1 << 17
@@ -44,7 +44,7 @@ def multiply_transposed(
     filters: torch.Tensor,
     bias: Value,
     stride: Sequence[int],
-    padding: patches.Padding,
+    padding: direct.Padding,
 ) -> Value:
     """Build a convolution as a matrix product with a row for each filter, and a transpose."""
     assert bias.data is not None

@@ -16,7 +16,7 @@ import torch
 from lowerdeck.ir import Builder, Node, Trait, Value, ops, with_size
 from lowerdeck.passes import may_receive_infinity
 from lowerdeck_xnnpack.speed.cost import Processor
-from lowerdeck_xnnpack.speed.patches import Padding
+from lowerdeck_xnnpack.speed.direct import Padding
 
 _TAPS = 3
 _MOST_ADDED_WEIGHTS = 1 << 20
