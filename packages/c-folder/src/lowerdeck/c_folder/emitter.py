@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
+import xxhash
 
 from lowerdeck import UnsupportedError
 from lowerdeck.backend import Buffer, LoweringTable, Region, align, in_safe_order, plan_arena
@@ -118,7 +118,7 @@ class Emitter:
         """
         new = Constant(name or self._origin.module, data, section)
         # A hash stands for the bytes, since a key that held them would be a copy of every weight.
-        key = data.dtype, hashlib.sha256(raw_bytes(data)).digest(), section
+        key = data.dtype, xxhash.xxh3_128_digest(raw_bytes(data)), section
         stored = self._constants.setdefault(key, new)
         return Pointer(stored, data.dtype)
 
