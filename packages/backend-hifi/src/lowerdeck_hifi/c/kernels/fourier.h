@@ -1,6 +1,6 @@
 /* Fast Fourier transforms of any length, and the spectrograms that are built on them.
  *
- * * Floats are transformed in float. 16-bit integers are transformed in 32 bits, with 64-bit
+ * Floats are transformed in float. 16-bit integers are transformed in 32 bits, with 64-bit
  * products; their gains are chosen so that no input can overflow. `roots` holds the cosine and the
  * sine of -2 pi k / length for each k, which as integers have 30 fraction bits. */
 
