@@ -11,7 +11,11 @@ import psutil
 _Result = TypeVar("_Result")
 
 _MIN_ROUNDS = 10
-_LONGEST_WARMED_SECONDS = 0.1
+_WARMING_CALLS = {0.01: 3, 0.1: 1}
+"""The untimed calls before each timed one, by the seconds that an action stays under.
+
+After a single call, a small model is still several percent slower if another runtime ran before it.
+"""
 
 
 def timed(action: Callable[[], _Result]) -> tuple[_Result, float]:
@@ -45,12 +49,16 @@ def time_interleaved(
     deadline = time.perf_counter() + seconds
     while len(samples[0]) < least_rounds or time.perf_counter() < deadline:
         for action, times in zip(actions, samples, strict=True):
-            if warms and (not times or times[-1] < _LONGEST_WARMED_SECONDS):
+            for _ in range(_warming_calls(times[-1] if times else 0) if warms else 0):
                 action()
             start = time.perf_counter()
             action()
             times.append(time.perf_counter() - start)
     return samples
+
+
+def _warming_calls(seconds: float) -> int:
+    return next((calls for limit, calls in _WARMING_CALLS.items() if seconds < limit), 0)
 
 
 def median_ratio(times: Sequence[float], others: Sequence[float]) -> float:
