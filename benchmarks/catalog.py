@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from benchmarks import (
     any_length,
     arm,
+    avx2,
     coverage,
     encoder_decoders,
     encoders,
@@ -19,6 +20,7 @@ from benchmarks import (
     memory,
     nodes,
     quantized,
+    races,
     rivals,
     scaling,
     self_check,
@@ -54,18 +56,23 @@ SUITES = {
     "rivals": Suite(
         rivals.run,
         [name for name in ZOO if name != "llama_50m"],
-        functools.partial(rivals.run, tune_seconds=rivals.PAGE_TUNE_SECONDS),
+        functools.partial(rivals.run, tune_seconds=races.PAGE_TUNE_SECONDS),
     ),
     "nodes": Suite(
         nodes.run,
         nodes.MODELS,
-        functools.partial(nodes.run, tune_seconds=rivals.PAGE_TUNE_SECONDS, lists_layers=False),
+        functools.partial(nodes.run, tune_seconds=races.PAGE_TUNE_SECONDS, lists_layers=False),
     ),
     "published": Suite(
         rivals.run_published,
         measure_for_page=functools.partial(
-            rivals.run_published, tune_seconds=rivals.PAGE_TUNE_SECONDS
+            rivals.run_published, tune_seconds=races.PAGE_TUNE_SECONDS
         ),
+    ),
+    "avx2": Suite(
+        avx2.run,
+        avx2.PAGE_MODELS,
+        functools.partial(avx2.run, tune_seconds=races.PAGE_TUNE_SECONDS),
     ),
     "litert": Suite(litert.run, litert.MODELS),
     "llama-cpp": Suite(

@@ -14,6 +14,10 @@ def _write_with_lowerdeck(exported: ExportedProgram, path: Path) -> None:
     ld.compile(exported, target="xnnpack").save(path)
 
 
+def _write_for_avx2(exported: ExportedProgram, path: Path) -> None:
+    ld.compile(exported, target="xnnpack", options={"tune_for": "avx2"}).save(path)
+
+
 def choices_of(tuned: Path) -> Path:
     """Return the file of the choices behind a file that was tuned for this machine."""
     return tuned.with_suffix(".choices")
@@ -47,5 +51,6 @@ def _write_onnx(exported: ExportedProgram, path: Path) -> None:
 
 
 LOWERDECK = Flow("lowerdeck", ".pte", _write_with_lowerdeck)
+FOR_AVX2 = Flow("lowerdeck-avx2", ".pte", _write_for_avx2, warms_up_as=LOWERDECK)
 EXECUTORCH = Flow(f"executorch-{version('executorch')}", ".pte", _write_with_executorch)
 ONNX = Flow(f"torch-{version('torch')}", ".onnx", _write_onnx)

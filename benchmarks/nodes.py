@@ -15,7 +15,7 @@ import onnx
 from torch import nn
 
 import lowerdeck as ld
-from benchmarks import architectures, peer_nodes, peers, rivals
+from benchmarks import architectures, peer_nodes, peers, races, rivals
 from benchmarks.builds import build
 from benchmarks.flows import ONNX, choices_of
 from benchmarks.latency import Comparison, time_files
@@ -37,8 +37,8 @@ MODELS = (
 )
 
 _PEERS = {
-    rivals.ONNX_RUNTIME: (peers.load_onnx_runtime, peer_nodes.on_onnx_runtime),
-    rivals.OPENVINO: (peers.load_openvino, peer_nodes.on_openvino),
+    races.ONNX_RUNTIME: (peers.load_onnx_runtime, peer_nodes.on_onnx_runtime),
+    races.OPENVINO: (peers.load_openvino, peer_nodes.on_openvino),
 }
 _DENSE, _DEPTHWISE, _ATTENTION, _NORMS, _OTHER = "Dense", "Depthwise", "Attention", "Norms", "Other"
 _BETWEEN = "Between nodes"
@@ -109,7 +109,7 @@ def _kind(operator: str, module: nn.Module) -> str:
 
 
 def run(
-    settings: Settings, tune_seconds: float = rivals.TUNE_SECONDS, lists_layers: bool = True
+    settings: Settings, tune_seconds: float = races.TUNE_SECONDS, lists_layers: bool = True
 ) -> Results:
     names = [name for name in settings.models if name in rivals.TARGETS]
     sides = in_fresh_process(_profile_all, names, settings, tune_seconds)
@@ -123,7 +123,7 @@ def run(
 def _profile_all(
     names: Sequence[str], settings: Settings, tune_seconds: float
 ) -> dict[str, tuple[_Side, _Side]]:
-    tuned = rivals.tune(names, settings.folder, tune_seconds)
+    tuned = races.tune(names, settings.folder, tune_seconds)
     onnx_files = {name: build(ONNX, name, settings.peer_folder).path for name in names}
     loaders = {position: load for position, (load, _) in enumerate(_PEERS.values(), start=1)}
     comparisons = {
