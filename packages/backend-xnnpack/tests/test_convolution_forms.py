@@ -72,6 +72,55 @@ def test_tail_of_channels(check, force_forms, emitted_nodes, window):
     assert "clamp" not in dict(emitted_nodes)
 
 
+def widths_of(emitted_nodes):
+    return [(kind, fields["group_outputs"]) for kind, fields in emitted_nodes if "conv" in kind]
+
+
+@pytest.mark.parametrize(
+    ("form", "conv", "emitted"),
+    [
+        ("indirect", nn.Conv2d(5, 40, 1), ("conv_transpose", 40)),
+        ("indirect", nn.Conv2d(5, 40, 1, padding=1), ("conv", 40)),
+        ("full_tile", nn.Conv2d(5, 17, 1), ("conv", 32)),
+        ("full_tile", nn.Conv2d(5, 31, 3, stride=2, padding=1), ("conv", 32)),
+        ("pairs", nn.Conv2d(5, 16, 3, padding=1), ("conv", 32)),
+        ("pairs", nn.Conv2d(5, 3, (2, 7), stride=(3, 2), padding=(0, 3)), ("conv", 6)),
+    ],
+)
+def test_forms_for_the_wide_kernel(check, force_forms, emitted_nodes, form, conv, emitted):
+    force_forms(lambda site: form)
+    x, shapes = randn(2, 5, 9, 12), ({0: torch.export.Dim("batch", min=1, max=3)},)
+    settings = {"dynamic_shapes": shapes, "then": [(x[:1],)], "options": {"assume_finite": True}}
+    check(nn.Sequential(conv, nn.ReLU()), x, **settings)
+    assert widths_of(emitted_nodes) == [emitted]
+    assert "clamp" not in dict(emitted_nodes)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_pairs_at_any_window_stride_and_padding(check, force_forms, emitted_nodes, seed):
+    force_forms(lambda site: "pairs")
+    pick = random.Random(seed)
+    stride, sides = [pick.randint(1, 2) for _ in range(2)], [pick.randint(0, 3) for _ in range(4)]
+    weight = randn(pick.choice([1, 7, 16]), 3, pick.randint(1, 4), 3 * stride[1] + seed % 3)
+    width = 11 * stride[1] + weight.shape[3] - sum(sides[:2]) + pick.randrange(stride[1])
+    x, options = randn(2, 3, 8, width), {"assume_finite": True}
+    check(lambda x: F.conv2d(F.pad(x, sides), weight, stride=stride), x, options=options)
+    assert widths_of(emitted_nodes) == [("conv", 2 * len(weight))]
+
+
+def test_pairs_are_not_offered_where_they_would_spread_an_infinity(check_every_form):
+    layer = nn.Conv2d(5, 16, 3, padding=1)
+    assert "pairs" not in check_every_form("convolution", layer, randn(1, 5, 8, 8))
+
+
+@pytest.mark.parametrize(("outputs", "form"), [(40, "indirect"), (24, "full_tile")])
+def test_a_linear_layer_has_forms_for_the_wide_kernel(check_every_form, outputs, form):
+    assert list(check_every_form("linear", nn.Linear(8, outputs), randn(2, 9, 8))) == [
+        "plain",
+        form,
+    ]
+
+
 @pytest.mark.parametrize(("tune_for", "layers"), [("any", 2), ("avx2", 1), ("arm", 1)])
 def test_only_a_deep_layer_for_avx512_has_a_tail(check, emitted_nodes, tune_for, layers):
     check(nn.Conv2d(512, 208, 1), randn(1, 512, 14, 14), options={"tune_for": tune_for})

@@ -11,7 +11,16 @@ import torch
 from lowerdeck.backend import Compilation
 from lowerdeck.ir import Builder, Graph, Node, Value, dims, ops
 from lowerdeck.passes import Replacement, apply_rewrites, rewrite
-from lowerdeck_xnnpack.speed import blocks, direct, patches, shifts, tail, transposed, winograd
+from lowerdeck_xnnpack.speed import (
+    blocks,
+    direct,
+    patches,
+    shifts,
+    tail,
+    transposed,
+    wide_kernel,
+    winograd,
+)
 from lowerdeck_xnnpack.speed.cost import Processor
 from lowerdeck_xnnpack.speed.processors import processor_of
 
@@ -41,6 +50,19 @@ _METHODS = [
     _Method(
         "transposed", transposed.can_transpose, transposed.time_of, transposed.multiply_transposed
     ),
+    _Method(
+        "indirect",
+        wide_kernel.can_run_indirectly,
+        wide_kernel.time_of,
+        wide_kernel.convolve_indirectly,
+    ),
+    _Method(
+        "full_tile",
+        wide_kernel.can_fill_tile,
+        wide_kernel.time_of,
+        wide_kernel.convolve_with_full_tile,
+    ),
+    _Method("pairs", wide_kernel.can_pair, wide_kernel.time_of, wide_kernel.convolve_pairs),
 ]
 
 
@@ -103,8 +125,9 @@ def _forms(conv: Node, allowed: Allowed, shared: Sequence[torch.Tensor]) -> Iter
         # Only patches keep the filters' bytes, which the file then holds once for all graphs.
         names &= {"patches"}
     tilings = winograd.tilings(conv) if "winograd" in names else []
-    if tilings and not (allowed.spreading_infinity or winograd.spreads_no_infinity(conv)):
-        tilings = []
+    mixes_pixels = tilings or wide_kernel.can_pair(*_shapes(conv, at_most=True), conv.attrs.stride)
+    if mixes_pixels and not (allowed.spreading_infinity or winograd.spreads_no_infinity(conv)):
+        tilings, names = [], names - {"pairs"}
     methods = [_DIRECT, *(method for method in _METHODS if method.name in names)]
     for tiles in [(), *tilings]:
         sizes = *winograd.inner_shapes(*_shapes(conv, at_most=True), tiles), conv.attrs.stride
@@ -141,9 +164,9 @@ def _build(b: Builder, last: Node, conv: Node, form: _Form) -> Value:
     def finish(y: Value) -> Value:
         if last is conv:
             return y
-        if joined := y.made_by(ops.concat):
-            # A concatenation cannot fuse the clamp, but the layers before it can.
-            return b.like(joined, *(b.like(last, part) for part in joined.inputs))
+        if moved := y.made_by(ops.concat, ops.slice, ops.reshape):
+            # A node that moves data cannot fuse the clamp, but the layers before it can.
+            return b.like(moved, *(b.like(last, part) for part in moved.inputs))
         return b.like(last, y)
 
     padding = conv.attrs.padding

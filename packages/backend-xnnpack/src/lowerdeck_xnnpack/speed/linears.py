@@ -1,4 +1,4 @@
-"""Offers large linear layers the forms of a pointwise convolution that has many weights.
+"""Offers float linear layers the forms of a pointwise convolution.
 
 Those forms read the weights in another order, or with another kernel. Which is best depends on the
 caches and the vectors of a processor, so only timing picks one.
@@ -10,12 +10,14 @@ from collections import defaultdict
 from lowerdeck.backend import Compilation
 from lowerdeck.ir import Builder, Graph, Node, ops
 from lowerdeck.passes import Replacement, apply_rewrites, is_plain_float32, rewrite
-from lowerdeck_xnnpack.speed import blocks, tail, transposed
+from lowerdeck_xnnpack.speed import blocks, tail, transposed, wide_kernel
 
 _FORMS = {
     "blocks": (blocks.can_split, blocks.convolve_by_blocks),
     "tail": (tail.has_tail, tail.convolve_with_tail),
     "transposed": (transposed.can_transpose, transposed.multiply_transposed),
+    "indirect": (wide_kernel.can_run_indirectly, wide_kernel.convolve_indirectly),
+    "full_tile": (wide_kernel.can_fill_tile, wide_kernel.convolve_with_full_tile),
 }
 """For each form, the function that says which shapes it suits, and the one that builds it."""
 _STRIDE, _PADDING = (1, 1), ((0, 0), (0, 0))

@@ -13,13 +13,14 @@ from lowerdeck.passes import (
     Rewrite,
     apply_rewrites,
     into_table,
+    merge_parallel_convolutions,
     recurrence_by_unrolling,
     slice_early,
+    split_depthwise,
 )
 from lowerdeck_xnnpack.speed import (
     concats,
     convolutions,
-    depthwise,
     gate_views,
     groups,
     kv_cache,
@@ -69,6 +70,17 @@ def _apply_convolution_forms(graph: Graph, compilation: Compilation) -> None:
         methods.remove("transposed")
     allowed = convolutions.Allowed(methods, _assumes_finite(compilation))
     convolutions.choose_forms(graph, compilation, allowed)
+
+
+def _apply_split_depthwise(graph: Graph, compilation: Compilation) -> None:
+    may_grow = compilation.optimize != "size"
+    split_depthwise(graph, compilation.choices.choose, may_grow, _assumes_finite(compilation))
+
+
+def _may_edit_weights(compilation: Compilation) -> bool:
+    """Edited weights could be neither shared between methods, nor stored in 16 bits again."""
+    module = compilation.module
+    return not compilation.scheme and not module.widened_from and len(module.methods) == 1
 
 
 def _apply_filled_cache(graph: Graph, compilation: Compilation) -> None:
@@ -125,12 +137,13 @@ _OPTIMIZATIONS = [
         "fold_norms",
         "In float, fold a norm's scale, shift and mean into the weights of the layers around it.",
         lambda graph, _: norms.fold_into_layers(graph),
-        # Edited weights could be neither shared between methods, nor stored in 16 bits again.
-        applies_to=lambda compilation: (
-            not compilation.scheme
-            and not compilation.module.widened_from
-            and len(compilation.module.methods) == 1
-        ),
+        applies_to=_may_edit_weights,
+    ),
+    _Optimization(
+        "merge_branches",
+        "In float, merge convolutions of the same input that are added up, as in RepVGG.",
+        lambda graph, each: merge_parallel_convolutions(graph, _assumes_finite(each)),
+        applies_to=_may_edit_weights,
     ),
     _Optimization(
         "skip_concats",
@@ -147,7 +160,7 @@ _OPTIMIZATIONS = [
     ),
     _Optimization(
         "linear_forms",
-        "Let timing choose how large float linear layers read their weights.",
+        "Let timing choose how float linear layers read their weights, and on which kernel.",
         linears.choose_forms,
         after=("quantize",),
     ),
@@ -168,7 +181,7 @@ _OPTIMIZATIONS = [
     _Optimization(
         "split_depthwise",
         "Split a depthwise convolution with over 25 taps, or several outputs for each channel.",
-        lambda graph, each: depthwise.split_depthwise(graph, each, _assumes_finite(each)),
+        _apply_split_depthwise,
         after=("quantize",),
     ),
     _Optimization(
@@ -208,14 +221,18 @@ _CONVOLUTIONS = [
         "blocks": "Run a float convolution with many weights one block of channels at a time",
         "tail": "Run the last few output channels of a float convolution as another layer",
         "transposed": "Run a float convolution with many weights as its filters times its patches",
+        "indirect": "Run a pointwise float convolution on the runtime's kernel for windows",
+        "full_tile": "Run a float convolution with 17 to 31 output channels as one with 32",
+        "pairs": "Run a float convolution with few output channels on two pixels at a time",
     }.items()
 ]
 
 _ASSUME_FINITE = Option(
     "assume_finite",
     click.BOOL,
-    "Apply `winograd`, `split_depthwise`, `merge_groups` and `filled_cache` in full, even where an "
-    "infinity or NaN would then reach other results than in PyTorch.",
+    "Apply `winograd`, `pairs`, `split_depthwise`, `merge_branches`, `merge_groups` and "
+    "`filled_cache` in full, even where an infinity or NaN would then reach other results than in "
+    "PyTorch.",
     default=False,
 )
 

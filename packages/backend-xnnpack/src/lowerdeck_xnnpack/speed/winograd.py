@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 import torch
 
-from lowerdeck.ir import Builder, Node, Trait, Value, ops, with_size
-from lowerdeck.passes import may_receive_infinity
+from lowerdeck.ir import Builder, Node, Value, with_size
+from lowerdeck.passes import is_globally_pooled, may_receive_infinity
 from lowerdeck_xnnpack.speed.cost import Processor
 from lowerdeck_xnnpack.speed.direct import Padding
 
@@ -95,25 +95,6 @@ def spreads_no_infinity(conv: Node) -> bool:
     if not may_receive_infinity(x):
         return True
     return not may_receive_infinity(x, layers=1) and is_globally_pooled(conv.output)
-
-
-def is_globally_pooled(image: Value) -> bool:
-    """Return whether an image reaches the outputs only through a mean over all of its pixels.
-
-    It then makes no difference which of the pixels hold a NaN.
-    """
-    pending, seen = list(image.users), set(image.users)
-    while pending:
-        node = pending.pop()
-        if node.op in (ops.mean, ops.avg_pool) and node.output.shape[1:-1] == (1, 1):
-            continue
-        keeps_pixels = node.op in (ops.conv, ops.linear, ops.max_pool, ops.avg_pool, ops.concat)
-        if not keeps_pixels and Trait.ELEMENTWISE not in node.op.traits:
-            return False
-        fresh = node.output.users.keys() - seen
-        seen |= fresh
-        pending += fresh
-    return True
 
 
 def tilings(conv: Node) -> list[Tiles]:

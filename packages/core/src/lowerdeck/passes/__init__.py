@@ -23,12 +23,14 @@ from lowerdeck.passes.decompositions.lookups import scatter_into_vector
 from lowerdeck.passes.decompositions.movement import elementwise_fewer_axes, transpose_fewer_axes
 from lowerdeck.passes.decompositions.recurrent import recurrence_by_unrolling
 from lowerdeck.passes.decompositions.resampling import sum_weighted_taps
+from lowerdeck.passes.depthwise import split_depthwise
 from lowerdeck.passes.duplicates import merge_duplicates
 from lowerdeck.passes.exactness import is_rounded, must_be_exact
 from lowerdeck.passes.folded_lookups import into_table
 from lowerdeck.passes.gates import share_sigmoids
 from lowerdeck.passes.manager import Pass, Pipeline
 from lowerdeck.passes.narrowing import narrow_convolutions
+from lowerdeck.passes.parallel_convolutions import merge_parallel_convolutions
 from lowerdeck.passes.ranges import fits, forget_ranges, may_overflow, value_range
 from lowerdeck.passes.reductions import reduce_single_elements
 from lowerdeck.passes.rewriting import Replacement, Rewrite, apply_rewrites, rewrite, rewrites_in
@@ -36,6 +38,7 @@ from lowerdeck.passes.simplifications.attention import unrepeated_heads
 from lowerdeck.passes.simplify import simplify
 from lowerdeck.passes.slicing import slice_early
 from lowerdeck.passes.special_values import (
+    is_globally_pooled,
     largest_magnitude,
     may_hold_nan,
     may_receive_infinity,
@@ -76,6 +79,7 @@ __all__ = [
     "grouped_conv_transpose_by_phases",
     "integer_pow_by_squaring",
     "into_table",
+    "is_globally_pooled",
     "is_long_sum",
     "is_plain_float32",
     "is_rounded",
@@ -88,6 +92,7 @@ __all__ = [
     "may_receive_infinity",
     "mean_by_tree",
     "merge_duplicates",
+    "merge_parallel_convolutions",
     "must_be_exact",
     "narrow_convolutions",
     "needs_division",
@@ -104,6 +109,7 @@ __all__ = [
     "simplify",
     "slice_early",
     "split_attention_heads",
+    "split_depthwise",
     "staged_pool_by_sums",
     "sum_weighted_taps",
     "transpose_fewer_axes",

@@ -61,6 +61,25 @@ def may_receive_infinity(value: Value, layers: int = 2) -> bool:
     return False
 
 
+def is_globally_pooled(image: Value) -> bool:
+    """Return whether an image reaches the outputs only through a mean over all of its pixels.
+
+    It then makes no difference which of the pixels hold a NaN.
+    """
+    pending, seen = list(image.users), set(image.users)
+    while pending:
+        node = pending.pop()
+        if node.op in (ops.mean, ops.avg_pool) and node.output.shape[1:-1] == (1, 1):
+            continue
+        keeps_pixels = node.op in (ops.conv, ops.linear, ops.max_pool, ops.avg_pool, ops.concat)
+        if not keeps_pixels and Trait.ELEMENTWISE not in node.op.traits:
+            return False
+        fresh = node.output.users.keys() - seen
+        seen |= fresh
+        pending += fresh
+    return True
+
+
 def _makes_infinity(node: Node) -> bool:
     """Return whether a node can turn finite numbers into infinity, as log(0) does."""
     if node.op is ops.pad:

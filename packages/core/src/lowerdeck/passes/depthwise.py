@@ -1,7 +1,7 @@
-"""Rewrites the depthwise convolutions that XNNPACK has no kernel for as several that it has.
+"""Rewrites the depthwise convolutions that phones' runtimes have no kernel for as smaller ones.
 
-Its depthwise kernels take at most 25 taps, and give one output channel for each input channel. For
-any other filter it runs a dense convolution on each channel alone, which is over 20 times slower.
+Their depthwise kernels take at most 25 taps, and give one output channel for each input channel.
+Any other filter runs as a dense convolution on each channel alone, which is over 20 times slower.
 
 A filter with fewer taps than its kernel is filled up with zeros, which multiply neighbouring pixels
 and so turn an infinity there into NaN. Where the input may be infinite, every part therefore fills
@@ -11,15 +11,14 @@ its kernel, and the parts overlap.
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from lowerdeck.backend import Compilation
 from lowerdeck.ir import Builder, Graph, Node, Precision, Value, ops
-from lowerdeck.passes import Replacement, apply_rewrites, may_receive_infinity, rewrite
-from lowerdeck_xnnpack.speed.winograd import is_globally_pooled
+from lowerdeck.passes.rewriting import Replacement, apply_rewrites, rewrite
+from lowerdeck.passes.special_values import is_globally_pooled, may_receive_infinity
 
 _KERNEL_TAPS = (3, 4, 9, 25)
 """The sizes of the kernels. A filter takes as long as the smallest one that holds it."""
@@ -49,10 +48,21 @@ _Part = tuple[_Span, _Span]
 _Rectangles = list[tuple[range, range]]
 
 
-def split_depthwise(graph: Graph, compilation: Compilation, assumes_finite: bool) -> None:
-    """Rewrite each depthwise convolution that would run on the dense kernel."""
-    # The parts have float32 filters, since partial sums in 8 bits would lose accuracy.
-    may_grow = compilation.optimize != "size"
+def split_depthwise(
+    graph: Graph,
+    choose: Callable[[str, Sequence[Node], Mapping[str, float]], str],
+    may_grow: bool,
+    assumes_finite: bool = False,
+) -> None:
+    """Split each depthwise convolution with over 25 taps, or with 2 to 4 outputs for each channel.
+
+    Args:
+        graph: The graph to rewrite, after any quantization.
+        choose: The compilation's `choices.choose`, which picks one of the ways to split a filter.
+        may_grow: Whether to split quantized filters too. The parts have float32 filters, since
+            partial sums in 8 bits would lose accuracy.
+        assumes_finite: Whether an infinite input may reach more results than in PyTorch.
+    """
     convs = [
         node for node in graph if _lacks_kernel(node) and (may_grow or not node.inputs[1].quant)
     ]
@@ -70,7 +80,7 @@ def split_depthwise(graph: Graph, compilation: Compilation, assumes_finite: bool
             if (parts := _cheapest(conv, ways(window, most)))
         }
         costs = {"whole": math.inf} | {name: _time_in_taps(each) for name, each in forms.items()}
-        if parts := forms.get(compilation.choices.choose("depthwise", [conv], costs), []):
+        if parts := forms.get(choose("depthwise", [conv], costs), []):
             chosen[conv] = parts
 
     @rewrite(ops.conv)
@@ -134,7 +144,7 @@ def _cheapest(conv: Node, ways: Iterable[_Rectangles]) -> list[_Part]:
         return _Span(taps, (before - taps[0] * dilation, after - unused * dilation))
 
     def can_crop(part: _Part) -> bool:
-        """A delegate cannot slice a dynamic axis."""
+        """Return whether a part crops no dynamic axis, which the runtimes' fast kernels cannot."""
         return all(isinstance(n, int) or not x.cropped for n, x in zip(sizes, part, strict=True))
 
     def reads_input(part: _Part) -> bool:
