@@ -197,3 +197,25 @@ def test_sines_near_their_zeros_and_of_large_angles():
 def test_bfloat16_inputs_are_refused():
     with pytest.raises(ld.UnsupportedError, match="bfloat16"):
         ld.compile(as_module(torch.sin), (randn(4).bfloat16(),), "litert")
+
+
+@pytest.mark.parametrize("scheme", [None, "int8", "dynamic-int8", "fp16"])
+@pytest.mark.parametrize(("window", "multiplier", "parts"), [(7, 1, 3), (3, 2, 2), (5, 1, 1)])
+def test_a_depthwise_convolution_without_a_kernel_is_split(scheme, window, multiplier, parts):
+    layer = nn.Conv2d(16, 16 * multiplier, window, padding="same", groups=16)
+    model = nn.Sequential(nn.Conv2d(16, 16, 3), nn.Tanh(), layer, nn.ReLU()).eval()
+
+    def convolutions(**options):
+        program = check(model, randn(1, 16, 12, 11), target="litert", quantize=scheme, **options)
+        return program.report.kernel_calls["DEPTHWISE_CONV_2D"]
+
+    assert convolutions(options={"split_depthwise": False}) == 1
+    assert convolutions() == parts
+
+
+def test_a_split_depthwise_convolution_takes_any_size_and_spreads_no_infinity():
+    layer, sizes = nn.Conv2d(4, 4, 7, padding=3, groups=4).eval(), {3: Dim("width", min=2, max=30)}
+    x = randn(1, 4, 16, 20)
+    x[0, 1, 3, 17] = torch.inf
+    program = check(layer, randn(1, 4, 16, 9), target="litert", dynamic_shapes=[sizes], then=[[x]])
+    assert program.report.kernel_calls["DEPTHWISE_CONV_2D"] > 1

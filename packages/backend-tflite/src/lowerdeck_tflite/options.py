@@ -10,10 +10,12 @@ from lowerdeck.passes import (
     Replacement,
     apply_rewrites,
     into_table,
+    merge_parallel_convolutions,
     recurrence_by_unrolling,
     rewrite,
     slice_early,
     split_attention_heads,
+    split_depthwise,
 )
 
 _MOST_SCORES = 1 << 20
@@ -50,9 +52,23 @@ _FOLD_LOOKUPS = Option(
     "In float, apply the layers after an embedding to its table, if that adds at most 4 MB.",
     default=True,
 )
+_MERGE_BRANCHES = Option(
+    "merge_branches",
+    click.BOOL,
+    "In float, merge convolutions of the same input that are added up, as in RepVGG.",
+    default=True,
+)
+_SPLIT_DEPTHWISE = Option(
+    "split_depthwise",
+    click.BOOL,
+    "Split a depthwise convolution with over 25 taps, or several outputs for each channel, which "
+    "is far faster on the CPU. Turn this off for a GPU's or an NPU's delegate.",
+    default=True,
+)
 
-MICRO_OPTIONS = [_SLICE_EARLY, _SPLIT_ATTENTION, _MICRO_LOOP_STEPS]
-LITERT_OPTIONS = [_SLICE_EARLY, _SPLIT_ATTENTION, _LOOP_STEPS, _FOLD_LOOKUPS]
+_SHARED_OPTIONS = [_SLICE_EARLY, _SPLIT_ATTENTION, _MERGE_BRANCHES]
+MICRO_OPTIONS = [*_SHARED_OPTIONS, _MICRO_LOOP_STEPS]
+LITERT_OPTIONS = [*_SHARED_OPTIONS, _LOOP_STEPS, _FOLD_LOOKUPS, _SPLIT_DEPTHWISE]
 
 
 @rewrite(ops.lstm, ops.gru, ops.rnn)
@@ -73,15 +89,27 @@ def apply_options(compilation: Compilation) -> None:
     for graph in compilation.module.graphs:
         if options[_SLICE_EARLY.name]:
             slice_early(graph)
+        if options[_MERGE_BRANCHES.name] and _may_edit_weights(compilation):
+            merge_parallel_convolutions(graph)
         apply_rewrites(graph, rewrites)
     fold_lookups(compilation)
 
 
+def _may_edit_weights(compilation: Compilation) -> bool:
+    """Several methods share their weights, which must stay stored once."""
+    return not compilation.scheme and len(compilation.module.methods) == 1
+
+
 def fold_lookups(compilation: Compilation) -> None:
     """Apply the layers that follow an embedding to its table, if the option asks for that."""
-    may_grow = compilation.optimize == "speed" and not compilation.scheme
-    # Several methods share their weights, which must stay stored once.
-    is_alone = len(compilation.module.methods) == 1
-    if compilation.options.get(_FOLD_LOOKUPS.name) and may_grow and is_alone:
+    may_grow = compilation.optimize == "speed"
+    if compilation.options.get(_FOLD_LOOKUPS.name) and may_grow and _may_edit_weights(compilation):
         for graph in compilation.module.graphs:
             apply_rewrites(graph, [into_table])
+
+
+def split_large_depthwise(compilation: Compilation) -> None:
+    """Split the depthwise convolutions that the CPU has no kernel for, if the option asks."""
+    if compilation.options.get(_SPLIT_DEPTHWISE.name):
+        for graph in compilation.module.graphs:
+            split_depthwise(graph, compilation.choices.choose, compilation.optimize == "speed")

@@ -10,7 +10,13 @@ from lowerdeck.ir import Graph, ops
 from lowerdeck.passes import Pass, Pipeline, apply_rewrites, share_sigmoids
 from lowerdeck_tflite.exact_means import divide_by_counts
 from lowerdeck_tflite.loops import project_rows_in_loop
-from lowerdeck_tflite.options import LITERT_OPTIONS, MICRO_OPTIONS, apply_options, fold_lookups
+from lowerdeck_tflite.options import (
+    LITERT_OPTIONS,
+    MICRO_OPTIONS,
+    apply_options,
+    fold_lookups,
+    split_large_depthwise,
+)
 from lowerdeck_tflite.positions import position_without_float_kernel
 from lowerdeck_tflite.schemes import LITERT_SCHEMES, MICRO_SCHEMES, steps_have_one_scale
 from lowerdeck_tflite.special_values import keep_special_values
@@ -52,6 +58,7 @@ def _avoid_float_positions(compilation: Compilation) -> None:
 def _edit_pipeline(pipeline: Pipeline[Compilation]) -> None:
     pipeline.insert_after("split", Pass("speed-up", apply_options))
     pipeline.insert_after("tidy", Pass("tune-steps", _tune_recurrent_steps))
+    pipeline.insert_after("quantize", Pass("split-depthwise", split_large_depthwise))
     pipeline.insert_before("legalize", Pass("exact-means", _divide_by_counts))
     pipeline.insert_after("split-sums", Pass("special-values", _keep_special_values))
     pipeline.insert_after("special-values", Pass("positions", _avoid_float_positions))
