@@ -1,6 +1,5 @@
 """Float32 models beside other runtimes, with every runtime held to its AVX2 kernels."""
 
-import functools
 import os
 import subprocess
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ import torch
 from benchmarks import races
 from benchmarks.builds import build
 from benchmarks.flows import FOR_AVX2
-from benchmarks.processes import in_fresh_process, in_parallel
+from benchmarks.processes import in_fresh_process
 from benchmarks.suite import Results, Settings, Table, at_least
 
 PAGE_MODELS = (
@@ -41,9 +40,8 @@ def run(settings: Settings, tune_seconds: float = races.TUNE_SECONDS) -> Results
     settings = replace(settings, folder=settings.folder / _AVX2)
     settings.folder.mkdir(exist_ok=True)
     files = races.build_files(names, settings)
-    compile_for_avx2 = functools.partial(build, FOR_AVX2, folder=settings.folder)
-    for name, built in in_parallel(compile_for_avx2, names, "Compiling for AVX2").items():
-        files[name][_AVX2] = built.path
+    for name in names:
+        files[name][_AVX2] = build(FOR_AVX2, name, settings.folder).path
     with _only_avx2(settings.folder):
         timed = races.run_races(files, settings, tune_seconds)
     over_onnx = [races.mean_speed_up(timed.values(), x, [races.ONNX_RUNTIME]) for x in _OURS]
