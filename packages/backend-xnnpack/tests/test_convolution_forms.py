@@ -82,6 +82,7 @@ def widths_of(emitted_nodes):
         ("indirect", nn.Conv2d(5, 40, 1), ("conv_transpose", 40)),
         ("indirect", nn.Conv2d(5, 40, 1, padding=1), ("conv", 40)),
         ("full_tile", nn.Conv2d(5, 17, 1), ("conv", 32)),
+        ("full_tile", nn.Conv2d(5, 72, 1), ("conv", 80)),
         ("full_tile", nn.Conv2d(5, 31, 3, stride=2, padding=1), ("conv", 32)),
         ("pairs", nn.Conv2d(5, 16, 3, padding=1), ("conv", 32)),
         ("pairs", nn.Conv2d(5, 3, (2, 7), stride=(3, 2), padding=(0, 3)), ("conv", 6)),
@@ -108,12 +109,18 @@ def test_pairs_at_any_window_stride_and_padding(check, force_forms, emitted_node
     assert widths_of(emitted_nodes) == [("conv", 2 * len(weight))]
 
 
+@pytest.mark.parametrize(("tune_for", "outputs"), [("any", 24), ("avx2", 32), ("arm", 24)])
+def test_only_avx2_fills_a_tile_without_timing(check, emitted_nodes, tune_for, outputs):
+    check(nn.Conv2d(96, 24, 1), randn(1, 96, 28, 28), options={"tune_for": tune_for})
+    assert widths_of(emitted_nodes) == [("conv", outputs)]
+
+
 def test_pairs_are_not_offered_where_they_would_spread_an_infinity(check_every_form):
     layer = nn.Conv2d(5, 16, 3, padding=1)
     assert "pairs" not in check_every_form("convolution", layer, randn(1, 5, 8, 8))
 
 
-@pytest.mark.parametrize(("outputs", "form"), [(40, "indirect"), (24, "full_tile")])
+@pytest.mark.parametrize(("outputs", "form"), [(48, "indirect"), (24, "full_tile")])
 def test_a_linear_layer_has_forms_for_the_wide_kernel(check_every_form, outputs, form):
     assert list(check_every_form("linear", nn.Linear(8, outputs), randn(2, 9, 8))) == [
         "plain",

@@ -53,16 +53,16 @@ _METHODS = [
     _Method(
         "indirect",
         wide_kernel.can_run_indirectly,
-        wide_kernel.time_of,
+        wide_kernel.left_to_timing,
         wide_kernel.convolve_indirectly,
     ),
     _Method(
         "full_tile",
         wide_kernel.can_fill_tile,
-        wide_kernel.time_of,
+        wide_kernel.time_with_full_tile,
         wide_kernel.convolve_with_full_tile,
     ),
-    _Method("pairs", wide_kernel.can_pair, wide_kernel.time_of, wide_kernel.convolve_pairs),
+    _Method("pairs", wide_kernel.can_pair, wide_kernel.left_to_timing, wide_kernel.convolve_pairs),
 ]
 
 

@@ -39,8 +39,12 @@ class Processor:
     copying_in_memory: tuple[float, float] = (16, 600)
     """The same costs for a copy of more than `cached_elements`."""
     cached_elements: int = 200_000
+    tiles: tuple[int, int] = (WIDE_TILE, NARROW_TILE)
+    """The output channels that the wide and the narrow matrix kernel compute at once."""
     per_narrow_product: float = 1.2
-    """The cost of a product in the kernel for 16 output channels, or 0 if there is no such."""
+    """The cost of a product in the narrow kernel."""
+    may_add_channels: bool = False
+    """Whether a layer may fill a wide tile with more channels. On a phone that only adds work."""
 
     def for_layer(self, weights: int) -> "Processor":
         """Return the figures for the parts of a convolution with this many weights."""
@@ -66,12 +70,10 @@ class Processor:
 
     def _lanes(self, outputs: int, has_window: bool) -> float:
         """Return the cost of one product for each output channel, with the tiles' empty lanes."""
-        if not self.per_narrow_product:
-            return outputs
-        wide, narrow = (math.ceil(outputs / tile) * tile for tile in (WIDE_TILE, NARROW_TILE))
+        wide, narrow = (math.ceil(outputs / tile) * tile for tile in self.tiles)
         # A pointwise layer takes the narrow kernel as soon as that leaves fewer lanes empty.
         saves_lanes = narrow < wide and wide > _NEARLY_FULL * outputs
-        is_narrow = outputs < WIDE_TILE or (saves_lanes and not has_window)
+        is_narrow = outputs < self.tiles[0] or (saves_lanes and not has_window)
         return narrow * self.per_narrow_product if is_narrow else wide
 
     def time_of_depthwise(self, pixels: int, channels: int, taps: int) -> float:
@@ -94,9 +96,12 @@ AVX2 = Processor(
     per_moved_element=4,
     per_streamed_weight=16,
     per_node=20_000,
-    per_narrow_product=0,
+    tiles=(16, 8),
+    per_narrow_product=1.9,
+    may_add_channels=True,
 )
 """The stock runtime's AVX2 convolution kernel is slow, as it spills an accumulator to memory.
+Its matrix kernel for 8 output channels has about half the rate of the one for 16.
 
 Products take twice as long as with AVX-512, so whatever else takes as long costs less in this unit.
 """

@@ -222,7 +222,7 @@ _CONVOLUTIONS = [
         "tail": "Run the last few output channels of a float convolution as another layer",
         "transposed": "Run a float convolution with many weights as its filters times its patches",
         "indirect": "Run a pointwise float convolution on the runtime's kernel for windows",
-        "full_tile": "Run a float convolution with 17 to 31 output channels as one with 32",
+        "full_tile": "Round a float convolution's output channels up to a multiple of 16",
         "pairs": "Run a float convolution with few output channels on two pixels at a time",
     }.items()
 ]

@@ -1,8 +1,8 @@
 """Three ways to move a float convolution from the runtime's narrow matrix kernel to its wide one.
 
-With AVX-512, the runtime takes its kernel for 16 output channels wherever that leaves fewer lanes
-empty than the one for 32. On Ice Lake the narrow kernel has under two thirds of the wide one's
-rate, which costs more than the empty lanes.
+On x86 the runtime takes the narrow kernel wherever that leaves fewer lanes empty. The two compute
+16 and 32 output channels with AVX-512, and 8 and 16 with AVX2. On Ice Lake the narrow one has half
+to two thirds of the wide one's rate, which costs more than the empty lanes.
 """
 
 import math
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 from lowerdeck.ir import Builder, Value
 from lowerdeck_xnnpack.speed import direct
-from lowerdeck_xnnpack.speed.cost import NARROW_TILE, WIDE_TILE, Processor
+from lowerdeck_xnnpack.speed.cost import AVX2, NARROW_TILE, WIDE_TILE, Processor
 
 _LEAST_PIXELS = 16
 """With fewer, reading the weights takes longer than the products on either kernel."""
@@ -21,10 +21,10 @@ _LEAST_PAIRED_COLUMNS = 3
 """With fewer columns in the window for each of the stride, a pair adds too many zero weights."""
 
 
-def time_of(
+def left_to_timing(
     shape: Sequence[int], filters: Sequence[int], stride: Sequence[int], processor: Processor
 ) -> float:
-    """Return infinity, so that only timing picks these forms. On a phone they only add work."""
+    """Return infinity, so that only timing picks a form. No cost model has figures for it."""
     return math.inf
 
 
@@ -59,8 +59,27 @@ def convolve_indirectly(
 
 
 def can_fill_tile(shape: Sequence[int], filters: Sequence[int], stride: Sequence[int]) -> bool:
-    """Return whether a convolution takes two narrow tiles where one wide tile would do."""
-    return NARROW_TILE < filters[0] < WIDE_TILE and _has_many_pixels(shape)
+    """Return whether a convolution is narrow for want of a few channels, with either extension."""
+    wide, narrow = AVX2.tiles
+    is_narrow_with_avx2 = 0 < filters[0] % wide <= narrow and not direct.has_window(filters, stride)
+    is_narrow = filters[0] < WIDE_TILE or is_narrow_with_avx2
+    return filters[0] > wide and is_narrow and _has_many_pixels(shape)
+
+
+def _filled(outputs: int) -> int:
+    wide, _ = AVX2.tiles
+    return math.ceil(outputs / wide) * wide
+
+
+def time_with_full_tile(
+    shape: Sequence[int], filters: Sequence[int], stride: Sequence[int], processor: Processor
+) -> float:
+    """Estimate the time of `convolve_with_full_tile` for a convolution with this result shape."""
+    if not processor.may_add_channels:
+        return math.inf
+    outputs = _filled(filters[0])
+    layer = direct.time_of((*shape[:3], outputs), (outputs, *filters[1:]), stride, processor)
+    return layer + processor.time_of_copies(math.prod(shape), math.prod(shape[:3]))
 
 
 def convolve_with_full_tile(
@@ -71,9 +90,9 @@ def convolve_with_full_tile(
     stride: Sequence[int],
     padding: direct.Padding,
 ) -> Value:
-    """Build a convolution with 32 output channels, and a slice that drops the added ones."""
+    """Build a convolution with a multiple of 16 output channels, and slice off the added ones."""
     assert bias.data is not None
-    added = WIDE_TILE - len(filters)
+    added = _filled(len(filters)) - len(filters)
     full = torch.cat([filters, filters.new_zeros(added, *filters.shape[1:])])
     y = direct.convolve(b, x, full, b.constant(F.pad(bias.data, (0, added))), stride, padding)
     return b.narrow(y, 3, 0, len(filters))
