@@ -26,7 +26,9 @@ _DEPTHS = (1900, 128)
 """The tokens in the cache after the prompt. The most come first, so that it is filled only once."""
 _CONTEXT, _LARGE_CONTEXT = 2048, 8192
 _MOST_THREADS = 4
-_LEAST_ROUNDS = 3
+_LEAST_ROUNDS = 5
+_SPINNING_SECONDS = 0.3
+"""The idle threads of LLVM's OpenMP spin for 0.2 s, on the cores that the next file needs."""
 _LEAST_CORRELATION = 0.8
 """The logits of two 4-bit files of one model agree this well, and those of a wrong GGUF do not."""
 _MOST_COST_OF_CAPACITY = 1.05
@@ -154,7 +156,9 @@ def _races(
             logits = torch.stack([turn().flatten() for turn in turns])
             if not (agreement := float(logits.corrcoef().min())) >= _LEAST_CORRELATION:
                 raise RuntimeError(f"{task.name}: the logits correlate by only {agreement:.2f}.")
-            ours, *others = times = time_interleaved(turns, seconds, least_rounds=_LEAST_ROUNDS)
+            ours, *others = times = time_interleaved(
+                turns, seconds, least_rounds=_LEAST_ROUNDS, pause=_SPINNING_SECONDS * (threads > 1)
+            )
             rates = [sum(count for _, count in task.calls) / statistics.median(x) for x in times]
             speed_ups = {
                 name: median_ratio(x, ours) for name, x in zip(sessions, others, strict=True)

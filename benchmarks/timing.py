@@ -39,16 +39,20 @@ def time_interleaved(
     seconds: float,
     warms: bool = False,
     least_rounds: int = _MIN_ROUNDS,
+    pause: float = 0.0,
 ) -> list[list[float]]:
     """Return each action's wall times. The actions take turns, so that noise slows all alike.
 
     With `warms`, a short action also runs just before it is timed, so that what it finds in the
-    caches does not depend on which action came before.
+    caches does not depend on which action came before. `pause` is the seconds to wait before each
+    turn, in which the idle threads of the last action stop spinning.
     """
     samples: list[list[float]] = [[] for _ in actions]
     deadline = time.perf_counter() + seconds
     while len(samples[0]) < least_rounds or time.perf_counter() < deadline:
         for action, times in zip(actions, samples, strict=True):
+            if pause:
+                time.sleep(pause)
             for _ in range(_warming_calls(times[-1] if times else 0) if warms else 0):
                 action()
             start = time.perf_counter()
