@@ -33,7 +33,7 @@ _OURS = (races.DEFAULT, _AVX2, races.TUNED)
 _MASK_SOURCE = Path(__file__).with_name("without_avx512.c")
 
 
-def run(settings: Settings, tune_seconds: float = races.TUNE_SECONDS) -> Results:
+def run(settings: Settings) -> Results:
     if not (names := races.stateless(settings.models)):
         return Results([])
     # Another suite's tuned files were timed with other kernels.
@@ -43,7 +43,7 @@ def run(settings: Settings, tune_seconds: float = races.TUNE_SECONDS) -> Results
     for name in names:
         files[name][_AVX2] = build(FOR_AVX2, name, settings.folder).path
     with _only_avx2(settings.folder):
-        timed = races.run_races(files, settings, tune_seconds)
+        timed = races.run_races(files, settings)
     over_onnx = [races.mean_speed_up(timed.values(), x, [races.ONNX_RUNTIME]) for x in _OURS]
     targets = [
         at_least(f"{ours}, over {races.ONNX_RUNTIME}: mean", mean, 1)

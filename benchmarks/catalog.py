@@ -20,7 +20,6 @@ from benchmarks import (
     memory,
     nodes,
     quantized,
-    races,
     rivals,
     scaling,
     self_check,
@@ -53,27 +52,10 @@ SUITES = {
     "ethosu": Suite(ethosu.run, (*_TINY_CNNS, "autoencoder", "mobilenet_v2")),
     "ethosu-tflite": Suite(ethosu_tflite.run),
     "ethosu-unets": Suite(ethosu.run_unets),
-    "rivals": Suite(
-        rivals.run,
-        [name for name in ZOO if name != "llama_50m"],
-        functools.partial(rivals.run, tune_seconds=races.PAGE_TUNE_SECONDS),
-    ),
-    "nodes": Suite(
-        nodes.run,
-        nodes.MODELS,
-        functools.partial(nodes.run, tune_seconds=races.PAGE_TUNE_SECONDS, lists_layers=False),
-    ),
-    "published": Suite(
-        rivals.run_published,
-        measure_for_page=functools.partial(
-            rivals.run_published, tune_seconds=races.PAGE_TUNE_SECONDS
-        ),
-    ),
-    "avx2": Suite(
-        avx2.run,
-        avx2.PAGE_MODELS,
-        functools.partial(avx2.run, tune_seconds=races.PAGE_TUNE_SECONDS),
-    ),
+    "rivals": Suite(rivals.run, [name for name in ZOO if name != "llama_50m"]),
+    "nodes": Suite(nodes.run, nodes.MODELS, functools.partial(nodes.run, lists_layers=False)),
+    "published": Suite(rivals.run_published),
+    "avx2": Suite(avx2.run, avx2.PAGE_MODELS),
     "litert": Suite(litert.run, litert.MODELS),
     "llama-cpp": Suite(
         llama_cpp.run, measure_for_page=functools.partial(llama_cpp.run, times_capacity=False)

@@ -23,14 +23,10 @@ def choices_of(tuned: Path) -> Path:
     return tuned.with_suffix(".choices")
 
 
-def tuned_for_host(seconds: float) -> Flow:
-    """Return Lowerdeck's flow with `tune_for="host"`. It times, so nothing else may run."""
-
-    def write(exported: ExportedProgram, path: Path) -> None:
-        options = {"tune_for": "host", "tune_seconds": seconds, "save_choices": choices_of(path)}
-        ld.compile(exported, target="xnnpack", options=options).save(path)
-
-    return Flow(f"lowerdeck-host-{seconds:g}s", ".pte", write, warms_up_as=LOWERDECK)
+def _write_for_host(exported: ExportedProgram, path: Path) -> None:
+    """Compile with `tune_for="host"`. That times the layers, so nothing else may run."""
+    options = {"tune_for": "host", "save_choices": choices_of(path)}
+    ld.compile(exported, target="xnnpack", options=options).save(path)
 
 
 def _write_with_executorch(exported: ExportedProgram, path: Path) -> None:
@@ -52,5 +48,6 @@ def _write_onnx(exported: ExportedProgram, path: Path) -> None:
 
 LOWERDECK = Flow("lowerdeck", ".pte", _write_with_lowerdeck)
 FOR_AVX2 = Flow("lowerdeck-avx2", ".pte", _write_for_avx2, warms_up_as=LOWERDECK)
+FOR_HOST = Flow("lowerdeck-host", ".pte", _write_for_host, warms_up_as=LOWERDECK)
 EXECUTORCH = Flow(f"executorch-{version('executorch')}", ".pte", _write_with_executorch)
 ONNX = Flow(f"torch-{version('torch')}", ".onnx", _write_onnx)

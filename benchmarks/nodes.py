@@ -28,6 +28,7 @@ from lowerdeck_xnnpack import runtime
 
 MODELS = (
     "wake_words",
+    "resnet18",
     "mobilenet_v2",
     "mobilenet_v3_small",
     "convnext",
@@ -108,11 +109,9 @@ def _kind(operator: str, module: nn.Module) -> str:
     return {"scaled_dot_product_attention": _ATTENTION, "layer_norm": _NORMS}.get(operator, _OTHER)
 
 
-def run(
-    settings: Settings, tune_seconds: float = races.TUNE_SECONDS, lists_layers: bool = True
-) -> Results:
+def run(settings: Settings, lists_layers: bool = True) -> Results:
     names = [name for name in settings.models if name in rivals.TARGETS]
-    sides = in_fresh_process(_profile_all, names, settings, tune_seconds)
+    sides = in_fresh_process(_profile_all, names, settings)
     summary = [_summary(name, *each) for name, each in sides.items()]
     tables = [Table("Microseconds by kind of operator (Lowerdeck, tuned / the peer)", summary)]
     if lists_layers:
@@ -120,10 +119,8 @@ def run(
     return Results(tables)
 
 
-def _profile_all(
-    names: Sequence[str], settings: Settings, tune_seconds: float
-) -> dict[str, tuple[_Side, _Side]]:
-    tuned = races.tune(names, settings.folder, tune_seconds)
+def _profile_all(names: Sequence[str], settings: Settings) -> dict[str, tuple[_Side, _Side]]:
+    tuned = races.tune(names, settings.folder)
     onnx_files = {name: build(ONNX, name, settings.peer_folder).path for name in names}
     loaders = {position: load for position, (load, _) in enumerate(_PEERS.values(), start=1)}
     comparisons = {

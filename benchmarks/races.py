@@ -8,15 +8,12 @@ from pathlib import Path
 
 from benchmarks import expert, litert, peers
 from benchmarks.builds import build
-from benchmarks.flows import LOWERDECK, ONNX, tuned_for_host
+from benchmarks.flows import FOR_HOST, LOWERDECK, ONNX
 from benchmarks.latency import Comparison, Loader, Timing, time_files
 from benchmarks.processes import in_fresh_process, in_parallel
 from benchmarks.suite import Row, Settings
 from benchmarks.workloads import saved_workload
 from lowerdeck.verification import TOLERANCE
-
-PAGE_TUNE_SECONDS = 12.0
-TUNE_SECONDS = 60.0
 
 DEFAULT, TUNED, EXPERT = "default", "tuned", "expert"
 ONNX_RUNTIME, OPENVINO, LITERT = "ONNX Runtime", "OpenVINO", "LiteRT"
@@ -59,16 +56,14 @@ def _build_model(settings: Settings, name: str) -> dict[str, Path]:
     return files
 
 
-def tune(names: Iterable[str], folder: Path, seconds: float) -> dict[str, Path]:
+def tune(names: Iterable[str], folder: Path) -> dict[str, Path]:
     """Compile the models for this machine, one after another, unless the folder has them."""
-    return {name: build(tuned_for_host(seconds), name, folder).path for name in names}
+    return {name: build(FOR_HOST, name, folder).path for name in names}
 
 
-def run_races(files: Files, settings: Settings, tune_seconds: float) -> Mapping[str, Race]:
+def run_races(files: Files, settings: Settings) -> Mapping[str, Race]:
     """Add a tuned file of each model that the peers run, and time each model's files in turns."""
-    for name, path in in_fresh_process(
-        tune, stateless(files), settings.folder, tune_seconds
-    ).items():
+    for name, path in in_fresh_process(tune, stateless(files), settings.folder).items():
         files[name][TUNED] = path
     comparisons = {
         name: Comparison(

@@ -15,7 +15,6 @@ from benchmarks.races import (
     LITERT,
     ONNX_RUNTIME,
     OPENVINO,
-    TUNE_SECONDS,
     TUNED,
     Race,
     build_files,
@@ -34,8 +33,8 @@ TARGETS = {
 """The least speed-up of each tuned file over the better of ONNX Runtime and OpenVINO."""
 
 
-def run(settings: Settings, tune_seconds: float = TUNE_SECONDS) -> Results:
-    races = run_races(build_files(settings.models, settings), settings, tune_seconds)
+def run(settings: Settings) -> Results:
+    races = run_races(build_files(settings.models, settings), settings)
     beside_peers = _beside_peers(races, "float32 models")
     table, over_expert = _beside_expert_and_hardware(races, settings)
     headline = beside_peers.headline
@@ -47,8 +46,8 @@ def run(settings: Settings, tune_seconds: float = TUNE_SECONDS) -> Results:
     return Results([*beside_peers.tables, table], beside_peers.targets, headline.strip())
 
 
-def run_published(settings: Settings, tune_seconds: float = TUNE_SECONDS) -> Results:
-    races = run_races(build_files(list(PUBLISHED), settings), settings, tune_seconds)
+def run_published(settings: Settings) -> Results:
+    races = run_races(build_files(list(PUBLISHED), settings), settings)
     return _beside_peers(races, "classifiers from torchvision and timm")
 
 
