@@ -157,7 +157,7 @@ def test_sequence_in_stripes(check_every_form, small_caches):
 def test_large_linear(check_every_form):
     model = nn.Sequential(nn.Linear(300, 1300), nn.ReLU(), nn.Linear(1300, 300, bias=False))
     reports = check_every_form("linear", model, torch.randn(2, 9, 300))
-    assert reports.keys() == {"plain", "blocks", "tail", "transposed"}
+    assert reports.keys() == {"plain", "blocks", "tail", "transposed", "indirect", "full_tile"}
 
 
 def test_merged_groups(check_every_form):
