@@ -106,6 +106,23 @@ def test_a_level_of_a_u_net_needs_no_copy_or_transpose(check, target, upsampler)
 
 
 @pytest.mark.parametrize("scheme", ["int8", "int16x8"])
+@pytest.mark.parametrize(("planes", "factor"), [(2, 2), (3, 3), (3, 4), (8, 2)])
+def test_a_pixel_shuffle_into_planes(check, target, planes, factor, scheme):
+    model = nn.Sequential(nn.Conv2d(5, planes * factor**2, 3), nn.ReLU(), nn.PixelShuffle(factor))
+    check(model.eval(), torch.randn(1, 5, 9, 7), target=target, quantize=scheme)
+
+
+def test_u85_shuffles_pixels_into_planes_as_fast_as_it_runs_a_transposed_convolution(check):
+    shuffle = nn.Sequential(nn.Conv2d(16, 12, 1), nn.PixelShuffle(2))
+    programs = (
+        check(model.eval(), torch.randn(1, 16, 16, 16), target="ethos-u85-256", quantize="int8")
+        for model in (shuffle, nn.ConvTranspose2d(16, 3, 2, 2))
+    )
+    shuffled, transposed = (each.report.to_dict()["estimate"]["npu_cycles"] for each in programs)
+    assert shuffled <= 1.1 * transposed
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int16x8"])
 @pytest.mark.parametrize(("window", "stride"), [((3, 3), (3, 3)), ((5, 2), (2, 1))])
 def test_transposed_convolutions_of_other_strides(check, target, window, stride, scheme):
     model = nn.ConvTranspose2d(5, 9, window, stride, padding=(1, 0)).eval()

@@ -200,6 +200,8 @@ def depth_to_space_by_rows(least_channels: int) -> Rewrite:
 
         A strided transposed convolution and a pixel shuffle end that way. Each row of a block gets
         a convolution of its own. Vela has these write side by side, which is the enlarged image.
+        If the result is channels-first, a plain transpose follows, which U85 runs far faster than
+        one that also interleaves the pixels.
         """
         moves = [*_sole_producers(node.inputs[0], ops.reshape, ops.transpose), node]
         x = moves[0].inputs[0]
@@ -211,11 +213,14 @@ def depth_to_space_by_rows(least_channels: int) -> Rewrite:
         has_constants = all(each.is_constant for step in layer for each in step.inputs[1:])
         if not has_constants or not later or conv.attrs.groups != 1:
             return None
-        rows = _channels_by_row(x.type.max_shape, moves)
-        if rows is None or rows.shape[1] < least_channels:
-            return None
-        parts = (_for_channels(b, layer, channels) for channels in rows)
-        return b.reshape(b.concat(*parts, axis=2), node.output.shape)
+        places = _places_after(moves, x.type.max_shape)
+        # A channels-first result has as many planes as its first long axis.
+        leading = next((size for size in node.output.type.max_shape if size > 1), 1)
+        for planes in (1,) if _is_transposed_later(node.output) else (1, leading):
+            rows = _channels_by_row(x.type.max_shape, places.view(planes, -1).T.flatten())
+            if rows is not None and rows.shape[1] >= least_channels and rows.shape[1] % planes == 0:
+                return b.reshape(_by_rows(b, layer, rows, planes), node.output.shape)
+        return None
 
     return convolve_each_row_of_blocks
 
@@ -227,6 +232,23 @@ def _sole_producers(x: Value, *kinds: Op) -> list[Node]:
         run.append(node)
         x = node.inputs[0]
     return run[::-1]
+
+
+def _is_transposed_later(x: Value) -> bool:
+    """Return whether a value only goes on to another transpose, which then ends the shuffle."""
+    while (user := x.only_user) and user.op is ops.reshape:
+        x = user.output
+    return bool(user and user.op is ops.transpose)
+
+
+def _by_rows(b: Builder, layer: Sequence[Node], rows: torch.Tensor, planes: int) -> Value:
+    """Compute a layer for the channels of each row of a block, and split the image into planes."""
+    joined = b.concat(*(_for_channels(b, layer, channels) for channels in rows), axis=2)
+    if planes == 1:
+        return joined
+    (_, height, width, _), (block_rows, length) = layer[-1].output.shape, rows.shape
+    image = b.reshape(joined, (1, height * block_rows, width * length // planes, planes))
+    return b.transpose(image, (0, 3, 1, 2))
 
 
 def _for_channels(b: Builder, layer: Sequence[Node], channels: torch.Tensor) -> Value:
@@ -243,13 +265,17 @@ def _for_channels(b: Builder, layer: Sequence[Node], channels: torch.Tensor) -> 
     return x
 
 
-def _channels_by_row(shape: tuple[int, ...], moves: Sequence[Node]) -> torch.Tensor | None:
-    """If `moves` take an image's channels to blocks of pixels, return those of a block's rows."""
-    _, height, width, depth = shape
+def _places_after(moves: Sequence[Node], shape: tuple[int, ...]) -> torch.Tensor:
+    """Return where each element of the moves' flattened result was in their flattened input."""
     places = torch.arange(math.prod(shape), dtype=torch.int32).reshape(shape)
     for move in moves:
         places = move.op.reference(places, **vars(move.attrs))
-    places = places.flatten()
+    return places.flatten()
+
+
+def _channels_by_row(shape: tuple[int, ...], places: torch.Tensor) -> torch.Tensor | None:
+    """If `places` spread an image's channels over blocks of pixels, return a block's, by row."""
+    _, height, width, depth = shape
     # The first row of the first block ends where another pixel's channels begin.
     length = int((places[:depth] < depth).cumprod(0).sum())
     if depth % length or not 1 < depth // length <= _MOST_BLOCK_ROWS:
