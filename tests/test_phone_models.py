@@ -7,9 +7,12 @@ them, on more processors and on other releases of the runtime.
 import random
 
 import pytest
+import torch
+from torch import nn
 
 import lowerdeck as ld
-from lowerdeck.testing import Conformance, assert_close
+from lowerdeck.backend import Site
+from lowerdeck.testing import Conformance, assert_close, check
 from models import zoo
 from models.cases import CASES
 from models.llama import Llama, decode_step
@@ -65,6 +68,18 @@ def test_zoo_model(compiled, phone, tmp_path):
     with phone.open(tmp_path / "model.pte", "mapping") as module:
         assert_close([module.run("forward", *inputs) for inputs in calls], expected, tolerance)
     (tmp_path / "model.pte").unlink()
+
+
+@pytest.mark.parametrize(
+    ("form", "outputs", "window"), [("indirect", 40, 1), ("full_tile", 24, 3), ("pairs", 16, 3)]
+)
+def test_a_form_that_timing_picks_on_x86(phone, monkeypatch, form, outputs, window):
+    monkeypatch.setattr(Site, "default", form)
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Conv2d(6, outputs, window), nn.ReLU()), torch.randn(1, 6, 7, 10)
+    with running_on(phone):
+        program = check(model, x, target="xnnpack", options={"assume_finite": True})
+    assert [choice.form for choice in program.report.choices.made.values()] == [form]
 
 
 FLOAT_CASES = [
