@@ -77,6 +77,8 @@ def store_files(folder):
         ("int8-u55.tflite", "ethos-u55-128", {"quantize": int8, "options": {"format": "tflite"}}),
         ("int8-u55.ethosu", "ethos-u55-128", {"quantize": int8, "options": {"format": "c"}}),
         ("int8-u85.pte", "ethos-u85-256", {"quantize": int8}),
+        ("float.tflite", "litert", {}),
+        ("int8-micro.tflite", "tflite-micro", {"quantize": int8}),
     ]:
         program = ld.compile(model, (images[0],), target, **settings)
         assert program.verify().ok

@@ -27,11 +27,10 @@ def test_no_public_name_parameter_or_flag_is_gone(release):
 
 
 @each_release
-@pytest.mark.parametrize("suffix", [".pte", ".tosa", ".hifi"])
-def test_stored_files_open_and_run(cli, release, suffix):
+def test_stored_files_open_and_run(cli, release):
     shutil.unpack_archive(RELEASES / f"{release}.zip")
-    paths = list(Path().glob(f"*{suffix}"))
-    assert paths
+    paths = [outputs.with_suffix("") for outputs in Path().glob("*.*.npy")]
+    assert {".pte", ".tosa", ".hifi"} <= {path.suffix for path in paths}
     for path in paths:
         assert json.loads(cli("inspect", path, "--json").stdout)
         cli("run", path, "inputs.npy", "-o", f"{path}.npz")
