@@ -128,6 +128,11 @@ def test_a_linear_layer_has_forms_for_the_wide_kernel(check_every_form, outputs,
     ]
 
 
+def test_a_linear_layer_gains_no_weights_when_size_matters(check_every_form):
+    reports = check_every_form("linear", nn.Linear(8, 40), randn(18, 8), optimize="size")
+    assert list(reports) == ["plain", "indirect"]
+
+
 @pytest.mark.parametrize(("tune_for", "layers"), [("any", 2), ("avx2", 1), ("arm", 1)])
 def test_only_a_deep_layer_for_avx512_has_a_tail(check, emitted_nodes, tune_for, layers):
     check(nn.Conv2d(512, 208, 1), randn(1, 512, 14, 14), options={"tune_for": tune_for})

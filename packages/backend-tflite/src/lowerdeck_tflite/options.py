@@ -96,7 +96,7 @@ def apply_options(compilation: Compilation) -> None:
 
 
 def _may_edit_weights(compilation: Compilation) -> bool:
-    """Several methods share their weights, which must stay stored once."""
+    """Return whether the model is float with one method. Shared weights must stay stored once."""
     return not compilation.scheme and len(compilation.module.methods) == 1
 
 

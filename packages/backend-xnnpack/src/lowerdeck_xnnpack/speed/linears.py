@@ -36,6 +36,9 @@ def choose_forms(graph: Graph, compilation: Compilation) -> None:
     for (rows, outputs, inputs), layers in alike.items():
         sizes = (1, 1, rows, outputs), (outputs, 1, 1, inputs), _STRIDE
         costs = {name: math.inf for name, (suits, _) in _FORMS.items() if suits(*sizes)}
+        if compilation.optimize == "size":
+            # This is the only form that adds weights.
+            costs.pop("full_tile", None)
         if (form := compilation.choices.choose("linear", layers, {"plain": 0, **costs})) in _FORMS:
             chosen |= dict.fromkeys(layers, form)
 

@@ -78,7 +78,10 @@ def _apply_split_depthwise(graph: Graph, compilation: Compilation) -> None:
 
 
 def _may_edit_weights(compilation: Compilation) -> bool:
-    """Edited weights could be neither shared between methods, nor stored in 16 bits again."""
+    """Return whether the model is float32 with one method.
+
+    Edited weights could be neither shared between methods, nor stored in 16 bits again.
+    """
     module = compilation.module
     return not compilation.scheme and not module.widened_from and len(module.methods) == 1
 
