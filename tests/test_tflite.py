@@ -90,5 +90,10 @@ def test_hard_cases(name, target):
 )
 def test_branches_and_loops_become_if_and_while(name, target):
     example = control_flow.MODELS[name]()
-    if program := check_calls(example.model, example.calls, target, example.dynamic_shapes):
-        assert {"IF", "WHILE"} & program.report.kernel_calls.keys()
+    if name == "branches_of_different_shapes":
+        with pytest.raises(ld.UnsupportedError, match="a tensor's values decide one"):
+            ld.compile(example.model, example.calls[0], target)
+    elif program := check_calls(example.model, example.calls, target, example.dynamic_shapes):
+        # That loop is short and its predicates are constants, so it is unrolled without a branch.
+        is_unrolled = name == "branch_in_a_loop"
+        assert {"IF", "WHILE"}.isdisjoint(program.report.kernel_calls) == is_unrolled

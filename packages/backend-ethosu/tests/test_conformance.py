@@ -48,3 +48,4 @@ class TestU55AsC(TestU55):
 class TestU55AsTflite(TestU55):
     options: ClassVar = {"format": "tflite"}
     quantize = "int8"
+    operators: ClassVar = {"int8": f"{ON_EVERY_NPU} put"}

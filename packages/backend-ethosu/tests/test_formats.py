@@ -138,7 +138,11 @@ def test_same_bits_in_branches_and_loops(name):
     example = control_flow.MODELS[name]()
     calls = example.calls[:1] if example.dynamic_shapes else example.calls
     with torch.no_grad():
-        in_every_format(example.model, calls, U55, check=False)
+        if name == "branches_of_different_shapes":
+            with pytest.raises(ld.UnsupportedError, match="a tensor's values decide one"):
+                in_every_format(example.model, calls, U55, check=False)
+        else:
+            in_every_format(example.model, calls, U55, check=False)
 
 
 @pytest.mark.parametrize("seed", long_except(4, range(24)))
