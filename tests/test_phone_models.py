@@ -82,6 +82,14 @@ def test_a_form_that_timing_picks_on_x86(phone, monkeypatch, form, outputs, wind
     assert [choice.form for choice in program.report.choices.made.values()] == [form]
 
 
+def test_a_padded_max_pool_keeps_its_padding_and_its_nan(phone):
+    torch.manual_seed(0)
+    x = torch.randn(2, 5, 8, 6)
+    x[0, 1, 7, 5] = torch.nan
+    with running_on(phone):
+        check(nn.MaxPool2d(3, 1, 1), x, target="xnnpack")
+
+
 FLOAT_CASES = [
     n for n, build in CASES.items() if (build().target, build().scheme) == ("xnnpack", None)
 ]

@@ -1,5 +1,6 @@
 """Lowerings of convolutions, pools and resizing, and of the reductions that pools can do."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -107,7 +108,11 @@ def _has_no_negatives(x: Value) -> bool:
 
 def _nan_if_negative(x: GraphTensor) -> GraphTensor:
     """Return NaN where `x` is minus infinity or NaN, and zero where it is not negative."""
-    negative = x.clamp(high=0.0)
+    return _nan_unless_finite(x.clamp(high=0.0))
+
+
+def _nan_unless_finite(negative: GraphTensor) -> GraphTensor:
+    """Given a tensor without positive numbers, return zero where it is finite, and else NaN."""
     return negative.binary("add", negative.unary("abs"))
 
 
@@ -170,7 +175,9 @@ def _nan_in_windows(x: GraphTensor, node: Node) -> GraphTensor:
         "group_outputs": 1,
         "groups": channels,
     }
-    return _nan_if_negative(summed.unary("depthwise_conv", type, **geometry, **layer))
+    # Releases up to 1.4.1 overwrite a layer's padding when they fuse a separate clamp into it.
+    negative = summed.unary("depthwise_conv", type, limits=(-math.inf, 0.0), **geometry, **layer)
+    return _nan_unless_finite(negative)
 
 
 @support_rule
