@@ -45,15 +45,20 @@ def rep_vgg_block(inputs, outputs, stride, groups=1):
 @pytest.mark.parametrize("target", ["litert", "tflite-micro"])
 def test_each_block_becomes_one_convolution(target):
     blocks = rep_vgg_block(3, 8, 2), rep_vgg_block(8, 8, 1), rep_vgg_block(8, 8, 1, groups=8)
-    model, x = trained(nn.Sequential(*blocks), (1, 3, 12, 12)), randn(1, 3, 12, 12)
-    assert layers_of(check(model, x, target=target)) == (3, 0)
-    assert layers_of(check(model, x, target=target, options={"merge_branches": False}))[0] == 9
+    model, x = (
+        trained(nn.Sequential(conv(3, 16), conv(16, 3), *blocks), (1, 3, 12, 12)),
+        randn(1, 3, 12, 12),
+    )
+    assert layers_of(check(model, x, target=target)) == (2 + 3, 0)
+    assert layers_of(check(model, x, target=target, options={"merge_branches": False}))[0] == 2 + 9
 
 
 def test_xnnpack_stores_one_filter():
     model, x = trained(rep_vgg_block(32, 32, 1), (1, 32, 6, 6)), randn(1, 32, 6, 6)
     sizes = [
-        check(model, x, target="xnnpack", options={"merge_branches": merges}).report.file_bytes
+        check(
+            model, x, target="xnnpack", options=FINITE | {"merge_branches": merges}
+        ).report.file_bytes
         for merges in (True, False)
     ]
     assert sizes[0] < 0.55 * sizes[1]
@@ -88,13 +93,20 @@ def test_any_windows_give_pytorchs_results(seed):
 
 def test_causal_and_centred_windows_of_one_axis():
     causal = nn.Sequential(nn.ConstantPad1d((2, 0), 0.0), nn.Conv1d(4, 4, 3))
-    model = Branches(causal, nn.Conv1d(4, 4, 3, padding=1), nn.Conv1d(4, 4, 1)).eval()
-    assert layers_of(check(model, randn(1, 4, 11), target="litert")) == (2, 1)
+    block = Branches(causal, nn.Conv1d(4, 4, 3, padding=1), nn.Conv1d(4, 4, 1))
+    model = nn.Sequential(nn.Conv1d(4, 16, 3), nn.ReLU(), nn.Conv1d(16, 4, 3), block).eval()
+    assert layers_of(check(model, randn(1, 4, 11), target="litert")) == (2 + 2, 1)
 
 
 def test_a_branch_that_is_also_returned_stays():
     branches = nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(4, 4, 1)
-    model = Branches(*branches, combine=lambda a, b: ((a + b).relu(), b)).eval()
+    block = Branches(*branches, combine=lambda a, b: ((a + b).relu(), b))
+    model = nn.Sequential(conv(4, 16), conv(16, 4), block).eval()
+    assert layers_of(check(model, randn(1, 4, 6, 6), target="litert")) == (2 + 2, 1)
+
+
+def test_branches_that_may_read_an_infinity_stay_apart_before_a_clamp_too():
+    model = Branches(nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(4, 4, 1)).eval()
     assert layers_of(check(model, randn(1, 4, 6, 6), target="litert")) == (2, 1)
 
 
@@ -109,5 +121,6 @@ def test_branches_that_cancel_an_infinity_still_give_nan():
 
 
 def test_a_quantized_model_keeps_its_branches():
-    model, x = trained(rep_vgg_block(8, 8, 1), (1, 8, 6, 6)), randn(1, 8, 6, 6)
-    assert layers_of(check(model, x, target="litert", quantize="int8"))[0] == 3
+    layers = conv(8, 16), conv(16, 8), rep_vgg_block(8, 8, 1)
+    model, x = trained(nn.Sequential(*layers), (1, 8, 6, 6)), randn(1, 8, 6, 6)
+    assert layers_of(check(model, x, target="litert", quantize="int8"))[0] == 2 + 3

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import torch
 
 from lowerdeck.ir import Builder, Graph, Node, Value, ops
-from lowerdeck.ir.ops.layers import LAYERS
 from lowerdeck.passes.exactness import is_rounded
 from lowerdeck.passes.rewriting import Replacement, apply_rewrites, rewrite
 from lowerdeck.passes.special_values import may_receive_infinity
@@ -41,7 +40,7 @@ def merge_parallel_convolutions(graph: Graph, assumes_finite: bool = False) -> N
     """Merge the terms of each float32 sum into the convolution whose window holds them.
 
     Branches that read an infinity may cancel to NaN, where the merged convolution gives infinity.
-    Unless `assumes_finite`, they stay apart if the difference could show in the results.
+    Unless `assumes_finite`, they therefore stay apart in a model's first layers.
     """
 
     @rewrite(ops.add, ops.sub)
@@ -55,11 +54,7 @@ def merge_parallel_convolutions(graph: Graph, assumes_finite: bool = False) -> N
             merged = [branch for branch in branches if branch]
             if len(merged) < 2 or has_whole_weights(conv) or is_rounded(node.output):
                 continue
-            if (
-                assumes_finite
-                or _hides_nan(node.output)
-                or not may_receive_infinity(conv.inputs[0])
-            ):
+            if assumes_finite or not may_receive_infinity(conv.inputs[0]):
                 total = _merge(b, conv, merged)
                 for term, branch in zip(terms, branches, strict=True):
                     if not branch:
@@ -69,14 +64,6 @@ def merge_parallel_convolutions(graph: Graph, assumes_finite: bool = False) -> N
 
     if any(node.op is ops.conv for node in graph):
         apply_rewrites(graph, [branches_as_one])
-
-
-def _hides_nan(total: Value) -> bool:
-    """Return whether a sum ends only in layers and clamps, which need not treat NaN as PyTorch."""
-    return all(
-        user.op in (*LAYERS, ops.clamp) or (_is_partial_sum(user) and _hides_nan(user.output))
-        for user in total.users
-    )
 
 
 def _is_partial_sum(node: Node) -> bool:
