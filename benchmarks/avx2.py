@@ -10,24 +10,14 @@ from unittest import mock
 
 import torch
 
-from benchmarks import races
+from benchmarks import races, rivals
 from benchmarks.builds import build
 from benchmarks.flows import FOR_AVX2
 from benchmarks.processes import in_fresh_process
 from benchmarks.suite import Results, Settings, Table, at_least
+from models.zoo import ZOO
 
-PAGE_MODELS = (
-    "ds_cnn",
-    "resnet8",
-    "wake_words",
-    "resnet18",
-    "mobilenet_v2",
-    "mobilenet_v3_small",
-    "convnext",
-    "lstm",
-    "minilm",
-    "vit_tiny",
-)
+PAGE_MODELS = [name for name in ZOO if name in rivals.TARGETS]
 _AVX2 = "avx2"
 _OURS = (races.DEFAULT, _AVX2, races.TUNED)
 _MASK_SOURCE = Path(__file__).with_name("without_avx512.c")

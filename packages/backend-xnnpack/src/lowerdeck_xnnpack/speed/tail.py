@@ -25,9 +25,13 @@ def _sizes(filters: Sequence[int]) -> list[int]:
 
 def has_tail(shape: Sequence[int], filters: Sequence[int], stride: Sequence[int]) -> bool:
     """Return whether a convolution's output channels end in a part that suits the narrow kernel."""
+    return math.prod(filters[1:]) >= _LEAST_WEIGHTS_PER_OUTPUT and ends_in_narrow_tile(filters)
+
+
+def ends_in_narrow_tile(filters: Sequence[int]) -> bool:
+    """Return whether a layer has 1 to 16 output channels beyond one or more tiles of 32."""
     whole, left = _sizes(filters)
-    is_deep = math.prod(filters[1:]) >= _LEAST_WEIGHTS_PER_OUTPUT
-    return is_deep and whole > 0 and 0 < left <= NARROW_TILE
+    return whole > 0 and 0 < left <= NARROW_TILE
 
 
 def time_of(

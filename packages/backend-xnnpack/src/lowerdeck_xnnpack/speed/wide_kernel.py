@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from lowerdeck.ir import Builder, Value
-from lowerdeck_xnnpack.speed import direct
+from lowerdeck_xnnpack.speed import direct, tail
 from lowerdeck_xnnpack.speed.cost import AVX2, NARROW_TILE, WIDE_TILE, Processor
 
 _LEAST_PIXELS = 16
@@ -33,9 +33,8 @@ def _has_many_pixels(shape: Sequence[int]) -> bool:
 
 
 def can_run_indirectly(shape: Sequence[int], filters: Sequence[int], stride: Sequence[int]) -> bool:
-    """Return whether a convolution is pointwise, and narrow only for its last few channels."""
-    tiles, left = divmod(filters[0], WIDE_TILE)
-    has_tail = tiles > 0 and 0 < left <= NARROW_TILE
+    """Return whether a convolution is pointwise, and its last channels cost it the wide kernel."""
+    has_tail = tail.ends_in_narrow_tile(filters)
     return has_tail and not direct.has_window(filters, stride) and _has_many_pixels(shape)
 
 
@@ -59,7 +58,7 @@ def convolve_indirectly(
 
 
 def can_fill_tile(shape: Sequence[int], filters: Sequence[int], stride: Sequence[int]) -> bool:
-    """Return whether a convolution is narrow for want of a few channels, with either extension."""
+    """Return whether a few more channels would give a layer AVX-512's or AVX2's wide kernel."""
     wide, narrow = AVX2.tiles
     is_narrow_with_avx2 = 0 < filters[0] % wide <= narrow and not direct.has_window(filters, stride)
     is_narrow = filters[0] < WIDE_TILE or is_narrow_with_avx2
